@@ -1,0 +1,39 @@
+#include "tensorweld/tensor.h"
+
+#include "base/dtype.h"
+
+tw_tensor tw_tensor_dense(void *data, tw_dtype dtype, int rank, const int64_t *shape) {
+    tw_tensor tensor = {.data = data, .dtype = dtype, .rank = rank};
+    uint64_t stride = 1; /* unsigned: an empty tensor's other sizes may be of any magnitude */
+    for (int axis = rank - 1; axis >= 0; axis--) {
+        tensor.shape[axis] = shape[axis];
+        tensor.strides[axis] = (int64_t)(stride & INT64_MAX);
+        if (shape[axis] > 1) stride *= (uint64_t)shape[axis];
+    }
+    return tensor;
+}
+
+int64_t tw_tensor_elements(const tw_tensor *tensor) {
+    uint64_t count = 1;
+    for (int axis = 0; axis < tensor->rank; axis++)
+        count *= (uint64_t)tensor->shape[axis];
+    return (int64_t)count;
+}
+
+static void *element_at(const tw_tensor *tensor, int64_t position) {
+    int64_t offset = 0;
+    for (int axis = tensor->rank - 1; axis > 0; axis--) {
+        offset += position % tensor->shape[axis] * tensor->strides[axis];
+        position /= tensor->shape[axis];
+    }
+    if (tensor->rank > 0) offset += position * tensor->strides[0];
+    return (char *)tensor->data + (size_t)offset * tw_dtype_size(tensor->dtype);
+}
+
+double tw_tensor_get(const tw_tensor *tensor, int64_t position) {
+    return tw_load_double(element_at(tensor, position), tensor->dtype);
+}
+
+void tw_tensor_set(const tw_tensor *tensor, int64_t position, double value) {
+    tw_store_double(element_at(tensor, position), tensor->dtype, value);
+}

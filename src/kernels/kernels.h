@@ -1,0 +1,182 @@
+/* The kernels: every computation of the runtime, on strided tensors.
+ *
+ * Kernels know no graph, and neither allocate nor start threads: a tw_machine lends them both.
+ * Loops are written once; a kernel set supplies only the innermost pieces, and whatever it leaves
+ * out comes from the reference set, which defines each operator.
+ *
+ * What holds for all of them:
+ *  - The caller has checked shapes and dtypes. Any size may be zero.
+ *  - "Rows" marks a tensor whose last axis has stride 1 (or one element). Its other strides, and
+ *    all strides of unmarked inputs, are free, 0 included. Outputs are row-major unless stated,
+ *    and overlap no input. Data is aligned to its element only, and nothing beyond it is read.
+ *  - Arithmetic is fp32, and r() rounds to the output's dtype.
+ *  - A result's bits depend on the inputs and the kernel set only, never on the thread count.
+ *  - A fused kernel gives the same bits as the sequence of kernels that it stands for, in the same
+ *    set. Attention, which has no such sequence, is the exception. */
+#ifndef TW_KERNELS_KERNELS_H
+#define TW_KERNELS_KERNELS_H
+
+#include <stdbool.h>
+
+#include "base/scalar_ops.h"
+#include "tensorweld/tensor.h"
+
+/* Kernel sets */
+
+typedef struct tw_kernel_set tw_kernel_set;
+
+/* The set called "reference", "avx2" or "avx512", or with NULL the fastest one. Returns NULL if
+ * the name is unknown or the processor lacks the instructions. */
+const tw_kernel_set *tw_kernel_set_find(const char *name);
+const char *tw_kernel_set_name(const tw_kernel_set *set);
+
+/* `thread` is below tw_machine.threads, and no two running tasks have the same one. */
+typedef void tw_task(void *argument, int64_t task, int thread);
+
+typedef struct tw_machine {
+    const tw_kernel_set *set;
+    int threads;
+    /* Runs tasks 0 to count - 1, handed out in order to whichever thread is free, and returns when
+     * all are done. It costs about a microsecond, so small work should not use it. */
+    void (*parallel)(void *team, int64_t count, tw_task *task, void *argument);
+    void *team;
+    /* Aligned to 64 bytes, uninitialised, and as large as the kernel's _scratch function asks.
+     * Those functions read neither this field nor any tensor's data. */
+    void *scratch;
+} tw_machine;
+
+/* Moving data. These take any dtype. */
+
+/* Same shapes; `out` has free strides. Differing dtypes are arithmetic or f64, and are cast. */
+void tw_copy(const tw_machine *machine, const tw_tensor *out, const tw_tensor *in);
+
+/* out = condition ? chosen : otherwise. Same shapes; the last two have the output's dtype. */
+void tw_where(const tw_machine *machine, const tw_tensor *out, const tw_tensor *condition,
+              const tw_tensor *chosen, const tw_tensor *otherwise);
+
+/* The first index found out of range, and the size of the axis that it missed. */
+typedef struct tw_bad_index {
+    int64_t index, size;
+} tw_bad_index;
+
+/* out[a..., i..., b...] = in[a..., indices[0][i...], indices[1][i...], ..., b...], where the
+ * indexed axes start at `axis`. The `count` indices are i32 or i64 and have one shape. With `wrap`,
+ * negative ones count from the end. Returns false, with `bad` set, if one is out of range. */
+bool tw_gather(const tw_machine *machine, const tw_tensor *out, const tw_tensor *in, int axis,
+               const tw_tensor *indices, int count, bool wrap, tw_bad_index *bad);
+
+/* target[a..., index[i], b...] = source[a..., i, b...] in place; `target` has free strides, and of
+ * equal indices the last wins. Fails like tw_gather, and has then written nothing. */
+bool tw_scatter(const tw_machine *machine, const tw_tensor *target, int axis,
+                const tw_tensor *index, const tw_tensor *source, bool wrap, tw_bad_index *bad);
+
+/* Elementwise operators and reductions */
+
+/* Operands have the output's shape. Either all are floats, whose dtypes may differ, or all are
+ * integers and booleans, which are computed in 64 bits. */
+void tw_map(const tw_machine *machine, tw_scalar_op op, const tw_tensor *out,
+            const tw_tensor *operands);
+
+typedef enum tw_row_op {
+    TW_ROW_SUM,     /* to [..., 1]; floats, or i64 */
+    TW_ROW_MEAN,    /* to [..., 1]; floats: the sum, divided by the width */
+    TW_ROW_MAX,     /* to [..., 1]; floats, or i64; NaN wins; the width is not 0 */
+    TW_ROW_CUMSUM,  /* same shape; floats, summed in f64 as PyTorch does, or i64 */
+    TW_ROW_SOFTMAX, /* same shape; floats */
+} tw_row_op;
+
+/* Works along the last axis. `in` is rows, and has the output's dtype. */
+void tw_rowwise(const tw_machine *machine, tw_row_op op, const tw_tensor *out, const tw_tensor *in);
+
+/* Fused operators, on floats. Pointers marked optional may be NULL. */
+
+/* With n = x * rsqrt(mean(x * x) + eps) and w = weight + weight_offset, both in fp32, the norm is
+ * r(w * r(n)) if `cast_first`, else r(w * n), and r(n) without a weight. Then r(norm + bias). */
+typedef struct tw_norm_stage {
+    const tw_tensor *weight; /* optional; rows [H], of any float dtype */
+    const tw_tensor *bias;   /* optional; rows [H], of x's dtype */
+    float eps;
+    float weight_offset; /* not added if it is 0, so that a weight of -0 keeps its sign */
+    bool cast_first;
+} tw_norm_stage;
+
+typedef struct tw_norm_args {
+    const tw_tensor *x;        /* rows [..., H] */
+    const tw_tensor *residual; /* optional; rows like x. The norm is then of r(x + residual). */
+    tw_norm_stage stage;
+    const tw_tensor *out;         /* optional */
+    const tw_tensor *sum;         /* optional: r(x + residual) */
+    const tw_tensor *inverse_rms; /* optional: the rsqrt term, f32 [..., 1] */
+} tw_norm_args;
+
+void tw_norm(const tw_machine *machine, const tw_norm_args *args);
+
+/* r(r(x * cos) + r(rotate(x) * sin)) over the first R columns; the rest are copied. rotate() maps
+ * the halves (a, b) to (-b, a), or does so with each pair of neighbours if `interleaved`. */
+typedef struct tw_rope_stage {
+    const tw_tensor *cos, *sin; /* rows [..., R] with x's leading shape and dtype; R is even */
+    bool interleaved;
+} tw_rope_stage;
+
+/* `x` is rows. */
+void tw_rope(const tw_machine *machine, const tw_tensor *out, const tw_tensor *x,
+             const tw_rope_stage *rope);
+
+/* Splits each row of a merged projection into heads, then norms and rotates those of q and k. */
+typedef struct tw_qkv_args {
+    const tw_tensor *qkv; /* rows [..., (q_heads + 2 * kv_heads) * D] */
+    tw_norm_stage q_norm, k_norm;
+    tw_rope_stage rope;         /* one row for each row of qkv, shared by its heads */
+    const tw_tensor *q, *k, *v; /* [..., heads, D] */
+} tw_qkv_args;
+
+void tw_qkv_norm_rope(const tw_machine *machine, const tw_qkv_args *args);
+
+/* r(r(activation(gate)) * up), where the activation is SILU, GELU or GELU_TANH. Same types. */
+void tw_swiglu(const tw_machine *machine, tw_scalar_op activation, const tw_tensor *out,
+               const tw_tensor *gate, const tw_tensor *up);
+
+/* r(r(x * scale) + y). Same types. */
+void tw_muls_add(const tw_machine *machine, const tw_tensor *out, const tw_tensor *x,
+                 const tw_tensor *y, float scale);
+
+/* Matrix products, on floats of one dtype. An output element is r(sum + bias), its sum taken in an
+ * order that depends on K alone: not on the other rows or columns, nor on how many there are. */
+
+/* A weight is packed from `count` pieces [N_i, K], which stand for their concatenation along N.
+ * The packed form suits this machine's kernel set only, and wants 64-byte alignment. */
+size_t tw_packed_size(const tw_machine *machine, tw_dtype dtype, int64_t n, int64_t k);
+void tw_pack_weight(const tw_machine *machine, void *packed, const tw_tensor *pieces, int count);
+
+typedef struct tw_linear_args {
+    const tw_tensor *x; /* rows [..., K] */
+    const void *packed; /* from [N, K] */
+    const tw_tensor *bias; /* optional; rows [N] */
+    const tw_tensor *out;  /* [..., N] */
+} tw_linear_args;
+
+size_t tw_linear_scratch(const tw_machine *machine, const tw_linear_args *args);
+void tw_linear(const tw_machine *machine, const tw_linear_args *args);
+
+/* out [..., M, N] = a [..., M, K] (rows) times b [..., K, N], with one leading shape. */
+size_t tw_matmul_scratch(const tw_machine *machine, const tw_tensor *a, const tw_tensor *b);
+void tw_matmul(const tw_machine *machine, const tw_tensor *out, const tw_tensor *a,
+               const tw_tensor *b);
+
+/* softmax(q k^T * scale + mask) v, where query head h uses KV head h / (H / KV heads).
+ * A query that may see no key gives zeros. A key that no query of a batch entry may see has no
+ * effect, whatever its k and v hold, and long runs of such keys cost almost nothing. */
+typedef struct tw_attention_args {
+    const tw_tensor *q;    /* rows [B, H, T, D] */
+    const tw_tensor *k;    /* rows [B, KV heads, S, D] */
+    const tw_tensor *v;    /* rows [B, KV heads, S, Dv] */
+    const tw_tensor *mask; /* optional; rows [B, H, T, S]: bool (true: seen), or any float, added */
+    bool causal;           /* query t sees keys 0 to t only, besides the mask */
+    float scale;
+    const tw_tensor *out; /* rows [B, H, T, Dv] */
+} tw_attention_args;
+
+size_t tw_attention_scratch(const tw_machine *machine, const tw_attention_args *args);
+void tw_attention(const tw_machine *machine, const tw_attention_args *args);
+
+#endif
