@@ -1,0 +1,44 @@
+add_library(tw_kernels STATIC
+  attention.c
+  copy.c
+  elements.c
+  index.c
+  linear.c
+  map.c
+  map_integers.c
+  matmul.c
+  norm_rope.c
+  pack.c
+  rowwise.c
+  sets.c
+  visibility.c
+  walk.c
+  reference/attention.c
+  reference/products.c
+  reference/rows.c)
+target_link_libraries(tw_kernels PUBLIC tw_base)
+
+# Compiles SOURCES into tw_kernels with the instructions that FLAGS allow, and with the vector
+# primitives of the folder SIMD. Nothing else is compiled with those flags.
+function(tw_add_vector_kernels name)
+  cmake_parse_arguments(ARG "" SIMD "FLAGS;SOURCES" ${ARGN})
+  add_library(${name} OBJECT ${ARG_SOURCES})
+  target_compile_options(${name} PRIVATE ${ARG_FLAGS})
+  target_include_directories(${name} PRIVATE ${ARG_SIMD})
+  target_link_libraries(${name} PRIVATE tw_base)
+  target_sources(tw_kernels PRIVATE $<TARGET_OBJECTS:${name}>)
+endfunction()
+
+set(vector_sources vector/attention.c vector/products.c vector/rows.c)
+
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "^(x86_64|amd64|AMD64)$" AND CMAKE_SIZEOF_VOID_P EQUAL 8)
+  set(avx2_flags -mavx2 -mfma -mf16c)
+  set(avx512_flags ${avx2_flags} -mavx512f -mavx512bw -mavx512vl -mavx512dq)
+  tw_add_vector_kernels(tw_kernels_avx2 SIMD avx2 FLAGS ${avx2_flags} SOURCES ${vector_sources})
+  tw_add_vector_kernels(tw_kernels_avx512
+    SIMD avx512 FLAGS ${avx512_flags} SOURCES ${vector_sources})
+  tw_add_vector_kernels(tw_kernels_avx512_bf16
+    SIMD avx512 FLAGS ${avx512_flags} -mavx512bf16 SOURCES avx512/dot_bf16.c)
+  target_sources(tw_kernels PRIVATE x86.c)
+  target_compile_definitions(tw_kernels PRIVATE TW_X86_KERNELS)
+endif()

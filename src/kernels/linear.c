@@ -1,0 +1,313 @@
+/* x times a packed weight.
+ *
+ * A block of x's rows is staged in the dtype that the multiplier wants, and shared by all threads.
+ * Each then takes strips of the weight, one tile wide:
+ *
+ *   for each block of rows            a few MB, in the last cache
+ *     for each strip                  in parallel
+ *       for each slice of K           of the strip: in the second cache, widened if that pays
+ *         for each tile of rows       its sums in registers
+ *
+ * Between slices the sums rest in fp32, so no blocking changes their bits. When one tile holds all
+ * rows, as in decoding, the weight is read just once and the only concern is to keep it coming. */
+#include "kernels/linear.h"
+
+#include "kernels/walk.h"
+
+enum {
+    MAX_BLOCK_BYTES = 3 << 20,
+    MIN_BLOCK_ROWS = 8 * TW_TILE_ROWS,
+    MAX_BLOCK_ROWS = 96 * TW_TILE_ROWS,
+    MAX_SLICE_BYTES = 256 << 10,
+    SLICE_UNIT = 32,        /* slices start at multiples of this k, which are whole cache lines */
+    PRODUCTS_PER_WORK = 8,  /* multiplications that take as long as one unit of work */
+    MAX_PREFETCH_SHARES = 4 /* how many tiles share the prefetching of one panel */
+};
+
+typedef struct linear_plan {
+    const tw_multiplier *multiplier;
+    tw_dtype dtype;
+    int64_t depth;
+    int64_t blocks, block_rows;
+    int64_t slices, slice_depth;
+    bool widens;
+
+    /* The scratch: the staged rows [slices, block_rows, left_stride], then each thread's part. */
+    int64_t left_stride, threads_offset;
+    int64_t sums_offset, widened_offset, thread_bytes;
+} linear_plan;
+
+static linear_plan make_plan(const tw_kernel_set *set, tw_dtype dtype, int64_t rows,
+                             int64_t depth) {
+    linear_plan plan = {
+        .multiplier = tw_multiplier_for(set, dtype), .dtype = dtype, .depth = depth};
+    int64_t left_size = tw_float_size(plan.multiplier->left_dtype);
+    int64_t nonzero_depth = tw_max(depth, 1);
+
+    int64_t fitting_rows = MAX_BLOCK_BYTES / (nonzero_depth * left_size);
+    plan.blocks = tw_ceil_div(rows, tw_min(tw_max(fitting_rows, MIN_BLOCK_ROWS), MAX_BLOCK_ROWS));
+    plan.block_rows = tw_ceil_div(rows, plan.blocks);
+    int64_t tiles = tw_ceil_div(plan.block_rows, TW_TILE_ROWS);
+    plan.widens = plan.multiplier->widen && tiles >= TW_WIDEN_FROM_TILES;
+
+    int64_t bytes_per_k = TW_TILE_COLUMNS * tw_float_size(plan.widens ? TW_F32 : dtype);
+    int64_t slices = tiles == 1 ? 1 : tw_ceil_div(nonzero_depth * bytes_per_k, MAX_SLICE_BYTES);
+    plan.slice_depth = tw_round_up(tw_ceil_div(nonzero_depth, slices), SLICE_UNIT);
+    plan.slices = tw_ceil_div(nonzero_depth, plan.slice_depth);
+
+    /* The extra line keeps a tile's rows out of each other's cache sets. */
+    plan.left_stride = plan.slice_depth * left_size + TW_CACHE_LINE;
+    plan.threads_offset = plan.slices * plan.block_rows * plan.left_stride;
+    int64_t sums_rows = plan.slices > 1 ? plan.block_rows : TW_TILE_ROWS;
+    plan.sums_offset =
+        tw_reserve(&plan.thread_bytes, sums_rows * TW_TILE_COLUMNS * (int64_t)sizeof(float));
+    plan.widened_offset =
+        tw_reserve(&plan.thread_bytes, plan.widens ? plan.slice_depth * bytes_per_k : 0);
+    return plan;
+}
+
+int64_t tw_linear_scratch_for(const tw_machine *machine, tw_dtype dtype, int64_t rows,
+                              int64_t depth) {
+    if (rows == 0) return 0;
+    linear_plan plan = make_plan(machine->set, dtype, rows, depth);
+    return plan.threads_offset + machine->threads * plan.thread_bytes;
+}
+
+size_t tw_linear_scratch(const tw_machine *machine, const tw_linear_args *args) {
+    const tw_tensor *x = args->x;
+    return (size_t)tw_linear_scratch_for(machine, x->dtype, tw_position_count(x, x->rank - 1),
+                                         tw_row_width(x));
+}
+
+typedef struct linear_job {
+    const tw_machine *machine;
+    const tw_linear_args *args;
+    linear_plan plan;
+    int64_t columns, out_stride;
+    int64_t panels, panel_bytes;
+
+    /* The current block of rows, and how many tasks the current step has. */
+    int64_t first_row, rows, tiles, tasks;
+} linear_job;
+
+/* Staging */
+
+void tw_stage_left_row(const tw_kernel_set *set, void *out, tw_span in, int64_t count) {
+    tw_span left = {out, tw_multiplier_for(set, in.dtype)->left_dtype};
+    size_t size = (size_t)tw_float_size(left.dtype);
+    if (count == 0) return;
+    if (left.dtype == in.dtype)
+        memcpy(out, in.data, (size_t)count * size);
+    else
+        set->rows->convert(left, in, count);
+    if (count % tw_line_depth(in.dtype) != 0) memset((char *)out + (size_t)count * size, 0, size);
+}
+
+static char *staged_row(const linear_job *job, int64_t slice, int64_t row) {
+    return (char *)job->machine->scratch +
+           (slice * job->plan.block_rows + row) * job->plan.left_stride;
+}
+
+static int64_t depth_of_slice(const linear_plan *plan, int64_t slice) {
+    return tw_min(plan->slice_depth, plan->depth - slice * plan->slice_depth);
+}
+
+static void stage_task(void *argument, int64_t task, int thread) {
+    (void)thread;
+    const linear_job *job = argument;
+    const linear_plan *plan = &job->plan;
+    const tw_tensor *x = job->args->x;
+    tw_interval rows = tw_share(job->rows, job->tasks, task);
+    for (int64_t row = rows.begin; row < rows.end; row++) {
+        tw_span in = {tw_position_address(x, x->rank - 1, job->first_row + row), x->dtype};
+        for (int64_t slice = 0; slice < plan->slices; slice++)
+            tw_stage_left_row(job->machine->set, staged_row(job, slice, row),
+                              tw_span_skip(in, slice * plan->slice_depth),
+                              depth_of_slice(plan, slice));
+    }
+}
+
+/* Multiplying */
+
+/* Some tiles of rows by up to TW_TILE_PANELS panels, for one thread. */
+typedef struct strip {
+    tw_interval tiles, panels;
+    char *workspace;
+} strip;
+
+static char *workspace_of(const linear_job *job, int thread) {
+    return (char *)job->machine->scratch + job->plan.threads_offset +
+           thread * job->plan.thread_bytes;
+}
+
+/* Where a slice starts in the packed weight, in bytes. */
+static int64_t slice_offset(const linear_job *job, int64_t panel, int64_t slice) {
+    int64_t line = tw_panel_lines(job->plan.dtype, slice * job->plan.slice_depth);
+    return panel * job->panel_bytes + line * TW_CACHE_LINE;
+}
+
+static void widen_slice(const linear_job *job, tw_tile *tile, char *widened) {
+    int64_t lines = tile->lines * tw_line_depth(job->plan.dtype);
+    for (int64_t panel = 0; panel < tile->panels; panel++)
+        job->plan.multiplier->widen((float *)(widened + panel * lines * TW_CACHE_LINE),
+                                    tile->right + panel * tile->panel_stride, tile->lines);
+    tile->right = widened;
+    tile->lines = lines;
+    tile->panel_stride = lines * TW_CACHE_LINE;
+}
+
+/* Has a strip's last tiles bring in the slice that comes next, each a share of one panel, and every
+ * tile the rows of the next. A strip of few tiles has its rows at hand, and little time, so there
+ * both hints go to panels. */
+static void set_hints(const linear_job *job, const strip *work, int64_t slice, int64_t index,
+                      tw_tile *tile) {
+    const linear_plan *plan = &job->plan;
+    bool wraps = slice == plan->slices - 1;
+    uintptr_t next = (uintptr_t)job->args->packed +
+                     (uintptr_t)(wraps ? slice_offset(job, work->panels.end, 0)
+                                       : slice_offset(job, work->panels.begin, slice + 1));
+    int64_t step = plan->widens ? TW_CACHE_LINE / tw_line_depth(plan->dtype) : TW_CACHE_LINE;
+    int64_t shares = (work->tiles.end - work->tiles.begin) / TW_TILE_PANELS;
+    int64_t from_last = work->tiles.end - 1 - index;
+
+    if (shares == 0) {
+        for (int i = 0; i < 2; i++) {
+            int64_t panel = (2 * from_last + i) % TW_TILE_PANELS;
+            tile->hints[i] = (tw_hint){next + (uintptr_t)(panel * job->panel_bytes), step};
+        }
+        return;
+    }
+    int64_t left_step = tile->rows * plan->left_stride / tw_max(tile->lines, 1);
+    tile->hints[0] =
+        (tw_hint){(uintptr_t)tile->left + (uintptr_t)(tile->rows * plan->left_stride), left_step};
+
+    shares = shares >= MAX_PREFETCH_SHARES ? MAX_PREFETCH_SHARES : tw_min(shares, 2);
+    int64_t share = from_last / TW_TILE_PANELS, panel = from_last % TW_TILE_PANELS;
+    int64_t offset = panel * job->panel_bytes + share * tile->lines * (step / shares);
+    tile->hints[1] = share < shares ? (tw_hint){next + (uintptr_t)offset, step / shares}
+                                    : (tw_hint){(uintptr_t)tile->sums, 0};
+}
+
+static void finish_tile(const linear_job *job, const strip *work, int64_t row,
+                        const tw_tile *tile) {
+    int64_t column = work->panels.begin * TW_PANEL_COLUMNS;
+    int64_t columns = tw_min(work->panels.end * TW_PANEL_COLUMNS, job->columns) - column;
+    tw_span out =
+        tw_span_skip(tw_span_of(job->args->out), (job->first_row + row) * job->out_stride + column);
+    tw_span bias = tw_span_skip(tw_span_of(job->args->bias), column);
+    job->machine->set->products->finish(out, job->out_stride, (const float *)tile->sums, bias.data,
+                                        tile->rows, columns);
+}
+
+static void multiply_slice(const linear_job *job, const strip *work, int64_t slice) {
+    const linear_plan *plan = &job->plan;
+    const tw_multiplier *multiplier = plan->multiplier;
+    tw_tile tile = {.panels = (int)(work->panels.end - work->panels.begin),
+                    .lines = tw_panel_lines(plan->dtype, depth_of_slice(plan, slice)),
+                    .left_stride = plan->left_stride,
+                    .right = job->args->packed,
+                    .panel_stride = job->panel_bytes,
+                    .sums_stride = TW_TILE_COLUMNS * sizeof(float),
+                    .resume = slice > 0,
+                    .streams = job->tiles == 1};
+    if (tile.lines > 0) tile.right += slice_offset(job, work->panels.begin, slice);
+    if (plan->widens && tile.lines > 0) {
+        widen_slice(job, &tile, work->workspace + plan->widened_offset);
+        multiplier = job->machine->set->f32;
+    }
+
+    for (int64_t index = work->tiles.begin; index < work->tiles.end; index++) {
+        tw_interval rows = tw_share(job->rows, job->tiles, index);
+        tile.rows = (int)(rows.end - rows.begin);
+        tile.left = staged_row(job, slice, rows.begin);
+        tile.sums = work->workspace + plan->sums_offset;
+        if (plan->slices > 1) tile.sums += rows.begin * tile.sums_stride;
+        if (!tile.streams) set_hints(job, work, slice, index, &tile);
+        multiplier->multiply(&tile);
+        if (slice == plan->slices - 1) finish_tile(job, work, rows.begin, &tile);
+    }
+}
+
+static void multiply_strip(const linear_job *job, const strip *work) {
+    for (int64_t slice = 0; slice < job->plan.slices; slice++)
+        multiply_slice(job, work, slice);
+}
+
+/* For few rows, where reading the weight takes the time: tasks share out the panels. */
+static void panels_task(void *argument, int64_t task, int thread) {
+    const linear_job *job = argument;
+    tw_interval panels = tw_share(job->panels, job->tasks, task);
+    for (int64_t panel = panels.begin; panel < panels.end; panel += TW_TILE_PANELS) {
+        strip work = {.tiles = {0, job->tiles},
+                      .panels = {panel, tw_min(panel + TW_TILE_PANELS, panels.end)},
+                      .workspace = workspace_of(job, thread)};
+        multiply_strip(job, &work);
+    }
+}
+
+static int64_t tile_count(const linear_job *job) {
+    return tw_ceil_div(job->panels, TW_TILE_PANELS) * job->tiles;
+}
+
+/* For many rows, where arithmetic takes the time: tasks share out the tiles, strip after strip. */
+static void tiles_task(void *argument, int64_t task, int thread) {
+    const linear_job *job = argument;
+    tw_interval tiles = tw_share(tile_count(job), job->tasks, task);
+    while (tiles.begin < tiles.end) {
+        int64_t first = tiles.begin % job->tiles, panel = tiles.begin / job->tiles * TW_TILE_PANELS;
+        int64_t count = tw_min(job->tiles - first, tiles.end - tiles.begin);
+        strip work = {.tiles = {first, first + count},
+                      .panels = {panel, tw_min(panel + TW_TILE_PANELS, job->panels)},
+                      .workspace = workspace_of(job, thread)};
+        multiply_strip(job, &work);
+        tiles.begin += count;
+    }
+}
+
+/* A task starts with a weight that nothing has prefetched, so a thread gets more than one only if
+ * each still has a long stretch of it. */
+static int64_t product_tasks(const linear_job *job) {
+    enum { MIN_STRETCH_BYTES = 1 << 20 };
+    int64_t threads = job->machine->threads;
+    int64_t weights = job->columns * tw_max(job->plan.depth, 1);
+    int64_t tasks =
+        tw_task_count(job->machine, weights * tw_ceil_div(job->rows, PRODUCTS_PER_WORK));
+    int64_t stretches = job->panels * job->panel_bytes / MIN_STRETCH_BYTES;
+    if (job->tiles >= TW_WIDEN_FROM_TILES) stretches *= job->tiles / TW_WIDEN_FROM_TILES;
+    return tw_min(tasks, tw_max(stretches - stretches % threads, threads));
+}
+
+static void multiply_block(linear_job *job) {
+    const tw_machine *machine = job->machine;
+    job->tiles = tw_ceil_div(job->rows, TW_TILE_ROWS);
+    if (job->plan.depth > 0) {
+        job->tasks = tw_min(tw_task_count(machine, job->rows * job->plan.depth), job->rows);
+        tw_run_tasks(machine, job->tasks, stage_task, job);
+    }
+    bool few_rows = job->tiles == 1;
+    job->tasks = tw_min(product_tasks(job), few_rows ? job->panels : tile_count(job));
+    tw_run_tasks(machine, job->tasks, few_rows ? panels_task : tiles_task, job);
+}
+
+void tw_linear_strided(const tw_machine *machine, const tw_linear_args *args, int64_t out_stride) {
+    const tw_tensor *x = args->x;
+    int64_t rows = tw_position_count(x, x->rank - 1), columns = tw_row_width(args->out);
+    if (rows == 0 || columns == 0) return;
+    linear_job job = {.machine = machine,
+                      .args = args,
+                      .plan = make_plan(machine->set, x->dtype, rows, tw_row_width(x)),
+                      .columns = columns,
+                      .out_stride = out_stride,
+                      .panels = tw_ceil_div(columns, TW_PANEL_COLUMNS),
+                      .panel_bytes = tw_panel_lines(x->dtype, tw_row_width(x)) * TW_CACHE_LINE};
+    for (int64_t block = 0; block < job.plan.blocks; block++) {
+        tw_interval share = tw_share(rows, job.plan.blocks, block);
+        job.first_row = share.begin;
+        job.rows = share.end - share.begin;
+        multiply_block(&job);
+    }
+}
+
+void tw_linear(const tw_machine *machine, const tw_linear_args *args) {
+    tw_linear_strided(machine, args, tw_row_width(args->out));
+}

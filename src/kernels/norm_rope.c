@@ -1,0 +1,161 @@
+/* The RMS norm, the rotary embedding, and the two together on the heads of a merged projection.
+ * A row is one thread's work, and stays in its cache from the first stage to the last. */
+#include <math.h>
+
+#include "kernels/set.h"
+#include "kernels/walk.h"
+
+/* One row of a norm. Spans other than `x` may be absent. */
+typedef struct norm_row {
+    tw_span x, residual, sum, out;
+    int64_t width;
+} norm_row;
+
+/* A block of what is normed. With a residual, that is in the sum's row or else in `buffer`, and is
+ * put there unless it is `present`. */
+static tw_span input_block(const tw_kernel_set *set, const norm_row *row, int64_t first,
+                           int64_t count, void *buffer, bool present) {
+    tw_span x = tw_span_skip(row->x, first);
+    if (!row->residual.data) return x;
+    tw_span sum = row->sum.data ? tw_span_skip(row->sum, first) : (tw_span){buffer, x.dtype};
+    if (!present) {
+        tw_span operands[] = {x, tw_span_skip(row->residual, first)};
+        tw_map_kernel_for(set, TW_SCALAR_ADD)(sum, operands, count);
+    }
+    return sum;
+}
+
+/* Returns the rsqrt term. The mean is taken as tw_rowwise takes it. */
+static float normalize(const tw_kernel_set *set, const tw_norm_stage *stage, const norm_row *row) {
+    _Alignas(TW_CACHE_LINE) float buffer[TW_SUM_BLOCK];
+    double squares = 0;
+    for (int64_t done = 0; done < row->width; done += TW_SUM_BLOCK) {
+        int64_t count = tw_min(TW_SUM_BLOCK, row->width - done);
+        squares += set->rows->sum_squares(input_block(set, row, done, count, buffer, false), count);
+    }
+    float inverse_rms = 1 / sqrtf((float)squares / (float)row->width + stage->eps);
+    if (!row->out.data) return inverse_rms;
+
+    bool present = row->sum.data || row->width <= TW_SUM_BLOCK;
+    for (int64_t done = 0; done < row->width; done += TW_SUM_BLOCK) {
+        int64_t count = tw_min(TW_SUM_BLOCK, row->width - done);
+        tw_scaling scaling = {.factor = inverse_rms,
+                              .weight = tw_span_skip(tw_span_of(stage->weight), done),
+                              .bias = tw_span_skip(tw_span_of(stage->bias), done),
+                              .weight_offset = stage->weight_offset,
+                              .cast_first = stage->cast_first};
+        set->rows->scale(tw_span_skip(row->out, done),
+                         input_block(set, row, done, count, buffer, present), &scaling, count);
+    }
+    return inverse_rms;
+}
+
+static tw_span row_of(const tw_tensor *tensor, void *row) {
+    return (tw_span){row, tw_span_of(tensor).dtype};
+}
+
+typedef struct norm_job {
+    const tw_kernel_set *set;
+    const tw_norm_args *args;
+} norm_job;
+
+static void visit_norm(void *context, char *const *rows) {
+    enum { X, RESIDUAL, SUM, OUT, INVERSE_RMS };
+    const norm_job *job = context;
+    const tw_norm_args *args = job->args;
+    norm_row row = {.x = row_of(args->x, rows[X]),
+                    .residual = row_of(args->residual, rows[RESIDUAL]),
+                    .sum = row_of(args->sum, rows[SUM]),
+                    .out = row_of(args->out, rows[OUT]),
+                    .width = tw_row_width(args->x)};
+    float inverse_rms = normalize(job->set, &args->stage, &row);
+    if (rows[INVERSE_RMS]) *(float *)rows[INVERSE_RMS] = inverse_rms;
+}
+
+void tw_norm(const tw_machine *machine, const tw_norm_args *args) {
+    if (tw_row_width(args->x) == 0 && !args->inverse_rms) return;
+    norm_job job = {machine->set, args};
+    tw_walk walk = {.tensors = {args->x, args->residual, args->sum, args->out, args->inverse_rms},
+                    .count = 5,
+                    .work = 3 * tw_row_width(args->x),
+                    .context = &job};
+    tw_walk_rows(machine, &walk, visit_norm);
+}
+
+typedef struct rope_job {
+    const tw_row_kernels *kernels;
+    const tw_rope_stage *rope;
+    tw_dtype dtype;
+    int64_t width;
+} rope_job;
+
+static void visit_rope(void *context, char *const *rows) {
+    enum { OUT, X, COS, SIN };
+    const rope_job *job = context;
+    tw_dtype dtype = job->dtype;
+    int64_t rotated = tw_row_width(job->rope->cos), size = tw_float_size(dtype);
+    job->kernels->rope((tw_span){rows[OUT], dtype}, (tw_span){rows[X], dtype},
+                       (tw_span){rows[COS], dtype}, (tw_span){rows[SIN], dtype},
+                       job->rope->interleaved, rotated);
+    memcpy(rows[OUT] + rotated * size, rows[X] + rotated * size,
+           (size_t)((job->width - rotated) * size));
+}
+
+void tw_rope(const tw_machine *machine, const tw_tensor *out, const tw_tensor *x,
+             const tw_rope_stage *rope) {
+    rope_job job = {machine->set->rows, rope, x->dtype, tw_row_width(x)};
+    if (job.width == 0) return;
+    tw_walk walk = {.tensors = {out, x, rope->cos, rope->sin},
+                    .count = 4,
+                    .work = 3 * job.width,
+                    .context = &job};
+    tw_walk_rows(machine, &walk, visit_rope);
+}
+
+typedef struct qkv_job {
+    const tw_kernel_set *set;
+    const tw_qkv_args *args;
+} qkv_job;
+
+enum { QKV, QKV_COS, QKV_SIN, QKV_Q, QKV_K, QKV_V, QKV_TENSORS };
+
+static int64_t head_count(const tw_tensor *heads) {
+    return heads->shape[heads->rank - 2];
+}
+
+/* Norms and rotates as many heads of `in` as `heads` has, and returns what follows them. */
+static tw_span norm_and_rotate(const qkv_job *job, char *const *rows, const tw_norm_stage *stage,
+                               const tw_tensor *heads, tw_span out, tw_span in) {
+    const tw_rope_stage *rope = &job->args->rope;
+    tw_span cos = {rows[QKV_COS], in.dtype}, sin = {rows[QKV_SIN], in.dtype};
+    norm_row row = {.x = in, .out = out, .width = tw_row_width(heads)};
+    for (int64_t head = 0; head < head_count(heads); head++) {
+        normalize(job->set, stage, &row);
+        job->set->rows->rope(row.out, row.out, cos, sin, rope->interleaved,
+                             tw_row_width(rope->cos));
+        row.x = tw_span_skip(row.x, row.width);
+        row.out = tw_span_skip(row.out, row.width);
+    }
+    return row.x;
+}
+
+static void visit_qkv(void *context, char *const *rows) {
+    const qkv_job *job = context;
+    const tw_qkv_args *args = job->args;
+    tw_span in = row_of(args->qkv, rows[QKV]);
+    in = norm_and_rotate(job, rows, &args->q_norm, args->q, row_of(args->q, rows[QKV_Q]), in);
+    in = norm_and_rotate(job, rows, &args->k_norm, args->k, row_of(args->k, rows[QKV_K]), in);
+    int64_t v_bytes = head_count(args->v) * tw_row_width(args->v) * tw_float_size(in.dtype);
+    if (v_bytes > 0) memcpy(rows[QKV_V], in.data, (size_t)v_bytes);
+}
+
+void tw_qkv_norm_rope(const tw_machine *machine, const tw_qkv_args *args) {
+    if (tw_row_width(args->qkv) == 0) return;
+    qkv_job job = {machine->set, args};
+    tw_walk walk = {
+        .tensors = {args->qkv, args->rope.cos, args->rope.sin, args->q, args->k, args->v},
+        .count = QKV_TENSORS,
+        .work = 6 * tw_row_width(args->qkv),
+        .context = &job};
+    tw_walk_rows(machine, &walk, visit_qkv);
+}

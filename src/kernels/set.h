@@ -1,0 +1,186 @@
+/* What a kernel set supplies: the innermost loops, over adjacent elements, on one thread.
+ *
+ * They come in three tables. A set that has no code of its own for one names the reference set's.
+ * The drivers in this folder do the rest: strides, blocking, packing and the split into tasks. */
+#ifndef TW_KERNELS_SET_H
+#define TW_KERNELS_SET_H
+
+#include "kernels/kernels.h"
+#include "kernels/support.h"
+
+/* Rows. Spans may differ in dtype, and an output may be exactly one of the inputs. */
+
+/* Every set sums in one order. Element i of a block is added to lane i % TW_SUM_LANES, and the
+ * upper half of the lanes is then added to the lower half until one is left. */
+enum { TW_SUM_LANES = 32, TW_SUM_BLOCK = 1024 };
+
+/* A comparison gives 1 or 0. */
+typedef void tw_map_kernel(tw_span out, const tw_span *operands, int64_t count);
+
+/* The part of a norm that follows its reduction. See tw_norm_stage. */
+typedef struct tw_scaling {
+    float factor;
+    tw_span weight, bias; /* absent if their data is NULL */
+    float weight_offset;
+    bool cast_first;
+} tw_scaling;
+
+typedef struct tw_row_kernels {
+    void (*convert)(tw_span out, tw_span in, int64_t count);
+    tw_map_kernel *map[TW_SCALAR_OP_COUNT]; /* NULL stands for the reference's */
+
+    /* The sums take at most TW_SUM_BLOCK elements. A square is rounded before it is added. */
+    float (*sum)(tw_span in, int64_t count);
+    float (*sum_squares)(tw_span in, int64_t count);
+    float (*max)(tw_span in, int64_t count);
+
+    void (*scale)(tw_span out, tw_span in, const tw_scaling *scaling, int64_t count);
+    void (*rope)(tw_span out, tw_span x, tw_span cos, tw_span sin, bool interleaved, int64_t count);
+    void (*swiglu)(tw_scalar_op activation, tw_span out, tw_span gate, tw_span up, int64_t count);
+    void (*muls_add)(tw_span out, tw_span x, tw_span y, float scale, int64_t count);
+} tw_row_kernels;
+
+/* Products.
+ *
+ * The right-hand matrix is cut into panels of TW_PANEL_COLUMNS columns. A panel is a sequence of
+ * cache lines, each with the next values along K for all of its columns:
+ *
+ *   f32    one k     c0 c1 ... c15
+ *   f16    two k     c0 c1 ... c15 of the first, then c0 c1 ... c15 of the second
+ *   bf16   two k     c0 c0 c1 c1 ... c15 c15, the first k of each pair in front
+ *
+ * An odd K is padded with zeros. Columns past the matrix's last hold values that nothing uses. */
+enum {
+    TW_PANEL_COLUMNS = 16,
+    TW_TILE_ROWS = 6,
+    TW_TILE_PANELS = 4,
+    TW_TILE_COLUMNS = TW_TILE_PANELS * TW_PANEL_COLUMNS,
+};
+
+/* How many values along K a line holds. */
+static inline int tw_line_depth(tw_dtype dtype) {
+    return dtype == TW_F32 ? 1 : 2;
+}
+
+static inline int64_t tw_panel_lines(tw_dtype dtype, int64_t depth) {
+    return dtype == TW_F32 ? depth : (depth + 1) / 2;
+}
+
+/* Where, in elements, a panel holds the value at `k` of `column`. */
+static inline int64_t tw_panel_index(tw_dtype dtype, int64_t k, int64_t column) {
+    if (dtype == TW_BF16) return (k & ~1) * TW_PANEL_COLUMNS + 2 * column + (k & 1);
+    return k * TW_PANEL_COLUMNS + column;
+}
+
+/* Memory that a later tile needs. A tile may prefetch `step` more bytes of it for each line that
+ * it multiplies. It is never read, so it may run past a buffer's end. */
+typedef struct tw_hint {
+    uintptr_t address;
+    int64_t step;
+} tw_hint;
+
+/* sums [rows, TW_TILE_COLUMNS] = left [rows, K] times the panels, with each sum taken along K in
+ * order. The sums of panels that are not there are left with any value. Strides are in bytes. */
+typedef struct tw_tile {
+    int rows;   /* 1 to TW_TILE_ROWS */
+    int panels; /* 1 to TW_TILE_PANELS */
+    int64_t lines;
+    const char *left; /* of the multiplier's left_dtype, padded along K as the panels are */
+    int64_t left_stride;
+    const char *right;
+    int64_t panel_stride;
+    char *sums; /* f32 */
+    int64_t sums_stride;
+    bool resume; /* whether to start from `sums`, and not from zero */
+
+    /* Whether these are whole panels that no cache holds, and the ones behind them are read next.
+     * The tile then prefetches along the panels, and ignores the hints. */
+    bool streams;
+    tw_hint hints[2];
+} tw_tile;
+
+/* Multiplies by panels of one dtype. */
+typedef struct tw_multiplier {
+    void (*multiply)(const tw_tile *tile);
+    tw_dtype left_dtype;
+    /* Optional: rewrites lines as f32 lines, for which the f32 multiplier gives the same bits in
+     * less time. It pays when many tiles share the panels. */
+    void (*widen)(float *out, const void *panel, int64_t lines);
+} tw_multiplier;
+
+typedef struct tw_product_kernels {
+    /* Packs a panel from TW_PANEL_COLUMNS columns, each of `depth` adjacent elements. */
+    void (*pack)(void *panel, const char *const *columns, tw_dtype dtype, int64_t depth);
+    /* Stores r(sums + bias) from rows of TW_TILE_COLUMNS sums. `out_stride` is in elements, and
+     * `bias` is optional and of the output's dtype. */
+    void (*finish)(tw_span out, int64_t out_stride, const float *sums, const void *bias, int rows,
+                   int64_t columns);
+} tw_product_kernels;
+
+/* Attention. It takes keys a block at a time, and names those of a block by the bits of a word. */
+
+enum { TW_KEY_BLOCK = TW_TILE_COLUMNS, TW_TOTAL_LANES = 16 };
+
+/* A key whose score is this far below the greatest gets no weight. That keeps subnormal numbers,
+ * which are slow to multiply, out of the product with the values. */
+#define TW_NEGLIGIBLE_SCORE (-80.0F)
+
+/* A query's softmax over the keys so far. */
+typedef struct tw_running_softmax {
+    float totals[TW_TOTAL_LANES]; /* together, the sum of exp(score - max) */
+    float max;
+} tw_running_softmax;
+
+/* Some queries' products with one block of keys. Each array has an entry for each query. */
+typedef struct tw_score_tile {
+    int rows;
+    int64_t keys;  /* how many the block has */
+    float *scores; /* [rows, TW_KEY_BLOCK] */
+    float scale;
+    const uint64_t *seen;
+    const tw_span *biases; /* optional */
+    tw_running_softmax *softmaxes;
+    float *outputs; /* [rows, width]: the values so far, weighed by exp(score - max) */
+    int64_t width;  /* a multiple of TW_TILE_COLUMNS */
+} tw_score_tile;
+
+typedef struct tw_attention_kernels {
+    /* Which of up to TW_KEY_BLOCK mask entries are true, or for floats are not -inf. */
+    uint64_t (*seen_keys)(const void *mask, tw_dtype dtype, int64_t count);
+    /* Turns scores into weights, 0 for keys that are not seen whatever their score, and brings the
+     * softmaxes and the outputs to the new maxima. */
+    void (*weigh)(const tw_score_tile *tile);
+    /* Writes `keys` rows of `width` values as f32 panels of TW_KEY_BLOCK lines, with zeros for the
+     * keys that are not seen. `stride` is in elements. */
+    void (*pack_values)(float *panels, tw_span values, int64_t stride, uint64_t seen, int64_t keys,
+                        int64_t width);
+} tw_attention_kernels;
+
+struct tw_kernel_set {
+    const char *name;
+    bool (*is_supported)(void);
+    const tw_row_kernels *rows;
+    const tw_product_kernels *products;
+    const tw_multiplier *f16, *bf16, *f32;
+    const tw_attention_kernels *attention;
+};
+
+/* Declares the tables that a folder defines. */
+#define TW_DECLARE_KERNELS(folder)                                                                 \
+    extern const tw_row_kernels tw_##folder##_rows;                                                \
+    extern const tw_product_kernels tw_##folder##_products;                                        \
+    extern const tw_multiplier tw_##folder##_f16, tw_##folder##_bf16, tw_##folder##_f32;           \
+    extern const tw_attention_kernels tw_##folder##_attention
+
+TW_DECLARE_KERNELS(reference);
+
+static inline tw_map_kernel *tw_map_kernel_for(const tw_kernel_set *set, tw_scalar_op op) {
+    return set->rows->map[op] ? set->rows->map[op] : tw_reference_rows.map[op];
+}
+
+static inline const tw_multiplier *tw_multiplier_for(const tw_kernel_set *set, tw_dtype dtype) {
+    if (dtype == TW_F32) return set->f32;
+    return dtype == TW_BF16 ? set->bf16 : set->f16;
+}
+
+#endif

@@ -1,0 +1,73 @@
+/* Small helpers that the drivers and the kernel sets share. */
+#ifndef TW_KERNELS_SUPPORT_H
+#define TW_KERNELS_SUPPORT_H
+
+#include <stddef.h>
+#include <stdint.h>
+
+#include "base/dtype.h"
+
+/* For a function whose constant arguments must shape the code at each call. */
+#define TW_INLINE static inline __attribute__((always_inline))
+
+enum { TW_CACHE_LINE = 64 };
+
+static inline int64_t tw_min(int64_t a, int64_t b) {
+    return a < b ? a : b;
+}
+
+static inline int64_t tw_max(int64_t a, int64_t b) {
+    return a > b ? a : b;
+}
+
+static inline int64_t tw_ceil_div(int64_t count, int64_t unit) {
+    return (count + unit - 1) / unit;
+}
+
+static inline int64_t tw_round_up(int64_t count, int64_t unit) {
+    return tw_ceil_div(count, unit) * unit;
+}
+
+/* The items from `begin` up to, and without, `end`. */
+typedef struct tw_interval {
+    int64_t begin, end;
+} tw_interval;
+
+/* One of `parts` consecutive intervals that cover `count` items and differ by at most one. */
+static inline tw_interval tw_share(int64_t count, int64_t parts, int64_t part) {
+    return (tw_interval){count * part / parts, count * (part + 1) / parts};
+}
+
+static inline int64_t tw_float_size(tw_dtype dtype) {
+    return dtype == TW_F32 ? 4 : 2;
+}
+
+/* Adjacent floats of one dtype. */
+typedef struct tw_span {
+    void *data;
+    tw_dtype dtype;
+} tw_span;
+
+/* What is left of `span` after `count` elements. An absent span stays absent. */
+static inline tw_span tw_span_skip(tw_span span, int64_t count) {
+    if (span.data) span.data = (char *)span.data + count * tw_float_size(span.dtype);
+    return span;
+}
+
+/* The span of an optional tensor's first row. */
+static inline tw_span tw_span_of(const tw_tensor *tensor) {
+    return tensor ? (tw_span){tensor->data, tensor->dtype} : (tw_span){NULL, TW_F32};
+}
+
+static inline int64_t tw_row_width(const tw_tensor *tensor) {
+    return tensor->shape[tensor->rank - 1];
+}
+
+/* Claims `bytes` at the end of a scratch layout of `*size` bytes, and returns their offset. */
+static inline int64_t tw_reserve(int64_t *size, int64_t bytes) {
+    int64_t offset = *size;
+    *size += tw_round_up(bytes, TW_CACHE_LINE);
+    return offset;
+}
+
+#endif

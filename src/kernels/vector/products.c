@@ -1,0 +1,103 @@
+/* Matrix products with fp32 fused multiply-adds, and the packing and storing around them. */
+#include "kernels/vector/tile.h"
+
+TW_INLINE vec accumulate(vec sums, vec left, vec right) {
+    return vec_fma(left, right, sums);
+}
+
+static void multiply_f16(const tw_tile *tile) {
+    multiply_tile(TW_F16, tile);
+}
+
+static void multiply_bf16(const tw_tile *tile) {
+    multiply_tile(TW_BF16, tile);
+}
+
+static void multiply_f32(const tw_tile *tile) {
+    multiply_tile(TW_F32, tile);
+}
+
+TW_INLINE void widen_lines(tw_dtype dtype, float *out, const char *panel, int64_t lines) {
+    for (int64_t line = 0; line < lines; line++) {
+        UNROLLED
+        for (int i = 0; i < 2 * LINE_VECTORS; i++, out += VEC_LANES)
+            vec_store(out, load_right(dtype, panel + line * TW_CACHE_LINE, i / LINE_VECTORS,
+                                      i % LINE_VECTORS));
+    }
+}
+
+static void widen_f16(float *out, const void *panel, int64_t lines) {
+    widen_lines(TW_F16, out, panel, lines);
+}
+
+static void widen_bf16(float *out, const void *panel, int64_t lines) {
+    widen_lines(TW_BF16, out, panel, lines);
+}
+
+TW_INLINE void transpose(vec *square) {
+    UNROLLED
+    for (int level = 0; 1 << level < VEC_LANES; level++) {
+        UNROLLED
+        for (int i = 0; i < VEC_LANES; i++) {
+            if ((i >> level & 1) == 0)
+                vec_exchange(&square[i], &square[i + (1 << level)], 1 << level);
+        }
+    }
+}
+
+/* Packs up to a vector's `bytes` from `offset` of VEC_LANES columns, as one vector of each line.
+ * A line holds a word of each column, so packing is a transposition of words. */
+TW_INLINE void pack_square(char *panel, const char *const *columns, tw_dtype dtype, int64_t vector,
+                           int64_t offset, int64_t bytes) {
+    vec square[VEC_LANES];
+    UNROLLED
+    for (int i = 0; i < VEC_LANES; i++) {
+        const char *data = columns[vector * VEC_LANES + i] + offset;
+        square[i] = bytes == VEC_BYTES ? vec_load(data) : vec_load_bytes(data, bytes);
+    }
+    transpose(square);
+    UNROLLED
+    for (int64_t i = 0; i < VEC_LANES; i++) {
+        if (i * 4 >= bytes) break;
+        char *line = panel + (offset / 4 + i) * TW_CACHE_LINE;
+        if (dtype == TW_F16) {
+            char *first = line + vector * (VEC_BYTES / 2);
+            vec_store_halves(first, vec_truncate((vec_words)square[i] & 0xffff));
+            vec_store_halves(first + TW_CACHE_LINE / 2, vec_truncate((vec_words)square[i] >> 16));
+        } else {
+            vec_store(line + vector * VEC_BYTES, square[i]);
+        }
+    }
+}
+
+static void pack(void *panel, const char *const *columns, tw_dtype dtype, int64_t depth) {
+    int64_t bytes = depth * tw_float_size(dtype), rest = bytes % VEC_BYTES;
+    for (int64_t offset = 0; offset < bytes - rest; offset += VEC_BYTES) {
+        for (int vector = 0; vector < LINE_VECTORS; vector++)
+            pack_square(panel, columns, dtype, vector, offset, VEC_BYTES);
+    }
+    for (int vector = 0; vector < LINE_VECTORS && rest > 0; vector++)
+        pack_square(panel, columns, dtype, vector, bytes - rest, rest);
+}
+
+TW_INLINE void finish_as(tw_dtype dtype, void *out, int64_t out_stride, const float *sums,
+                         const void *bias, int rows, int64_t columns) {
+    for (int64_t column = 0; column < columns; column += VEC_LANES) {
+        /* Adding -0 changes no value. */
+        vec addend =
+            bias ? span_load((tw_span){(void *)bias, dtype}, column, columns) : vec_splat(-0.0F);
+        for (int64_t row = 0; row < rows; row++)
+            span_store(tw_span_skip((tw_span){out, dtype}, row * out_stride), column, columns,
+                       vec_load(sums + row * TW_TILE_COLUMNS + column) + addend);
+    }
+}
+
+static void finish(tw_span out, int64_t out_stride, const float *sums, const void *bias, int rows,
+                   int64_t columns) {
+    WITH_DTYPE(out.dtype, finish_as, out.data, out_stride, sums, bias, rows, columns)
+}
+
+const tw_product_kernels VEC_EXPORT(products) = {.pack = pack, .finish = finish};
+const tw_multiplier VEC_EXPORT(f16) = {multiply_f16, TW_F32, widen_f16};
+const tw_multiplier VEC_EXPORT(bf16) = {multiply_bf16, TW_F32, widen_bf16};
+const tw_multiplier VEC_EXPORT(f32) = {multiply_f32, TW_F32, NULL};

@@ -1,0 +1,203 @@
+/* The float operators that work on elements and on rows, in vectors.
+ *
+ * A span's last, partial vector goes through the same code as the others. Dtypes are tested at each
+ * load and store: the branches always go one way, and cost less than a loop for each combination.
+ */
+#include "kernels/vector/functions.h"
+
+static void convert(tw_span out, tw_span in, int64_t count) {
+    for (int64_t i = 0; i < count; i += VEC_LANES)
+        span_store(out, i, count, span_load(in, i, count));
+}
+
+TW_INLINE vec minimum(vec a, vec b) {
+    return vec_select(vec_is_nan(a), a, vec_min(a, b));
+}
+
+TW_INLINE vec maximum(vec a, vec b) {
+    return vec_select(vec_is_nan(a), a, vec_max(a, b));
+}
+
+TW_INLINE vec truth(vec_mask mask) {
+    return vec_select(mask, vec_splat(1), vec_zero());
+}
+
+/* log, sin, cos and pow are left to the reference. */
+#define FLOAT_OPS(X)                                                                               \
+    X(NEG, 1, -x[0])                                                                               \
+    X(ABS, 1, vec_abs(x[0]))                                                                       \
+    X(FLOOR, 1, vec_floor(x[0]))                                                                   \
+    X(SQRT, 1, vec_sqrt(x[0]))                                                                     \
+    X(RSQRT, 1, 1 / vec_sqrt(x[0]))                                                                \
+    X(EXP, 1, vec_exp(x[0]))                                                                       \
+    X(TANH, 1, vec_tanh(x[0]))                                                                     \
+    X(ERF, 1, vec_erf(x[0]))                                                                       \
+    X(SIGMOID, 1, vec_sigmoid(x[0]))                                                               \
+    X(SILU, 1, vec_silu(x[0]))                                                                     \
+    X(GELU, 1, vec_gelu(x[0]))                                                                     \
+    X(GELU_TANH, 1, vec_gelu_tanh(x[0]))                                                           \
+    X(ADD, 2, x[0] + x[1])                                                                         \
+    X(SUB, 2, x[0] - x[1])                                                                         \
+    X(MUL, 2, x[0] * x[1])                                                                         \
+    X(DIV, 2, x[0] / x[1])                                                                         \
+    X(MINIMUM, 2, minimum(x[0], x[1]))                                                             \
+    X(MAXIMUM, 2, maximum(x[0], x[1]))                                                             \
+    X(EQ, 2, truth(vec_equal(x[0], x[1])))                                                         \
+    X(NE, 2, 1 - truth(vec_equal(x[0], x[1])))                                                     \
+    X(LT, 2, truth(vec_less(x[0], x[1])))                                                          \
+    X(LE, 2, truth(vec_less_equal(x[0], x[1])))                                                    \
+    X(FMA, 3, vec_fma(x[0], x[1], x[2]))
+
+/* The spans are copied, since for all the compiler knows a store could change them. */
+#define DEFINE_MAP(id, arity, value)                                                               \
+    static void map_##id(tw_span out, const tw_span *operands, int64_t count) {                    \
+        tw_span spans[arity];                                                                      \
+        UNROLLED for (int j = 0; j < (arity); j++) spans[j] = operands[j];                         \
+        for (int64_t i = 0; i < count; i += VEC_LANES) {                                           \
+            vec x[arity];                                                                          \
+            UNROLLED for (int j = 0; j < (arity); j++) x[j] = span_load(spans[j], i, count);       \
+            span_store(out, i, count, value);                                                      \
+        }                                                                                          \
+    }
+FLOAT_OPS(DEFINE_MAP)
+
+TW_INLINE float sum_in_lanes(tw_span in, int64_t count, bool squares) {
+    enum { VECTORS = TW_SUM_LANES / VEC_LANES };
+    vec lanes[VECTORS] = {0};
+    for (int64_t first = 0; first < count; first += TW_SUM_LANES) {
+        UNROLLED
+        for (int64_t j = 0; j < VECTORS; j++) {
+            if (first + j * VEC_LANES >= count) break;
+            vec value = span_load(in, first + j * VEC_LANES, count);
+            if (squares) value *= value;
+            lanes[j] += value;
+        }
+    }
+    UNROLLED
+    for (int level = 1; VECTORS >> level > 0; level++) {
+        UNROLLED
+        for (int j = 0; j < VECTORS >> level; j++)
+            lanes[j] += lanes[j + (VECTORS >> level)];
+    }
+    return vec_fold_sum(lanes[0]);
+}
+
+static float sum(tw_span in, int64_t count) {
+    return sum_in_lanes(in, count, false);
+}
+
+static float sum_squares(tw_span in, int64_t count) {
+    return sum_in_lanes(in, count, true);
+}
+
+static float max(tw_span in, int64_t count) {
+    vec greatest = vec_splat(-INFINITY);
+    uint64_t nans = 0;
+    for (int64_t i = 0; i < count; i += VEC_LANES) {
+        vec value = span_load(in, i, count);
+        if (count - i < VEC_LANES)
+            value = vec_select(vec_mask_from_bits((1U << (count - i)) - 1), value, greatest);
+        nans |= vec_mask_bits(vec_is_nan(value));
+        greatest = vec_max(value, greatest);
+    }
+    return nans ? NAN : vec_spread_max(greatest)[0];
+}
+
+static void scale(tw_span out, tw_span in, const tw_scaling *scaling, int64_t count) {
+    const tw_scaling how = *scaling;
+    /* Adding -0 changes no value, not even the sign of a zero. */
+    float offset = how.weight_offset != 0 ? how.weight_offset : -0.0F;
+    for (int64_t i = 0; i < count; i += VEC_LANES) {
+        vec value = span_load(in, i, count) * how.factor;
+        if (how.weight.data) {
+            if (how.cast_first) value = vec_round_to(out.dtype, value);
+            value *= span_load(how.weight, i, count) + offset;
+        }
+        if (how.bias.data) value = vec_round_to(out.dtype, value) + span_load(how.bias, i, count);
+        span_store(out, i, count, value);
+    }
+}
+
+/* The operands of the fused operators below have one dtype, so each has a loop for each. */
+TW_INLINE tw_span typed(tw_dtype dtype, tw_span span) {
+    return (tw_span){span.data, dtype};
+}
+
+typedef struct rope_row {
+    tw_span out, cos, sin;
+} rope_row;
+
+TW_INLINE void rotate(tw_dtype dtype, rope_row row, int64_t index, int64_t end, vec x, vec turned) {
+    vec straight = vec_round_to(dtype, x * span_load(typed(dtype, row.cos), index, end));
+    vec across = vec_round_to(dtype, turned * span_load(typed(dtype, row.sin), index, end));
+    span_store(typed(dtype, row.out), index, end, straight + across);
+}
+
+TW_INLINE void rope_neighbours(tw_dtype dtype, rope_row row, tw_span x, int64_t count) {
+    for (int64_t i = 0; i < count; i += VEC_LANES) {
+        vec value = span_load(typed(dtype, x), i, count), swapped = vec_swap(value, 1);
+        rotate(dtype, row, i, count, value,
+               vec_select(vec_mask_from_bits(0x5555), -swapped, swapped));
+    }
+}
+
+TW_INLINE void rope_halves(tw_dtype dtype, rope_row row, tw_span x, int64_t half) {
+    for (int64_t i = 0; i < half; i += VEC_LANES) {
+        vec a = span_load(typed(dtype, x), i, half);
+        vec b = span_load(typed(dtype, x), half + i, 2 * half);
+        rotate(dtype, row, i, half, a, -b);
+        rotate(dtype, row, half + i, 2 * half, b, a);
+    }
+}
+
+static void rope(tw_span out, tw_span x, tw_span cos, tw_span sin, bool interleaved,
+                 int64_t count) {
+    rope_row row = {out, cos, sin};
+    if (interleaved) {
+        WITH_DTYPE(out.dtype, rope_neighbours, row, x, count)
+    } else {
+        WITH_DTYPE(out.dtype, rope_halves, row, x, count / 2)
+    }
+}
+
+TW_INLINE vec activate(tw_scalar_op activation, vec x) {
+    if (activation == TW_SCALAR_SILU) return vec_silu(x);
+    return activation == TW_SCALAR_GELU ? vec_gelu(x) : vec_gelu_tanh(x);
+}
+
+TW_INLINE void swiglu_as(tw_dtype dtype, tw_scalar_op activation, tw_span out, tw_span gate,
+                         tw_span up, int64_t count) {
+    for (int64_t i = 0; i < count; i += VEC_LANES) {
+        vec active = activate(activation, span_load(typed(dtype, gate), i, count));
+        span_store(typed(dtype, out), i, count,
+                   vec_round_to(dtype, active) * span_load(typed(dtype, up), i, count));
+    }
+}
+
+static void swiglu(tw_scalar_op activation, tw_span out, tw_span gate, tw_span up, int64_t count){
+    WITH_DTYPE(out.dtype, swiglu_as, activation, out, gate, up, count)}
+
+TW_INLINE void muls_add_as(tw_dtype dtype, tw_span out, tw_span x, tw_span y, float factor,
+                           int64_t count) {
+    for (int64_t i = 0; i < count; i += VEC_LANES) {
+        vec product = vec_round_to(dtype, span_load(typed(dtype, x), i, count) * factor);
+        span_store(typed(dtype, out), i, count, product + span_load(typed(dtype, y), i, count));
+    }
+}
+
+static void muls_add(tw_span out, tw_span x, tw_span y, float factor,
+                     int64_t count){WITH_DTYPE(out.dtype, muls_add_as, out, x, y, factor, count)}
+
+#define LIST_MAP(id, arity, value) [TW_SCALAR_##id] = map_##id,
+
+const tw_row_kernels VEC_EXPORT(rows) = {
+    .convert = convert,
+    .map = {FLOAT_OPS(LIST_MAP)},
+    .sum = sum,
+    .sum_squares = sum_squares,
+    .max = max,
+    .scale = scale,
+    .rope = rope,
+    .swiglu = swiglu,
+    .muls_add = muls_add,
+};

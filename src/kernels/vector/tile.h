@@ -1,0 +1,150 @@
+/* The register tile of a matrix product, for any number of rows and any dtype of panel.
+ *
+ * Each 32-bit word of a left row is broadcast, and meets one vector of words for every VEC_LANES
+ * columns. The including file defines `accumulate`, which says what that meeting computes. */
+#ifndef TW_KERNELS_VECTOR_TILE_H
+#define TW_KERNELS_VECTOR_TILE_H
+
+#include "kernels/vector/vector.h"
+
+TW_INLINE vec accumulate(vec sums, vec left, vec right);
+
+enum {
+    TILE_VECTORS = TW_TILE_COLUMNS / VEC_LANES,
+    STREAM_AHEAD_LINES = 64, /* in flight, over all the panels that are read side by side */
+};
+
+/* Into the second-level cache, which can have more misses outstanding than the first. */
+TW_INLINE void prefetch(uintptr_t address) {
+    /* NOLINTNEXTLINE(performance-no-int-to-ptr): as a pointer, it could be out of bounds */
+    __builtin_prefetch((const void *)address, 0, 2);
+}
+
+/* The values at a line's `k`, for one vector of its columns. */
+TW_INLINE vec load_right(tw_dtype dtype, const char *line, int64_t k, int64_t vector) {
+    if (dtype == TW_F16)
+        return vec_from_f16(vec_load_halves(line + (k * LINE_VECTORS + vector) * (VEC_BYTES / 2)));
+    vec_words words = (vec_words)vec_load(line + vector * VEC_BYTES);
+    if (dtype == TW_BF16) words = k == 0 ? words << 16 : words & 0xffff0000;
+    return (vec)words;
+}
+
+/* The part of a tile that is in registers: all its rows, by as many panels as fit. */
+typedef struct pass {
+    int rows, panels; /* constants */
+    const char *right[TW_TILE_PANELS];
+    vec sums[TW_TILE_ROWS][TILE_VECTORS];
+} pass;
+
+TW_INLINE void multiply_line(tw_dtype dtype, pass *state, const char *left, int64_t left_stride,
+                             int64_t offset) {
+    UNROLLED
+    for (int64_t k = 0; k < tw_line_depth(dtype); k++) {
+        vec right[TILE_VECTORS];
+        UNROLLED
+        for (int v = 0; v < state->panels * LINE_VECTORS; v++)
+            right[v] =
+                load_right(dtype, state->right[v / LINE_VECTORS] + offset, k, v % LINE_VECTORS);
+        UNROLLED
+        for (int row = 0; row < state->rows; row++) {
+            float word;
+            memcpy(&word, left + row * left_stride + k * 4, sizeof word);
+            UNROLLED
+            for (int v = 0; v < state->panels * LINE_VECTORS; v++)
+                state->sums[row][v] = accumulate(state->sums[row][v], vec_splat(word), right[v]);
+        }
+    }
+}
+
+/* Near its end, each panel's prefetching moves on to the panel that will take its place. */
+TW_INLINE void multiply_streaming(tw_dtype dtype, pass *state, const tw_tile *tile) {
+    int64_t end = tile->lines * TW_CACHE_LINE;
+    int64_t ahead = (int64_t)STREAM_AHEAD_LINES / state->panels * TW_CACHE_LINE;
+    int64_t next_ahead = ahead + (state->panels - 1) * tile->panel_stride;
+    const char *left = tile->left;
+    for (int64_t offset = 0; offset < end; offset += TW_CACHE_LINE) {
+        int64_t target = offset + (offset + ahead < end ? ahead : next_ahead);
+        UNROLLED
+        for (int panel = 0; panel < state->panels; panel++)
+            prefetch((uintptr_t)state->right[panel] + (uintptr_t)target);
+        multiply_line(dtype, state, left, tile->left_stride, offset);
+        left += (int64_t)tw_line_depth(dtype) * 4;
+    }
+}
+
+/* Each of a tile's passes takes its share of the hints. */
+TW_INLINE void multiply_cached(tw_dtype dtype, pass *state, const tw_tile *tile, int first_panel) {
+    uintptr_t hints[2], steps[2];
+    UNROLLED
+    for (int i = 0; i < 2; i++) {
+        uintptr_t step = (uintptr_t)tile->hints[i].step;
+        steps[i] = step / (uintptr_t)(TW_TILE_PANELS / state->panels);
+        hints[i] =
+            tile->hints[i].address + step * (uintptr_t)(tile->lines * first_panel) / TW_TILE_PANELS;
+    }
+    int64_t end = tile->lines * TW_CACHE_LINE;
+    const char *left = tile->left;
+    for (int64_t offset = 0; offset < end; offset += TW_CACHE_LINE) {
+        UNROLLED
+        for (int i = 0; i < 2; i++) {
+            prefetch(hints[i]);
+            hints[i] += steps[i];
+        }
+        multiply_line(dtype, state, left, tile->left_stride, offset);
+        left += (int64_t)tw_line_depth(dtype) * 4;
+    }
+}
+
+/* Where panels are missing, the last one is multiplied again: no edge needs code of its own. */
+TW_INLINE void multiply_pass(tw_dtype dtype, int rows, int panels, const tw_tile *tile,
+                             int first_panel) {
+    pass state;
+    state.rows = rows;
+    state.panels = panels;
+    UNROLLED
+    for (int panel = 0; panel < panels; panel++)
+        state.right[panel] =
+            tile->right + tw_min(first_panel + panel, tile->panels - 1) * tile->panel_stride;
+
+    char *sums = tile->sums + (int64_t)first_panel * LINE_VECTORS * VEC_BYTES;
+    int64_t sums_stride = tile->sums_stride;
+    UNROLLED
+    for (int row = 0; row < rows; row++) {
+        UNROLLED
+        for (int64_t v = 0; v < (int64_t)panels * LINE_VECTORS; v++)
+            state.sums[row][v] =
+                tile->resume ? vec_load(sums + row * sums_stride + v * VEC_BYTES) : vec_zero();
+    }
+    if (tile->streams)
+        multiply_streaming(dtype, &state, tile);
+    else
+        multiply_cached(dtype, &state, tile, first_panel);
+    UNROLLED
+    for (int row = 0; row < rows; row++) {
+        UNROLLED
+        for (int64_t v = 0; v < (int64_t)panels * LINE_VECTORS; v++)
+            vec_store(sums + row * sums_stride + v * VEC_BYTES, state.sums[row][v]);
+    }
+}
+
+TW_INLINE void multiply_rows(tw_dtype dtype, int rows, const tw_tile *tile) {
+    int fitting = VEC_ACCUMULATORS / (rows * LINE_VECTORS);
+    int panels = fitting >= TW_TILE_PANELS ? TW_TILE_PANELS : fitting >= 2 ? 2 : 1;
+    for (int first = 0; first < TW_TILE_PANELS && first < tile->panels; first += panels)
+        multiply_pass(dtype, rows, panels, tile, first);
+}
+
+/* With TW_F32, the panels' words reach `accumulate` as they are. */
+TW_INLINE void multiply_tile(tw_dtype dtype, const tw_tile *tile) {
+    _Static_assert(TW_TILE_ROWS == 6, "there is a case for each number of rows");
+    switch (tile->rows) {
+    case 1: multiply_rows(dtype, 1, tile); break;
+    case 2: multiply_rows(dtype, 2, tile); break;
+    case 3: multiply_rows(dtype, 3, tile); break;
+    case 4: multiply_rows(dtype, 4, tile); break;
+    case 5: multiply_rows(dtype, 5, tile); break;
+    default: multiply_rows(dtype, 6, tile); break;
+    }
+}
+
+#endif
