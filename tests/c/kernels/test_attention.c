@@ -1,0 +1,199 @@
+/* Attention, against its formula in double precision. */
+#include <float.h>
+
+#include "harness.h"
+
+typedef struct sizes {
+    int64_t batch, heads, kv_heads, tokens, keys, depth, width;
+} sizes;
+
+typedef enum mask_kind {
+    UNMASKED,
+    SCATTERED, /* a random half, for each head its own; some queries see nothing */
+    WINDOW,    /* the latest keys of a cache that is two thirds full, for all heads alike */
+    PADDING,   /* the same keys for all queries of a batch entry, with a long gap */
+    MASK_KIND_COUNT,
+} mask_kind;
+
+typedef struct problem {
+    sizes size;
+    tw_tensor q, k, v, mask, out;
+    bool causal;
+} problem;
+
+static bool is_visible(fixture *f, mask_kind kind, sizes size, int64_t row, int64_t key) {
+    if (kind == SCATTERED) return row % 5 != 3 && random_below(f, 2);
+    if (kind == PADDING) return key > row && (key < size.keys / 5 || key > size.keys * 3 / 4);
+    int64_t position = size.keys * 2 / 3 - size.tokens + row % size.tokens;
+    return key <= position && key > position - size.keys / 3 - 1;
+}
+
+static tw_tensor make_mask(fixture *f, mask_kind kind, tw_dtype dtype, sizes size) {
+    shape distinct = SHAPE(size.batch, kind == SCATTERED ? size.heads : 1,
+                           kind == PADDING ? 1 : size.tokens, size.keys);
+    tw_tensor mask = random_tensor(f, dtype, distinct, PADDED);
+    for (int64_t i = 0; i < tw_tensor_elements(&mask); i++) {
+        bool visible = is_visible(f, kind, size, i / size.keys, i % size.keys);
+        if (dtype == TW_BOOL)
+            tw_tensor_set(&mask, i, visible);
+        else if (!visible)
+            tw_tensor_set(&mask, i, -INFINITY);
+    }
+    return broadcast(mask, SHAPE(size.batch, size.heads, size.tokens, size.keys));
+}
+
+/* The queries and the output are token-major, as in a model. */
+static problem make_problem(fixture *f, tw_dtype dtype, sizes size) {
+    shape q = SHAPE(size.batch, size.tokens, size.heads, size.depth);
+    shape out = SHAPE(size.batch, size.tokens, size.heads, size.width);
+    problem p = {.size = size};
+    p.q = swap_axes(random_tensor(f, dtype, q, PADDED), 1, 2);
+    p.k = random_tensor(f, dtype, SHAPE(size.batch, size.kv_heads, size.keys, size.depth), DENSE);
+    p.v = random_tensor(f, dtype, SHAPE(size.batch, size.kv_heads, size.keys, size.width), PADDED);
+    p.out = swap_axes(blank_tensor(f, dtype, out, PADDED), 1, 2);
+    return p;
+}
+
+static float scale_of(const problem *p) {
+    return 1 / sqrtf((float)p->size.depth + 1);
+}
+
+static void attend(fixture *f, const problem *p) {
+    tw_attention_args args = {&p->q,     &p->k,       &p->v,  p->mask.rank ? &p->mask : NULL,
+                              p->causal, scale_of(p), &p->out};
+    for (trial t = TRIAL(f, &p->out); next_trial(&t);) {
+        t.machine.scratch = allocate(f, tw_attention_scratch(&t.machine, &args), 64);
+        tw_attention(&t.machine, &args);
+    }
+}
+
+static double bias_at(const problem *p, int64_t row, int64_t key) {
+    if (p->causal && key > row % p->size.tokens) return -INFINITY;
+    if (!p->mask.rank) return 0;
+    double entry = tw_tensor_get(&p->mask, row * p->size.keys + key);
+    if (p->mask.dtype == TW_BOOL) return entry ? 0 : -INFINITY;
+    return entry;
+}
+
+/* One query's weights over the keys `k`. Those of unseen keys are exactly 0. */
+static void softmax_formula(const problem *p, int64_t row, const double *q, const double *k,
+                            double *weights) {
+    sizes size = p->size;
+    double max = -DBL_MAX, total = 0;
+    for (int64_t key = 0; key < size.keys; key++) {
+        weights[key] = bias_at(p, row, key);
+        for (int64_t i = 0; i < size.depth && weights[key] != -INFINITY; i++)
+            weights[key] += q[i] * k[key * size.depth + i] * scale_of(p);
+        max = fmax(max, weights[key]);
+    }
+    for (int64_t key = 0; key < size.keys; key++)
+        total += weights[key] = exp(weights[key] - max);
+    for (int64_t key = 0; key < size.keys && total != 0; key++)
+        weights[key] /= total;
+}
+
+static void check(fixture *f, const problem *p) {
+    attend(f, p);
+    sizes size = p->size;
+    const double *q = values_of(f, &p->q), *k = values_of(f, &p->k), *v = values_of(f, &p->v);
+    const double *out = values_of(f, &p->out);
+    double *weights = allocate(f, (size_t)size.keys * sizeof *weights, 16);
+    for (int64_t row = 0; row < size.batch * size.heads * size.tokens; row++) {
+        int64_t first_key = row / size.tokens / (size.heads / size.kv_heads) * size.keys;
+        softmax_formula(p, row, q + row * size.depth, k + first_key * size.depth, weights);
+        for (int64_t column = 0; column < size.width; column++) {
+            double sum = 0, magnitude = 0;
+            for (int64_t key = 0; key < size.keys; key++) {
+                if (weights[key] == 0) continue;
+                double term = weights[key] * v[(first_key + key) * size.width + column];
+                sum += term;
+                magnitude += fabs(term);
+            }
+            assert_rounded(out[row * size.width + column], sum, 32 * FLT_EPSILON * magnitude,
+                           p->out.dtype);
+        }
+    }
+}
+
+static void sizes_around_each_tile(void **state) {
+    static const sizes CASES[] = {
+        {0, 2, 1, 3, 4, 8, 8},    {1, 0, 1, 3, 4, 8, 8},    {1, 2, 1, 0, 4, 8, 8},
+        {1, 2, 1, 3, 0, 8, 8},    {1, 2, 1, 3, 4, 0, 8},    {1, 2, 1, 3, 4, 8, 0},
+        {1, 1, 1, 1, 1, 1, 1},    {2, 4, 2, 3, 15, 7, 17},  {1, 5, 1, 1, 63, 33, 63},
+        {1, 2, 2, 7, 64, 32, 64}, {1, 3, 1, 2, 65, 16, 65}, {1, 2, 1, 1, 129, 128, 128},
+        {2, 3, 3, 1, 700, 8, 9},  /* the keys in parts */
+        {33, 1, 1, 1, 140, 2, 2}, /* enough heads for no parts */
+        {1, 3, 1, 67, 70, 5, 3},  /* blocks of rows, and widened keys */
+    };
+    fixture *f = *state;
+    for (size_t c = 0; c < COUNT(CASES); c++) {
+        for (mask_kind kind = UNMASKED; kind < MASK_KIND_COUNT; kind++) {
+            for (size_t variant = 0; variant < 2; variant++) {
+                problem p = make_problem(f, FLOATS[(c + kind + variant) % 3], CASES[c]);
+                tw_dtype mask_dtype = variant ? FLOATS[random_below(f, 3)] : TW_BOOL;
+                if (kind != UNMASKED) p.mask = make_mask(f, kind, mask_dtype, p.size);
+                p.causal = kind == UNMASKED ? variant : random_below(f, 4) == 0;
+                check(f, &p);
+                release(f);
+            }
+        }
+    }
+}
+
+static void unseen_keys_have_no_effect(void **state) {
+    fixture *f = *state;
+    for (size_t i = 0; i < 2 * COUNT(FLOATS); i++) {
+        problem p = make_problem(f, FLOATS[i / 2], (sizes){2, 2, 1, i < 2 ? 24 : 1, 300, 9, 9});
+        p.mask = make_mask(f, PADDING, i % 2 ? TW_BOOL : TW_F32, p.size);
+        attend(f, &p);
+        tw_tensor clean = cast(f, p.out, p.out.dtype);
+
+        for (int64_t e = 0; e < tw_tensor_elements(&p.k); e++) {
+            int64_t key = e / p.size.depth;
+            if (is_visible(f, PADDING, p.size, key / p.size.keys, key % p.size.keys)) continue;
+            tw_tensor_set(&p.k, e, key % 2 ? NAN : INFINITY);
+            tw_tensor_set(&p.v, e, key % 3 ? NAN : -INFINITY);
+        }
+        attend(f, &p);
+        assert_same_bits(&p.out, &clean);
+    }
+}
+
+static void a_longer_cache_changes_no_bit(void **state) {
+    fixture *f = *state;
+    problem p = make_problem(f, TW_F32, (sizes){1, 4, 1, 1, 1500, 8, 8});
+    p.mask = make_mask(f, WINDOW, TW_BOOL, p.size);
+    attend(f, &p);
+    tw_tensor padded = cast(f, p.out, TW_F32);
+    p.k.shape[2] = p.v.shape[2] = p.mask.shape[3] = 1000;
+    attend(f, &p);
+    assert_same_bits(&p.out, &padded);
+}
+
+static void extreme_scores(void **state) {
+    static const double BIASES[] = {NAN, INFINITY, 1e30, 200, -FLT_MAX};
+    fixture *f = *state;
+    for (size_t b = 0; b < COUNT(BIASES); b++) {
+        for (int64_t key = 0; key < 300; key += 140) {
+            problem p = make_problem(f, TW_F32, (sizes){1, 1, 1, 2, 300, 4, 4});
+            p.mask = filled_tensor(f, TW_F32, SHAPE(1, 1, 2, 300), 0);
+            tw_tensor_set(&p.mask, key, BIASES[b]);
+            check(f, &p);
+        }
+    }
+
+    /* The lowest float, which many models mask with, is still a score. */
+    problem p = make_problem(f, TW_F32, (sizes){1, 1, 1, 1, 200, 4, 4});
+    p.mask = filled_tensor(f, TW_F32, SHAPE(1, 1, 1, 200), -FLT_MAX);
+    check(f, &p);
+}
+
+int main(void) {
+    const struct CMUnitTest tests[] = {
+        cmocka_unit_test(sizes_around_each_tile),
+        cmocka_unit_test(unseen_keys_have_no_effect),
+        cmocka_unit_test(a_longer_cache_changes_no_bit),
+        cmocka_unit_test(extreme_scores),
+    };
+    return run_on_every_set(tests, COUNT(tests));
+}

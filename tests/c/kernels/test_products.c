@@ -1,0 +1,196 @@
+/* Packing, linear and matmul, against sums in double precision. */
+#include <float.h>
+
+#include "harness.h"
+
+typedef struct product_case {
+    int64_t m, n, k;
+} product_case;
+
+static tw_tensor linear(fixture *f, tw_tensor x, const tw_tensor *pieces, int count,
+                        const tw_tensor *bias) {
+    shape sizes = shape_of(&x);
+    int64_t *n = &sizes.sizes[sizes.rank - 1];
+    *n = 0;
+    for (int i = 0; i < count; i++)
+        *n += pieces[i].shape[0];
+    tw_tensor out = blank_tensor(f, x.dtype, sizes, DENSE);
+    for (trial t = TRIAL(f, &out); next_trial(&t);) {
+        void *packed = allocate(f, tw_packed_size(&t.machine, x.dtype, *n, pieces[0].shape[1]), 64);
+        tw_pack_weight(&t.machine, packed, pieces, count);
+        tw_linear_args args = {.x = &x, .packed = packed, .bias = bias, .out = &out};
+        t.machine.scratch = allocate(f, tw_linear_scratch(&t.machine, &args), 64);
+        tw_linear(&t.machine, &args);
+    }
+    return out;
+}
+
+/* out [M, N] = x [M, K] times weight [N, K], plus the bias */
+static void check_sums(tw_dtype dtype, product_case c, const double *out, const double *x,
+                       const double *weight, const double *bias) {
+    for (int64_t i = 0; i < c.m * c.n; i++) {
+        double sum = bias ? bias[i % c.n] : 0, magnitude = fabs(sum);
+        for (int64_t k = 0; k < c.k; k++) {
+            double product = x[i / c.n * c.k + k] * weight[i % c.n * c.k + k];
+            sum += product;
+            magnitude += fabs(product);
+        }
+        assert_rounded(out[i], sum, 4 * FLT_EPSILON * magnitude, dtype);
+    }
+}
+
+static void check_linear(fixture *f, tw_dtype dtype, product_case c, layout order, bool biased) {
+    tw_tensor x = random_tensor(f, dtype, SHAPE(c.m, c.k), PADDED);
+    tw_tensor weight = random_tensor(f, dtype, SHAPE(c.n, c.k), order);
+    tw_tensor bias = random_tensor(f, dtype, SHAPE(c.n), DENSE);
+    tw_tensor out = linear(f, x, &weight, 1, biased ? &bias : NULL);
+    check_sums(dtype, c, values_of(f, &out), values_of(f, &x), values_of(f, &weight),
+               biased ? values_of(f, &bias) : NULL);
+    release(f);
+}
+
+static void linear_takes_sizes_around_each_tile(void **state) {
+    static const int64_t ROWS[] = {0, 1, 2, 3, 4, 5, 6, 7, 12, 13, 25, 42, 43, 97};
+    static const int64_t COLUMNS[] = {0, 1, 7, 15, 16, 17, 32, 33, 49, 63, 64, 65, 130, 257};
+    static const int64_t DEPTHS[] = {0, 1, 2, 3, 7, 8, 15, 16, 17, 31, 32, 33, 64, 65};
+    fixture *f = *state;
+    for (size_t d = 0; d < COUNT(FLOATS); d++) {
+        for (size_t i = 0; i < COUNT(ROWS); i++) {
+            check_linear(f, FLOATS[d], (product_case){ROWS[i], 70, 9}, DENSE, i % 2);
+            for (layout order = DENSE; order <= TRANSPOSED; order += TRANSPOSED) {
+                check_linear(f, FLOATS[d], (product_case){2, COLUMNS[i], 35}, order, true);
+                check_linear(f, FLOATS[d], (product_case){7, 20, DEPTHS[i]}, order, i % 2);
+            }
+        }
+        for (layout order = DENSE; order < LAYOUT_COUNT; order++)
+            check_linear(f, FLOATS[d], (product_case){1, 37, 67}, order, false);
+        check_linear(f, FLOATS[d], (product_case){50, 3, 0}, DENSE, true);
+    }
+}
+
+static void linear_blocks_large_sizes(void **state) {
+    static const product_case CASES[] = {
+        {1, 150, 1100}, /* several tasks for one row */
+        {8, 70, 2101},  /* slices of K */
+        {44, 17, 1025}, /* slices that are widened */
+        {580, 66, 3},   /* blocks of rows */
+    };
+    for (size_t d = 0; d < COUNT(FLOATS); d++) {
+        for (size_t c = 0; c < COUNT(CASES); c++)
+            check_linear(*state, FLOATS[d], CASES[c], DENSE, true);
+    }
+}
+
+static void linear_bits_depend_on_k_alone(void **state) {
+    fixture *f = *state;
+    for (size_t d = 0; d < COUNT(FLOATS); d++) {
+        tw_tensor x = random_tensor(f, FLOATS[d], SHAPE(2, 23, 1031), PADDED);
+        tw_tensor weight = random_tensor(f, FLOATS[d], SHAPE(21, 1031), DENSE);
+        tw_tensor whole = linear(f, x, &weight, 1, NULL);
+        for (int64_t rows = 1; rows <= 9; rows += 4) {
+            tw_tensor some = slice(weight, 0, 3, 17);
+            tw_tensor part = linear(f, slice(slice(x, 0, 1, 1), 1, 2, rows), &some, 1, NULL);
+            tw_tensor expected = slice(slice(slice(whole, 0, 1, 1), 1, 2, rows), 2, 3, 17);
+            assert_same_bits(&part, &expected);
+        }
+        release(f);
+    }
+}
+
+static void pieces_stand_for_their_concatenation(void **state) {
+    static const int64_t CUTS[] = {0, 0, 5, 37, 37, 38, 300};
+    enum { PIECES = COUNT(CUTS) - 1, DEPTH = 71 };
+    fixture *f = *state;
+    for (size_t i = 0; i < 2 * COUNT(FLOATS); i++) {
+        tw_dtype dtype = FLOATS[i / 2];
+        tw_tensor x = random_tensor(f, dtype, SHAPE(2, DEPTH), DENSE), pieces[PIECES];
+        tw_tensor weight = random_tensor(f, dtype, SHAPE(CUTS[PIECES], DEPTH), DENSE);
+        for (int p = 0; p < PIECES; p++) {
+            tw_tensor rows = slice(weight, 0, CUTS[p], CUTS[p + 1] - CUTS[p]);
+            pieces[p] =
+                blank_tensor(f, dtype, shape_of(&rows), i % 2 && p == 2 ? TRANSPOSED : PADDED);
+            tw_copy(&f->machine, &pieces[p], &rows);
+        }
+        tw_tensor merged = linear(f, x, pieces, PIECES, NULL),
+                  whole = linear(f, x, &weight, 1, NULL);
+        assert_same_bits(&merged, &whole);
+    }
+}
+
+/* The last row and column meet the padding, where zero times infinity would show. */
+static void special_values_stay_in_their_row_and_column(void **state) {
+    fixture *f = *state;
+    product_case c = {3, 18, 5};
+    for (size_t d = 0; d < COUNT(FLOATS); d++) {
+        tw_tensor x = random_tensor(f, FLOATS[d], SHAPE(c.m, c.k), DENSE);
+        tw_tensor weight = random_tensor(f, FLOATS[d], SHAPE(c.n, c.k), DENSE);
+        tw_tensor_set(&x, c.k, NAN);
+        tw_tensor_set(&x, c.m * c.k - 1, INFINITY);
+        tw_tensor_set(&weight, c.n * c.k - 1, -INFINITY);
+        tw_tensor out = linear(f, x, &weight, 1, NULL);
+        check_sums(x.dtype, c, values_of(f, &out), values_of(f, &x), values_of(f, &weight), NULL);
+    }
+}
+
+static void memory_stays_small(void **state) {
+    fixture *f = *state;
+    assert_int_equal(tw_packed_size(&f->machine, TW_BF16, 151936, 1024), 151936 * 1024 * 2);
+    for (int64_t depth = 64; depth <= 16384; depth *= 4) {
+        tw_tensor x = tw_tensor_dense(NULL, TW_BF16, 2, (int64_t[]){1 << 20, depth});
+        tw_tensor out = tw_tensor_dense(NULL, TW_BF16, 2, (int64_t[]){1 << 20, 4096});
+        tw_linear_args args = {.x = &x, .out = &out};
+        assert_in_range(tw_linear_scratch(&f->machine, &args), 1, 4 << 20);
+    }
+}
+
+static void check_matmul(fixture *f, tw_dtype dtype, int64_t batch, product_case c, layout order) {
+    tw_tensor a =
+        random_tensor(f, dtype, SHAPE(2, batch, c.m, c.k), order % 2 ? PADDED : REPEAT_FIRST);
+    tw_tensor b = random_tensor(f, dtype, SHAPE(2, batch, c.k, c.n), order);
+    if (order == PADDED)
+        b = swap_axes(random_tensor(f, dtype, SHAPE(2, batch, c.n, c.k), order), 2, 3);
+    tw_tensor out = blank_tensor(f, dtype, SHAPE(2, batch, c.m, c.n), DENSE);
+    for (trial t = TRIAL(f, &out); next_trial(&t);) {
+        t.machine.scratch = allocate(f, tw_matmul_scratch(&t.machine, &a, &b), 64);
+        tw_matmul(&t.machine, &out, &a, &b);
+    }
+    tw_tensor weights = swap_axes(b, 2, 3);
+    const double *outs = values_of(f, &out), *xs = values_of(f, &a), *ws = values_of(f, &weights);
+    for (int64_t i = 0; i < 2 * batch; i++)
+        check_sums(dtype, c, outs + i * c.m * c.n, xs + i * c.m * c.k, ws + i * c.n * c.k, NULL);
+
+    if (batch > 0) {
+        tw_tensor weight = {.data = b.data,
+                            .dtype = dtype,
+                            .rank = 2,
+                            .shape = {c.n, c.k},
+                            .strides = {b.strides[3], b.strides[2]}};
+        tw_tensor same = linear(f, slice(slice(a, 0, 0, 1), 1, 0, 1), &weight, 1, NULL);
+        tw_tensor first = slice(slice(out, 0, 0, 1), 1, 0, 1);
+        assert_same_bits(&first, &same);
+    }
+    release(f);
+}
+
+static void matmul_takes_batches_and_strides(void **state) {
+    static const product_case CASES[] = {{0, 3, 3}, {3, 0, 3}, {3, 3, 0}, {8, 5, 1}, {7, 66, 9}};
+    for (size_t c = 0; c < COUNT(CASES); c++) {
+        for (layout order = DENSE; order < LAYOUT_COUNT; order++)
+            check_matmul(*state, FLOATS[(c + order) % 3], (int64_t[]){1, 6, 0, 2}[order % 4],
+                         CASES[c], order);
+    }
+    check_matmul(*state, TW_F32, 1, (product_case){2, 70, 1100}, DENSE); /* blocks of columns */
+}
+
+int main(void) {
+    const struct CMUnitTest tests[] = {
+        cmocka_unit_test(linear_takes_sizes_around_each_tile),
+        cmocka_unit_test(linear_blocks_large_sizes),
+        cmocka_unit_test(linear_bits_depend_on_k_alone),
+        cmocka_unit_test(pieces_stand_for_their_concatenation),
+        cmocka_unit_test(special_values_stay_in_their_row_and_column),
+        cmocka_unit_test(memory_stays_small),
+        cmocka_unit_test(matmul_takes_batches_and_strides),
+    };
+    return run_on_every_set(tests, COUNT(tests));
+}

@@ -1,0 +1,10 @@
+/* "avx512" has two variants, and a processor is given only one. This supplies the other. */
+#ifndef TW_TESTS_KERNELS_VARIANTS_H
+#define TW_TESTS_KERNELS_VARIANTS_H
+
+#include "kernels/set.h"
+
+/* Fills `set` and returns a name for it, or returns NULL without AVX-512. */
+const char *other_avx512_variant(tw_kernel_set *set);
+
+#endif
