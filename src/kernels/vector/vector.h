@@ -25,7 +25,11 @@
 #include "simd.h"
 
 /* Precedes a loop over an array of vectors, which stays in registers only if it is unrolled. */
+#ifdef TW_KEEP_LOOPS
+#define UNROLLED
+#else
 #define UNROLLED _Pragma("GCC unroll 16")
+#endif
 
 enum {
     VEC_BYTES = sizeof(vec),
