@@ -7,9 +7,10 @@
  *   for each tile of rows that sees any of them
  *     scores = queries times keys;  weights = exp(scores - max);  outputs += weights times values
  *
- * Scores, weights and outputs are fp32. Decoding has too few blocks of rows to occupy the threads,
- * so there the keys are split into parts too, whose results are merged at the end. The parts follow
- * from the shapes and the mask alone, so that the thread count changes no bit. */
+ * Scores, weights and outputs are fp32. Decoding differs in two ways. It has too few rows to repay
+ * the packing, so it reads the keys and values in place. And it has too few blocks to occupy the
+ * threads, so the keys are split into parts too, whose results are merged at the end. The parts
+ * follow from the shapes and the mask alone, so that the thread count changes no bit. */
 #include <math.h>
 
 #include "kernels/linear.h"
@@ -18,8 +19,9 @@
 
 enum {
     MAX_BLOCK_ROWS = 32 * TW_TILE_ROWS,
+    MAX_IN_PLACE_ROWS = 3 * TW_TILE_ROWS,
     ENOUGH_TASKS = 32,
-    MIN_PART_KEYS = 2 * TW_KEY_BLOCK,
+    KEYS_WORTH_A_PART = 4 * TW_KEY_BLOCK,
     FLOAT_SIZE = sizeof(float),
 };
 
@@ -31,7 +33,7 @@ typedef struct attention_plan {
     int64_t max_parts;
     int64_t depth, key_lines, query_stride;
     int64_t width; /* of the values, padded to whole tiles */
-    bool widens;
+    bool in_place, widens;
 
     /* The scratch: the visibility's part, then results, then a workspace for each thread. There is
      * a result for each task if the keys may be split, else for each thread. */
@@ -77,8 +79,9 @@ static attention_plan make_plan(const tw_machine *machine, const tw_attention_ar
     const tw_multiplier *multiplier = tw_multiplier_for(machine->set, k->dtype);
     plan.depth = tw_row_width(q);
     plan.key_lines = tw_panel_lines(k->dtype, plan.depth);
-    plan.query_stride =
-        tw_round_up(plan.depth * tw_float_size(multiplier->left_dtype), TW_CACHE_LINE);
+    plan.in_place = machine->set->attention->score_keys && plan.block_rows <= MAX_IN_PLACE_ROWS;
+    tw_dtype query_dtype = plan.in_place ? TW_F32 : multiplier->left_dtype;
+    plan.query_stride = tw_round_up(plan.depth * tw_float_size(query_dtype), TW_CACHE_LINE);
     plan.width = tw_round_up(tw_row_width(args->v), TW_TILE_COLUMNS);
     plan.widens = many_rows && multiplier->widen;
     lay_out_scratch(&plan, args, machine->threads);
@@ -145,6 +148,7 @@ typedef struct sweep {
     block_result result;
     char *workspace; /* the staged queries are at its start */
     tw_sight sights[MAX_BLOCK_ROWS];
+    int64_t end_key;
 
     /* For the current block of keys. */
     int64_t first_key;
@@ -161,8 +165,12 @@ static tw_interval begin_sweep(sweep *state) {
     tw_interval keys = {job->visibility.end, 0};
     for (int64_t row = 0; row < block->rows; row++) {
         query at = query_at(job, block, row);
-        tw_stage_left_row(job->set, state->workspace + row * plan->query_stride,
-                          row_at(job->args->q, block->batch, at.head, at.token), plan->depth);
+        tw_span q = row_at(job->args->q, block->batch, at.head, at.token);
+        char *staged = state->workspace + row * plan->query_stride;
+        if (plan->in_place)
+            job->set->rows->convert((tw_span){staged, TW_F32}, q, plan->depth);
+        else
+            tw_stage_left_row(job->set, staged, q, plan->depth);
         state->result.softmaxes[row] = (tw_running_softmax){.max = -INFINITY};
         tw_sight sight = tw_sight_of(&job->visibility, block->batch, at.head, at.token);
         state->sights[row] = sight;
@@ -188,11 +196,15 @@ static uint64_t find_seen(sweep *state) {
     return any;
 }
 
+static tw_span cache_block(const sweep *state, const tw_tensor *cache) {
+    return row_at(cache, state->block.batch, state->block.kv_head, state->first_key);
+}
+
 static void pack_keys(sweep *state, int64_t count) {
     const attention_job *job = state->job;
     const attention_plan *plan = &job->plan;
     const tw_tensor *k = job->args->k;
-    tw_span first = row_at(k, state->block.batch, state->block.kv_head, state->first_key);
+    tw_span first = cache_block(state, k);
     char *packed = state->workspace + plan->keys_offset;
     int64_t panels = tw_ceil_div(count, TW_PANEL_COLUMNS), lines = plan->key_lines;
     for (int64_t panel = 0; panel < panels; panel++) {
@@ -220,6 +232,14 @@ static void pack_keys(sweep *state, int64_t count) {
                             .sums_stride = (int64_t)TW_KEY_BLOCK * FLOAT_SIZE};
 }
 
+static void pack_values(const sweep *state, uint64_t seen) {
+    const attention_job *job = state->job;
+    const tw_tensor *v = job->args->v;
+    job->set->attention->pack_values((float *)(state->workspace + job->plan.values_offset),
+                                     cache_block(state, v), v->strides[2], seen, tw_seen_end(seen),
+                                     tw_row_width(v));
+}
+
 static void weigh_scores(const sweep *state, int64_t first_row, int rows, int64_t keys,
                          void *scores) {
     const attention_job *job = state->job;
@@ -242,8 +262,8 @@ static void weigh_scores(const sweep *state, int64_t first_row, int rows, int64_
     job->set->attention->weigh(&tile);
 }
 
-static void add_values(const sweep *state, int64_t first_row, int rows, int64_t keys,
-                       const void *weights) {
+static void add_packed_values(const sweep *state, int64_t first_row, int rows, int64_t keys,
+                              const void *weights) {
     const attention_job *job = state->job;
     const float *values = (const float *)(state->workspace + job->plan.values_offset);
     int64_t width = tw_row_width(job->args->v);
@@ -262,14 +282,9 @@ static void add_values(const sweep *state, int64_t first_row, int rows, int64_t 
     }
 }
 
-static void attend_tile(sweep *state, int64_t first_row, int rows) {
-    uint64_t any = 0;
-    for (int row = 0; row < rows; row++)
-        any |= state->seen[first_row + row];
-    if (!any) return;
-    int64_t keys = tw_seen_end(any);
-
+static void attend_packed(const sweep *state, int64_t first_row, int rows, uint64_t seen) {
     _Alignas(TW_CACHE_LINE) float scores[TW_TILE_ROWS * TW_KEY_BLOCK];
+    int64_t keys = tw_seen_end(seen);
     tw_tile tile = state->keys;
     tile.rows = rows;
     tile.panels = (int)tw_ceil_div(keys, TW_PANEL_COLUMNS);
@@ -277,22 +292,62 @@ static void attend_tile(sweep *state, int64_t first_row, int rows) {
     tile.sums = (char *)scores;
     state->key_multiplier->multiply(&tile);
     weigh_scores(state, first_row, rows, keys, scores);
-    add_values(state, first_row, rows, keys, scores);
+    add_packed_values(state, first_row, rows, keys, scores);
+}
+
+/* Keys and values are mostly laid out alike. Then reading a block's keys can prefetch its values,
+ * and reading those the next block's keys, and memory is never idle. */
+static void attend_in_place(const sweep *state, int64_t first_row, int rows, uint64_t seen) {
+    const attention_job *job = state->job;
+    const tw_tensor *k = job->args->k, *v = job->args->v;
+    tw_span keys = cache_block(state, k), values = cache_block(state, v);
+    uintptr_t to_values = (uintptr_t)values.data - (uintptr_t)keys.data;
+    uintptr_t block_bytes = (uintptr_t)(TW_KEY_BLOCK * k->strides[2] * tw_float_size(k->dtype));
+    bool alike = k->strides[2] == v->strides[2];
+    bool last = state->first_key + TW_KEY_BLOCK >= state->end_key;
+
+    _Alignas(TW_CACHE_LINE) float scores[TW_TILE_ROWS * TW_KEY_BLOCK];
+    tw_cache_tile tile = {.rows = rows,
+                          .seen = seen,
+                          .cache = keys,
+                          .cache_stride = k->strides[2],
+                          .width = job->plan.depth,
+                          .ahead = alike ? to_values : 0,
+                          .scores = scores,
+                          .vectors =
+                              (float *)(state->workspace + first_row * job->plan.query_stride),
+                          .vectors_stride = job->plan.query_stride / FLOAT_SIZE};
+    job->set->attention->score_keys(&tile);
+    weigh_scores(state, first_row, rows, tw_seen_end(seen), scores);
+
+    tile.cache = values;
+    tile.cache_stride = v->strides[2];
+    tile.width = tw_row_width(v);
+    tile.ahead = alike && !last ? block_bytes - to_values : 0;
+    tile.vectors = state->result.outputs + first_row * job->plan.width;
+    tile.vectors_stride = job->plan.width;
+    job->set->attention->add_values(&tile);
 }
 
 static void attend_key_block(sweep *state) {
-    const attention_job *job = state->job;
-    const row_block *block = &state->block;
-    const tw_tensor *v = job->args->v;
+    bool in_place = state->job->plan.in_place;
     uint64_t any = find_seen(state);
     if (!any) return;
-
-    pack_keys(state, tw_seen_end(any));
-    job->set->attention->pack_values((float *)(state->workspace + job->plan.values_offset),
-                                     row_at(v, block->batch, block->kv_head, state->first_key),
-                                     v->strides[2], any, tw_seen_end(any), tw_row_width(v));
-    for (int64_t row = 0; row < block->rows; row += TW_TILE_ROWS)
-        attend_tile(state, row, (int)tw_min(TW_TILE_ROWS, block->rows - row));
+    if (!in_place) {
+        pack_keys(state, tw_seen_end(any));
+        pack_values(state, any);
+    }
+    for (int64_t first_row = 0; first_row < state->block.rows; first_row += TW_TILE_ROWS) {
+        int rows = (int)tw_min(TW_TILE_ROWS, state->block.rows - first_row);
+        uint64_t seen = 0;
+        for (int row = 0; row < rows; row++)
+            seen |= state->seen[first_row + row];
+        if (!seen) continue;
+        if (in_place)
+            attend_in_place(state, first_row, rows, seen);
+        else
+            attend_packed(state, first_row, rows, seen);
+    }
 }
 
 static float total_of(const tw_running_softmax *softmax) {
@@ -327,9 +382,9 @@ static void sweep_task(void *argument, int64_t task, int thread) {
 
     tw_interval keys = begin_sweep(&state);
     int64_t part_begin = task % job->parts * job->part_keys;
-    int64_t end = tw_min(keys.end, part_begin + job->part_keys);
+    state.end_key = tw_min(keys.end, part_begin + job->part_keys);
     state.first_key = tw_max(keys.begin - keys.begin % TW_KEY_BLOCK, part_begin);
-    for (; state.first_key < end; state.first_key += TW_KEY_BLOCK)
+    for (; state.first_key < state.end_key; state.first_key += TW_KEY_BLOCK)
         attend_key_block(&state);
 
     if (job->parts > 1) return;
@@ -386,8 +441,8 @@ void tw_attention(const tw_machine *machine, const tw_attention_args *args) {
     job.visibility = tw_find_visibility(machine, args, job.scratch);
 
     int64_t keys = tw_max(job.visibility.end, 1);
-    job.part_keys =
-        tw_max(tw_round_up(tw_ceil_div(keys, plan->max_parts), TW_KEY_BLOCK), MIN_PART_KEYS);
+    int64_t wanted_parts = tw_min(plan->max_parts, tw_ceil_div(keys, KEYS_WORTH_A_PART));
+    job.part_keys = tw_round_up(tw_ceil_div(keys, wanted_parts), TW_KEY_BLOCK);
     job.parts = tw_ceil_div(keys, job.part_keys);
 
     int64_t tasks = plan->blocks * job.parts;

@@ -184,8 +184,8 @@ static void set_hints(const linear_job *job, const strip *work, int64_t slice, i
     shares = shares >= MAX_PREFETCH_SHARES ? MAX_PREFETCH_SHARES : tw_min(shares, 2);
     int64_t share = from_last / TW_TILE_PANELS, panel = from_last % TW_TILE_PANELS;
     int64_t offset = panel * job->panel_bytes + share * tile->lines * (step / shares);
-    tile->hints[1] = share < shares ? (tw_hint){next + (uintptr_t)offset, step / shares}
-                                    : (tw_hint){(uintptr_t)tile->sums, 0};
+    tile->hints[1] =
+        share < shares ? (tw_hint){next + (uintptr_t)offset, step / shares} : (tw_hint){0};
 }
 
 static void finish_tile(const linear_job *job, const strip *work, int64_t row,
@@ -267,7 +267,7 @@ static void tiles_task(void *argument, int64_t task, int thread) {
 /* A task starts with a weight that nothing has prefetched, so a thread gets more than one only if
  * each still has a long stretch of it. */
 static int64_t product_tasks(const linear_job *job) {
-    enum { MIN_STRETCH_BYTES = 1 << 20 };
+    enum { MIN_STRETCH_BYTES = 4 << 20 };
     int64_t threads = job->machine->threads;
     int64_t weights = job->columns * tw_max(job->plan.depth, 1);
     int64_t tasks =

@@ -18,8 +18,7 @@ typedef struct row_job {
 static float sum_row(const row_job *job, tw_span in) {
     double total = 0;
     for (int64_t done = 0; done < job->width; done += TW_SUM_BLOCK)
-        total +=
-            job->set->rows->sum(tw_span_skip(in, done), tw_min(TW_SUM_BLOCK, job->width - done));
+        total += job->set->rows->sum(tw_span_at(in, done), tw_min(TW_SUM_BLOCK, job->width - done));
     return (float)total;
 }
 
@@ -29,12 +28,12 @@ static void cumsum_row(const row_job *job, tw_span out, tw_span in) {
     double total = 0;
     for (int64_t done = 0; done < job->width; done += TW_CHUNK) {
         int64_t count = tw_min(TW_CHUNK, job->width - done);
-        job->set->rows->convert(chunk, tw_span_skip(in, done), count);
+        job->set->rows->convert(chunk, tw_span_at(in, done), count);
         for (int64_t i = 0; i < count; i++) {
             total += values[i];
             values[i] = (float)total;
         }
-        job->set->rows->convert(tw_span_skip(out, done), chunk, count);
+        job->set->rows->convert(tw_span_at(out, done), chunk, count);
     }
 }
 
@@ -54,14 +53,14 @@ static void softmax_row(const row_job *job, tw_span out, tw_span in) {
     double total = 0;
     for (int64_t done = 0; done < job->width; done += TW_SUM_BLOCK) {
         int64_t count = tw_min(TW_SUM_BLOCK, job->width - done);
-        exponentiate(job, block, tw_span_skip(in, done), max, count);
+        exponentiate(job, block, tw_span_at(in, done), max, count);
         total += kernels->sum(block, count);
     }
     tw_scaling scaling = {.factor = (float)(1 / total)};
     for (int64_t done = 0; done < job->width; done += TW_SUM_BLOCK) {
         int64_t count = tw_min(TW_SUM_BLOCK, job->width - done);
-        if (job->width > TW_SUM_BLOCK) exponentiate(job, block, tw_span_skip(in, done), max, count);
-        kernels->scale(tw_span_skip(out, done), block, &scaling, count);
+        if (job->width > TW_SUM_BLOCK) exponentiate(job, block, tw_span_at(in, done), max, count);
+        kernels->scale(tw_span_at(out, done), block, &scaling, count);
     }
 }
 

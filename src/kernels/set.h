@@ -73,7 +73,7 @@ static inline int64_t tw_panel_index(tw_dtype dtype, int64_t k, int64_t column) 
 }
 
 /* Memory that a later tile needs. A tile may prefetch `step` more bytes of it for each line that
- * it multiplies. It is never read, so it may run past a buffer's end. */
+ * it multiplies. It is never read, so it may run past a buffer's end. A step of 0 is no hint. */
 typedef struct tw_hint {
     uintptr_t address;
     int64_t step;
@@ -125,6 +125,11 @@ enum { TW_KEY_BLOCK = TW_TILE_COLUMNS, TW_TOTAL_LANES = 16 };
  * which are slow to multiply, out of the product with the values. */
 #define TW_NEGLIGIBLE_SCORE (-80.0F)
 
+/* One more than the number of the last key in `seen`, which is not 0. */
+static inline int tw_seen_end(uint64_t seen) {
+    return TW_KEY_BLOCK - __builtin_clzll(seen);
+}
+
 /* A query's softmax over the keys so far. */
 typedef struct tw_running_softmax {
     float totals[TW_TOTAL_LANES]; /* together, the sum of exp(score - max) */
@@ -144,6 +149,18 @@ typedef struct tw_score_tile {
     int64_t width;  /* a multiple of TW_TILE_COLUMNS */
 } tw_score_tile;
 
+/* Some queries, and one block of keys or of values where the caller has it. */
+typedef struct tw_cache_tile {
+    int rows;      /* 1 to TW_TILE_ROWS */
+    uint64_t seen; /* by any of them; not 0 */
+    tw_span cache; /* [TW_KEY_BLOCK, width], as far as the last key that is seen */
+    int64_t cache_stride, width;
+    uintptr_t ahead; /* as each element is read, what lies this many bytes on may be prefetched */
+    float *scores;   /* [rows, TW_KEY_BLOCK] */
+    float *vectors;  /* [rows, width]: the queries, or the outputs */
+    int64_t vectors_stride;
+} tw_cache_tile;
+
 typedef struct tw_attention_kernels {
     /* Which of up to TW_KEY_BLOCK mask entries are true, or for floats are not -inf. */
     uint64_t (*seen_keys)(const void *mask, tw_dtype dtype, int64_t count);
@@ -154,6 +171,12 @@ typedef struct tw_attention_kernels {
      * keys that are not seen. `stride` is in elements. */
     void (*pack_values)(float *panels, tw_span values, int64_t stride, uint64_t seen, int64_t keys,
                         int64_t width);
+
+    /* Optional, for so few queries that packing would take longer than multiplying. The first sets
+     * scores = queries times keys, and the second adds scores times the seen values to the outputs.
+     */
+    void (*score_keys)(const tw_cache_tile *tile);
+    void (*add_values)(const tw_cache_tile *tile);
 } tw_attention_kernels;
 
 struct tw_kernel_set {

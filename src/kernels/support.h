@@ -48,10 +48,14 @@ typedef struct tw_span {
     tw_dtype dtype;
 } tw_span;
 
-/* What is left of `span` after `count` elements. An absent span stays absent. */
+/* What is left of `span` from element `index` on. */
+static inline tw_span tw_span_at(tw_span span, int64_t index) {
+    return (tw_span){(char *)span.data + index * tw_float_size(span.dtype), span.dtype};
+}
+
+/* The same for a span that may be absent, and then stays so. */
 static inline tw_span tw_span_skip(tw_span span, int64_t count) {
-    if (span.data) span.data = (char *)span.data + count * tw_float_size(span.dtype);
-    return span;
+    return span.data ? tw_span_at(span, count) : span;
 }
 
 /* The span of an optional tensor's first row. */

@@ -34,9 +34,4 @@ tw_sight tw_sight_of(const tw_visibility *visibility, int64_t batch, int64_t hea
 uint64_t tw_seen_in_block(const tw_visibility *visibility, const tw_sight *sight,
                           int64_t first_key);
 
-/* One more than the number of the last key in `seen`, which is not 0. */
-static inline int tw_seen_end(uint64_t seen) {
-    return 64 - __builtin_clzll(seen);
-}
-
 #endif

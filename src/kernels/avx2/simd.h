@@ -8,7 +8,7 @@
 
 #define VEC_EXPORT(table) tw_avx2_##table
 
-enum { VEC_LANES = 8, VEC_ACCUMULATORS = 12 };
+enum { VEC_LANES = 8, VEC_REGISTERS = 16 };
 
 typedef __m256 vec;
 typedef uint32_t vec_words __attribute__((vector_size(32)));

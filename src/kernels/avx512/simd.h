@@ -8,7 +8,7 @@
 
 #define VEC_EXPORT(table) tw_avx512_##table
 
-enum { VEC_LANES = 16, VEC_ACCUMULATORS = 24 };
+enum { VEC_LANES = 16, VEC_REGISTERS = 32 };
 
 typedef __m512 vec;
 typedef uint32_t vec_words __attribute__((vector_size(64)));

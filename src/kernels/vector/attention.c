@@ -1,4 +1,4 @@
-/* Attention's masks and running softmax, in vectors. */
+/* Attention's masks and running softmax, and its products for few queries, in vectors. */
 #include <float.h>
 
 #include "kernels/vector/functions.h"
@@ -90,7 +90,7 @@ static void weigh(const tw_score_tile *tile) {
 TW_INLINE void pack_values_as(tw_dtype dtype, float *panels, void *values, int64_t stride,
                               uint64_t seen, int64_t keys, int64_t width) {
     for (int64_t key = 0; key < keys; key++) {
-        tw_span row = tw_span_skip((tw_span){values, dtype}, key * stride);
+        tw_span row = tw_span_at((tw_span){values, dtype}, key * stride);
         int64_t present = seen >> key & 1 ? width : 0;
         for (int64_t first = 0; first < width; first += TW_PANEL_COLUMNS) {
             float *line = panels + first * TW_KEY_BLOCK + key * TW_PANEL_COLUMNS;
@@ -107,8 +107,144 @@ static void pack_values(float *panels, tw_span values, int64_t stride, uint64_t 
     WITH_DTYPE(values.dtype, pack_values_as, panels, values.data, stride, seen, keys, width)
 }
 
+/* Products with the cache as it lies. Each row of a tile has this many sums in registers: for as
+ * many keys, or for as many vectors of a value. */
+enum { ROW_SUMS = VEC_REGISTERS / 8 };
+
+TW_INLINE tw_span cache_row(tw_dtype dtype, const tw_cache_tile *tile, int64_t key,
+                            int64_t column) {
+    return tw_span_at((tw_span){tile->cache.data, dtype}, key * tile->cache_stride + column);
+}
+
+/* The vector `index` of `count` elements. The first in each cache line's worth prefetches. */
+TW_INLINE vec load_cache(const tw_cache_tile *tile, tw_span span, int64_t index, int64_t count) {
+    int64_t offset = index * VEC_LANES * tw_float_size(span.dtype);
+    if (offset % TW_CACHE_LINE == 0)
+        prefetch((uintptr_t)span.data + (uintptr_t)offset + tile->ahead);
+    return span_load(span, index * VEC_LANES, count);
+}
+
+/* Lane i of the result is the sum of the lanes of sums[i], for i below ROW_SUMS. */
+TW_INLINE vec fold_each(vec *sums) {
+    UNROLLED
+    for (int distance = 1; distance < VEC_LANES; distance *= 2) {
+        if (distance >= ROW_SUMS) sums[0] += vec_swap(sums[0], distance);
+        UNROLLED
+        for (int i = 0; i < ROW_SUMS; i++) {
+            if (i % (2 * distance) != 0 || i + distance >= ROW_SUMS) continue;
+            vec_exchange(&sums[i], &sums[i + distance], distance);
+            sums[i] += sums[i + distance];
+        }
+    }
+    return sums[0];
+}
+
+/* Adds the products over `count` columns, which fill at most `vectors`. */
+TW_INLINE void score_columns(int rows, int vectors, const tw_cache_tile *tile, const tw_span *keys,
+                             int64_t column, int64_t count, vec (*sums)[ROW_SUMS]) {
+    UNROLLED
+    for (int64_t v = 0; v < vectors; v++) {
+        vec cached[ROW_SUMS];
+        UNROLLED
+        for (int i = 0; i < ROW_SUMS; i++)
+            cached[i] = load_cache(tile, tw_span_at(keys[i], column), v, count);
+        UNROLLED
+        for (int row = 0; row < rows; row++) {
+            tw_span queries = {tile->vectors + row * tile->vectors_stride + column, TW_F32};
+            vec query = span_load(queries, v * VEC_LANES, count);
+            UNROLLED
+            for (int i = 0; i < ROW_SUMS; i++)
+                sums[row][i] = vec_fma(query, cached[i], sums[row][i]);
+        }
+    }
+}
+
+/* Past the last key that is seen, that key is scored again. */
+TW_INLINE void score_rows(int rows, tw_dtype dtype, const tw_cache_tile *tile) {
+    enum { STEP = 2 * VEC_LANES };
+    int64_t end = tw_seen_end(tile->seen);
+    for (int64_t first = 0; first < end; first += ROW_SUMS) {
+        tw_span keys[ROW_SUMS];
+        vec sums[TW_TILE_ROWS][ROW_SUMS];
+        UNROLLED
+        for (int i = 0; i < ROW_SUMS; i++) {
+            keys[i] = cache_row(dtype, tile, tw_min(first + i, end - 1), 0);
+            UNROLLED
+            for (int row = 0; row < rows; row++)
+                sums[row][i] = vec_zero();
+        }
+        int64_t column = 0;
+        for (; column + STEP <= tile->width; column += STEP)
+            score_columns(rows, STEP / VEC_LANES, tile, keys, column, STEP, sums);
+        for (; column < tile->width; column += VEC_LANES)
+            score_columns(rows, 1, tile, keys, column, tile->width - column, sums);
+        UNROLLED
+        for (int64_t row = 0; row < rows; row++) {
+            vec scores = fold_each(sums[row]);
+            memcpy(tile->scores + row * TW_KEY_BLOCK + first, &scores, ROW_SUMS * sizeof(float));
+        }
+    }
+}
+
+TW_INLINE void score_keys_as(tw_dtype dtype, const tw_cache_tile *tile) {
+    WITH_ROWS(tile->rows, score_rows, dtype, tile)
+}
+
+static void score_keys(const tw_cache_tile *tile) {
+    const tw_cache_tile copy = *tile;
+    WITH_DTYPE(copy.cache.dtype, score_keys_as, &copy)
+}
+
+/* Takes `count` columns of each value, which fill at most `vectors`. */
+TW_INLINE void add_columns(int rows, int vectors, tw_dtype dtype, const tw_cache_tile *tile,
+                           int64_t column, int64_t count) {
+    vec sums[TW_TILE_ROWS][ROW_SUMS] = {0};
+    for (uint64_t left = tile->seen; left != 0; left &= left - 1) {
+        int64_t key = __builtin_ctzll(left);
+        vec cached[ROW_SUMS];
+        UNROLLED
+        for (int v = 0; v < vectors; v++)
+            cached[v] = load_cache(tile, cache_row(dtype, tile, key, column), v, count);
+        UNROLLED
+        for (int64_t row = 0; row < rows; row++) {
+            vec weight = vec_splat(tile->scores[row * TW_KEY_BLOCK + key]);
+            UNROLLED
+            for (int v = 0; v < vectors; v++)
+                sums[row][v] = vec_fma(weight, cached[v], sums[row][v]);
+        }
+    }
+    UNROLLED
+    for (int row = 0; row < rows; row++) {
+        tw_span outputs = {tile->vectors + row * tile->vectors_stride + column, TW_F32};
+        UNROLLED
+        for (int64_t v = 0; v < vectors; v++)
+            span_store(outputs, v * VEC_LANES, count,
+                       span_load(outputs, v * VEC_LANES, count) + sums[row][v]);
+    }
+}
+
+TW_INLINE void add_rows(int rows, tw_dtype dtype, const tw_cache_tile *tile) {
+    enum { STEP = ROW_SUMS * VEC_LANES };
+    int64_t column = 0;
+    for (; column + STEP <= tile->width; column += STEP)
+        add_columns(rows, ROW_SUMS, dtype, tile, column, STEP);
+    for (; column < tile->width; column += VEC_LANES)
+        add_columns(rows, 1, dtype, tile, column, tile->width - column);
+}
+
+TW_INLINE void add_values_as(tw_dtype dtype, const tw_cache_tile *tile) {
+    WITH_ROWS(tile->rows, add_rows, dtype, tile)
+}
+
+static void add_values(const tw_cache_tile *tile) {
+    const tw_cache_tile copy = *tile;
+    WITH_DTYPE(copy.cache.dtype, add_values_as, &copy)
+}
+
 const tw_attention_kernels VEC_EXPORT(attention) = {
     .seen_keys = seen_keys,
     .weigh = weigh,
     .pack_values = pack_values,
+    .score_keys = score_keys,
+    .add_values = add_values,
 };

@@ -87,7 +87,7 @@ TW_INLINE void finish_as(tw_dtype dtype, void *out, int64_t out_stride, const fl
         vec addend =
             bias ? span_load((tw_span){(void *)bias, dtype}, column, columns) : vec_splat(-0.0F);
         for (int64_t row = 0; row < rows; row++)
-            span_store(tw_span_skip((tw_span){out, dtype}, row * out_stride), column, columns,
+            span_store(tw_span_at((tw_span){out, dtype}, row * out_stride), column, columns,
                        vec_load(sums + row * TW_TILE_COLUMNS + column) + addend);
     }
 }

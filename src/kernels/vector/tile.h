@@ -14,12 +14,6 @@ enum {
     STREAM_AHEAD_LINES = 64, /* in flight, over all the panels that are read side by side */
 };
 
-/* Into the second-level cache, which can have more misses outstanding than the first. */
-TW_INLINE void prefetch(uintptr_t address) {
-    /* NOLINTNEXTLINE(performance-no-int-to-ptr): as a pointer, it could be out of bounds */
-    __builtin_prefetch((const void *)address, 0, 2);
-}
-
 /* The values at a line's `k`, for one vector of its columns. */
 TW_INLINE vec load_right(tw_dtype dtype, const char *line, int64_t k, int64_t vector) {
     if (dtype == TW_F16)
@@ -40,6 +34,8 @@ TW_INLINE void multiply_line(tw_dtype dtype, pass *state, const char *left, int6
                              int64_t offset) {
     UNROLLED
     for (int64_t k = 0; k < tw_line_depth(dtype); k++) {
+        /* Makes the compiler load the line again: keeping it in registers would spill sums. */
+        if (k > 0 && VEC_REGISTERS < 32) __asm__ volatile("" ::: "memory");
         vec right[TILE_VECTORS];
         UNROLLED
         for (int v = 0; v < state->panels * LINE_VECTORS; v++)
@@ -81,6 +77,8 @@ TW_INLINE void multiply_cached(tw_dtype dtype, pass *state, const tw_tile *tile,
         steps[i] = step / (uintptr_t)(TW_TILE_PANELS / state->panels);
         hints[i] =
             tile->hints[i].address + step * (uintptr_t)(tile->lines * first_panel) / TW_TILE_PANELS;
+        /* Prefetching an address that is not mapped would walk the page tables each time. */
+        if (step == 0) hints[i] = (uintptr_t)tile;
     }
     int64_t end = tile->lines * TW_CACHE_LINE;
     const char *left = tile->left;
@@ -127,8 +125,10 @@ TW_INLINE void multiply_pass(tw_dtype dtype, int rows, int panels, const tw_tile
     }
 }
 
-TW_INLINE void multiply_rows(tw_dtype dtype, int rows, const tw_tile *tile) {
-    int fitting = VEC_ACCUMULATORS / (rows * LINE_VECTORS);
+TW_INLINE void multiply_rows(int rows, tw_dtype dtype, const tw_tile *tile) {
+    /* A panel takes registers for its sums and for its line. Two more hold the left and a constant.
+     */
+    int fitting = (VEC_REGISTERS - 2) / ((rows + 1) * LINE_VECTORS);
     int panels = fitting >= TW_TILE_PANELS ? TW_TILE_PANELS : fitting >= 2 ? 2 : 1;
     for (int first = 0; first < TW_TILE_PANELS && first < tile->panels; first += panels)
         multiply_pass(dtype, rows, panels, tile, first);
@@ -136,15 +136,7 @@ TW_INLINE void multiply_rows(tw_dtype dtype, int rows, const tw_tile *tile) {
 
 /* With TW_F32, the panels' words reach `accumulate` as they are. */
 TW_INLINE void multiply_tile(tw_dtype dtype, const tw_tile *tile) {
-    _Static_assert(TW_TILE_ROWS == 6, "there is a case for each number of rows");
-    switch (tile->rows) {
-    case 1: multiply_rows(dtype, 1, tile); break;
-    case 2: multiply_rows(dtype, 2, tile); break;
-    case 3: multiply_rows(dtype, 3, tile); break;
-    case 4: multiply_rows(dtype, 4, tile); break;
-    case 5: multiply_rows(dtype, 5, tile); break;
-    default: multiply_rows(dtype, 6, tile); break;
-    }
+    WITH_ROWS(tile->rows, multiply_rows, dtype, tile)
 }
 
 #endif

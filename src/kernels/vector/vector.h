@@ -3,7 +3,7 @@
  *
  *   VEC_EXPORT(table)             the name under which a table is linked
  *   VEC_LANES                     floats in a vector: a divisor of TW_PANEL_COLUMNS
- *   VEC_ACCUMULATORS              how many registers a tile may fill with sums
+ *   VEC_REGISTERS                 how many the processor has
  *   vec, vec_words                floats and uint32_t, with C's operators and casts of their bits
  *   vec_halves, vec_mask          as many 16-bit values, and as many truths
  *   vec_splat, vec_load, vec_store, vec_load_halves, vec_store_halves     at any alignment
@@ -35,6 +35,12 @@ enum {
     VEC_BYTES = sizeof(vec),
     LINE_VECTORS = TW_PANEL_COLUMNS / VEC_LANES,
 };
+
+/* Into the second-level cache, which can have more misses outstanding than the first. */
+TW_INLINE void prefetch(uintptr_t address) {
+    /* NOLINTNEXTLINE(performance-no-int-to-ptr): as a pointer, it could be out of bounds */
+    __builtin_prefetch((const void *)address, 0, 2);
+}
 
 TW_INLINE vec vec_zero(void) {
     return vec_splat(0);
@@ -117,5 +123,17 @@ TW_INLINE void span_store(tw_span span, int64_t index, int64_t end, vec value) {
     case TW_BF16: loop(TW_BF16, __VA_ARGS__); break;                                               \
     default: loop(TW_F32, __VA_ARGS__); break;                                                     \
     }
+
+/* The same with a tile's number of rows. */
+#define WITH_ROWS(rows, loop, ...)                                                                 \
+    switch (rows) {                                                                                \
+    case 1: loop(1, __VA_ARGS__); break;                                                           \
+    case 2: loop(2, __VA_ARGS__); break;                                                           \
+    case 3: loop(3, __VA_ARGS__); break;                                                           \
+    case 4: loop(4, __VA_ARGS__); break;                                                           \
+    case 5: loop(5, __VA_ARGS__); break;                                                           \
+    default: loop(6, __VA_ARGS__); break;                                                          \
+    }
+_Static_assert(TW_TILE_ROWS == 6, "WITH_ROWS has a case for each number of rows");
 
 #endif
