@@ -126,8 +126,8 @@ static query query_at(const attention_job *job, const row_block *block, int64_t 
 
 static tw_span row_at(const tw_tensor *tensor, int64_t batch, int64_t head, int64_t token) {
     const int64_t *strides = tensor->strides;
-    return tw_span_skip(tw_span_of(tensor),
-                        batch * strides[0] + head * strides[1] + token * strides[2]);
+    return tw_span_at((tw_span){tensor->data, tensor->dtype},
+                      batch * strides[0] + head * strides[1] + token * strides[2]);
 }
 
 /* What the rows of a block have gathered from some of the keys. */
@@ -211,7 +211,7 @@ static void pack_keys(sweep *state, int64_t count) {
         const char *columns[TW_PANEL_COLUMNS];
         for (int i = 0; i < TW_PANEL_COLUMNS; i++) {
             int64_t key = tw_min(panel * TW_PANEL_COLUMNS + i, count - 1);
-            columns[i] = tw_span_skip(first, key * k->strides[2]).data;
+            columns[i] = tw_span_at(first, key * k->strides[2]).data;
         }
         job->set->products->pack(packed + panel * lines * TW_CACHE_LINE, columns, k->dtype,
                                  plan->depth);
@@ -248,7 +248,7 @@ static void weigh_scores(const sweep *state, int64_t first_row, int rows, int64_
     tw_span biases[TW_TILE_ROWS];
     for (int row = 0; biased && row < rows; row++) {
         tw_span whole_row = {state->sights[first_row + row].mask, mask->dtype};
-        biases[row] = tw_span_skip(whole_row, state->first_key);
+        biases[row] = tw_span_at(whole_row, state->first_key);
     }
     tw_score_tile tile = {.rows = rows,
                           .keys = keys,

@@ -5,7 +5,7 @@
  *
  *   for each block of rows            a few MB, in the last cache
  *     for each strip                  in parallel
- *       for each slice of K           of the strip: in the second cache, widened if that pays
+ *       for each slice of K           of the strip: in a near cache, widened if that pays
  *         for each tile of rows       its sums in registers
  *
  * Between slices the sums rest in fp32, so no blocking changes their bits. When one tile holds all
@@ -18,10 +18,15 @@ enum {
     MAX_BLOCK_BYTES = 3 << 20,
     MIN_BLOCK_ROWS = 8 * TW_TILE_ROWS,
     MAX_BLOCK_ROWS = 96 * TW_TILE_ROWS,
-    MAX_SLICE_BYTES = 256 << 10,
-    SLICE_UNIT = 32,        /* slices start at multiples of this k, which are whole cache lines */
-    PRODUCTS_PER_WORK = 8,  /* multiplications that take as long as one unit of work */
-    MAX_PREFETCH_SHARES = 4 /* how many tiles share the prefetching of one panel */
+    FEW_TILES_SLICE_BYTES = 32 << 10,   /* in the first cache, as their rows leave room there */
+    MANY_TILES_SLICE_BYTES = 128 << 10, /* in the second */
+    SLICE_UNIT = 32,         /* slices start at multiples of this k, which are whole cache lines */
+    PRODUCTS_PER_WORK = 8,   /* multiplications that take as long as one unit of work */
+    MAX_PREFETCH_SHARES = 4, /* how many tiles share the prefetching of one panel */
+    MIN_TASK_BYTES = 256 << 10,
+    MIN_TASK_PANELS = 2 * TW_TILE_PANELS,
+    MIN_TASK_STRIPS = 3,
+    MIN_TASK_TILES = 40,
 };
 
 typedef struct linear_plan {
@@ -51,7 +56,9 @@ static linear_plan make_plan(const tw_kernel_set *set, tw_dtype dtype, int64_t r
     plan.widens = plan.multiplier->widen && tiles >= TW_WIDEN_FROM_TILES;
 
     int64_t bytes_per_k = TW_TILE_COLUMNS * tw_float_size(plan.widens ? TW_F32 : dtype);
-    int64_t slices = tiles == 1 ? 1 : tw_ceil_div(nonzero_depth * bytes_per_k, MAX_SLICE_BYTES);
+    int64_t slice_bytes =
+        tiles < TW_WIDEN_FROM_TILES ? FEW_TILES_SLICE_BYTES : MANY_TILES_SLICE_BYTES;
+    int64_t slices = tiles == 1 ? 1 : tw_ceil_div(nonzero_depth * bytes_per_k, slice_bytes);
     plan.slice_depth = tw_round_up(tw_ceil_div(nonzero_depth, slices), SLICE_UNIT);
     plan.slices = tw_ceil_div(nonzero_depth, plan.slice_depth);
 
@@ -86,8 +93,9 @@ typedef struct linear_job {
     int64_t columns, out_stride;
     int64_t panels, panel_bytes;
 
-    /* The current block of rows, and how many tasks the current step has. */
-    int64_t first_row, rows, tiles, tasks;
+    /* The current block of rows, and how its two steps are shared out. */
+    int64_t first_row, rows, tiles, stage_tasks;
+    tw_taper taper;
 } linear_job;
 
 /* Staging */
@@ -117,12 +125,12 @@ static void stage_task(void *argument, int64_t task, int thread) {
     const linear_job *job = argument;
     const linear_plan *plan = &job->plan;
     const tw_tensor *x = job->args->x;
-    tw_interval rows = tw_share(job->rows, job->tasks, task);
+    tw_interval rows = tw_share(job->rows, job->stage_tasks, task);
     for (int64_t row = rows.begin; row < rows.end; row++) {
         tw_span in = {tw_position_address(x, x->rank - 1, job->first_row + row), x->dtype};
         for (int64_t slice = 0; slice < plan->slices; slice++)
             tw_stage_left_row(job->machine->set, staged_row(job, slice, row),
-                              tw_span_skip(in, slice * plan->slice_depth),
+                              tw_span_at(in, slice * plan->slice_depth),
                               depth_of_slice(plan, slice));
     }
 }
@@ -233,10 +241,10 @@ static void multiply_strip(const linear_job *job, const strip *work) {
         multiply_slice(job, work, slice);
 }
 
-/* For few rows, where reading the weight takes the time: tasks share out the panels. */
+/* For one tile of rows, where reading the weight takes the time: tasks share out the panels. */
 static void panels_task(void *argument, int64_t task, int thread) {
     const linear_job *job = argument;
-    tw_interval panels = tw_share(job->panels, job->tasks, task);
+    tw_interval panels = tw_taper_share(&job->taper, task);
     for (int64_t panel = panels.begin; panel < panels.end; panel += TW_TILE_PANELS) {
         strip work = {.tiles = {0, job->tiles},
                       .panels = {panel, tw_min(panel + TW_TILE_PANELS, panels.end)},
@@ -245,14 +253,10 @@ static void panels_task(void *argument, int64_t task, int thread) {
     }
 }
 
-static int64_t tile_count(const linear_job *job) {
-    return tw_ceil_div(job->panels, TW_TILE_PANELS) * job->tiles;
-}
-
-/* For many rows, where arithmetic takes the time: tasks share out the tiles, strip after strip. */
+/* For more, where arithmetic takes the time: tasks share out the tiles, strip after strip. */
 static void tiles_task(void *argument, int64_t task, int thread) {
     const linear_job *job = argument;
-    tw_interval tiles = tw_share(tile_count(job), job->tasks, task);
+    tw_interval tiles = tw_taper_share(&job->taper, task);
     while (tiles.begin < tiles.end) {
         int64_t first = tiles.begin % job->tiles, panel = tiles.begin / job->tiles * TW_TILE_PANELS;
         int64_t count = tw_min(job->tiles - first, tiles.end - tiles.begin);
@@ -264,29 +268,26 @@ static void tiles_task(void *argument, int64_t task, int thread) {
     }
 }
 
-/* A task starts with a weight that nothing has prefetched, so a thread gets more than one only if
- * each still has a long stretch of it. */
-static int64_t product_tasks(const linear_job *job) {
-    enum { MIN_STRETCH_BYTES = 4 << 20 };
-    int64_t threads = job->machine->threads;
-    int64_t weights = job->columns * tw_max(job->plan.depth, 1);
-    int64_t tasks =
-        tw_task_count(job->machine, weights * tw_ceil_div(job->rows, PRODUCTS_PER_WORK));
-    int64_t stretches = job->panels * job->panel_bytes / MIN_STRETCH_BYTES;
-    if (job->tiles >= TW_WIDEN_FROM_TILES) stretches *= job->tiles / TW_WIDEN_FROM_TILES;
-    return tw_min(tasks, tw_max(stretches - stretches % threads, threads));
-}
-
+/* A task starts on panels that nothing has prefetched, and must be long enough to make up for it.
+ */
 static void multiply_block(linear_job *job) {
     const tw_machine *machine = job->machine;
+    int64_t depth = job->plan.depth;
     job->tiles = tw_ceil_div(job->rows, TW_TILE_ROWS);
-    if (job->plan.depth > 0) {
-        job->tasks = tw_min(tw_task_count(machine, job->rows * job->plan.depth), job->rows);
-        tw_run_tasks(machine, job->tasks, stage_task, job);
+    job->stage_tasks = tw_min(tw_task_count(machine, job->rows * depth), job->rows);
+    if (depth > 0) tw_run_tasks(machine, job->stage_tasks, stage_task, job);
+
+    int64_t work = job->columns * tw_max(depth, 1) * tw_ceil_div(job->rows, PRODUCTS_PER_WORK);
+    if (job->tiles == 1) {
+        int64_t least = tw_ceil_div(MIN_TASK_BYTES, tw_max(job->panel_bytes, 1));
+        job->taper = tw_make_taper(machine, work, job->panels, tw_max(least, MIN_TASK_PANELS));
+        tw_run_tasks(machine, job->taper.tasks, panels_task, job);
+    } else {
+        int64_t strips = tw_ceil_div(job->panels, TW_TILE_PANELS);
+        int64_t least = tw_min(MIN_TASK_STRIPS * job->tiles, MIN_TASK_TILES);
+        job->taper = tw_make_taper(machine, work, strips * job->tiles, least);
+        tw_run_tasks(machine, job->taper.tasks, tiles_task, job);
     }
-    bool few_rows = job->tiles == 1;
-    job->tasks = tw_min(product_tasks(job), few_rows ? job->panels : tile_count(job));
-    tw_run_tasks(machine, job->tasks, few_rows ? panels_task : tiles_task, job);
 }
 
 void tw_linear_strided(const tw_machine *machine, const tw_linear_args *args, int64_t out_stride) {

@@ -5,6 +5,7 @@
 enum {
     MIN_TASK_WORK = 1 << 14, /* a few microseconds, against one for waking the team */
     TASKS_PER_THREAD = 4,    /* so that a thread that is held up does not hold up the rest */
+    MAX_ROUNDS = 7,          /* a taper then ends with tasks of 1/64 of a thread's share */
 };
 
 int64_t tw_task_count(const tw_machine *machine, int64_t work) {
@@ -21,6 +22,23 @@ void tw_run_tasks(const tw_machine *machine, int64_t count, tw_task *task, void 
     }
     for (int64_t i = 0; i < count; i++)
         task(argument, i, 0);
+}
+
+tw_taper tw_make_taper(const tw_machine *machine, int64_t work, int64_t items, int64_t least) {
+    int64_t round_tasks = tw_min(tw_min(tw_task_count(machine, work), machine->threads), items);
+    int64_t rounds = 1;
+    while (round_tasks > 1 && rounds < MAX_ROUNDS && items >> rounds >= least * round_tasks &&
+           work >> rounds >= MIN_TASK_WORK * round_tasks)
+        rounds++;
+    return (tw_taper){items, rounds * round_tasks, round_tasks};
+}
+
+tw_interval tw_taper_share(const tw_taper *taper, int64_t task) {
+    int64_t round = task / taper->round_tasks, left = taper->items >> round;
+    bool last = (round + 1) * taper->round_tasks == taper->tasks;
+    tw_interval share =
+        tw_share(last ? left : left - left / 2, taper->round_tasks, task % taper->round_tasks);
+    return (tw_interval){taper->items - left + share.begin, taper->items - left + share.end};
 }
 
 int64_t tw_position_count(const tw_tensor *tensor, int axes) {
@@ -61,6 +79,7 @@ static void merge_axes(loop_nest *nest, int axes) {
 
     int depth = 0;
     for (int axis = axes - 1; axis >= 0; axis--) {
+        /* NOLINTNEXTLINE(clang-analyzer-security.ArrayBound): no rank is above TW_MAX_RANK */
         int64_t size = walk->tensors[0]->shape[axis];
         if (size == 1) continue;
         bool merges = depth > 0;

@@ -8,7 +8,7 @@ enum { BLOCK_VECTORS = TW_KEY_BLOCK / VEC_LANES };
 static uint64_t seen_keys(const void *mask, tw_dtype dtype, int64_t count) {
     uint64_t seen = 0;
     if (dtype == TW_BOOL) {
-        for (int64_t key = 0; key < count; key += VEC_BYTES) {
+        for (int64_t key = 0; key < TW_KEY_BLOCK && key < count; key += VEC_BYTES) {
             const char *data = (const char *)mask + key;
             vec bytes =
                 count - key >= VEC_BYTES ? vec_load(data) : vec_load_bytes(data, count - key);

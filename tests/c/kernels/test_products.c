@@ -73,6 +73,8 @@ static void linear_blocks_large_sizes(void **state) {
         {1, 150, 1100}, /* several tasks for one row */
         {8, 70, 2101},  /* slices of K */
         {44, 17, 1025}, /* slices that are widened */
+        {1, 530, 1030}, /* rounds of tasks, over panels */
+        {61, 1100, 20}, /* and over tiles */
         {580, 66, 3},   /* blocks of rows */
     };
     for (size_t d = 0; d < COUNT(FLOATS); d++) {
