@@ -6,10 +6,10 @@ static const struct {
     const char *name;
     size_t size;
 } DTYPES[TW_DTYPE_COUNT] = {
-    [TW_BOOL] = {"bool", 1},     [TW_U8] = {"u8", 1},     [TW_I8] = {"i8", 1},
-    [TW_I16] = {"i16", 2},       [TW_I32] = {"i32", 4},   [TW_I64] = {"i64", 8},
-    [TW_F16] = {"f16", 2},       [TW_BF16] = {"bf16", 2}, [TW_F32] = {"f32", 4},
-    [TW_F64] = {"f64", 8},       [TW_C64] = {"c64", 8},   [TW_C128] = {"c128", 16},
+    [TW_BOOL] = {"bool", 1},     [TW_U8] = {"u8", 1},         [TW_I8] = {"i8", 1},
+    [TW_I16] = {"i16", 2},       [TW_I32] = {"i32", 4},       [TW_I64] = {"i64", 8},
+    [TW_F16] = {"f16", 2},       [TW_BF16] = {"bf16", 2},     [TW_F32] = {"f32", 4},
+    [TW_F64] = {"f64", 8},       [TW_C64] = {"c64", 8},       [TW_C128] = {"c128", 16},
     [TW_F8E4M3] = {"f8e4m3", 1}, [TW_F8E5M2] = {"f8e5m2", 1},
 };
 

@@ -1,0 +1,49 @@
+/* Building and comparing strings. Numbers are read and written the same in every locale. */
+#ifndef TW_BASE_TEXT_H
+#define TW_BASE_TEXT_H
+
+#include <stdarg.h>
+#include <stddef.h>
+
+#include "base/error.h"
+
+/* Zero-initialised, it grows on the heap. A failed allocation sticks until tw_text_finish. */
+typedef struct tw_text {
+    char *data;
+    size_t length, capacity;
+    bool fixed, failed;
+} tw_text;
+
+/* Text in the caller's buffer, cut short where it does not fit. */
+tw_text tw_text_over(char *buffer, size_t capacity);
+
+void tw_text_add(tw_text *text, const char *string);
+void tw_text_printf(tw_text *text, const char *format, ...) TW_PRINTF(2);
+void tw_text_vprintf(tw_text *text, const char *format, va_list arguments);
+
+/* The shortest spelling that reads back as `value`, and never as an integer. */
+void tw_text_add_float(tw_text *text, double value);
+
+/* In quotes, with JSON's escapes. */
+void tw_text_add_quoted(tw_text *text, const char *string);
+
+/* Hands over a heap text, for the caller to free; NULL if memory ran out. */
+char *tw_text_finish(tw_text *text, tw_error *error);
+
+double tw_parse_float(const char *string, char **end);
+
+/* A few words for a message, returned by value. */
+typedef struct tw_phrase {
+    char text[200];
+} tw_phrase;
+
+/* Finds the candidate that a mistyped word is closest to. Start with {.word = ...}. */
+typedef struct tw_nearest {
+    const char *word;
+    const char *best;
+    size_t distance;
+} tw_nearest;
+
+void tw_nearest_offer(tw_nearest *nearest, const char *candidate);
+
+#endif
