@@ -1,0 +1,54 @@
+/* Graphs, and their text form. docs/ir.md describes both. */
+#ifndef TENSORWELD_GRAPH_H
+#define TENSORWELD_GRAPH_H
+
+#include <stdbool.h>
+
+#include "tensorweld/tensor.h"
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+typedef struct tw_graph tw_graph;
+
+/* Both return NULL on failure, with a message that starts "file:line:column:" if the text is at
+ * fault. `text` need not end in a zero. */
+TW_API tw_graph *tw_graph_parse(const char *text, size_t length, const char *file_name,
+                                tw_error *error);
+TW_API tw_graph *tw_graph_load(const char *path, tw_error *error);
+
+TW_API void tw_graph_free(tw_graph *graph);
+
+/* Text that parses to an equal graph, for the caller to free(). NULL on failure. */
+TW_API char *tw_graph_print(const tw_graph *graph, tw_error *error);
+
+/* Strings in these two live as long as their graph. */
+typedef struct tw_symbol_info {
+    const char *name;
+    int64_t example; /* a typical value, or -1 */
+} tw_symbol_info;
+
+typedef struct tw_input_info {
+    const char *name;
+    bool is_param;
+    bool is_stored;   /* the graph writes to it */
+    int64_t holds;    /* what an input that passes a size must hold; else 0 */
+    tw_tensor tensor; /* row-major, without data */
+} tw_input_info;
+
+TW_API int tw_graph_symbol_count(const tw_graph *graph);
+TW_API tw_symbol_info tw_graph_symbol(const tw_graph *graph, int index);
+
+/* `symbols` has a value for each symbol. Fails if these make a size negative or too large. */
+TW_API int tw_graph_input_count(const tw_graph *graph);
+TW_API bool tw_graph_input(const tw_graph *graph, int index, const int64_t *symbols,
+                           tw_input_info *info, tw_error *error);
+
+TW_API int tw_graph_output_count(const tw_graph *graph);
+
+#ifdef __cplusplus
+}
+#endif
+
+#endif

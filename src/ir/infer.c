@@ -1,0 +1,428 @@
+/* The shape rules, one for each family. Their messages are also the reasons that reports give when
+ * a fusion does not fit, so they name the operand and say what it should be.
+ *
+ * What depends on the values of symbols (a reshape's element count, a slice's bounds) is checked
+ * here where it is constant, and otherwise by the runtime. */
+#include <inttypes.h>
+
+#include "ir/builder.h"
+
+typedef struct call {
+    tw_sizes *sizes;
+    const tw_op *op;
+    const tw_arg *args;
+    tw_type *results;
+    tw_error *error;
+} call;
+
+#define REFUSE(c, ...) tw_fail((c)->error, TW_ERROR_INPUT, __VA_ARGS__)
+
+static tw_arg arg(const call *c, const char *name) {
+    int position = tw_op_param(c->op, name);
+    return position < 0 ? TW_NONE : c->args[position];
+}
+
+/* Of a parameter that every form of the family requires. */
+static const tw_type *type_of(const call *c, const char *name) {
+    return &c->args[tw_op_param(c->op, name)].value->type;
+}
+
+static int axis_of(const call *c, const tw_type *type) {
+    return type->rank + (int)arg(c, "axis").size.constant;
+}
+
+static tw_size apply(const call *c, tw_size_op op, tw_size a, tw_size b) {
+    return tw_size_apply(c->sizes, op, a, b);
+}
+
+static bool provably_less(const call *c, tw_size a, tw_size b) {
+    tw_size difference = apply(c, TW_SIZE_SUB, a, b);
+    return tw_size_is_constant(difference) && difference.constant < 0;
+}
+
+static tw_type shaped(tw_dtype dtype, tw_arg shape) {
+    tw_type type = {.dtype = dtype, .rank = shape.count};
+    for (int axis = 0; axis < shape.count; axis++)
+        type.dims[axis] = shape.items[axis].size;
+    return type;
+}
+
+static tw_type with_width(tw_type type, tw_size width) {
+    type.dims[type.rank - 1] = width;
+    return type;
+}
+
+/* Expectations. Each holds for an operand that is absent. */
+
+static bool expect_type(const call *c, const char *name, const tw_type *wanted) {
+    const tw_value *value = tw_arg_value(arg(c, name));
+    if (!value || tw_same_type(&value->type, wanted)) return true;
+    return REFUSE(c, "%s is %s, not %s", name, tw_show_type(&value->type).text,
+                  tw_show_type(wanted).text);
+}
+
+static bool expect_vector(const call *c, const char *name, tw_dtype dtype, tw_size length) {
+    return expect_type(c, name, &(tw_type){.dtype = dtype, .rank = 1, .dims = {length}});
+}
+
+static bool expect_floats(const call *c, const char *name, int least_rank) {
+    const tw_value *value = tw_arg_value(arg(c, name));
+    if (!value) return true;
+    if (!tw_dtype_is_float(value->type.dtype))
+        return REFUSE(c, "%s is %s, not bf16, f16 or f32", name, tw_show_type(&value->type).text);
+    if (value->type.rank >= least_rank) return true;
+    return REFUSE(c, "%s is %s, but needs a rank of %d or more", name,
+                  tw_show_type(&value->type).text, least_rank);
+}
+
+/* A norm's weight may have any float dtype. */
+static bool expect_weight(const call *c, const char *name, tw_size length) {
+    const tw_value *weight = tw_arg_value(arg(c, name));
+    return !weight ||
+           (expect_floats(c, name, 0) && expect_vector(c, name, weight->type.dtype, length));
+}
+
+static bool expect_index(const call *c, const tw_type *index) {
+    if (index->dtype == TW_I32 || index->dtype == TW_I64) return true;
+    return REFUSE(c, "an index is %s, not i32 or i64", tw_show_type(index).text);
+}
+
+static bool widen(const call *c, tw_type *shape, const tw_type *other) {
+    return tw_broadcast(shape, other) || REFUSE(c, "%s and %s do not broadcast",
+                                                tw_show_type(shape).text, tw_show_type(other).text);
+}
+
+/* Views and data movement */
+
+static bool infer_store(const call *c) {
+    if (!tw_node_is(c->args[0].value->node, TW_OP_INPUT) &&
+        !tw_node_is(c->args[0].value->node, TW_OP_PARAM))
+        return REFUSE(c, "the target is not an input of the graph");
+    return expect_type(c, "value", type_of(c, "target"));
+}
+
+static bool infer_reshape(const call *c) {
+    const tw_type *x = &c->args[0].value->type;
+    tw_type *out = c->results;
+    *out = shaped(x->dtype, c->args[1]);
+    tw_size before = tw_size_product(c->sizes, x->dims, x->rank);
+    tw_size after = tw_size_product(c->sizes, out->dims, out->rank);
+    if (!provably_less(c, before, after) && !provably_less(c, after, before)) return true;
+    return REFUSE(c, "%s and %s differ in their number of elements", tw_show_type(x).text,
+                  tw_show_type(out).text);
+}
+
+static bool infer_permute(const call *c) {
+    const tw_type *x = &c->args[0].value->type;
+    tw_arg order = c->args[1];
+    unsigned seen = 0;
+    c->results[0] = *x;
+    for (int axis = 0; axis < order.count; axis++) {
+        seen |= 1U << order.items[axis].size.constant;
+        c->results[0].dims[axis] = x->dims[order.items[axis].size.constant];
+    }
+    if (order.count == x->rank && seen + 1 == 1U << x->rank) return true;
+    return REFUSE(c, "%s is no order of the axes of %s", tw_show_arg(order).text,
+                  tw_show_type(x).text);
+}
+
+static bool infer_expand(const call *c) {
+    const tw_type *x = &c->args[0].value->type;
+    c->results[0] = shaped(x->dtype, c->args[1]);
+    return tw_broadcasts_to(x, c->results) ||
+           REFUSE(c, "%s does not broadcast to %s", tw_show_type(x).text,
+                  tw_show_arg(c->args[1]).text);
+}
+
+static bool infer_slice(const call *c) {
+    const tw_type *x = type_of(c, "x");
+    int axis = axis_of(c, x);
+    tw_size start = arg(c, "start").size, length = arg(c, "length").size;
+    c->results[0] = *x;
+    c->results[0].dims[axis] = length;
+    if (!tw_size_is_constant(start) || start.constant < 0 || tw_size_is(length, 0)) return true;
+    tw_size steps = apply(c, TW_SIZE_SUB, length, tw_size_of(1));
+    tw_size last = apply(c, TW_SIZE_ADD, start, apply(c, TW_SIZE_MUL, steps, arg(c, "step").size));
+    if (!provably_less(c, x->dims[axis], apply(c, TW_SIZE_ADD, last, tw_size_of(1)))) return true;
+    return REFUSE(c, "element %s lies beyond axis %d of %s", tw_show_size(last).text, axis,
+                  tw_show_type(x).text);
+}
+
+static bool is_castable(tw_dtype dtype) {
+    return tw_dtype_is_arithmetic(dtype) || dtype == TW_F64;
+}
+
+static bool infer_full(const call *c) {
+    c->results[0] = shaped(arg(c, "dtype").dtype, c->args[0]);
+    return is_castable(c->results[0].dtype) ||
+           REFUSE(c, "there are no constants of %s", tw_dtype_name(c->results[0].dtype));
+}
+
+static bool infer_arange(const call *c) {
+    c->results[0] = (tw_type){.dtype = TW_I64, .rank = 1, .dims = {arg(c, "length").size}};
+    return true;
+}
+
+static bool infer_cast(const call *c) {
+    const tw_type *x = &c->args[0].value->type;
+    c->results[0] = *x;
+    c->results[0].dtype = c->args[1].dtype;
+    return (is_castable(x->dtype) && is_castable(c->args[1].dtype)) ||
+           REFUSE(c, "there is no cast from %s to %s", tw_dtype_name(x->dtype),
+                  tw_dtype_name(c->args[1].dtype));
+}
+
+static bool infer_cat(const call *c) {
+    tw_arg pieces = c->args[0];
+    const tw_type *first = &pieces.items[0].value->type;
+    int axis = axis_of(c, first);
+    c->results[0] = *first;
+    for (int i = 1; i < pieces.count; i++) {
+        const tw_type *piece = &pieces.items[i].value->type;
+        tw_type fitting = *first;
+        fitting.dims[axis] = piece->dims[axis];
+        if (!tw_same_type(piece, &fitting))
+            return REFUSE(c, "%s and %s cannot be joined along axis %d", tw_show_type(first).text,
+                          tw_show_type(piece).text, axis);
+        c->results[0].dims[axis] = apply(c, TW_SIZE_ADD, c->results->dims[axis], piece->dims[axis]);
+    }
+    return true;
+}
+
+static bool infer_where(const call *c) {
+    const tw_type *condition = type_of(c, "condition"), *otherwise = type_of(c, "otherwise");
+    c->results[0] = *type_of(c, "chosen");
+    if (condition->dtype != TW_BOOL)
+        return REFUSE(c, "the condition is %s, not bool", tw_show_type(condition).text);
+    if (otherwise->dtype != c->results[0].dtype)
+        return REFUSE(c, "the choices are %s and %s, of different dtypes",
+                      tw_show_type(c->results).text, tw_show_type(otherwise).text);
+    return widen(c, c->results, otherwise) && widen(c, c->results, condition);
+}
+
+static bool infer_gather(const call *c) {
+    const tw_type *x = type_of(c, "x");
+    tw_arg indices = arg(c, "indices");
+    int axis = axis_of(c, x), rest = x->rank - axis - indices.count;
+    if (rest < 0) return REFUSE(c, "%s has too few axes for the indices", tw_show_type(x).text);
+    tw_type picks = {.dtype = TW_I64};
+    for (int i = 0; i < indices.count; i++) {
+        const tw_type *index = &indices.items[i].value->type;
+        if (!expect_index(c, index) || !widen(c, &picks, index)) return false;
+    }
+    tw_type *out = c->results;
+    *out = *x;
+    out->rank = axis + picks.rank + rest;
+    if (out->rank > TW_MAX_RANK) return REFUSE(c, "the result's rank is above %d", TW_MAX_RANK);
+    memcpy(out->dims + axis, picks.dims, (size_t)picks.rank * sizeof(tw_size));
+    memcpy(out->dims + axis + picks.rank, x->dims + x->rank - rest, (size_t)rest * sizeof(tw_size));
+    return true;
+}
+
+static bool infer_scatter(const call *c) {
+    const tw_type *x = type_of(c, "x"), *index = type_of(c, "index");
+    if (!expect_index(c, index)) return false;
+    if (index->rank != 1) return REFUSE(c, "index is %s, not a vector", tw_show_type(index).text);
+    tw_type source = c->results[0] = *x;
+    source.dims[axis_of(c, x)] = index->dims[0];
+    return expect_type(c, "source", &source);
+}
+
+/* Arithmetic */
+
+static bool in_domain(tw_domain domain, tw_dtype dtype) {
+    switch (domain) {
+    case TW_DOMAIN_REAL: return tw_dtype_is_float(dtype);
+    case TW_DOMAIN_NUMBER: return tw_dtype_is_float(dtype) || tw_dtype_is_integer(dtype);
+    case TW_DOMAIN_BITS: return dtype == TW_BOOL || tw_dtype_is_integer(dtype);
+    case TW_DOMAIN_COMPARE: return tw_dtype_is_arithmetic(dtype);
+    }
+    return false;
+}
+
+static bool infer_elementwise(const call *c) {
+    tw_type *out = c->results;
+    bool has_tensor = false, has_fraction = false;
+    for (int i = 0; i < c->op->param_count; i++) {
+        has_fraction |= c->args[i].kind == TW_ARG_FLOAT;
+        if (c->args[i].kind != TW_ARG_TENSOR) continue;
+        const tw_type *operand = &c->args[i].value->type;
+        if (!has_tensor) *out = *operand;
+        has_tensor = true;
+        if (operand->dtype != out->dtype)
+            return REFUSE(c, "%s and %s differ in dtype; cast one", tw_show_type(out).text,
+                          tw_show_type(operand).text);
+        if (!widen(c, out, operand)) return false;
+    }
+    if (!has_tensor) return REFUSE(c, "no operand is a tensor");
+    if (!in_domain(c->op->domain, out->dtype))
+        return REFUSE(c, "it does not take %s", tw_dtype_name(out->dtype));
+    if (has_fraction && !tw_dtype_is_float(out->dtype))
+        return REFUSE(c, "a float cannot be combined with %s", tw_show_type(out).text);
+    if (c->op->domain == TW_DOMAIN_COMPARE) out->dtype = TW_BOOL;
+    return true;
+}
+
+static bool infer_reduce(const call *c) {
+    const tw_type *x = type_of(c, "x");
+    tw_opcode code = c->op->code;
+    bool counts = x->dtype == TW_I64 && code != TW_OP_MEAN && code != TW_OP_SOFTMAX;
+    c->results[0] = *x;
+    if (code != TW_OP_CUMSUM && code != TW_OP_SOFTMAX)
+        c->results[0].dims[axis_of(c, x)] = tw_size_of(1);
+    return counts || expect_floats(c, "x", 1);
+}
+
+static bool infer_matmul(const call *c) {
+    if (!expect_floats(c, "a", 2) || !expect_floats(c, "b", 2)) return false;
+    const tw_type *a = type_of(c, "a"), *b = type_of(c, "b");
+    tw_type fitting = with_width(*a, tw_dim(b, -1));
+    c->results[0] = fitting;
+    fitting.dims[a->rank - 2] = tw_dim(a, -1);
+    return expect_type(c, "b", &fitting);
+}
+
+/* Fused operators */
+
+static bool infer_linear(const call *c) {
+    if (!expect_floats(c, "x", 1) || !expect_floats(c, "weight", 2)) return false;
+    const tw_type *x = type_of(c, "x");
+    tw_size outputs = tw_dim(type_of(c, "weight"), -2);
+    c->results[0] = with_width(*x, outputs);
+    tw_type weight = {.dtype = x->dtype, .rank = 2, .dims = {outputs, tw_dim(x, -1)}};
+    return expect_type(c, "weight", &weight) && expect_vector(c, "bias", x->dtype, outputs);
+}
+
+static bool infer_attention(const call *c) {
+    const tw_type *q = type_of(c, "q"), *k = type_of(c, "k"), *v = type_of(c, "v");
+    if (q->rank != 4 || k->rank != 4 || v->rank != 4)
+        return REFUSE(c, "q, k and v are %s, %s and %s, not all [batch, heads, tokens, size]",
+                      tw_show_type(q).text, tw_show_type(k).text, tw_show_type(v).text);
+    tw_type keys = {q->dtype, 4, {q->dims[0], k->dims[1], k->dims[2], q->dims[3]}};
+    tw_type values = with_width(keys, v->dims[3]), scores = with_width(*q, k->dims[2]);
+    if (!expect_floats(c, "q", 4) || !expect_type(c, "k", &keys) || !expect_type(c, "v", &values))
+        return false;
+    tw_size spare = apply(c, TW_SIZE_MOD, q->dims[1], k->dims[1]);
+    if (!tw_size_is_valid(spare) || (tw_size_is_constant(spare) && spare.constant != 0))
+        return REFUSE(c, "%s query heads cannot share %s key heads", tw_show_size(q->dims[1]).text,
+                      tw_show_size(k->dims[1]).text);
+    c->results[0] = with_width(*q, v->dims[3]);
+
+    const tw_value *mask = tw_arg_value(arg(c, "mask"));
+    if (!mask) return true;
+    if (mask->type.dtype != TW_BOOL && !expect_floats(c, "mask", 0)) return false;
+    return tw_broadcasts_to(&mask->type, &scores) ||
+           REFUSE(c, "mask is %s, which does not broadcast to the scores, %s",
+                  tw_show_type(&mask->type).text, tw_show_type(&scores).text);
+}
+
+/* Checks `cos` and `sin` against the rows that they turn. */
+static bool expect_angles(const call *c, const tw_type *rows) {
+    if (!expect_floats(c, "cos", 1)) return false;
+    const tw_type *cos = type_of(c, "cos");
+    tw_size width = tw_dim(cos, -1);
+    tw_type full = with_width(*rows, width);
+    if (cos->dtype != rows->dtype || !tw_broadcasts_to(cos, &full))
+        return REFUSE(c, "cos is %s, which does not broadcast to %s", tw_show_type(cos).text,
+                      tw_show_type(&full).text);
+    if ((tw_size_is_constant(width) && width.constant % 2 != 0) ||
+        provably_less(c, tw_dim(rows, -1), width))
+        return REFUSE(c, "the rotary width is %s, not even and at most %s",
+                      tw_show_size(width).text, tw_show_size(tw_dim(rows, -1)).text);
+    return expect_type(c, "sin", cos);
+}
+
+static bool infer_rope(const call *c) {
+    c->results[0] = *type_of(c, "x");
+    return expect_floats(c, "x", 1) && expect_angles(c, c->results);
+}
+
+static bool infer_swiglu(const call *c) {
+    const char *activation = arg(c, "activation").string;
+    if (!tw_op_activation(activation))
+        return REFUSE(c, "the activation is \"%s\", not silu, gelu or gelu_tanh", activation);
+    c->results[0] = *type_of(c, "gate");
+    return expect_floats(c, "gate", 0) && expect_type(c, "up", c->results);
+}
+
+static bool infer_muls_add(const call *c) {
+    c->results[0] = *type_of(c, "x");
+    return expect_floats(c, "x", 0) && expect_type(c, "y", c->results);
+}
+
+static bool infer_norm(const call *c) {
+    if (!expect_floats(c, "x", 1)) return false;
+    const tw_type *x = type_of(c, "x");
+    for (int i = 0; c->op->results[i]; i++)
+        c->results[i] = *x;
+    int statistic = tw_op_result(c->op, "inverse_rms");
+    if (statistic >= 0) {
+        c->results[statistic] = with_width(*x, tw_size_of(1));
+        c->results[statistic].dtype = TW_F32;
+    }
+    return expect_type(c, "residual", x) && expect_weight(c, "weight", tw_dim(x, -1)) &&
+           expect_vector(c, "bias", x->dtype, tw_dim(x, -1));
+}
+
+static bool infer_qkv(const call *c) {
+    if (!expect_floats(c, "qkv", 1)) return false;
+    const tw_type *qkv = type_of(c, "qkv");
+    if (qkv->rank == TW_MAX_RANK) return REFUSE(c, "the results' rank is above %d", TW_MAX_RANK);
+    tw_size q_heads = arg(c, "q_heads").size, kv_heads = arg(c, "kv_heads").size;
+    tw_size heads = apply(c, TW_SIZE_ADD, q_heads, apply(c, TW_SIZE_ADD, kv_heads, kv_heads));
+    if (!tw_size_is(apply(c, TW_SIZE_MOD, tw_dim(qkv, -1), heads), 0))
+        return REFUSE(c, "qkv is %s, whose rows do not split into %s heads", tw_show_type(qkv).text,
+                      tw_show_size(heads).text);
+    tw_size head = apply(c, TW_SIZE_DIV, tw_dim(qkv, -1), heads);
+    tw_type one_head = with_width(*qkv, tw_size_of(1));
+    one_head.dims[one_head.rank++] = head;
+    for (int i = 0; i < 3; i++) {
+        c->results[i] = one_head;
+        c->results[i].dims[qkv->rank - 1] = i == 0 ? q_heads : kv_heads;
+    }
+    tw_type token = with_width(*qkv, head);
+    return expect_angles(c, type_of(c, "cos")->rank > qkv->rank ? &one_head : &token) &&
+           expect_weight(c, "q_weight", head) && expect_weight(c, "k_weight", head) &&
+           expect_vector(c, "q_bias", qkv->dtype, head) &&
+           expect_vector(c, "k_bias", qkv->dtype, head);
+}
+
+static bool (*const SHAPE_RULES[TW_FAMILY_COUNT])(const call *) = {
+    [TW_FAMILY_STORE] = infer_store,
+    [TW_FAMILY_RESHAPE] = infer_reshape,
+    [TW_FAMILY_PERMUTE] = infer_permute,
+    [TW_FAMILY_EXPAND] = infer_expand,
+    [TW_FAMILY_SLICE] = infer_slice,
+    [TW_FAMILY_FULL] = infer_full,
+    [TW_FAMILY_ARANGE] = infer_arange,
+    [TW_FAMILY_CAST] = infer_cast,
+    [TW_FAMILY_CAT] = infer_cat,
+    [TW_FAMILY_WHERE] = infer_where,
+    [TW_FAMILY_GATHER] = infer_gather,
+    [TW_FAMILY_SCATTER] = infer_scatter,
+    [TW_FAMILY_ELEMENTWISE] = infer_elementwise,
+    [TW_FAMILY_REDUCE] = infer_reduce,
+    [TW_FAMILY_MATMUL] = infer_matmul,
+    [TW_FAMILY_LINEAR] = infer_linear,
+    [TW_FAMILY_ATTENTION] = infer_attention,
+    [TW_FAMILY_ROPE] = infer_rope,
+    [TW_FAMILY_SWIGLU] = infer_swiglu,
+    [TW_FAMILY_MULS_ADD] = infer_muls_add,
+    [TW_FAMILY_NORM] = infer_norm,
+    [TW_FAMILY_QKV] = infer_qkv,
+};
+
+bool tw_infer(tw_sizes *sizes, const tw_op *op, const tw_arg *args, tw_type *results,
+              tw_error *error) {
+    call c = {sizes, op, args, results, error};
+    if (!SHAPE_RULES[op->family](&c)) return false;
+    for (int i = 0; op->results[i]; i++) {
+        for (int axis = 0; axis < results[i].rank; axis++) {
+            tw_size size = results[i].dims[axis];
+            if (!tw_size_is_valid(size) || (tw_size_is_constant(size) && size.constant < 0))
+                return REFUSE(&c, "the result would be %s, with a size out of range",
+                              tw_show_type(&results[i]).text);
+        }
+    }
+    return true;
+}

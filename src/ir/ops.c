@@ -1,0 +1,111 @@
+#include "ir/ops.h"
+
+/* The vocabulary of ops.def. */
+/* clang-format off */
+#define KEPT TW_TRAIT_KEPT
+#define VIEW TW_TRAIT_VIEW
+#define CHEAP TW_TRAIT_CHEAP
+#define COMMUTES TW_TRAIT_COMMUTES
+#define FUSED TW_TRAIT_FUSED
+
+#define NOTHING .kind = TW_ARG_NONE
+#define INT(value) .kind = TW_ARG_SIZE, .size = {.constant = (value)}
+#define REAL(value) .kind = TW_ARG_FLOAT, .number = (value)
+#define FLAG(value) .kind = TW_ARG_BOOL, .flag = (value)
+#define STRING(value) .kind = TW_ARG_STRING, .string = (value)
+
+#define NEEDS(id, takes) {.name = #id, .kind = TW_PARAM_##takes}
+#define NULLABLE(id, takes) {.name = #id, .kind = TW_PARAM_##takes, .nullable = true}
+#define OPTIONAL(id, takes) {.name = #id, .kind = TW_PARAM_##takes, .fallback = {NOTHING}}
+#define KEYWORD(id, takes, value) \
+    {.name = #id, .kind = TW_PARAM_##takes, .keyword_only = true, .fallback = {value}}
+
+#define X NEEDS(x, TENSOR)
+#define NORM_KEYWORDS KEYWORD(cast_first, BOOL, FLAG(true)), KEYWORD(weight_offset, FLOAT, REAL(0))
+#define ROPE_KEYWORDS KEYWORD(interleaved, BOOL, FLAG(false))
+
+#define TW_OP(id, spelling, kin, trait_bits, outputs, ...) \
+    static const tw_param id##_PARAMS[] = {__VA_ARGS__}; \
+    _Static_assert(TW_COUNT_OF(id##_PARAMS) <= TW_MAX_PARAMS, "too many parameters");
+#include "ir/ops.def"
+#undef TW_OP
+
+static const tw_param OPERANDS[] = {NEEDS(a, OPERAND), NEEDS(b, OPERAND), NEEDS(c, OPERAND)};
+
+#define UNPACK(...) __VA_ARGS__
+#define SCALAR_OP(id, spelling, operands, takes, commutes) \
+    {.code = TW_OP_##id, .name = #spelling, .family = TW_FAMILY_ELEMENTWISE, \
+     .traits = (commutes) ? COMMUTES : 0, .domain = TW_DOMAIN_##takes, \
+     .param_count = (operands), .params = OPERANDS, .results = {"out"}},
+#define TW_OP(id, spelling, kin, trait_bits, outputs, ...) \
+    {.code = TW_OP_##id, .name = #spelling, .family = TW_FAMILY_##kin, .traits = (trait_bits), \
+     .param_count = TW_COUNT_OF(id##_PARAMS), .params = id##_PARAMS, .results = {UNPACK outputs}},
+
+const tw_op TW_OPS[TW_OP_COUNT] = {
+    TW_SCALAR_OPS(SCALAR_OP)
+#include "ir/ops.def" /* NOLINT(readability-duplicate-include): read once for each table */
+};
+/* clang-format on */
+
+static bool is_callable(const tw_op *op) {
+    return op->family != TW_FAMILY_EDGE && op->family != TW_FAMILY_FOREIGN;
+}
+
+const tw_op *tw_op_find(const char *name, size_t length) {
+    for (const tw_op *op = TW_OPS; op < TW_OPS + TW_OP_COUNT; op++)
+        if (strncmp(op->name, name, length) == 0 && !op->name[length] && is_callable(op)) return op;
+    return NULL;
+}
+
+const char *tw_op_nearest(const char *name) {
+    tw_nearest nearest = {.word = name};
+    for (const tw_op *op = TW_OPS; op < TW_OPS + TW_OP_COUNT; op++)
+        if (is_callable(op)) tw_nearest_offer(&nearest, op->name);
+    return nearest.best;
+}
+
+int tw_op_result_count(const tw_op *op) {
+    int count = 0;
+    while (op->results[count])
+        count++;
+    return count;
+}
+
+int tw_op_param(const tw_op *op, const char *name) {
+    for (int i = 0; i < op->param_count; i++)
+        if (op->params[i].name && strcmp(op->params[i].name, name) == 0) return i;
+    return -1;
+}
+
+int tw_op_result(const tw_op *op, const char *name) {
+    for (int i = 0; op->results[i]; i++)
+        if (strcmp(op->results[i], name) == 0) return i;
+    return -1;
+}
+
+int tw_op_place(const tw_op *op, int position, const char *keyword, tw_error *error) {
+    if (keyword) {
+        int named = tw_op_param(op, keyword);
+        if (named >= 0) return named;
+        tw_nearest nearest = {.word = keyword};
+        for (int i = 0; i < op->param_count; i++)
+            tw_nearest_offer(&nearest, op->params[i].name);
+        tw_error_set(error, TW_ERROR_INPUT, "%s has no parameter '%s'; did you mean '%s'?",
+                     op->name, keyword, nearest.best);
+        return -1;
+    }
+    int positional = 0;
+    while (positional < op->param_count && !op->params[positional].keyword_only)
+        positional++;
+    if (position < positional) return position;
+    tw_error_set(error, TW_ERROR_INPUT, "%s takes at most %d positional argument%s", op->name,
+                 positional, positional == 1 ? "" : "s");
+    return -1;
+}
+
+const tw_op *tw_op_activation(const char *name) {
+    const tw_op *op = tw_op_find(name, strlen(name));
+    bool gates =
+        op && (op->code == TW_OP_SILU || op->code == TW_OP_GELU || op->code == TW_OP_GELU_TANH);
+    return gates ? op : NULL;
+}
