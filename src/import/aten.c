@@ -1,0 +1,97 @@
+#include "import/aten.h"
+
+#include "import/call.h"
+
+static const tw_aten_row *const TABLES[] = {TW_ATEN_VIEWS, TW_ATEN_MOVEMENT, TW_ATEN_ELEMENTWISE,
+                                            TW_ATEN_COMPUTE};
+
+static void index_rows(tw_arena *arena, tw_table *rows) {
+    for (int i = 0; i < TW_COUNT_OF(TABLES); i++) {
+        for (const tw_aten_row *row = TABLES[i]; row->names; row++) {
+            for (const char *name = row->names; *name; name += strspn(name, " ")) {
+                size_t length = strcspn(name, " ");
+                *tw_table_named(arena, rows, name, length) = (void *)row;
+                name += length;
+            }
+        }
+    }
+}
+
+/* "aten.add.Tensor" in the namespace "aten." is "add.Tensor". NULL if it is in another. */
+static const char *short_name(const char *name, const char *space, size_t *length) {
+    if (strncmp(name, space, strlen(space)) != 0) return NULL;
+    name += strlen(space);
+    const char *overload = strrchr(name, '.');
+    *length =
+        overload && strcmp(overload, ".default") == 0 ? (size_t)(overload - name) : strlen(name);
+    return name;
+}
+
+/* torch.ops.tensorweld.NAME has the signature of the native operator. */
+static tw_value *translate_own(tw_aten_call *call) {
+    const tw_op *op = &TW_OPS[call->variant];
+    const tw_node *node = call->node;
+    tw_arg args[TW_MAX_PARAMS] = {0};
+    for (int i = 0; i < node->arg_count; i++) {
+        int position = tw_op_place(op, i, node->foreign->keywords[i], call->builder->error);
+        if (position >= 0) args[position] = node->args[i];
+    }
+    tw_node *native = tw_build(call->builder, op, args, op->param_count);
+    if (!native || native->result_count != node->result_count) return tw_aten_refuse(call);
+    for (int i = 0; i < node->result_count; i++)
+        call->results[i] = &native->results[i];
+    return native->results;
+}
+
+static tw_aten_row find_row(tw_graph *graph, tw_table *rows, const char *full_name) {
+    size_t length;
+    const char *name = short_name(full_name, "tensorweld.", &length);
+    const tw_op *op = name ? tw_op_find(name, length) : NULL;
+    if (op && (op->traits & TW_TRAIT_FUSED)) return (tw_aten_row){"", translate_own, op->code};
+
+    name = short_name(full_name, "aten.", &length);
+    if (!name) name = short_name(full_name, "prims.", &length);
+    const tw_aten_row *row = name ? *tw_table_named(&graph->arena, rows, name, length) : NULL;
+    return row ? *row : (tw_aten_row){0};
+}
+
+static bool gives_declared_types(const tw_node *node, tw_value *const *results) {
+    for (int i = 0; i < node->result_count; i++) {
+        const tw_value *declared = &node->results[i];
+        if (results[i] ? !tw_same_type(&results[i]->type, &declared->type) : declared->uses != NULL)
+            return false;
+    }
+    return true;
+}
+
+static bool translate(tw_graph *graph, tw_node *node, tw_aten_row row) {
+    tw_error refusal;
+    tw_builder builder = tw_builder_at(graph, node, &refusal);
+    tw_aten_call call = {&builder, node, &node->results[0].type, row.variant,
+                         TW_NEW(&graph->arena, tw_value *, node->result_count)};
+    call.results[0] = row.translate(&call);
+    if (tw_failed(&refusal) || !gives_declared_types(node, call.results)) {
+        tw_builder_undo(&builder);
+        return false;
+    }
+    for (const tw_node *added = builder.start; added && added != node; added = added->next)
+        if ((added->op->traits & TW_TRAIT_FUSED) && row.translate != translate_own)
+            graph->formed[added->op->code]++;
+    for (int i = 0; i < node->result_count; i++)
+        if (call.results[i]) tw_value_replace(&node->results[i], call.results[i]);
+    tw_graph_remove(graph, node);
+    return true;
+}
+
+bool tw_import_aten(tw_graph *graph) {
+    bool changed = false;
+    tw_table rows = {0};
+    index_rows(&graph->arena, &rows);
+    TW_FOR_NODES (node, graph) {
+        if (!node->foreign) continue;
+        tw_aten_row row = find_row(graph, &rows, node->foreign->name);
+        if (row.translate && node->result_count > 0) changed |= translate(graph, node, row);
+    }
+    tw_graph_prune_all(graph);
+    return changed;
+}

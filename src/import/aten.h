@@ -1,0 +1,12 @@
+/* The ATen importer: foreign calls of PyTorch's operators become native nodes. */
+#ifndef TW_IMPORT_ATEN_H
+#define TW_IMPORT_ATEN_H
+
+#include "ir/graph.h"
+
+/* A call stays foreign, and so goes to the host, unless native nodes give exactly the types that it
+ * declares. The graph must be functional, but for copy_ into its inputs at the end. Returns
+ * whether any call was translated. */
+bool tw_import_aten(tw_graph *graph);
+
+#endif

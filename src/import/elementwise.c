@@ -1,0 +1,219 @@
+/* ATen's elementwise operators. What PyTorch does unseen is written out here: operands are cast to
+ * the dtype that it computes in, and numbers are rounded wherever its CPU kernels round them. */
+#include "import/call.h"
+
+static bool is_narrow_float(tw_dtype dtype) {
+    return dtype == TW_BF16 || dtype == TW_F16;
+}
+
+static bool holds_integer(tw_dtype dtype, int64_t value) {
+    int64_t stored;
+    tw_store_integer(&stored, dtype, value);
+    return tw_load_integer(&stored, dtype) == value;
+}
+
+/* An argument as PyTorch hands it to a kernel that computes in `dtype`. */
+static tw_arg operand(const tw_aten_call *call, tw_arg arg, tw_dtype dtype) {
+    double number;
+    if (arg.kind == TW_ARG_TENSOR) return TW_TENSOR(tw_emit_cast(call->builder, arg.value, dtype));
+    if (is_narrow_float(dtype))
+        return tw_arg_number(arg, &number) ? TW_FLOAT(tw_round_to(dtype, (float)number))
+                                           : TW_TENSOR(tw_aten_as_tensor(call, arg, dtype));
+    if (tw_dtype_is_integer(dtype) && tw_arg_is_int(arg) &&
+        !holds_integer(dtype, arg.size.constant))
+        tw_aten_refuse(call);
+    return arg;
+}
+
+static tw_arg result_operand(const tw_aten_call *call, int position, const char *name) {
+    return operand(call, tw_aten_arg(call, position, name), call->out->dtype);
+}
+
+static tw_arg widened(const tw_aten_call *call, tw_arg arg) {
+    return arg.kind == TW_ARG_TENSOR ? TW_TENSOR(tw_emit_cast(call->builder, arg.value, TW_F32))
+                                     : arg;
+}
+
+/* In all that follow, the variant is the opcode. */
+
+static tw_value *unary(tw_aten_call *call) {
+    return tw_emit(call->builder, call->variant, result_operand(call, 0, "self"));
+}
+
+static tw_value *binary(tw_aten_call *call) {
+    return tw_emit(call->builder, call->variant, result_operand(call, 0, "self"),
+                   result_operand(call, 1, call->variant == TW_OP_POW ? "exponent" : "other"));
+}
+
+static tw_value *square(tw_aten_call *call) {
+    tw_arg x = result_operand(call, 0, "self");
+    return tw_emit(call->builder, TW_OP_MUL, x, x);
+}
+
+static tw_value *reciprocal(tw_aten_call *call) {
+    return tw_emit(call->builder, TW_OP_DIV, TW_INT(1), result_operand(call, 0, "self"));
+}
+
+static tw_value *relu(tw_aten_call *call) {
+    return tw_emit(call->builder, TW_OP_MAXIMUM, result_operand(call, 0, "self"), TW_INT(0));
+}
+
+static tw_value *gelu(tw_aten_call *call) {
+    tw_arg how = tw_aten_arg(call, TW_KEYWORD_ONLY, "approximate");
+    call->variant = tw_arg_identical(how, TW_STRING("tanh")) ? TW_OP_GELU_TANH : TW_OP_GELU;
+    return unary(call);
+}
+
+static tw_value *clamp(tw_aten_call *call) {
+    tw_arg x = result_operand(call, 0, "self");
+    if (tw_arg_is_given(tw_aten_arg(call, 1, "min")))
+        x = TW_TENSOR(tw_emit(call->builder, TW_OP_MAXIMUM, x, result_operand(call, 1, "min")));
+    if (tw_arg_is_given(tw_aten_arg(call, 2, "max")))
+        x = TW_TENSOR(tw_emit(call->builder, TW_OP_MINIMUM, x, result_operand(call, 2, "max")));
+    return x.kind == TW_ARG_TENSOR ? x.value : tw_aten_refuse(call);
+}
+
+/* a + alpha * b, or a - alpha * b. The product is not rounded. */
+static tw_value *scaled_sum(const tw_aten_call *call, tw_opcode code, tw_arg a, tw_arg b) {
+    tw_dtype dtype = call->out->dtype;
+    double alpha = tw_aten_number(call, 2, "alpha", 1);
+    if (alpha == 1) return tw_emit(call->builder, dtype == TW_BOOL ? TW_OP_BITWISE_OR : code, a, b);
+    if (!tw_dtype_is_float(dtype)) {
+        b = TW_TENSOR(tw_emit(call->builder, TW_OP_MUL, b, result_operand(call, 2, "alpha")));
+        return tw_emit(call->builder, code, a, b);
+    }
+    tw_arg factor = operand(call, TW_FLOAT(code == TW_OP_SUB ? -alpha : alpha), dtype);
+    return tw_emit(call->builder, TW_OP_FMA, b, factor, a);
+}
+
+static tw_value *add_or_subtract(tw_aten_call *call) {
+    tw_arg self = result_operand(call, 0, "self");
+    return scaled_sum(call, call->variant, self, result_operand(call, 1, "other"));
+}
+
+static tw_value *subtract_from(tw_aten_call *call) {
+    tw_arg self = result_operand(call, 0, "self");
+    return scaled_sum(call, TW_OP_SUB, result_operand(call, 1, "other"), self);
+}
+
+/* A second operand that is a single number keeps fp32's precision. */
+static tw_value *multiply_or_divide(tw_aten_call *call) {
+    tw_dtype dtype = call->out->dtype;
+    tw_arg self = result_operand(call, 0, "self"), other = tw_aten_arg(call, 1, "other");
+    if (tw_arg_is_given(tw_aten_arg(call, TW_KEYWORD_ONLY, "rounding_mode")))
+        return tw_aten_refuse(call);
+    if (dtype == TW_BOOL)
+        return tw_emit(call->builder, TW_OP_BITWISE_AND, self, operand(call, other, dtype));
+    if (!is_narrow_float(dtype))
+        return tw_emit(call->builder, call->variant, self, operand(call, other, dtype));
+    if (other.kind != TW_ARG_TENSOR) return tw_emit(call->builder, call->variant, self, other);
+
+    const tw_type *type = &other.value->type;
+    tw_size elements = tw_size_product(&call->builder->graph->sizes, type->dims, type->rank);
+    if (type->dtype == dtype || !tw_size_is(elements, 1))
+        return tw_emit(call->builder, call->variant, self, operand(call, other, dtype));
+    self = widened(call, self);
+    return tw_emit_cast(call->builder,
+                        tw_emit(call->builder, call->variant, self, widened(call, other)), dtype);
+}
+
+/* Comparisons, whose result does not show the dtype that they compute in */
+
+static int category(tw_dtype dtype) {
+    return dtype == TW_BOOL ? 0 : tw_dtype_is_integer(dtype) ? 1 : 2;
+}
+
+static tw_dtype dtype_of(tw_arg arg) {
+    if (arg.kind == TW_ARG_TENSOR) return arg.value->type.dtype;
+    return arg.kind == TW_ARG_BOOL ? TW_BOOL : arg.kind == TW_ARG_SIZE ? TW_I64 : TW_F32;
+}
+
+/* Within a category, a tensor with axes outranks one without, and that a number. */
+static int standing(tw_arg arg) {
+    return arg.kind != TW_ARG_TENSOR ? 0 : arg.value->type.rank == 0 ? 1 : 2;
+}
+
+static tw_dtype promote(tw_arg a, tw_arg b) {
+    tw_dtype first = dtype_of(a), second = dtype_of(b);
+    if (category(first) != category(second))
+        return category(first) > category(second) ? first : second;
+    if (standing(a) != standing(b)) return standing(a) > standing(b) ? first : second;
+    tw_dtype low = first < second ? first : second, high = first < second ? second : first;
+    if (low == TW_U8 && high == TW_I8) return TW_I16;
+    return low == TW_F16 && high == TW_BF16 ? TW_F32 : high;
+}
+
+static tw_value *compare_args(const tw_aten_call *call, tw_arg a, tw_arg b) {
+    tw_dtype dtype = promote(a, b);
+    a = operand(call, a, dtype);
+    return tw_emit(call->builder, call->variant, a, operand(call, b, dtype));
+}
+
+static tw_value *compare(tw_aten_call *call) {
+    return compare_args(call, tw_aten_arg(call, 0, "self"), tw_aten_arg(call, 1, "other"));
+}
+
+static tw_value *compare_reversed(tw_aten_call *call) {
+    return compare_args(call, tw_aten_arg(call, 1, "other"), tw_aten_arg(call, 0, "self"));
+}
+
+/* Choices */
+
+static tw_value *choose(const tw_aten_call *call, tw_arg condition, tw_arg chosen,
+                        tw_arg otherwise) {
+    tw_value *first = tw_aten_as_tensor(call, chosen, call->out->dtype);
+    tw_value *second = tw_aten_as_tensor(call, otherwise, call->out->dtype);
+    return tw_emit(call->builder, TW_OP_WHERE, condition, TW_TENSOR(first), TW_TENSOR(second));
+}
+
+static tw_value *where(tw_aten_call *call) {
+    return choose(call, tw_aten_arg(call, 0, "condition"), tw_aten_arg(call, 1, "self"),
+                  tw_aten_arg(call, 2, "other"));
+}
+
+static tw_value *masked_fill(tw_aten_call *call) {
+    return choose(call, tw_aten_arg(call, 1, "mask"), tw_aten_arg(call, 2, "value"),
+                  tw_aten_arg(call, 0, "self"));
+}
+
+const tw_aten_row TW_ATEN_ELEMENTWISE[] = {
+    {"neg", unary, TW_OP_NEG},
+    {"abs", unary, TW_OP_ABS},
+    {"floor", unary, TW_OP_FLOOR},
+    {"sqrt", unary, TW_OP_SQRT},
+    {"rsqrt", unary, TW_OP_RSQRT},
+    {"exp", unary, TW_OP_EXP},
+    {"log", unary, TW_OP_LOG},
+    {"sin", unary, TW_OP_SIN},
+    {"cos", unary, TW_OP_COS},
+    {"tanh", unary, TW_OP_TANH},
+    {"erf", unary, TW_OP_ERF},
+    {"sigmoid", unary, TW_OP_SIGMOID},
+    {"silu", unary, TW_OP_SILU},
+    {"bitwise_not logical_not", unary, TW_OP_BITWISE_NOT},
+    {"square", square, 0},
+    {"reciprocal", reciprocal, 0},
+    {"relu", relu, 0},
+    {"gelu", gelu, 0},
+    {"clamp clamp.Tensor", clamp, 0},
+    {"add.Tensor add.Scalar", add_or_subtract, TW_OP_ADD},
+    {"sub.Tensor sub.Scalar", add_or_subtract, TW_OP_SUB},
+    {"rsub.Tensor rsub.Scalar", subtract_from, 0},
+    {"mul.Tensor mul.Scalar", multiply_or_divide, TW_OP_MUL},
+    {"div.Tensor div.Scalar div.Tensor_mode", multiply_or_divide, TW_OP_DIV},
+    {"pow.Tensor_Scalar pow.Tensor_Tensor pow.Scalar", binary, TW_OP_POW},
+    {"minimum clamp_max", binary, TW_OP_MINIMUM},
+    {"maximum clamp_min", binary, TW_OP_MAXIMUM},
+    {"bitwise_and.Tensor bitwise_and.Scalar __and__.Tensor logical_and", binary, TW_OP_BITWISE_AND},
+    {"bitwise_or.Tensor bitwise_or.Scalar __or__.Tensor logical_or", binary, TW_OP_BITWISE_OR},
+    {"bitwise_xor.Tensor bitwise_xor.Scalar logical_xor", binary, TW_OP_BITWISE_XOR},
+    {"eq.Tensor eq.Scalar", compare, TW_OP_EQ},
+    {"ne.Tensor ne.Scalar", compare, TW_OP_NE},
+    {"lt.Tensor lt.Scalar", compare, TW_OP_LT},
+    {"le.Tensor le.Scalar", compare, TW_OP_LE},
+    {"gt.Tensor gt.Scalar", compare_reversed, TW_OP_LT},
+    {"ge.Tensor ge.Scalar", compare_reversed, TW_OP_LE},
+    {"where.self where.ScalarSelf where.ScalarOther where.Scalar", where, 0},
+    {"masked_fill.Scalar masked_fill.Tensor", masked_fill, 0},
+    {0},
+};
