@@ -1,0 +1,241 @@
+/* The functions and operators of rule expressions, and their evaluation. */
+#include "rewrite/expr.h"
+
+static const tw_arg UNDEFINED = {.kind = TW_ARG_MISSING};
+
+enum { BELOW = 1, EQUAL = 2, ABOVE = 4 };
+
+static const tw_type *type_of(tw_arg arg) {
+    return arg.kind == TW_ARG_TENSOR ? &arg.value->type : NULL;
+}
+
+static bool is_true(tw_arg arg) {
+    return arg.kind == TW_ARG_BOOL && arg.flag;
+}
+
+/* Types */
+
+static tw_arg dtype(const tw_application *call) {
+    return type_of(call->args[0]) ? TW_DTYPE(type_of(call->args[0])->dtype) : UNDEFINED;
+}
+
+static tw_arg rank(const tw_application *call) {
+    return type_of(call->args[0]) ? TW_INT(type_of(call->args[0])->rank) : UNDEFINED;
+}
+
+static tw_arg shape(const tw_application *call) {
+    const tw_type *type = type_of(call->args[0]);
+    return type ? tw_arg_sizes(&call->graph->arena, type->dims, type->rank) : UNDEFINED;
+}
+
+/* A list, or a tensor's shape, without its last item. */
+static tw_arg leading(const tw_application *call) {
+    tw_arg list = call->args[0].kind == TW_ARG_LIST ? call->args[0] : shape(call);
+    return list.count > 0 ? TW_LIST(list.items, list.count - 1) : UNDEFINED;
+}
+
+static tw_arg dim(const tw_application *call) {
+    const tw_type *type = type_of(call->args[0]);
+    if (!type || !tw_arg_is_int(call->args[1])) return UNDEFINED;
+    int64_t axis = call->args[1].size.constant;
+    return axis >= -type->rank && axis < type->rank ? TW_SIZE(tw_dim(type, (int)axis)) : UNDEFINED;
+}
+
+static tw_arg elements(const tw_application *call) {
+    const tw_type *type = type_of(call->args[0]);
+    return type ? TW_SIZE(tw_size_product(&call->graph->sizes, type->dims, type->rank)) : UNDEFINED;
+}
+
+static tw_arg same_type(const tw_application *call) {
+    const tw_type *a = type_of(call->args[0]), *b = type_of(call->args[1]);
+    return TW_FLAG(a && b && tw_same_type(a, b));
+}
+
+static tw_arg is_float(const tw_application *call) {
+    return TW_FLAG(type_of(call->args[0]) && tw_dtype_is_float(type_of(call->args[0])->dtype));
+}
+
+static tw_arg is_tensor(const tw_application *call) {
+    return TW_FLAG(call->args[0].kind == TW_ARG_TENSOR);
+}
+
+static tw_arg uses(const tw_application *call) {
+    if (call->args[0].kind != TW_ARG_TENSOR) return UNDEFINED;
+    int64_t count = 0;
+    TW_FOR_USES (use, call->args[0].value) {
+        count++;
+    }
+    return TW_INT(count);
+}
+
+static tw_arg is_number(const tw_application *call) {
+    return TW_FLAG(call->args[0].kind == TW_ARG_FLOAT || tw_arg_is_int(call->args[0]));
+}
+
+/* The shape of the first tensor, with leading ones up to the rank of the second. */
+static tw_arg aligned_shape(const tw_application *call) {
+    const tw_type *type = type_of(call->args[0]), *model = type_of(call->args[1]);
+    if (!type || !model || type->rank > model->rank) return UNDEFINED;
+    tw_size dims[TW_MAX_RANK];
+    for (int back = 1; back <= model->rank; back++)
+        dims[model->rank - back] = back <= type->rank ? tw_dim(type, -back) : tw_size_of(1);
+    return tw_arg_sizes(&call->graph->arena, dims, model->rank);
+}
+
+/* The order of a tensor's axes with two of them, counted from the end, exchanged. */
+static tw_arg swapped_axes(const tw_application *call) {
+    const tw_type *type = type_of(call->args[0]);
+    if (!type) return UNDEFINED;
+    tw_size order[TW_MAX_RANK];
+    int64_t swapped[2];
+    for (int i = 0; i < 2; i++) {
+        if (!tw_arg_is_given(dim(&(tw_application){.args = {call->args[0], call->args[1 + i]}})))
+            return UNDEFINED;
+        swapped[i] = (call->args[1 + i].size.constant + type->rank) % type->rank;
+    }
+    for (int axis = 0; axis < type->rank; axis++)
+        order[axis] = tw_size_of(axis == swapped[0]   ? swapped[1]
+                                 : axis == swapped[1] ? swapped[0]
+                                                      : axis);
+    return tw_arg_sizes(&call->graph->arena, order, type->rank);
+}
+
+/* Operators */
+
+static tw_arg join_lists(tw_arena *arena, tw_arg a, tw_arg b) {
+    tw_arg joined = TW_LIST(TW_NEW(arena, tw_arg, a.count + b.count), a.count + b.count);
+    for (int i = 0; i < joined.count; i++)
+        joined.items[i] = i < a.count ? a.items[i] : b.items[i - a.count];
+    return joined;
+}
+
+static tw_arg arithmetic(const tw_application *call) {
+    const tw_size_op op = call->variant;
+    if (op == TW_SIZE_ADD && call->args[0].kind == TW_ARG_LIST && call->args[1].kind == TW_ARG_LIST)
+        return join_lists(&call->graph->arena, call->args[0], call->args[1]);
+    if (call->args[0].kind == TW_ARG_SIZE && call->args[1].kind == TW_ARG_SIZE) {
+        tw_size size =
+            tw_size_apply(&call->graph->sizes, op, call->args[0].size, call->args[1].size);
+        return tw_size_is_valid(size) ? TW_SIZE(size) : UNDEFINED;
+    }
+    double a, b;
+    if (!tw_arg_number(call->args[0], &a) || !tw_arg_number(call->args[1], &b)) return UNDEFINED;
+    switch (op) {
+    case TW_SIZE_ADD: return TW_FLOAT(a + b);
+    case TW_SIZE_SUB: return TW_FLOAT(a - b);
+    case TW_SIZE_MUL: return TW_FLOAT(a * b);
+    default: return UNDEFINED;
+    }
+}
+
+static tw_arg equality(const tw_application *call) {
+    return TW_FLAG(tw_arg_equal(call->args[0], call->args[1]) == (bool)call->variant);
+}
+
+static tw_arg ordering(const tw_application *call) {
+    tw_application subtraction = *call;
+    subtraction.variant = TW_SIZE_SUB;
+    double difference;
+    if (!tw_arg_number(arithmetic(&subtraction), &difference)) return UNDEFINED;
+    int outcome = difference < 0 ? BELOW : difference > 0 ? ABOVE : difference == 0 ? EQUAL : 0;
+    return TW_FLAG((outcome & call->variant) != 0);
+}
+
+static tw_arg negation(const tw_application *call) {
+    return call->args[0].kind == TW_ARG_BOOL ? TW_FLAG(!call->args[0].flag) : UNDEFINED;
+}
+
+/* The variant is how many of the two must hold. */
+static tw_arg connective(const tw_application *call) {
+    const int needed = call->variant;
+    int holding = is_true(call->args[0]) + is_true(call->args[1]);
+    int undefined = (call->args[0].kind != TW_ARG_BOOL) + (call->args[1].kind != TW_ARG_BOOL);
+    return holding < needed && holding + undefined >= needed ? UNDEFINED
+                                                             : TW_FLAG(holding >= needed);
+}
+
+static const tw_function FUNCTIONS[] = {
+    {"dtype", 1, 0, dtype, 0},
+    {"rank", 1, 0, rank, 0},
+    {"shape", 1, 0, shape, 0},
+    {"leading", 1, 0, leading, 0},
+    {"dim", 2, 0, dim, 0},
+    {"elements", 1, 0, elements, 0},
+    {"same_type", 2, 0, same_type, 0},
+    {"is_float", 1, 0, is_float, 0},
+    {"is_tensor", 1, 0, is_tensor, 0},
+    {"uses", 1, 0, uses, 0},
+    {"is_number", 1, 0, is_number, 0},
+    {"aligned_shape", 2, 0, aligned_shape, 0},
+    {"swapped_axes", 3, 0, swapped_axes, 0},
+    {"or", 2, 1, connective, 1},
+    {"and", 2, 2, connective, 2},
+    {"not", 1, TW_PRECEDENCE_NOT, negation, 0},
+    {"==", 2, 4, equality, true},
+    {"!=", 2, 4, equality, false},
+    {"<", 2, 4, ordering, BELOW},
+    {"<=", 2, 4, ordering, BELOW | EQUAL},
+    {">", 2, 4, ordering, ABOVE},
+    {">=", 2, 4, ordering, ABOVE | EQUAL},
+    {"+", 2, 5, arithmetic, TW_SIZE_ADD},
+    {"-", 2, 5, arithmetic, TW_SIZE_SUB},
+    {"*", 2, 6, arithmetic, TW_SIZE_MUL},
+    {"//", 2, 6, arithmetic, TW_SIZE_DIV},
+    {"%", 2, 6, arithmetic, TW_SIZE_MOD},
+};
+
+const tw_function *tw_function_find(const char *name, size_t length) {
+    for (int i = 0; i < TW_COUNT_OF(FUNCTIONS); i++)
+        if (strncmp(FUNCTIONS[i].name, name, length) == 0 && !FUNCTIONS[i].name[length])
+            return &FUNCTIONS[i];
+    return NULL;
+}
+
+const char *tw_function_nearest(const char *name) {
+    tw_nearest nearest = {.word = name};
+    for (int i = 0; FUNCTIONS[i].precedence == 0; i++)
+        tw_nearest_offer(&nearest, FUNCTIONS[i].name);
+    return nearest.best;
+}
+
+/* Evaluation */
+
+tw_arg tw_expr_evaluate(tw_graph *graph, const tw_expr *expr, const tw_arg *bindings) {
+    if (expr->kind == TW_EXPR_VARIABLE) return bindings[expr->variable];
+    if (expr->kind != TW_EXPR_LIST && expr->kind != TW_EXPR_CALL) return expr->literal;
+
+    tw_application call = {graph, expr->function ? expr->function->variant : 0, {{0}}};
+    tw_arg *items = expr->function ? call.args : TW_NEW(&graph->arena, tw_arg, expr->count);
+    for (int i = 0; i < expr->count; i++) {
+        items[i] = tw_expr_evaluate(graph, &expr->items[i], bindings);
+        bool can_do_without = expr->function && expr->function->apply == connective;
+        if (items[i].kind == TW_ARG_MISSING && !can_do_without) return UNDEFINED;
+    }
+    return expr->function ? expr->function->apply(&call) : TW_LIST(items, expr->count);
+}
+
+static bool is_predicate(const tw_expr *expr) {
+    return expr->function &&
+           (expr->function->apply == connective || expr->function->apply == negation ||
+            expr->function->apply == equality || expr->function->apply == ordering);
+}
+
+static void explain_parts(tw_graph *graph, const tw_expr *whole, const tw_arg *bindings,
+                          tw_text *text, int *named) {
+    for (int i = 0; i < whole->count; i++) {
+        const tw_expr *part = &whole->items[i];
+        if (is_predicate(part)) {
+            explain_parts(graph, part, bindings, text, named);
+        } else if (part->kind != TW_EXPR_LITERAL) {
+            tw_arg value = tw_expr_evaluate(graph, part, bindings);
+            tw_text_printf(text, "%s%s is %s", (*named)++ ? " and " : ", but ", part->text,
+                           value.kind == TW_ARG_MISSING ? "undefined" : tw_show_arg(value).text);
+        }
+    }
+}
+
+void tw_expr_explain(tw_graph *graph, const tw_expr *condition, const tw_arg *bindings,
+                     tw_text *text) {
+    tw_text_printf(text, "needs %s", condition->text);
+    explain_parts(graph, condition, bindings, text, &(int){0});
+}
