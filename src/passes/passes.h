@@ -1,0 +1,22 @@
+/* The passes that are not rules. None touches data, and each returns whether it changed the graph.
+ * The manager runs them; see pipeline.h. */
+#ifndef TW_PASSES_PASSES_H
+#define TW_PASSES_PASSES_H
+
+#include "ir/graph.h"
+
+/* Folds views and casts that change nothing, merges equal nodes, and removes dead ones. */
+bool tw_simplify(tw_graph *graph);
+
+/* Moves a view that keeps rows whole below the operators that work row by row, so that it does not
+ * stand between two that would fuse. */
+bool tw_sink_views(tw_graph *graph);
+
+/* Makes the linears of one input into one, on their concatenated weights. */
+bool tw_merge_projections(tw_graph *graph);
+
+/* The tokens of one call: the product of the residual stream's leading sizes, or 1 if the imported
+ * graph has nothing that looks like one. */
+tw_size tw_token_count(tw_graph *graph);
+
+#endif

@@ -1,0 +1,115 @@
+/* The part of canonicalisation that holds for every operator, in one forward sweep: when a node is
+ * reached, its operands are already in their final form. */
+#include "ir/builder.h"
+#include "passes/passes.h"
+
+/* Each fold returns a simpler value that equals the node's result, or NULL. */
+
+static tw_value *fold_reshape_or_expand(tw_builder *builder, const tw_node *node) {
+    tw_value *x = tw_operand(node, 0);
+    if (tw_same_shape(&x->type, &node->results->type)) return x;
+    if (x->node->op != node->op) return NULL;
+    return tw_emit(builder, node->op->code, x->node->args[0], node->args[1]);
+}
+
+static tw_value *fold_permute(tw_builder *builder, const tw_node *node) {
+    tw_value *x = tw_operand(node, 0);
+    const tw_arg order = node->args[1];
+    bool identity = true;
+    for (int axis = 0; axis < order.count; axis++)
+        identity &= tw_size_is(order.items[axis].size, axis);
+    if (identity) return x;
+    if (x->node->op != node->op) return NULL;
+
+    tw_arg composed[TW_MAX_RANK];
+    for (int axis = 0; axis < order.count; axis++)
+        composed[axis] = x->node->args[1].items[order.items[axis].size.constant];
+    return tw_emit(builder, TW_OP_PERMUTE, x->node->args[0], TW_LIST(composed, order.count));
+}
+
+/* A slice of a slice is left as it is: it costs nothing, and RoPE's rules need to see both. */
+static tw_value *fold_slice(tw_builder *builder, const tw_node *node) {
+    tw_value *x = tw_operand(node, 0);
+    tw_arg axis = tw_node_arg(node, "axis"), step = tw_node_arg(node, "step");
+    if (tw_same_shape(&x->type, &node->results->type) && tw_size_is(step.size, 1)) return x;
+
+    tw_size start = tw_node_arg(node, "start").size,
+            size = tw_dim(&x->type, (int)axis.size.constant);
+    if (!tw_size_is_constant(start) || start.constant >= 0 || !tw_size_is_constant(size))
+        return NULL;
+    int64_t from_front = start.constant + size.constant;
+    return tw_emit(builder, TW_OP_SLICE, TW_TENSOR(x), axis,
+                   TW_INT(from_front > 0 ? from_front : 0), tw_node_arg(node, "length"), step);
+}
+
+static bool widens_exactly(const tw_node *cast) {
+    return tw_dtype_is_float(tw_operand(cast, 0)->type.dtype) &&
+           cast->results->type.dtype == TW_F32;
+}
+
+static tw_value *fold_cast(tw_builder *builder, const tw_node *node) {
+    tw_value *x = tw_operand(node, 0);
+    tw_dtype dtype = node->results->type.dtype;
+    if (x->type.dtype == dtype) return x;
+    if (!tw_node_is(x->node, TW_OP_CAST) || !widens_exactly(x->node)) return NULL;
+    return tw_emit_cast(builder, tw_operand(x->node, 0), dtype);
+}
+
+static tw_value *fold_cat(tw_builder *builder, const tw_node *node) {
+    const tw_arg all = node->args[0], axis = node->args[1];
+    tw_arg filled = TW_LIST(TW_NEW(&builder->graph->arena, tw_arg, all.count), 0);
+    for (int i = 0; i < all.count; i++)
+        if (!tw_size_is(tw_dim(&all.items[i].value->type, (int)axis.size.constant), 0))
+            filled.items[filled.count++] = all.items[i];
+    if (filled.count <= 1) return (filled.count ? filled : all).items[0].value;
+    return filled.count < all.count ? tw_emit(builder, TW_OP_CAT, filled, axis) : NULL;
+}
+
+static tw_value *fold(tw_builder *builder, const tw_node *node) {
+    switch (node->op->family) {
+    case TW_FAMILY_RESHAPE:
+    case TW_FAMILY_EXPAND: return fold_reshape_or_expand(builder, node);
+    case TW_FAMILY_PERMUTE: return fold_permute(builder, node);
+    case TW_FAMILY_SLICE: return fold_slice(builder, node);
+    case TW_FAMILY_CAST: return fold_cast(builder, node);
+    case TW_FAMILY_CAT: return fold_cat(builder, node);
+    default: return NULL;
+    }
+}
+
+static bool same_computation(const void *item, const void *key) {
+    const tw_node *a = item, *b = key;
+    return a->op == b->op &&
+           tw_arg_identical(TW_LIST(a->args, a->arg_count), TW_LIST(b->args, b->arg_count));
+}
+
+/* An earlier node that computes the same, or `node` itself. Foreign calls are never merged, since
+ * nothing is known of what they do. */
+static tw_node *find_twin(tw_graph *graph, tw_table *seen, tw_node *node) {
+    if (node->foreign || (node->op->traits & TW_TRAIT_KEPT)) return node;
+    uint64_t hash = tw_hash_mix(node->op->code, tw_arg_hash(TW_LIST(node->args, node->arg_count)));
+    void **slot = tw_table_slot(&graph->arena, seen, hash, same_computation, node);
+    if (!*slot) *slot = node;
+    return *slot;
+}
+
+bool tw_simplify(tw_graph *graph) {
+    tw_table seen = {0};
+    bool changed = false;
+    for (tw_node *node = graph->first, *next; node; node = next) {
+        tw_error refusal;
+        tw_builder builder = tw_builder_at(graph, node, &refusal);
+        tw_value *simpler = fold(&builder, node);
+        if (tw_failed(&refusal)) simpler = NULL;
+        next = builder.start ? builder.start : node->next;
+        if (!simpler) simpler = find_twin(graph, &seen, node)->results;
+        if (simpler == node->results) continue;
+
+        for (int i = 0; i < node->result_count; i++)
+            tw_value_replace(&node->results[i], &simpler[i]);
+        tw_graph_remove(graph, node);
+        changed = true;
+    }
+    tw_graph_prune_all(graph);
+    return changed;
+}
