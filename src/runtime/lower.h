@@ -1,0 +1,72 @@
+/* What the lowerings of the operator families share. A lowering turns one node into places for its
+ * results and steps that fill them. The first failure sticks, and ends the schedule after that
+ * node; until then, what these functions return is safe to use. */
+#ifndef TW_RUNTIME_LOWER_H
+#define TW_RUNTIME_LOWER_H
+
+#include "runtime/schedule.h"
+#include "runtime/views.h"
+
+typedef struct tw_lowering {
+    tw_schedule *schedule;
+    const tw_graph *graph;
+    const tw_machine *machine;
+    const tw_operands *operands;
+    const tw_node *node;
+    tw_place *places; /* by value id; before a value is lowered, where it had best be put */
+    tw_error *error;
+} tw_lowering;
+
+typedef void tw_lower(tw_lowering *l);
+
+tw_lower tw_lower_reshape, tw_lower_permute, tw_lower_expand, tw_lower_slice, tw_lower_full,
+    tw_lower_arange, tw_lower_cast, tw_lower_cat, tw_lower_where, tw_lower_gather, tw_lower_scatter;
+tw_lower tw_lower_elementwise, tw_lower_reduce, tw_lower_matmul, tw_lower_linear,
+    tw_lower_attention;
+tw_lower tw_lower_rope, tw_lower_swiglu, tw_lower_muls_add, tw_lower_norm, tw_lower_qkv;
+tw_lower tw_lower_foreign;
+
+/* The node's arguments. A place for an absent one has no buffer, and passes through all below. */
+tw_place tw_argument(const tw_lowering *l, const char *name);
+int64_t tw_size_argument(const tw_lowering *l, const char *name);
+int tw_axis_argument(const tw_lowering *l, int rank);
+int64_t tw_evaluate(const tw_lowering *l, tw_size size);
+
+/* The shape that `value` has in this call, row-major. */
+tw_tensor tw_extent(const tw_lowering *l, const tw_value *value);
+
+/* Makes and returns the row-major place of a result. `value` may be NULL. */
+tw_place tw_result(tw_lowering *l, const tw_value *value);
+void tw_set_result(tw_lowering *l, tw_place place);
+
+tw_place tw_temporary(tw_lowering *l, const tw_tensor *extent);
+tw_place tw_scratch(tw_lowering *l, size_t bytes);
+tw_place tw_constant(tw_lowering *l, tw_arg number, tw_dtype dtype);
+
+/* `place` repeated to the shape of `extent`. */
+tw_place tw_repeated(tw_place place, const tw_tensor *extent);
+
+/* The part of `place` that starts at `start` along an axis. */
+tw_place tw_narrowed(tw_place place, int axis, int64_t start, int64_t length);
+
+/* `place`, or a copy of it, with a contiguous last axis. */
+tw_place tw_rows(tw_lowering *l, tw_place place);
+
+/* A row-major copy of `place`. */
+tw_place tw_staged(tw_lowering *l, tw_place place);
+void tw_add_copy(tw_lowering *l, tw_place to, tw_place from);
+
+/* The step is valid until the next is added. */
+tw_step *tw_add_step(tw_lowering *l, tw_action *action, const tw_place *places, int count);
+#define TW_ADD_STEP(l, action, ...)                                                                \
+    tw_add_step(l, action, (tw_place[]){__VA_ARGS__}, TW_COUNT_OF(((tw_place[]){__VA_ARGS__})))
+
+/* For actions: a step's tensor, or NULL if it is absent. */
+static inline const tw_tensor *tw_step_tensor(const tw_step *step, int index) {
+    return step->places[index].buffer ? &step->tensors[index] : NULL;
+}
+
+/* Whether `node` concatenates weights for linears alone, which pack straight from its pieces. */
+bool tw_is_folded(const tw_node *node);
+
+#endif

@@ -1,0 +1,159 @@
+/* Lowering elementwise operators, reductions, matrix products and attention. */
+#include <math.h>
+
+#include "ir/concrete.h"
+#include "runtime/lower.h"
+
+static bool run_map(const tw_step *step, tw_run *run) {
+    tw_map(&run->machine, (tw_scalar_op)step->node->op->code, &step->tensors[0], &step->tensors[1]);
+    return true;
+}
+
+void tw_lower_elementwise(tw_lowering *l) {
+    const tw_node *node = l->node;
+    tw_dtype numbers = tw_dtype_is_float(tw_operand(node, 0)->type.dtype) ? TW_F32 : TW_I64;
+    tw_place places[4] = {tw_result(l, node->results)};
+    for (int i = 0; i < node->arg_count; i++) {
+        const tw_value *value = tw_arg_value(node->args[i]);
+        tw_place operand = value ? l->places[value->id] : tw_constant(l, node->args[i], numbers);
+        places[1 + i] = tw_repeated(operand, &places[0].tensor);
+    }
+    tw_add_step(l, run_map, places, 1 + node->arg_count);
+}
+
+/* Reductions */
+
+static bool run_reduce(const tw_step *step, tw_run *run) {
+    static const tw_row_op ROW_OPS[TW_OP_COUNT] = {
+        [TW_OP_SUM] = TW_ROW_SUM,       [TW_OP_MEAN] = TW_ROW_MEAN,       [TW_OP_AMAX] = TW_ROW_MAX,
+        [TW_OP_CUMSUM] = TW_ROW_CUMSUM, [TW_OP_SOFTMAX] = TW_ROW_SOFTMAX,
+    };
+    tw_rowwise(&run->machine, ROW_OPS[step->node->op->code], &step->tensors[0], &step->tensors[1]);
+    return true;
+}
+
+/* Kernels work along the last axis, so another is swapped there and back. */
+void tw_lower_reduce(tw_lowering *l) {
+    tw_place x = tw_argument(l, "x");
+    int last = x.tensor.rank - 1, axis = tw_axis_argument(l, x.tensor.rank);
+    if (tw_node_is(l->node, TW_OP_AMAX) && x.tensor.shape[axis] == 0)
+        tw_error_set(l->error, TW_ERROR_INPUT, "an empty axis has no maximum");
+    tw_tensor extent = tw_extent(l, l->node->results);
+    tw_view_swapped(&x.tensor, axis, last);
+    tw_view_swapped(&extent, axis, last);
+    x = tw_rows(l, x);
+    tw_place out = axis == last ? tw_result(l, l->node->results) : tw_temporary(l, &extent);
+    TW_ADD_STEP(l, run_reduce, out, x);
+    tw_view_swapped(&out.tensor, axis, last);
+    tw_set_result(l, out);
+}
+
+/* Matrix products */
+
+static bool run_matmul(const tw_step *step, tw_run *run) {
+    const tw_tensor *t = step->tensors;
+    run->machine.scratch = t[3].data;
+    tw_matmul(&run->machine, &t[0], &t[1], &t[2]);
+    return true;
+}
+
+void tw_lower_matmul(tw_lowering *l) {
+    tw_place a = tw_rows(l, tw_argument(l, "a")), b = tw_argument(l, "b");
+    tw_place scratch = tw_scratch(l, tw_matmul_scratch(l->machine, &a.tensor, &b.tensor));
+    tw_place out = tw_result(l, l->node->results);
+    TW_ADD_STEP(l, run_matmul, out, a, b, scratch);
+}
+
+enum { LINEAR_OUT, LINEAR_X, LINEAR_BIAS, LINEAR_SCRATCH, LINEAR_PACKED, LINEAR_PIECES };
+
+/* A weight that is no parameter has a place to be packed into at every run. */
+static bool run_linear(const tw_step *step, tw_run *run) {
+    const tw_tensor *t = step->tensors, *fresh = tw_step_tensor(step, LINEAR_PACKED);
+    int count = step->count - LINEAR_PIECES;
+    tw_linear_args args = {&t[LINEAR_X], NULL, tw_step_tensor(step, LINEAR_BIAS), &t[LINEAR_OUT]};
+    run->machine.scratch = t[LINEAR_SCRATCH].data;
+    if (fresh) tw_pack_weight(&run->machine, fresh->data, &t[LINEAR_PIECES], count);
+    args.packed = fresh ? fresh->data
+                        : tw_weights_lock(run->weights, &run->machine, &t[LINEAR_PIECES], count);
+    if (!args.packed) return tw_fail(run->error, TW_ERROR_MEMORY, "out of memory for a weight");
+    tw_linear(&run->machine, &args);
+    if (!fresh) tw_weights_unlock(run->weights);
+    return true;
+}
+
+static bool stays_packed(const tw_lowering *l, const tw_value *piece) {
+    const tw_buffer *buffer = l->places[piece->id].buffer;
+    return buffer->kind == TW_BUFFER_INPUT && tw_value_is_weight(piece) &&
+           l->operands->inputs[buffer->index].identity != 0;
+}
+
+void tw_lower_linear(tw_lowering *l) {
+    const tw_value *weight = tw_operand(l->node, 1);
+    bool folded = tw_is_folded(weight->node), kept = true;
+    int count = folded ? weight->node->operand_count : 1;
+    tw_place *places = TW_NEW(&l->schedule->arena, tw_place, LINEAR_PIECES + count);
+    for (int i = 0; i < count; i++) {
+        const tw_value *piece = folded ? tw_operand(weight->node, i) : weight;
+        places[LINEAR_PIECES + i] = l->places[piece->id];
+        kept &= stays_packed(l, piece);
+    }
+    tw_tensor whole = tw_extent(l, weight);
+    if (!kept) places[LINEAR_PACKED] = tw_scratch(l, tw_pieces_packed_size(l->machine, &whole, 1));
+
+    places[LINEAR_X] = tw_rows(l, tw_argument(l, "x"));
+    places[LINEAR_BIAS] = tw_rows(l, tw_argument(l, "bias"));
+    places[LINEAR_OUT] = tw_result(l, l->node->results);
+    tw_linear_args args = {.x = &places[LINEAR_X].tensor, .out = &places[LINEAR_OUT].tensor};
+    if (places[LINEAR_BIAS].buffer) args.bias = &places[LINEAR_BIAS].tensor;
+    places[LINEAR_SCRATCH] = tw_scratch(l, tw_linear_scratch(l->machine, &args));
+    tw_add_step(l, run_linear, places, LINEAR_PIECES + count);
+}
+
+/* Attention */
+
+enum { ATTENTION_OUT, ATTENTION_Q, ATTENTION_K, ATTENTION_V, ATTENTION_MASK, ATTENTION_SCRATCH };
+
+static tw_attention_args attention_args(const tw_step *step) {
+    const tw_tensor *t = step->tensors;
+    tw_arg scale = tw_node_arg(step->node, "scale");
+    return (tw_attention_args){
+        .q = &t[ATTENTION_Q],
+        .k = &t[ATTENTION_K],
+        .v = &t[ATTENTION_V],
+        .mask = tw_step_tensor(step, ATTENTION_MASK),
+        .causal = tw_node_arg(step->node, "causal").flag,
+        .scale = (float)(tw_arg_is_given(scale) ? scale.number
+                                                : 1 / sqrt((double)t[ATTENTION_Q].shape[3])),
+        .out = &t[ATTENTION_OUT],
+    };
+}
+
+static bool run_attention(const tw_step *step, tw_run *run) {
+    tw_attention_args args = attention_args(step);
+    run->machine.scratch = step->tensors[ATTENTION_SCRATCH].data;
+    tw_attention(&run->machine, &args);
+    return true;
+}
+
+void tw_lower_attention(tw_lowering *l) {
+    tw_place q = tw_rows(l, tw_argument(l, "q")), k = tw_rows(l, tw_argument(l, "k"));
+    tw_place v = tw_rows(l, tw_argument(l, "v")), mask = tw_argument(l, "mask");
+    if (k.tensor.shape[1] == 0 ? q.tensor.shape[1] != 0 : q.tensor.shape[1] % k.tensor.shape[1]) {
+        tw_error_set(l->error, TW_ERROR_INPUT, "the heads of q, %s, cannot share those of k, %s",
+                     tw_show_tensor(&q.tensor).text, tw_show_tensor(&k.tensor).text);
+        return;
+    }
+    tw_tensor scores = q.tensor;
+    scores.shape[3] = k.tensor.shape[2];
+    if (mask.buffer) mask = tw_rows(l, tw_repeated(mask, &scores));
+
+    /* Token-major, so that the transpose back, which nearly always follows, needs no copy. */
+    tw_tensor extent = tw_extent(l, l->node->results);
+    tw_view_swapped(&extent, 1, 2);
+    tw_place out = tw_temporary(l, &extent), scratch = tw_scratch(l, 0);
+    tw_view_swapped(&out.tensor, 1, 2);
+    tw_set_result(l, out);
+    tw_attention_args args =
+        attention_args(TW_ADD_STEP(l, run_attention, out, q, k, v, mask, scratch));
+    scratch.buffer->bytes = tw_attention_scratch(l->machine, &args);
+}

@@ -1,0 +1,173 @@
+#include "runtime/schedule.h"
+
+#include "runtime/lower.h"
+
+/* Inputs and stores are the graph's edges, and are dealt with below. */
+static tw_lower *const LOWERINGS[TW_FAMILY_COUNT] = {
+    [TW_FAMILY_FOREIGN] = tw_lower_foreign,
+    [TW_FAMILY_RESHAPE] = tw_lower_reshape,
+    [TW_FAMILY_PERMUTE] = tw_lower_permute,
+    [TW_FAMILY_EXPAND] = tw_lower_expand,
+    [TW_FAMILY_SLICE] = tw_lower_slice,
+    [TW_FAMILY_FULL] = tw_lower_full,
+    [TW_FAMILY_ARANGE] = tw_lower_arange,
+    [TW_FAMILY_CAST] = tw_lower_cast,
+    [TW_FAMILY_CAT] = tw_lower_cat,
+    [TW_FAMILY_WHERE] = tw_lower_where,
+    [TW_FAMILY_GATHER] = tw_lower_gather,
+    [TW_FAMILY_SCATTER] = tw_lower_scatter,
+    [TW_FAMILY_ELEMENTWISE] = tw_lower_elementwise,
+    [TW_FAMILY_REDUCE] = tw_lower_reduce,
+    [TW_FAMILY_MATMUL] = tw_lower_matmul,
+    [TW_FAMILY_LINEAR] = tw_lower_linear,
+    [TW_FAMILY_ATTENTION] = tw_lower_attention,
+    [TW_FAMILY_ROPE] = tw_lower_rope,
+    [TW_FAMILY_SWIGLU] = tw_lower_swiglu,
+    [TW_FAMILY_MULS_ADD] = tw_lower_muls_add,
+    [TW_FAMILY_NORM] = tw_lower_norm,
+    [TW_FAMILY_QKV] = tw_lower_qkv,
+};
+
+static bool blame(const tw_node *node, tw_error *error) {
+    tw_error_prefix(error, "%s%s%s: ", tw_node_name(node), node->source ? " at " : "",
+                    node->source ? node->source : "");
+    return false;
+}
+
+/* Making a schedule */
+
+static tw_place *place_edges(tw_lowering *l, tw_buffer_kind kind, const tw_tensor *tensors,
+                             int count) {
+    tw_place *places = TW_NEW(&l->schedule->arena, tw_place, count);
+    tw_buffer *buffers = TW_NEW(&l->schedule->arena, tw_buffer, count);
+    for (int i = 0; i < count; i++) {
+        buffers[i] = (tw_buffer){.kind = kind, .index = i};
+        places[i] = (tw_place){tensors[i], &buffers[i], 0};
+    }
+    return places;
+}
+
+/* Asks for an output to be computed in the caller's memory, which spares a copy. */
+static void suggest_place(tw_lowering *l, const tw_value *value, tw_place output) {
+    while (tw_node_is(value->node, TW_OP_RESHAPE))
+        value = tw_operand(value->node, 0);
+    if (!l->places[value->id].buffer && tw_is_row_major(&output.tensor))
+        l->places[value->id] = output;
+}
+
+static void add_stores(tw_lowering *l) {
+    const tw_graph *graph = l->graph;
+    tw_place *sources = TW_NEW(&l->schedule->arena, tw_place, graph->inputs.count);
+    for (int i = 0; i < graph->inputs.count; i++) {
+        const tw_node *store = tw_input_store(graph->inputs.items[i]);
+        if (!store) continue;
+        const tw_place target = l->places[tw_operand(store, 0)->id];
+        const tw_place source = l->places[tw_operand(store, 1)->id];
+        if (source.buffer == target.buffer && source.offset == 0 &&
+            tw_same_layout(&source.tensor, &target.tensor))
+            continue; /* it was written in place */
+        bool endangered = source.buffer->kind == TW_BUFFER_INPUT &&
+                          tw_input_store(graph->inputs.items[source.buffer->index]);
+        sources[i] = endangered ? tw_staged(l, source) : source;
+    }
+    for (int i = 0; i < graph->inputs.count; i++)
+        if (sources[i].buffer) tw_add_copy(l, l->places[graph->inputs.items[i]->id], sources[i]);
+}
+
+static const void *keep(tw_arena *arena, const void *items, int count, size_t size) {
+    void *copy = tw_arena_alloc(arena, (size_t)count, size);
+    return count ? memcpy(copy, items, (size_t)count * size) : copy;
+}
+
+static bool lower_graph(void *context) {
+    tw_lowering *l = context;
+    const tw_graph *graph = l->graph;
+    const tw_operands *given = l->operands;
+    tw_arena *arena = &l->schedule->arena;
+    const int output_count = graph->last->operand_count;
+    l->places = TW_NEW(arena, tw_place, graph->value_count);
+
+    const tw_place *inputs = place_edges(l, TW_BUFFER_INPUT, given->inputs, graph->inputs.count);
+    const tw_place *outputs = place_edges(l, TW_BUFFER_OUTPUT, given->outputs, output_count);
+    for (int i = 0; i < graph->inputs.count; i++)
+        l->places[graph->inputs.items[i]->id] = inputs[i];
+    for (int i = 0; i < output_count; i++)
+        suggest_place(l, tw_operand(graph->last, i), outputs[i]);
+
+    TW_FOR_NODES (node, graph) {
+        l->node = node;
+        if (LOWERINGS[node->op->family]) LOWERINGS[node->op->family](l);
+        if (tw_failed(l->error)) return blame(node, l->error);
+    }
+    for (int i = 0; i < output_count; i++) {
+        tw_place computed = l->places[tw_operand(graph->last, i)->id];
+        if (computed.buffer != outputs[i].buffer) tw_add_copy(l, outputs[i], computed);
+    }
+    add_stores(l);
+    tw_plan_memory(l->schedule);
+
+    l->schedule->made_for = (tw_operands){
+        keep(arena, given->symbols, graph->sizes.symbols.count, sizeof(int64_t)),
+        keep(arena, given->inputs, graph->inputs.count, sizeof(tw_tensor)),
+        keep(arena, given->outputs, output_count, sizeof(tw_tensor)),
+    };
+    return true;
+}
+
+static bool same_layouts(const tw_tensor *a, const tw_tensor *b, int count) {
+    for (int i = 0; i < count; i++)
+        if (!tw_same_layout(&a[i], &b[i]) || !a[i].identity != !b[i].identity) return false;
+    return true;
+}
+
+static bool suits(const tw_operands *made_for, const tw_operands *call, const tw_graph *graph) {
+    for (int i = 0; made_for->symbols && i < graph->sizes.symbols.count; i++)
+        if (made_for->symbols[i] != call->symbols[i]) return false;
+    return made_for->symbols && same_layouts(made_for->inputs, call->inputs, graph->inputs.count) &&
+           same_layouts(made_for->outputs, call->outputs, graph->last->operand_count);
+}
+
+bool tw_schedule_prepare(tw_schedule *schedule, const tw_graph *graph, const tw_machine *machine,
+                         const tw_operands *operands, tw_error *error) {
+    if (suits(&schedule->made_for, operands, graph)) return true;
+    tw_schedule_free(schedule);
+    tw_lowering lowering = {schedule, graph, machine, operands, .error = error};
+    if (tw_arena_try(&schedule->arena, lower_graph, &lowering, error)) return true;
+    tw_schedule_free(schedule);
+    return false;
+}
+
+void tw_schedule_free(tw_schedule *schedule) {
+    tw_arena_free(&schedule->arena);
+    *schedule = (tw_schedule){0};
+}
+
+/* Running one */
+
+static void resolve(tw_tensor *tensor, const tw_place *place, const tw_operands *operands,
+                    char *workspace) {
+    tw_buffer *buffer = place->buffer;
+    char *base = NULL;
+    switch (buffer->kind) {
+    case TW_BUFFER_INPUT:
+        base = operands->inputs[buffer->index].data;
+        tensor->identity = operands->inputs[buffer->index].identity;
+        tensor->version = operands->inputs[buffer->index].version;
+        break;
+    case TW_BUFFER_OUTPUT: base = operands->outputs[buffer->index].data; break;
+    case TW_BUFFER_WORKSPACE: base = workspace + buffer->offset; break;
+    case TW_BUFFER_CONSTANT: base = (char *)&buffer->constant; break;
+    }
+    tensor->data = base ? base + place->offset : workspace; /* an empty tensor may have no data */
+}
+
+bool tw_schedule_run(const tw_schedule *schedule, const tw_operands *operands, tw_run *run) {
+    for (int s = 0; s < schedule->steps.count; s++) {
+        const tw_step *step = &schedule->steps.items[s];
+        for (int i = 0; i < step->count; i++)
+            if (step->places[i].buffer)
+                resolve(&step->tensors[i], &step->places[i], operands, run->workspace);
+        if (!step->action(step, run)) return blame(step->node, run->error);
+    }
+    return true;
+}

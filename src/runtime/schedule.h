@@ -1,0 +1,79 @@
+/* A schedule is a graph lowered for the sizes and strides of one call: a flat list of kernel calls
+ * on tensors at fixed offsets. Views have become strides, and copies stand only where a kernel or
+ * the caller needs another layout.
+ * Running one allocates nothing, and it serves every later call of the same sizes and strides. */
+#ifndef TW_RUNTIME_SCHEDULE_H
+#define TW_RUNTIME_SCHEDULE_H
+
+#include "ir/graph.h"
+#include "runtime/weights.h"
+#include "tensorweld/engine.h"
+
+/* The tensors of one call. They have been checked against the graph. */
+typedef struct tw_operands {
+    const int64_t *symbols;
+    const tw_tensor *inputs, *outputs;
+} tw_operands;
+
+/* What a run borrows from its engine and its caller. */
+typedef struct tw_run {
+    tw_machine machine;
+    tw_weights *weights;
+    void *workspace;     /* at least the schedule's workspace_bytes */
+    const tw_host *host; /* may be NULL */
+    tw_error *error;
+} tw_run;
+
+typedef enum tw_buffer_kind {
+    TW_BUFFER_INPUT,
+    TW_BUFFER_OUTPUT,
+    TW_BUFFER_WORKSPACE,
+    TW_BUFFER_CONSTANT,
+} tw_buffer_kind;
+
+typedef struct tw_buffer {
+    tw_buffer_kind kind;
+    int index;                 /* of an input or an output */
+    size_t bytes, offset;      /* in the workspace */
+    int first_step, last_step; /* that use it; -1 if none does */
+    int64_t constant;          /* the bytes of one number */
+} tw_buffer;
+
+/* A tensor within a buffer. Its data, identity and version are filled in at each run. */
+typedef struct tw_place {
+    tw_tensor tensor;
+    tw_buffer *buffer;
+    size_t offset;
+} tw_place;
+
+typedef struct tw_step tw_step;
+typedef bool tw_action(const tw_step *step, tw_run *run);
+
+struct tw_step {
+    tw_action *action;
+    const tw_node *node;
+    int count;
+    tw_place *places;   /* one with no buffer is an absent operand */
+    tw_tensor *tensors; /* the places' tensors in a row, as kernels take lists */
+    const void *detail; /* whatever else the action needs */
+};
+
+/* Zero-initialised, it is empty. */
+typedef struct tw_schedule {
+    tw_arena arena;
+    TW_VECTOR(tw_step) steps;
+    TW_VECTOR(tw_buffer *) buffers;
+    size_t workspace_bytes;
+    tw_operands made_for; /* a copy; NULL fields if the schedule is empty */
+} tw_schedule;
+
+/* Makes `schedule` suit this call, unless it already does. On failure it is left empty. */
+bool tw_schedule_prepare(tw_schedule *schedule, const tw_graph *graph, const tw_machine *machine,
+                         const tw_operands *operands, tw_error *error);
+bool tw_schedule_run(const tw_schedule *schedule, const tw_operands *operands, tw_run *run);
+void tw_schedule_free(tw_schedule *schedule);
+
+/* Gives each workspace buffer an offset, such that those in use at one step do not overlap. */
+void tw_plan_memory(tw_schedule *schedule);
+
+#endif

@@ -1,0 +1,82 @@
+#include "runtime/system.h"
+
+#include <limits.h>
+#include <sched.h>
+#include <stdbool.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/mman.h>
+#include <unistd.h>
+
+tw_pages tw_pages_allocate(size_t bytes) {
+    if (bytes == 0) bytes = 1;
+    void *data = mmap(NULL, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    if (data == MAP_FAILED) return (tw_pages){0};
+    madvise(data, bytes, MADV_HUGEPAGE); /* far fewer faults while weights are packed */
+    return (tw_pages){data, bytes};
+}
+
+void tw_pages_free(tw_pages *pages) {
+    if (pages->data) munmap(pages->data, pages->bytes);
+    *pages = (tw_pages){0};
+}
+
+static bool read_line(const char *folder, const char *name, char *line, int capacity) {
+    char path[2 * PATH_MAX];
+    snprintf(path, sizeof path, "%s/%s", folder, name);
+    FILE *file = fopen(path, "re");
+    if (!file) return false;
+    bool read = fgets(line, capacity, file) != NULL;
+    fclose(file);
+    return read;
+}
+
+/* cgroup v2 has "QUOTA PERIOD" in one file, v1 has two files; "max" and -1 mean no limit. */
+static int quota_of(const char *folder) {
+    char line[64], *rest = line;
+    long quota = 0, period = 0;
+    if (read_line(folder, "cpu.max", line, sizeof line)) {
+        quota = strtol(line, &rest, 10);
+        period = strtol(rest, NULL, 10);
+    } else if (read_line(folder, "cpu.cfs_quota_us", line, sizeof line)) {
+        quota = strtol(line, NULL, 10);
+        if (read_line(folder, "cpu.cfs_period_us", line, sizeof line))
+            period = strtol(line, NULL, 10);
+    }
+    return quota > 0 && period > 0 ? (int)((quota + period - 1) / period) : 0;
+}
+
+static int tighter(int limit, int other) {
+    return other > 0 && (limit == 0 || other < limit) ? other : limit;
+}
+
+int tw_cgroup_quota(const char *root, const char *path) {
+    char folder[PATH_MAX];
+    if (snprintf(folder, sizeof folder, "%s%s", root, path) >= (int)sizeof folder) return 0;
+    int quota = quota_of(folder);
+    for (char *slash; (slash = strrchr(folder + strlen(root), '/'));) {
+        *slash = '\0';
+        quota = tighter(quota, quota_of(folder));
+    }
+    return quota;
+}
+
+int tw_available_processors(void) {
+    cpu_set_t allowed;
+    int count = sched_getaffinity(0, sizeof allowed, &allowed) == 0
+                    ? CPU_COUNT(&allowed)
+                    : (int)sysconf(_SC_NPROCESSORS_ONLN);
+    FILE *groups = fopen("/proc/self/cgroup", "re");
+    char line[PATH_MAX];
+    while (groups && fgets(line, sizeof line, groups)) { /* "ID:CONTROLLERS:PATH" */
+        line[strcspn(line, "\n")] = '\0';
+        const char *path = strstr(line, ":/");
+        if (path && strstr(line, "::/"))
+            count = tighter(count, tw_cgroup_quota("/sys/fs/cgroup", path + 1));
+        else if (path && (strstr(line, ":cpu,") || strstr(line, "cpu:")))
+            count = tighter(count, tw_cgroup_quota("/sys/fs/cgroup/cpu", path + 1));
+    }
+    if (groups) fclose(groups);
+    return count > 0 ? count : 1;
+}

@@ -1,0 +1,23 @@
+/* What the runtime asks of the operating system. */
+#ifndef TW_RUNTIME_SYSTEM_H
+#define TW_RUNTIME_SYSTEM_H
+
+#include <stddef.h>
+
+/* Memory for large buffers, aligned to a page. Freeing it returns it to the system at once. */
+typedef struct tw_pages {
+    void *data; /* NULL if memory ran out */
+    size_t bytes;
+} tw_pages;
+
+tw_pages tw_pages_allocate(size_t bytes);
+void tw_pages_free(tw_pages *pages);
+
+/* The processors that this process can keep busy: its affinity mask, within its cgroup's quota. */
+int tw_available_processors(void);
+
+/* The tightest quota, in processors and rounded up, of the cgroup at `path` under the mount `root`
+ * and of its ancestors. 0 if there is none. */
+int tw_cgroup_quota(const char *root, const char *path);
+
+#endif
