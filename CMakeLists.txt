@@ -2,6 +2,7 @@ cmake_minimum_required(VERSION 3.18)
 project(tensorweld VERSION 0.1.0 LANGUAGES C)
 
 option(TW_BUILD_TESTS "Build the C tests, which need cmocka" OFF)
+option(TW_BUILD_PYTHON "Build the Python extension" OFF)
 option(TW_WERROR "Treat warnings as errors" OFF)
 set(TW_SANITIZE "" CACHE STRING "Sanitizers to build with, such as address,undefined")
 
@@ -29,10 +30,43 @@ endif()
 
 find_package(Threads REQUIRED)
 
-add_library(tw_base STATIC src/base/dtype.c src/base/tensor.c)
+# One library for each layer, linked to the layers that it may use.
+function(add_layer name)
+  file(GLOB sources CONFIGURE_DEPENDS src/${name}/*.c)
+  add_library(tw_${name} STATIC ${sources})
+  target_link_libraries(tw_${name} PUBLIC ${ARGN})
+endfunction()
+
+add_layer(base m)
 target_include_directories(tw_base PUBLIC include src)
-target_link_libraries(tw_base PUBLIC m)
 add_subdirectory(src/kernels)
+add_layer(ir tw_base)
+add_layer(import tw_ir)
+add_layer(rewrite tw_ir)
+add_layer(passes tw_import tw_rewrite)
+add_layer(runtime tw_ir tw_kernels Threads::Threads)
+add_layer(api tw_passes tw_runtime)
+target_compile_definitions(tw_api PRIVATE TW_VERSION="${PROJECT_VERSION}")
+
+file(GLOB rule_files CONFIGURE_DEPENDS rules/*.rules)
+add_custom_command(
+  OUTPUT builtin_rules.c
+  COMMAND ${CMAKE_COMMAND} "-DFILES=${rule_files}" -DOUTPUT=builtin_rules.c
+          -P ${PROJECT_SOURCE_DIR}/cmake/embed_rules.cmake
+  DEPENDS ${rule_files} cmake/embed_rules.cmake
+  VERBATIM)
+target_sources(tw_passes PRIVATE builtin_rules.c)
+
+file(GLOB cli_sources CONFIGURE_DEPENDS src/cli/*.c)
+add_executable(tensorweld ${cli_sources})
+target_link_libraries(tensorweld PRIVATE tw_api)
+
+if(TW_BUILD_PYTHON)
+  add_subdirectory(python/extension)
+  install(TARGETS tensorweld DESTINATION tensorweld/bin)
+else()
+  install(TARGETS tensorweld)
+endif()
 
 if(TW_BUILD_TESTS)
   enable_testing()

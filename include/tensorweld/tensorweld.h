@@ -1,0 +1,21 @@
+/* tensorweld, a graph fusion compiler for LLM inference. This header includes all the others. */
+#ifndef TENSORWELD_TENSORWELD_H
+#define TENSORWELD_TENSORWELD_H
+
+#include "tensorweld/report.h"
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+TW_API const char *tw_version(void);
+
+/* The names of the kernel sets that this build has and this processor can run, from the fastest
+ * down. NULL past the last. */
+TW_API const char *tw_available_kernel_set(int index);
+
+#ifdef __cplusplus
+}
+#endif
+
+#endif

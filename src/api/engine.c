@@ -1,0 +1,107 @@
+#include <stdlib.h>
+
+#include "api/objects.h"
+
+/* A workspace is given back when a run needs far less, as decoding does after a long prompt. */
+enum { SHRINK_FACTOR = 4, ALWAYS_KEPT_BYTES = 4 << 20 };
+
+static const char *const KERNEL_SETS[] = {"avx512", "avx2", "reference"};
+
+const char *tw_version(void) {
+    return TW_VERSION;
+}
+
+const char *tw_available_kernel_set(int index) {
+    for (int i = 0; i < TW_COUNT_OF(KERNEL_SETS); i++)
+        if (tw_kernel_set_find(KERNEL_SETS[i]) && index-- == 0) return KERNEL_SETS[i];
+    return NULL;
+}
+
+static bool choose_kernel_set(tw_engine *engine, tw_error *error) {
+    const char *forced = getenv("TENSORWELD_ISA");
+    engine->kernel_set = tw_kernel_set_find(forced && *forced ? forced : NULL);
+    if (engine->kernel_set) return true;
+    char usable[64];
+    tw_text text = tw_text_over(usable, sizeof usable);
+    for (int i = 0; tw_available_kernel_set(i); i++)
+        tw_text_printf(&text, "%s%s", i ? ", " : "", tw_available_kernel_set(i));
+    return tw_fail(error, TW_ERROR_OPTION,
+                   "TENSORWELD_ISA is '%s', but the kernel sets for this processor are: %s", forced,
+                   usable);
+}
+
+static void init_turn(pthread_mutex_t *turn) {
+    pthread_mutexattr_t attributes;
+    pthread_mutexattr_init(&attributes);
+    pthread_mutexattr_settype(&attributes, PTHREAD_MUTEX_ERRORCHECK);
+    pthread_mutex_init(turn, &attributes);
+    pthread_mutexattr_destroy(&attributes);
+}
+
+tw_engine *tw_engine_create(const tw_option *options, int option_count, tw_error *error) {
+    tw_error_clear(error);
+    tw_engine *engine = calloc(1, sizeof *engine);
+    if (engine) {
+        init_turn(&engine->turn);
+        tw_weights_init(&engine->weights);
+        if (tw_apply_options(engine, options, option_count, error) &&
+            choose_kernel_set(engine, error))
+            engine->team = tw_team_create(engine->threads);
+        if (engine->team) return engine;
+    }
+    (void)tw_fail_memory(error); /* unless another cause came first */
+    tw_engine_free(engine);
+    return NULL;
+}
+
+void tw_engine_free(tw_engine *engine) {
+    if (!engine) return;
+    tw_team_free(engine->team);
+    tw_weights_release(&engine->weights, 0);
+    tw_pages_free(&engine->workspace);
+    tw_pipeline_free(&engine->pipeline);
+    pthread_mutex_destroy(&engine->turn);
+    free(engine);
+}
+
+int tw_engine_threads(const tw_engine *engine) {
+    return engine->threads;
+}
+
+const char *tw_engine_kernel_set(const tw_engine *engine) {
+    return tw_kernel_set_name(engine->kernel_set);
+}
+
+void tw_engine_release_weights(tw_engine *engine, uint64_t identity) {
+    tw_weights_release(&engine->weights, identity);
+}
+
+size_t tw_engine_packed_bytes(tw_engine *engine) {
+    return tw_weights_bytes(&engine->weights);
+}
+
+size_t tw_engine_workspace_bytes(const tw_engine *engine) {
+    return atomic_load(&engine->workspace_bytes);
+}
+
+bool tw_engine_lock(tw_engine *engine, tw_error *error) {
+    tw_error_clear(error);
+    return pthread_mutex_lock(&engine->turn) == 0 ||
+           tw_fail(error, TW_ERROR_UNSUPPORTED,
+                   "an operator that the host runs has called back into the engine that runs it");
+}
+
+void tw_engine_unlock(tw_engine *engine) {
+    pthread_mutex_unlock(&engine->turn);
+}
+
+bool tw_engine_reserve(tw_engine *engine, size_t bytes, tw_error *error) {
+    size_t held = engine->workspace.bytes;
+    bool wasteful = held > ALWAYS_KEPT_BYTES && held / SHRINK_FACTOR > bytes;
+    if (engine->workspace.data && held >= bytes && !wasteful) return true;
+    tw_pages_free(&engine->workspace);
+    engine->workspace = tw_pages_allocate(bytes);
+    atomic_store(&engine->workspace_bytes, engine->workspace.bytes);
+    return engine->workspace.data ||
+           tw_fail(error, TW_ERROR_MEMORY, "out of memory: the run needs %zu bytes", bytes);
+}

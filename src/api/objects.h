@@ -1,0 +1,52 @@
+/* What stands behind the public API's handles. */
+#ifndef TW_API_OBJECTS_H
+#define TW_API_OBJECTS_H
+
+#include <stdatomic.h>
+
+#include "passes/pipeline.h"
+#include "runtime/schedule.h"
+#include "runtime/system.h"
+#include "runtime/team.h"
+#include "tensorweld/tensorweld.h"
+
+struct tw_engine {
+    tw_pipeline pipeline;
+    const tw_kernel_set *kernel_set;
+    int threads;
+    tw_weights weights;
+    atomic_size_t workspace_bytes;
+
+    pthread_mutex_t turn; /* guards what follows, and all that changes in the engine's programs */
+    tw_team *team;
+    tw_pages workspace;
+};
+
+/* A program for one range of token counts. */
+typedef struct tw_variant {
+    tw_rewriter rewriter; /* its graph is NULL until the range is first needed */
+    double rewrite_ms;
+    tw_schedule schedule;
+} tw_variant;
+
+struct tw_program {
+    tw_engine *engine;
+    char *text;      /* the graph as it was given, from which each variant is parsed */
+    tw_graph *edges; /* the same, for its inputs, outputs and symbols */
+    tw_size tokens;
+    int64_t *symbols; /* of the current call */
+    tw_variant variants[];
+};
+
+/* Sets the pipeline and the thread count. */
+bool tw_apply_options(tw_engine *engine, const tw_option *options, int count, tw_error *error);
+
+/* Clears `error`. Fails if this thread is already within one of the engine's runs. */
+bool tw_engine_lock(tw_engine *engine, tw_error *error);
+void tw_engine_unlock(tw_engine *engine);
+
+/* These two need the engine's lock. */
+bool tw_engine_reserve(tw_engine *engine, size_t workspace_bytes, tw_error *error);
+tw_variant *tw_program_variant(tw_program *program, int64_t tokens, tw_error *error);
+
+#endif

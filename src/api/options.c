@@ -1,0 +1,169 @@
+/* The options, which are the same in C, in Python and on the command line. */
+#include <errno.h>
+#include <stdlib.h>
+
+#include "api/objects.h"
+#include "base/file.h"
+
+enum { MAX_THREADS = 1024 };
+
+typedef struct known_option known_option;
+
+typedef struct setting {
+    tw_engine *engine;
+    const known_option *option;
+    const char *value;
+    tw_error *error;
+} setting;
+
+struct known_option {
+    const char *key;
+    bool (*apply)(const setting *s);
+    const char *detail;
+    bool accumulates; /* otherwise the last one given counts */
+};
+
+static bool refuse(const setting *s, const char *expected) {
+    return tw_fail(s->error, TW_ERROR_OPTION, "the option %s takes %s, not '%s'", s->option->key,
+                   expected, s->value);
+}
+
+/* Reads a positive integer, and moves `*text` past it. */
+static bool read_count(const char **text, int64_t *count) {
+    char *end;
+    errno = 0;
+    *count = strtoll(*text, &end, 10);
+    bool read = end != *text && errno == 0 && *count > 0;
+    *text = end + strspn(end, " ");
+    return read;
+}
+
+static bool is_count(const char *text, int64_t *count) {
+    return read_count(&text, count) && !*text;
+}
+
+static bool set_threads(const setting *s) {
+    int64_t threads;
+    if (!is_count(s->value, &threads) || threads > MAX_THREADS)
+        return refuse(s, "an integer from 1 to 1024");
+    s->engine->threads = (int)threads;
+    return true;
+}
+
+static bool load_rules(const setting *s) {
+    size_t length;
+    char *text = tw_read_file(s->value, &length, s->error);
+    bool added =
+        text && tw_pipeline_add_rules(&s->engine->pipeline, text, length, s->value, s->error);
+    free(text);
+    return added;
+}
+
+static bool disable_all(const setting *s, const char *names) {
+    for (names += strspn(names, ", "); *names; names += strspn(names, ", ")) {
+        size_t length = strcspn(names, ", ");
+        if (!tw_pipeline_disable(&s->engine->pipeline, names, length, s->error)) return false;
+        names += length;
+    }
+    return true;
+}
+
+static bool disable(const setting *s) {
+    return disable_all(s, s->value);
+}
+
+/* "1-512,513-": each start, and the count after each end, starts a range. */
+static bool set_ranges(const setting *s) {
+    tw_pipeline *pipeline = &s->engine->pipeline;
+    for (const char *text = s->value; *text; text += *text == ',') {
+        int64_t first, last = INT64_MAX;
+        bool valid = read_count(&text, &first);
+        if (valid && *text == '-' && *++text && *text != ',') valid = read_count(&text, &last);
+        if (!valid || last < first || (*text && *text != ','))
+            return refuse(s, "ranges of token counts such as 1-512,513-");
+        tw_pipeline_start_range(pipeline, first, s->error);
+        if (last < INT64_MAX) tw_pipeline_start_range(pipeline, last + 1, s->error);
+    }
+    return !tw_failed(s->error);
+}
+
+/* The detail lists what `false` disables. */
+static bool set_switch(const setting *s) {
+    if (!strcasecmp(s->value, "true") || !strcmp(s->value, "1")) return true;
+    if (!strcasecmp(s->value, "false") || !strcmp(s->value, "0"))
+        return disable_all(s, s->option->detail);
+    return refuse(s, "true or false");
+}
+
+static bool check_count(const setting *s) {
+    return is_count(s->value, &(int64_t){0}) || refuse(s, "a positive integer");
+}
+
+/* The detail is the one value that this version supports. */
+static bool check_default(const setting *s) {
+    return !strcmp(s->value, s->option->detail) ||
+           tw_fail(s->error, TW_ERROR_UNSUPPORTED,
+                   "%s=%s is not supported: this version of tensorweld has only %s=%s",
+                   s->option->key, s->value, s->option->key, s->option->detail);
+}
+
+/* In the order in which they are applied: rules are loaded before any is disabled. */
+static const known_option OPTIONS[] = {
+    {"threads", set_threads, NULL, false},
+    {"rules", load_rules, NULL, true},
+    {"disable", disable, NULL, true},
+    {"compile_ranges", set_ranges, NULL, true},
+    {"fuse", set_switch,
+     "rms_norm rope swiglu merge_projections add_norm qkv_rmsnorm_rope muls_add user", false},
+    {"enable_rms_norm", set_switch, "rms_norm", false},
+    {"enable_add_rms_norm", set_switch, "add_norm", false},
+    {"fuse_qknorm_rope", set_switch, "qkv_rmsnorm_rope", false},
+    {"fuse_muls_add", set_switch, "muls_add", false},
+
+    /* These govern quantisers and collectives. The IR has neither, so there is nothing to switch.
+     */
+    {"fuse_norm_quant", set_switch, "", false},
+    {"enable_rms_norm_quant", set_switch, "", false},
+    {"enable_matmul_allreduce", set_switch, "", false},
+    {"fuse_allreduce_rms", set_switch, "", false},
+    {"enable_sp", set_switch, "", false},
+    {"sp_threshold", check_count, NULL, false},
+    {"moe", set_switch, "", false},
+    {"quantize", check_default, "none", false},
+    {"tp", check_default, "1", false},
+    {"dialect", check_default, "tensorweld", false},
+};
+
+static bool check_key(const tw_option *given, tw_error *error) {
+    if (!given->key || !given->value)
+        return tw_fail(error, TW_ERROR_OPTION, "an option has no key or no value");
+    tw_nearest nearest = {.word = given->key};
+    for (int i = 0; i < TW_COUNT_OF(OPTIONS); i++)
+        tw_nearest_offer(&nearest, OPTIONS[i].key);
+    return nearest.distance == 0 ||
+           tw_fail(error, TW_ERROR_OPTION, "unknown option '%s'; did you mean '%s'?", given->key,
+                   nearest.best);
+}
+
+static bool is_given_again(const tw_option *options, int count) {
+    for (int i = 1; i < count; i++)
+        if (!strcmp(options[i].key, options->key)) return true;
+    return false;
+}
+
+bool tw_apply_options(tw_engine *engine, const tw_option *options, int count, tw_error *error) {
+    for (int i = 0; i < count; i++)
+        if (!check_key(&options[i], error)) return false;
+    engine->threads = tw_available_processors();
+    if (engine->threads > MAX_THREADS) engine->threads = MAX_THREADS;
+    if (!tw_pipeline_init(&engine->pipeline, error)) return false;
+
+    for (const known_option *known = OPTIONS; known < OPTIONS + TW_COUNT_OF(OPTIONS); known++) {
+        for (int i = 0; i < count; i++) {
+            if (strcmp(options[i].key, known->key) != 0) continue;
+            if (!known->accumulates && is_given_again(&options[i], count - i)) continue;
+            if (!known->apply(&(setting){engine, known, options[i].value, error})) return false;
+        }
+    }
+    return tw_pipeline_finish(&engine->pipeline, error);
+}

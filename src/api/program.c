@@ -1,0 +1,168 @@
+#include <stdlib.h>
+#include <time.h>
+
+#include "api/objects.h"
+#include "import/aten.h"
+#include "ir/concrete.h"
+#include "passes/passes.h"
+#include "runtime/views.h"
+
+/* The text form round-trips, so parsing it is how a graph is copied. */
+static tw_graph *copy_graph(const tw_program *program, tw_error *error) {
+    return tw_graph_parse(program->text, strlen(program->text), "(graph)", error);
+}
+
+/* Compiling */
+
+static bool study_graph(void *context) {
+    tw_program *program = context;
+    tw_import_aten(program->edges);
+    program->tokens = tw_token_count(program->edges);
+    program->symbols = TW_NEW(&program->edges->arena, int64_t, program->edges->sizes.symbols.count);
+    return true;
+}
+
+tw_program *tw_compile(tw_engine *engine, const tw_graph *graph, tw_error *error) {
+    tw_error_clear(error);
+    size_t variants = (size_t)engine->pipeline.range_count * sizeof(tw_variant);
+    tw_program *program = calloc(1, sizeof *program + variants);
+    if (program) {
+        program->engine = engine;
+        program->text = tw_graph_print(graph, error);
+        if (program->text) program->edges = copy_graph(program, error);
+        if (program->edges && tw_arena_try(&program->edges->arena, study_graph, program, error))
+            return program;
+    }
+    (void)tw_fail_memory(error); /* unless another cause came first */
+    tw_program_free(program);
+    return NULL;
+}
+
+void tw_program_free(tw_program *program) {
+    if (!program) return;
+    for (int i = 0; i < program->engine->pipeline.range_count; i++) {
+        tw_schedule_free(&program->variants[i].schedule);
+        tw_graph_free(program->variants[i].rewriter.graph);
+    }
+    tw_graph_free(program->edges);
+    free(program->text);
+    free(program);
+}
+
+typedef struct rewriting {
+    const tw_pipeline *pipeline;
+    tw_variant *variant;
+    const char *last_pass;
+} rewriting;
+
+static double now_ms(void) {
+    struct timespec now;
+    clock_gettime(CLOCK_MONOTONIC, &now);
+    return 1e3 * (double)now.tv_sec + 1e-6 * (double)now.tv_nsec;
+}
+
+static bool run_pipeline(void *context) {
+    const rewriting *job = context;
+    double start = now_ms();
+    bool done = tw_pipeline_run(job->pipeline, &job->variant->rewriter, job->last_pass);
+    job->variant->rewrite_ms = now_ms() - start;
+    return done;
+}
+
+static bool make_variant(const tw_program *program, int range, const char *last_pass,
+                         tw_variant *variant, tw_error *error) {
+    const tw_pipeline *pipeline = &program->engine->pipeline;
+    tw_graph *graph = copy_graph(program, error);
+    variant->rewriter =
+        (tw_rewriter){.graph = graph, .tokens = pipeline->range_starts[range], .error = error};
+    if (graph && tw_arena_try(&graph->arena, run_pipeline,
+                              &(rewriting){pipeline, variant, last_pass}, error))
+        return true;
+    tw_graph_free(graph);
+    variant->rewriter.graph = NULL;
+    return false;
+}
+
+tw_variant *tw_program_variant(tw_program *program, int64_t tokens, tw_error *error) {
+    int range = tw_pipeline_range(&program->engine->pipeline, tokens);
+    tw_variant *variant = &program->variants[range];
+    return variant->rewriter.graph || make_variant(program, range, NULL, variant, error) ? variant
+                                                                                         : NULL;
+}
+
+int64_t tw_program_tokens(const tw_program *program, const int64_t *symbols) {
+    int64_t tokens;
+    return tw_size_evaluate(program->tokens, symbols, &tokens) && tokens >= 0 ? tokens : -1;
+}
+
+char *tw_program_print(tw_program *program, int64_t tokens, const char *after_pass,
+                       tw_error *error) {
+    tw_variant variant = {0};
+    int range = tw_pipeline_range(&program->engine->pipeline, tokens);
+    if (!make_variant(program, range, after_pass, &variant, error)) return NULL;
+    char *text = tw_graph_print(variant.rewriter.graph, error);
+    tw_graph_free(variant.rewriter.graph);
+    return text;
+}
+
+/* Running */
+
+static bool describe_output(const tw_program *program, int index, tw_tensor *output,
+                            tw_error *error) {
+    return tw_type_evaluate(&tw_operand(program->edges->last, index)->type, program->symbols,
+                            output, error);
+}
+
+bool tw_program_describe(tw_program *program, const tw_tensor *inputs, int input_count,
+                         tw_tensor *outputs, int64_t *tokens, tw_error *error) {
+    if (!tw_engine_lock(program->engine, error)) return false;
+    bool described = tw_bind_symbols(program->edges, inputs, input_count, program->symbols, error);
+    for (int i = 0; described && i < tw_graph_output_count(program->edges); i++)
+        described = describe_output(program, i, &outputs[i], error);
+    if (described && tokens) *tokens = tw_program_tokens(program, program->symbols);
+    tw_engine_unlock(program->engine);
+    return described;
+}
+
+static bool check_outputs(const tw_program *program, const tw_tensor *outputs, int count,
+                          tw_error *error) {
+    if (count != tw_graph_output_count(program->edges))
+        return tw_fail(error, TW_ERROR_INPUT, "the graph has %d outputs, not %d",
+                       tw_graph_output_count(program->edges), count);
+    for (int i = 0; i < count; i++) {
+        tw_tensor wanted;
+        if (!describe_output(program, i, &wanted, error)) return false;
+        if (!tw_same_extent(&wanted, &outputs[i]) ||
+            (!outputs[i].data && tw_tensor_elements(&wanted) > 0))
+            return tw_fail(error, TW_ERROR_INPUT, "output %d needs memory for %s", i,
+                           tw_show_tensor(&wanted).text);
+    }
+    return true;
+}
+
+static bool run_call(tw_program *program, const tw_operands *operands, const tw_host *host,
+                     tw_error *error) {
+    tw_engine *engine = program->engine;
+    tw_variant *variant =
+        tw_program_variant(program, tw_program_tokens(program, operands->symbols), error);
+    tw_run run = {{.set = engine->kernel_set}, &engine->weights, NULL, host, error};
+    tw_team_enlist(engine->team, host, &run.machine);
+    if (!variant ||
+        !tw_schedule_prepare(&variant->schedule, variant->rewriter.graph, &run.machine, operands,
+                             error) ||
+        !tw_engine_reserve(engine, variant->schedule.workspace_bytes, error))
+        return false;
+    run.workspace = engine->workspace.data;
+    return tw_schedule_run(&variant->schedule, operands, &run);
+}
+
+bool tw_program_run(tw_program *program, const tw_tensor *inputs, int input_count,
+                    const tw_tensor *outputs, int output_count, const tw_host *host,
+                    tw_error *error) {
+    if (!tw_engine_lock(program->engine, error)) return false;
+    bool ran = tw_bind_symbols(program->edges, inputs, input_count, program->symbols, error) &&
+               check_outputs(program, outputs, output_count, error) &&
+               run_call(program, &(tw_operands){program->symbols, inputs, outputs}, host, error);
+    tw_engine_unlock(program->engine);
+    return ran;
+}

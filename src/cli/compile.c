@@ -1,0 +1,76 @@
+/* Compiling the graph of a command line, and the two commands that do no more. */
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "cli/cli.h"
+
+static bool set_symbol(compiled *graph, const tw_option *size, tw_error *error) {
+    for (int i = 0; i < tw_graph_symbol_count(graph->graph); i++)
+        if (!strcmp(tw_graph_symbol(graph->graph, i).name, size->key))
+            return parse_count(size->value, &graph->symbols[i]) ||
+                   fail(error, TW_ERROR_OPTION, "the size %s is a count, not '%s'", size->key,
+                        size->value);
+    return fail(error, TW_ERROR_OPTION, "the graph has no symbol '%s'", size->key);
+}
+
+bool open_graph(const invocation *call, compiled *result, tw_error *error) {
+    *result = (compiled){.engine = tw_engine_create(call->options, call->option_count, error)};
+    if (result->engine) result->graph = tw_graph_load(call->graph_path, error);
+    if (result->graph) result->program = tw_compile(result->engine, result->graph, error);
+    if (!result->program) return false;
+
+    int count = tw_graph_symbol_count(result->graph);
+    result->symbols = calloc((size_t)count + 1, sizeof *result->symbols);
+    if (!result->symbols) return fail(error, TW_ERROR_MEMORY, "out of memory");
+    for (int i = 0; i < count; i++) {
+        int64_t example = tw_graph_symbol(result->graph, i).example;
+        result->symbols[i] = example < 0 ? 1 : example;
+    }
+    for (int i = 0; i < call->size_count; i++)
+        if (!set_symbol(result, &call->sizes[i], error)) return false;
+    return true;
+}
+
+void close_graph(compiled *graph) {
+    free(graph->symbols);
+    tw_program_free(graph->program);
+    tw_graph_free(graph->graph);
+    tw_engine_free(graph->engine);
+}
+
+int64_t chosen_tokens(const invocation *call, const compiled *graph) {
+    return call->token_count ? call->tokens[0] : tw_program_tokens(graph->program, graph->symbols);
+}
+
+char *describe_fusions(const compiled *graph, int64_t tokens, bool json, tw_error *error) {
+    tw_report *report = tw_program_report(graph->program, tokens, error);
+    char *text = report ? (json ? tw_report_json : tw_report_text)(report, error) : NULL;
+    tw_report_free(report);
+    return text;
+}
+
+static bool print_and_close(char *text, const char *ending, compiled *graph) {
+    bool made = text != NULL;
+    if (made) printf("%s%s", text, ending);
+    free(text);
+    close_graph(graph);
+    return made;
+}
+
+bool command_opt(invocation *call, tw_error *error) {
+    compiled graph;
+    char *text = NULL;
+    if (open_graph(call, &graph, error))
+        text =
+            tw_program_print(graph.program, chosen_tokens(call, &graph), call->print_after, error);
+    return print_and_close(text, "", &graph);
+}
+
+bool command_explain(invocation *call, tw_error *error) {
+    compiled graph;
+    char *text = NULL;
+    if (open_graph(call, &graph, error))
+        text = describe_fusions(&graph, chosen_tokens(call, &graph), call->json, error);
+    return print_and_close(text, call->json ? "\n" : "", &graph);
+}

@@ -1,0 +1,191 @@
+/* The command line: its words, its help and its exit status. */
+#include <errno.h>
+#include <stdarg.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "cli/cli.h"
+
+typedef struct command {
+    const char *name;
+    bool (*run)(invocation *call, tw_error *error);
+    const char *flags; /* besides the compiler's options, each between spaces */
+    const char *summary, *help;
+} command;
+
+static const command COMMANDS[] = {
+    {"opt", command_opt, " print_after tokens size ", "print the rewritten graph",
+     "  --print-after PASS  print the graph as it stands after that pass\n"
+     "  --tokens N          rewrite for the range that holds N tokens\n"
+     "\nexample:\n  tensorweld opt model.tw --print-after recognise\n"},
+    {"explain", command_explain, " json tokens size ",
+     "say what fused, what nearly did and why not",
+     "  --json              print one JSON object\n"
+     "  --tokens N          rewrite for the range that holds N tokens\n"
+     "\nexample:\n  tensorweld explain model.tw --disable muls_add\n"},
+    {"bench", command_bench, " json tokens size runs ",
+     "check the fused graph against the unfused one on seeded inputs, and time both",
+     "  --json              print one JSON object\n"
+     "  --tokens N,...      the token counts to run (default: the graph's example, and 1)\n"
+     "  --runs N            timed runs of each, taken in turns (default: about 2 s of them)\n"
+     "\nexample:\n  tensorweld bench model.tw --tokens 1,512 --size capacity=1024\n"},
+};
+
+enum { COMMAND_COUNT = sizeof COMMANDS / sizeof *COMMANDS };
+
+static const char SHARED_HELP[] =
+    "  --size NAME=VALUE   the value of one of the graph's symbols\n"
+    "  --threads N         default: the processors that this process may use\n"
+    "  --rules FILE        add the rules of a file\n"
+    "  --disable NAME,...  switch off passes or rules\n"
+    "  --OPTION VALUE      any other of the compiler's options, such as --fuse false\n";
+
+static void print_usage(FILE *stream) {
+    fputs("usage: tensorweld COMMAND GRAPH [flags]\n"
+          "       tensorweld generate MODEL PROMPT [flags]\n\ncommands:\n"
+          "  generate  stream a model's answer (needs the Python package)\n",
+          stream);
+    for (int i = 0; i < COMMAND_COUNT; i++)
+        fprintf(stream, "  %-9s %s\n", COMMANDS[i].name, COMMANDS[i].summary);
+    fputs("\nGRAPH is a file of IR text or, with the Python package, a MODEL: a hub name or a\n"
+          "folder. See also 'tensorweld COMMAND --help' and 'tensorweld --version'.\n",
+          stream);
+}
+
+static void print_version(void) {
+    printf("tensorweld %s\nkernel sets:", tw_version());
+    for (int i = 0; tw_available_kernel_set(i); i++)
+        printf(" %s", tw_available_kernel_set(i));
+    puts("");
+}
+
+bool fail(tw_error *error, tw_status status, const char *format, ...) {
+    va_list arguments;
+    va_start(arguments, format);
+    error->status = status;
+    vsnprintf(error->message, sizeof error->message, format, arguments);
+    va_end(arguments);
+    return false;
+}
+
+bool parse_count(const char *text, int64_t *count) {
+    char *end;
+    errno = 0;
+    *count = strtoll(text, &end, 10);
+    return end != text && !*end && errno == 0 && *count >= 0;
+}
+
+/* Ends `text` at its first `separator`, and returns what followed. NULL if there is none. */
+static char *split_at(char *text, char separator) {
+    char *found = strchr(text, separator);
+    if (found) *found++ = '\0';
+    return found;
+}
+
+static bool take_tokens(invocation *call, char *list, tw_error *error) {
+    for (char *rest; list; list = rest) {
+        rest = split_at(list, ',');
+        if (call->token_count == MAX_ARGUMENTS ||
+            !parse_count(list, &call->tokens[call->token_count++]))
+            return fail(error, TW_ERROR_OPTION, "--tokens takes counts such as 1,512, not '%s'",
+                        list);
+    }
+    return true;
+}
+
+static bool knows_flag(const command *chosen, const char *flag) {
+    char spaced[32];
+    return snprintf(spaced, sizeof spaced, " %s ", flag) < (int)sizeof spaced &&
+           strstr(chosen->flags, spaced);
+}
+
+static bool take_flag(const command *chosen, invocation *call, const char *flag, char *value,
+                      tw_error *error) {
+    int64_t runs;
+    if (!knows_flag(chosen, flag)) {
+        call->options[call->option_count++] = (tw_option){flag, value};
+    } else if (!strcmp(flag, "tokens")) {
+        return take_tokens(call, value, error);
+    } else if (!strcmp(flag, "print_after")) {
+        call->print_after = value;
+    } else if (!strcmp(flag, "size")) {
+        const char *count = split_at(value, '=');
+        if (!count) return fail(error, TW_ERROR_OPTION, "--size takes NAME=VALUE, not '%s'", value);
+        call->sizes[call->size_count++] = (tw_option){value, count};
+    } else if (parse_count(value, &runs) && runs >= 1 && runs <= 1000000) {
+        call->runs = (int)runs;
+    } else {
+        return fail(error, TW_ERROR_OPTION, "--runs takes 1 to 1000000, not '%s'", value);
+    }
+    return true;
+}
+
+static bool read_arguments(const command *chosen, char **words, invocation *call, tw_error *error) {
+    for (; *words; words++) {
+        if (strncmp(*words, "--", 2) != 0) {
+            if (call->graph_path)
+                return fail(error, TW_ERROR_OPTION, "one graph at a time: '%s' is a second",
+                            *words);
+            call->graph_path = *words;
+            continue;
+        }
+        char *flag = *words + 2, *value = split_at(flag, '=');
+        for (char *dash; (dash = strchr(flag, '-'));)
+            *dash = '_';
+        if (!strcmp(flag, "json")) {
+            call->json = knows_flag(chosen, flag) && !value;
+            if (call->json) continue;
+            return fail(error, TW_ERROR_OPTION, "%s does not take --json%s", chosen->name,
+                        value ? " with a value" : "");
+        }
+        if (!value && !words[1])
+            return fail(error, TW_ERROR_OPTION, "--%s is unknown, or lacks its value", flag);
+        if (!take_flag(chosen, call, flag, value ? value : *++words, error)) return false;
+    }
+    return call->graph_path || fail(error, TW_ERROR_OPTION, "%s needs a graph", chosen->name);
+}
+
+static bool asks_for_help(char **words) {
+    while (*words && strcmp(*words, "--help") != 0 && strcmp(*words, "-h") != 0)
+        words++;
+    return *words != NULL;
+}
+
+static int run_command(const command *chosen, char **words) {
+    if (asks_for_help(words)) {
+        printf("usage: tensorweld %s GRAPH [flags]\n%s\n\nflags:\n%s%s", chosen->name,
+               chosen->summary, SHARED_HELP, chosen->help);
+        return EXIT_SUCCESS;
+    }
+    invocation call = {0};
+    tw_error error = {0};
+    if (read_arguments(chosen, words, &call, &error) && chosen->run(&call, &error) &&
+        (fflush(stdout) == 0 && !ferror(stdout)))
+        return EXIT_SUCCESS;
+    fprintf(stderr, "tensorweld: %s\n", error.status ? error.message : "cannot write the output");
+    return error.status == TW_ERROR_OPTION ? EXIT_BAD_USAGE : EXIT_BAD_INPUT;
+}
+
+int main(int argc, char **argv) {
+    if (argc > MAX_ARGUMENTS) {
+        fprintf(stderr, "tensorweld: more than %d arguments\n", MAX_ARGUMENTS);
+        return EXIT_BAD_USAGE;
+    }
+    for (int i = 0; argc > 1 && i < COMMAND_COUNT; i++)
+        if (!strcmp(argv[1], COMMANDS[i].name)) return run_command(&COMMANDS[i], argv + 2);
+    if (argc == 2 && !strcmp(argv[1], "--version")) {
+        print_version();
+        return EXIT_SUCCESS;
+    }
+    if (argc == 2 && asks_for_help(argv + 1)) {
+        print_usage(stdout);
+        return EXIT_SUCCESS;
+    }
+    if (argc > 1 && !strcmp(argv[1], "generate"))
+        fputs("tensorweld: generate comes with the Python package: pip install it\n\n", stderr);
+    else if (argc > 1)
+        fprintf(stderr, "tensorweld: unknown command '%s'\n\n", argv[1]);
+    print_usage(stderr);
+    return EXIT_BAD_USAGE;
+}
