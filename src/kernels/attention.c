@@ -20,7 +20,9 @@
 enum {
     MAX_BLOCK_ROWS = 32 * TW_TILE_ROWS,
     MAX_IN_PLACE_ROWS = 3 * TW_TILE_ROWS,
-    ENOUGH_TASKS = 32,
+    /* Keys are split until there are this many tasks. Many rows take more to hold and to merge. */
+    FEW_ROWS_TASKS = 32,
+    MANY_ROWS_TASKS = 8,
     KEYS_WORTH_A_PART = 4 * TW_KEY_BLOCK,
     FLOAT_SIZE = sizeof(float),
 };
@@ -74,7 +76,7 @@ static attention_plan make_plan(const tw_machine *machine, const tw_attention_ar
     plan.blocks = plan.heads * plan.blocks_per_head;
     plan.block_rows = tw_ceil_div(plan.head_rows, plan.blocks_per_head);
     bool many_rows = tw_ceil_div(plan.block_rows, TW_TILE_ROWS) >= TW_WIDEN_FROM_TILES;
-    plan.max_parts = many_rows ? 1 : tw_ceil_div(ENOUGH_TASKS, plan.blocks);
+    plan.max_parts = tw_ceil_div(many_rows ? MANY_ROWS_TASKS : FEW_ROWS_TASKS, plan.blocks);
 
     const tw_multiplier *multiplier = tw_multiplier_for(machine->set, k->dtype);
     plan.depth = tw_row_width(q);

@@ -2,8 +2,7 @@
  *
  * Both move elements between a `plain` tensor, which is walked in order, and an `indexed` one.
  * The indexed tensor and the indices are viewed in the plain one's shape, with a stride of 0 along
- * the axes that they lack, so that one walk serves all. Indices are checked before anything moves.
- */
+ * the axes that they lack, so that one walk serves all. Indices are checked first. */
 #include "kernels/elements.h"
 #include "kernels/walk.h"
 

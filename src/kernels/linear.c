@@ -268,8 +268,7 @@ static void tiles_task(void *argument, int64_t task, int thread) {
     }
 }
 
-/* A task starts on panels that nothing has prefetched, and must be long enough to make up for it.
- */
+/* A task starts on panels that nothing has prefetched, so it must not be too short. */
 static void multiply_block(linear_job *job) {
     const tw_machine *machine = job->machine;
     int64_t depth = job->plan.depth;

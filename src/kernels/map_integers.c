@@ -65,7 +65,8 @@ static bool is_comparison(tw_scalar_op op) {
 static bool is_logic(const integer_job *job) {
     bool bitwise = job->op == TW_SCALAR_BITWISE_NOT || job->op == TW_SCALAR_BITWISE_AND ||
                    job->op == TW_SCALAR_BITWISE_OR || job->op == TW_SCALAR_BITWISE_XOR;
-    return bitwise && job->dtypes[LEFT] == TW_BOOL && job->dtypes[RIGHT] == TW_BOOL;
+    return bitwise && job->dtypes[OUT] == TW_BOOL && job->dtypes[LEFT] == TW_BOOL &&
+           job->dtypes[RIGHT] == TW_BOOL;
 }
 
 /* A chunk of an operand as adjacent i64, in place or in `buffer`. A repeated element is still in

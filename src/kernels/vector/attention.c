@@ -56,8 +56,7 @@ TW_INLINE vec load_scores(const tw_score_tile *tile, int64_t row, vec *scores) {
     return vec_spread_max(greatest);
 }
 
-/* A NaN score may or may not become the maximum. Either way its weight, and so the total, is NaN.
- */
+/* A NaN score may or may not become the maximum. Either way, it makes the total NaN. */
 TW_INLINE void weigh_row(const tw_score_tile *tile, int64_t row) {
     tw_running_softmax *softmax = &tile->softmaxes[row];
     vec scores[BLOCK_VECTORS];

@@ -1,8 +1,7 @@
 /* The float operators that work on elements and on rows, in vectors.
  *
  * A span's last, partial vector goes through the same code as the others. Dtypes are tested at each
- * load and store: the branches always go one way, and cost less than a loop for each combination.
- */
+ * load and store: the branches always go one way, and spare a loop for each combination. */
 #include "kernels/vector/functions.h"
 
 static void convert(tw_span out, tw_span in, int64_t count) {

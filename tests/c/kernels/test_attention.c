@@ -125,6 +125,7 @@ static void sizes_around_each_tile(void **state) {
         {1, 4, 1, 6, 129, 64, 128}, {1, 5, 1, 4, 2, 0, 15},   {1, 4, 2, 11, 300, 3, 16},
         {2, 3, 3, 1, 700, 8, 9},  /* the keys in parts */
         {33, 1, 1, 1, 270, 2, 2}, /* enough heads for no parts */
+        {1, 2, 1, 25, 420, 3, 2}, /* many rows, and the keys in parts */
         {1, 3, 1, 67, 70, 5, 3},  /* blocks of rows, and widened keys */
     };
     fixture *f = *state;

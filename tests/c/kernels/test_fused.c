@@ -1,6 +1,5 @@
 /* Fused operators give the bits of the sequences that they stand for. The steps of those are
- * checked against formulas elsewhere, and all but the activations have the same bits on every set.
- */
+ * checked against formulas elsewhere, and all but the activations are the same on every set. */
 #include "harness.h"
 
 static tw_tensor scalar(fixture *f, double value) {

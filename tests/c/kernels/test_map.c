@@ -57,7 +57,7 @@ static double allowed_ulps(tw_scalar_op op) {
     case TW_SCALAR_GELU_TANH: return 2;
     case TW_SCALAR_TANH:
     case TW_SCALAR_SIGMOID:
-    case TW_SCALAR_SILU: return 4;
+    case TW_SCALAR_SILU: return 3;
     default: return 0;
     }
 }
