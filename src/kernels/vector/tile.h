@@ -23,58 +23,60 @@ TW_INLINE vec load_right(tw_dtype dtype, const char *line, int64_t k, int64_t ve
     return (vec)words;
 }
 
-/* The part of a tile that is in registers: all its rows, by as many panels as fit. */
+/* The part of a tile that is in registers: all its rows, by as many panels as fit. Those two
+ * numbers travel as arguments, where every compiler sees that they are constants. */
 typedef struct pass {
-    int rows, panels; /* constants */
     const char *right[TW_TILE_PANELS];
     vec sums[TW_TILE_ROWS][TILE_VECTORS];
 } pass;
 
-TW_INLINE void multiply_line(tw_dtype dtype, pass *state, const char *left, int64_t left_stride,
-                             int64_t offset) {
+TW_INLINE void multiply_line(tw_dtype dtype, int rows, int panels, pass *state, const char *left,
+                             int64_t left_stride, int64_t offset) {
     UNROLLED
     for (int64_t k = 0; k < tw_line_depth(dtype); k++) {
         /* Makes the compiler load the line again: keeping it in registers would spill sums. */
         if (k > 0 && VEC_REGISTERS < 32) __asm__ volatile("" ::: "memory");
         vec right[TILE_VECTORS];
         UNROLLED
-        for (int v = 0; v < state->panels * LINE_VECTORS; v++)
+        for (int v = 0; v < panels * LINE_VECTORS; v++)
             right[v] =
                 load_right(dtype, state->right[v / LINE_VECTORS] + offset, k, v % LINE_VECTORS);
         UNROLLED
-        for (int row = 0; row < state->rows; row++) {
+        for (int row = 0; row < rows; row++) {
             float word;
             memcpy(&word, left + row * left_stride + k * 4, sizeof word);
             UNROLLED
-            for (int v = 0; v < state->panels * LINE_VECTORS; v++)
+            for (int v = 0; v < panels * LINE_VECTORS; v++)
                 state->sums[row][v] = accumulate(state->sums[row][v], vec_splat(word), right[v]);
         }
     }
 }
 
 /* Near its end, each panel's prefetching moves on to the panel that will take its place. */
-TW_INLINE void multiply_streaming(tw_dtype dtype, pass *state, const tw_tile *tile) {
+TW_INLINE void multiply_streaming(tw_dtype dtype, int rows, int panels, pass *state,
+                                  const tw_tile *tile) {
     int64_t end = tile->lines * TW_CACHE_LINE;
-    int64_t ahead = (int64_t)STREAM_AHEAD_LINES / state->panels * TW_CACHE_LINE;
-    int64_t next_ahead = ahead + (state->panels - 1) * tile->panel_stride;
+    int64_t ahead = (int64_t)STREAM_AHEAD_LINES / panels * TW_CACHE_LINE;
+    int64_t next_ahead = ahead + (panels - 1) * tile->panel_stride;
     const char *left = tile->left;
     for (int64_t offset = 0; offset < end; offset += TW_CACHE_LINE) {
         int64_t target = offset + (offset + ahead < end ? ahead : next_ahead);
         UNROLLED
-        for (int panel = 0; panel < state->panels; panel++)
+        for (int panel = 0; panel < panels; panel++)
             prefetch((uintptr_t)state->right[panel] + (uintptr_t)target);
-        multiply_line(dtype, state, left, tile->left_stride, offset);
+        multiply_line(dtype, rows, panels, state, left, tile->left_stride, offset);
         left += (int64_t)tw_line_depth(dtype) * 4;
     }
 }
 
 /* Each of a tile's passes takes its share of the hints. */
-TW_INLINE void multiply_cached(tw_dtype dtype, pass *state, const tw_tile *tile, int first_panel) {
+TW_INLINE void multiply_cached(tw_dtype dtype, int rows, int panels, pass *state,
+                               const tw_tile *tile, int first_panel) {
     uintptr_t hints[2], steps[2];
     UNROLLED
     for (int i = 0; i < 2; i++) {
         uintptr_t step = (uintptr_t)tile->hints[i].step;
-        steps[i] = step / (uintptr_t)(TW_TILE_PANELS / state->panels);
+        steps[i] = step / (uintptr_t)(TW_TILE_PANELS / panels);
         hints[i] =
             tile->hints[i].address + step * (uintptr_t)(tile->lines * first_panel) / TW_TILE_PANELS;
         /* Prefetching an address that is not mapped would walk the page tables each time. */
@@ -88,7 +90,7 @@ TW_INLINE void multiply_cached(tw_dtype dtype, pass *state, const tw_tile *tile,
             prefetch(hints[i]);
             hints[i] += steps[i];
         }
-        multiply_line(dtype, state, left, tile->left_stride, offset);
+        multiply_line(dtype, rows, panels, state, left, tile->left_stride, offset);
         left += (int64_t)tw_line_depth(dtype) * 4;
     }
 }
@@ -97,8 +99,6 @@ TW_INLINE void multiply_cached(tw_dtype dtype, pass *state, const tw_tile *tile,
 TW_INLINE void multiply_pass(tw_dtype dtype, int rows, int panels, const tw_tile *tile,
                              int first_panel) {
     pass state;
-    state.rows = rows;
-    state.panels = panels;
     UNROLLED
     for (int panel = 0; panel < panels; panel++)
         state.right[panel] =
@@ -114,9 +114,9 @@ TW_INLINE void multiply_pass(tw_dtype dtype, int rows, int panels, const tw_tile
                 tile->resume ? vec_load(sums + row * sums_stride + v * VEC_BYTES) : vec_zero();
     }
     if (tile->streams)
-        multiply_streaming(dtype, &state, tile);
+        multiply_streaming(dtype, rows, panels, &state, tile);
     else
-        multiply_cached(dtype, &state, tile, first_panel);
+        multiply_cached(dtype, rows, panels, &state, tile, first_panel);
     UNROLLED
     for (int row = 0; row < rows; row++) {
         UNROLLED

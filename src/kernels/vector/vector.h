@@ -25,8 +25,10 @@
 #include "simd.h"
 
 /* Precedes a loop over an array of vectors, which stays in registers only if it is unrolled. */
-#ifdef TW_KEEP_LOOPS
+#if defined(TW_KEEP_LOOPS)
 #define UNROLLED
+#elif defined(__clang__) /* given a count, it would unroll before the bounds are constants */
+#define UNROLLED _Pragma("clang loop unroll(full)")
 #else
 #define UNROLLED _Pragma("GCC unroll 16")
 #endif
