@@ -203,8 +203,8 @@ static void scatter_lets_the_last_index_win(void **state) {
         check_scatter(f, SIZED[i % COUNT(SIZED)], targets[i % COUNT(targets)], i % 2 ? 1 : 9,
                       random_index(f, TW_I32, SHAPE(count), i % LAYOUT_COUNT, 50));
     }
-    check_scatter(f, TW_BF16, DENSE, 200, random_index(f, TW_I64, SHAPE(90), DENSE, 50));
-    check_scatter(f, TW_BF16, DENSE, 200, random_index(f, TW_I64, SHAPE(90), REPEAT_LAST, 50));
+    check_scatter(f, TW_BF16, DENSE, 200, random_index(f, TW_I64, SHAPE(400), DENSE, 50));
+    check_scatter(f, TW_BF16, DENSE, 200, random_index(f, TW_I64, SHAPE(400), REPEAT_LAST, 50));
 
     tw_tensor ascending = blank_tensor(f, TW_I64, SHAPE(45), DENSE);
     for (int64_t i = 0; i < 45; i++)
