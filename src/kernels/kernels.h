@@ -11,6 +11,7 @@
  *    and overlap no input. Data is aligned to its element only, and nothing beyond it is read.
  *  - Arithmetic is fp32, and r() rounds to the output's dtype.
  *  - A result's bits depend on the inputs and the kernel set only, never on the thread count.
+ *  - A NaN's sign and payload are unspecified, and AVX512-BF16 products flush subnormals.
  *  - A fused kernel gives the same bits as the sequence of kernels that it stands for, in the same
  *    set. Attention, which has no such sequence, is the exception. */
 #ifndef TW_KERNELS_KERNELS_H
@@ -41,7 +42,8 @@ typedef struct tw_machine {
     void (*parallel)(void *team, int64_t count, tw_task *task, void *argument);
     void *team;
     /* Aligned to 64 bytes, uninitialised, and as large as the kernel's _scratch function asks.
-     * Those functions read neither this field nor any tensor's data. */
+     * Those functions read neither this field nor any tensor's data, and their answers do not grow
+     * steadily with the sizes, so they are asked for each call's own. */
     void *scratch;
 } tw_machine;
 
@@ -149,9 +151,9 @@ size_t tw_packed_size(const tw_machine *machine, tw_dtype dtype, int64_t n, int6
 void tw_pack_weight(const tw_machine *machine, void *packed, const tw_tensor *pieces, int count);
 
 typedef struct tw_linear_args {
-    const tw_tensor *x; /* rows [..., K] */
-    const void *packed; /* from [N, K] */
-    const tw_tensor *bias; /* optional; rows [N] */
+    const tw_tensor *x;    /* rows [..., K] */
+    const void *packed;    /* from [N, K] */
+    const tw_tensor *bias; /* optional; rows [N], of the output's dtype */
     const tw_tensor *out;  /* [..., N] */
 } tw_linear_args;
 
