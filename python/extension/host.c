@@ -1,0 +1,69 @@
+#include "host.h"
+
+#include <dlfcn.h>
+
+/* Steals `item`. Returns the tuple, or frees it and returns NULL if there is no item. */
+static PyObject *with_item(PyObject *tuple, int index, PyObject *item) {
+    if (item && PyTuple_SetItem(tuple, index, item) == 0) return tuple;
+    Py_DECREF(tuple);
+    return NULL;
+}
+
+PyObject *integer_tuple(const int64_t *integers, int count) {
+    PyObject *tuple = PyTuple_New(count);
+    for (int i = 0; tuple && i < count; i++)
+        tuple = with_item(tuple, i, PyLong_FromLongLong(integers[i]));
+    return tuple;
+}
+
+/* (memory, dtype, shape, strides, the input that it lies in or -1) */
+static PyObject *lend_tensor(const tw_tensor *tensor, int input) {
+    int64_t span = tw_tensor_elements(tensor) > 0;
+    for (int axis = 0; span > 0 && axis < tensor->rank; axis++)
+        span += (tensor->shape[axis] - 1) * tensor->strides[axis];
+    Py_ssize_t bytes = (Py_ssize_t)span * (Py_ssize_t)tw_dtype_size(tensor->dtype);
+    enum { WRITABLE = 0x200 }; /* PyBUF_WRITE, which the stable ABI names only from 3.11 on */
+    return Py_BuildValue("NiNNi", PyMemoryView_FromMemory(tensor->data, bytes, WRITABLE),
+                         (int)tensor->dtype, integer_tuple(tensor->shape, tensor->rank),
+                         integer_tuple(tensor->strides, tensor->rank), input);
+}
+
+static PyObject *lend_tensors(const tw_tensor *tensors, const int *inputs, int count) {
+    PyObject *tuple = PyTuple_New(count);
+    for (int i = 0; tuple && i < count; i++)
+        tuple = with_item(tuple, i, lend_tensor(&tensors[i], inputs ? inputs[i] : -1));
+    return tuple;
+}
+
+static bool call_python(void *context, const tw_foreign_call *call) {
+    python_host *host = context;
+    PyEval_RestoreThread(host->thread);
+    PyObject *result = PyObject_CallFunction(
+        host->callback, "iNNN", call->number,
+        lend_tensors(call->operands, call->operand_inputs, call->operand_count),
+        integer_tuple(call->integers, call->integer_count),
+        lend_tensors(call->results, NULL, call->result_count));
+    bool succeeded = result != NULL;
+    Py_XDECREF(result);
+    host->thread = PyEval_SaveThread();
+    return succeeded;
+}
+
+static void fork_with_openmp(void *context, int threads, void (*work)(void *), void *argument) {
+    ((python_host *)context)->openmp(work, argument, (unsigned)threads, 0);
+}
+
+void *find_openmp(void) {
+    return dlsym(RTLD_DEFAULT, "GOMP_parallel"); /* GNU's, LLVM's and Intel's all have it */
+}
+
+void python_host_enter(python_host *host, PyObject *callback, void *openmp) {
+    *host =
+        (python_host){{host, call_python, openmp ? fork_with_openmp : NULL}, callback, NULL, NULL};
+    memcpy(&host->openmp, &openmp, sizeof openmp);
+    host->thread = PyEval_SaveThread();
+}
+
+void python_host_leave(python_host *host) {
+    PyEval_RestoreThread(host->thread);
+}

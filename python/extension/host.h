@@ -1,0 +1,27 @@
+/* Python as the host of a run: it runs foreign calls, and lends PyTorch's threads. */
+#ifndef TW_PYTHON_HOST_H
+#define TW_PYTHON_HOST_H
+
+#define PY_SSIZE_T_CLEAN
+#include <Python.h>
+
+#include "tensorweld/tensorweld.h"
+
+typedef struct python_host {
+    tw_host host;
+    PyObject *callback;    /* borrowed */
+    PyThreadState *thread; /* saved while the GIL is released */
+    void (*openmp)(void (*work)(void *), void *argument, unsigned threads, unsigned flags);
+} python_host;
+
+/* Releases the GIL, which a foreign call takes back while it lasts. If one fails, its exception is
+ * set when python_host_leave returns. `openmp` is from find_openmp, or NULL. */
+void python_host_enter(python_host *host, PyObject *callback, void *openmp);
+void python_host_leave(python_host *host);
+
+/* The entry to the OpenMP runtime that this process has loaded, or NULL. */
+void *find_openmp(void);
+
+PyObject *integer_tuple(const int64_t *integers, int count);
+
+#endif

@@ -1,0 +1,272 @@
+/* tensorweld._native: the public C API, function for function. _native.pyi has the signatures.
+ *
+ * Tensors cross as bytes, each a tw_tensor from describe(), so that Python can keep the
+ * descriptions of weights from call to call. Whatever may wait for an engine releases the GIL. */
+#include "host.h"
+
+#include <stdlib.h>
+
+static const char ENGINE[] = "tensorweld.engine", PROGRAM[] = "tensorweld.program";
+
+static PyObject *raise_error(const tw_error *error) {
+    if (PyErr_Occurred()) return NULL; /* a foreign call's own exception */
+    PyObject *type = PyExc_RuntimeError;
+    switch (error->status) {
+    case TW_ERROR_INPUT:
+    case TW_ERROR_OPTION: type = PyExc_ValueError; break;
+    case TW_ERROR_INDEX: type = PyExc_IndexError; break;
+    case TW_ERROR_UNSUPPORTED: type = PyExc_NotImplementedError; break;
+    case TW_ERROR_MEMORY: type = PyExc_MemoryError; break;
+    default: break;
+    }
+    PyErr_Format(type, "%s", error->message); /* this replaces what is not UTF-8 */
+    return NULL;
+}
+
+static PyObject *raise_option_error(PyObject *module, const tw_error *error) {
+    PyObject *type = PyObject_GetAttrString(module, "OptionError");
+    if (type) PyErr_Format(type, "%s", error->message);
+    Py_XDECREF(type);
+    return NULL;
+}
+
+/* Frees `text`. */
+static PyObject *string_or_error(char *text, const tw_error *error) {
+    if (!text) return raise_error(error);
+    PyObject *string = PyUnicode_DecodeUTF8(text, (Py_ssize_t)strlen(text), "replace");
+    free(text);
+    return string;
+}
+
+/* Converters for PyArg_ParseTuple */
+
+static int to_engine(PyObject *capsule, void *engine) {
+    return (*(tw_engine **)engine = PyCapsule_GetPointer(capsule, ENGINE)) != NULL;
+}
+
+static int to_program(PyObject *capsule, void *program) {
+    return (*(tw_program **)program = PyCapsule_GetPointer(capsule, PROGRAM)) != NULL;
+}
+
+typedef struct tensor_list {
+    const tw_tensor *items;
+    int count;
+} tensor_list;
+
+static int to_tensors(PyObject *bytes, void *result) {
+    char *data;
+    Py_ssize_t size;
+    if (PyBytes_AsStringAndSize(bytes, &data, &size) < 0) return 0;
+    *(tensor_list *)result = (tensor_list){(void *)data, (int)((size_t)size / sizeof(tw_tensor))};
+    return 1;
+}
+
+/* Engines */
+
+static void free_engine(PyObject *capsule) {
+    tw_engine_free(PyCapsule_GetPointer(capsule, ENGINE));
+}
+
+static PyObject *create_engine(PyObject *module, PyObject *pairs) {
+    Py_ssize_t count = PyList_Size(pairs);
+    if (count < 0) return NULL;
+    tw_option *options = calloc((size_t)count + 1, sizeof *options);
+    if (!options) return PyErr_NoMemory();
+    bool parsed = true;
+    for (Py_ssize_t i = 0; parsed && i < count; i++)
+        parsed =
+            PyArg_ParseTuple(PyList_GetItem(pairs, i), "yy", &options[i].key, &options[i].value);
+    tw_error error = {0};
+    tw_engine *engine = parsed ? tw_engine_create(options, (int)count, &error) : NULL;
+    free(options);
+    if (error.status == TW_ERROR_OPTION) return raise_option_error(module, &error);
+    PyObject *capsule = engine ? PyCapsule_New(engine, ENGINE, free_engine) : raise_error(&error);
+    if (!capsule) tw_engine_free(engine);
+    return capsule;
+}
+
+static PyObject *engine_facts(PyObject *Py_UNUSED(module), PyObject *capsule) {
+    tw_engine *engine;
+    if (!to_engine(capsule, &engine)) return NULL;
+    return Py_BuildValue("sinn", tw_engine_kernel_set(engine), tw_engine_threads(engine),
+                         (Py_ssize_t)tw_engine_packed_bytes(engine),
+                         (Py_ssize_t)tw_engine_workspace_bytes(engine));
+}
+
+static PyObject *release_weights(PyObject *Py_UNUSED(module), PyObject *args) {
+    tw_engine *engine;
+    unsigned long long identity;
+    if (!PyArg_ParseTuple(args, "O&K", to_engine, &engine, &identity)) return NULL;
+    tw_engine_release_weights(engine, identity);
+    Py_RETURN_NONE;
+}
+
+/* Programs */
+
+/* A program's capsule keeps its engine's alive, as its context. */
+static void free_program(PyObject *capsule) {
+    tw_program_free(PyCapsule_GetPointer(capsule, PROGRAM));
+    Py_XDECREF((PyObject *)PyCapsule_GetContext(capsule));
+}
+
+static PyObject *compile(PyObject *Py_UNUSED(module), PyObject *args) {
+    PyObject *owner;
+    tw_engine *engine;
+    const char *text;
+    Py_ssize_t length;
+    if (!PyArg_ParseTuple(args, "Os#", &owner, &text, &length) || !to_engine(owner, &engine))
+        return NULL;
+    tw_error error;
+    PyThreadState *thread = PyEval_SaveThread();
+    tw_graph *graph = tw_graph_parse(text, (size_t)length, "<graph>", &error);
+    tw_program *program = graph ? tw_compile(engine, graph, &error) : NULL;
+    int outputs = graph ? tw_graph_output_count(graph) : 0;
+    tw_graph_free(graph);
+    PyEval_RestoreThread(thread);
+    if (!program) return raise_error(&error);
+
+    PyObject *capsule = PyCapsule_New(program, PROGRAM, free_program);
+    if (capsule)
+        PyCapsule_SetContext(capsule, Py_NewRef(owner));
+    else
+        tw_program_free(program);
+    return Py_BuildValue("Ni", capsule, outputs);
+}
+
+static PyObject *report(PyObject *Py_UNUSED(module), PyObject *args) {
+    tw_program *program;
+    long long tokens;
+    if (!PyArg_ParseTuple(args, "O&L", to_program, &program, &tokens)) return NULL;
+    tw_error error;
+    PyThreadState *thread = PyEval_SaveThread();
+    tw_report *made = tw_program_report(program, tokens, &error);
+    char *json = made ? tw_report_json(made, &error) : NULL;
+    tw_report_free(made);
+    PyEval_RestoreThread(thread);
+    return string_or_error(json, &error);
+}
+
+/* Tensors and runs */
+
+static bool read_integers(PyObject *tuple, int rank, int64_t *integers) {
+    for (int axis = 0; axis < rank; axis++) {
+        PyObject *item = PyTuple_GetItem(tuple, axis);
+        if (item) integers[axis] = PyLong_AsLongLong(item);
+        if (PyErr_Occurred()) return false;
+    }
+    return true;
+}
+
+static PyObject *describe(PyObject *Py_UNUSED(module), PyObject *args) {
+    PyObject *address, *shape, *strides;
+    int dtype;
+    unsigned long long identity = 0, version = 0;
+    if (!PyArg_ParseTuple(args, "OiO!O!|KK", &address, &dtype, &PyTuple_Type, &shape, &PyTuple_Type,
+                          &strides, &identity, &version))
+        return NULL;
+    if (PyTuple_Size(shape) > TW_MAX_RANK)
+        return PyErr_Format(PyExc_ValueError, "a tensor has at most %d axes", TW_MAX_RANK);
+    tw_tensor tensor = {.data = PyLong_AsVoidPtr(address),
+                        .dtype = (tw_dtype)dtype,
+                        .rank = (int)PyTuple_Size(shape),
+                        .identity = identity,
+                        .version = version};
+    if (PyErr_Occurred() || !read_integers(shape, tensor.rank, tensor.shape) ||
+        !read_integers(strides, tensor.rank, tensor.strides))
+        return NULL;
+    return PyBytes_FromStringAndSize((const char *)&tensor, sizeof tensor);
+}
+
+static PyObject *describe_outputs(PyObject *Py_UNUSED(module), PyObject *args) {
+    tw_program *program;
+    tensor_list inputs;
+    int count;
+    if (!PyArg_ParseTuple(args, "O&O&i", to_program, &program, to_tensors, &inputs, &count))
+        return NULL;
+    tw_tensor *outputs = calloc((size_t)count + 1, sizeof *outputs);
+    if (!outputs) return PyErr_NoMemory();
+    tw_error error;
+    int64_t tokens = 0;
+    PyThreadState *thread = PyEval_SaveThread();
+    bool described =
+        tw_program_describe(program, inputs.items, inputs.count, outputs, &tokens, &error);
+    PyEval_RestoreThread(thread);
+
+    PyObject *list = described ? PyList_New(count) : raise_error(&error);
+    for (int i = 0; list && i < count; i++) {
+        PyObject *item = Py_BuildValue("iN", (int)outputs[i].dtype,
+                                       integer_tuple(outputs[i].shape, outputs[i].rank));
+        if (!item || PyList_SetItem(list, i, item) < 0) Py_CLEAR(list);
+    }
+    free(outputs);
+    return Py_BuildValue("NL", list, (long long)tokens);
+}
+
+static PyObject *openmp_entry(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(args)) {
+    return PyLong_FromVoidPtr(find_openmp());
+}
+
+static PyObject *run(PyObject *Py_UNUSED(module), PyObject *args) {
+    tw_program *program;
+    tensor_list inputs, outputs;
+    PyObject *callback, *openmp;
+    if (!PyArg_ParseTuple(args, "O&O&O&OO!", to_program, &program, to_tensors, &inputs, to_tensors,
+                          &outputs, &callback, &PyLong_Type, &openmp))
+        return NULL;
+    tw_error error;
+    python_host python;
+    python_host_enter(&python, callback, PyLong_AsVoidPtr(openmp));
+    bool ran = tw_program_run(program, inputs.items, inputs.count, outputs.items, outputs.count,
+                              &python.host, &error);
+    python_host_leave(&python);
+    return ran ? Py_NewRef(Py_None) : raise_error(&error);
+}
+
+/* The module */
+
+static PyObject *list_names(const char *(*name_of)(int index)) {
+    PyObject *names = PyList_New(0);
+    for (int i = 0; names && name_of(i); i++) {
+        PyObject *name = PyUnicode_FromString(name_of(i));
+        if (!name || PyList_Append(names, name) < 0) Py_CLEAR(names);
+        Py_XDECREF(name);
+    }
+    return names;
+}
+
+static const char *dtype_name(int index) {
+    return tw_dtype_name((tw_dtype)index);
+}
+
+static PyObject *build_facts(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(args)) {
+    return Py_BuildValue("sNN", tw_version(), list_names(tw_available_kernel_set),
+                         list_names(dtype_name));
+}
+
+static PyMethodDef METHODS[] = {
+    {"build_facts", build_facts, METH_NOARGS, NULL},
+    {"create_engine", create_engine, METH_O, NULL},
+    {"engine_facts", engine_facts, METH_O, NULL},
+    {"release_weights", release_weights, METH_VARARGS, NULL},
+    {"compile", compile, METH_VARARGS, NULL},
+    {"report", report, METH_VARARGS, NULL},
+    {"describe", describe, METH_VARARGS, NULL},
+    {"describe_outputs", describe_outputs, METH_VARARGS, NULL},
+    {"openmp_entry", openmp_entry, METH_NOARGS, NULL},
+    {"run", run, METH_VARARGS, NULL},
+    {0},
+};
+
+static PyModuleDef MODULE = {PyModuleDef_HEAD_INIT, .m_name = "tensorweld._native",
+                             .m_methods = METHODS};
+
+PyMODINIT_FUNC PyInit__native(void);
+
+PyMODINIT_FUNC PyInit__native(void) {
+    PyObject *module = PyModule_Create(&MODULE);
+    if (!module) return NULL;
+    PyObject *type = PyErr_NewException("tensorweld.OptionError", PyExc_ValueError, NULL);
+    if (PyModule_AddObjectRef(module, "OptionError", type) < 0) Py_CLEAR(module);
+    Py_XDECREF(type);
+    return module;
+}

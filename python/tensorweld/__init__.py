@@ -1,0 +1,48 @@
+"""tensorweld: a graph fusion compiler for LLM inference.
+
+Importing the package does not import PyTorch, which takes seconds that the command line should not
+pay. `torch.ops.tensorweld` is registered as soon as both have been imported, in either order.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from . import _native
+from ._after_import import after_import
+from ._native import OptionError
+from ._report import Miss, Report
+
+if TYPE_CHECKING:
+    from ._api import Stats, compile, explain, from_pretrained, refresh, stats
+
+__all__ = [
+    "Miss",
+    "OptionError",
+    "Report",
+    "Stats",
+    "compile",
+    "explain",
+    "from_pretrained",
+    "kernel_sets",
+    "refresh",
+    "stats",
+]
+__version__ = _native.build_facts()[0]
+
+
+def kernel_sets() -> list[str]:
+    """The values that `TENSORWELD_ISA` may have on this processor, from the fastest down."""
+    return _native.build_facts()[1]
+
+
+def __getattr__(name: str) -> Any:
+    if name in __all__:
+        return getattr(importlib.import_module("._api", __name__), name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]
+
+
+after_import("torch", lambda: importlib.import_module("._ops", __name__))

@@ -1,0 +1,61 @@
+"""The `tensorweld` script. It deals with models, and hands everything else to the C command."""
+
+import os
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+from typing import NoReturn
+
+from . import _native
+
+BAD_INPUT, BAD_USAGE, INTERRUPTED = 1, 2, 130
+
+_COMMAND = Path(_native.__file__).parent / "bin" / "tensorweld"
+_GRAPH_COMMANDS = ("opt", "explain", "bench")
+
+
+def _graph_position(words: list[str]) -> int | None:
+    """Every flag but --json has a value."""
+    position = 1
+    while position < len(words) and words[position].startswith("--"):
+        position += 1 if "=" in words[position] or words[position] == "--json" else 2
+    return position if position < len(words) else None
+
+
+def _is_model(word: str) -> bool:
+    """A folder, or a hub name: anything that is neither a file nor named like one."""
+    if os.path.exists(word):
+        return os.path.isdir(word)
+    return not word.startswith((".", "/", "-")) and not word.endswith((".tw", ".pt2"))
+
+
+def _run(words: list[str]) -> int:
+    if words[:1] == ["generate"]:
+        from ._generate import generate
+
+        return generate(words[1:])
+
+    position = _graph_position(words) if words[:1] and words[0] in _GRAPH_COMMANDS else None
+    if position is None or not _is_model(words[position]) or {"-h", "--help"} & set(words):
+        os.execv(_COMMAND, ["tensorweld", *words])
+
+    from ._model_text import model_text
+
+    with tempfile.TemporaryDirectory() as folder:
+        graph = Path(folder) / "model.tw"
+        graph.write_text(model_text(words[position]), encoding="utf-8")
+        words[position] = str(graph)
+        return subprocess.run([_COMMAND, *words], check=False).returncode
+
+
+def main() -> NoReturn:
+    try:
+        sys.exit(_run(sys.argv[1:]))
+    except KeyboardInterrupt:
+        sys.exit(INTERRUPTED)
+    except BrokenPipeError:
+        os._exit(BAD_INPUT)  # a normal exit would try to flush, and complain again
+    except (OSError, ValueError, IndexError, MemoryError, RuntimeError) as error:
+        print(f"tensorweld: {error}", file=sys.stderr)
+        sys.exit(BAD_INPUT)

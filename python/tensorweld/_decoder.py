@@ -1,0 +1,180 @@
+"""The step of a Transformers decoder: one traced graph for all sizes (see _trace.py), on a cache
+that is written in place (see _cache.py)."""
+
+import inspect
+import threading
+import warnings
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from transformers.cache_utils import DynamicCache
+
+from . import _cache
+from ._backend import NEEDS_GRADIENTS
+from ._engine import Engine
+from ._graph import CompiledGraph
+from ._trace import (
+    TRACED_SIZES,
+    StepForm,
+    Trace,
+    Untraceable,
+    find_cache_layout,
+    named_tensors,
+    trace_step,
+)
+
+_MOST_TRACES = 8  # of one form, whose model branches on its sizes
+
+_STEP_ARGUMENTS = {
+    "input_ids", "inputs_embeds", "attention_mask", "position_ids", "past_key_values", "use_cache",
+    "logits_to_keep", "return_dict",
+}  # fmt: skip
+
+
+def _is_ours(hook: object) -> bool:
+    """Transformers' own hooks do nothing unless a call asks for more outputs."""
+    return getattr(hook, "__module__", "").startswith("transformers.")
+
+
+class Decoder:
+    """The traces of one model, for as long as its modules stay the same."""
+
+    def __init__(self, model: Any, engine: Engine, with_sources: bool) -> None:
+        self._model = model
+        self._engine = engine
+        self._with_sources = with_sources
+        self._lock = threading.Lock()
+        self._parameters = list(inspect.signature(type(model).forward).parameters)[1:]
+        self.refresh()
+
+    def refresh(self) -> None:
+        modules = list(self._model.modules())
+        self._tables = [t for m in modules for t in (m._modules, m._parameters, m._buffers)]
+        self._children = [(m._modules, dict(m._modules)) for m in modules if m._modules]
+        self._counts = list(map(len, self._tables))
+        self._hooks = [t for m in modules[1:] for t in (m._forward_hooks, m._forward_pre_hooks)]
+        self._places = named_tensors(self._model)
+        self._types = [(t[name].dtype, t[name].shape) for t, name in self._places]
+        self._layout: _cache.CacheLayout | None = None
+        self._traces: dict[StepForm, list[tuple[Trace, CompiledGraph]]] = {}
+        self._refused: set[StepForm] = set()
+
+    def _current_tensors(self) -> list[torch.Tensor]:
+        """The model's tensors, after starting afresh if it is no longer the one that was traced."""
+        tensors = [table.get(name) for table, name in self._places]
+        if (
+            list(map(len, self._tables)) == self._counts
+            and all(table == kept for table, kept in self._children)
+            and [t is not None and (t.dtype, t.shape) for t in tensors] == self._types
+        ):
+            return tensors  # type: ignore[return-value]
+        self.refresh()
+        return self._current_tensors()
+
+    def _form(self, given: dict[str, Any]) -> StepForm | None:
+        """None unless the call is a plain step."""
+        asked = [key for key, value in given.items() if value is not None and value is not False]
+        sources = [key for key in asked if key in ("input_ids", "inputs_embeds")]
+        if len(sources) != 1 or not _STEP_ARGUMENTS.issuperset(asked):
+            return None
+        source, cache = given[sources[0]], given.get("past_key_values")
+        mask, positions = given.get("attention_mask"), given.get("position_ids")
+        keep = given["logits_to_keep"] if "logits_to_keep" in asked else 0
+        tensors = [each for each in (source, mask, positions) if each is not None]
+        if not all(isinstance(each, torch.Tensor) and each.is_cpu for each in tensors):
+            return None
+        if source.dim() != (2 if sources[0] == "input_ids" else 3) or not source.numel():
+            return None
+        if not (cache is None or _cache.is_adoptable(cache)) or not isinstance(keep, int):
+            return None
+        batch, tokens = source.shape[:2]
+        past = 0 if cache is None else cache.get_seq_length()
+        if mask is not None and mask.shape != (batch, past + tokens):
+            return None
+        if positions is not None and positions.shape not in ((batch, tokens), (1, tokens)):
+            return None
+        if (
+            positions is not None
+            and mask is None
+            and cache is None
+            and not self._setting(given, "use_cache")
+        ):
+            return None  # the positions may then mark sequences that are packed into one row
+        trailing = tuple(source.shape[2:])
+        return StepForm(sources[0], source.dtype, trailing, positions is not None, keep == 1)
+
+    def _setting(self, given: dict[str, Any], name: str) -> bool:
+        chosen = given.get(name)
+        return bool(getattr(self._model.config, name, True) if chosen is None else chosen)
+
+    def _graph_for(self, form: StepForm, sizes: Sequence[int]) -> tuple[Trace, CompiledGraph]:
+        assert self._layout is not None
+        traces = self._traces.setdefault(form, [])
+        while True:
+            for trace, graph in traces:
+                if trace.holds_for(sizes):
+                    return trace, graph
+            if len(traces) == _MOST_TRACES:
+                raise Untraceable("it takes other branches at each size")
+            traced_sizes = sizes if traces else TRACED_SIZES
+            trace = trace_step(self._model, form, self._layout, traced_sizes, self._with_sources)
+            traces.append((trace, CompiledGraph(trace.module, trace.weights, self._engine)))
+
+    def _give_up(self, form: StepForm, error: Exception) -> None:
+        self._refused.add(form)
+        reason = str(error).strip().partition("\n")[0]
+        warnings.warn(
+            f"tensorweld cannot trace {type(self._model).__name__} as one graph, and falls back "
+            f"to torch.compile, which compiles more often: {reason}",
+            stacklevel=2,
+        )
+
+    def step(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        """The model's output, or None if this call is for `torch.compile`."""
+        given = dict(zip(self._parameters, args, strict=False)) | kwargs
+        with self._lock:
+            tensors = self._current_tensors()
+            form = self._form(given)
+            hooked = any(self._hooks) and not all(
+                _is_ours(h) for t in self._hooks for h in t.values()
+            )
+            if form is None or form in self._refused or hooked:
+                return None
+            source = given[form.source]
+            if torch.is_grad_enabled() and any(each.requires_grad for each in [source, *tensors]):
+                raise RuntimeError(NEEDS_GRADIENTS)
+            cache = given.get("past_key_values")
+            cache = DynamicCache() if cache is None else cache
+            past, (batch, tokens) = cache.get_seq_length(), source.shape[:2]
+            try:
+                self._layout = self._layout or find_cache_layout(self._model, form)
+            except Exception as error:
+                self._give_up(form, error)
+                return None
+            layers = _cache.reserve(cache, self._layout, batch, past + tokens)
+            capacity = layers[0].buffers[0].shape[2]
+            try:
+                trace, graph = self._graph_for(form, (batch, tokens, capacity))
+            except Exception as error:
+                self._give_up(form, error)
+                return None
+
+        mask = torch.zeros(batch, capacity, dtype=torch.bool, device="cpu")
+        seen = given.get("attention_mask")
+        mask[:, : past + tokens] = True if seen is None else seen
+        inputs = [*tensors, source, mask, torch.tensor(past, device="cpu")]
+        if form.positions:
+            inputs.append(given["position_ids"].to(torch.int64).expand(batch, tokens))
+        results = graph([*inputs, *(buffer for layer in layers for buffer in layer.buffers)])
+        for layer in layers:
+            layer.length = past + tokens
+        return self._output(trace, results, given, cache)
+
+    def _output(self, trace: Trace, results: Any, given: dict[str, Any], cache: Any) -> Any:
+        fields = dict(zip(trace.output_fields, results, strict=True))
+        if (given.get("logits_to_keep") or 0) > 1:
+            fields["logits"] = fields["logits"][:, -given["logits_to_keep"] :]
+        keeps_cache = self._setting(given, "use_cache") or given.get("past_key_values") is not None
+        output = trace.output_type(**fields, past_key_values=cache if keeps_cache else None)
+        return output if self._setting(given, "return_dict") else output.to_tuple()

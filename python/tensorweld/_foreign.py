@@ -1,0 +1,67 @@
+"""Running in PyTorch the operators that the C library hands back in the middle of a run."""
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch.fx import Node
+from torch.fx.node import map_aggregate
+
+from . import _fx
+from ._text import DTYPES
+
+if TYPE_CHECKING:
+    from ._native import LentTensor
+
+
+def _borrow(lent: "LentTensor") -> torch.Tensor:
+    memory, code, shape, strides, _ = lent
+    if not memory.nbytes:
+        return torch.empty(shape, dtype=DTYPES[code], device="cpu")
+    return torch.frombuffer(memory, dtype=DTYPES[code]).as_strided(shape, strides)
+
+
+def _operand(lent: "LentTensor", traced: torch.Tensor, may_keep: bool) -> torch.Tensor:
+    """An operand as eager PyTorch would have laid it out, which some operators depend on. One that
+    the operator may keep must not lie in our working memory."""
+    tensor = _borrow(lent)
+    order = _fx.dense_order(traced)
+    if order is not None and not tensor.permute(order).is_contiguous():
+        return torch.empty_permuted(tensor.shape, order, dtype=tensor.dtype).copy_(tensor)
+    return tensor.clone() if may_keep and lent[-1] < 0 else tensor
+
+
+def run_foreign(
+    node: Node,
+    operands: Sequence["LentTensor"],
+    integers: Sequence[int],
+    results: Sequence["LentTensor"],
+) -> None:
+    """Operands and integers come in the order in which the node's arguments were written."""
+    tensors, numbers = iter(operands), iter(integers)
+    is_aten = getattr(node.target, "namespace", None) == "aten"
+
+    def fill(argument: Any) -> Any:
+        value = _fx.value(argument) if isinstance(argument, Node) else argument
+        if isinstance(value, torch.Tensor):
+            operand = _operand(next(tensors), value, may_keep=not is_aten)
+            # A view of gapped memory may not exist in our layout, but always does of a plain copy.
+            gapped = _fx.is_view(node) and _fx.dense_order(value) is None
+            return operand.contiguous() if gapped else operand
+        is_integer = isinstance(value, int | torch.SymInt) and not isinstance(value, bool)
+        return next(numbers) if is_integer else argument
+
+    assert callable(node.target)
+    args, kwargs = map_aggregate((node.args, node.kwargs), fill)
+    returned = node.target(*args, **kwargs)
+    values = returned if isinstance(returned, tuple | list) else [returned]
+    traced = _fx.value(node) if isinstance(returned, tuple | list) else [_fx.value(node)]
+    computed = [value for value, shown in zip(values, traced, strict=True) if shown is not None]
+    for lent, value in zip(results, computed, strict=True):
+        target = _borrow(lent)
+        if (value.dtype, value.shape) != (target.dtype, target.shape):
+            raise RuntimeError(
+                f"{_fx.operator_name(node)} returned {value.dtype} {list(value.shape)}, but its "
+                f"fake implementation promised {target.dtype} {list(target.shape)}"
+            )
+        target.copy_(value)

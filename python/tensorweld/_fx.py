@@ -1,0 +1,114 @@
+"""Questions about the nodes of a functional ATen graph, whose values are in their metadata."""
+
+import operator
+import os
+import re
+from typing import Any
+
+import torch
+from torch._ops import OpOverload
+from torch._subclasses import FakeTensor
+from torch.fx import Node
+
+from ._text import DTYPE_CODES, MAX_RANK
+
+_FRAME = re.compile(r'File "(.*)", line (\d+)')
+_LIBRARIES = tuple(os.path.dirname(path) + os.sep for path in (torch.__file__, __file__))
+
+
+def value(node: Node) -> Any:
+    return node.meta.get("val")
+
+
+def tensors_of(node: Node) -> list[torch.Tensor]:
+    values = value(node) if isinstance(value(node), tuple | list) else [value(node)]
+    return [each for each in values if isinstance(each, torch.Tensor)]
+
+
+def is_plain(tensor: object) -> bool:
+    """Whether it is nothing but strided memory of a known dtype on the CPU."""
+    return (
+        type(tensor) in (FakeTensor, torch.Tensor, torch.nn.Parameter)
+        and isinstance(tensor, torch.Tensor)
+        and tensor.device.type == "cpu"
+        and tensor.layout == torch.strided
+        and tensor.dtype in DTYPE_CODES
+        and tensor.dim() <= MAX_RANK
+        and not (tensor.is_conj() or tensor.is_neg())
+    )
+
+
+def parent(node: Node) -> Node:
+    first = node.args[0]
+    assert isinstance(first, Node)
+    return first
+
+
+def is_item(node: Node) -> bool:
+    return node.target is operator.getitem
+
+
+def is_store(node: Node) -> bool:
+    return node.target is torch.ops.aten.copy_.default and parent(node).op == "placeholder"
+
+
+def is_view(node: Node) -> bool:
+    if is_item(node):
+        return is_view(parent(node))
+    return isinstance(node.target, OpOverload) and node.target.is_view
+
+
+def base_of(node: Node) -> Node:
+    """The node whose memory this one's result lies in."""
+    while is_view(node) or is_store(node):
+        node = parent(node)
+    return node
+
+
+def has_effect(node: Node) -> bool:
+    tags = node.target.tags if isinstance(node.target, OpOverload) else []
+    return torch.Tag.nondeterministic_seeded in tags or not node.users
+
+
+def operator_name(node: Node) -> str:
+    """Such as "aten.add.Tensor". A mutating custom operator is named through its wrapper."""
+    if isinstance(node.target, OpOverload):
+        return str(node.target)
+    inner = [arg for arg in node.args if isinstance(arg, OpOverload)]
+    if inner and inner[0].namespace not in ("aten", "prims", "tensorweld"):
+        return str(inner[0])
+    return "higher_order." + re.sub(r"\W", "_", getattr(node.target, "__name__", "call"))
+
+
+def source_of(node: Node) -> str | None:
+    """The innermost line of the user's code that led to the node."""
+    for path, line in reversed(_FRAME.findall(node.meta.get("stack_trace") or "")):
+        if not path.startswith(_LIBRARIES):
+            return f"{path}:{line}"
+    return None
+
+
+def _hint(size: int | torch.SymInt) -> int:
+    """A typical value, without adding a guard."""
+    hint = size.node.hint if isinstance(size, torch.SymInt) else size
+    return 2 if hint is None else int(hint)
+
+
+def example(size: int | torch.SymInt) -> int:
+    return max(_hint(size), 0)
+
+
+def dense_order(tensor: torch.Tensor) -> list[int] | None:
+    """The axes as they lie in memory, outermost first. None if there are gaps or overlaps."""
+    row_major = list(range(tensor.dim()))
+    by_stride = sorted(row_major, key=lambda axis: -_hint(tensor.stride(axis)))
+    hints = [_hint(size) for size in tensor.shape]
+    for order in (row_major, by_stride):
+        expected = 1
+        for axis in reversed(order):
+            if hints[axis] > 1 and _hint(tensor.stride(axis)) != expected:
+                break
+            expected *= max(hints[axis], 1)
+        else:
+            return order
+    return None

@@ -1,0 +1,242 @@
+"""Compiling a functional ATen graph.
+
+Nearly always the whole graph becomes one program. What the IR cannot express stays in a small FX
+graph around the programs: arithmetic on sizes, outputs that are views of something else, and nodes
+that depend on data for their shape, or lie on another device.
+"""
+
+import operator
+from collections import Counter
+from collections.abc import Callable, Collection, Sequence
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch._ops import OpOverload
+from torch.fx import Graph, GraphModule, Node
+from torch.fx.node import map_arg
+
+from . import _fx
+from ._engine import Engine, Program
+from ._foreign import run_foreign
+from ._report import Report, record
+from ._text import Inexpressible, expression
+from ._translate import Labels, Statement, Symbols, graph_text
+
+if TYPE_CHECKING:
+    from ._native import LentTensor
+
+
+class Segment:
+    """A run of nodes that becomes one program."""
+
+    def __init__(self) -> None:
+        self.statements: list[Statement] = []
+        self.inputs: list[Node] = []
+        self.outputs: list[Node] = []
+        self.text = ""
+        self._weight_count = 0
+
+    def write(self, symbols: Symbols, weights: Collection[Node]) -> None:
+        """Finds the inputs, and writes the text. The outputs must be known."""
+        inside = {statement.node for statement in self.statements}
+        needed = dict.fromkeys(
+            operand
+            for each in self.statements
+            for operand in each.operands
+            if operand not in inside
+        )
+        wanted = set().union(*(statement.symbols for statement in self.statements))
+        shown = {expression(size) for node in needed for size in _fx.value(node).shape}
+        for symbol in reversed(symbols.names):  # a source's other sizes are known before it
+            if symbol in wanted and symbol not in shown:
+                source = symbols.sources[symbol]
+                needed[source] = None
+                for size in getattr(_fx.value(source), "shape", ()):
+                    wanted.update(getattr(expression(size), "free_symbols", ()))
+                    shown.add(expression(size))
+        used = [symbol for symbol in symbols.names if symbol in wanted]
+        self.inputs = sorted(needed, key=lambda node: node not in weights)
+        self._weight_count = sum(node in weights for node in self.inputs)
+        self.text = graph_text(
+            symbols, used, self.inputs, self._weight_count, self.statements, self.outputs
+        )
+
+    def compile(self, engine: Engine) -> Callable[..., list[torch.Tensor]]:
+        program = Program(engine, self.text, self._weight_count)
+        calls = [statement.node for statement in self.statements if statement.text]
+        values = [_fx.value(node) for node in self.outputs]
+        orders = [_fx.dense_order(value) or range(value.dim()) for value in values]
+        sizes = [i for i, node in enumerate(self.inputs) if not _fx.tensors_of(node)]
+
+        def call_back(
+            number: int,
+            operands: Sequence["LentTensor"],
+            integers: Sequence[int],
+            results: Sequence["LentTensor"],
+        ) -> None:
+            run_foreign(calls[number], operands, integers, results)
+
+        def run_program(*arguments: Any) -> list[torch.Tensor]:
+            inputs = list(arguments)
+            for index in sizes:
+                inputs[index] = torch.tensor(inputs[index], dtype=torch.int64, device="cpu")
+            return program.run(inputs, orders, call_back)
+
+        return run_program
+
+
+def _depends_on_layout(node: Node) -> bool:
+    """Such a node would notice that our values lie elsewhere, and are never written to."""
+    if not isinstance(node.target, OpOverload):
+        return False
+    name = node.target.name()
+    if "sym_stride" in name or "sym_storage_offset" in name:
+        return bool(node.users)
+    mutates = node.target._schema.is_mutable and not _fx.is_store(node)
+    return mutates or "as_strided" in name or "_reshape_alias" in name
+
+
+def _is_arithmetic(node: Node) -> bool:
+    """Of sizes, with no need to stand anywhere in particular."""
+    value = _fx.value(node)
+    return (
+        isinstance(value, int | float | torch.SymInt | torch.SymFloat | torch.SymBool)
+        and not node.meta.get("unbacked_bindings")
+        and (
+            not any(map(_fx.tensors_of, node.all_input_nodes))
+            or "sym_" in getattr(node.target, "__name__", "")
+        )
+    )
+
+
+class Partition:
+    """A graph, as a sequence of segments and of nodes that PyTorch keeps."""
+
+    def __init__(
+        self, graph: Graph, weights: Collection[Node], labels: Labels | None = None
+    ) -> None:
+        self.symbols = Symbols(labels or {})
+        self.steps: list[Segment | Node] = []
+        self.homes: dict[Node, Segment] = {}
+        self.peeled: set[Node] = set()
+        self._weights = weights
+        self._output = graph.output_node()
+        hostile = any(map(_depends_on_layout, graph.nodes))
+        for node in graph.nodes:
+            if node.op in ("placeholder", "get_attr"):
+                self.symbols.learn(node)
+            elif node.op == "call_function" and not _is_arithmetic(node):
+                self._place(node, hostile)
+
+    @property
+    def segments(self) -> list[Segment]:
+        return [step for step in self.steps if isinstance(step, Segment)]
+
+    def _place(self, node: Node, hostile: bool) -> None:
+        home = self.homes.get(_fx.parent(node)) if _fx.is_item(node) else self._open_segment()
+        # Between programs, a stored input could still be read through a view of it.
+        unsafe_store = _fx.is_store(node) and self.steps[1:]
+        try:
+            if hostile or unsafe_store or home is None:
+                raise Inexpressible(node)
+            home.statements.append(Statement(node, self.symbols))
+        except Inexpressible:
+            self.steps.append(node)
+            self.symbols.learn(node)
+            return
+        self.homes[node] = home
+        if len(home.statements) == 1:
+            self.steps.append(home)
+
+    def _open_segment(self) -> Segment:
+        last = self.steps[-1] if self.steps else None
+        return last if isinstance(last, Segment) else Segment()
+
+    def _tensors_behind(self, node: Node) -> list[Node]:
+        if node in self.homes or not _is_arithmetic(node) or self.stand_in(node) is not None:
+            return [node]
+        return [each for source in node.all_input_nodes for each in self._tensors_behind(source)]
+
+    def stand_in(self, node: Node) -> Any:
+        """For a size, its value or a node that has it, if that spares computing it."""
+        size = expression(_fx.value(node)) if isinstance(_fx.value(node), torch.SymInt) else None
+        if size is None or node.op == "placeholder":
+            return None
+        source = self.symbols.sources.get(size)
+        if source is not None and source is not node and not _fx.tensors_of(source):
+            return source
+        return int(size) if size.is_Integer else None
+
+    def finish(self) -> None:
+        """Gives each segment the outputs that the rest needs of it, and writes its text."""
+        users = [step for step in self.steps if isinstance(step, Node)] + [self._output]
+        demands = [each for user in users for each in user.all_input_nodes]
+        for segment in reversed(self.segments):
+            wanted = [each for demand in demands for each in self._tensors_behind(demand)]
+            own = [node for node in dict.fromkeys(wanted) if self.homes.get(node) is segment]
+            own = [node for node in own if _fx.value(node) is not None]
+            bases = Counter(map(_fx.base_of, own))
+            for node in own:
+                base = _fx.base_of(node)
+                alone = self.homes.get(base) is segment and bases[base] == 1
+                if not (alone and _fx.dense_order(_fx.value(node)) is not None):
+                    demands += self._peel(node, segment)
+                    node = base
+                if self.homes.get(node) is segment and node not in segment.outputs:
+                    segment.outputs.append(node)
+            segment.write(self.symbols, self._weights)
+            demands += segment.inputs
+
+    def _peel(self, node: Node, segment: Segment) -> list[Node]:
+        """Has PyTorch take a view again of its base, so that both share memory as they would in
+        eager mode. Returns what that needs."""
+        needs = []
+        while self.homes.get(node) is segment and node is not _fx.base_of(node):
+            self.peeled.add(node)
+            needs += node.all_input_nodes[1:] if not _fx.is_store(node) else []
+            node = _fx.parent(node)
+        return [*needs, node]
+
+
+class CompiledGraph:
+    """Takes the graph's inputs, and returns its outputs."""
+
+    def __init__(self, module: GraphModule, weights: Collection[Node], engine: Engine) -> None:
+        partition = Partition(module.graph, weights)
+        partition.finish()
+        outer = Graph()
+        copies: dict[Node, Any] = {}
+
+        def copy(node: Node) -> Any:
+            if node not in copies:
+                stand_in = partition.stand_in(node)
+                if stand_in is not None:
+                    copies[node] = copy(stand_in) if isinstance(stand_in, Node) else stand_in
+                elif node in partition.homes and node not in partition.peeled:
+                    copies[node] = None  # a result that the operator does not have
+                elif node in partition.peeled and _fx.is_store(node):
+                    copies[node] = copy(_fx.parent(node))
+                else:
+                    copies[node] = outer.node_copy(node, copy)
+            return copies[node]
+
+        for node in module.graph.find_nodes(op="placeholder"):
+            copy(node)
+        for step in partition.steps:
+            if isinstance(step, Node):
+                copy(step)
+                continue
+            results = outer.call_function(step.compile(engine), tuple(map(copy, step.inputs)))
+            for index, node in enumerate(step.outputs):
+                copies[node] = outer.call_function(operator.getitem, (results, index))
+        outer.output(map_arg(module.graph.output_node().args[0], copy))
+
+        kept = [
+            step for step in partition.steps if isinstance(step, Node) and not _fx.is_item(step)
+        ]
+        self._kept = Report(fallbacks=Counter(map(_fx.operator_name, kept)))
+        self._forward = GraphModule(module, outer).forward
+
+    def __call__(self, inputs: Sequence[Any]) -> Any:
+        record(self, lambda: self._kept)
+        return self._forward(*inputs)

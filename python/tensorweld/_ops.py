@@ -1,0 +1,206 @@
+"""`torch.ops.tensorweld`: the fused operators.
+
+Each function below is an operator's schema and its definition in plain PyTorch, which serves for
+tracing and on every device but the CPU. On the CPU a call is a graph of that one node.
+"""
+
+import functools
+import inspect
+import os
+import re
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from ._engine import Engine, Program
+from ._text import HEADER, constant_text, type_text
+
+Definition = TypeVar("Definition", bound=Callable[..., Any])
+
+
+@functools.lru_cache(maxsize=512)
+def _compile(text: str, weight_count: int, *_settings: object) -> Program:
+    try:
+        return Program(Engine.shared({}), text, weight_count)
+    except ValueError as error:  # the place in our own text would mean nothing to the caller
+        raise ValueError(re.sub(r"^<graph>:\d+:\d+: ", "", str(error))) from None
+
+
+def _run_on_cpu(name: str, arguments: dict[str, Any], result_count: int) -> list[Tensor]:
+    tensors = {key: value for key, value in arguments.items() if isinstance(value, Tensor)}
+    weights = [key for key, value in tensors.items() if isinstance(value, torch.nn.Parameter)]
+    order = sorted(tensors, key=lambda key: key not in weights)
+    lines = [
+        f"{'param' if key in weights else 'input'} {key}: "
+        + type_text(tensors[key].dtype, [str(size) for size in tensors[key].shape])
+        for key in order
+    ]
+    given = [f"{k}={k if k in tensors else constant_text(v)}" for k, v in arguments.items()]
+    results = ", ".join(f"result.{index}" for index in range(result_count))
+    lines += [f"{results} = {name}({', '.join(given)})", f"return {results}"]
+    text = "\n".join([HEADER, "graph {", *lines, "}"])
+    settings = os.environ.get("TENSORWELD_ISA"), torch.get_num_threads()
+    return _compile(text, len(weights), *settings).run([tensors[key] for key in order])
+
+
+def _operator(definition: Definition) -> Definition:
+    name, signature = definition.__name__, inspect.signature(definition)
+    result_count = len(getattr(signature.return_annotation, "__args__", [Tensor]))
+
+    @functools.wraps(definition)
+    def anywhere(*args: Any, **kwargs: Any) -> Any:
+        results = definition(*args, **kwargs)
+        fresh = functools.partial(torch.clone, memory_format=torch.contiguous_format)
+        return tuple(map(fresh, results)) if result_count > 1 else fresh(results)
+
+    def on_cpu(*args: Any, **kwargs: Any) -> Any:
+        results = _run_on_cpu(name, signature.bind(*args, **kwargs).arguments, result_count)
+        return tuple(results) if result_count > 1 else results[0]
+
+    operator = torch.library.custom_op(f"tensorweld::{name}", anywhere, mutates_args=())
+    operator.register_fake(anywhere)
+    operator.register_kernel("cpu", on_cpu)
+    return definition
+
+
+def _inverse_rms(x: Tensor, eps: float) -> Tensor:
+    return torch.rsqrt(x.float().square().mean(-1, keepdim=True) + eps)
+
+
+@_operator
+def rms_norm(
+    x: Tensor,
+    weight: Tensor | None,
+    eps: float,
+    *,
+    cast_first: bool = True,
+    weight_offset: float = 0.0,
+) -> Tensor:
+    normed = x.float() * _inverse_rms(x, eps)
+    if weight is None:
+        return normed.to(x.dtype)
+    factor = weight.float() + weight_offset if weight_offset else weight.float()
+    return (factor * (normed.to(x.dtype) if cast_first else normed)).to(x.dtype)
+
+
+@_operator
+def add_rms_norm(
+    x: Tensor,
+    residual: Tensor,
+    weight: Tensor | None,
+    eps: float,
+    *,
+    cast_first: bool = True,
+    weight_offset: float = 0.0,
+) -> Tensor:
+    return rms_norm(x + residual, weight, eps, cast_first=cast_first, weight_offset=weight_offset)
+
+
+@_operator
+def add_rms_norm2(
+    x: Tensor,
+    residual: Tensor,
+    weight: Tensor | None,
+    eps: float,
+    *,
+    cast_first: bool = True,
+    weight_offset: float = 0.0,
+) -> tuple[Tensor, Tensor]:
+    total = x + residual
+    return rms_norm(total, weight, eps, cast_first=cast_first, weight_offset=weight_offset), total
+
+
+@_operator
+def add_rms_norm_bias(
+    x: Tensor,
+    residual: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    eps: float,
+    *,
+    cast_first: bool = True,
+    weight_offset: float = 0.0,
+) -> tuple[Tensor, Tensor, Tensor]:
+    total = x + residual
+    normed = rms_norm(total, weight, eps, cast_first=cast_first, weight_offset=weight_offset)
+    return normed if bias is None else normed + bias, _inverse_rms(total, eps), total
+
+
+@_operator
+def rope(x: Tensor, cos: Tensor, sin: Tensor, *, interleaved: bool = False) -> Tensor:
+    width = cos.shape[-1]
+    turned, kept = x[..., :width], x[..., width:]
+    if interleaved:
+        rotated = torch.stack((-turned[..., 1::2], turned[..., ::2]), -1).flatten(-2)
+    else:
+        rotated = torch.cat((-turned[..., width // 2 :], turned[..., : width // 2]), -1)
+    return torch.cat((turned * cos + rotated * sin, kept), -1)
+
+
+@_operator
+def swiglu(gate: Tensor, up: Tensor, *, activation: str = "silu") -> Tensor:
+    if activation == "silu":
+        return functional.silu(gate) * up
+    if activation in ("gelu", "gelu_tanh"):
+        return functional.gelu(gate, approximate="none" if activation == "gelu" else "tanh") * up
+    raise ValueError(f'swiglu: the activation is "{activation}", not silu, gelu or gelu_tanh')
+
+
+@_operator
+def muls_add(x: Tensor, y: Tensor, scale: float) -> Tensor:
+    return x * scale + y
+
+
+@_operator
+def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    return functional.linear(x, weight, bias)
+
+
+@_operator
+def attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    mask: Tensor | None = None,
+    *,
+    causal: bool = False,
+    scale: float | None = None,
+) -> Tensor:
+    if causal and mask is not None:  # PyTorch takes only one of the two
+        past = torch.ones(q.shape[-2], k.shape[-2], dtype=torch.bool, device=q.device).tril()
+        mask = torch.where(past, mask, False if mask.dtype == torch.bool else -torch.inf)
+    return functional.scaled_dot_product_attention(
+        q, k, v, mask, is_causal=causal and mask is None, scale=scale, enable_gqa=True
+    )
+
+
+@_operator
+def qkv_rmsnorm_rope(
+    qkv: Tensor,
+    q_weight: Tensor | None,
+    k_weight: Tensor | None,
+    cos: Tensor,
+    sin: Tensor,
+    q_heads: int,
+    kv_heads: int,
+    eps: float,
+    q_bias: Tensor | None = None,
+    k_bias: Tensor | None = None,
+    *,
+    cast_first: bool = True,
+    weight_offset: float = 0.0,
+    interleaved: bool = False,
+) -> tuple[Tensor, Tensor, Tensor]:
+    if cos.dim() <= qkv.dim():
+        cos, sin = cos.unsqueeze(-2), sin.unsqueeze(-2)
+
+    def norm_and_turn(x: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tensor:
+        x = rms_norm(x, weight, eps, cast_first=cast_first, weight_offset=weight_offset)
+        return rope(x if bias is None else x + bias, cos, sin, interleaved=interleaved)
+
+    heads = qkv.unflatten(-1, (q_heads + 2 * kv_heads, qkv.shape[-1] // (q_heads + 2 * kv_heads)))
+    q, k, v = heads.split([q_heads, kv_heads, kv_heads], -2)
+    return norm_and_turn(q, q_weight, q_bias), norm_and_turn(k, k_weight, k_bias), v

@@ -1,0 +1,25 @@
+"""The compiler's options, which C reads and checks."""
+
+import os
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+Options = Mapping[str, Any]
+
+
+def _range_text(item: Any) -> str:
+    if isinstance(item, Sequence) and not isinstance(item, str):
+        return "-".join("" if end in (None, float("inf")) else str(end) for end in item)
+    return str(item)
+
+
+def option_pairs(options: Options) -> list[tuple[bytes, bytes]]:
+    """Options as the C API takes them: a list gives its key again, and None leaves a default."""
+    pairs = []
+    for key, value in options.items():
+        listed = isinstance(value, Iterable) and not isinstance(value, str | bytes)
+        for item in value if listed else [value]:
+            if item is not None:
+                text = item if isinstance(item, bytes) else _range_text(item)
+                pairs.append((os.fsencode(str(key)), os.fsencode(text)))
+    return pairs

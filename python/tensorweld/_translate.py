@@ -1,0 +1,121 @@
+"""FX nodes to IR text. Each is written as a foreign call, for C to import or hand back."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch.fx import Node
+
+from . import _fx
+from ._text import HEADER, Inexpressible, constant_text, expression, size_text, type_text
+
+# For a SymPy symbol, the name and the example value that the text should give it.
+Labels = Mapping[Any, tuple[str, int]]
+
+
+class Symbols:
+    """The sizes that are known so far, each with the node that shows its value."""
+
+    def __init__(self, labels: Labels) -> None:
+        self._labels = labels
+        self.names: dict[Any, str] = {}
+        self.sources: dict[Any, Node] = {}
+        self.examples: dict[Any, int] = {}
+
+    def learn(self, node: Node) -> None:
+        value = _fx.value(node)
+        for size in value.shape if _fx.is_plain(value) else [value]:
+            symbol = expression(size) if isinstance(size, torch.SymInt) else None
+            if symbol is not None and symbol.is_Symbol and symbol not in self.names:
+                label = self._labels.get(symbol, (str(symbol), _fx.example(size)))
+                self.names[symbol], self.examples[symbol] = label
+                self.sources[symbol] = node
+
+
+class Statement:
+    """One node as text, and what it needs. Raises Inexpressible if PyTorch must keep the node."""
+
+    def __init__(self, node: Node, symbols: Symbols) -> None:
+        self.node = node
+        self.operands: list[Node] = []
+        self.symbols: set[Any] = set()
+        self._known = symbols.names
+        self.text = "" if _fx.is_item(node) else self._call()
+
+    def _size(self, size: int | torch.SymInt) -> str:
+        self.symbols.update(getattr(expression(size), "free_symbols", ()))
+        return size_text(expression(size), self._known)
+
+    def _type(self, tensor: Any) -> str:
+        if not _fx.is_plain(tensor):
+            raise Inexpressible(tensor)
+        return type_text(tensor.dtype, [self._size(size) for size in tensor.shape])
+
+    def _argument(self, argument: Any) -> str:
+        if isinstance(argument, list | tuple):
+            return "[" + ", ".join(map(self._argument, argument)) + "]"
+        if isinstance(argument, dict | slice | torch.Tensor):
+            raise Inexpressible(argument)
+        if not isinstance(argument, Node):
+            return constant_text(argument)
+        value = _fx.value(argument)
+        if type(value) in (int, torch.SymInt):
+            return self._size(value)
+        self._type(value)
+        self.operands.append(argument)
+        return value_name(argument)
+
+    def _results(self) -> list[str]:
+        value = _fx.value(self.node)
+        if not isinstance(value, tuple | list):
+            return [f"{value_name(self.node)}: {self._type(value)}"]
+        return [
+            f"{value_name(self.node)}.{index}: {self._type(each)}"
+            for index, each in enumerate(value)
+            if each is not None
+        ]
+
+    def _call(self) -> str:
+        node = self.node
+        results = self._results()
+        if not results or not isinstance(node.target, torch._ops.OperatorBase):
+            raise Inexpressible(node)
+        arguments = [self._argument(argument) for argument in node.args]
+        arguments += [f"{key}={self._argument(argument)}" for key, argument in node.kwargs.items()]
+        ordered = "ordered " if _fx.has_effect(node) else ""
+        source = _fx.source_of(node)
+        call = f"{_fx.operator_name(node)}({', '.join(arguments)})"
+        place = f" @ {constant_text(source)}" if source else ""
+        return f"{', '.join(results)} = {ordered}{call}{place}"
+
+
+def value_name(node: Node) -> str:
+    """The underscore keeps a node called `f32` or `s0` from being read as a dtype or a symbol."""
+    if _fx.is_item(node):
+        return f"{value_name(_fx.parent(node))}.{node.args[1]}"
+    return f"{node.name}_"
+
+
+def graph_text(
+    symbols: Symbols,
+    used: Sequence[Any],
+    inputs: Sequence[Node],
+    weight_count: int,
+    statements: Sequence[Statement],
+    outputs: Sequence[Node],
+) -> str:
+    """The first `weight_count` inputs are parameters. An integer among the rest comes as i64[]."""
+    lines = [f"symbol {symbols.names[symbol]} = {symbols.examples[symbol]}" for symbol in used]
+    for index, node in enumerate(inputs):
+        value = _fx.value(node)
+        if isinstance(value, torch.Tensor):
+            sizes = [size_text(expression(size), symbols.names) for size in value.shape]
+            declared = type_text(value.dtype, sizes)
+        else:
+            declared = f"i64[] = {size_text(expression(value), symbols.names)}"
+        lines.append(
+            f"{'param' if index < weight_count else 'input'} {value_name(node)}: {declared}"
+        )
+    lines += [statement.text for statement in statements if statement.text]
+    lines.append("return " + ", ".join(map(value_name, outputs)))
+    return "\n  ".join([f"{HEADER}\ngraph {{", *lines]) + "\n}\n"
