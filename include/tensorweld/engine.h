@@ -43,6 +43,9 @@ TW_API size_t tw_engine_workspace_bytes(const tw_engine *engine);
 TW_API tw_program *tw_compile(tw_engine *engine, const tw_graph *graph, tw_error *error);
 TW_API void tw_program_free(tw_program *program);
 
+/* Whether the graph has foreign calls that the importer does not know. */
+TW_API bool tw_program_needs_host(const tw_program *program);
+
 /* The token count of a call in which the graph's symbols have these values, or -1. */
 TW_API int64_t tw_program_tokens(const tw_program *program, const int64_t *symbols);
 

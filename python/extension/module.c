@@ -126,11 +126,12 @@ static PyObject *compile(PyObject *Py_UNUSED(module), PyObject *args) {
     if (!program) return raise_error(&error);
 
     PyObject *capsule = PyCapsule_New(program, PROGRAM, free_program);
+    PyObject *calls_back = PyBool_FromLong(tw_program_needs_host(program));
     if (capsule)
         PyCapsule_SetContext(capsule, Py_NewRef(owner));
     else
         tw_program_free(program);
-    return Py_BuildValue("Ni", capsule, outputs);
+    return Py_BuildValue("NiN", capsule, outputs, calls_back);
 }
 
 static PyObject *report(PyObject *Py_UNUSED(module), PyObject *args) {

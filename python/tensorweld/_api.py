@@ -42,7 +42,7 @@ class Compiled:
             from ._decoder import Decoder  # Transformers takes seconds to import
 
             self.decoder = Decoder(target, self.engine, with_sources=explaining)
-        self._general = torch.compile(
+        self._general = torch.compile(  # type: ignore[call-overload]
             function,
             backend=functools.partial(compile_with, self.engine),
             dynamic=True if self.decoder else None,

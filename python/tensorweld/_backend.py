@@ -7,9 +7,13 @@ import torch
 from torch._dynamo.backends.common import aot_autograd
 from torch.fx import GraphModule
 
+from . import _fx
 from ._engine import Engine
 from ._graph import CompiledGraph
 from ._options import Options
+from ._translate import Known
+
+_MOST_CONSTANT_SETS = 8
 
 NEEDS_GRADIENTS = (
     "tensorweld is for inference only, and this graph needs gradients: call it under "
@@ -21,23 +25,34 @@ def _refuse_training(*_: object) -> Any:
     raise RuntimeError(NEEDS_GRADIENTS)
 
 
-class _FirstCall:
-    """Compiles when it is first called: only real inputs show which are parameters."""
+class _OnDemand:
+    """Compiles when it is called, since only real inputs show which are parameters.
+
+    With dynamic shapes a Python float comes as an f64 tensor, which no fusion could take for its
+    epsilon or its scale. So its value is compiled in, until it has shown that it keeps changing.
+    """
 
     _boxed_call = True
 
     def __init__(self, module: GraphModule, engine: Engine) -> None:
         self._module = module
         self._engine = engine
-        self._compiled: CompiledGraph | None = None
+        self._nodes = module.graph.find_nodes(op="placeholder")
+        self._floats = [i for i, node in enumerate(self._nodes) if _fx.is_wrapped_float(node)]
+        self._compiled: dict[tuple[str, ...], CompiledGraph] = {}
 
     def __call__(self, inputs: list[Any]) -> Any:
-        if self._compiled is None:
-            nodes = self._module.graph.find_nodes(op="placeholder")
-            pairs = zip(nodes, inputs, strict=True)
+        key = tuple(repr(inputs[index].item()) for index in self._floats)
+        if key not in self._compiled and len(self._compiled) >= _MOST_CONSTANT_SETS:
+            key = ()
+        if key not in self._compiled:
+            pairs = zip(self._nodes, inputs, strict=True)
             weights = {node for node, value in pairs if isinstance(value, torch.nn.Parameter)}
-            self._compiled = CompiledGraph(self._module, weights, self._engine)
-        return self._compiled(inputs)
+            constants = {self._nodes[i]: text for i, text in zip(self._floats, key, strict=False)}
+            self._compiled[key] = CompiledGraph(
+                self._module, Known(weights, constants), self._engine
+            )
+        return self._compiled[key](inputs)
 
 
 def compile_with(engine: Engine, module: GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
@@ -48,7 +63,7 @@ def compile_with(engine: Engine, module: GraphModule, inputs: Sequence[Any]) -> 
         _refuse_training()
     lower = aot_autograd(
         fw_compiler=_refuse_training,
-        inference_compiler=lambda graph, _: _FirstCall(graph, engine),
+        inference_compiler=lambda graph, _: _OnDemand(graph, engine),
         keep_inference_input_mutations=True,
     )
     return lower(module, inputs)

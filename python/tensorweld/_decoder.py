@@ -16,13 +16,14 @@ from ._engine import Engine
 from ._graph import CompiledGraph
 from ._trace import (
     TRACED_SIZES,
+    StepFacts,
     StepForm,
-    Trace,
     Untraceable,
     find_cache_layout,
     named_tensors,
     trace_step,
 )
+from ._translate import Known
 
 _MOST_TRACES = 8  # of one form, whose model branches on its sizes
 
@@ -57,7 +58,7 @@ class Decoder:
         self._places = named_tensors(self._model)
         self._types = [(t[name].dtype, t[name].shape) for t, name in self._places]
         self._layout: _cache.CacheLayout | None = None
-        self._traces: dict[StepForm, list[tuple[Trace, CompiledGraph]]] = {}
+        self._traces: dict[StepForm, list[tuple[StepFacts, CompiledGraph]]] = {}
         self._refused: set[StepForm] = set()
 
     def _current_tensors(self) -> list[torch.Tensor]:
@@ -108,18 +109,20 @@ class Decoder:
         chosen = given.get(name)
         return bool(getattr(self._model.config, name, True) if chosen is None else chosen)
 
-    def _graph_for(self, form: StepForm, sizes: Sequence[int]) -> tuple[Trace, CompiledGraph]:
+    def _graph_for(self, form: StepForm, sizes: Sequence[int]) -> tuple[StepFacts, CompiledGraph]:
         assert self._layout is not None
         traces = self._traces.setdefault(form, [])
         while True:
-            for trace, graph in traces:
-                if trace.holds_for(sizes):
-                    return trace, graph
+            for facts, graph in traces:
+                if facts.holds_for(sizes):
+                    return facts, graph
             if len(traces) == _MOST_TRACES:
                 raise Untraceable("it takes other branches at each size")
             traced_sizes = sizes if traces else TRACED_SIZES
             trace = trace_step(self._model, form, self._layout, traced_sizes, self._with_sources)
-            traces.append((trace, CompiledGraph(trace.module, trace.weights, self._engine)))
+            traces.append(
+                (trace.facts, CompiledGraph(trace.module, Known(trace.weights), self._engine))
+            )
 
     def _give_up(self, form: StepForm, error: Exception) -> None:
         self._refused.add(form)
@@ -155,7 +158,7 @@ class Decoder:
             layers = _cache.reserve(cache, self._layout, batch, past + tokens)
             capacity = layers[0].buffers[0].shape[2]
             try:
-                trace, graph = self._graph_for(form, (batch, tokens, capacity))
+                facts, graph = self._graph_for(form, (batch, tokens, capacity))
             except Exception as error:
                 self._give_up(form, error)
                 return None
@@ -169,12 +172,12 @@ class Decoder:
         results = graph([*inputs, *(buffer for layer in layers for buffer in layer.buffers)])
         for layer in layers:
             layer.length = past + tokens
-        return self._output(trace, results, given, cache)
+        return self._output(facts, results, given, cache)
 
-    def _output(self, trace: Trace, results: Any, given: dict[str, Any], cache: Any) -> Any:
-        fields = dict(zip(trace.output_fields, results, strict=True))
+    def _output(self, facts: StepFacts, results: Any, given: dict[str, Any], cache: Any) -> Any:
+        fields = dict(zip(facts.output_fields, results, strict=True))
         if (given.get("logits_to_keep") or 0) > 1:
             fields["logits"] = fields["logits"][:, -given["logits_to_keep"] :]
         keeps_cache = self._setting(given, "use_cache") or given.get("past_key_values") is not None
-        output = trace.output_type(**fields, past_key_values=cache if keeps_cache else None)
+        output = facts.output_type(**fields, past_key_values=cache if keeps_cache else None)
         return output if self._setting(given, "return_dict") else output.to_tuple()

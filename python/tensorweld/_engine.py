@@ -96,7 +96,7 @@ class Program:
 
     def __init__(self, engine: Engine, text: str, weight_count: int) -> None:
         self._engine = engine
-        self._handle, self._output_count = _native.compile(engine.handle, text)
+        self._handle, self._output_count, self.calls_back = _native.compile(engine.handle, text)
         self._weight_count = weight_count
         self._weights: tuple[object, bytes] = (None, b"")  # how they stood, and their descriptions
         engine.graphs += 1
@@ -113,14 +113,14 @@ class Program:
     def run(
         self,
         inputs: Sequence[torch.Tensor],
-        axis_orders: Sequence[Sequence[int]] | None = None,
+        axis_orders: Sequence[list[int]] | None = None,
         callback: "ForeignCallback | None" = None,
     ) -> list[torch.Tensor]:
         """`axis_orders` lays out each output in memory, outermost axis first."""
         described = self._describe_weights(inputs[: self._weight_count])
         described += b"".join(map(_describe, inputs[self._weight_count :]))
         types, tokens = _native.describe_outputs(self._handle, described, self._output_count)
-        orders = axis_orders or [range(len(shape)) for _, shape in types]
+        orders = axis_orders or [list(range(len(shape))) for _, shape in types]
         outputs = [
             torch.empty_permuted(shape, order, dtype=DTYPES[code], device="cpu")
             for (code, shape), order in zip(types, orders, strict=True)

@@ -52,6 +52,19 @@ def is_store(node: Node) -> bool:
     return node.target is torch.ops.aten.copy_.default and parent(node).op == "placeholder"
 
 
+def is_wrapped_float(node: Node) -> bool:
+    """Whether an input is what Dynamo makes of a Python float that it does not specialise."""
+    tensor = value(node)
+    wrapped = is_plain(tensor) and tensor.dtype == torch.float64 and tensor.dim() == 0
+    return wrapped and not any(map(is_store, node.users))
+
+
+def mutates(node: Node) -> bool:
+    """Other than by storing to an input, as a functional graph does at its end."""
+    is_mutable = isinstance(node.target, OpOverload) and node.target._schema.is_mutable
+    return is_mutable and not is_store(node)
+
+
 def is_view(node: Node) -> bool:
     if is_item(node):
         return is_view(parent(node))
@@ -100,15 +113,15 @@ def example(size: int | torch.SymInt) -> int:
 
 def dense_order(tensor: torch.Tensor) -> list[int] | None:
     """The axes as they lie in memory, outermost first. None if there are gaps or overlaps."""
+    sizes, strides = list(map(_hint, tensor.shape)), list(map(_hint, tensor.stride()))
     row_major = list(range(tensor.dim()))
-    by_stride = sorted(row_major, key=lambda axis: -_hint(tensor.stride(axis)))
-    hints = [_hint(size) for size in tensor.shape]
+    by_stride = sorted(row_major, key=lambda axis: -strides[axis])
     for order in (row_major, by_stride):
         expected = 1
         for axis in reversed(order):
-            if hints[axis] > 1 and _hint(tensor.stride(axis)) != expected:
+            if sizes[axis] > 1 and strides[axis] != expected:
                 break
-            expected *= max(hints[axis], 1)
+            expected *= max(sizes[axis], 1)
         else:
             return order
     return None

@@ -7,7 +7,7 @@ that depend on data for their shape, or lie on another device.
 
 import operator
 from collections import Counter
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -20,7 +20,7 @@ from ._engine import Engine, Program
 from ._foreign import run_foreign
 from ._report import Report, record
 from ._text import Inexpressible, expression
-from ._translate import Labels, Statement, Symbols, graph_text
+from ._translate import Known, Statement, Symbols, graph_text
 
 if TYPE_CHECKING:
     from ._native import LentTensor
@@ -36,7 +36,7 @@ class Segment:
         self.text = ""
         self._weight_count = 0
 
-    def write(self, symbols: Symbols, weights: Collection[Node]) -> None:
+    def write(self, symbols: Symbols, known: Known) -> None:
         """Finds the inputs, and writes the text. The outputs must be known."""
         inside = {statement.node for statement in self.statements}
         needed = dict.fromkeys(
@@ -55,17 +55,17 @@ class Segment:
                     wanted.update(getattr(expression(size), "free_symbols", ()))
                     shown.add(expression(size))
         used = [symbol for symbol in symbols.names if symbol in wanted]
-        self.inputs = sorted(needed, key=lambda node: node not in weights)
-        self._weight_count = sum(node in weights for node in self.inputs)
-        self.text = graph_text(
-            symbols, used, self.inputs, self._weight_count, self.statements, self.outputs
-        )
+        declared = sorted(needed, key=lambda node: node not in known.weights)
+        self.inputs = [node for node in declared if node not in known.constants]
+        self._weight_count = sum(node in known.weights for node in self.inputs)
+        self.text = graph_text(symbols, used, known, declared, self.statements, self.outputs)
 
     def compile(self, engine: Engine) -> Callable[..., list[torch.Tensor]]:
         program = Program(engine, self.text, self._weight_count)
-        calls = [statement.node for statement in self.statements if statement.text]
+        # Nodes keep their whole traced graph alive, which is tens of megabytes for a model.
+        calls = [each.node for each in self.statements if each.text and program.calls_back]
         values = [_fx.value(node) for node in self.outputs]
-        orders = [_fx.dense_order(value) or range(value.dim()) for value in values]
+        orders = [_fx.dense_order(value) or list(range(value.dim())) for value in values]
         sizes = [i for i, node in enumerate(self.inputs) if not _fx.tensors_of(node)]
 
         def call_back(
@@ -92,8 +92,7 @@ def _depends_on_layout(node: Node) -> bool:
     name = node.target.name()
     if "sym_stride" in name or "sym_storage_offset" in name:
         return bool(node.users)
-    mutates = node.target._schema.is_mutable and not _fx.is_store(node)
-    return mutates or "as_strided" in name or "_reshape_alias" in name
+    return _fx.mutates(node) or "as_strided" in name or "_reshape_alias" in name
 
 
 def _is_arithmetic(node: Node) -> bool:
@@ -112,14 +111,12 @@ def _is_arithmetic(node: Node) -> bool:
 class Partition:
     """A graph, as a sequence of segments and of nodes that PyTorch keeps."""
 
-    def __init__(
-        self, graph: Graph, weights: Collection[Node], labels: Labels | None = None
-    ) -> None:
-        self.symbols = Symbols(labels or {})
+    def __init__(self, graph: Graph, known: Known) -> None:
+        self.symbols = Symbols(known.labels)
         self.steps: list[Segment | Node] = []
         self.homes: dict[Node, Segment] = {}
         self.peeled: set[Node] = set()
-        self._weights = weights
+        self._known = known
         self._output = graph.output_node()
         hostile = any(map(_depends_on_layout, graph.nodes))
         for node in graph.nodes:
@@ -184,7 +181,7 @@ class Partition:
                     node = base
                 if self.homes.get(node) is segment and node not in segment.outputs:
                     segment.outputs.append(node)
-            segment.write(self.symbols, self._weights)
+            segment.write(self.symbols, self._known)
             demands += segment.inputs
 
     def _peel(self, node: Node, segment: Segment) -> list[Node]:
@@ -201,8 +198,8 @@ class Partition:
 class CompiledGraph:
     """Takes the graph's inputs, and returns its outputs."""
 
-    def __init__(self, module: GraphModule, weights: Collection[Node], engine: Engine) -> None:
-        partition = Partition(module.graph, weights)
+    def __init__(self, module: GraphModule, known: Known, engine: Engine) -> None:
+        partition = Partition(module.graph, known)
         partition.finish()
         outer = Graph()
         copies: dict[Node, Any] = {}
@@ -235,6 +232,8 @@ class CompiledGraph:
             step for step in partition.steps if isinstance(step, Node) and not _fx.is_item(step)
         ]
         self._kept = Report(fallbacks=Counter(map(_fx.operator_name, kept)))
+        for node in outer.nodes:
+            node.meta = {}
         self._forward = GraphModule(module, outer).forward
 
     def __call__(self, inputs: Sequence[Any]) -> Any:

@@ -5,6 +5,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from ._graph import Partition
 from ._trace import SIZE_NAMES, TRACED_SIZES, StepForm, find_cache_layout, trace_step
+from ._translate import Known
 
 _EXAMPLE_SIZES = (1, 128, 1024)
 
@@ -18,10 +19,10 @@ def model_text(name_or_folder: str) -> str:
         layout = find_cache_layout(model.eval(), form)
     trace = trace_step(model, form, layout, TRACED_SIZES, with_sources=True)
 
-    known = zip(SIZE_NAMES, _EXAMPLE_SIZES, strict=True)
-    partition = Partition(
-        trace.module.graph, trace.weights, dict(zip(trace.symbols, known, strict=True))
+    labels = dict(
+        zip(trace.facts.symbols, zip(SIZE_NAMES, _EXAMPLE_SIZES, strict=True), strict=True)
     )
+    partition = Partition(trace.module.graph, Known(trace.weights, labels=labels))
     partition.finish()
     if len(partition.steps) != 1 or not partition.segments:
         raise ValueError(f"{name_or_folder} has operators that IR text cannot express")

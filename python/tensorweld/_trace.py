@@ -14,11 +14,13 @@ from typing import Any
 import torch
 from torch._dynamo.source import ConstantSource
 from torch._subclasses import FakeTensorMode
+from torch._subclasses.functional_tensor import FunctionalTensorMode, dispatch_functionalize
 from torch.fx import GraphModule, Node
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
 from transformers.cache_utils import Cache, DynamicCache, StaticLayer
 
+from . import _fx
 from ._cache import CacheLayout
 
 SIZE_NAMES = ("batch", "tokens", "capacity")
@@ -51,12 +53,9 @@ class StepForm:
 
 
 @dataclass
-class Trace:
-    """The graph takes the model's tensors, the source, the mask over the cache's capacity, the
-    number of tokens cached, the positions if the form has them, and the cache's buffers."""
+class StepFacts:
+    """What a caller needs of a trace once its graph is compiled."""
 
-    module: GraphModule
-    weights: set[Node]
     symbols: list[Any]
     guards: list[Any]
     output_type: type
@@ -71,6 +70,16 @@ class Trace:
         )
 
 
+@dataclass
+class Trace:
+    """The graph takes the model's tensors, the source, the mask over the cache's capacity, the
+    number of tokens cached, the positions if the form has them, and the cache's buffers."""
+
+    module: GraphModule
+    weights: set[Node]
+    facts: StepFacts
+
+
 def named_tensors(model: torch.nn.Module) -> list[tuple[dict[str, Any], str]]:
     """Where each parameter and buffer is held, so that one that is replaced is noticed."""
     tables = [table for each in model.modules() for table in (each._parameters, each._buffers)]
@@ -79,7 +88,7 @@ def named_tensors(model: torch.nn.Module) -> list[tuple[dict[str, Any], str]]:
 
 def find_cache_layout(model: Any, form: StepForm) -> CacheLayout:
     """Runs one token eagerly, to see what the model caches."""
-    cache = DynamicCache()
+    cache: Any = DynamicCache()
     token = torch.zeros(1, 1, *form.trailing, dtype=form.dtype, device=model.device)
     arguments = form.arguments(token, [token.new_zeros(1, 1, dtype=torch.int64)])
     with _stand_in(model) as twin:
@@ -118,17 +127,82 @@ def _stand_in(model: Any, tensors: Sequence[torch.Tensor] | None = None) -> Iter
             raise Untraceable(f"{type(module).__name__} changes its own state as it runs")
 
 
-def _static_cache(
-    layout: CacheLayout, past: torch.Tensor, buffers: Sequence[torch.Tensor]
-) -> Cache:
-    remaining = iter(buffers)
-    layers = [StaticLayer(max_cache_len=buffers[0].shape[2]) for _ in layout]
-    for layer, token in zip(layers, layout, strict=True):
-        layer.cumulative_length = past.clone()
-        if token is not None:
-            layer.keys, layer.values = next(remaining), next(remaining)
-            layer.dtype, layer.device, layer.is_initialized = token[0].dtype, past.device, True
-    return Cache(layers=list(layers))
+class _FunctionalLayer(StaticLayer):
+    """A layer of fixed capacity whose update makes new tensors, so that a trace has no mutation."""
+
+    def __init__(self, past: torch.Tensor, capacity: Any, buffers: Sequence[torch.Tensor]) -> None:
+        super().__init__(max_cache_len=capacity)
+        self.cumulative_length: Any = past
+        if buffers:
+            self.keys, self.values = buffers
+            self.dtype, self.device, self.is_initialized = buffers[0].dtype, past.device, True
+
+    def update(
+        self, key_states: torch.Tensor, value_states: torch.Tensor, *args: Any, **kwargs: Any
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        assert self.keys is not None and self.values is not None
+        tokens = key_states.shape[2]
+        slots = torch.arange(tokens, device=self.device) + self.cumulative_length
+        self.cumulative_length = self.cumulative_length + tokens
+        self.keys = self.keys.index_copy(2, slots, key_states)
+        self.values = self.values.index_copy(2, slots, value_states)
+        return self.keys, self.values
+
+
+class _Step:
+    """The function that is traced. It notes the form of the model's output."""
+
+    def __init__(self, model: Any, form: StepForm, layout: CacheLayout) -> None:
+        self.model, self.form, self.layout = model, form, layout
+        self.held = [table[name] for table, name in named_tensors(model)]
+        self.buffer_count = 2 * sum(token is not None for token in layout)
+        self.output_type: type = dict
+        self.output_fields: list[str] = []
+
+    def fake_inputs(self, batch: Any, tokens: Any, capacity: Any) -> list[torch.Tensor]:
+        form = self.form
+        types = [(tensor.dtype, tuple(tensor.shape)) for tensor in self.held]
+        types += [(form.dtype, (batch, tokens, *form.trailing)), (torch.bool, (batch, capacity))]
+        types += [(torch.int64, ())] + [(torch.int64, (batch, tokens))] * form.positions
+        samples = [tensor for pair in self.layout if pair for tensor in pair]
+        types += [(t.dtype, (batch, t.shape[1], capacity, t.shape[3])) for t in samples]
+        return [torch.empty(shape, dtype=dtype, device="cpu") for dtype, shape in types]
+
+    def compute(self, *inputs: torch.Tensor) -> list[Any]:
+        """The outputs, and then the cache's new buffers."""
+        state, buffers = inputs[: len(self.held)], iter(inputs[-self.buffer_count :])
+        source, mask, past, *rest = inputs[len(self.held) :]
+        layers = [
+            _FunctionalLayer(past, mask.shape[1], [next(buffers) for _ in token or ()])
+            for token in self.layout
+        ]
+        cache = Cache(layers=list(layers))
+        versions = [tensor._version for tensor in inputs]
+        with _stand_in(self.model, state) as twin:
+            arguments = self.form.arguments(source, rest) | {"attention_mask": mask}
+            output = type(twin).forward(twin, **arguments, past_key_values=cache)
+        if versions != [tensor._version for tensor in inputs]:
+            raise Untraceable("it writes to its own tensors, or to its inputs")
+        self.output_type = type(output)
+        self.output_fields = [name for name, value in output.items() if value is not cache]
+        results = [output[name] for name in self.output_fields]
+        if not all(isinstance(result, torch.Tensor) for result in results):
+            raise Untraceable(f"it returns more than tensors: {', '.join(self.output_fields)}")
+        return results + [
+            t for each in layers if each.is_initialized for t in (each.keys, each.values)
+        ]
+
+    def trace(self, inputs: list[torch.Tensor], functionalise: bool, with_sources: bool) -> Any:
+        compute = self.compute
+        run = dispatch_functionalize(compute, FunctionalTensorMode()) if functionalise else compute
+
+        def step(*inputs: torch.Tensor) -> list[torch.Tensor]:
+            results, count = run(*inputs), self.buffer_count
+            for buffer, updated in zip(inputs[-count:], results[-count:], strict=True):
+                buffer.copy_(updated)
+            return results[:-count]
+
+        return make_fx(step, tracing_mode="symbolic", record_stack_traces=with_sources)(*inputs)
 
 
 def trace_step(
@@ -136,51 +210,25 @@ def trace_step(
 ) -> Trace:
     """A size of 1 is traced as a constant; a larger one as a symbol, which may later be 1."""
     shapes = ShapeEnv(duck_shape=False)
-    mode = FakeTensorMode(shape_env=shapes, allow_non_fake_inputs=True)
-    symbolic = []
-    for name, size in zip(SIZE_NAMES, sizes, strict=True):
-        symbol = shapes.create_symbol(size, ConstantSource(name), DimDynamic.DYNAMIC)
-        symbolic.append((symbol, shapes.create_symintnode(symbol, hint=size)))
-    batch, tokens, capacity = (size for _, size in symbolic)
-
-    def fake(dtype: torch.dtype, *shape: Any) -> torch.Tensor:
-        with mode:
-            return torch.empty(shape, dtype=dtype, device="cpu")
-
-    held = [table[name] for table, name in named_tensors(model)]
-    state = [fake(tensor.dtype, *tensor.shape) for tensor in held]
-    source = fake(form.dtype, batch, tokens, *form.trailing)
-    positions = [fake(torch.int64, batch, tokens)] if form.positions else []
-    samples = [tensor for pair in layout if pair for tensor in pair]
-    buffers = [fake(t.dtype, batch, t.shape[1], capacity, t.shape[3]) for t in samples]
-    outputs: list[Any] = []
-
-    def step(*inputs: torch.Tensor) -> list[torch.Tensor]:
-        source, mask, past, *rest = inputs[len(state) :]
-        cache = _static_cache(layout, past, rest[len(positions) :])
-        with _stand_in(model, inputs[: len(state)]) as twin:
-            arguments = form.arguments(source, rest) | {"attention_mask": mask}
-            output = type(model).forward(twin, **arguments, past_key_values=cache)
-        fields = [name for name, value in output.items() if value is not cache]
-        if not all(isinstance(output[name], torch.Tensor) for name in fields):
-            raise Untraceable(f"it returns more than tensors: {', '.join(fields)}")
-        outputs.extend((type(output), fields))
-        return [output[name] for name in fields]
-
-    inputs = [*state, source, fake(torch.bool, batch, capacity), fake(torch.int64)]
-    tracer = make_fx(
-        torch.func.functionalize(step), tracing_mode="symbolic", record_stack_traces=with_sources
-    )
+    symbols = [
+        shapes.create_symbol(size, ConstantSource(name), DimDynamic.DYNAMIC)
+        for name, size in zip(SIZE_NAMES, sizes, strict=True)
+    ]
+    symbolic = [shapes.create_symintnode(s, hint=n) for s, n in zip(symbols, sizes, strict=True)]
+    step = _Step(model, form, layout)
     with (
         _tracing,
         torch.compiler._compile_session_context(),
         torch.inference_mode(False),
         torch.no_grad(),
-        mode,
+        FakeTensorMode(shape_env=shapes, allow_non_fake_inputs=True),
     ):
-        module = tracer(*inputs, *positions, *buffers)
+        # Functionalising is slow, and most models write to nothing.
+        module = step.trace(step.fake_inputs(*symbolic), False, with_sources)
+        if any(map(_fx.mutates, module.graph.nodes)):
+            module = step.trace(step.fake_inputs(*symbolic), True, with_sources)
     module.graph.eliminate_dead_code()
-    guards = [guard.expr for guard in shapes.guards]
-    pairs = zip(module.graph.find_nodes(op="placeholder"), held, strict=False)
+    pairs = zip(module.graph.find_nodes(op="placeholder"), step.held, strict=False)
     weights = {node for node, tensor in pairs if isinstance(tensor, torch.nn.Parameter)}
-    return Trace(module, weights, [symbol for symbol, _ in symbolic], guards, *outputs)
+    guards = [guard.expr for guard in shapes.guards]
+    return Trace(module, weights, StepFacts(symbols, guards, step.output_type, step.output_fields))

@@ -1,6 +1,7 @@
 """FX nodes to IR text. Each is written as a foreign call, for C to import or hand back."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -9,14 +10,20 @@ from torch.fx import Node
 from . import _fx
 from ._text import HEADER, Inexpressible, constant_text, expression, size_text, type_text
 
-# For a SymPy symbol, the name and the example value that the text should give it.
-Labels = Mapping[Any, tuple[str, int]]
+
+@dataclass(frozen=True)
+class Known:
+    """What the caller knows of a graph's inputs, beyond their types."""
+
+    weights: Collection[Node]
+    constants: Mapping[Node, str] = field(default_factory=dict)  # f64 scalars, as literals
+    labels: Mapping[Any, tuple[str, int]] = field(default_factory=dict)  # symbols' names, examples
 
 
 class Symbols:
     """The sizes that are known so far, each with the node that shows its value."""
 
-    def __init__(self, labels: Labels) -> None:
+    def __init__(self, labels: Mapping[Any, tuple[str, int]]) -> None:
         self._labels = labels
         self.names: dict[Any, str] = {}
         self.sources: dict[Any, Node] = {}
@@ -96,26 +103,28 @@ def value_name(node: Node) -> str:
     return f"{node.name}_"
 
 
+def _input_line(node: Node, symbols: Symbols, known: Known) -> str:
+    name, value = value_name(node), _fx.value(node)
+    if node in known.constants:
+        return f"{name} = full([], {known.constants[node]}, f64)"
+    if not isinstance(value, torch.Tensor):
+        return f"input {name}: i64[] = {size_text(expression(value), symbols.names)}"
+    sizes = [size_text(expression(size), symbols.names) for size in value.shape]
+    return (
+        f"{'param' if node in known.weights else 'input'} {name}: {type_text(value.dtype, sizes)}"
+    )
+
+
 def graph_text(
     symbols: Symbols,
     used: Sequence[Any],
+    known: Known,
     inputs: Sequence[Node],
-    weight_count: int,
     statements: Sequence[Statement],
     outputs: Sequence[Node],
 ) -> str:
-    """The first `weight_count` inputs are parameters. An integer among the rest comes as i64[]."""
     lines = [f"symbol {symbols.names[symbol]} = {symbols.examples[symbol]}" for symbol in used]
-    for index, node in enumerate(inputs):
-        value = _fx.value(node)
-        if isinstance(value, torch.Tensor):
-            sizes = [size_text(expression(size), symbols.names) for size in value.shape]
-            declared = type_text(value.dtype, sizes)
-        else:
-            declared = f"i64[] = {size_text(expression(value), symbols.names)}"
-        lines.append(
-            f"{'param' if index < weight_count else 'input'} {value_name(node)}: {declared}"
-        )
+    lines += [_input_line(node, symbols, known) for node in inputs]
     lines += [statement.text for statement in statements if statement.text]
     lines.append("return " + ", ".join(map(value_name, outputs)))
     return "\n  ".join([f"{HEADER}\ngraph {{", *lines]) + "\n}\n"

@@ -34,6 +34,7 @@ struct tw_program {
     char *text;      /* the graph as it was given, from which each variant is parsed */
     tw_graph *edges; /* the same, for its inputs, outputs and symbols */
     tw_size tokens;
+    bool needs_host;
     int64_t *symbols; /* of the current call */
     tw_variant variants[];
 };

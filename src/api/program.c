@@ -16,7 +16,11 @@ static tw_graph *copy_graph(const tw_program *program, tw_error *error) {
 
 static bool study_graph(void *context) {
     tw_program *program = context;
-    tw_import_aten(program->edges);
+    if (tw_pipeline_is_enabled(&program->engine->pipeline, "import"))
+        tw_import_aten(program->edges);
+    TW_FOR_NODES (node, program->edges) {
+        program->needs_host |= node->foreign != NULL;
+    }
     program->tokens = tw_token_count(program->edges);
     program->symbols = TW_NEW(&program->edges->arena, int64_t, program->edges->sizes.symbols.count);
     return true;
@@ -88,6 +92,10 @@ tw_variant *tw_program_variant(tw_program *program, int64_t tokens, tw_error *er
     tw_variant *variant = &program->variants[range];
     return variant->rewriter.graph || make_variant(program, range, NULL, variant, error) ? variant
                                                                                          : NULL;
+}
+
+bool tw_program_needs_host(const tw_program *program) {
+    return program->needs_host;
 }
 
 int64_t tw_program_tokens(const tw_program *program, const int64_t *symbols) {

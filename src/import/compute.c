@@ -116,6 +116,18 @@ static tw_arg with_four_axes(const tw_aten_call *call, tw_value *x) {
     return TW_TENSOR(tw_emit_reshape(call->builder, x, &four));
 }
 
+/* PyTorch compares attention's operands only as it runs, so a trace may call one size by several
+ * symbols. A reshape gives `x` those of `model`, and is checked as it runs too. */
+static tw_arg fitted(const tw_aten_call *call, tw_arg x, tw_type model, tw_size width) {
+    if (x.kind != TW_ARG_TENSOR) return x;
+    tw_type type = x.value->type;
+    model.dims[3] = width;
+    for (int back = 1; back <= type.rank && back <= 4; back++)
+        if (!tw_size_is(tw_dim(&type, -back), 1) && !tw_size_is(model.dims[4 - back], 1))
+            type.dims[type.rank - back] = model.dims[4 - back];
+    return TW_TENSOR(tw_emit_reshape(call->builder, x.value, &type));
+}
+
 /* The variant says whether the mask is positional, which moves the arguments after it. */
 static tw_value *attention(tw_aten_call *call) {
     tw_arg mask = tw_aten_arg(call, call->variant ? 3 : TW_KEYWORD_ONLY, "attn_mask");
@@ -124,6 +136,8 @@ static tw_value *attention(tw_aten_call *call) {
     tw_arg q = with_four_axes(call, tw_aten_tensor(call, 0, "query"));
     tw_arg k = with_four_axes(call, tw_aten_tensor(call, 1, "key"));
     tw_arg v = with_four_axes(call, tw_aten_tensor(call, 2, "value"));
+    v = fitted(call, v, k.value->type, v.value->type.dims[3]);
+    mask = fitted(call, mask, q.value->type, k.value->type.dims[2]);
     tw_value *out = tw_emit(call->builder, TW_OP_ATTENTION, q, k, v, mask, TW_FLAG(causal),
                             tw_aten_arg(call, TW_KEYWORD_ONLY, "scale"));
     return tw_emit_reshape(call->builder, out, call->out);

@@ -80,7 +80,7 @@ bool tw_pipeline_disable(tw_pipeline *pipeline, const char *name, size_t length,
                         &(disabling){pipeline, name, length, error}, error);
 }
 
-static bool is_enabled(const tw_pipeline *pipeline, const char *name) {
+bool tw_pipeline_is_enabled(const tw_pipeline *pipeline, const char *name) {
     for (int i = 0; i < pipeline->disabled.count; i++) {
         size_t length = strlen(pipeline->disabled.items[i]);
         if (strncmp(name, pipeline->disabled.items[i], length) == 0 &&
@@ -91,7 +91,8 @@ static bool is_enabled(const tw_pipeline *pipeline, const char *name) {
 }
 
 static bool is_live(const tw_pipeline *pipeline, const tw_rule *rule) {
-    return is_enabled(pipeline, rule->name) && is_enabled(pipeline, rule->pass);
+    return tw_pipeline_is_enabled(pipeline, rule->name) &&
+           tw_pipeline_is_enabled(pipeline, rule->pass);
 }
 
 /* Ranges */
@@ -130,7 +131,7 @@ bool tw_pipeline_finish(tw_pipeline *pipeline, tw_error *error) {
 
 /* What one step leaves, the next should find in canonical form. */
 static void tidy(const tw_pipeline *pipeline, tw_graph *graph) {
-    if (is_enabled(pipeline, "canonicalise"))
+    if (tw_pipeline_is_enabled(pipeline, "canonicalise"))
         tw_simplify(graph);
     else
         tw_graph_prune_all(graph);
@@ -182,7 +183,8 @@ bool tw_pipeline_run(const tw_pipeline *pipeline, tw_rewriter *rewriter, const c
                        last_pass, nearest.best);
 
     for (const pass *current = PASSES;; current++) {
-        if (is_enabled(pipeline, current->name) && !run_pass(pipeline, rewriter, current))
+        if (tw_pipeline_is_enabled(pipeline, current->name) &&
+            !run_pass(pipeline, rewriter, current))
             return false;
         if (current->name == nearest.best) return tw_graph_verify(rewriter->graph, rewriter->error);
     }

@@ -27,6 +27,8 @@ bool tw_pipeline_start_range(tw_pipeline *pipeline, int64_t tokens, tw_error *er
 bool tw_pipeline_finish(tw_pipeline *pipeline, tw_error *error);
 void tw_pipeline_free(tw_pipeline *pipeline);
 
+bool tw_pipeline_is_enabled(const tw_pipeline *pipeline, const char *name);
+
 /* The index of the range that holds that many tokens. */
 int tw_pipeline_range(const tw_pipeline *pipeline, int64_t tokens);
 

@@ -47,10 +47,36 @@ static bool widens_exactly(const tw_node *cast) {
            cast->results->type.dtype == TW_F32;
 }
 
+/* What each element of a constant float tensor is, once cast to the float `dtype`. Else none. */
+static tw_arg constant_of(const tw_value *value, tw_dtype dtype) {
+    double number;
+    tw_dtype held = value->type.dtype;
+    if (!tw_node_is(value->node, TW_OP_FULL) || !tw_arg_number(value->node->args[1], &number) ||
+        !tw_dtype_is_float(dtype) || !(tw_dtype_is_float(held) || held == TW_F64))
+        return TW_NONE;
+    return TW_FLOAT(tw_round_to(dtype, tw_round_to(held, (float)number)));
+}
+
+/* A constant without axes becomes a number, as rules expect an epsilon or a scale to be. */
+static tw_value *fold_elementwise(tw_builder *builder, const tw_node *node) {
+    for (int i = 0; i < node->operand_count && node->operand_count > 1; i++) {
+        const tw_value *operand = tw_operand(node, i);
+        tw_arg args[TW_MAX_PARAMS], number = constant_of(operand, operand->type.dtype);
+        if (operand->type.rank > 0 || !tw_arg_is_given(number)) continue;
+        memcpy(args, node->args, (size_t)node->arg_count * sizeof *args);
+        args[node->operands[i].arg - node->args] = number;
+        return tw_emit_args(builder, node->op->code, args, node->arg_count);
+    }
+    return NULL;
+}
+
 static tw_value *fold_cast(tw_builder *builder, const tw_node *node) {
     tw_value *x = tw_operand(node, 0);
     tw_dtype dtype = node->results->type.dtype;
     if (x->type.dtype == dtype) return x;
+    tw_arg number = constant_of(x, dtype);
+    if (tw_arg_is_given(number))
+        return tw_emit(builder, TW_OP_FULL, x->node->args[0], number, TW_DTYPE(dtype));
     if (!tw_node_is(x->node, TW_OP_CAST) || !widens_exactly(x->node)) return NULL;
     return tw_emit_cast(builder, tw_operand(x->node, 0), dtype);
 }
@@ -72,6 +98,7 @@ static tw_value *fold(tw_builder *builder, const tw_node *node) {
     case TW_FAMILY_PERMUTE: return fold_permute(builder, node);
     case TW_FAMILY_SLICE: return fold_slice(builder, node);
     case TW_FAMILY_CAST: return fold_cast(builder, node);
+    case TW_FAMILY_ELEMENTWISE: return fold_elementwise(builder, node);
     case TW_FAMILY_CAT: return fold_cat(builder, node);
     default: return NULL;
     }

@@ -72,14 +72,16 @@ static tw_arg is_number(const tw_application *call) {
     return TW_FLAG(call->args[0].kind == TW_ARG_FLOAT || tw_arg_is_int(call->args[0]));
 }
 
-/* The shape of the first tensor, with leading ones up to the rank of the second. */
-static tw_arg aligned_shape(const tw_application *call) {
-    const tw_type *type = type_of(call->args[0]), *model = type_of(call->args[1]);
-    if (!type || !model || type->rank > model->rank) return UNDEFINED;
+/* A tensor's shape, with ones in front up to a rank. */
+static tw_arg padded_shape(const tw_application *call) {
+    const tw_type *type = type_of(call->args[0]);
+    if (!type || !tw_arg_is_int(call->args[1])) return UNDEFINED;
+    int64_t wanted = call->args[1].size.constant;
+    if (wanted < type->rank || wanted > TW_MAX_RANK) return UNDEFINED;
     tw_size dims[TW_MAX_RANK];
-    for (int back = 1; back <= model->rank; back++)
-        dims[model->rank - back] = back <= type->rank ? tw_dim(type, -back) : tw_size_of(1);
-    return tw_arg_sizes(&call->graph->arena, dims, model->rank);
+    for (int back = 1; back <= wanted; back++)
+        dims[wanted - back] = back <= type->rank ? tw_dim(type, -back) : tw_size_of(1);
+    return tw_arg_sizes(&call->graph->arena, dims, (int)wanted);
 }
 
 /* The order of a tensor's axes with two of them, counted from the end, exchanged. */
@@ -166,7 +168,7 @@ static const tw_function FUNCTIONS[] = {
     {"is_tensor", 1, 0, is_tensor, 0},
     {"uses", 1, 0, uses, 0},
     {"is_number", 1, 0, is_number, 0},
-    {"aligned_shape", 2, 0, aligned_shape, 0},
+    {"padded_shape", 2, 0, padded_shape, 0},
     {"swapped_axes", 3, 0, swapped_axes, 0},
     {"or", 2, 1, connective, 1},
     {"and", 2, 2, connective, 2},
