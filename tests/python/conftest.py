@@ -1,0 +1,16 @@
+import pytest
+import tensorweld
+import torch
+
+
+@pytest.fixture(autouse=True)
+def fresh_state():
+    torch.manual_seed(0)
+    torch.compiler.reset()
+    torch._dynamo.utils.counters.clear()
+
+
+@pytest.fixture(params=tensorweld.kernel_sets())
+def kernel_set(request, monkeypatch):
+    monkeypatch.setenv("TENSORWELD_ISA", request.param)
+    return request.param
