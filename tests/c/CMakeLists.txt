@@ -1,0 +1,17 @@
+add_subdirectory(kernels)
+
+add_library(tw_test_helpers STATIC helpers.c)
+target_link_libraries(tw_test_helpers PUBLIC tw_api ${CMOCKA_LIBRARY})
+target_compile_definitions(tw_test_helpers PUBLIC SOURCE_FOLDER="${PROJECT_SOURCE_DIR}")
+
+foreach(subject allocation dtype engine host layout mutation run sizes stores system team text
+                verify)
+  add_executable(test_${subject} test_${subject}.c)
+  target_link_libraries(test_${subject} PRIVATE tw_test_helpers)
+  add_test(NAME ${subject} COMMAND test_${subject})
+  set_tests_properties(${subject} PROPERTIES TIMEOUT 300) # a deadlock fails, and does not hang
+endforeach()
+
+foreach(function malloc calloc realloc aligned_alloc free mmap munmap pthread_create)
+  target_link_options(test_allocation PRIVATE LINKER:--wrap=${function})
+endforeach()

@@ -1,0 +1,180 @@
+/* Each allocation of a whole use of the API fails in turn. The linker sends the library's calls
+ * here; its worker threads make none. */
+#include "helpers.h"
+
+#include <errno.h>
+#include <pthread.h>
+#include <sys/mman.h>
+#include <unistd.h>
+
+static struct {
+    int made, failing; /* the allocation of that number fails, counting from 1 */
+    int live;
+    bool refuses_threads;
+} heap;
+
+#define WRAP(result, name, ...)                                                                    \
+    result real_##name(__VA_ARGS__) __asm__("__real_" #name);                                      \
+    result wrapped_##name(__VA_ARGS__) __asm__("__wrap_" #name);                                   \
+    result wrapped_##name(__VA_ARGS__)
+
+static bool grant(int new_blocks) {
+    if (++heap.made == heap.failing) return false;
+    heap.live += new_blocks;
+    return true;
+}
+
+WRAP(void *, malloc, size_t bytes) {
+    return grant(1) ? real_malloc(bytes) : NULL;
+}
+
+WRAP(void *, calloc, size_t count, size_t size) {
+    return grant(1) ? real_calloc(count, size) : NULL;
+}
+
+WRAP(void *, realloc, void *block, size_t bytes) {
+    return grant(!block) ? real_realloc(block, bytes) : NULL;
+}
+
+WRAP(void *, aligned_alloc, size_t alignment, size_t bytes) {
+    return grant(1) ? real_aligned_alloc(alignment, bytes) : NULL;
+}
+
+WRAP(void, free, void *block) {
+    heap.live -= block != NULL;
+    real_free(block);
+}
+
+WRAP(void *, mmap, void *at, size_t bytes, int protection, int flags, int file, off_t offset) {
+    return grant(1) ? real_mmap(at, bytes, protection, flags, file, offset) : MAP_FAILED;
+}
+
+WRAP(int, munmap, void *at, size_t bytes) {
+    heap.live--;
+    return real_munmap(at, bytes);
+}
+
+WRAP(int, pthread_create, pthread_t *thread, const pthread_attr_t *attributes,
+     void *(*work)(void *), void *argument) {
+    return heap.refuses_threads ? EAGAIN : real_pthread_create(thread, attributes, work, argument);
+}
+
+typedef struct fixture {
+    temporary graph, rules;
+    call expected, actual;
+} fixture;
+
+static void prepare(fixture *f) {
+    f->graph = temporary_file(DECODER);
+    f->rules = temporary_file("rule missed { y = add(a, b) where rank(a) == 0 } => { y = a }");
+    tw_engine *engine = ENGINE({"threads", "1"});
+    tw_graph *graph = graph_of(DECODER);
+    tw_program *program = program_of(engine, DECODER);
+    REQUIRE(call_prepare(&f->expected, graph, program, &(int64_t){8}));
+    REQUIRE(call_prepare(&f->actual, graph, program, &(int64_t){8}));
+    for (int i = 0; i < f->actual.input_count; i++)
+        f->actual.tensors[i].identity = (uint64_t)i + 1;
+    assert_true(call_run(&f->expected, program, NULL, &(tw_error){0}));
+    tw_program_free(program);
+    tw_graph_free(graph);
+    tw_engine_free(engine);
+}
+
+static void release(fixture *f) {
+    unlink(f->graph.path);
+    unlink(f->rules.path);
+    call_free(&f->expected);
+    call_free(&f->actual);
+}
+
+/* A step that fails must say why, and must leave everything fit for a second try. */
+#define STEP(succeeds)                                                                             \
+    while (!(succeeds)) {                                                                          \
+        assert_error(&error, TW_ERROR_MEMORY, "out of memory");                                    \
+        assert_int_equal(++failures, 1);                                                           \
+    }
+
+/* Returns how many steps failed. */
+static int use_everything(const fixture *f, const char *threads) {
+    const tw_option options[] = {
+        {"threads", threads}, {"rules", f->rules.path}, {"disable", "muls_add"}};
+    const tw_tensor *output = &f->actual.tensors[f->actual.input_count];
+    tw_tensor_set(output, 0, 12345);
+    int failures = 0;
+    tw_error error;
+    tw_engine *engine;
+    tw_graph *graph;
+    tw_program *program;
+    tw_report *report;
+    char *texts[4];
+    STEP(engine = tw_engine_create(options, TW_COUNT_OF(options), &error))
+    STEP(graph = tw_graph_load(f->graph.path, &error))
+    STEP(program = tw_compile(engine, graph, &error))
+    STEP(call_run(&f->actual, program, NULL, &error))
+    STEP(report = tw_program_report(program, 8, &error))
+    STEP(texts[0] = tw_graph_print(graph, &error))
+    STEP(texts[1] = tw_program_print(program, 8, "recognise", &error))
+    STEP(texts[2] = tw_report_text(report, &error))
+    STEP(texts[3] = tw_report_json(report, &error))
+    assert_true(call_same_bits(&f->expected, &f->actual));
+    for (int i = 0; i < TW_COUNT_OF(texts); i++)
+        free(texts[i]);
+    tw_report_free(report);
+    tw_program_free(program);
+    tw_graph_free(graph);
+    tw_engine_free(engine);
+    return failures;
+}
+
+static void every_failure_is_reported_and_leaks_nothing(void **state) {
+    (void)state;
+    fixture f;
+    prepare(&f);
+    const int live = heap.live;
+    heap.made = 0;
+    assert_int_equal(use_everything(&f, "1"), 0);
+    const int allocations = heap.made;
+    assert_true(allocations > 20);
+    for (heap.failing = 1; heap.failing <= allocations; heap.failing++) {
+        heap.made = 0;
+        assert_int_equal(use_everything(&f, "1"), 1);
+        assert_int_equal(heap.live, live);
+    }
+    heap.failing = 0;
+    release(&f);
+}
+
+static void a_run_needs_no_threads(void **state) {
+    (void)state;
+    fixture f;
+    prepare(&f);
+    heap.refuses_threads = true;
+    assert_int_equal(use_everything(&f, "4"), 0);
+    heap.refuses_threads = false;
+    release(&f);
+}
+
+static void a_second_run_allocates_nothing(void **state) {
+    (void)state;
+    fixture f;
+    prepare(&f);
+    tw_engine *engine = ENGINE({"threads", "2"});
+    tw_program *program = program_of(engine, DECODER);
+    tw_error error;
+    assert_true(call_run(&f.actual, program, NULL, &error));
+    heap.made = 0;
+    assert_true(call_run(&f.actual, program, NULL, &error));
+    assert_int_equal(heap.made, 0);
+    tw_program_free(program);
+    tw_engine_free(engine);
+    release(&f);
+}
+
+int main(void) {
+    const struct CMUnitTest tests[] = {
+        cmocka_unit_test(every_failure_is_reported_and_leaks_nothing),
+        cmocka_unit_test(a_run_needs_no_threads),
+        cmocka_unit_test(a_second_run_allocates_nothing),
+    };
+    return cmocka_run_group_tests(tests, NULL, NULL);
+}

@@ -1,0 +1,155 @@
+/* The thread team, on its own workers and on a host's. */
+#include "helpers.h"
+
+#include <pthread.h>
+#include <sched.h>
+#include <stdatomic.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+#include "runtime/team.h"
+
+enum { MOST_TASKS = 200, MOST_THREADS = 16 };
+
+typedef struct job {
+    int threads;
+    int runs[MOST_TASKS]; /* not atomic: the team's own ordering must make these visible */
+    atomic_bool busy[MOST_THREADS], misnumbered;
+} job;
+
+static void count_run(void *argument, int64_t task, int thread) {
+    job *j = argument;
+    if (thread < 0 || thread >= j->threads || atomic_exchange(&j->busy[thread], true)) {
+        j->misnumbered = true;
+        return;
+    }
+    j->runs[task]++;
+    if (task % 64 == 63) sched_yield(); /* lets the others in where cores are few */
+    j->busy[thread] = false;
+}
+
+/* Each task once, and no two at a time under one thread number. */
+static bool does_jobs_right(tw_team *team, const tw_host *host) {
+    tw_machine machine = {0};
+    tw_team_enlist(team, host, &machine);
+    for (int count = 0; count <= MOST_TASKS; count += count < 8 ? 1 : 16) {
+        job j = {.threads = machine.threads};
+        machine.parallel(machine.team, count, count_run, &j);
+        for (int task = 0; task < MOST_TASKS; task++)
+            if (j.misnumbered || j.runs[task] != (task < count)) return false;
+    }
+    return true;
+}
+
+static void meet(void *argument, int64_t task, int thread) {
+    (void)task, (void)thread;
+    pthread_barrier_wait(argument);
+}
+
+/* Returns only if every thread takes one task. */
+static void gather_all_threads(tw_team *team) {
+    tw_machine machine = {0};
+    tw_team_enlist(team, NULL, &machine);
+    pthread_barrier_t barrier;
+    pthread_barrier_init(&barrier, NULL, (unsigned)machine.threads);
+    machine.parallel(machine.team, machine.threads, meet, &barrier);
+    pthread_barrier_destroy(&barrier);
+}
+
+static void every_task_runs_once(void **state) {
+    (void)state;
+    for (int threads = 1; threads <= MOST_THREADS; threads *= 2) {
+        tw_team *team = tw_team_create(threads);
+        assert_true(does_jobs_right(team, NULL));
+        gather_all_threads(team);
+        tw_team_free(team);
+    }
+}
+
+static void workers_come_back_after_a_pause(void **state) {
+    (void)state;
+    tw_team *team = tw_team_create(3);
+    for (int round = 0; round < 3; round++) {
+        gather_all_threads(team);
+        assert_true(does_jobs_right(team, NULL));
+        usleep(30000); /* usually enough for them to sleep; the test holds either way */
+    }
+    tw_team_free(team);
+}
+
+typedef struct pool {
+    int threads, forks;
+    void (*work)(void *argument);
+    void *argument;
+} pool;
+
+static void *pool_thread(void *context) {
+    const pool *p = context;
+    p->work(p->argument);
+    return NULL;
+}
+
+static void fork_pool(void *context, int threads, void (*work)(void *argument), void *argument) {
+    (void)threads;
+    pool *p = context;
+    *p = (pool){p->threads, p->forks + 1, work, argument};
+    pthread_t started[MOST_THREADS];
+    const int count = p->threads;
+    for (int i = 0; i < count; i++)
+        REQUIRE(pthread_create(&started[i], NULL, pool_thread, p) == 0);
+    for (int i = 0; i < count; i++)
+        pthread_join(started[i], NULL);
+}
+
+static void a_host_may_bring_fewer_threads_or_more(void **state) {
+    (void)state;
+    tw_team *team = tw_team_create(3);
+    for (int threads = 1; threads <= 5; threads += 2) {
+        pool p = {.threads = threads};
+        assert_true(does_jobs_right(team, &(tw_host){&p, NULL, fork_pool}));
+        assert_true(p.forks > 0);
+    }
+    tw_team_free(team);
+}
+
+static void own_workers_never_work_beside_a_host(void **state) {
+    (void)state;
+    tw_team *team = tw_team_create(3);
+    assert_true(does_jobs_right(team, NULL));
+    pool p = {.threads = 3};
+    assert_true(does_jobs_right(team, &(tw_host){&p, NULL, fork_pool}));
+    assert_int_equal(p.forks, 0);
+    tw_team_free(team);
+}
+
+static void a_forked_child_can_use_and_free_the_team(void **state) {
+    (void)state;
+    tw_team *team = tw_team_create(3);
+    gather_all_threads(team);
+    for (int uses_it = 0; uses_it < 2; uses_it++) {
+        pid_t child = fork();
+        REQUIRE(child >= 0);
+        if (child == 0) {
+            if (uses_it) gather_all_threads(team);
+            bool right = !uses_it || does_jobs_right(team, NULL);
+            tw_team_free(team);
+            _exit(!right);
+        }
+        int status;
+        assert_int_equal(waitpid(child, &status, 0), child);
+        assert_int_equal(status, 0);
+    }
+    assert_true(does_jobs_right(team, NULL));
+    tw_team_free(team);
+}
+
+int main(void) {
+    const struct CMUnitTest tests[] = {
+        cmocka_unit_test(every_task_runs_once),
+        cmocka_unit_test(workers_come_back_after_a_pause),
+        cmocka_unit_test(a_host_may_bring_fewer_threads_or_more),
+        cmocka_unit_test(own_workers_never_work_beside_a_host),
+        cmocka_unit_test(a_forked_child_can_use_and_free_the_team),
+    };
+    return cmocka_run_group_tests(tests, NULL, NULL);
+}
