@@ -11,6 +11,7 @@ add_library(tw_kernels STATIC
   pack.c
   rowwise.c
   sets.c
+  strips.c
   visibility.c
   walk.c
   reference/attention.c

@@ -12,21 +12,14 @@
  * rows, as in decoding, the weight is read just once and the only concern is to keep it coming. */
 #include "kernels/linear.h"
 
+#include "kernels/strips.h"
 #include "kernels/walk.h"
 
 enum {
-    MAX_BLOCK_BYTES = 3 << 20,
-    MIN_BLOCK_ROWS = 8 * TW_TILE_ROWS,
-    MAX_BLOCK_ROWS = 96 * TW_TILE_ROWS,
     FEW_TILES_SLICE_BYTES = 32 << 10,   /* in the first cache, as their rows leave room there */
     MANY_TILES_SLICE_BYTES = 128 << 10, /* in the second */
     SLICE_UNIT = 32,         /* slices start at multiples of this k, which are whole cache lines */
-    PRODUCTS_PER_WORK = 8,   /* multiplications that take as long as one unit of work */
     MAX_PREFETCH_SHARES = 4, /* how many tiles share the prefetching of one panel */
-    MIN_TASK_BYTES = 256 << 10,
-    MIN_TASK_PANELS = 2 * TW_TILE_PANELS,
-    MIN_TASK_STRIPS = 3,
-    MIN_TASK_TILES = 40,
 };
 
 typedef struct linear_plan {
@@ -49,8 +42,7 @@ static linear_plan make_plan(const tw_kernel_set *set, tw_dtype dtype, int64_t r
     int64_t left_size = tw_float_size(plan.multiplier->left_dtype);
     int64_t nonzero_depth = tw_max(depth, 1);
 
-    int64_t fitting_rows = MAX_BLOCK_BYTES / (nonzero_depth * left_size);
-    plan.blocks = tw_ceil_div(rows, tw_min(tw_max(fitting_rows, MIN_BLOCK_ROWS), MAX_BLOCK_ROWS));
+    plan.blocks = tw_row_blocks(rows, depth * left_size);
     plan.block_rows = tw_ceil_div(rows, plan.blocks);
     int64_t tiles = tw_ceil_div(plan.block_rows, TW_TILE_ROWS);
     plan.widens = plan.multiplier->widen && tiles >= TW_WIDEN_FROM_TILES;
@@ -91,11 +83,10 @@ typedef struct linear_job {
     const tw_linear_args *args;
     linear_plan plan;
     int64_t columns, out_stride;
-    int64_t panels, panel_bytes;
+    int64_t panel_bytes;
 
-    /* The current block of rows, and how its two steps are shared out. */
+    /* The current block of rows, and how its staging is shared out. */
     int64_t first_row, rows, tiles, stage_tasks;
-    tw_taper taper;
 } linear_job;
 
 /* Staging */
@@ -137,12 +128,6 @@ static void stage_task(void *argument, int64_t task, int thread) {
 
 /* Multiplying */
 
-/* Some tiles of rows by up to TW_TILE_PANELS panels, for one thread. */
-typedef struct strip {
-    tw_interval tiles, panels;
-    char *workspace;
-} strip;
-
 static char *workspace_of(const linear_job *job, int thread) {
     return (char *)job->machine->scratch + job->plan.threads_offset +
            thread * job->plan.thread_bytes;
@@ -167,7 +152,7 @@ static void widen_slice(const linear_job *job, tw_tile *tile, char *widened) {
 /* Has a strip's last tiles bring in the slice that comes next, each a share of one panel, and every
  * tile the rows of the next. A strip of few tiles has its rows at hand, and little time, so there
  * both hints go to panels. */
-static void set_hints(const linear_job *job, const strip *work, int64_t slice, int64_t index,
+static void set_hints(const linear_job *job, const tw_strip *work, int64_t slice, int64_t index,
                       tw_tile *tile) {
     const linear_plan *plan = &job->plan;
     bool wraps = slice == plan->slices - 1;
@@ -196,7 +181,7 @@ static void set_hints(const linear_job *job, const strip *work, int64_t slice, i
         share < shares ? (tw_hint){next + (uintptr_t)offset, step / shares} : (tw_hint){0};
 }
 
-static void finish_tile(const linear_job *job, const strip *work, int64_t row,
+static void finish_tile(const linear_job *job, const tw_strip *work, int64_t row,
                         const tw_tile *tile) {
     int64_t column = work->panels.begin * TW_PANEL_COLUMNS;
     int64_t columns = tw_min(work->panels.end * TW_PANEL_COLUMNS, job->columns) - column;
@@ -207,7 +192,7 @@ static void finish_tile(const linear_job *job, const strip *work, int64_t row,
                                         tile->rows, columns);
 }
 
-static void multiply_slice(const linear_job *job, const strip *work, int64_t slice) {
+static void multiply_slice(const linear_job *job, const tw_strip *work, int64_t slice) {
     const linear_plan *plan = &job->plan;
     const tw_multiplier *multiplier = plan->multiplier;
     tw_tile tile = {.panels = (int)(work->panels.end - work->panels.begin),
@@ -220,7 +205,7 @@ static void multiply_slice(const linear_job *job, const strip *work, int64_t sli
                     .streams = job->tiles == 1};
     if (tile.lines > 0) tile.right += slice_offset(job, work->panels.begin, slice);
     if (plan->widens && tile.lines > 0) {
-        widen_slice(job, &tile, work->workspace + plan->widened_offset);
+        widen_slice(job, &tile, workspace_of(job, work->thread) + plan->widened_offset);
         multiplier = job->machine->set->f32;
     }
 
@@ -228,7 +213,7 @@ static void multiply_slice(const linear_job *job, const strip *work, int64_t sli
         tw_interval rows = tw_share(job->rows, job->tiles, index);
         tile.rows = (int)(rows.end - rows.begin);
         tile.left = staged_row(job, slice, rows.begin);
-        tile.sums = work->workspace + plan->sums_offset;
+        tile.sums = workspace_of(job, work->thread) + plan->sums_offset;
         if (plan->slices > 1) tile.sums += rows.begin * tile.sums_stride;
         if (!tile.streams) set_hints(job, work, slice, index, &tile);
         multiplier->multiply(&tile);
@@ -236,39 +221,12 @@ static void multiply_slice(const linear_job *job, const strip *work, int64_t sli
     }
 }
 
-static void multiply_strip(const linear_job *job, const strip *work) {
+static void multiply_strip(const void *context, const tw_strip *work) {
+    const linear_job *job = context;
     for (int64_t slice = 0; slice < job->plan.slices; slice++)
         multiply_slice(job, work, slice);
 }
 
-/* For one tile of rows, where reading the weight takes the time: tasks share out the panels. */
-static void panels_task(void *argument, int64_t task, int thread) {
-    const linear_job *job = argument;
-    tw_interval panels = tw_taper_share(&job->taper, task);
-    for (int64_t panel = panels.begin; panel < panels.end; panel += TW_TILE_PANELS) {
-        strip work = {.tiles = {0, job->tiles},
-                      .panels = {panel, tw_min(panel + TW_TILE_PANELS, panels.end)},
-                      .workspace = workspace_of(job, thread)};
-        multiply_strip(job, &work);
-    }
-}
-
-/* For more, where arithmetic takes the time: tasks share out the tiles, strip after strip. */
-static void tiles_task(void *argument, int64_t task, int thread) {
-    const linear_job *job = argument;
-    tw_interval tiles = tw_taper_share(&job->taper, task);
-    while (tiles.begin < tiles.end) {
-        int64_t first = tiles.begin % job->tiles, panel = tiles.begin / job->tiles * TW_TILE_PANELS;
-        int64_t count = tw_min(job->tiles - first, tiles.end - tiles.begin);
-        strip work = {.tiles = {first, first + count},
-                      .panels = {panel, tw_min(panel + TW_TILE_PANELS, job->panels)},
-                      .workspace = workspace_of(job, thread)};
-        multiply_strip(job, &work);
-        tiles.begin += count;
-    }
-}
-
-/* A task starts on panels that nothing has prefetched, so it must not be too short. */
 static void multiply_block(linear_job *job) {
     const tw_machine *machine = job->machine;
     int64_t depth = job->plan.depth;
@@ -276,17 +234,13 @@ static void multiply_block(linear_job *job) {
     job->stage_tasks = tw_min(tw_task_count(machine, job->rows * depth), job->rows);
     if (depth > 0) tw_run_tasks(machine, job->stage_tasks, stage_task, job);
 
-    int64_t work = job->columns * tw_max(depth, 1) * tw_ceil_div(job->rows, PRODUCTS_PER_WORK);
-    if (job->tiles == 1) {
-        int64_t least = tw_ceil_div(MIN_TASK_BYTES, tw_max(job->panel_bytes, 1));
-        job->taper = tw_make_taper(machine, work, job->panels, tw_max(least, MIN_TASK_PANELS));
-        tw_run_tasks(machine, job->taper.tasks, panels_task, job);
-    } else {
-        int64_t strips = tw_ceil_div(job->panels, TW_TILE_PANELS);
-        int64_t least = tw_min(MIN_TASK_STRIPS * job->tiles, MIN_TASK_TILES);
-        job->taper = tw_make_taper(machine, work, strips * job->tiles, least);
-        tw_run_tasks(machine, job->taper.tasks, tiles_task, job);
-    }
+    tw_strips strips = {.rows = job->rows,
+                        .columns = job->columns,
+                        .depth = depth,
+                        .panel_bytes = job->panel_bytes,
+                        .multiply = multiply_strip,
+                        .context = job};
+    tw_run_strips(machine, &strips);
 }
 
 void tw_linear_strided(const tw_machine *machine, const tw_linear_args *args, int64_t out_stride) {
@@ -298,7 +252,6 @@ void tw_linear_strided(const tw_machine *machine, const tw_linear_args *args, in
                       .plan = make_plan(machine->set, x->dtype, rows, tw_row_width(x)),
                       .columns = columns,
                       .out_stride = out_stride,
-                      .panels = tw_ceil_div(columns, TW_PANEL_COLUMNS),
                       .panel_bytes = tw_panel_lines(x->dtype, tw_row_width(x)) * TW_CACHE_LINE};
     for (int64_t block = 0; block < job.plan.blocks; block++) {
         tw_interval share = tw_share(rows, job.plan.blocks, block);

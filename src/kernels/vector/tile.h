@@ -5,14 +5,9 @@
 #ifndef TW_KERNELS_VECTOR_TILE_H
 #define TW_KERNELS_VECTOR_TILE_H
 
-#include "kernels/vector/vector.h"
+#include "kernels/vector/passes.h"
 
 TW_INLINE vec accumulate(vec sums, vec left, vec right);
-
-enum {
-    TILE_VECTORS = TW_TILE_COLUMNS / VEC_LANES,
-    STREAM_AHEAD_LINES = 64, /* in flight, over all the panels that are read side by side */
-};
 
 /* The values at a line's `k`, for one vector of its columns. */
 TW_INLINE vec load_right(tw_dtype dtype, const char *line, int64_t k, int64_t vector) {
@@ -69,27 +64,13 @@ TW_INLINE void multiply_streaming(tw_dtype dtype, int rows, int panels, pass *st
     }
 }
 
-/* Each of a tile's passes takes its share of the hints. */
 TW_INLINE void multiply_cached(tw_dtype dtype, int rows, int panels, pass *state,
                                const tw_tile *tile, int first_panel) {
-    uintptr_t hints[2], steps[2];
-    UNROLLED
-    for (int i = 0; i < 2; i++) {
-        uintptr_t step = (uintptr_t)tile->hints[i].step;
-        steps[i] = step / (uintptr_t)(TW_TILE_PANELS / panels);
-        hints[i] =
-            tile->hints[i].address + step * (uintptr_t)(tile->lines * first_panel) / TW_TILE_PANELS;
-        /* Prefetching an address that is not mapped would walk the page tables each time. */
-        if (step == 0) hints[i] = (uintptr_t)tile;
-    }
+    pass_hints hints = share_hints(tile->hints, tile->lines, panels, first_panel);
     int64_t end = tile->lines * TW_CACHE_LINE;
     const char *left = tile->left;
     for (int64_t offset = 0; offset < end; offset += TW_CACHE_LINE) {
-        UNROLLED
-        for (int i = 0; i < 2; i++) {
-            prefetch(hints[i]);
-            hints[i] += steps[i];
-        }
+        follow_hints(&hints);
         multiply_line(dtype, rows, panels, state, left, tile->left_stride, offset);
         left += (int64_t)tw_line_depth(dtype) * 4;
     }
@@ -128,8 +109,7 @@ TW_INLINE void multiply_pass(tw_dtype dtype, int rows, int panels, const tw_tile
 TW_INLINE void multiply_rows(int rows, tw_dtype dtype, const tw_tile *tile) {
     /* A panel takes registers for its sums and for its line. Two more hold the left and a constant.
      */
-    int fitting = (VEC_REGISTERS - 2) / ((rows + 1) * LINE_VECTORS);
-    int panels = fitting >= TW_TILE_PANELS ? TW_TILE_PANELS : fitting >= 2 ? 2 : 1;
+    int panels = fitting_panels(rows + 1, 2);
     for (int first = 0; first < TW_TILE_PANELS && first < tile->panels; first += panels)
         multiply_pass(dtype, rows, panels, tile, first);
 }

@@ -1,0 +1,25 @@
+/* Shares out a matrix product among threads, in strips that are one tile wide. */
+#ifndef TW_KERNELS_STRIPS_H
+#define TW_KERNELS_STRIPS_H
+
+#include "kernels/set.h"
+
+/* Some tiles of rows by up to TW_TILE_PANELS panels, for one thread. */
+typedef struct tw_strip {
+    tw_interval tiles, panels;
+    int thread;
+} tw_strip;
+
+typedef struct tw_strips {
+    int64_t rows, columns, depth, panel_bytes;
+    void (*multiply)(const void *context, const tw_strip *strip);
+    const void *context;
+} tw_strips;
+
+/* Covers the product once. Of the ceil(rows / TW_TILE_ROWS) tiles, each has a tw_share of rows. */
+void tw_run_strips(const tw_machine *machine, const tw_strips *strips);
+
+/* Into how many blocks to cut `rows`, so that a block's staged rows stay in the last cache. */
+int64_t tw_row_blocks(int64_t rows, int64_t row_bytes);
+
+#endif
