@@ -7,15 +7,23 @@ add_library(tw_kernels STATIC
   map.c
   map_integers.c
   matmul.c
+  narrow_decoded.c
+  narrow_dots.c
+  narrow_general.c
+  narrow_linear.c
+  narrow_pack.c
   norm_rope.c
   pack.c
+  quantise.c
   rowwise.c
   sets.c
   strips.c
   visibility.c
   walk.c
   reference/attention.c
+  reference/decoding.c
   reference/products.c
+  reference/quantisers.c
   reference/rows.c)
 target_link_libraries(tw_kernels PUBLIC tw_base)
 
@@ -34,7 +42,13 @@ function(tw_add_vector_kernels name)
   target_sources(tw_kernels PRIVATE $<TARGET_OBJECTS:${name}>)
 endfunction()
 
-set(vector_sources vector/attention.c vector/products.c vector/rows.c)
+set(vector_sources
+  vector/attention.c
+  vector/decoding.c
+  vector/dots.c
+  vector/products.c
+  vector/quantisers.c
+  vector/rows.c)
 
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "^(x86_64|amd64|AMD64)$" AND CMAKE_SIZEOF_VOID_P EQUAL 8)
   set(avx2_flags -mavx2 -mfma -mf16c)
@@ -44,6 +58,8 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "^(x86_64|amd64|AMD64)$" AND CMAKE_SIZEOF_VOID
     SIMD avx512 FLAGS ${avx512_flags} SOURCES ${vector_sources})
   tw_add_vector_kernels(tw_kernels_avx512_bf16
     SIMD avx512 FLAGS ${avx512_flags} -mavx512bf16 SOURCES avx512/dot_bf16.c)
+  tw_add_vector_kernels(tw_kernels_avx512_vnni
+    SIMD avx512 FLAGS ${avx512_flags} -mavx512vnni SOURCES avx512/dot_vnni.c)
   target_sources(tw_kernels PRIVATE x86.c)
   target_compile_definitions(tw_kernels PRIVATE TW_X86_KERNELS)
 endif()

@@ -2,7 +2,7 @@
  * A row is one thread's work, and stays in its cache from the first stage to the last. */
 #include <math.h>
 
-#include "kernels/set.h"
+#include "kernels/norm.h"
 #include "kernels/walk.h"
 
 /* One row of a norm. Spans other than `x` may be absent. */
@@ -59,24 +59,37 @@ typedef struct norm_job {
     const tw_norm_args *args;
 } norm_job;
 
+enum { NORM_X, NORM_RESIDUAL, NORM_SUM, NORM_OUT, NORM_INVERSE_RMS, NORM_TENSORS };
+
 static void visit_norm(void *context, char *const *rows) {
-    enum { X, RESIDUAL, SUM, OUT, INVERSE_RMS };
     const norm_job *job = context;
     const tw_norm_args *args = job->args;
-    norm_row row = {.x = row_of(args->x, rows[X]),
-                    .residual = row_of(args->residual, rows[RESIDUAL]),
-                    .sum = row_of(args->sum, rows[SUM]),
-                    .out = row_of(args->out, rows[OUT]),
+    tw_dtype dtype = args->x->dtype;
+    norm_row row = {.x = {rows[NORM_X], dtype},
+                    .residual = row_of(args->residual, rows[NORM_RESIDUAL]),
+                    .sum = row_of(args->sum, rows[NORM_SUM]),
+                    .out = {rows[NORM_OUT], args->out ? args->out->dtype : dtype},
                     .width = tw_row_width(args->x)};
     float inverse_rms = normalize(job->set, &args->stage, &row);
-    if (rows[INVERSE_RMS]) *(float *)rows[INVERSE_RMS] = inverse_rms;
+    if (rows[NORM_INVERSE_RMS]) *(float *)rows[NORM_INVERSE_RMS] = inverse_rms;
+}
+
+tw_span tw_norm_row(const tw_kernel_set *set, const tw_norm_args *args, int64_t position,
+                    void *spare) {
+    const tw_tensor *tensors[] = {args->x, args->residual, args->sum, args->out, args->inverse_rms};
+    char *rows[NORM_TENSORS];
+    for (int i = 0; i < NORM_TENSORS; i++)
+        rows[i] = tensors[i] ? tw_position_address(tensors[i], args->x->rank - 1, position) : NULL;
+    if (!args->out) rows[NORM_OUT] = spare;
+    visit_norm(&(norm_job){set, args}, rows);
+    return (tw_span){rows[NORM_OUT], (args->out ? args->out : args->x)->dtype};
 }
 
 void tw_norm(const tw_machine *machine, const tw_norm_args *args) {
     if (tw_row_width(args->x) == 0 && !args->inverse_rms) return;
     norm_job job = {machine->set, args};
     tw_walk walk = {.tensors = {args->x, args->residual, args->sum, args->out, args->inverse_rms},
-                    .count = 5,
+                    .count = NORM_TENSORS,
                     .work = 3 * tw_row_width(args->x),
                     .context = &job};
     tw_walk_rows(machine, &walk, visit_norm);

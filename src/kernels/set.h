@@ -1,6 +1,6 @@
 /* What a kernel set supplies: the innermost loops, over adjacent elements, on one thread.
  *
- * They come in three tables. A set that has no code of its own for one names the reference set's.
+ * They come in tables. A set that has no code of its own for one names the reference set's.
  * The drivers in this folder do the rest: strides, blocking, packing and the split into tasks. */
 #ifndef TW_KERNELS_SET_H
 #define TW_KERNELS_SET_H
@@ -186,6 +186,11 @@ struct tw_kernel_set {
     const tw_product_kernels *products;
     const tw_multiplier *f16, *bf16, *f32;
     const tw_attention_kernels *attention;
+
+    /* See set_quantised.h. Without `dots`, integers are multiplied in portable C. */
+    const struct tw_quantiser_kernels *quantisers;
+    const struct tw_decoding_kernels *decoding;
+    const struct tw_dot_kernels *dots;
 };
 
 /* Declares the tables that a folder defines. */

@@ -1,5 +1,5 @@
 /* The list of kernel sets, and the choice among them. */
-#include "kernels/set.h"
+#include "kernels/set_quantised.h"
 
 #ifdef TW_X86_KERNELS
 #include "kernels/x86.h"
@@ -18,14 +18,14 @@ static const tw_kernel_set REFERENCE = {
     .bf16 = &tw_reference_bf16,
     .f32 = &tw_reference_f32,
     .attention = &tw_reference_attention,
+    .quantisers = &tw_reference_quantisers,
+    .decoding = &tw_reference_decoding,
 };
 
 /* Fastest first. Variants of one set share its name. */
 static const tw_kernel_set *const SETS[] = {
 #ifdef TW_X86_KERNELS
-    &tw_avx512_dot_set,
-    &tw_avx512_set,
-    &tw_avx2_set,
+    &tw_avx512_dot_set, &tw_avx512_vnni_set, &tw_avx512_set, &tw_avx2_set,
 #endif
     &REFERENCE,
 };

@@ -39,8 +39,12 @@ static bool has_avx512(void) {
            has_all(read_cpuid(7, 0).ebx, bit_AVX512F | bit_AVX512BW | bit_AVX512VL | bit_AVX512DQ);
 }
 
+static bool has_avx512_vnni(void) {
+    return has_avx512() && has_all(read_cpuid(7, 0).ecx, bit_AVX512VNNI);
+}
+
 static bool has_avx512_bf16(void) {
-    return has_avx512() && has_all(read_cpuid(7, 1).eax, bit_AVX512BF16);
+    return has_avx512_vnni() && has_all(read_cpuid(7, 1).eax, bit_AVX512BF16);
 }
 
 const tw_kernel_set tw_avx2_set = {
@@ -52,26 +56,27 @@ const tw_kernel_set tw_avx2_set = {
     .bf16 = &tw_avx2_bf16,
     .f32 = &tw_avx2_f32,
     .attention = &tw_avx2_attention,
+    .quantisers = &tw_avx2_quantisers,
+    .decoding = &tw_avx2_decoding,
+    .dots = &tw_avx2_dots,
 };
 
-const tw_kernel_set tw_avx512_set = {
-    .name = "avx512",
-    .is_supported = has_avx512,
-    .rows = &tw_avx512_rows,
-    .products = &tw_avx512_products,
-    .f16 = &tw_avx512_f16,
-    .bf16 = &tw_avx512_bf16,
-    .f32 = &tw_avx512_f32,
-    .attention = &tw_avx512_attention,
-};
+/* The variants of "avx512" differ only in how they multiply bf16 and integers. */
+#define AVX512_SET(test, bf16_multiplier, dot_kernels)                                             \
+    {.name = "avx512",                                                                             \
+     .is_supported = (test),                                                                       \
+     .rows = &tw_avx512_rows,                                                                      \
+     .products = &tw_avx512_products,                                                              \
+     .f16 = &tw_avx512_f16,                                                                        \
+     .bf16 = &(bf16_multiplier),                                                                   \
+     .f32 = &tw_avx512_f32,                                                                        \
+     .attention = &tw_avx512_attention,                                                            \
+     .quantisers = &tw_avx512_quantisers,                                                          \
+     .decoding = &tw_avx512_decoding,                                                              \
+     .dots = &(dot_kernels)}
 
-const tw_kernel_set tw_avx512_dot_set = {
-    .name = "avx512",
-    .is_supported = has_avx512_bf16,
-    .rows = &tw_avx512_rows,
-    .products = &tw_avx512_products,
-    .f16 = &tw_avx512_f16,
-    .bf16 = &tw_avx512_dot_bf16,
-    .f32 = &tw_avx512_f32,
-    .attention = &tw_avx512_attention,
-};
+const tw_kernel_set tw_avx512_set = AVX512_SET(has_avx512, tw_avx512_bf16, tw_avx512_dots);
+const tw_kernel_set tw_avx512_vnni_set =
+    AVX512_SET(has_avx512_vnni, tw_avx512_bf16, tw_avx512_vnni_dots);
+const tw_kernel_set tw_avx512_dot_set =
+    AVX512_SET(has_avx512_bf16, tw_avx512_dot_bf16, tw_avx512_vnni_dots);

@@ -12,6 +12,8 @@ enum { VEC_LANES = 8, VEC_REGISTERS = 16 };
 
 typedef __m256 vec;
 typedef uint32_t vec_words __attribute__((vector_size(32)));
+typedef int32_t vec_ints __attribute__((vector_size(32)));
+typedef uint16_t vec_shorts __attribute__((vector_size(16)));
 typedef __m128i vec_halves;
 typedef __m256 vec_mask;
 
@@ -165,6 +167,57 @@ TW_INLINE void vec_exchange(vec *a, vec *b, int distance) {
         *b = _mm256_permute2f128_ps(first, second, 0x31);
         break;
     }
+}
+
+/* Narrow numbers */
+
+TW_INLINE vec vec_round(vec value) {
+    return _mm256_round_ps(value, _MM_FROUND_TO_NEAREST_INT | _MM_FROUND_NO_EXC);
+}
+
+TW_INLINE vec_ints vec_round_to_ints(vec value) {
+    return (vec_ints)_mm256_cvtps_epi32(value);
+}
+
+TW_INLINE vec vec_from_ints(vec_ints value) {
+    return _mm256_cvtepi32_ps((__m256i)value);
+}
+
+TW_INLINE vec_ints vec_max_ints(vec_ints a, vec_ints b) {
+    return (vec_ints)_mm256_max_epi32((__m256i)a, (__m256i)b);
+}
+
+TW_INLINE vec_ints vec_load_signed_bytes(const void *data) {
+    return (vec_ints)_mm256_cvtepi8_epi32(_mm_loadl_epi64(data));
+}
+
+TW_INLINE vec_shorts vec_load_signed_bytes_as_shorts(const void *data) {
+    return (vec_shorts)_mm_cvtepi8_epi16(_mm_loadl_epi64(data));
+}
+
+TW_INLINE vec vec_gather_bytes(vec_words words, int every) {
+    __m128i halves = vec_truncate(words & 0xff);
+    if (every == 2) halves = _mm_shuffle_epi8(halves, _mm_set1_epi64x(0x0d0c090805040100));
+    return vec_from_low_bytes(_mm_packus_epi16(halves, halves));
+}
+
+TW_INLINE vec vec_look_up(const float *table, vec_words indices) {
+    return vec_select((vec_mask)(indices << 28),
+                      _mm256_permutevar8x32_ps(vec_load(table + 8), (__m256i)indices),
+                      _mm256_permutevar8x32_ps(vec_load(table), (__m256i)indices));
+}
+
+TW_INLINE vec_words vec_look_up_bytes(const void *table, vec_words indices) {
+    return (vec_words)_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(_mm_loadu_si128(table)),
+                                          (__m256i)indices);
+}
+
+TW_INLINE vec_words vec_dot_byte_pairs(vec_words a, vec_words b) {
+    return (vec_words)_mm256_maddubs_epi16((__m256i)a, (__m256i)b);
+}
+
+TW_INLINE vec_words vec_dot_shorts(vec_words a, vec_words b) {
+    return (vec_words)_mm256_madd_epi16((__m256i)a, (__m256i)b);
 }
 
 #endif

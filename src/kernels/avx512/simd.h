@@ -12,6 +12,8 @@ enum { VEC_LANES = 16, VEC_REGISTERS = 32 };
 
 typedef __m512 vec;
 typedef uint32_t vec_words __attribute__((vector_size(64)));
+typedef int32_t vec_ints __attribute__((vector_size(64)));
+typedef uint16_t vec_shorts __attribute__((vector_size(32)));
 typedef __m256i vec_halves;
 typedef __mmask16 vec_mask;
 
@@ -166,6 +168,55 @@ TW_INLINE void vec_exchange(vec *a, vec *b, int distance) {
         *b = _mm512_shuffle_f32x4(first, second, 0xee);
         break;
     }
+}
+
+/* Narrow numbers */
+
+TW_INLINE vec vec_round(vec value) {
+    return _mm512_roundscale_ps(value, _MM_FROUND_TO_NEAREST_INT | _MM_FROUND_NO_EXC);
+}
+
+TW_INLINE vec_ints vec_round_to_ints(vec value) {
+    return (vec_ints)_mm512_cvtps_epi32(value);
+}
+
+TW_INLINE vec vec_from_ints(vec_ints value) {
+    return _mm512_cvtepi32_ps((__m512i)value);
+}
+
+TW_INLINE vec_ints vec_max_ints(vec_ints a, vec_ints b) {
+    return (vec_ints)_mm512_max_epi32((__m512i)a, (__m512i)b);
+}
+
+TW_INLINE vec_ints vec_load_signed_bytes(const void *data) {
+    return (vec_ints)_mm512_cvtepi8_epi32(_mm_loadu_si128(data));
+}
+
+TW_INLINE vec_shorts vec_load_signed_bytes_as_shorts(const void *data) {
+    return (vec_shorts)_mm256_cvtepi8_epi16(_mm_loadu_si128(data));
+}
+
+TW_INLINE vec vec_gather_bytes(vec_words words, int every) {
+    __m128i bytes =
+        every == 1 ? _mm512_cvtepi32_epi8((__m512i)words) : _mm512_cvtepi64_epi8((__m512i)words);
+    return (vec)_mm512_castsi128_si512(bytes);
+}
+
+TW_INLINE vec vec_look_up(const float *table, vec_words indices) {
+    return _mm512_permutexvar_ps((__m512i)indices, vec_load(table));
+}
+
+TW_INLINE vec_words vec_look_up_bytes(const void *table, vec_words indices) {
+    return (vec_words)_mm512_shuffle_epi8(_mm512_broadcast_i32x4(_mm_loadu_si128(table)),
+                                          (__m512i)indices);
+}
+
+TW_INLINE vec_words vec_dot_byte_pairs(vec_words a, vec_words b) {
+    return (vec_words)_mm512_maddubs_epi16((__m512i)a, (__m512i)b);
+}
+
+TW_INLINE vec_words vec_dot_shorts(vec_words a, vec_words b) {
+    return (vec_words)_mm512_madd_epi16((__m512i)a, (__m512i)b);
 }
 
 #endif

@@ -17,7 +17,19 @@
  *   vec_less, vec_less_equal, vec_equal, vec_is_nan, vec_select
  *   vec_mask_from_bits, vec_mask_bits, vec_nonzero_bytes      bit i is for lane, or byte, i
  *   vec_swap(v, d)                lane i takes lane i ^ d, d being a power of two
- *   vec_exchange(a, b, d)         swaps a's lane i + d with b's lane i, where i & d is 0 */
+ *   vec_exchange(a, b, d)         swaps a's lane i + d with b's lane i, where i & d is 0
+ *
+ * and for narrow numbers:
+ *
+ *   vec_ints, vec_shorts          as many int32_t, and as many uint16_t, with C's operators
+ *   vec_round, vec_round_to_ints  to nearest even
+ *   vec_from_ints, vec_max_ints
+ *   vec_load_signed_bytes, vec_load_signed_bytes_as_shorts    VEC_LANES of them
+ *   vec_gather_bytes(v, n)        the low byte of every nth word, side by side; n is 1 or 2
+ *   vec_look_up(table, v)         one of 16 floats, by the low four bits of each word
+ *   vec_look_up_bytes(table, v)   one of 16 bytes, by each byte, which is below 16
+ *   vec_dot_byte_pairs(a, b)      unsigned times signed bytes, each pair summed to 16 bits
+ *   vec_dot_shorts(a, b)          signed 16-bit products, each pair summed to a word */
 #ifndef TW_KERNELS_VECTOR_VECTOR_H
 #define TW_KERNELS_VECTOR_VECTOR_H
 

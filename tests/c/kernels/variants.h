@@ -1,4 +1,4 @@
-/* "avx512" has two variants, and a processor is given only one. This supplies the other. */
+/* "avx512" has variants, and a processor is given only one. This supplies the code it skips. */
 #ifndef TW_TESTS_KERNELS_VARIANTS_H
 #define TW_TESTS_KERNELS_VARIANTS_H
 

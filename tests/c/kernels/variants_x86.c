@@ -1,4 +1,4 @@
-/* With AVX512-BF16, the other variant is the one without. Without, it is emulated. */
+/* The other variant never uses VNNI. It emulates AVX512-BF16 if the processor lacks that. */
 #include "variants.h"
 
 #include "kernels/x86.h"
@@ -7,11 +7,8 @@ extern const tw_multiplier emulated_dot_bf16;
 
 const char *other_avx512_variant(tw_kernel_set *set) {
     if (!tw_avx512_set.is_supported()) return NULL;
-    if (tw_avx512_dot_set.is_supported()) {
-        *set = tw_avx512_set;
-        return "avx512 without vdpbf16ps";
-    }
-    *set = tw_avx512_dot_set;
+    *set = tw_avx512_set;
+    if (tw_avx512_dot_set.is_supported()) return "avx512 without VNNI or vdpbf16ps";
     set->bf16 = &emulated_dot_bf16;
-    return "avx512 with vdpbf16ps emulated";
+    return "avx512 without VNNI, with vdpbf16ps emulated";
 }

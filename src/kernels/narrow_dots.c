@@ -1,0 +1,217 @@
+/* The quantised linear for integers and MXFP4, on a kernel set's dot products of bytes.
+ *
+ * The weight's codes are the unsigned side, so that what cancels their bias depends on x alone and
+ * the packed weight needs no sums of columns. Only x's offsets call for those, and they are then
+ * taken as the products with a row of ones. */
+#include "kernels/narrow_linear.h"
+
+enum {
+    MAX_STRETCH_DEPTH = INT32_MAX / (128 * 128),
+    WIDEN_FROM_TILES = 6,
+    MIN_PREFETCH_STEP = 16, /* bytes for each line; with less, most prefetches would be repeats */
+};
+
+/* MXFP4's values times 4 on the left, and times 2 on the right, make every dot product even. So
+ * with a factor that was capped at FLT_MAX, any but zero still overflows. */
+static const int8_t QUADRUPLED_E2M1[16] = {0, 2,  4,  6,  8,  12,  16,  24,
+                                           0, -2, -4, -6, -8, -12, -16, -24};
+#define E2M1_PRODUCT_SCALE 0.125F
+
+static int64_t stretch_depth_of(const tw_narrow_job *job) {
+    return tw_min(job->x_group_size, job->weight.shape.group_size);
+}
+
+bool tw_dots_apply(const tw_narrow_job *job) {
+    int64_t stretch = stretch_depth_of(job), depth = job->weight.depth;
+    int64_t longer = tw_max(job->x_group_size, job->weight.shape.group_size);
+    if (!job->machine->set->dots || stretch > MAX_STRETCH_DEPTH) return false;
+    if (stretch == depth) return true;
+    return stretch % tw_narrow_line_depth(job->weight.shape.format) == 0 &&
+           (longer == depth || longer % stretch == 0);
+}
+
+static bool has_offsets(const tw_narrow_job *job) {
+    return job->args->x.offset || job->weight.has_offsets;
+}
+
+static int64_t padded_depth(const tw_narrow_job *job) {
+    return job->weight.shape.lines * tw_narrow_line_depth(job->weight.shape.format);
+}
+
+static void plan(tw_narrow_job *job) {
+    const tw_dot_kernels *kernels = job->machine->set->dots;
+    tw_dots_plan *own = &job->dots;
+    bool nibbles = tw_is_nibble(job->weight.shape.format), x_has_offsets = job->args->x.offset;
+    own->wide_left = kernels->wide_left && !nibbles;
+    own->widens =
+        kernels->widen && nibbles && tw_ceil_div(job->block_rows, TW_TILE_ROWS) >= WIDEN_FROM_TILES;
+    own->stretch_depth = stretch_depth_of(job);
+    own->stretches = tw_ceil_div(job->weight.depth, own->stretch_depth);
+
+    int64_t *row = &job->left_stride, *thread = &job->thread_bytes;
+    tw_reserve(row, padded_depth(job) * (own->wide_left ? 2 : 1));
+    own->stretches_at = tw_reserve(row, own->stretches * (int64_t)sizeof(tw_stretch));
+    own->offsets_at = tw_reserve(row, x_has_offsets ? own->stretches * (int64_t)sizeof(float) : 0);
+    job->shared_bytes = x_has_offsets ? job->left_stride : 0;
+
+    int64_t dots_row_bytes = own->stretches * TW_SUMS_ROW_BYTES;
+    int64_t tile_rows = tw_min(job->block_rows, TW_TILE_ROWS);
+    tw_reserve(thread, tile_rows * TW_SUMS_ROW_BYTES);
+    own->widened_at = tw_reserve(thread, own->widens ? padded_depth(job) * TW_TILE_COLUMNS : 0);
+    own->dots_at = tw_reserve(thread, has_offsets(job) ? tile_rows * dots_row_bytes : 0);
+    own->column_sums_at = tw_reserve(thread, x_has_offsets ? dots_row_bytes : 0);
+}
+
+/* Staging */
+
+/* Eight at a time, made unsigned, in the four 16-bit lanes of a word. */
+static int32_t sum_bytes(const int8_t *bytes, int64_t count) {
+    enum { RUN = 256 }; /* whose sum fits one lane */
+    const uint64_t lanes = 0x0001000100010001, low_bytes = 0xff * lanes;
+    int32_t sum = 0;
+    int64_t i = 0, whole = count & ~7;
+    while (i < whole) {
+        uint64_t sums = 0;
+        for (int64_t end = tw_min(i + RUN, whole); i < end; i += 8) {
+            uint64_t word;
+            memcpy(&word, bytes + i, sizeof word);
+            word ^= 0x8080 * lanes;
+            sums += (word & low_bytes) + (word >> 8 & low_bytes);
+        }
+        sum += (int32_t)(sums * lanes >> 48);
+    }
+    for (; i < count; i++)
+        sum += bytes[i];
+    return sum - 128 * (int32_t)whole;
+}
+
+/* In place, and so from the end. */
+static void widen_left(char *row, int64_t depth) {
+    for (int64_t k = depth - 4; k >= 0; k -= 4) {
+        const int8_t *bytes = (const int8_t *)row + k;
+        int16_t wide[] = {bytes[0], bytes[2], bytes[1], bytes[3]};
+        memcpy(row + 2 * k, wide, sizeof wide);
+    }
+}
+
+/* Completes a staged row that has its K bytes, but for the scales and offsets. */
+static void complete_row(const tw_narrow_job *job, char *row) {
+    const tw_dots_plan *own = &job->dots;
+    tw_stretch *stretches = (tw_stretch *)(row + own->stretches_at);
+    int64_t depth = job->weight.depth, stretch_depth = own->stretch_depth;
+    int bias = tw_format_bias(job->weight.shape.format);
+    memset(row + depth, 0, (size_t)(padded_depth(job) - depth));
+    for (int64_t k = 0; k < depth; k += stretch_depth)
+        stretches++->start = -bias * sum_bytes((int8_t *)row + k, tw_min(stretch_depth, depth - k));
+    if (own->wide_left) widen_left(row, padded_depth(job));
+}
+
+static void stage_ones(const tw_narrow_job *job) {
+    if (!job->args->x.offset) return;
+    complete_row(job, memset(tw_shared_scratch(job), 1, (size_t)job->weight.depth));
+}
+
+static void stage(const tw_narrow_job *job, int64_t index, const tw_narrow_row *x) {
+    const tw_dots_plan *own = &job->dots;
+    char *row = tw_staged_row(job, 0, index);
+    bool is_mxfp4 = job->args->x.encoding == TW_ENCODING_MXFP4;
+    if (is_mxfp4) {
+        const uint8_t *pairs = x->values;
+        for (int64_t i = 0, count = job->weight.depth / 2; i < count; i++) {
+            int8_t pair[] = {QUADRUPLED_E2M1[pairs[i] & 15], QUADRUPLED_E2M1[pairs[i] >> 4]};
+            memcpy(row + 2 * i, pair, sizeof pair);
+        }
+    } else {
+        memcpy(row, x->values, (size_t)job->weight.depth);
+    }
+    complete_row(job, row);
+
+    tw_stretch *stretches = (tw_stretch *)(row + own->stretches_at);
+    float *offsets = (float *)(row + own->offsets_at);
+    int64_t per_group = tw_ceil_div(job->x_group_size, own->stretch_depth);
+    for (int64_t i = 0, group = 0; i < own->stretches; group++) {
+        float scale = tw_row_scale(x, group) * (is_mxfp4 ? E2M1_PRODUCT_SCALE : 1);
+        float offset = tw_row_offset(x, group);
+        for (int64_t end = tw_min(i + per_group, own->stretches); i < end; i++) {
+            stretches[i].scale = scale;
+            if (x->offsets) offsets[i] = offset;
+        }
+    }
+}
+
+/* Multiplying */
+
+static void widen_panels(const tw_narrow_job *job, tw_dot_tile *tile, char *widened) {
+    tw_narrow_panels *right = &tile->right;
+    for (int64_t panel = 0; panel < right->count; panel++)
+        job->machine->set->dots->widen(widened + 2 * panel * right->stride,
+                                       right->codes + panel * right->stride, right->format,
+                                       right->lines);
+    right->format = TW_FORMAT_BIASED_INT8;
+    right->codes = widened;
+    right->lines *= 2;
+    right->stride *= 2;
+    tile->stretch_lines *= 2;
+}
+
+/* Has a strip's last tiles bring in the next strip, each a share, and every tile the rows of the
+ * next. A strip of few tiles has its rows at hand, and little time, so there both hints go to
+ * panels. */
+static void set_hints(const tw_narrow_job *job, const tw_strip *strip, int64_t index,
+                      tw_dot_tile *tile) {
+    int64_t stride = job->weight.shape.stride, lines = tile->right.lines;
+    uintptr_t next = (uintptr_t)job->args->packed + (uintptr_t)(strip->panels.end * stride);
+    int64_t line_bytes = TW_TILE_PANELS * stride / lines;
+    int64_t tiles = strip->tiles.end - strip->tiles.begin, from_last = strip->tiles.end - 1 - index;
+    int hints = tiles < TW_TILE_PANELS ? 2 : 1;
+    int64_t shares = tw_min(tiles * hints, line_bytes / MIN_PREFETCH_STEP);
+    int64_t step = tw_ceil_div(line_bytes, shares), left_bytes = tile->rows * tile->left_stride;
+
+    tile->hints[1] = (tw_hint){(uintptr_t)(tile->left + left_bytes), left_bytes / lines};
+    for (int i = 0; i < hints; i++) {
+        int64_t share = shares - 1 - (from_last * hints + i);
+        tile->hints[i] =
+            share < 0 ? (tw_hint){0} : (tw_hint){next + (uintptr_t)(share * step * lines), step};
+    }
+}
+
+static const int32_t *sum_columns(const tw_narrow_job *job, tw_dot_tile tile, char *workspace) {
+    tile.rows = 1;
+    tile.left = tw_shared_scratch(job);
+    tile.dots = (int32_t *)(workspace + job->dots.column_sums_at);
+    job->machine->set->dots->multiply(&tile);
+    return tile.dots;
+}
+
+static void multiply(const tw_narrow_job *job, const tw_strip *strip) {
+    const tw_dot_kernels *kernels = job->machine->set->dots;
+    const tw_dots_plan *own = &job->dots;
+    char *workspace = tw_strip_workspace(job, strip);
+    tw_format format = job->weight.shape.format;
+    tw_dot_tile tile = {
+        .left_stride = job->left_stride,
+        .stretches_at = own->stretches_at,
+        .offsets_at = own->offsets_at,
+        .right = tw_narrow_panels_at(&job->weight, job->args->packed, strip->panels),
+        .bias = tw_format_bias(format),
+        .stretch_depth = own->stretch_depth,
+        .stretch_lines = tw_ceil_div(own->stretch_depth, tw_narrow_line_depth(format)),
+        .stretches_per_group = tw_ceil_div(job->weight.shape.group_size, own->stretch_depth),
+        .sums = (float *)workspace,
+        .dots = has_offsets(job) ? (int32_t *)(workspace + own->dots_at) : NULL,
+        .streams = job->tiles == 1};
+    if (own->widens) widen_panels(job, &tile, workspace + own->widened_at);
+    const int32_t *column_sums = job->args->x.offset ? sum_columns(job, tile, workspace) : NULL;
+
+    for (int64_t index = strip->tiles.begin; index < strip->tiles.end; index++) {
+        tw_interval rows = tw_share(job->rows, job->tiles, index);
+        tile.rows = (int)(rows.end - rows.begin);
+        tile.left = tw_staged_row(job, 0, rows.begin);
+        if (!tile.streams) set_hints(job, strip, index, &tile);
+        kernels->multiply(&tile);
+        if (tile.dots) kernels->apply_offsets(&tile, column_sums);
+        tw_finish_narrow_tile(job, strip, rows, tile.sums);
+    }
+}
+
+const tw_narrow_method tw_dots_method = {sizeof(int8_t), plan, stage_ones, stage, multiply};

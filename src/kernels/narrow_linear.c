@@ -1,0 +1,124 @@
+/* x times a packed narrow weight. As in linear.c, a block of x's rows is staged in the form that
+ * the method wants, and the threads then take strips of the weight. */
+#include "kernels/narrow_linear.h"
+
+#include "kernels/walk.h"
+
+static const tw_narrow_method *method_for(const tw_narrow_job *job) {
+    tw_encoding encoding = job->args->x.encoding;
+    if (encoding == TW_ENCODING_FLOAT || encoding == TW_ENCODING_FP8) return &tw_decoded_method;
+    return tw_dots_apply(job) ? &tw_dots_method : &tw_general_method;
+}
+
+static int64_t row_count(const tw_narrow_linear_args *args) {
+    return tw_position_count(args->x.values, args->x.values->rank - 1);
+}
+
+/* Without anything to multiply, the job has no method. */
+static tw_narrow_job make_job(const tw_machine *machine, const tw_narrow_linear_args *args) {
+    tw_narrow_job job = {.machine = machine,
+                         .args = args,
+                         .weight = tw_narrow_layout_of(&args->x, &args->weight),
+                         .slices = 1};
+    int64_t rows = row_count(args), depth = job.weight.depth;
+    if (rows == 0 || job.weight.columns == 0 || depth == 0) return job;
+    job.x_group_size = tw_group_size(&args->x, depth);
+    job.method = method_for(&job);
+    job.blocks = tw_row_blocks(rows, depth * job.method->bytes_per_k);
+    job.block_rows = tw_ceil_div(rows, job.blocks);
+    job.method->plan(&job);
+    return job;
+}
+
+size_t tw_narrow_linear_scratch(const tw_machine *machine, const tw_narrow_linear_args *args) {
+    tw_narrow_job job = make_job(machine, args);
+    return (size_t)(job.slices * job.block_rows * job.left_stride + job.shared_bytes +
+                    machine->threads * job.thread_bytes);
+}
+
+static const char *row_address(const tw_tensor *tensor, int64_t row) {
+    return tw_position_address(tensor, tensor->rank - 1, row);
+}
+
+static int64_t group_step(const tw_tensor *tensor) {
+    return tensor->strides[tensor->rank - 1] * (int64_t)tw_dtype_size(tensor->dtype);
+}
+
+static tw_narrow_row row_of(const tw_narrow *x, int64_t position) {
+    tw_narrow_row row = {.values = (const uint8_t *)row_address(x->values, position)};
+    if (x->encoding == TW_ENCODING_FLOAT) return row;
+    row.scales = row_address(x->scale, position);
+    row.scale_step = group_step(x->scale);
+    row.scale_dtype = x->scale->dtype;
+    if (!x->offset) return row;
+    row.offsets = row_address(x->offset, position);
+    row.offset_step = group_step(x->offset);
+    row.offset_dtype = x->offset->dtype;
+    return row;
+}
+
+static void stage_task(void *argument, int64_t task, int thread) {
+    (void)thread;
+    const tw_narrow_job *job = argument;
+    tw_interval rows = tw_share(job->rows, job->stage_tasks, task);
+    for (int64_t row = rows.begin; row < rows.end; row++) {
+        tw_narrow_row x = row_of(&job->args->x, job->first_row + row);
+        job->method->stage(job, row, &x);
+    }
+}
+
+/* The set's `finish` takes a bias of the output's dtype only. */
+void tw_finish_narrow_tile(const tw_narrow_job *job, const tw_strip *strip, tw_interval rows,
+                           const float *sums) {
+    const tw_kernel_set *set = job->machine->set;
+    int64_t width = job->weight.columns, column = strip->panels.begin * TW_PANEL_COLUMNS;
+    int64_t columns = tw_min(strip->panels.end * TW_PANEL_COLUMNS, width) - column;
+    int count = (int)(rows.end - rows.begin);
+    tw_span out =
+        tw_span_at(tw_span_of(job->args->out), (job->first_row + rows.begin) * width + column);
+    tw_span bias = tw_span_skip(tw_span_of(job->args->bias), column);
+    if (!bias.data || bias.dtype == out.dtype) {
+        set->products->finish(out, width, sums, bias.data, count, columns);
+        return;
+    }
+    for (int64_t row = 0; row < count; row++) {
+        tw_span operands[] = {{(float *)sums + row * TW_TILE_COLUMNS, TW_F32}, bias};
+        tw_map_kernel_for(set, TW_SCALAR_ADD)(tw_span_at(out, row * width), operands, columns);
+    }
+}
+
+static void multiply_strip(const void *context, const tw_strip *strip) {
+    const tw_narrow_job *job = context;
+    if (job->method) {
+        job->method->multiply(job, strip);
+        return;
+    }
+    static const float ZEROS[TW_TILE_ROWS * TW_TILE_COLUMNS];
+    for (int64_t tile = strip->tiles.begin; tile < strip->tiles.end; tile++)
+        tw_finish_narrow_tile(job, strip, tw_share(job->rows, job->tiles, tile), ZEROS);
+}
+
+static void multiply_block(tw_narrow_job *job, tw_interval rows) {
+    const tw_machine *machine = job->machine;
+    job->first_row = rows.begin;
+    job->rows = rows.end - rows.begin;
+    job->tiles = tw_ceil_div(job->rows, TW_TILE_ROWS);
+    job->stage_tasks = tw_min(tw_task_count(machine, job->rows * job->weight.depth), job->rows);
+    if (job->method) tw_run_tasks(machine, job->stage_tasks, stage_task, job);
+    tw_strips strips = {.rows = job->rows,
+                        .columns = job->weight.columns,
+                        .depth = job->weight.depth,
+                        .panel_bytes = job->weight.shape.stride,
+                        .multiply = multiply_strip,
+                        .context = job};
+    tw_run_strips(machine, &strips);
+}
+
+void tw_narrow_linear(const tw_machine *machine, const tw_narrow_linear_args *args) {
+    tw_narrow_job job = make_job(machine, args);
+    int64_t rows = row_count(args), blocks = tw_max(job.blocks, 1);
+    if (rows == 0 || job.weight.columns == 0) return;
+    if (job.method && job.method->prepare) job.method->prepare(&job);
+    for (int64_t block = 0; block < blocks; block++)
+        multiply_block(&job, tw_share(rows, blocks, block));
+}

@@ -1,0 +1,93 @@
+/* The three methods of the quantised linear, and what their driver lends them.
+ *
+ * The method depends on the encodings, the groups and K, and never on the number of rows. */
+#ifndef TW_KERNELS_NARROW_LINEAR_H
+#define TW_KERNELS_NARROW_LINEAR_H
+
+#include "kernels/narrow_pack.h"
+#include "kernels/strips.h"
+
+/* The methods' own plans. Whatever ends in _at is a distance in bytes. */
+
+typedef struct tw_decoded_plan {
+    const tw_decoding_kernels *kernels;
+    bool in_registers;
+    int64_t slice_depth, widened_at;
+} tw_decoded_plan;
+
+typedef struct tw_dots_plan {
+    bool wide_left, widens;
+    int64_t stretch_depth, stretches;
+    int64_t stretches_at, offsets_at;            /* in a staged row */
+    int64_t widened_at, dots_at, column_sums_at; /* in a thread's workspace */
+} tw_dots_plan;
+
+typedef struct tw_narrow_job {
+    const tw_machine *machine;
+    const tw_narrow_linear_args *args;
+    const struct tw_narrow_method *method;
+    tw_narrow_layout weight;
+    int64_t x_group_size, blocks, block_rows;
+
+    /* The method's plan. The scratch holds the staged rows [slices, block_rows, left_stride], then
+     * what the threads share, then each one's workspace, which starts with its sums. */
+    int64_t slices, left_stride, shared_bytes, thread_bytes;
+    union {
+        tw_decoded_plan decoded;
+        tw_dots_plan dots;
+    };
+
+    /* The current block of rows. */
+    int64_t first_row, rows, tiles, stage_tasks;
+} tw_narrow_job;
+
+/* One row of x. */
+typedef struct tw_narrow_row {
+    const uint8_t *values;
+    const char *scales, *offsets; /* each NULL if x has none */
+    int64_t scale_step, offset_step;
+    tw_dtype scale_dtype, offset_dtype;
+} tw_narrow_row;
+
+typedef struct tw_narrow_method {
+    int64_t bytes_per_k; /* of a staged row, roughly */
+    void (*plan)(tw_narrow_job *job);
+    void (*prepare)(const tw_narrow_job *job); /* optional: fills what the threads share */
+    void (*stage)(const tw_narrow_job *job, int64_t row, const tw_narrow_row *x);
+    void (*multiply)(const tw_narrow_job *job, const tw_strip *strip);
+} tw_narrow_method;
+
+/* For x of floats or fp8. */
+extern const tw_narrow_method tw_decoded_method;
+/* For integers and MXFP4: the first where tw_dots_apply says so, and the second for any. */
+extern const tw_narrow_method tw_dots_method, tw_general_method;
+bool tw_dots_apply(const tw_narrow_job *job);
+
+enum { TW_SUMS_ROW_BYTES = TW_TILE_COLUMNS * sizeof(float) };
+
+static inline float tw_row_scale(const tw_narrow_row *x, int64_t group) {
+    return tw_load_scale(x->scales + group * x->scale_step, x->scale_dtype);
+}
+
+static inline float tw_row_offset(const tw_narrow_row *x, int64_t group) {
+    if (!x->offsets) return 0;
+    return (float)tw_load_double(x->offsets + group * x->offset_step, x->offset_dtype);
+}
+
+static inline char *tw_staged_row(const tw_narrow_job *job, int64_t slice, int64_t row) {
+    return (char *)job->machine->scratch + (slice * job->block_rows + row) * job->left_stride;
+}
+
+static inline char *tw_shared_scratch(const tw_narrow_job *job) {
+    return tw_staged_row(job, job->slices, 0);
+}
+
+static inline char *tw_strip_workspace(const tw_narrow_job *job, const tw_strip *strip) {
+    return tw_shared_scratch(job) + job->shared_bytes + strip->thread * job->thread_bytes;
+}
+
+/* Adds the bias to a tile's sums, and stores them. `rows` are within the block. */
+void tw_finish_narrow_tile(const tw_narrow_job *job, const tw_strip *strip, tw_interval rows,
+                           const float *sums);
+
+#endif

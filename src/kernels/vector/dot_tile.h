@@ -1,0 +1,260 @@
+/* The register tile of a product of integers, and the application of offsets after it.
+ *
+ * A line is taken in steps. In each, a word of each left row is broadcast, and meets a vector of
+ * codes for every VEC_LANES columns. The including file defines the three functions below. */
+#ifndef TW_KERNELS_VECTOR_DOT_TILE_H
+#define TW_KERNELS_VECTOR_DOT_TILE_H
+
+#include <float.h>
+
+#include "kernels/vector/panels.h"
+
+/* How many steps a line of biased int8 takes, and what of its words each multiplies. */
+TW_INLINE int byte_steps(void);
+TW_INLINE vec_words bytes_of_step(vec_words words, int step);
+/* Adds the products within each word. The sums wrap. */
+TW_INLINE vec_words accumulate(tw_format format, vec_words sums, vec_words left, vec_words right);
+
+TW_INLINE int line_steps(tw_format format) {
+    return tw_is_nibble(format) ? 2 : byte_steps();
+}
+
+TW_INLINE vec_words codes_of_step(tw_format format, const char *vector, int step) {
+    static const uint8_t BIASED_E2M1[16] = {12, 13, 14, 15, 16, 18, 20, 24,
+                                            12, 11, 10, 9,  8,  6,  4,  0};
+    vec_words words = (vec_words)vec_load(vector);
+    if (!tw_is_nibble(format)) return bytes_of_step(words, step);
+    vec_words nibbles = words >> 4 * step & 0x0f0f0f0f;
+    return format == TW_FORMAT_E2M1 ? vec_look_up_bytes(BIASED_E2M1, nibbles) : nibbles;
+}
+
+TW_INLINE vec_words splat_word(const void *data) {
+    uint32_t word;
+    memcpy(&word, data, sizeof word);
+    return (vec_words){0} + word;
+}
+
+/* The part of a tile that is in registers: all its rows, by as many panels as fit. */
+typedef struct pass {
+    pass_panels right;
+    vec_words dots[TW_TILE_ROWS][TILE_VECTORS];
+} pass;
+
+TW_INLINE void multiply_line(tw_format format, int rows, int panels, pass *state, const char *left,
+                             int64_t left_stride, int64_t offset) {
+    UNROLLED
+    for (int step = 0; step < line_steps(format); step++) {
+        /* Makes the compiler load the line again: keeping it in registers would spill sums. */
+        if (step > 0 && (rows + 2) * panels * LINE_VECTORS + 4 > VEC_REGISTERS)
+            __asm__ volatile("" ::: "memory");
+        vec_words right[TILE_VECTORS];
+        UNROLLED
+        for (int64_t v = 0; v < (int64_t)panels * LINE_VECTORS; v++)
+            right[v] = codes_of_step(
+                format,
+                state->right.codes[v / LINE_VECTORS] + offset + v % LINE_VECTORS * VEC_BYTES, step);
+        UNROLLED
+        for (int row = 0; row < rows; row++) {
+            vec_words word = splat_word(left + row * left_stride + step * sizeof(uint32_t));
+            UNROLLED
+            for (int v = 0; v < panels * LINE_VECTORS; v++)
+                state->dots[row][v] = accumulate(format, state->dots[row][v], word, right[v]);
+        }
+    }
+}
+
+/* The scales are multiplied first, as MXFP4's may be huge on one side and tiny on the other. Their
+ * product is `capped`, so that where it overflows, a dot product of zero does not give NaN. */
+TW_INLINE void add_scaled(bool capped, int rows, int panels, const pass *state, const vec *scales,
+                          const char *stretch, int64_t left_stride, float *sums) {
+    UNROLLED
+    for (int64_t row = 0; row < rows; row++) {
+        vec left_scale = vec_splat(((const tw_stretch *)(stretch + row * left_stride))->scale);
+        UNROLLED
+        for (int64_t v = 0; v < (int64_t)panels * LINE_VECTORS; v++) {
+            float *sum = sums + row * TW_TILE_COLUMNS + v * VEC_LANES;
+            vec factor = left_scale * scales[v];
+            if (capped) factor = vec_min(vec_splat(FLT_MAX), factor);
+            vec_store(sum,
+                      vec_fma(vec_from_ints((vec_ints)state->dots[row][v]), factor, vec_load(sum)));
+        }
+    }
+}
+
+TW_INLINE void store_dots(int rows, int panels, const pass *state, int32_t *dots) {
+    UNROLLED
+    for (int64_t row = 0; row < rows; row++) {
+        UNROLLED
+        for (int64_t v = 0; v < (int64_t)panels * LINE_VECTORS; v++)
+            vec_store(dots + row * TW_TILE_COLUMNS + v * VEC_LANES, (vec)state->dots[row][v]);
+    }
+}
+
+TW_INLINE void start_stretch(int rows, int panels, pass *state, const char *stretch,
+                             int64_t left_stride) {
+    UNROLLED
+    for (int row = 0; row < rows; row++) {
+        vec_words start = splat_word(&((const tw_stretch *)(stretch + row * left_stride))->start);
+        UNROLLED
+        for (int v = 0; v < panels * LINE_VECTORS; v++)
+            state->dots[row][v] = start;
+    }
+}
+
+TW_INLINE void multiply_pass(tw_format format, bool streams, int rows, int panels,
+                             const tw_dot_tile *tile, int first_panel) {
+    pass state;
+    state.right = locate_panels(panels, &tile->right, first_panel);
+    pass_hints hints = share_hints(tile->hints, tile->right.lines, panels, first_panel);
+    const tw_group_table table = tile->right.scales;
+    const char *left = tile->left, *stretch = left + tile->stretches_at;
+    int64_t left_stride = tile->left_stride, stride = tile->right.stride;
+    int64_t column = (int64_t)first_panel * TW_PANEL_COLUMNS;
+    int64_t entry = 0, group_left = tile->stretches_per_group;
+    int32_t *dots = tile->dots;
+
+    for (int64_t offset = 0; offset < stride; stretch += sizeof(tw_stretch)) {
+        start_stretch(rows, panels, &state, stretch, left_stride);
+        int64_t end = tw_min(offset + tile->stretch_lines * TW_CACHE_LINE, stride);
+        do {
+            if (streams)
+                prefetch_codes(panels, &state.right, stride, offset);
+            else
+                follow_hints(&hints);
+            multiply_line(format, rows, panels, &state, left, left_stride, offset);
+            left += line_steps(format) * sizeof(uint32_t);
+            offset += TW_CACHE_LINE;
+        } while (offset < end);
+
+        if (streams) prefetch_scales(panels, &state.right, table.panel_stride, entry);
+        if (dots) {
+            store_dots(rows, panels, &state, dots + column);
+            dots += (int64_t)rows * TW_TILE_COLUMNS;
+        } else {
+            vec scales[TILE_VECTORS];
+            bool is_mxfp4 = format != TW_FORMAT_INT4 && table.dtype == TW_U8;
+            load_scales(table.dtype, panels, scales, &state.right, entry);
+            if (format == TW_FORMAT_E2M1 || is_mxfp4)
+                add_scaled(true, rows, panels, &state, scales, stretch, left_stride,
+                           tile->sums + column);
+            else
+                add_scaled(false, rows, panels, &state, scales, stretch, left_stride,
+                           tile->sums + column);
+        }
+        if (--group_left == 0) {
+            group_left = tile->stretches_per_group;
+            entry += table.group_stride;
+        }
+    }
+}
+
+TW_INLINE void multiply_rows(int rows, tw_format format, const tw_dot_tile *tile) {
+    int panels = fitting_panels(rows + 1, 3);
+    /* One of several tiles has at least half a tile's rows. */
+    bool streams = rows < TW_TILE_ROWS / 2 || tile->streams;
+    UNROLLED
+    for (int64_t row = 0; row < rows; row++) {
+        UNROLLED
+        for (int64_t v = 0; v < TILE_VECTORS; v++)
+            vec_store(tile->sums + row * TW_TILE_COLUMNS + v * VEC_LANES, vec_zero());
+    }
+    for (int first = 0; first < TW_TILE_PANELS && first < tile->right.count; first += panels) {
+        if (streams)
+            multiply_pass(format, true, rows, panels, tile, first);
+        else
+            multiply_pass(format, false, rows, panels, tile, first);
+    }
+}
+
+/* A function for each format keeps the compiler's work in bounds. */
+static __attribute__((noinline)) void multiply_int8(const tw_dot_tile *tile) {
+    WITH_ROWS(tile->rows, multiply_rows, TW_FORMAT_BIASED_INT8, tile);
+}
+
+static __attribute__((noinline)) void multiply_int4(const tw_dot_tile *tile) {
+    WITH_ROWS(tile->rows, multiply_rows, TW_FORMAT_INT4, tile);
+}
+
+static __attribute__((noinline)) void multiply_e2m1(const tw_dot_tile *tile) {
+    WITH_ROWS(tile->rows, multiply_rows, TW_FORMAT_E2M1, tile);
+}
+
+static void multiply(const tw_dot_tile *tile) {
+    switch (tile->right.format) {
+    case TW_FORMAT_INT4: multiply_int4(tile); break;
+    case TW_FORMAT_E2M1: multiply_e2m1(tile); break;
+    default: multiply_int8(tile); break;
+    }
+}
+
+/* Offsets. With a and b for those of x and w,
+ *
+ *   sum (x - a)(w - b) = sum xw - a sum w - b sum (x - a)
+ *
+ * Up to this depth fp32 holds all but the last difference exactly. Longer stretches take f64. */
+enum { MAX_FP32_STRETCH = (1 << 24) / (128 * (128 + 256)) };
+
+typedef double vec_doubles __attribute__((vector_size(2 * VEC_BYTES)));
+
+TW_INLINE vec subtract_offsets(bool in_f64, vec_ints dots, float a, vec_ints column_sums, vec b,
+                               double row_sum) {
+    if (!in_f64)
+        return vec_fma(b, vec_splat((float)-row_sum),
+                       vec_fma(vec_splat(-a), vec_from_ints(column_sums), vec_from_ints(dots)));
+    vec_doubles exact = __builtin_convertvector(dots, vec_doubles) -
+                        (double)a * __builtin_convertvector(column_sums, vec_doubles) -
+                        row_sum * __builtin_convertvector(b, vec_doubles);
+    return __builtin_convertvector(exact, vec);
+}
+
+TW_INLINE void add_with_offsets(bool in_f64, const tw_dot_tile *tile, const int32_t *column_sums,
+                                int64_t stretch, int64_t group) {
+    const tw_narrow_panels *right = &tile->right;
+    vec scales[TILE_VECTORS], offsets[TILE_VECTORS] = {0};
+    vec_ints columns[TILE_VECTORS] = {0};
+    UNROLLED
+    for (int64_t v = 0; v < TILE_VECTORS; v++) {
+        int64_t panel = tw_min(v / LINE_VECTORS, right->count - 1);
+        scales[v] = load_table_vector(
+            right->scales.dtype, tw_table_entry(&right->scales, panel, group), v % LINE_VECTORS);
+        if (right->offsets.data) {
+            const char *entry = tw_table_entry(&right->offsets, panel, group);
+            prefetch((uintptr_t)entry + (uintptr_t)(TW_TILE_PANELS * right->offsets.panel_stride));
+            offsets[v] = load_table_vector(right->offsets.dtype, entry, v % LINE_VECTORS);
+        }
+        if (column_sums)
+            columns[v] =
+                (vec_ints)vec_load(column_sums + stretch * TW_TILE_COLUMNS + v * VEC_LANES);
+    }
+    const int32_t *dots = tile->dots + stretch * tile->rows * TW_TILE_COLUMNS;
+    double start_to_sum = -1.0 / tile->bias, depth = (double)tile->stretch_depth;
+    float *sums = tile->sums;
+    for (int row = 0; row < tile->rows; row++, dots += TW_TILE_COLUMNS, sums += TW_TILE_COLUMNS) {
+        const char *left = tile->left + row * tile->left_stride;
+        tw_stretch terms = ((const tw_stretch *)(left + tile->stretches_at))[stretch];
+        float offset = column_sums ? ((const float *)(left + tile->offsets_at))[stretch] : 0;
+        double row_sum = terms.start * start_to_sum - offset * depth;
+        UNROLLED
+        for (int64_t v = 0; v < TILE_VECTORS; v++) {
+            vec dot = subtract_offsets(in_f64, (vec_ints)vec_load(dots + v * VEC_LANES), offset,
+                                       columns[v], offsets[v], row_sum);
+            vec_store(sums + v * VEC_LANES,
+                      vec_fma(dot, terms.scale * scales[v], vec_load(sums + v * VEC_LANES)));
+        }
+    }
+}
+
+static void apply_offsets(const tw_dot_tile *shared, const int32_t *column_sums) {
+    const tw_dot_tile tile = *shared; /* for all the compiler knows, a store could change it */
+    int64_t stretches = tw_ceil_div(tile.right.lines, tile.stretch_lines);
+    for (int64_t stretch = 0, group = 0; stretch < stretches; group++) {
+        for (int64_t i = 0; i < tile.stretches_per_group; i++, stretch++) {
+            if (tile.stretch_depth > MAX_FP32_STRETCH)
+                add_with_offsets(true, &tile, column_sums, stretch, group);
+            else
+                add_with_offsets(false, &tile, column_sums, stretch, group);
+        }
+    }
+}
+
+#endif

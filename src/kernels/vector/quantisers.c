@@ -1,0 +1,135 @@
+/* The quantisers' loops, in vectors. Each step rounds as the reference's does. */
+#include "kernels/set_quantised.h"
+#include "kernels/vector/vector.h"
+
+TW_INLINE vec load_values(const float *values, int64_t index, int64_t end) {
+    return span_load((tw_span){(void *)values, TW_F32}, index, end);
+}
+
+TW_INLINE int32_t fold_max_ints(vec_ints value) {
+    UNROLLED
+    for (int level = 1; VEC_LANES >> level > 0; level++)
+        value = vec_max_ints(value, (vec_ints)vec_swap((vec)value, VEC_LANES >> level));
+    return value[0];
+}
+
+static void find_peaks(float *peaks, const tw_groups *x, tw_side side) {
+    const tw_groups row = *x;
+    for (int64_t first = 0; first < row.count; first += row.size) {
+        vec_ints peak = {0};
+        for (int64_t i = first, end = tw_min(first + row.size, row.count); i < end; i += VEC_LANES)
+            peak = vec_max_ints(
+                peak, (vec_ints)TW_PEAK_KEY((vec_words)load_values(row.values, i, end), side));
+        *peaks++ = tw_float_from_bits((uint32_t)fold_max_ints(peak));
+    }
+}
+
+/* A NaN gives `low`. */
+TW_INLINE vec clamp(vec value, float low, float high) {
+    return vec_min(vec_max(value, vec_splat(low)), vec_splat(high));
+}
+
+/* Each lane tries one scale, so that its errors are summed in order. */
+static float best_int4_scale(const float *values, int64_t count, float peak, tw_dtype dtype) {
+    enum { VECTORS = TW_INT4_TRIALS / VEC_LANES };
+    static const uint32_t TRIALS[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+    float scales[TW_INT4_TRIALS];
+    vec reciprocals[VECTORS], errors[VECTORS] = {0};
+    UNROLLED
+    for (int64_t v = 0; v < VECTORS; v++) {
+        vec scale = vec_round_to(dtype, peak / vec_load(TW_INT4_PEAK_CODES + v * VEC_LANES));
+        vec_store(scales + v * VEC_LANES, scale);
+        reciprocals[v] = 1 / scale;
+    }
+    for (int64_t i = 0; i < count; i++) {
+        UNROLLED
+        for (int v = 0; v < VECTORS; v++) {
+            vec steps = values[i] * reciprocals[v];
+            vec miss = steps - vec_round(clamp(steps, -8, 7));
+            errors[v] += miss * miss;
+        }
+    }
+    vec_ints best = {0};
+    UNROLLED
+    for (int64_t v = 0; v < VECTORS; v++) {
+        vec step = vec_load(scales + v * VEC_LANES) / peak;
+        vec error = vec_min(errors[v] * (step * step), vec_splat(INFINITY));
+        vec_words trials = (vec_words)vec_load(TRIALS + v * VEC_LANES);
+        best = vec_max_ints(best, (vec_ints)TW_TRIAL_KEY((vec_words)error, trials));
+    }
+    return scales[tw_trial_of_key(fold_max_ints(best))];
+}
+
+static void fit_int4(float *peaks, const tw_groups *x, tw_dtype dtype) {
+    for (int64_t first = 0; first < x->count; first += x->size, peaks++)
+        *peaks =
+            best_int4_scale(x->values + first, tw_min(x->size, x->count - first), *peaks, dtype);
+}
+
+/* Adding a power of two whose last place is one step of the format rounds to that step, and leaves
+ * the number of steps in the low bits. */
+TW_INLINE vec_words minifloat_codes(tw_minifloat type, vec value) {
+    int dropped_bits = 23 - type.mantissa_bits;
+    float least_normal = tw_power_of_two(1 - type.exponent_bias);
+    vec magnitude = vec_min(vec_abs(value), vec_splat(type.greatest));
+    vec_words binade = (vec_words)vec_max(magnitude, vec_splat(least_normal)) & 0x7f800000;
+    vec_words rounder = binade + ((uint32_t)dropped_bits << 23);
+    vec_words steps = (vec_words)(magnitude + (vec)rounder) - rounder;
+    vec_words codes = ((binade - tw_float_bits(least_normal)) >> dropped_bits) + steps;
+    codes |= (vec_words)value >> 31 << type.sign_bit;
+    return (vec_words)vec_select(vec_is_nan(value), (vec)((vec_words){0} + type.nan), (vec)codes);
+}
+
+TW_INLINE vec_words integer_codes(vec value, float low, float high) {
+    return (vec_words)vec_round_to_ints(
+        vec_select(vec_is_nan(value), vec_zero(), clamp(value, low, high)));
+}
+
+TW_INLINE vec_words codes_of(tw_format format, vec quotient, vec offset) {
+    switch (format) {
+    case TW_FORMAT_INT8: return integer_codes(vec_round(quotient) + offset, -128, 127);
+    case TW_FORMAT_INT4: return integer_codes(quotient, -8, 7) + 8;
+    default: return minifloat_codes(tw_minifloat_of(format), quotient);
+    }
+}
+
+/* Stores the codes of the elements from `index` on, as far as `end`. */
+TW_INLINE void store_codes(tw_format format, uint8_t *q, int64_t index, int64_t end,
+                           vec_words codes) {
+    int per_byte = tw_is_nibble(format) ? 2 : 1;
+    if (tw_is_nibble(format)) {
+        vec_words odd = (vec_words)vec_swap((vec)codes, 1);
+        codes = format == TW_FORMAT_INT4 ? codes << 4 | odd : codes | odd << 4;
+    }
+    vec bytes = vec_gather_bytes(codes, per_byte);
+    if (__builtin_expect(index + VEC_LANES <= end, true))
+        memcpy(q + index / per_byte, &bytes, (size_t)(VEC_LANES / per_byte));
+    else
+        vec_store_bytes(q + index / per_byte, bytes, (end - index) / per_byte);
+}
+
+TW_INLINE void encode_as(tw_format format, uint8_t *q, tw_groups x, const float *scales,
+                         const float *offsets) {
+    bool has_offsets = format == TW_FORMAT_INT8;
+    if (x.size == 1 && !tw_is_nibble(format)) {
+        for (int64_t i = 0; i < x.count; i += VEC_LANES) {
+            vec quotient = load_values(x.values, i, x.count) / load_values(scales, i, x.count);
+            vec offset = has_offsets ? load_values(offsets, i, x.count) : vec_zero();
+            store_codes(format, q, i, x.count, codes_of(format, quotient, offset));
+        }
+        return;
+    }
+    for (int64_t first = 0, group = 0; first < x.count; first += x.size, group++) {
+        vec scale = vec_splat(scales[group]), offset = vec_splat(has_offsets ? offsets[group] : 0);
+        for (int64_t i = first, end = tw_min(first + x.size, x.count); i < end; i += VEC_LANES)
+            store_codes(format, q, i, end,
+                        codes_of(format, load_values(x.values, i, end) / scale, offset));
+    }
+}
+
+static void encode(uint8_t *q, tw_format format, const tw_groups *x, const float *scales,
+                   const float *offsets) {
+    TW_WITH_FORMAT(format, encode_as, q, *x, scales, offsets);
+}
+
+const tw_quantiser_kernels VEC_EXPORT(quantisers) = {find_peaks, fit_int4, encode};
