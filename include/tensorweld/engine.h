@@ -34,6 +34,10 @@ TW_API const char *tw_engine_kernel_set(const tw_engine *engine);
  * them. Whatever a later run needs, it packs again. */
 TW_API void tw_engine_release_weights(tw_engine *engine, uint64_t identity);
 
+/* While an engine calibrates, its programs run in floats, and note the range of each linear's input
+ * under the identity of its weight. The scheme w8a8_static takes its scales from those. */
+TW_API bool tw_engine_calibrate(tw_engine *engine, bool calibrating, tw_error *error);
+
 /* The bytes that the engine now holds for packed weights, and for the values within a run. */
 TW_API size_t tw_engine_packed_bytes(tw_engine *engine);
 TW_API size_t tw_engine_workspace_bytes(const tw_engine *engine);
@@ -58,6 +62,12 @@ TW_API char *tw_program_print(tw_program *program, int64_t tokens, const char *a
  * token count. `outputs` has room for tw_graph_output_count; `tokens` may be NULL. */
 TW_API bool tw_program_describe(tw_program *program, const tw_tensor *inputs, int input_count,
                                 tw_tensor *outputs, int64_t *tokens, tw_error *error);
+
+typedef enum tw_input_use { TW_INPUT_UNUSED, TW_INPUT_PACKED, TW_INPUT_READ } tw_input_use;
+
+/* How the program's runs so far have used an input. Where they needed only its packed copy, the
+ * caller may free a parameter's memory, and from then on pass its description with NULL data. */
+TW_API tw_input_use tw_program_input_use(tw_program *program, int index);
 
 /* A call of an operator that tensorweld has no kernel for. */
 typedef struct tw_foreign_call {

@@ -101,6 +101,17 @@ static PyObject *release_weights(PyObject *Py_UNUSED(module), PyObject *args) {
     Py_RETURN_NONE;
 }
 
+static PyObject *calibrate(PyObject *Py_UNUSED(module), PyObject *args) {
+    tw_engine *engine;
+    int calibrating;
+    if (!PyArg_ParseTuple(args, "O&p", to_engine, &engine, &calibrating)) return NULL;
+    tw_error error;
+    PyThreadState *thread = PyEval_SaveThread();
+    bool changed = tw_engine_calibrate(engine, calibrating, &error);
+    PyEval_RestoreThread(thread);
+    return changed ? Py_NewRef(Py_None) : raise_error(&error);
+}
+
 /* Programs */
 
 /* A program's capsule keeps its engine's alive, as its context. */
@@ -145,6 +156,16 @@ static PyObject *report(PyObject *Py_UNUSED(module), PyObject *args) {
     tw_report_free(made);
     PyEval_RestoreThread(thread);
     return string_or_error(json, &error);
+}
+
+static PyObject *input_use(PyObject *Py_UNUSED(module), PyObject *args) {
+    tw_program *program;
+    int index;
+    if (!PyArg_ParseTuple(args, "O&i", to_program, &program, &index)) return NULL;
+    PyThreadState *thread = PyEval_SaveThread();
+    tw_input_use use = tw_program_input_use(program, index);
+    PyEval_RestoreThread(thread);
+    return PyLong_FromLong(use);
 }
 
 /* Tensors and runs */
@@ -249,6 +270,8 @@ static PyMethodDef METHODS[] = {
     {"create_engine", create_engine, METH_O, NULL},
     {"engine_facts", engine_facts, METH_O, NULL},
     {"release_weights", release_weights, METH_VARARGS, NULL},
+    {"calibrate", calibrate, METH_VARARGS, NULL},
+    {"input_use", input_use, METH_VARARGS, NULL},
     {"compile", compile, METH_VARARGS, NULL},
     {"report", report, METH_VARARGS, NULL},
     {"describe", describe, METH_VARARGS, NULL},

@@ -60,6 +60,7 @@ void tw_engine_free(tw_engine *engine) {
     tw_weights_release(&engine->weights, 0);
     tw_pages_free(&engine->workspace);
     tw_pipeline_free(&engine->pipeline);
+    free(engine->ranges.items);
     pthread_mutex_destroy(&engine->turn);
     free(engine);
 }

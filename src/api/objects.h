@@ -10,6 +10,17 @@
 #include "runtime/team.h"
 #include "tensorweld/tensorweld.h"
 
+/* What calibration has seen: the largest magnitude of the input of each weight's linear. */
+typedef struct tw_ranges {
+    bool calibrating;
+    int generation; /* changes whenever rewriting would give another graph */
+    int count;
+    struct tw_range {
+        uint64_t identity;
+        float largest;
+    } *items;
+} tw_ranges;
+
 struct tw_engine {
     tw_pipeline pipeline;
     const tw_kernel_set *kernel_set;
@@ -20,11 +31,13 @@ struct tw_engine {
     pthread_mutex_t turn; /* guards what follows, and all that changes in the engine's programs */
     tw_team *team;
     tw_pages workspace;
+    tw_ranges ranges;
 };
 
 /* A program for one range of token counts. */
 typedef struct tw_variant {
     tw_rewriter rewriter; /* its graph is NULL until the range is first needed */
+    int generation;       /* of the engine's ranges when it was made */
     double rewrite_ms;
     tw_schedule schedule;
 } tw_variant;
@@ -35,7 +48,8 @@ struct tw_program {
     tw_graph *edges; /* the same, for its inputs, outputs and symbols */
     tw_size tokens;
     bool needs_host;
-    int64_t *symbols; /* of the current call */
+    int64_t *symbols;     /* of the current call */
+    uint64_t *identities; /* of the inputs of the latest call */
     tw_variant variants[];
 };
 
@@ -49,5 +63,15 @@ void tw_engine_unlock(tw_engine *engine);
 /* These two need the engine's lock. */
 bool tw_engine_reserve(tw_engine *engine, size_t workspace_bytes, tw_error *error);
 tw_variant *tw_program_variant(tw_program *program, int64_t tokens, tw_error *error);
+
+/* Wraps the caller's host, to answer the calls that observe a linear's input. */
+typedef struct tw_observer {
+    tw_host host;
+    const tw_host *caller; /* may be NULL */
+    tw_program *program;
+} tw_observer;
+
+const tw_host *tw_observe(tw_observer *observer, tw_program *program, const tw_host *caller);
+tw_calibration tw_program_calibration(const tw_program *program);
 
 #endif

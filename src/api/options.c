@@ -87,12 +87,95 @@ static bool set_ranges(const setting *s) {
     return !tw_failed(s->error);
 }
 
+static bool read_flag(const setting *s, bool *flag) {
+    *flag = !strcasecmp(s->value, "true") || !strcmp(s->value, "1");
+    return *flag || !strcasecmp(s->value, "false") || !strcmp(s->value, "0") ||
+           refuse(s, "true or false");
+}
+
 /* The detail lists what `false` disables. */
 static bool set_switch(const setting *s) {
-    if (!strcasecmp(s->value, "true") || !strcmp(s->value, "1")) return true;
-    if (!strcasecmp(s->value, "false") || !strcmp(s->value, "0"))
-        return disable_all(s, s->option->detail);
-    return refuse(s, "true or false");
+    bool on;
+    return read_flag(s, &on) && (on || disable_all(s, s->option->detail));
+}
+
+static bool read_scheme(const setting *s, const tw_scheme **scheme) {
+    char names[200];
+    tw_text text = tw_text_over(names, sizeof names);
+    for (*scheme = TW_SCHEMES; (*scheme)->name; ++*scheme) {
+        if (!strcmp((*scheme)->name, s->value)) return true;
+        tw_text_printf(&text, "%s, ", (*scheme)->name);
+    }
+    *scheme = NULL;
+    tw_text_add(&text, "or none");
+    return !strcmp(s->value, "none") || refuse(s, names);
+}
+
+static bool set_scheme(const setting *s) {
+    tw_quantisation *settings = &s->engine->pipeline.quantisation;
+    if (!read_scheme(s, &settings->scheme)) return false;
+    settings->head = settings->scheme ? &TW_SCHEMES[settings->scheme->head] : NULL;
+    return true;
+}
+
+/* The options that follow refine a scheme, and would do nothing without one. */
+static tw_quantisation *refined(const setting *s) {
+    if (s->engine->pipeline.quantisation.scheme) return &s->engine->pipeline.quantisation;
+    tw_error_set(s->error, TW_ERROR_OPTION, "the option %s needs quantize", s->option->key);
+    return NULL;
+}
+
+static bool set_head(const setting *s) {
+    tw_quantisation *settings = refined(s);
+    tw_error ignored = {0};
+    bool same;
+    if (!settings) return false;
+    if (!read_flag(&(setting){s->engine, s->option, s->value, &ignored}, &same))
+        return read_scheme(s, &settings->head);
+    settings->head = same ? settings->scheme : NULL;
+    return true;
+}
+
+static bool set_group_size(const setting *s) {
+    tw_quantisation *settings = refined(s);
+    return settings &&
+           ((is_count(s->value, &settings->group_size) && settings->group_size % 2 == 0) ||
+            refuse(s, "a positive even integer"));
+}
+
+/* The detail says which schemes the option is for. */
+static bool suits_scheme(const setting *s, bool suits) {
+    return suits || tw_fail(s->error, TW_ERROR_OPTION, "%s=%s is only for %s", s->option->key,
+                            s->value, s->option->detail);
+}
+
+static bool set_activation_scales(const setting *s) {
+    tw_quantisation *settings = refined(s);
+    if (!settings) return false;
+    settings->per_tensor = !strcmp(s->value, "tensor");
+    if (!settings->per_tensor && strcmp(s->value, "token") != 0 &&
+        !is_count(s->value, &settings->activation_group_size))
+        return refuse(s, "token, tensor or the size of a group");
+    return suits_scheme(s, settings->scheme->activations == TW_OP_QUANTIZE_SYMMETRIC);
+}
+
+static bool set_asymmetric(const setting *s) {
+    tw_quantisation *settings = refined(s);
+    if (!settings || !read_flag(s, &settings->asymmetric)) return false;
+    return !settings->asymmetric ||
+           suits_scheme(s, settings->scheme->activations == TW_OP_QUANTIZE_SYMMETRIC &&
+                               settings->scheme->linear != TW_OP_FP8_LINEAR &&
+                               !settings->activation_group_size);
+}
+
+static bool add_skipped(const setting *s) {
+    tw_quantisation *settings = refined(s);
+    if (!settings) return false;
+    tw_text joined = {0};
+    tw_text_printf(&joined, "%s,%s", settings->skipped ? settings->skipped : "", s->value);
+    free(settings->skipped);
+    settings->skipped = tw_text_finish(&joined, s->error);
+    return settings->skipped != NULL;
 }
 
 static bool check_count(const setting *s) {
@@ -114,22 +197,29 @@ static const known_option OPTIONS[] = {
     {"disable", disable, NULL, true},
     {"compile_ranges", set_ranges, NULL, true},
     {"fuse", set_switch,
-     "rms_norm rope swiglu merge_projections add_norm qkv_rmsnorm_rope muls_add user", false},
+     "rms_norm rope swiglu merge_projections norm_quant add_norm qkv_rmsnorm_rope muls_add user",
+     false},
     {"enable_rms_norm", set_switch, "rms_norm", false},
     {"enable_add_rms_norm", set_switch, "add_norm", false},
     {"fuse_qknorm_rope", set_switch, "qkv_rmsnorm_rope", false},
     {"fuse_muls_add", set_switch, "muls_add", false},
+    {"fuse_norm_quant", set_switch, "norm_quant", false},
+    {"enable_rms_norm_quant", set_switch, "norm_quant", false},
 
-    /* These govern quantisers and collectives. The IR has neither, so there is nothing to switch.
-     */
-    {"fuse_norm_quant", set_switch, "", false},
-    {"enable_rms_norm_quant", set_switch, "", false},
+    {"quantize", set_scheme, NULL, false},
+    {"quantize_head", set_head, NULL, false},
+    {"quantize_skip", add_skipped, NULL, true},
+    {"group_size", set_group_size, NULL, false},
+    {"activation_scales", set_activation_scales, "w8a8, w4a8 and fp8", false},
+    {"asymmetric", set_asymmetric, "w8a8 and w4a8, with scales per token or per tensor", false},
+
+    /* These govern collectives. The IR has none, so there is nothing to switch. */
     {"enable_matmul_allreduce", set_switch, "", false},
     {"fuse_allreduce_rms", set_switch, "", false},
     {"enable_sp", set_switch, "", false},
     {"sp_threshold", check_count, NULL, false},
     {"moe", set_switch, "", false},
-    {"quantize", check_default, "none", false},
+
     {"tp", check_default, "1", false},
     {"dialect", check_default, "tensorweld", false},
 };

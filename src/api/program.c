@@ -23,6 +23,7 @@ static bool study_graph(void *context) {
     }
     program->tokens = tw_token_count(program->edges);
     program->symbols = TW_NEW(&program->edges->arena, int64_t, program->edges->sizes.symbols.count);
+    program->identities = TW_NEW(&program->edges->arena, uint64_t, program->edges->inputs.count);
     return true;
 }
 
@@ -42,12 +43,16 @@ tw_program *tw_compile(tw_engine *engine, const tw_graph *graph, tw_error *error
     return NULL;
 }
 
+static void clear_variant(tw_variant *variant) {
+    tw_schedule_free(&variant->schedule);
+    tw_graph_free(variant->rewriter.graph);
+    *variant = (tw_variant){0};
+}
+
 void tw_program_free(tw_program *program) {
     if (!program) return;
-    for (int i = 0; i < program->engine->pipeline.range_count; i++) {
-        tw_schedule_free(&program->variants[i].schedule);
-        tw_graph_free(program->variants[i].rewriter.graph);
-    }
+    for (int i = 0; i < program->engine->pipeline.range_count; i++)
+        clear_variant(&program->variants[i]);
     tw_graph_free(program->edges);
     free(program->text);
     free(program);
@@ -55,6 +60,7 @@ void tw_program_free(tw_program *program) {
 
 typedef struct rewriting {
     const tw_pipeline *pipeline;
+    tw_calibration calibration;
     tw_variant *variant;
     const char *last_pass;
 } rewriting;
@@ -68,7 +74,8 @@ static double now_ms(void) {
 static bool run_pipeline(void *context) {
     const rewriting *job = context;
     double start = now_ms();
-    bool done = tw_pipeline_run(job->pipeline, &job->variant->rewriter, job->last_pass);
+    bool done =
+        tw_pipeline_run(job->pipeline, &job->variant->rewriter, &job->calibration, job->last_pass);
     job->variant->rewrite_ms = now_ms() - start;
     return done;
 }
@@ -79,8 +86,10 @@ static bool make_variant(const tw_program *program, int range, const char *last_
     tw_graph *graph = copy_graph(program, error);
     variant->rewriter =
         (tw_rewriter){.graph = graph, .tokens = pipeline->range_starts[range], .error = error};
-    if (graph && tw_arena_try(&graph->arena, run_pipeline,
-                              &(rewriting){pipeline, variant, last_pass}, error))
+    if (graph &&
+        tw_arena_try(&graph->arena, run_pipeline,
+                     &(rewriting){pipeline, tw_program_calibration(program), variant, last_pass},
+                     error))
         return true;
     tw_graph_free(graph);
     variant->rewriter.graph = NULL;
@@ -90,6 +99,10 @@ static bool make_variant(const tw_program *program, int range, const char *last_
 tw_variant *tw_program_variant(tw_program *program, int64_t tokens, tw_error *error) {
     int range = tw_pipeline_range(&program->engine->pipeline, tokens);
     tw_variant *variant = &program->variants[range];
+    if (variant->generation != program->engine->ranges.generation) {
+        clear_variant(variant);
+        variant->generation = program->engine->ranges.generation;
+    }
     return variant->rewriter.graph || make_variant(program, range, NULL, variant, error) ? variant
                                                                                          : NULL;
 }
@@ -107,7 +120,10 @@ char *tw_program_print(tw_program *program, int64_t tokens, const char *after_pa
                        tw_error *error) {
     tw_variant variant = {0};
     int range = tw_pipeline_range(&program->engine->pipeline, tokens);
-    if (!make_variant(program, range, after_pass, &variant, error)) return NULL;
+    if (!tw_engine_lock(program->engine, error)) return NULL;
+    bool made = make_variant(program, range, after_pass, &variant, error);
+    tw_engine_unlock(program->engine);
+    if (!made) return NULL;
     char *text = tw_graph_print(variant.rewriter.graph, error);
     tw_graph_free(variant.rewriter.graph);
     return text;
@@ -144,24 +160,56 @@ static bool check_outputs(const tw_program *program, const tw_tensor *outputs, i
             (!outputs[i].data && tw_tensor_elements(&wanted) > 0))
             return tw_fail(error, TW_ERROR_INPUT, "output %d needs memory for %s", i,
                            tw_show_tensor(&wanted).text);
+        for (int axis = 0; axis < wanted.rank; axis++)
+            if (outputs[i].strides[axis] < 0)
+                return tw_fail(error, TW_ERROR_INPUT, "output %d has a negative stride", i);
     }
+    return true;
+}
+
+static bool check_released(const tw_graph *graph, const tw_schedule *schedule,
+                           const tw_tensor *inputs, tw_error *error) {
+    for (int i = 0; i < graph->inputs.count; i++)
+        if (!inputs[i].data && schedule->reads[i] == TW_INPUT_READ &&
+            tw_tensor_elements(&inputs[i]) > 0)
+            return tw_fail(error, TW_ERROR_INPUT, "input '%s' has no data, but this call reads it",
+                           graph->inputs.items[i]->name);
     return true;
 }
 
 static bool run_call(tw_program *program, const tw_operands *operands, const tw_host *host,
                      tw_error *error) {
     tw_engine *engine = program->engine;
+    for (int i = 0; i < program->edges->inputs.count; i++)
+        program->identities[i] = operands->inputs[i].identity;
     tw_variant *variant =
         tw_program_variant(program, tw_program_tokens(program, operands->symbols), error);
-    tw_run run = {{.set = engine->kernel_set}, &engine->weights, NULL, host, error};
+    if (!variant) return false;
+
+    const tw_graph *graph = variant->rewriter.graph;
+    tw_observer observer;
+    tw_run run = {{.set = engine->kernel_set}, operands, &engine->weights, NULL, host, error};
+    if (engine->ranges.calibrating) run.host = tw_observe(&observer, program, host);
     tw_team_enlist(engine->team, host, &run.machine);
-    if (!variant ||
-        !tw_schedule_prepare(&variant->schedule, variant->rewriter.graph, &run.machine, operands,
-                             error) ||
+    if (!tw_schedule_prepare(&variant->schedule, graph, &run.machine, operands, error) ||
+        !check_released(graph, &variant->schedule, operands->inputs, error) ||
         !tw_engine_reserve(engine, variant->schedule.workspace_bytes, error))
         return false;
     run.workspace = engine->workspace.data;
-    return tw_schedule_run(&variant->schedule, operands, &run);
+    return tw_schedule_run(&variant->schedule, &run);
+}
+
+tw_input_use tw_program_input_use(tw_program *program, int index) {
+    tw_error error;
+    if (index < 0 || index >= program->edges->inputs.count) return TW_INPUT_UNUSED;
+    if (!tw_engine_lock(program->engine, &error)) return TW_INPUT_READ;
+    tw_input_use use = TW_INPUT_UNUSED;
+    for (int i = 0; i < program->engine->pipeline.range_count; i++) {
+        const tw_input_use *reads = program->variants[i].schedule.reads;
+        if (reads && reads[index] > use) use = reads[index];
+    }
+    tw_engine_unlock(program->engine);
+    return use;
 }
 
 bool tw_program_run(tw_program *program, const tw_tensor *inputs, int input_count,

@@ -59,7 +59,8 @@ static bool gather(void *context) {
         tally(report, &report->formed, TW_OPS[code].name, graph->formed[code]);
     tally(report, &report->formed, "merged_linear", graph->merged_linears);
     TW_FOR_NODES (node, graph) {
-        if (node->foreign) tally(report, &report->fallbacks, node->foreign->name, 1);
+        if (node->foreign && strcmp(node->foreign->name, TW_OBSERVER) != 0)
+            tally(report, &report->fallbacks, node->foreign->name, 1);
     }
     for (int i = 0; i < variant->rewriter.misses.count; i++)
         if (!variant->rewriter.misses.items[i].root->removed)

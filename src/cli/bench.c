@@ -37,6 +37,18 @@ static bool run_once(const compiled *graph, const workload *work, double *ms, tw
     return ran;
 }
 
+static bool calibrate(const compiled *graph, const workload *work, tw_error *error) {
+    double ms;
+    return tw_engine_calibrate(graph->engine, true, error) && run_once(graph, work, &ms, error) &&
+           tw_engine_calibrate(graph->engine, false, error);
+}
+
+static bool needs_calibration(const invocation *call) {
+    for (int i = 0; i < call->option_count; i++)
+        if (!strcmp(call->options[i].value, "w8a8_static")) return true;
+    return false;
+}
+
 static double relative_difference(const float *fused, const float *unfused, size_t count) {
     double largest = 0, worst = 0;
     for (size_t i = 0; i < count; i++) {
@@ -125,6 +137,8 @@ static bool measure(const invocation *call, const compiled *sides, measurement *
                          "no value of the graph's symbols gives %" PRId64 " tokens; see --size",
                          call->tokens[i])) &&
                    workload_prepare(&work, &sides[FUSED], error) &&
+                   (!needs_calibration(call) || (calibrate(&sides[FUSED], &work, error) &&
+                                                 calibrate(&sides[UNFUSED], &work, error))) &&
                    compare(sides, &work, &results[i], error) &&
                    time_sides(sides, &work, call->runs, &results[i], error);
     }

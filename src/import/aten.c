@@ -27,17 +27,20 @@ static const char *short_name(const char *name, const char *space, size_t *lengt
     return name;
 }
 
-/* torch.ops.tensorweld.NAME has the signature of the native operator. */
+/* torch.ops.tensorweld.NAME has the signature of the native operator, except that a quantising norm
+ * has its last result only on request. */
 static tw_value *translate_own(tw_aten_call *call) {
     const tw_op *op = &TW_OPS[call->variant];
     const tw_node *node = call->node;
     tw_arg args[TW_MAX_PARAMS] = {0};
     for (int i = 0; i < node->arg_count; i++) {
-        int position = tw_op_place(op, i, node->foreign->keywords[i], call->builder->error);
+        const char *keyword = node->foreign->keywords[i];
+        if (keyword && !strcmp(keyword, "return_norm")) continue;
+        int position = tw_op_place(op, i, keyword, call->builder->error);
         if (position >= 0) args[position] = node->args[i];
     }
     tw_node *native = tw_build(call->builder, op, args, op->param_count);
-    if (!native || native->result_count != node->result_count) return tw_aten_refuse(call);
+    if (!native || native->result_count < node->result_count) return tw_aten_refuse(call);
     for (int i = 0; i < node->result_count; i++)
         call->results[i] = &native->results[i];
     return native->results;
@@ -46,7 +49,7 @@ static tw_value *translate_own(tw_aten_call *call) {
 static tw_aten_row find_row(tw_graph *graph, tw_table *rows, const char *full_name) {
     size_t length;
     const char *name = short_name(full_name, "tensorweld.", &length);
-    const tw_op *op = name ? tw_op_find(name, length) : NULL;
+    const tw_op *op = name ? tw_op_find(name, strcspn(name, ".")) : NULL;
     if (op && (op->traits & TW_TRAIT_FUSED)) return (tw_aten_row){"", translate_own, op->code};
 
     name = short_name(full_name, "aten.", &length);

@@ -122,9 +122,12 @@ static tw_arg fitted(const tw_aten_call *call, tw_arg x, tw_type model, tw_size 
     if (x.kind != TW_ARG_TENSOR) return x;
     tw_type type = x.value->type;
     model.dims[3] = width;
-    for (int back = 1; back <= type.rank && back <= 4; back++)
-        if (!tw_size_is(tw_dim(&type, -back), 1) && !tw_size_is(model.dims[4 - back], 1))
-            type.dims[type.rank - back] = model.dims[4 - back];
+    for (int back = 1; back <= type.rank && back <= 4; back++) {
+        tw_size own = tw_dim(&type, -back), wanted = model.dims[4 - back];
+        bool known = tw_size_is_constant(own) && tw_size_is_constant(wanted);
+        if (!known && !tw_size_is(own, 1) && !tw_size_is(wanted, 1))
+            type.dims[type.rank - back] = wanted;
+    }
     return TW_TENSOR(tw_emit_reshape(call->builder, x.value, &type));
 }
 

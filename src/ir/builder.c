@@ -20,6 +20,7 @@ static const char *const KIND_NAMES[] = {
     [TW_PARAM_COUNT] = "a positive constant",
     [TW_PARAM_AXIS] = "an axis",
     [TW_PARAM_AXES] = "a list of axes",
+    [TW_PARAM_LAST_AXES] = "a list of axes",
     [TW_PARAM_FLOAT] = "a constant number",
     [TW_PARAM_BOOL] = "true or false",
     [TW_PARAM_DTYPE] = "a dtype",
@@ -46,7 +47,8 @@ static bool has_kind(tw_arg arg, tw_param_kind kind) {
     case TW_PARAM_SIZES: return is_list_of(arg, TW_PARAM_SIZE) && arg.count <= TW_MAX_RANK;
     case TW_PARAM_COUNT: return tw_arg_is_int(arg) && arg.size.constant > 0;
     case TW_PARAM_AXIS: return tw_arg_is_int(arg);
-    case TW_PARAM_AXES: return is_list_of(arg, TW_PARAM_AXIS) && arg.count <= TW_MAX_RANK;
+    case TW_PARAM_AXES:
+    case TW_PARAM_LAST_AXES: return is_list_of(arg, TW_PARAM_AXIS) && arg.count <= TW_MAX_RANK;
     case TW_PARAM_FLOAT: return arg.kind == TW_ARG_FLOAT || tw_arg_is_int(arg);
     case TW_PARAM_BOOL: return arg.kind == TW_ARG_BOOL;
     case TW_PARAM_DTYPE: return arg.kind == TW_ARG_DTYPE;
@@ -70,7 +72,9 @@ static bool normalise(const tw_param *param, tw_arg *arg, tw_arg first, tw_arg *
                       tw_error *error) {
     if (param->kind == TW_PARAM_FLOAT && tw_arg_is_int(*arg))
         *arg = TW_FLOAT((double)arg->size.constant);
-    if (param->kind != TW_PARAM_AXIS && param->kind != TW_PARAM_AXES) return true;
+    if (param->kind != TW_PARAM_AXIS && param->kind != TW_PARAM_AXES &&
+        param->kind != TW_PARAM_LAST_AXES)
+        return true;
 
     int rank = (first.kind == TW_ARG_LIST ? first.items[0] : first).value->type.rank;
     if (param->kind == TW_PARAM_AXIS) {
@@ -81,6 +85,7 @@ static bool normalise(const tw_param *param, tw_arg *arg, tw_arg first, tw_arg *
     for (int i = 0; i < arg->count; i++) {
         spare_items[i] = arg->items[i];
         if (!normalise_axis(&spare_items[i], rank, error)) return false;
+        if (param->kind == TW_PARAM_LAST_AXES) spare_items[i].size.constant -= rank;
     }
     arg->items = spare_items;
     return true;

@@ -42,7 +42,9 @@ static bool check_description(const tw_value *input, const tw_tensor *given, tw_
         if (given->shape[axis] < 0 || given->strides[axis] < 0)
             return tw_fail(error, TW_ERROR_INPUT, "input '%s' has a negative size or stride",
                            input->name);
-    if (!given->data && tw_tensor_elements(given) != 0)
+    bool released = tw_node_is(input->node, TW_OP_PARAM) && given->identity != 0 &&
+                    !tw_arg_is_given(input->node->args[0]);
+    if (!given->data && tw_tensor_elements(given) != 0 && !released)
         return tw_fail(error, TW_ERROR_INPUT, "input '%s' has no data", input->name);
     return true;
 }

@@ -236,3 +236,20 @@ bool tw_value_is_weight(const tw_value *value) {
         if (!is_view_of_param(tw_operand(node, i))) return false;
     return true;
 }
+
+/* `visits` bounds the walk; no weight takes more nodes to prepare. */
+static bool is_constant(const tw_value *value, int *visits) {
+    const tw_node *node = value->node;
+    tw_family family = node->op->family;
+    if (tw_node_is(node, TW_OP_PARAM)) return !tw_input_store(value);
+    if (--*visits < 0 || !((node->op->traits & TW_TRAIT_CHEAP) || family == TW_FAMILY_CAT ||
+                           family == TW_FAMILY_QUANTISE))
+        return false;
+    for (int i = 0; i < node->operand_count; i++)
+        if (!is_constant(tw_operand(node, i), visits)) return false;
+    return true;
+}
+
+bool tw_value_is_constant(const tw_value *value) {
+    return is_constant(value, &(int){1024});
+}

@@ -27,10 +27,10 @@ struct tw_value {
 
 /* An operator of the host's, which the host runs unless the importer knows it. */
 typedef struct tw_foreign {
-    const char *name;      /* such as "aten.add.Tensor" */
-    const char **keywords; /* for each argument; NULL where it is positional */
-    int call;              /* its number among the foreign calls of the text */
-    bool ordered;          /* it has an effect, such as drawing random numbers */
+    const char *name;            /* such as "aten.add.Tensor" */
+    const char *const *keywords; /* for each argument; NULL where it is positional */
+    int call;                    /* its number among the foreign calls of the text */
+    bool ordered;                /* it has an effect, such as drawing random numbers */
 } tw_foreign;
 
 struct tw_node {
@@ -114,6 +114,10 @@ const tw_node *tw_input_store(const tw_value *input);
 
 /* Whether `value` is made by views and one concatenation of parameters that are only read. */
 bool tw_value_is_weight(const tw_value *value);
+
+/* Whether `value` is made of such parameters and of constants by the few operators that weights are
+ * prepared with: views, casts, concatenation and quantisers. */
+bool tw_value_is_constant(const tw_value *value);
 
 /* Checks everything that this header and the shape rules promise. */
 bool tw_graph_verify(tw_graph *graph, tw_error *error);

@@ -5,34 +5,10 @@
  * here where it is constant, and otherwise by the runtime. */
 #include <inttypes.h>
 
-#include "ir/builder.h"
-
-typedef struct call {
-    tw_sizes *sizes;
-    const tw_op *op;
-    const tw_arg *args;
-    tw_type *results;
-    tw_error *error;
-} call;
-
-#define REFUSE(c, ...) tw_fail((c)->error, TW_ERROR_INPUT, __VA_ARGS__)
-
-static tw_arg arg(const call *c, const char *name) {
-    int position = tw_op_param(c->op, name);
-    return position < 0 ? TW_NONE : c->args[position];
-}
-
-/* Of a parameter that every form of the family requires. */
-static const tw_type *type_of(const call *c, const char *name) {
-    return &c->args[tw_op_param(c->op, name)].value->type;
-}
+#include "ir/shape_rule.h"
 
 static int axis_of(const call *c, const tw_type *type) {
     return type->rank + (int)arg(c, "axis").size.constant;
-}
-
-static tw_size apply(const call *c, tw_size_op op, tw_size a, tw_size b) {
-    return tw_size_apply(c->sizes, op, a, b);
 }
 
 static bool provably_less(const call *c, tw_size a, tw_size b) {
@@ -45,34 +21,6 @@ static tw_type shaped(tw_dtype dtype, tw_arg shape) {
     for (int axis = 0; axis < shape.count; axis++)
         type.dims[axis] = shape.items[axis].size;
     return type;
-}
-
-static tw_type with_width(tw_type type, tw_size width) {
-    type.dims[type.rank - 1] = width;
-    return type;
-}
-
-/* Expectations. Each holds for an operand that is absent. */
-
-static bool expect_type(const call *c, const char *name, const tw_type *wanted) {
-    const tw_value *value = tw_arg_value(arg(c, name));
-    if (!value || tw_same_type(&value->type, wanted)) return true;
-    return REFUSE(c, "%s is %s, not %s", name, tw_show_type(&value->type).text,
-                  tw_show_type(wanted).text);
-}
-
-static bool expect_vector(const call *c, const char *name, tw_dtype dtype, tw_size length) {
-    return expect_type(c, name, &(tw_type){.dtype = dtype, .rank = 1, .dims = {length}});
-}
-
-static bool expect_floats(const call *c, const char *name, int least_rank) {
-    const tw_value *value = tw_arg_value(arg(c, name));
-    if (!value) return true;
-    if (!tw_dtype_is_float(value->type.dtype))
-        return REFUSE(c, "%s is %s, not bf16, f16 or f32", name, tw_show_type(&value->type).text);
-    if (value->type.rank >= least_rank) return true;
-    return REFUSE(c, "%s is %s, but needs a rank of %d or more", name,
-                  tw_show_type(&value->type).text, least_rank);
 }
 
 /* A norm's weight may have any float dtype. */
@@ -342,7 +290,8 @@ static bool infer_swiglu(const call *c) {
     if (!tw_op_activation(activation))
         return REFUSE(c, "the activation is \"%s\", not silu, gelu or gelu_tanh", activation);
     c->results[0] = *type_of(c, "gate");
-    return expect_floats(c, "gate", 0) && expect_type(c, "up", c->results);
+    return expect_floats(c, "gate", 0) && expect_type(c, "up", c->results) &&
+           tw_infer_quantiser(c, type_of(c, "gate"));
 }
 
 static bool infer_muls_add(const call *c) {
@@ -361,7 +310,7 @@ static bool infer_norm(const call *c) {
         c->results[statistic].dtype = TW_F32;
     }
     return expect_type(c, "residual", x) && expect_weight(c, "weight", tw_dim(x, -1)) &&
-           expect_vector(c, "bias", x->dtype, tw_dim(x, -1));
+           expect_vector(c, "bias", x->dtype, tw_dim(x, -1)) && tw_infer_quantiser(c, x);
 }
 
 static bool infer_qkv(const call *c) {
@@ -387,6 +336,10 @@ static bool infer_qkv(const call *c) {
            expect_vector(c, "k_bias", qkv->dtype, head);
 }
 
+static bool infer_quantise(const call *c) {
+    return expect_floats(c, "x", 1) && tw_infer_quantiser(c, type_of(c, "x"));
+}
+
 static bool (*const SHAPE_RULES[TW_FAMILY_COUNT])(const call *) = {
     [TW_FAMILY_STORE] = infer_store,
     [TW_FAMILY_RESHAPE] = infer_reshape,
@@ -410,6 +363,8 @@ static bool (*const SHAPE_RULES[TW_FAMILY_COUNT])(const call *) = {
     [TW_FAMILY_MULS_ADD] = infer_muls_add,
     [TW_FAMILY_NORM] = infer_norm,
     [TW_FAMILY_QKV] = infer_qkv,
+    [TW_FAMILY_QUANTISE] = infer_quantise,
+    [TW_FAMILY_NARROW_LINEAR] = tw_infer_narrow_linear,
 };
 
 bool tw_infer(tw_sizes *sizes, const tw_op *op, const tw_arg *args, tw_type *results,

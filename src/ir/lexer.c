@@ -14,7 +14,7 @@ void tw_syntax_error(tw_lexer *lexer, tw_token at, const char *format, ...) {
     if (!tw_lexer_ok(lexer)) return;
     long line = 1, column = 1;
     for (const char *c = lexer->start; c < at.start; c++) {
-        if (*c == '\n' || (*c == '\r' && c[1] != '\n'))
+        if (*c == '\n' || (*c == '\r' && (c + 1 == lexer->end || c[1] != '\n')))
             line++, column = 1;
         else
             column += (*c & 0xc0) != 0x80; /* characters, not the bytes of UTF-8 */

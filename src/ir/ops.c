@@ -12,15 +12,19 @@
 #define INT(value) .kind = TW_ARG_SIZE, .size = {.constant = (value)}
 #define REAL(value) .kind = TW_ARG_FLOAT, .number = (value)
 #define FLAG(value) .kind = TW_ARG_BOOL, .flag = (value)
+#define DTYPE(value) .kind = TW_ARG_DTYPE, .dtype = (value)
 #define STRING(value) .kind = TW_ARG_STRING, .string = (value)
 
 #define NEEDS(id, takes) {.name = #id, .kind = TW_PARAM_##takes}
 #define NULLABLE(id, takes) {.name = #id, .kind = TW_PARAM_##takes, .nullable = true}
 #define OPTIONAL(id, takes) {.name = #id, .kind = TW_PARAM_##takes, .fallback = {NOTHING}}
+#define DEFAULT(id, takes, value) {.name = #id, .kind = TW_PARAM_##takes, .fallback = {value}}
 #define KEYWORD(id, takes, value) \
     {.name = #id, .kind = TW_PARAM_##takes, .keyword_only = true, .fallback = {value}}
 
+#define UNPACK(...) __VA_ARGS__
 #define X NEEDS(x, TENSOR)
+#define ACTIVATION KEYWORD(activation, STRING, STRING("silu"))
 #define NORM_KEYWORDS KEYWORD(cast_first, BOOL, FLAG(true)), KEYWORD(weight_offset, FLOAT, REAL(0))
 #define ROPE_KEYWORDS KEYWORD(interleaved, BOOL, FLAG(false))
 
@@ -32,7 +36,6 @@
 
 static const tw_param OPERANDS[] = {NEEDS(a, OPERAND), NEEDS(b, OPERAND), NEEDS(c, OPERAND)};
 
-#define UNPACK(...) __VA_ARGS__
 #define SCALAR_OP(id, spelling, operands, takes, commutes) \
     {.code = TW_OP_##id, .name = #spelling, .family = TW_FAMILY_ELEMENTWISE, \
      .traits = (commutes) ? COMMUTES : 0, .domain = TW_DOMAIN_##takes, \
@@ -108,4 +111,20 @@ const tw_op *tw_op_activation(const char *name) {
     bool gates =
         op && (op->code == TW_OP_SILU || op->code == TW_OP_GELU || op->code == TW_OP_GELU_TANH);
     return gates ? op : NULL;
+}
+
+tw_opcode tw_op_quantiser(const tw_op *op) {
+    if (op->family == TW_FAMILY_QUANTISE) return op->code;
+    if (op->family == TW_FAMILY_QKV || tw_op_result(op, "q") < 0) return TW_OP_COUNT;
+    if (tw_op_result(op, "offset") >= 0) return TW_OP_QUANTIZE_ASYMMETRIC;
+    if (tw_op_result(op, "scale") < 0) return TW_OP_QUANTIZE;
+    return tw_op_param(op, "dims") >= 0 ? TW_OP_QUANTIZE_SYMMETRIC : TW_OP_QUANTIZE_MXFP4;
+}
+
+int tw_op_column_axis(const tw_op *op, int position) {
+    const char *name = op->params[position].name;
+    if (op->family != TW_FAMILY_LINEAR && op->family != TW_FAMILY_NARROW_LINEAR) return 0;
+    if (!strcmp(name, "bias")) return -1;
+    if (name[0] != 'w') return 0;
+    return op->code == TW_OP_LINEAR || op->code == TW_OP_MXFP4_LINEAR ? -2 : -1;
 }

@@ -41,6 +41,8 @@ typedef enum tw_family {
     TW_FAMILY_MULS_ADD,
     TW_FAMILY_NORM,
     TW_FAMILY_QKV,
+    TW_FAMILY_QUANTISE,
+    TW_FAMILY_NARROW_LINEAR,
     TW_FAMILY_COUNT,
 } tw_family;
 
@@ -59,9 +61,10 @@ typedef enum tw_param_kind {
     TW_PARAM_NUMBER,  /* a size, a float or a boolean */
     TW_PARAM_SIZE,
     TW_PARAM_SIZES,
-    TW_PARAM_COUNT, /* a positive constant */
-    TW_PARAM_AXIS,  /* of the first argument; held counting from the end, as patterns name it */
-    TW_PARAM_AXES,  /* held counting from 0 */
+    TW_PARAM_COUNT,     /* a positive constant */
+    TW_PARAM_AXIS,      /* of the first argument; held counting from the end, as patterns name it */
+    TW_PARAM_AXES,      /* held counting from 0 */
+    TW_PARAM_LAST_AXES, /* held counting from the end */
     TW_PARAM_FLOAT,
     TW_PARAM_BOOL,
     TW_PARAM_DTYPE,
@@ -82,7 +85,7 @@ typedef enum tw_domain {
     TW_DOMAIN_COMPARE,
 } tw_domain;
 
-enum { TW_MAX_PARAMS = 16, TW_MAX_RESULTS = 4 };
+enum { TW_MAX_PARAMS = 16, TW_MAX_RESULTS = 5 };
 
 typedef struct tw_op {
     tw_opcode code;
@@ -113,5 +116,12 @@ int tw_op_place(const tw_op *op, int position, const char *keyword, tw_error *er
 
 /* The elementwise operator that swiglu's `activation` names, or NULL. */
 const tw_op *tw_op_activation(const char *name);
+
+/* The quantiser that an operator is or ends with, or TW_OP_COUNT. */
+tw_opcode tw_op_quantiser(const tw_op *op);
+
+/* For a linear's weight, its scale, its offset and the bias: the axis, from the end, that runs
+ * along the result's columns. For any other parameter, 0. */
+int tw_op_column_axis(const tw_op *op, int position);
 
 #endif

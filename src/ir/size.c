@@ -4,6 +4,8 @@
 #include <string.h>
 
 enum { MAX_TERMS = 16, MAX_DEGREE = 6, MAX_WEIGHT = 1024 };
+/* Printed, an atom nests up to three levels deeper than its operands, and text has a limit. */
+enum { MAX_DEPTH = 16 };
 
 /* A factor that algebra cannot take apart: a symbol, or `op` applied to two sizes. */
 typedef struct atom {
@@ -12,6 +14,7 @@ typedef struct atom {
     tw_size_op op;
     tw_size left, right;
     int weight; /* the atoms in its spelling, which bounds the cost of each walk over it */
+    int depth;  /* of the atoms within atoms; 0 for a symbol */
 } atom;
 
 typedef struct term {
@@ -139,8 +142,10 @@ static bool same_terms(const void *item, const void *key) {
 static tw_size intern(tw_sizes *sizes, const polynomial *sum) {
     if (sum->invalid) return INVALID;
     if (sum->count == 0) return tw_size_of(sum->constant);
+    if (sum->constant == INT64_MIN) return INVALID; /* its magnitude would not read back */
     uint64_t hash = 0;
     for (int i = 0; i < sum->count; i++) {
+        if (sum->terms[i].coefficient == INT64_MIN) return INVALID;
         hash = tw_hash_mix(hash, (uint64_t)sum->terms[i].coefficient);
         for (int f = 0; f < sum->terms[i].degree; f++)
             hash = tw_hash_mix(hash, (uintptr_t)sum->terms[i].factors[f]);
@@ -190,6 +195,16 @@ static int weight_of(tw_size size) {
         for (int f = 0; f < size.terms->items[i].degree; f++)
             weight += size.terms->items[i].factors[f]->weight;
     return weight;
+}
+
+/* The depth of an atom that holds `size`, and has at least `depth`. */
+static int depth_above(tw_size size, int depth) {
+    for (int i = 0; i < term_count(size); i++) {
+        const term *part = &size.terms->items[i];
+        for (int f = 0; f < part->degree; f++)
+            if (part->factors[f]->depth >= depth) depth = part->factors[f]->depth + 1;
+    }
+    return depth;
 }
 
 /* Arithmetic */
@@ -246,7 +261,9 @@ tw_size tw_size_apply(tw_sizes *sizes, tw_size_op op, tw_size a, tw_size b) {
     bool swap = chooses && compare_sizes(a, b) > 0;
     atom whole = {.symbol = -1, .op = op, .left = swap ? b : a, .right = swap ? a : b};
     whole.weight = 1 + weight_of(a) + weight_of(b);
-    return whole.weight <= MAX_WEIGHT ? intern_atom(sizes, &whole) : INVALID;
+    whole.depth = depth_above(a, depth_above(b, 0));
+    return whole.weight <= MAX_WEIGHT && whole.depth <= MAX_DEPTH ? intern_atom(sizes, &whole)
+                                                                  : INVALID;
 }
 
 tw_size tw_size_product(tw_sizes *sizes, const tw_size *factors, int count) {

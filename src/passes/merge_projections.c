@@ -13,17 +13,40 @@ typedef struct projection {
 
 typedef TW_VECTOR(projection) projections;
 
-static bool is_plain_weight(tw_arg arg) {
-    return !tw_node_is(arg.value->node, TW_OP_CAT) && tw_value_is_weight(arg.value);
-}
-
-static bool has_bias(const tw_node *linear) {
-    return tw_arg_is_given(linear->args[2]);
-}
-
+/* A float weight must be packed straight from its pieces; a narrow one is computed, once. */
 static bool is_mergeable(const tw_node *node) {
-    return tw_node_is(node, TW_OP_LINEAR) && is_plain_weight(node->args[1]) &&
-           (!has_bias(node) || is_plain_weight(node->args[2]));
+    if (tw_node_is(node, TW_OP_LINEAR)) {
+        const tw_value *weight = tw_operand(node, 1);
+        if (tw_node_is(weight->node, TW_OP_CAT) || !tw_value_is_weight(weight)) return false;
+    } else if (node->op->family != TW_FAMILY_NARROW_LINEAR) {
+        return false;
+    }
+    for (int i = 0; i < node->arg_count; i++)
+        if (tw_op_column_axis(node->op, i) && node->args[i].kind == TW_ARG_TENSOR &&
+            !tw_value_is_constant(node->args[i].value))
+            return false;
+    return true;
+}
+
+/* The type of a weight's argument with an entry for each of `columns`, as one scale for all lacks.
+ */
+static tw_type by_column(const tw_node *node, int position, tw_size columns) {
+    tw_type type = node->args[position].value->type;
+    if (type.rank == 0) type.rank = 1;
+    type.dims[type.rank + tw_op_column_axis(node->op, position)] = columns;
+    return type;
+}
+
+static bool differ_in_columns_only(const tw_node *a, const tw_node *b) {
+    for (int i = 0; i < a->arg_count; i++) {
+        bool joins = tw_op_column_axis(a->op, i) && a->args[i].kind == TW_ARG_TENSOR &&
+                     b->args[i].kind == TW_ARG_TENSOR;
+        if (!joins && !tw_arg_identical(a->args[i], b->args[i])) return false;
+        if (!joins) continue;
+        tw_type first = by_column(a, i, tw_size_of(1)), second = by_column(b, i, tw_size_of(1));
+        if (!tw_same_type(&first, &second)) return false;
+    }
+    return true;
 }
 
 static bool is_normed(const tw_value *value, bool through_reshape) {
@@ -40,7 +63,8 @@ static projections find_siblings(tw_graph *graph, const tw_node *first) {
     projections found = {0};
     TW_FOR_USES (use, tw_operand(first, 0)) {
         tw_node *user = use->user;
-        if (use != user->operands || !is_mergeable(user) || has_bias(user) != has_bias(first))
+        if (use != user->operands || user->op != first->op || !is_mergeable(user) ||
+            !differ_in_columns_only(first, user))
             continue;
         int64_t width = tw_dim(&user->results->type, -1).constant;
         TW_PUSH(&graph->arena, found,
@@ -56,20 +80,27 @@ static int by_column_order(const void *left, const void *right) {
     return (a->node->order > b->node->order) - (a->node->order < b->node->order);
 }
 
-static tw_arg concatenate(tw_builder *builder, const projections *parts, int argument) {
+static tw_arg concatenate(tw_builder *builder, const projections *parts, int position) {
     tw_arg pieces = TW_LIST(TW_NEW(&builder->graph->arena, tw_arg, parts->count), parts->count);
-    for (int i = 0; i < parts->count; i++)
-        pieces.items[i] = parts->items[i].node->args[argument];
-    return TW_TENSOR(tw_emit(builder, TW_OP_CAT, pieces, TW_INT(0)));
+    for (int i = 0; i < parts->count; i++) {
+        const tw_node *node = parts->items[i].node;
+        tw_type whole = by_column(node, position, tw_dim(&node->results->type, -1));
+        pieces.items[i] = TW_TENSOR(tw_emit_broadcast(builder, node->args[position].value, &whole));
+    }
+    int axis = tw_op_column_axis(parts->items->node->op, position);
+    return TW_TENSOR(tw_emit(builder, TW_OP_CAT, pieces, TW_INT(axis)));
 }
 
 static bool merge(tw_graph *graph, tw_node *first, const projections *parts) {
     tw_error refusal;
     tw_builder builder = tw_builder_at(graph, graph->last, &refusal);
     builder.source = first->source;
-    tw_arg weight = concatenate(&builder, parts, 1);
-    tw_arg bias = has_bias(first) ? concatenate(&builder, parts, 2) : TW_NONE;
-    tw_value *merged = tw_emit(&builder, TW_OP_LINEAR, first->args[0], weight, bias);
+    tw_arg args[TW_MAX_PARAMS];
+    for (int i = 0; i < first->arg_count; i++) {
+        bool joins = tw_op_column_axis(first->op, i) && first->args[i].kind == TW_ARG_TENSOR;
+        args[i] = joins ? concatenate(&builder, parts, i) : first->args[i];
+    }
+    tw_value *merged = tw_emit_args(&builder, first->op->code, args, first->arg_count);
 
     tw_value **columns = TW_NEW(&graph->arena, tw_value *, parts->count);
     tw_size start = tw_size_of(0);

@@ -1,5 +1,7 @@
 #include "passes/pipeline.h"
 
+#include <stdlib.h>
+
 #include "import/aten.h"
 #include "passes/builtin_rules.h"
 #include "passes/passes.h"
@@ -15,7 +17,9 @@ static const pass PASSES[] = {
     {"import", tw_import_aten},
     {"canonicalise", tw_simplify},
     {"recognise", tw_sink_views}, /* after RoPE's rules, whose patterns sinking would scatter */
+    {"quantize", NULL},           /* and tw_quantise_linears, which alone has settings */
     {"merge_projections", tw_merge_projections},
+    {"norm_quant", NULL},
     {"add_norm", NULL},
     {"qkv_rmsnorm_rope", NULL},
     {"muls_add", NULL},
@@ -46,6 +50,7 @@ bool tw_pipeline_init(tw_pipeline *pipeline, tw_error *error) {
 
 void tw_pipeline_free(tw_pipeline *pipeline) {
     tw_arena_free(&pipeline->rules.arena);
+    free(pipeline->quantisation.skipped);
 }
 
 typedef struct disabling {
@@ -156,7 +161,11 @@ static bool run_rules(const tw_pipeline *pipeline, tw_rewriter *rewriter, const 
     return changed;
 }
 
-static bool run_pass(const tw_pipeline *pipeline, tw_rewriter *rewriter, const pass *current) {
+static bool run_pass(const tw_pipeline *pipeline, tw_rewriter *rewriter,
+                     const tw_calibration *calibration, const pass *current) {
+    if (!strcmp(current->name, "quantize") &&
+        tw_quantise_linears(rewriter->graph, &pipeline->quantisation, calibration, rewriter->error))
+        tidy(pipeline, rewriter->graph);
     const int earlier_misses = rewriter->misses.count;
     for (int round = 0; round < MAX_ROUNDS && !tw_failed(rewriter->error); round++) {
         rewriter->misses.count = earlier_misses;
@@ -174,7 +183,8 @@ static bool run_pass(const tw_pipeline *pipeline, tw_rewriter *rewriter, const p
                    current->name, rewriter->last_fired ? rewriter->last_fired->name : "(none)");
 }
 
-bool tw_pipeline_run(const tw_pipeline *pipeline, tw_rewriter *rewriter, const char *last_pass) {
+bool tw_pipeline_run(const tw_pipeline *pipeline, tw_rewriter *rewriter,
+                     const tw_calibration *calibration, const char *last_pass) {
     tw_nearest nearest = {.word = last_pass ? last_pass : PASSES[PASS_COUNT - 1].name};
     for (int i = 0; i < PASS_COUNT; i++)
         tw_nearest_offer(&nearest, PASSES[i].name);
@@ -184,7 +194,7 @@ bool tw_pipeline_run(const tw_pipeline *pipeline, tw_rewriter *rewriter, const c
 
     for (const pass *current = PASSES;; current++) {
         if (tw_pipeline_is_enabled(pipeline, current->name) &&
-            !run_pass(pipeline, rewriter, current))
+            !run_pass(pipeline, rewriter, calibration, current))
             return false;
         if (current->name == nearest.best) return tw_graph_verify(rewriter->graph, rewriter->error);
     }

@@ -2,6 +2,7 @@
 #ifndef TW_PASSES_PIPELINE_H
 #define TW_PASSES_PIPELINE_H
 
+#include "passes/quantise.h"
 #include "rewrite/rewrite.h"
 
 enum { TW_MAX_RANGES = 64 };
@@ -9,6 +10,7 @@ enum { TW_MAX_RANGES = 64 };
 /* Set up once, by the functions below in their order, and only read after that. */
 typedef struct tw_pipeline {
     tw_rule_set rules;
+    tw_quantisation quantisation;
     TW_VECTOR(const char *) disabled;
     int64_t range_starts[TW_MAX_RANGES]; /* ascending, from 1 */
     int range_count;
@@ -34,6 +36,7 @@ int tw_pipeline_range(const tw_pipeline *pipeline, int64_t tokens);
 
 /* Rewrites `rewriter->graph`, inside its arena's tw_arena_try. Stops after the pass `last_pass`,
  * unless that is NULL. */
-bool tw_pipeline_run(const tw_pipeline *pipeline, tw_rewriter *rewriter, const char *last_pass);
+bool tw_pipeline_run(const tw_pipeline *pipeline, tw_rewriter *rewriter,
+                     const tw_calibration *calibration, const char *last_pass);
 
 #endif

@@ -13,8 +13,10 @@ static int row_arguments(const tw_node *node) {
     case TW_OP_SUM:
     case TW_OP_MEAN: return tw_size_is(node->args[1].size, -1);
     case TW_OP_SWIGLU: return 2;
-    default: return node->op->family == TW_FAMILY_ELEMENTWISE ? node->arg_count : 0;
+    default: break;
     }
+    if (node->op->family == TW_FAMILY_QUANTISE) return 1;
+    return node->op->family == TW_FAMILY_ELEMENTWISE ? node->arg_count : 0;
 }
 
 static bool same_rows(const tw_type *a, const tw_type *b) {
@@ -56,13 +58,13 @@ static const tw_node *sink_dropped_axis(const tw_node *node, tw_arg *args) {
     return view;
 }
 
-/* Only a norm and its bias: RoPE's tables are laid out for the transposed heads. */
+/* Only a norm, its bias and its quantiser: RoPE's tables are laid out for the transposed heads. */
 static const tw_node *sink_transpose(const tw_node *node, tw_arg *args) {
     int rows = 0;
     if (tw_node_is(node, TW_OP_ADD) && node->operand_count == 2) {
         rows = tw_operand(node, 0)->type.rank == 1;
         if (tw_operand(node, 1 - rows)->type.rank != 1) return NULL;
-    } else if (!tw_node_is(node, TW_OP_RMS_NORM)) {
+    } else if (!tw_node_is(node, TW_OP_RMS_NORM) && node->op->family != TW_FAMILY_QUANTISE) {
         return NULL;
     }
     const tw_node *view = tw_operand(node, rows)->node;
@@ -74,28 +76,57 @@ static const tw_node *sink_transpose(const tw_node *node, tw_arg *args) {
     return view;
 }
 
+/* With one scale for the whole tensor, a quantiser does not care what the rows are. */
+static const tw_node *sink_any_shape(const tw_node *node, tw_arg *args) {
+    if (node->op->family != TW_FAMILY_QUANTISE) return NULL;
+    const tw_node *view = tw_operand(node, 0)->node;
+    if (!tw_node_is(view, TW_OP_RESHAPE) && !tw_node_is(view, TW_OP_PERMUTE)) return NULL;
+    for (int i = 1; i < node->result_count; i++)
+        if (node->results[i].type.rank > 0) return NULL;
+    for (int i = 1; i < node->operand_count; i++)
+        if (tw_operand(node, i)->type.rank > 0 &&
+            !tw_size_is(tw_dim(&tw_operand(node, i)->type, -1), 1))
+            return NULL;
+    args[0] = view->args[0];
+    return view;
+}
+
+/* A reshape keeps the number of elements, which is silent about the number of empty rows. */
+static bool keeps_row_count(tw_graph *graph, const tw_node *view) {
+    const tw_type *from = &tw_operand(view, 0)->type, *to = &view->results->type;
+    if (from->rank == 0) return false;
+    if (tw_size_is_constant(tw_dim(from, -1)) && !tw_size_is(tw_dim(from, -1), 0)) return true;
+    return tw_size_equal(tw_size_product(&graph->sizes, from->dims, from->rank - 1),
+                         tw_size_product(&graph->sizes, to->dims, to->rank - 1));
+}
+
 static bool sink_through(tw_graph *graph, tw_node *node) {
     static const tw_node *(*const SINKS[])(const tw_node *, tw_arg *) = {
-        sink_regrouping, sink_dropped_axis, sink_transpose};
+        sink_regrouping, sink_dropped_axis, sink_transpose, sink_any_shape};
     tw_arg args[TW_MAX_PARAMS];
     const tw_node *view = NULL;
     for (int i = 0; !view && i < TW_COUNT_OF(SINKS); i++) {
         memcpy(args, node->args, (size_t)node->arg_count * sizeof *args);
         view = SINKS[i](node, args);
     }
-    if (!view) return false;
+    if (!view || !keeps_row_count(graph, view)) return false;
 
     tw_error refusal;
     tw_builder builder = tw_builder_at(graph, node, &refusal);
-    tw_value *result = tw_emit_args(&builder, node->op->code, args, node->arg_count);
-    result = tw_node_is(view, TW_OP_PERMUTE)
-                 ? tw_emit(&builder, TW_OP_PERMUTE, TW_TENSOR(result), view->args[1])
-                 : tw_emit_reshape(&builder, result, &node->results->type);
-    if (tw_failed(&refusal)) {
+    tw_node *lifted = tw_build(&builder, node->op, args, node->arg_count);
+    tw_value *results[TW_MAX_RESULTS];
+    for (int i = 0; lifted && i < node->result_count; i++) {
+        tw_value *result = &lifted->results[i];
+        results[i] = tw_node_is(view, TW_OP_PERMUTE) && result->type.rank > 0
+                         ? tw_emit(&builder, TW_OP_PERMUTE, TW_TENSOR(result), view->args[1])
+                         : tw_emit_reshape(&builder, result, &node->results[i].type);
+    }
+    if (!lifted || tw_failed(&refusal)) {
         tw_builder_undo(&builder);
         return false;
     }
-    tw_value_replace(node->results, result);
+    for (int i = 0; i < node->result_count; i++)
+        tw_value_replace(&node->results[i], results[i]);
     tw_graph_remove(graph, node);
     return true;
 }

@@ -10,6 +10,7 @@ static int sign_of_stream(const tw_node *node, const tw_value **stream) {
         return node->results->type.rank > 1 ? EMBEDDING : NO_SIGN;
     }
     if (tw_node_is(node, TW_OP_MEAN) || family == TW_FAMILY_NORM || family == TW_FAMILY_LINEAR ||
+        family == TW_FAMILY_QUANTISE ||
         (family == TW_FAMILY_MATMUL && tw_operand(node, 1)->type.rank == 2)) {
         *stream = tw_operand(node, 0);
         return ROW_OPERATOR;

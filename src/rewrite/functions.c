@@ -68,6 +68,24 @@ static tw_arg uses(const tw_application *call) {
     return TW_INT(count);
 }
 
+static bool feeds_quantiser(const tw_value *value, bool through_add) {
+    TW_FOR_USES (use, value) {
+        const tw_node *user = use->user;
+        if (user->op->family == TW_FAMILY_QUANTISE && use == user->operands) return true;
+        if (through_add && tw_node_is(user, TW_OP_ADD) && user->operand_count == 2 &&
+            (tw_operand(user, 0)->type.rank == 1 || tw_operand(user, 1)->type.rank == 1) &&
+            feeds_quantiser(user->results, false))
+            return true;
+    }
+    return false;
+}
+
+/* Whether a quantiser takes the value, as it is or with a bias added. */
+static tw_arg is_quantised(const tw_application *call) {
+    return TW_FLAG(call->args[0].kind == TW_ARG_TENSOR &&
+                   feeds_quantiser(call->args[0].value, true));
+}
+
 static tw_arg is_number(const tw_application *call) {
     return TW_FLAG(call->args[0].kind == TW_ARG_FLOAT || tw_arg_is_int(call->args[0]));
 }
@@ -166,6 +184,7 @@ static const tw_function FUNCTIONS[] = {
     {"same_type", 2, 0, same_type, 0},
     {"is_float", 1, 0, is_float, 0},
     {"is_tensor", 1, 0, is_tensor, 0},
+    {"is_quantised", 1, 0, is_quantised, 0},
     {"uses", 1, 0, uses, 0},
     {"is_number", 1, 0, is_number, 0},
     {"padded_shape", 2, 0, padded_shape, 0},
@@ -226,6 +245,11 @@ static void explain_parts(tw_graph *graph, const tw_expr *whole, const tw_arg *b
                           tw_text *text, int *named) {
     for (int i = 0; i < whole->count; i++) {
         const tw_expr *part = &whole->items[i];
+        /* The half of a failed "and" that holds is no reason. */
+        if (whole->function && whole->function->apply == connective &&
+            !is_true(tw_expr_evaluate(graph, whole, bindings)) &&
+            is_true(tw_expr_evaluate(graph, part, bindings)))
+            continue;
         if (is_predicate(part)) {
             explain_parts(graph, part, bindings, text, named);
         } else if (part->kind != TW_EXPR_LITERAL) {

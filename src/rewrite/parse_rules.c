@@ -77,10 +77,10 @@ static bool is_unset(const tw_expr *arg) {
     return arg->kind == TW_EXPR_LITERAL && arg->literal.kind == TW_ARG_MISSING;
 }
 
-/* "**style" in a pattern is "cast_first=style.cast_first, ..." for each keyword not yet given. */
+/* "**style" in a pattern is "cast_first=style.cast_first, ..." for each argument not yet given. */
 static void capture_keywords(parser *p, tw_token group, const tw_op *op, tw_expr *args) {
     for (int i = 0; i < op->param_count; i++) {
-        if (!op->params[i].keyword_only || !is_unset(&args[i])) continue;
+        if (!is_unset(&args[i])) continue;
         size_t capacity = (size_t)group.length + strlen(op->params[i].name) + 2;
         char *name = TW_NEW(&p->set->arena, char, capacity);
         snprintf(name, capacity, "%.*s.%s", group.length, group.start, op->params[i].name);

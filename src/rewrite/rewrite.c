@@ -36,6 +36,14 @@ static void revisit_replacements(run *r) {
     }
 }
 
+/* The forms of one fusion are refused for one reason, which is one miss. */
+static bool repeats_last_miss(const tw_rewriter *rewriter, const tw_node *root,
+                              const char *reason) {
+    if (rewriter->misses.count == 0) return false;
+    const tw_near_miss *last = &rewriter->misses.items[rewriter->misses.count - 1];
+    return last->root == root && strcmp(last->reason, reason) == 0;
+}
+
 static void visit(run *r, tw_node *node) {
     tw_arena *arena = &r->rewriter->graph->arena;
     for (int i = r->first_rule[node->op->code]; i >= 0; i = r->next_rule[i]) {
@@ -48,6 +56,7 @@ static void visit(run *r, tw_node *node) {
         }
         if (!tw_failed(&r->first_refusal)) continue;
         const char *reason = r->first_refusal.message;
+        if (repeats_last_miss(r->rewriter, node, reason)) continue;
         tw_near_miss miss = {r->rules[i], node, tw_arena_string(arena, reason, strlen(reason))};
         TW_PUSH(arena, r->rewriter->misses, miss);
     }

@@ -90,6 +90,7 @@ tw_step *tw_add_step(tw_lowering *l, tw_action *action, const tw_place *places, 
                     count,
                     TW_NEW(&schedule->arena, tw_place, count),
                     TW_NEW(&schedule->arena, tw_tensor, count),
+                    0,
                     NULL};
     int index = TW_PUSH(&schedule->arena, schedule->steps, step);
     for (int i = 0; i < count; i++) {

@@ -4,6 +4,7 @@
 #ifndef TW_RUNTIME_LOWER_H
 #define TW_RUNTIME_LOWER_H
 
+#include "kernels/quantised.h"
 #include "runtime/schedule.h"
 #include "runtime/views.h"
 
@@ -24,7 +25,21 @@ tw_lower tw_lower_reshape, tw_lower_permute, tw_lower_expand, tw_lower_slice, tw
 tw_lower tw_lower_elementwise, tw_lower_reduce, tw_lower_matmul, tw_lower_linear,
     tw_lower_attention;
 tw_lower tw_lower_rope, tw_lower_swiglu, tw_lower_muls_add, tw_lower_norm, tw_lower_qkv;
-tw_lower tw_lower_foreign;
+tw_lower tw_lower_quantise, tw_lower_narrow_linear, tw_lower_foreign;
+
+/* Lowers `node` by its family's function. */
+void tw_lower_node(tw_lowering *l, const tw_node *node);
+
+/* Adds the quantiser that the node ends with, as further places of a step whose `x` it takes.
+ * Returns how many that is: 0 without one, else TW_QUANTISER_PLACES. */
+enum { TW_QUANTISER_PLACES = 4 };
+int tw_quantiser_places(tw_lowering *l, const tw_tensor *x, tw_place *places);
+
+/* For actions: the stage whose places start at `first`. It also lends the machine its scratch. */
+tw_quantise_stage tw_quantiser_stage(const tw_step *step, int first, tw_run *run);
+
+/* Whether the node only prepares the weights of quantised linears, which lower it themselves. */
+bool tw_is_deferred(const tw_node *node);
 
 /* The node's arguments. A place for an absent one has no buffer, and passes through all below. */
 tw_place tw_argument(const tw_lowering *l, const char *name);

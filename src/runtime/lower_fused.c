@@ -21,8 +21,15 @@ static tw_norm_stage norm_stage(const tw_step *step, int weight) {
     };
 }
 
+enum { NORM_X, NORM_RESIDUAL, NORM_WEIGHT, NORM_BIAS, NORM_OUT, NORM_SUM, NORM_SCALE, NORM_PLACES };
+
 static bool run_norm(const tw_step *step, tw_run *run) {
-    tw_norm(&run->machine, step->detail);
+    if (step->count == NORM_PLACES) {
+        tw_norm(&run->machine, step->detail);
+    } else {
+        tw_quantise_stage stage = tw_quantiser_stage(step, NORM_PLACES, run);
+        tw_norm_quantise(&run->machine, step->detail, &stage);
+    }
     return true;
 }
 
@@ -33,21 +40,21 @@ static tw_place optional_result(tw_lowering *l, const char *name) {
 }
 
 void tw_lower_norm(tw_lowering *l) {
-    enum { X, RESIDUAL, WEIGHT, BIAS, OUT, SUM, INVERSE_RMS, COUNT };
-    static const char *const NAMES[] = {"x",   "residual", "weight",     "bias",
-                                        "out", "sum",      "inverse_rms"};
-    tw_place places[COUNT];
-    for (int i = 0; i < COUNT; i++)
-        places[i] = i < OUT ? rows_of(l, NAMES[i]) : optional_result(l, NAMES[i]);
-    tw_step *step = tw_add_step(l, run_norm, places, COUNT);
+    static const char *const NAMES[NORM_PLACES] = {"x",   "residual", "weight",     "bias",
+                                                   "out", "sum",      "inverse_rms"};
+    tw_place places[NORM_PLACES + TW_QUANTISER_PLACES];
+    for (int i = 0; i < NORM_PLACES; i++)
+        places[i] = i < NORM_OUT ? rows_of(l, NAMES[i]) : optional_result(l, NAMES[i]);
+    int more = tw_quantiser_places(l, &places[NORM_X].tensor, places + NORM_PLACES);
+    tw_step *step = tw_add_step(l, run_norm, places, NORM_PLACES + more);
     tw_norm_args *args = TW_NEW(&l->schedule->arena, tw_norm_args, 1);
     *args = (tw_norm_args){
-        .x = tw_step_tensor(step, X),
-        .residual = tw_step_tensor(step, RESIDUAL),
-        .stage = norm_stage(step, WEIGHT),
-        .out = tw_step_tensor(step, OUT),
-        .sum = tw_step_tensor(step, SUM),
-        .inverse_rms = tw_step_tensor(step, INVERSE_RMS),
+        .x = tw_step_tensor(step, NORM_X),
+        .residual = tw_step_tensor(step, NORM_RESIDUAL),
+        .stage = norm_stage(step, NORM_WEIGHT),
+        .out = tw_step_tensor(step, NORM_OUT),
+        .sum = tw_step_tensor(step, NORM_SUM),
+        .inverse_rms = tw_step_tensor(step, NORM_SCALE),
     };
     step->detail = args;
 }
@@ -133,8 +140,24 @@ static bool run_swiglu(const tw_step *step, tw_run *run) {
     return true;
 }
 
+static bool run_swiglu_quantise(const tw_step *step, tw_run *run) {
+    const tw_op *activation = step->detail;
+    tw_quantise_stage stage = tw_quantiser_stage(step, 2, run);
+    tw_swiglu_quantise(&run->machine, (tw_scalar_op)activation->code, &step->tensors[0],
+                       &step->tensors[1], &stage);
+    return true;
+}
+
 void tw_lower_swiglu(tw_lowering *l) {
-    lower_pair(l, run_swiglu, tw_op_activation(tw_node_arg(l->node, "activation").string));
+    const tw_op *activation = tw_op_activation(tw_node_arg(l->node, "activation").string);
+    if (tw_node_is(l->node, TW_OP_SWIGLU)) {
+        lower_pair(l, run_swiglu, activation);
+        return;
+    }
+    tw_place places[2 + TW_QUANTISER_PLACES] = {rows_of(l, "gate")};
+    places[1] = rows_of(l, "up");
+    int more = tw_quantiser_places(l, &places[0].tensor, places + 2);
+    tw_add_step(l, run_swiglu_quantise, places, 2 + more)->detail = activation;
 }
 
 static bool run_muls_add(const tw_step *step, tw_run *run) {

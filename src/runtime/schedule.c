@@ -26,6 +26,8 @@ static tw_lower *const LOWERINGS[TW_FAMILY_COUNT] = {
     [TW_FAMILY_MULS_ADD] = tw_lower_muls_add,
     [TW_FAMILY_NORM] = tw_lower_norm,
     [TW_FAMILY_QKV] = tw_lower_qkv,
+    [TW_FAMILY_QUANTISE] = tw_lower_quantise,
+    [TW_FAMILY_NARROW_LINEAR] = tw_lower_narrow_linear,
 };
 
 static bool blame(const tw_node *node, tw_error *error) {
@@ -35,6 +37,13 @@ static bool blame(const tw_node *node, tw_error *error) {
 }
 
 /* Making a schedule */
+
+void tw_lower_node(tw_lowering *l, const tw_node *node) {
+    const tw_node *outer = l->node;
+    l->node = node;
+    if (LOWERINGS[node->op->family]) LOWERINGS[node->op->family](l);
+    l->node = outer;
+}
 
 static tw_place *place_edges(tw_lowering *l, tw_buffer_kind kind, const tw_tensor *tensors,
                              int count) {
@@ -79,6 +88,20 @@ static const void *keep(tw_arena *arena, const void *items, int count, size_t si
     return count ? memcpy(copy, items, (size_t)count * size) : copy;
 }
 
+/* Which inputs some step reads, rather than only finding a packed copy by them. */
+static void note_reads(tw_schedule *schedule, int input_count) {
+    schedule->reads = TW_NEW(&schedule->arena, tw_input_use, input_count);
+    for (int s = 0; s < schedule->steps.count; s++) {
+        const tw_step *step = &schedule->steps.items[s];
+        for (int i = 0; i < step->count; i++) {
+            const tw_buffer *buffer = step->places[i].buffer;
+            if (!buffer || buffer->kind != TW_BUFFER_INPUT) continue;
+            tw_input_use use = i < step->count - step->key_count ? TW_INPUT_READ : TW_INPUT_PACKED;
+            if (use > schedule->reads[buffer->index]) schedule->reads[buffer->index] = use;
+        }
+    }
+}
+
 static bool lower_graph(void *context) {
     tw_lowering *l = context;
     const tw_graph *graph = l->graph;
@@ -95,16 +118,17 @@ static bool lower_graph(void *context) {
         suggest_place(l, tw_operand(graph->last, i), outputs[i]);
 
     TW_FOR_NODES (node, graph) {
-        l->node = node;
-        if (LOWERINGS[node->op->family]) LOWERINGS[node->op->family](l);
+        if (!tw_is_deferred(node)) tw_lower_node(l, node);
         if (tw_failed(l->error)) return blame(node, l->error);
     }
+    l->node = graph->last;
     for (int i = 0; i < output_count; i++) {
         tw_place computed = l->places[tw_operand(graph->last, i)->id];
         if (computed.buffer != outputs[i].buffer) tw_add_copy(l, outputs[i], computed);
     }
     add_stores(l);
     tw_plan_memory(l->schedule);
+    note_reads(l->schedule, graph->inputs.count);
 
     l->schedule->made_for = (tw_operands){
         keep(arena, given->symbols, graph->sizes.symbols.count, sizeof(int64_t)),
@@ -158,15 +182,17 @@ static void resolve(tw_tensor *tensor, const tw_place *place, const tw_operands 
     case TW_BUFFER_WORKSPACE: base = workspace + buffer->offset; break;
     case TW_BUFFER_CONSTANT: base = (char *)&buffer->constant; break;
     }
-    tensor->data = base ? base + place->offset : workspace; /* an empty tensor may have no data */
+    tensor->data = base               ? base + place->offset
+                   : tensor->identity ? NULL
+                                      : workspace; /* released, or empty */
 }
 
-bool tw_schedule_run(const tw_schedule *schedule, const tw_operands *operands, tw_run *run) {
+bool tw_schedule_run(const tw_schedule *schedule, tw_run *run) {
     for (int s = 0; s < schedule->steps.count; s++) {
         const tw_step *step = &schedule->steps.items[s];
         for (int i = 0; i < step->count; i++)
             if (step->places[i].buffer)
-                resolve(&step->tensors[i], &step->places[i], operands, run->workspace);
+                resolve(&step->tensors[i], &step->places[i], run->operands, run->workspace);
         if (!step->action(step, run)) return blame(step->node, run->error);
     }
     return true;

@@ -6,6 +6,7 @@
 #define TW_RUNTIME_SCHEDULE_H
 
 #include "ir/graph.h"
+#include "kernels/kernels.h"
 #include "runtime/weights.h"
 #include "tensorweld/engine.h"
 
@@ -18,6 +19,7 @@ typedef struct tw_operands {
 /* What a run borrows from its engine and its caller. */
 typedef struct tw_run {
     tw_machine machine;
+    const tw_operands *operands;
     tw_weights *weights;
     void *workspace;     /* at least the schedule's workspace_bytes */
     const tw_host *host; /* may be NULL */
@@ -55,6 +57,7 @@ struct tw_step {
     int count;
     tw_place *places;   /* one with no buffer is an absent operand */
     tw_tensor *tensors; /* the places' tensors in a row, as kernels take lists */
+    int key_count;      /* of the last places, which only name the packed weight to use */
     const void *detail; /* whatever else the action needs */
 };
 
@@ -64,13 +67,14 @@ typedef struct tw_schedule {
     TW_VECTOR(tw_step) steps;
     TW_VECTOR(tw_buffer *) buffers;
     size_t workspace_bytes;
+    tw_input_use *reads;  /* by input */
     tw_operands made_for; /* a copy; NULL fields if the schedule is empty */
 } tw_schedule;
 
 /* Makes `schedule` suit this call, unless it already does. On failure it is left empty. */
 bool tw_schedule_prepare(tw_schedule *schedule, const tw_graph *graph, const tw_machine *machine,
                          const tw_operands *operands, tw_error *error);
-bool tw_schedule_run(const tw_schedule *schedule, const tw_operands *operands, tw_run *run);
+bool tw_schedule_run(const tw_schedule *schedule, tw_run *run);
 void tw_schedule_free(tw_schedule *schedule);
 
 /* Gives each workspace buffer an offset, such that those in use at one step do not overlap. */

@@ -9,6 +9,7 @@
 typedef struct tw_packed_weight {
     struct tw_packed_weight *next;
     tw_pages pages;
+    uint64_t recipe;
     int count;
     tw_tensor pieces[];
 } packed_weight;
@@ -17,21 +18,15 @@ void tw_weights_init(tw_weights *weights) {
     *weights = (tw_weights){.mutex = PTHREAD_MUTEX_INITIALIZER};
 }
 
-size_t tw_pieces_packed_size(const tw_machine *machine, const tw_tensor *pieces, int count) {
-    int64_t rows = 0;
-    for (int i = 0; i < count; i++)
-        rows += pieces[i].shape[0];
-    return tw_packed_size(machine, pieces->dtype, rows, pieces->shape[1]);
-}
-
-static bool is_made_of(const packed_weight *entry, const tw_tensor *pieces, int count) {
-    for (int i = 0; i < count && entry->count == count; i++) {
-        const tw_tensor *kept = &entry->pieces[i];
-        if (kept->identity != pieces[i].identity || kept->data != pieces[i].data ||
-            !tw_same_layout(kept, &pieces[i]))
+static bool is_made_of(const packed_weight *entry, const tw_weight_key *key) {
+    if (entry->count != key->count || entry->recipe != key->recipe) return false;
+    for (int i = 0; i < key->count; i++) {
+        const tw_tensor *kept = &entry->pieces[i], *given = &key->pieces[i];
+        if (kept->identity != given->identity || (given->data && kept->data != given->data) ||
+            !tw_same_layout(kept, given))
             return false;
     }
-    return entry->count == count;
+    return true;
 }
 
 static bool is_stale(const packed_weight *entry, const tw_tensor *pieces) {
@@ -40,37 +35,53 @@ static bool is_stale(const packed_weight *entry, const tw_tensor *pieces) {
     return false;
 }
 
-static packed_weight *add_entry(tw_weights *weights, packed_weight **bucket, size_t bytes,
-                                int count) {
-    packed_weight *entry = malloc(sizeof *entry + (size_t)count * sizeof(tw_tensor));
-    if (!entry) return NULL;
-    *entry = (packed_weight){*bucket, tw_pages_allocate(bytes), count};
-    if (!entry->pages.data) {
-        free(entry);
-        return NULL;
-    }
-    weights->bytes += entry->pages.bytes;
-    return *bucket = entry;
+static void remove_entry(tw_weights *weights, packed_weight **link) {
+    packed_weight *entry = *link;
+    *link = entry->next;
+    weights->bytes -= entry->pages.bytes;
+    tw_pages_free(&entry->pages);
+    free(entry);
 }
 
-const void *tw_weights_lock(tw_weights *weights, const tw_machine *machine, const tw_tensor *pieces,
-                            int count) {
-    pthread_mutex_lock(&weights->mutex);
-    packed_weight **bucket = &weights->buckets[pieces->identity % TW_WEIGHT_BUCKETS];
-    packed_weight *entry = *bucket;
-    while (entry && !is_made_of(entry, pieces, count))
-        entry = entry->next;
-    if (entry && !is_stale(entry, pieces)) return entry->pages.data;
+/* Puts a new entry at `link`, which ends its bucket. */
+static bool add_entry(tw_weights *weights, packed_weight **link, const tw_weight_key *key,
+                      tw_error *error) {
+    size_t pieces = (size_t)key->count * sizeof(tw_tensor);
+    packed_weight *entry = malloc(sizeof *entry + pieces);
+    if (!entry) return tw_fail_memory(error);
+    *entry = (packed_weight){NULL, tw_pages_allocate(key->bytes), key->recipe, key->count};
+    weights->bytes += entry->pages.bytes;
+    *link = entry;
+    return entry->pages.data || tw_fail(error, TW_ERROR_MEMORY, "out of memory for a weight");
+}
 
-    if (!entry)
-        entry = add_entry(weights, bucket, tw_pieces_packed_size(machine, pieces, count), count);
-    if (!entry) {
-        tw_weights_unlock(weights);
-        return NULL;
+static bool has_data(const tw_weight_key *key, tw_error *error) {
+    for (int i = 0; i < key->count; i++)
+        if (!key->pieces[i].data && tw_tensor_elements(&key->pieces[i]) > 0)
+            return tw_fail(error, TW_ERROR_INPUT,
+                           "a weight was released, and there is no packed copy in the form that "
+                           "this call needs");
+    return true;
+}
+
+const void *tw_weights_lock(tw_weights *weights, const tw_weight_key *key, tw_packer *pack,
+                            void *context, tw_error *error) {
+    pthread_mutex_lock(&weights->mutex);
+    packed_weight **link = &weights->buckets[key->pieces->identity % TW_WEIGHT_BUCKETS];
+    while (*link && !is_made_of(*link, key))
+        link = &(*link)->next;
+    if (*link && !is_stale(*link, key->pieces)) return (*link)->pages.data;
+
+    if (has_data(key, error)) {
+        if ((*link || add_entry(weights, link, key, error)) &&
+            pack(key, (*link)->pages.data, context)) {
+            memcpy((*link)->pieces, key->pieces, (size_t)key->count * sizeof(tw_tensor));
+            return (*link)->pages.data;
+        }
+        if (*link) remove_entry(weights, link);
     }
-    memcpy(entry->pieces, pieces, (size_t)count * sizeof *pieces);
-    tw_pack_weight(machine, entry->pages.data, pieces, count);
-    return entry->pages.data;
+    tw_weights_unlock(weights);
+    return NULL;
 }
 
 void tw_weights_unlock(tw_weights *weights) {
@@ -87,15 +98,10 @@ void tw_weights_release(tw_weights *weights, uint64_t identity) {
     pthread_mutex_lock(&weights->mutex);
     for (int i = 0; i < TW_WEIGHT_BUCKETS; i++) {
         for (packed_weight **link = &weights->buckets[i]; *link;) {
-            packed_weight *entry = *link;
-            if (identity != 0 && !has_piece(entry, identity)) {
-                link = &entry->next;
-                continue;
-            }
-            *link = entry->next;
-            weights->bytes -= entry->pages.bytes;
-            tw_pages_free(&entry->pages);
-            free(entry);
+            if (identity == 0 || has_piece(*link, identity))
+                remove_entry(weights, link);
+            else
+                link = &(*link)->next;
         }
     }
     tw_weights_unlock(weights);

@@ -8,7 +8,8 @@
 
 #include <pthread.h>
 
-#include "kernels/kernels.h"
+#include "base/error.h"
+#include "tensorweld/tensor.h"
 
 enum { TW_WEIGHT_BUCKETS = 509 };
 
@@ -20,17 +21,25 @@ typedef struct tw_weights {
 
 void tw_weights_init(tw_weights *weights);
 
-/* The packed form of `pieces`, valid until tw_weights_unlock. NULL, and no lock, if memory ran out.
- */
-const void *tw_weights_lock(tw_weights *weights, const tw_machine *machine, const tw_tensor *pieces,
-                            int count);
+/* What a packed weight is made from. A piece without data has been released by its owner, and can
+ * only find a copy that exists. */
+typedef struct tw_weight_key {
+    const tw_tensor *pieces;
+    int count;
+    uint64_t recipe; /* tells apart the copies that are made from the same pieces in other ways */
+    size_t bytes;
+} tw_weight_key;
+
+/* Fills `packed`, or sets the error that tw_weights_lock was given. */
+typedef bool tw_packer(const tw_weight_key *key, void *packed, void *context);
+
+/* The packed weight, valid until tw_weights_unlock. On failure NULL, and there is no lock. */
+const void *tw_weights_lock(tw_weights *weights, const tw_weight_key *key, tw_packer *pack,
+                            void *context, tw_error *error);
 void tw_weights_unlock(tw_weights *weights);
 
 /* Frees the copies that have a piece of that identity, or with 0, all. */
 void tw_weights_release(tw_weights *weights, uint64_t identity);
 size_t tw_weights_bytes(tw_weights *weights);
-
-/* The size of `pieces` when packed. */
-size_t tw_pieces_packed_size(const tw_machine *machine, const tw_tensor *pieces, int count);
 
 #endif

@@ -1,0 +1,66 @@
+/* Lowering a quantiser, alone or as the last stage of another operator. */
+#include "runtime/lower.h"
+
+enum { Q, SCALE, OFFSET, SCRATCH };
+
+static tw_quantiser kind_of(const tw_op *op) {
+    switch (tw_op_quantiser(op)) {
+    case TW_OP_QUANTIZE: return TW_QUANTISE_STATIC;
+    case TW_OP_QUANTIZE_SYMMETRIC: return TW_QUANTISE_SYMMETRIC;
+    case TW_OP_QUANTIZE_ASYMMETRIC: return TW_QUANTISE_ASYMMETRIC;
+    case TW_OP_QUANTIZE_MXFP4: return TW_QUANTISE_MXFP4;
+    default: return TW_QUANTISE_INT4;
+    }
+}
+
+static tw_quantise_stage make_stage(const tw_node *node, const tw_tensor *q, const tw_tensor *scale,
+                                    const tw_tensor *offset) {
+    tw_arg group = tw_node_arg(node, "group_size");
+    tw_quantiser kind = kind_of(node->op);
+    return (tw_quantise_stage){kind,
+                               kind != TW_QUANTISE_STATIC && scale->rank == 0,
+                               tw_arg_is_given(group) ? group.size.constant : 0,
+                               q,
+                               scale,
+                               offset};
+}
+
+/* A static scale or offset, as a vector of stride 0 or 1. */
+static tw_place by_column(tw_lowering *l, const char *name, int64_t width) {
+    tw_place place = tw_argument(l, name);
+    if (!place.buffer) return place;
+    if (tw_tensor_elements(&place.tensor) == 1) place.tensor.rank = 0;
+    tw_tensor row = tw_tensor_dense(NULL, place.tensor.dtype, 1, &width);
+    return tw_repeated(tw_rows(l, place), &row);
+}
+
+int tw_quantiser_places(tw_lowering *l, const tw_tensor *x, tw_place *places) {
+    static const char *const NAMES[] = {"q", "scale", "offset"};
+    tw_opcode quantiser = tw_op_quantiser(l->node->op);
+    if (quantiser == TW_OP_COUNT) return 0;
+    for (int i = Q; i <= OFFSET; i++)
+        places[i] = quantiser == TW_OP_QUANTIZE && i != Q
+                        ? by_column(l, NAMES[i], x->shape[x->rank - 1])
+                        : tw_result(l, tw_node_result(l->node, NAMES[i]));
+    tw_quantise_stage stage = make_stage(l->node, &places[Q].tensor, &places[SCALE].tensor,
+                                         places[OFFSET].buffer ? &places[OFFSET].tensor : NULL);
+    places[SCRATCH] = tw_scratch(l, tw_quantise_scratch(l->machine, x, &stage));
+    return TW_QUANTISER_PLACES;
+}
+
+tw_quantise_stage tw_quantiser_stage(const tw_step *step, int first, tw_run *run) {
+    run->machine.scratch = step->tensors[first + SCRATCH].data;
+    return make_stage(step->node, &step->tensors[first + Q], &step->tensors[first + SCALE],
+                      tw_step_tensor(step, first + OFFSET));
+}
+
+static bool run_quantise(const tw_step *step, tw_run *run) {
+    tw_quantise_stage stage = tw_quantiser_stage(step, 1, run);
+    tw_quantise(&run->machine, &step->tensors[0], &stage);
+    return true;
+}
+
+void tw_lower_quantise(tw_lowering *l) {
+    tw_place places[1 + TW_QUANTISER_PLACES] = {tw_rows(l, tw_argument(l, "x"))};
+    tw_add_step(l, run_quantise, places, 1 + tw_quantiser_places(l, &places[0].tensor, places + 1));
+}
