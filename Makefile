@@ -68,6 +68,7 @@ bench: package
 	@scripts/require cxx
 	$(BIN)/python benchmarks/against_pytorch.py
 	$(BIN)/python benchmarks/footprint.py
+	$(BIN)/python benchmarks/quantised.py
 
 clean:
 	rm -rf build .venv

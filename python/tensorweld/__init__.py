@@ -13,7 +13,7 @@ from ._native import OptionError
 from ._report import Miss, Report
 
 if TYPE_CHECKING:
-    from ._api import Stats, compile, explain, from_pretrained, refresh, stats
+    from ._api import Stats, compile, explain, from_pretrained, refresh, release_weights, stats
 
 __all__ = [
     "Miss",
@@ -25,6 +25,7 @@ __all__ = [
     "from_pretrained",
     "kernel_sets",
     "refresh",
+    "release_weights",
     "stats",
 ]
 __version__ = _native.build_facts()[0]
@@ -45,4 +46,4 @@ def __dir__() -> list[str]:
     return [*__all__, "__version__"]
 
 
-after_import("torch", lambda: importlib.import_module("._ops", __name__))
+after_import("torch", lambda: importlib.import_module("._quantised_ops", __name__))

@@ -2,7 +2,6 @@
 
 import copy
 import functools
-import inspect
 import os
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -11,59 +10,12 @@ from typing import Any, TypeVar, cast
 import torch
 
 from . import _native
-from ._backend import compile_with
+from ._compiled import Compiled
 from ._engine import Engine
 from ._options import Options
 from ._report import Report, recording
 
 Target = TypeVar("Target", bound=Callable[..., Any])
-
-
-def _is_decoder(target: Any) -> bool:
-    """Transformers sets the flag on the models that work with a cache of fixed capacity."""
-    return (
-        getattr(target, "_can_compile_fullgraph", False)
-        and "forward" not in vars(target)
-        and "past_key_values" in inspect.signature(target.forward).parameters
-        and not target.config.is_encoder_decoder
-    )
-
-
-class Compiled:
-    """A compiled function, or the forward of a compiled module."""
-
-    def __init__(self, target: Any, options: Options, *, explaining: bool = False) -> None:
-        self.target, self.options = target, dict(options)
-        self.engine = Engine(options)
-        function = target.forward if isinstance(target, torch.nn.Module) else target
-        functools.update_wrapper(self, function, updated=())  # generate() reads the signature
-        self.decoder = None
-        if _is_decoder(target):
-            from ._decoder import Decoder  # Transformers takes seconds to import
-
-            self.decoder = Decoder(target, self.engine, with_sources=explaining)
-        self._general = torch.compile(  # type: ignore[call-overload]
-            function,
-            backend=functools.partial(compile_with, self.engine),
-            dynamic=True if self.decoder else None,
-            isolate_recompiles=True,
-        )
-
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if self.decoder and not (self.target.training or torch.is_autocast_enabled("cpu")):
-            output = self.decoder.step(args, kwargs)
-            if output is not None:
-                return output
-        with torch._dynamo.config.patch(specialize_float=True):  # else epsilon comes as a tensor
-            return self._general(*args, **kwargs)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return Compiled, (self.target, self.options)
-
-    def refresh(self) -> None:
-        self.engine.release_weights()
-        if self.decoder:
-            self.decoder.refresh()
 
 
 def _compiled_part(target: object) -> Compiled | None:
@@ -98,14 +50,29 @@ def _train_both(twin: torch.nn.Module, target: torch.nn.Module, mode: bool = Tru
 
 
 def from_pretrained(
-    name_or_folder: str | os.PathLike[str], *, dtype: torch.dtype | str = "auto", **options: Any
+    name_or_folder: str | os.PathLike[str],
+    *,
+    dtype: torch.dtype | str = "auto",
+    keep_weights: bool = False,
+    **options: Any,
 ) -> Any:
-    """Loads a causal language model from the Hugging Face hub or a folder, and compiles it."""
-    from transformers import AutoModelForCausalLM
+    """Loads a causal language model from the Hugging Face hub or a folder, and compiles it.
 
-    Engine(options)  # a mistake in them should not wait for a download
-    model = AutoModelForCausalLM.from_pretrained(name_or_folder, dtype=dtype)
-    return compile(model.eval().requires_grad_(False), **options)
+    A compressed-tensors checkpoint keeps its narrow weights. Unless `keep_weights` is set, the
+    first call is followed by `release_weights`, so that there is one copy of them.
+    """
+    from transformers import AutoConfig, AutoModelForCausalLM
+
+    from ._checkpoint import is_quantised, load_quantised
+
+    Engine({key: value for key, value in options.items() if key != "calibration"})  # fail early
+    if is_quantised(AutoConfig.from_pretrained(name_or_folder)):
+        model = load_quantised(name_or_folder, dtype)
+    else:
+        model = AutoModelForCausalLM.from_pretrained(name_or_folder, dtype=dtype)
+    model = compile(model.eval().requires_grad_(False), **options)
+    _require_compiled(model).releases_weights = not keep_weights
+    return model
 
 
 def explain(
@@ -116,9 +83,11 @@ def explain(
     Without `options`, a model from `compile` keeps its own.
     """
     earlier = _compiled_part(fn_or_model)
-    if options is None:
-        options = earlier.options if earlier else {}
-    compiled = Compiled(earlier.target if earlier else fn_or_model, options, explaining=True)
+    if earlier and options is None:
+        compiled = Compiled(earlier.target, earlier.options, earlier.engine, explaining=True)
+    else:
+        target = earlier.target if earlier else fn_or_model
+        compiled = Compiled(target, options or {}, explaining=True)
     with torch.no_grad(), recording() as report:
         compiled(*args, **kwargs)
     return report
@@ -140,9 +109,15 @@ def refresh(model: object = None) -> None:
     """
     if isinstance(model, torch._dynamo.OptimizedModule) or model is None:
         for engine in Engine.living():
-            engine.release_weights()
+            engine.drop_packed()
     else:
         _require_compiled(model).refresh()
+
+
+def release_weights(model: object) -> int:
+    """Frees the weights of which a compiled model's calls so far have needed only packed copies,
+    and returns their bytes. The original model shares them: it can no longer run or be saved."""
+    return _require_compiled(model).release_weights()
 
 
 @dataclass(frozen=True)

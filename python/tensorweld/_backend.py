@@ -1,11 +1,12 @@
 """`torch.compile(backend="tensorweld")`, which PyTorch finds through an entry point."""
 
+import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch._dynamo.backends.common import aot_autograd
-from torch.fx import GraphModule
+from torch.fx import GraphModule, Node
 
 from . import _fx
 from ._engine import Engine
@@ -34,7 +35,8 @@ class _OnDemand:
 
     _boxed_call = True
 
-    def __init__(self, module: GraphModule, engine: Engine) -> None:
+    def __init__(self, module: GraphModule, engine: Engine, names: dict[int, str]) -> None:
+        self._names = names
         self._module = module
         self._engine = engine
         self._nodes = module.graph.find_nodes(op="placeholder")
@@ -47,12 +49,21 @@ class _OnDemand:
             key = ()
         if key not in self._compiled:
             pairs = zip(self._nodes, inputs, strict=True)
-            weights = {node for node, value in pairs if isinstance(value, torch.nn.Parameter)}
+            weights = {
+                node: self._names.get(id(value), node.name)
+                for node, value in pairs
+                if isinstance(value, torch.nn.Parameter)
+            }
             constants = {self._nodes[i]: text for i, text in zip(self._floats, key, strict=False)}
             self._compiled[key] = CompiledGraph(
                 self._module, Known(weights, constants), self._engine
             )
         return self._compiled[key](inputs)
+
+
+def _dotted_name(node: Node) -> str:
+    """Dynamo calls an input after the way to it, as in L_self_modules_mlp_parameters_weight_."""
+    return re.sub(r"_(modules|parameters)_", ".", str(node.target)).strip("_")
 
 
 def compile_with(engine: Engine, module: GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
@@ -61,9 +72,11 @@ def compile_with(engine: Engine, module: GraphModule, inputs: Sequence[Any]) -> 
     values = [node.meta.get("example_value") for node in results if node.op != "placeholder"]
     if torch.is_grad_enabled() and any(getattr(each, "grad_fn", None) for each in values):
         _refuse_training()
+    places = zip(module.graph.find_nodes(op="placeholder"), inputs, strict=False)
+    names = {id(value): _dotted_name(node) for node, value in places}
     lower = aot_autograd(
         fw_compiler=_refuse_training,
-        inference_compiler=lambda graph, _: _OnDemand(graph, engine),
+        inference_compiler=lambda graph, _: _OnDemand(graph, engine, names),
         keep_inference_input_mutations=True,
     )
     return lower(module, inputs)

@@ -12,6 +12,7 @@ from transformers.cache_utils import DynamicCache
 
 from . import _cache
 from ._backend import NEEDS_GRADIENTS
+from ._cache_keyword import CACHE_KEYWORDS
 from ._engine import Engine
 from ._graph import CompiledGraph
 from ._trace import (
@@ -28,14 +29,14 @@ from ._translate import Known
 _MOST_TRACES = 8  # of one form, whose model branches on its sizes
 
 _STEP_ARGUMENTS = {
-    "input_ids", "inputs_embeds", "attention_mask", "position_ids", "past_key_values", "use_cache",
+    "input_ids", "inputs_embeds", "attention_mask", "position_ids", "cache", "use_cache",
     "logits_to_keep", "return_dict",
 }  # fmt: skip
 
 
 def _is_ours(hook: object) -> bool:
-    """Transformers' own hooks do nothing unless a call asks for more outputs."""
-    return getattr(hook, "__module__", "").startswith("transformers.")
+    """Transformers' own hooks do nothing in a plain step, and nor do ours."""
+    return getattr(hook, "__module__", "").startswith(("transformers.", "tensorweld."))
 
 
 class Decoder:
@@ -79,7 +80,7 @@ class Decoder:
         sources = [key for key in asked if key in ("input_ids", "inputs_embeds")]
         if len(sources) != 1 or not _STEP_ARGUMENTS.issuperset(asked):
             return None
-        source, cache = given[sources[0]], given.get("past_key_values")
+        source, cache = given[sources[0]], given["cache"]
         mask, positions = given.get("attention_mask"), given.get("position_ids")
         keep = given["logits_to_keep"] if "logits_to_keep" in asked else 0
         tensors = [each for each in (source, mask, positions) if each is not None]
@@ -136,6 +137,8 @@ class Decoder:
     def step(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         """The model's output, or None if this call is for `torch.compile`."""
         given = dict(zip(self._parameters, args, strict=False)) | kwargs
+        caches = [given.pop(name) for name in CACHE_KEYWORDS if given.get(name) is not None]
+        given["cache"] = caches[0] if caches else None
         with self._lock:
             tensors = self._current_tensors()
             form = self._form(given)
@@ -147,7 +150,7 @@ class Decoder:
             source = given[form.source]
             if torch.is_grad_enabled() and any(each.requires_grad for each in [source, *tensors]):
                 raise RuntimeError(NEEDS_GRADIENTS)
-            cache = given.get("past_key_values")
+            cache = given["cache"]
             cache = DynamicCache() if cache is None else cache
             past, (batch, tokens) = cache.get_seq_length(), source.shape[:2]
             try:
@@ -178,6 +181,8 @@ class Decoder:
         fields = dict(zip(facts.output_fields, results, strict=True))
         if (given.get("logits_to_keep") or 0) > 1:
             fields["logits"] = fields["logits"][:, -given["logits_to_keep"] :]
-        keeps_cache = self._setting(given, "use_cache") or given.get("past_key_values") is not None
-        output = facts.output_type(**fields, past_key_values=cache if keeps_cache else None)
+        keeps_cache = self._setting(given, "use_cache") or given["cache"] is not None
+        output = facts.output_type(
+            **fields, **dict.fromkeys(facts.cache_fields * keeps_cache, cache)
+        )
         return output if self._setting(given, "return_dict") else output.to_tuple()

@@ -3,7 +3,7 @@
 import itertools
 import os
 import weakref
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, ClassVar
 
 import torch
@@ -17,17 +17,18 @@ if TYPE_CHECKING:
     from ._native import ForeignCallback
 
 
+_PACKED = 1  # TW_INPUT_PACKED
+
+
 def _version(tensor: torch.Tensor) -> int:
     return 0 if tensor.is_inference() else tensor._version
 
 
-def _describe(tensor: torch.Tensor, identity: int = 0, version: int = 0) -> bytes:
+def _describe(tensor: torch.Tensor, address: int, identity: int = 0, version: int = 0) -> bytes:
     code = DTYPE_CODES.get(tensor.dtype, -1)
     if not tensor.is_cpu or code < 0:
         raise ValueError(f"tensorweld has no kernels for {tensor.dtype} on {tensor.device}")
-    return _native.describe(
-        tensor.data_ptr(), code, tensor.shape, tensor.stride(), identity, version
-    )
+    return _native.describe(address, code, tensor.shape, tensor.stride(), identity, version)
 
 
 class Engine:
@@ -35,6 +36,10 @@ class Engine:
 
     _all: ClassVar["weakref.WeakSet[Engine]"] = weakref.WeakSet()
     _shared: ClassVar["weakref.WeakValueDictionary[object, Engine]"] = weakref.WeakValueDictionary()
+    # By their ids, the tiny storages that have taken the place of released weights' own.
+    _fillers: ClassVar["weakref.WeakValueDictionary[int, torch.UntypedStorage]"] = (
+        weakref.WeakValueDictionary()
+    )
     _first_process = os.getpid()
 
     def __init__(self, options: Options) -> None:
@@ -48,7 +53,10 @@ class Engine:
         self.graphs = 0
         self._openmp = _native.openmp_entry()
         self._serials = itertools.count(1)
-        self._storages: dict[int, tuple[int, weakref.ref[torch.UntypedStorage]]] = {}
+        # By a storage's id, the identity of the weight at each address in it.
+        self._storages: dict[int, tuple[weakref.ref[torch.UntypedStorage], dict[int, int]]] = {}
+        self._released: dict[int, bytes] = {}  # descriptions, by the ids of their fillers
+        self.programs: weakref.WeakSet[Program] = weakref.WeakSet()
         Engine._all.add(self)
 
     @classmethod
@@ -66,22 +74,57 @@ class Engine:
     def living(cls) -> list["Engine"]:
         return list(cls._all)
 
-    def release_weights(self, identity: int = 0) -> None:
+    @property
+    def has_released(self) -> bool:
+        return bool(self._released)
+
+    def _forget(self, identities: Iterable[int]) -> None:
         self.epoch += 1
-        _native.release_weights(self.handle, identity)
+        for identity in list(identities):
+            _native.release_weights(self.handle, identity)
 
-    def identity(self, weight: torch.Tensor) -> int:
+    def drop_packed(self) -> None:
+        """All but the copies of released weights, which could not be made again."""
+        self._forget(each for _, named in list(self._storages.values()) for each in named.values())
+
+    def describe_weight(self, weight: torch.Tensor) -> bytes:
         storage = weight.untyped_storage()
-        key = id(storage)
-        if key not in self._storages:
-            owner = weakref.ref(self)
+        if id(storage) in Engine._fillers:
+            if id(storage) not in self._released:
+                raise ValueError("a weight was released by another compiled model")
+            return self._released[id(storage)]
+        key, owner = id(storage), weakref.ref(self)
 
-            def forget(_: object) -> None:
-                if engine := owner():
-                    engine.release_weights(engine._storages.pop(key)[0])
+        def forget(_: object) -> None:
+            if engine := owner():
+                engine._forget(engine._storages.pop(key)[1].values())
 
-            self._storages[key] = (next(self._serials), weakref.ref(storage, forget))
-        return self._storages[key][0]
+        named = self._storages.setdefault(key, (weakref.ref(storage, forget), {}))[1]
+        identity = named.setdefault(weight.data_ptr(), next(self._serials))
+        return _describe(weight, weight.data_ptr(), identity, _version(weight))
+
+    def only_packed(self, weights: Iterable[torch.Tensor]) -> list[torch.Tensor]:
+        """Those of which the runs so far have needed nothing but a packed copy."""
+        uses: dict[int, int] = {}
+        for program in list(self.programs):
+            for key, use in program.weight_uses():
+                uses[key] = max(use, uses.get(key, use))
+        return [
+            w
+            for w in weights
+            if uses.get(id(w)) == _PACKED and id(w.untyped_storage()) not in Engine._fillers
+        ]
+
+    def release(self, weight: torch.Tensor) -> None:
+        """Frees the weight's memory. It then reads as NaN or 0, and stands for its packed copy."""
+        identity = self._storages[id(weight.untyped_storage())][1].pop(weight.data_ptr())
+        description = _describe(weight, 0, identity, _version(weight))
+        filler = torch.nan if weight.is_floating_point() else 0
+        with torch.inference_mode(weight.is_inference()):
+            weight.data = torch.full((), filler, dtype=weight.dtype).expand(weight.shape)
+        storage = weight.untyped_storage()
+        Engine._fillers[id(storage)], self._released[id(storage)] = storage, description
+        self.epoch += 1
 
     def openmp(self) -> int:
         """PyTorch's OpenMP workers spin after each of its operators, and would fight a second pool
@@ -98,17 +141,29 @@ class Program:
         self._engine = engine
         self._handle, self._output_count, self.calls_back = _native.compile(engine.handle, text)
         self._weight_count = weight_count
-        self._weights: tuple[object, bytes] = (None, b"")  # how they stood, and their descriptions
+        # How the weights stood at the last run, and their descriptions.
+        self._weights: tuple[tuple[int, list[tuple[int, int, int, object]]], bytes] = (
+            (-1, []),
+            b"",
+        )
+        engine.programs.add(self)
         engine.graphs += 1
 
     def _describe_weights(self, weights: Sequence[torch.Tensor]) -> bytes:
-        state = (self._engine.epoch, [(id(w), w.data_ptr(), _version(w)) for w in weights])
+        state = (
+            self._engine.epoch,
+            [(id(w), w.data_ptr(), _version(w), w.stride()) for w in weights],
+        )
         known, described = self._weights
         if state != known:
-            identity = self._engine.identity
-            described = b"".join(_describe(w, identity(w), _version(w)) for w in weights)
+            described = b"".join(map(self._engine.describe_weight, weights))
             self._weights = (state, described)
         return described
+
+    def weight_uses(self) -> list[tuple[int, int]]:
+        """For each weight of the last run, its id and its tw_input_use."""
+        weights = self._weights[0][1]
+        return [(key, _native.input_use(self._handle, i)) for i, (key, *_) in enumerate(weights)]
 
     def run(
         self,
@@ -118,14 +173,14 @@ class Program:
     ) -> list[torch.Tensor]:
         """`axis_orders` lays out each output in memory, outermost axis first."""
         described = self._describe_weights(inputs[: self._weight_count])
-        described += b"".join(map(_describe, inputs[self._weight_count :]))
+        described += b"".join(_describe(x, x.data_ptr()) for x in inputs[self._weight_count :])
         types, tokens = _native.describe_outputs(self._handle, described, self._output_count)
         orders = axis_orders or [list(range(len(shape))) for _, shape in types]
         outputs = [
             torch.empty_permuted(shape, order, dtype=DTYPES[code], device="cpu")
             for (code, shape), order in zip(types, orders, strict=True)
         ]
-        results = b"".join(map(_describe, outputs))
+        results = b"".join(_describe(output, output.data_ptr()) for output in outputs)
         _native.run(self._handle, described, results, callback, self._engine.openmp())
         record(self, lambda: parse_report(_native.report(self._handle, tokens)))
         return outputs

@@ -50,7 +50,7 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
-def _parse(words: list[str]) -> tuple[argparse.Namespace, dict[str, list[str]]]:
+def _parse(words: list[str]) -> tuple[argparse.Namespace, dict[str, list[Any]]]:
     """Flags that the parser does not know are the compiler's options, and are checked by it."""
     parser = _parser()
     flags = [word.partition("=")[0] for word in words[: [*words, "--"].index("--")]]
@@ -120,6 +120,8 @@ def generate(words: list[str]) -> int:
     if prompt_tokens == 0:
         raise ValueError("the prompt is empty")
     dtype = arguments.dtype.replace("float", "f").replace("fp", "f").replace("f", "float")
+    if options.get("quantize", [""])[-1] == "w8a8_static":
+        options["calibration"] = [inputs["input_ids"]]
     model = from_pretrained(arguments.model, dtype=dtype, **options)
 
     print("compiling ...", file=sys.stderr, flush=True)

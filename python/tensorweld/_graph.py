@@ -20,7 +20,7 @@ from ._engine import Engine, Program
 from ._foreign import run_foreign
 from ._report import Report, record
 from ._text import Inexpressible, expression
-from ._translate import Known, Statement, Symbols, graph_text
+from ._translate import Known, Statement, Symbols, graph_text, label_weights
 
 if TYPE_CHECKING:
     from ._native import LentTensor
@@ -112,6 +112,7 @@ class Partition:
     """A graph, as a sequence of segments and of nodes that PyTorch keeps."""
 
     def __init__(self, graph: Graph, known: Known) -> None:
+        label_weights(known.weights)
         self.symbols = Symbols(known.labels)
         self.steps: list[Segment | Node] = []
         self.homes: dict[Node, Segment] = {}

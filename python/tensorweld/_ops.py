@@ -1,13 +1,10 @@
 """`torch.ops.tensorweld`: the fused operators.
 
 Each function below is an operator's schema and its definition in plain PyTorch, which serves for
-tracing and on every device but the CPU. On the CPU a call is a graph of that one node.
+tracing and on every device but the CPU.
 """
 
-import functools
 import inspect
-import os
-import re
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -15,54 +12,24 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from ._engine import Engine, Program
-from ._text import HEADER, constant_text, type_text
+from ._operator import run_on_cpu, with_fresh_results
 
 Definition = TypeVar("Definition", bound=Callable[..., Any])
 
 
-@functools.lru_cache(maxsize=512)
-def _compile(text: str, weight_count: int, *_settings: object) -> Program:
-    try:
-        return Program(Engine.shared({}), text, weight_count)
-    except ValueError as error:  # the place in our own text would mean nothing to the caller
-        raise ValueError(re.sub(r"^<graph>:\d+:\d+: ", "", str(error))) from None
-
-
-def _run_on_cpu(name: str, arguments: dict[str, Any], result_count: int) -> list[Tensor]:
-    tensors = {key: value for key, value in arguments.items() if isinstance(value, Tensor)}
-    weights = [key for key, value in tensors.items() if isinstance(value, torch.nn.Parameter)]
-    order = sorted(tensors, key=lambda key: key not in weights)
-    lines = [
-        f"{'param' if key in weights else 'input'} {key}: "
-        + type_text(tensors[key].dtype, [str(size) for size in tensors[key].shape])
-        for key in order
-    ]
-    given = [f"{k}={k if k in tensors else constant_text(v)}" for k, v in arguments.items()]
-    results = ", ".join(f"result.{index}" for index in range(result_count))
-    lines += [f"{results} = {name}({', '.join(given)})", f"return {results}"]
-    text = "\n".join([HEADER, "graph {", *lines, "}"])
-    settings = os.environ.get("TENSORWELD_ISA"), torch.get_num_threads()
-    return _compile(text, len(weights), *settings).run([tensors[key] for key in order])
-
-
-def _operator(definition: Definition) -> Definition:
+def operator(definition: Definition) -> Definition:
+    """Registers an operator whose schema is its definition's signature."""
     name, signature = definition.__name__, inspect.signature(definition)
-    result_count = len(getattr(signature.return_annotation, "__args__", [Tensor]))
-
-    @functools.wraps(definition)
-    def anywhere(*args: Any, **kwargs: Any) -> Any:
-        results = definition(*args, **kwargs)
-        fresh = functools.partial(torch.clone, memory_format=torch.contiguous_format)
-        return tuple(map(fresh, results)) if result_count > 1 else fresh(results)
+    count = len(getattr(signature.return_annotation, "__args__", [Tensor]))
 
     def on_cpu(*args: Any, **kwargs: Any) -> Any:
-        results = _run_on_cpu(name, signature.bind(*args, **kwargs).arguments, result_count)
-        return tuple(results) if result_count > 1 else results[0]
+        results = run_on_cpu(name, signature.bind(*args, **kwargs).arguments, count, count)
+        return tuple(results) if count > 1 else results[0]
 
-    operator = torch.library.custom_op(f"tensorweld::{name}", anywhere, mutates_args=())
-    operator.register_fake(anywhere)
-    operator.register_kernel("cpu", on_cpu)
+    anywhere = with_fresh_results(definition)
+    registered = torch.library.custom_op(f"tensorweld::{name}", anywhere, mutates_args=())
+    registered.register_fake(anywhere)
+    registered.register_kernel("cpu", on_cpu)
     return definition
 
 
@@ -70,7 +37,7 @@ def _inverse_rms(x: Tensor, eps: float) -> Tensor:
     return torch.rsqrt(x.float().square().mean(-1, keepdim=True) + eps)
 
 
-@_operator
+@operator
 def rms_norm(
     x: Tensor,
     weight: Tensor | None,
@@ -86,7 +53,7 @@ def rms_norm(
     return (factor * (normed.to(x.dtype) if cast_first else normed)).to(x.dtype)
 
 
-@_operator
+@operator
 def add_rms_norm(
     x: Tensor,
     residual: Tensor,
@@ -99,7 +66,7 @@ def add_rms_norm(
     return rms_norm(x + residual, weight, eps, cast_first=cast_first, weight_offset=weight_offset)
 
 
-@_operator
+@operator
 def add_rms_norm2(
     x: Tensor,
     residual: Tensor,
@@ -113,7 +80,7 @@ def add_rms_norm2(
     return rms_norm(total, weight, eps, cast_first=cast_first, weight_offset=weight_offset), total
 
 
-@_operator
+@operator
 def add_rms_norm_bias(
     x: Tensor,
     residual: Tensor,
@@ -129,7 +96,7 @@ def add_rms_norm_bias(
     return normed if bias is None else normed + bias, _inverse_rms(total, eps), total
 
 
-@_operator
+@operator
 def rope(x: Tensor, cos: Tensor, sin: Tensor, *, interleaved: bool = False) -> Tensor:
     width = cos.shape[-1]
     turned, kept = x[..., :width], x[..., width:]
@@ -140,7 +107,7 @@ def rope(x: Tensor, cos: Tensor, sin: Tensor, *, interleaved: bool = False) -> T
     return torch.cat((turned * cos + rotated * sin, kept), -1)
 
 
-@_operator
+@operator
 def swiglu(gate: Tensor, up: Tensor, *, activation: str = "silu") -> Tensor:
     if activation == "silu":
         return functional.silu(gate) * up
@@ -149,17 +116,17 @@ def swiglu(gate: Tensor, up: Tensor, *, activation: str = "silu") -> Tensor:
     raise ValueError(f'swiglu: the activation is "{activation}", not silu, gelu or gelu_tanh')
 
 
-@_operator
+@operator
 def muls_add(x: Tensor, y: Tensor, scale: float) -> Tensor:
     return x * scale + y
 
 
-@_operator
+@operator
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     return functional.linear(x, weight, bias)
 
 
-@_operator
+@operator
 def attention(
     q: Tensor,
     k: Tensor,
@@ -177,7 +144,7 @@ def attention(
     )
 
 
-@_operator
+@operator
 def qkv_rmsnorm_rope(
     qkv: Tensor,
     q_weight: Tensor | None,

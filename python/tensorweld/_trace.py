@@ -22,6 +22,7 @@ from transformers.cache_utils import Cache, DynamicCache, StaticLayer
 
 from . import _fx
 from ._cache import CacheLayout
+from ._cache_keyword import cache_keyword
 
 SIZE_NAMES = ("batch", "tokens", "capacity")
 
@@ -60,6 +61,7 @@ class StepFacts:
     guards: list[Any]
     output_type: type
     output_fields: list[str]
+    cache_fields: list[str]
 
     def holds_for(self, sizes: Sequence[int]) -> bool:
         """Whether the model would take the same branches at these sizes."""
@@ -76,7 +78,7 @@ class Trace:
     number of tokens cached, the positions if the form has them, and the cache's buffers."""
 
     module: GraphModule
-    weights: set[Node]
+    weights: dict[Node, str]
     facts: StepFacts
 
 
@@ -86,13 +88,17 @@ def named_tensors(model: torch.nn.Module) -> list[tuple[dict[str, Any], str]]:
     return [(table, name) for table in tables for name in table if table[name] is not None]
 
 
+def _forward(model: Any, arguments: dict[str, Any], cache: Cache) -> Any:
+    return type(model).forward(model, **arguments, **{str(cache_keyword(model)): cache})
+
+
 def find_cache_layout(model: Any, form: StepForm) -> CacheLayout:
-    """Runs one token eagerly, to see what the model caches."""
+    """Runs one token eagerly, to see the shapes of what the model caches."""
     cache: Any = DynamicCache()
     token = torch.zeros(1, 1, *form.trailing, dtype=form.dtype, device=model.device)
     arguments = form.arguments(token, [token.new_zeros(1, 1, dtype=torch.int64)])
-    with _stand_in(model) as twin:
-        type(model).forward(twin, **arguments, past_key_values=cache)
+    with _stand_in(model) as twin, _tracing, torch.compiler._compile_session_context():
+        _forward(twin, arguments, cache)
     layout = [(each.keys, each.values) if each.get_seq_length() else None for each in cache.layers]
     tokens = [tensor for pair in layout if pair for tensor in pair]
     if not tokens or any(tensor.dim() != 4 or tensor.shape[2] != 1 for tensor in tokens):
@@ -158,6 +164,7 @@ class _Step:
         self.buffer_count = 2 * sum(token is not None for token in layout)
         self.output_type: type = dict
         self.output_fields: list[str] = []
+        self.cache_fields: list[str] = []
 
     def fake_inputs(self, batch: Any, tokens: Any, capacity: Any) -> list[torch.Tensor]:
         form = self.form
@@ -180,11 +187,12 @@ class _Step:
         versions = [tensor._version for tensor in inputs]
         with _stand_in(self.model, state) as twin:
             arguments = self.form.arguments(source, rest) | {"attention_mask": mask}
-            output = type(twin).forward(twin, **arguments, past_key_values=cache)
+            output = _forward(twin, arguments, cache)
         if versions != [tensor._version for tensor in inputs]:
             raise Untraceable("it writes to its own tensors, or to its inputs")
         self.output_type = type(output)
         self.output_fields = [name for name, value in output.items() if value is not cache]
+        self.cache_fields = [name for name, value in output.items() if value is cache]
         results = [output[name] for name in self.output_fields]
         if not all(isinstance(result, torch.Tensor) for result in results):
             raise Untraceable(f"it returns more than tensors: {', '.join(self.output_fields)}")
@@ -228,7 +236,14 @@ def trace_step(
         if any(map(_fx.mutates, module.graph.nodes)):
             module = step.trace(step.fake_inputs(*symbolic), True, with_sources)
     module.graph.eliminate_dead_code()
-    pairs = zip(module.graph.find_nodes(op="placeholder"), step.held, strict=False)
-    weights = {node for node, tensor in pairs if isinstance(tensor, torch.nn.Parameter)}
+    names = [
+        f"{path}.{name}".lstrip(".")
+        for path, each in model.named_modules()
+        for name, tensor in [*each._parameters.items(), *each._buffers.items()]
+        if tensor is not None
+    ]
+    pairs = zip(module.graph.find_nodes(op="placeholder"), names, step.held, strict=False)
+    weights = {node: name for node, name, tensor in pairs if isinstance(tensor, torch.nn.Parameter)}
     guards = [guard.expr for guard in shapes.guards]
-    return Trace(module, weights, StepFacts(symbols, guards, step.output_type, step.output_fields))
+    facts = StepFacts(symbols, guards, step.output_type, step.output_fields, step.cache_fields)
+    return Trace(module, weights, facts)

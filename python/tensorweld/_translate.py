@@ -1,6 +1,7 @@
 """FX nodes to IR text. Each is written as a foreign call, for C to import or hand back."""
 
-from collections.abc import Collection, Mapping, Sequence
+import re
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -10,12 +11,14 @@ from torch.fx import Node
 from . import _fx
 from ._text import HEADER, Inexpressible, constant_text, expression, size_text, type_text
 
+_LABEL = "tensorweld_label"
+
 
 @dataclass(frozen=True)
 class Known:
     """What the caller knows of a graph's inputs, beyond their types."""
 
-    weights: Collection[Node]
+    weights: Mapping[Node, str]  # with their dotted names
     constants: Mapping[Node, str] = field(default_factory=dict)  # f64 scalars, as literals
     labels: Mapping[Any, tuple[str, int]] = field(default_factory=dict)  # symbols' names, examples
 
@@ -100,7 +103,17 @@ def value_name(node: Node) -> str:
     """The underscore keeps a node called `f32` or `s0` from being read as a dtype or a symbol."""
     if _fx.is_item(node):
         return f"{value_name(_fx.parent(node))}.{node.args[1]}"
-    return f"{node.name}_"
+    return node.meta.get(_LABEL) or f"{node.name}_"
+
+
+def label_weights(weights: Mapping[Node, str]) -> None:
+    """Parameters go by their own names, which `quantize_skip` matches and messages show."""
+    taken: set[str] = set()
+    for node, name in weights.items():
+        label = re.sub(r"[^A-Za-z0-9_.]", "_", name)
+        label = label if re.match(r"[A-Za-z_]\w*\.", label) else f"_.{label}"
+        node.meta[_LABEL] = f"{label}.{node.name}" if label in taken else label
+        taken.add(label)
 
 
 def _input_line(node: Node, symbols: Symbols, known: Known) -> str:
@@ -109,10 +122,10 @@ def _input_line(node: Node, symbols: Symbols, known: Known) -> str:
         return f"{name} = full([], {known.constants[node]}, f64)"
     if not isinstance(value, torch.Tensor):
         return f"input {name}: i64[] = {size_text(expression(value), symbols.names)}"
-    sizes = [size_text(expression(size), symbols.names) for size in value.shape]
-    return (
-        f"{'param' if node in known.weights else 'input'} {name}: {type_text(value.dtype, sizes)}"
+    declared = type_text(
+        value.dtype, [size_text(expression(n), symbols.names) for n in value.shape]
     )
+    return f"{'param' if node in known.weights else 'input'} {name}: {declared}"
 
 
 def graph_text(

@@ -59,8 +59,10 @@ typedef struct tw_graph {
     int merged_linears;
 } tw_graph;
 
+/* NOLINTBEGIN(bugprone-macro-parentheses): these declare their first argument */
 #define TW_FOR_NODES(node, graph) for (tw_node *node = (graph)->first; node; (node) = (node)->next)
 #define TW_FOR_USES(use, value) for (tw_use *use = (value)->uses; use; (use) = (use)->next)
+/* NOLINTEND(bugprone-macro-parentheses) */
 
 /* NULL if memory ran out. tw_graph_free is in the public header. */
 tw_graph *tw_graph_create(tw_error *error);

@@ -112,8 +112,8 @@ static void add_term(polynomial *sum, const term *added) {
 
 /* Term `index` of a size, the constant being the last. */
 static term term_at(tw_size size, int index) {
-    return index < term_count(size) ? size.terms->items[index]
-                                    : (term){.coefficient = size.constant};
+    return size.terms && index < size.terms->count ? size.terms->items[index]
+                                                   : (term){.coefficient = size.constant};
 }
 
 static void add_product(polynomial *sum, tw_size a, tw_size b) {

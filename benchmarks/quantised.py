@@ -1,0 +1,145 @@
+"""The quantisation schemes: their accuracy on real weights, and their speed and memory."""
+
+import argparse
+import copy
+import statistics
+from pathlib import Path
+from pydoc_data.topics import topics
+from typing import Any
+from unittest import mock
+
+import tensorweld
+import tensorweld._decoder
+import torch
+from footprint import MB, resident_bytes
+from shapes import build
+from timing import Contender, decode_speed, in_turns, median_ratio, prefill_speed, processor
+from transformers import AutoModelForCausalLM, AutoTokenizer, DynamicCache
+
+REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+WINDOW, CALIBRATION_WINDOWS = 512, 2
+
+SETTINGS: list[dict[str, Any]] = [
+    {},
+    {"quantize": "w8a16"},
+    {"quantize": "w8a8"},
+    {"quantize": "w8a8", "activation_scales": 64},
+    {"quantize": "w8a8", "asymmetric": True},
+    {"quantize": "w8a8", "activation_scales": "tensor"},
+    {"quantize": "w8a8_static"},
+    {"quantize": "fp8"},
+    {"quantize": "w4a16"},
+    {"quantize": "w4a8"},
+    {"quantize": "w4a8", "activation_scales": 32, "group_size": 32},
+    {"quantize": "mxfp4a16"},
+    {"quantize": "mxfp4"},
+]
+
+
+def title(options: dict[str, Any]) -> str:
+    others = [f"`{key}={value}`" for key, value in options.items() if key != "quantize"]
+    return ", ".join([f"`{options['quantize']}`", *others]) if options else "bf16"
+
+
+def speeds_of(models: dict[str, Any], rounds: int) -> list[dict[str, list[float]]]:
+    engines = {name: Contender(model, lambda _: DynamicCache()) for name, model in models.items()}
+    return [in_turns(engines, measure, rounds) for measure in (prefill_speed, decode_speed)]
+
+
+def accuracy(model: Any, windows: torch.Tensor, exact: list[torch.Tensor]) -> list[float]:
+    """The mean KL divergence from fp32, the share of equal top tokens, and the perplexity."""
+    rows = []
+    for ids, wanted in zip(windows, exact, strict=True):
+        got = model(ids[None]).logits[0].float().log_softmax(-1)
+        divergence = (wanted.exp() * (wanted - got)).sum(-1).mean()
+        agreement = (got.argmax(-1) == wanted.argmax(-1)).float().mean()
+        rows.append([divergence, agreement, -got[:-1].gather(1, ids[1:, None]).mean()])
+    divergence, agreement, loss = torch.tensor(rows).mean(0)
+    return [divergence.item(), agreement.item(), loss.exp().item()]
+
+
+def real_weights(text: str, window_count: int, rounds: int) -> None:
+    ids = AutoTokenizer.from_pretrained(REAL_MODEL)(text, return_tensors="pt")["input_ids"][0]
+    windows = ids[: len(ids) // WINDOW * WINDOW].view(-1, WINDOW)
+    wanted = CALIBRATION_WINDOWS + window_count
+    windows = windows[:: max(len(windows) // wanted, 1)][:wanted]
+    calibration, windows = windows[:CALIBRATION_WINDOWS], windows[CALIBRATION_WINDOWS:]
+
+    model = AutoModelForCausalLM.from_pretrained(REAL_MODEL, dtype=torch.bfloat16)
+    wide = copy.deepcopy(model).float()
+    exact = [wide(each[None]).logits[0].log_softmax(-1) for each in windows]
+    perplexity = accuracy(wide, windows, exact)[2]
+    linears = [module for module in model.modules() if isinstance(module, torch.nn.Linear)]
+    weights = sum(linear.weight.numel() for linear in linears)
+
+    models, rows = {}, {}
+    for options in SETTINGS:
+        static = options.get("quantize") == "w8a8_static"
+        inputs = {"calibration": calibration.split(1)} if static else {}
+        fast = models[title(options)] = tensorweld.compile(model, **options, **inputs)
+        divergence, agreement, ours = accuracy(fast, windows, exact)
+        rows[title(options)] = (
+            f"{8 * tensorweld.stats(fast).packed_bytes / weights:.2f} | {divergence:.4f} | "
+            f"{agreement:.1%} | {ours / perplexity - 1:+.1%}"
+        )
+    print(f"\n{REAL_MODEL}, {windows.numel()} tokens, perplexity {perplexity:.2f} in fp32\n")
+    print("| Setting | Bits per weight | KL | Top-1 | Perplexity | Prefill | Decode |")
+    print("|---|--:|--:|--:|--:|--:|--:|")
+    speeds = speeds_of(models, rounds) if rounds else []
+    for name, row in rows.items():
+        medians = [f"{statistics.median(each[name]):.0f}" for each in speeds]
+        print(f"| {name} | {' | '.join([row, *medians])} |", flush=True)
+
+
+def against_bf16(shape: str, rounds: int) -> None:
+    before = resident_bytes()
+    model = build(shape)
+    chosen = [SETTINGS[index] for index in (0, 2, 3, 9, 10)]
+    models = {title(options): tensorweld.compile(model, **options) for options in chosen}
+    speeds = speeds_of(models, rounds)
+    print(f"\n{shape}\n")
+    print("| Setting | Prefill | Over bf16 | Decode | Over bf16 |\n|---|--:|--:|--:|--:|")
+    for name in models:
+        cells = [
+            f"{statistics.median(each[name]):.1f} | {median_ratio(each[name], each['bf16']):.2f}"
+            for each in speeds
+        ]
+        print(f"| {name} | {' | '.join(cells)} |", flush=True)
+
+    fast = models.pop("`w4a8`")
+    models.clear()
+    held = resident_bytes() - before
+    freed = tensorweld.release_weights(fast)
+    print(
+        f"\nw4a8: releasing {freed / MB:.0f} MB of floats takes the process's growth from "
+        f"{held / MB:.0f} MB to {(resident_bytes() - before) / MB:.0f} MB"
+    )
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", choices=["accuracy", "speed"])
+    parser.add_argument("--text", type=Path, help="default: Python's language reference")
+    parser.add_argument("--windows", type=int, default=6, help=f"of {WINDOW} tokens")
+    parser.add_argument("--rounds", type=int, default=5)
+    arguments = parser.parse_args()
+    text = arguments.text.read_text() if arguments.text else "\n".join(topics.values())
+
+    # The settings of one model have the same traces, which take far longer than all the rest.
+    traces: dict[object, Any] = {}
+    trace_step = tensorweld._decoder.trace_step
+
+    def trace_once(model: Any, form: Any, *rest: Any) -> Any:
+        key = model.config.model_type, form
+        return traces.get(key) or traces.setdefault(key, trace_step(model, form, *rest))
+
+    print(f"{processor()}, {tensorweld.kernel_sets()[0]} kernels")
+    with torch.no_grad(), mock.patch.object(tensorweld._decoder, "trace_step", trace_once):
+        if arguments.only != "accuracy":
+            against_bf16("qwen3-0.6b", arguments.rounds)
+        if arguments.only != "speed":
+            real_weights(text, arguments.windows, arguments.rounds)
+
+
+if __name__ == "__main__":
+    main()

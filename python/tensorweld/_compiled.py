@@ -1,0 +1,125 @@
+"""A compiled function, or the forward of a compiled module."""
+
+import fnmatch
+import functools
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import torch
+
+from . import _native
+from ._backend import compile_with
+from ._cache_keyword import cache_keyword
+from ._engine import Engine
+from ._options import Options, option_pairs
+
+_RELEASED = (
+    "tensorweld has released this model's weights, so only the compiled model's own calls work: "
+    "pass keep_weights=True to from_pretrained, or do not call release_weights"
+)
+
+
+def _is_decoder(target: Any) -> bool:
+    """Transformers sets the flag on the models that work with a cache of fixed capacity."""
+    return (
+        getattr(target, "_can_compile_fullgraph", False)
+        and "forward" not in vars(target)
+        and cache_keyword(target) is not None
+        and not target.config.is_encoder_decoder
+    )
+
+
+def _check_skipped(target: Any, options: Options) -> None:
+    """A pattern that matches nothing is a typo, which would quantise what it meant to spare."""
+    if not isinstance(target, torch.nn.Module):
+        return
+    names = [f".{name}." for name, _ in target.named_parameters(remove_duplicate=False)]
+    for _, patterns in option_pairs({"quantize_skip": options.get("quantize_skip")}):
+        for pattern in filter(None, patterns.decode().split(",")):
+            if not fnmatch.filter(names, f"*.{pattern}.*"):
+                raise _native.OptionError(f"quantize_skip: no parameter's name has '{pattern}'")
+
+
+def _refuse_released(*_: object) -> None:
+    if not torch.compiler.is_compiling():
+        raise RuntimeError(_RELEASED)
+
+
+class Compiled:
+    def __init__(
+        self,
+        target: Any,
+        options: Options,
+        engine: Engine | None = None,
+        *,
+        explaining: bool = False,
+    ) -> None:
+        self.target, self.options = target, dict(options)
+        self.engine = engine or Engine({k: v for k, v in options.items() if k != "calibration"})
+        _check_skipped(target, options)
+        self.releases_weights = False  # after the next call
+        function = target.forward if isinstance(target, torch.nn.Module) else target
+        functools.update_wrapper(self, function, updated=())  # generate() reads the signature
+        self.decoder = None
+        if _is_decoder(target):
+            from ._decoder import Decoder  # Transformers takes seconds to import
+
+            self.decoder = Decoder(target, self.engine, with_sources=explaining)
+        self._general = torch.compile(  # type: ignore[call-overload]
+            function,
+            backend=functools.partial(compile_with, self.engine),
+            dynamic=True if self.decoder else None,
+            isolate_recompiles=True,
+        )
+        if engine is None and options.get("calibration") is not None:
+            self._calibrate(options["calibration"])
+
+    def _calibrate(self, calls: Iterable[Any]) -> None:
+        """Each call is a tensor, a tuple of arguments, or a mapping of keywords."""
+        if self.options.get("quantize") is None:
+            raise _native.OptionError("the option calibration needs quantize")
+        _native.calibrate(self.engine.handle, True)
+        try:
+            with torch.no_grad():
+                for call in [calls] if isinstance(calls, torch.Tensor | Mapping) else calls:
+                    if isinstance(call, Mapping):
+                        self(**call)
+                    else:
+                        self(*(call if isinstance(call, tuple | list) else [call]))
+        finally:
+            _native.calibrate(self.engine.handle, False)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        output = None
+        if self.decoder and not (self.target.training or torch.is_autocast_enabled("cpu")):
+            output = self.decoder.step(args, kwargs)
+        if output is None:
+            with torch._dynamo.config.patch(specialize_float=True):  # else epsilon is a tensor
+                return self._general(*args, **kwargs)
+        if self.releases_weights:  # only here has one graph shown all uses of the weights
+            self.releases_weights = False
+            self.release_weights()
+        return output
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        if self.engine.has_released:
+            raise RuntimeError(_RELEASED)
+        return Compiled, (self.target, self.options)
+
+    def refresh(self) -> None:
+        self.engine.drop_packed()
+        if self.decoder:
+            self.decoder.refresh()
+
+    def release_weights(self) -> int:
+        if not isinstance(self.target, torch.nn.Module):
+            raise TypeError("only a module's weights can be released")
+        weights = self.engine.only_packed(self.target.parameters())
+        released = set(map(id, weights))
+        for weight in weights:
+            self.engine.release(weight)
+        for module in self.target.modules():
+            if released.intersection(map(id, module._parameters.values())):
+                module.register_forward_pre_hook(_refuse_released)
+                module.register_state_dict_pre_hook(_refuse_released)
+        return sum(weight.nbytes for weight in weights)

@@ -1,0 +1,62 @@
+"""What the operators of `torch.ops.tensorweld` share: a call on the CPU is a graph of one node."""
+
+import functools
+import os
+import re
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ._engine import Engine, Program
+from ._text import HEADER, constant_text, type_text
+
+
+@functools.lru_cache(maxsize=512)
+def _compile(text: str, weight_count: int, *_settings: object) -> Program:
+    try:
+        return Program(Engine.shared({}), text, weight_count)
+    except ValueError as error:  # the place in our own text would mean nothing to the caller
+        raise ValueError(re.sub(r"^<graph>:\d+:\d+: ", "", str(error))) from None
+
+
+def _is_weight(tensor: Tensor) -> bool:
+    """A parameter or a view of one, which counts its changes with it."""
+    return isinstance(tensor if tensor._base is None else tensor._base, torch.nn.Parameter)
+
+
+def _argument_text(name: str, value: Any) -> str:
+    if isinstance(value, list | tuple):
+        return f"[{', '.join(map(constant_text, value))}]"
+    return name if isinstance(value, Tensor) else constant_text(value)
+
+
+def run_on_cpu(name: str, arguments: Mapping[str, Any], results: int, wanted: int) -> list[Tensor]:
+    """Returns the first `wanted` of the operator's results."""
+    tensors = {key: value for key, value in arguments.items() if isinstance(value, Tensor)}
+    weights = [key for key, value in tensors.items() if _is_weight(value)]
+    order = sorted(tensors, key=lambda key: key not in weights)
+    lines = [
+        f"{'param' if key in weights else 'input'} {key}: "
+        + type_text(tensors[key].dtype, [str(size) for size in tensors[key].shape])
+        for key in order
+    ]
+    given = ", ".join(f"{key}={_argument_text(key, value)}" for key, value in arguments.items())
+    names = [f"result.{index}" for index in range(results)]
+    lines += [f"{', '.join(names)} = {name}({given})", f"return {', '.join(names[:wanted])}"]
+    text = "\n".join([HEADER, "graph {", *lines, "}"])
+    settings = os.environ.get("TENSORWELD_ISA"), torch.get_num_threads()
+    return _compile(text, len(weights), *settings).run([tensors[key] for key in order])
+
+
+def with_fresh_results(definition: Callable[..., Any]) -> Callable[..., Any]:
+    """An operator's results are contiguous, and share memory with nothing."""
+    fresh = functools.partial(torch.clone, memory_format=torch.contiguous_format)
+
+    @functools.wraps(definition)
+    def anywhere(*args: Any, **kwargs: Any) -> Any:
+        results = definition(*args, **kwargs)
+        return fresh(results) if isinstance(results, Tensor) else type(results)(map(fresh, results))
+
+    return anywhere
