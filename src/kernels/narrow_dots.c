@@ -51,12 +51,16 @@ static void plan(tw_narrow_job *job) {
     int64_t *row = &job->left_stride, *thread = &job->thread_bytes;
     tw_reserve(row, padded_depth(job) * (own->wide_left ? 2 : 1));
     own->stretches_at = tw_reserve(row, own->stretches * (int64_t)sizeof(tw_stretch));
-    own->offsets_at = tw_reserve(row, x_has_offsets ? own->stretches * (int64_t)sizeof(float) : 0);
+    own->x_offsets_at =
+        tw_reserve(row, x_has_offsets ? own->stretches * (int64_t)sizeof(float) : 0);
     job->shared_bytes = x_has_offsets ? job->left_stride : 0;
 
     int64_t dots_row_bytes = own->stretches * TW_SUMS_ROW_BYTES;
     int64_t tile_rows = tw_min(job->block_rows, TW_TILE_ROWS);
     tw_reserve(thread, tile_rows * TW_SUMS_ROW_BYTES);
+    int64_t table_bytes = job->weight.groups * TW_SUMS_ROW_BYTES;
+    own->scales_at = tw_reserve(thread, table_bytes);
+    own->offsets_at = tw_reserve(thread, job->weight.has_offsets ? table_bytes : 0);
     own->widened_at = tw_reserve(thread, own->widens ? padded_depth(job) * TW_TILE_COLUMNS : 0);
     own->dots_at = tw_reserve(thread, has_offsets(job) ? tile_rows * dots_row_bytes : 0);
     own->column_sums_at = tw_reserve(thread, x_has_offsets ? dots_row_bytes : 0);
@@ -127,7 +131,7 @@ static void stage(const tw_narrow_job *job, int64_t index, const tw_narrow_row *
     complete_row(job, row);
 
     tw_stretch *stretches = (tw_stretch *)(row + own->stretches_at);
-    float *offsets = (float *)(row + own->offsets_at);
+    float *offsets = (float *)(row + own->x_offsets_at);
     int64_t per_group = tw_ceil_div(job->x_group_size, own->stretch_depth);
     for (int64_t i = 0, group = 0; i < own->stretches; group++) {
         float scale = tw_row_scale(x, group) * (is_mxfp4 ? E2M1_PRODUCT_SCALE : 1);
@@ -140,6 +144,13 @@ static void stage(const tw_narrow_job *job, int64_t index, const tw_narrow_row *
 }
 
 /* Multiplying */
+
+static const float *widen_table(const tw_narrow_job *job, const tw_group_table *table, int panels,
+                                char *out) {
+    if (!table->data) return NULL;
+    job->machine->set->dots->widen_table((float *)out, table, panels);
+    return (const float *)out;
+}
 
 static void widen_panels(const tw_narrow_job *job, tw_dot_tile *tile, char *widened) {
     tw_narrow_panels *right = &tile->right;
@@ -183,6 +194,13 @@ static const int32_t *sum_columns(const tw_narrow_job *job, tw_dot_tile tile, ch
     return tile.dots;
 }
 
+static tw_scaling_order scaling_order(const tw_narrow_job *job) {
+    tw_format format = job->weight.shape.format;
+    if (format == TW_FORMAT_E2M1) return TW_CAPPED_PRODUCT;
+    bool by_columns = format == TW_FORMAT_BIASED_INT8 && job->weight.groups == 1;
+    return by_columns && !has_offsets(job) ? TW_COLUMNS_LAST : TW_PRODUCT;
+}
+
 static void multiply(const tw_narrow_job *job, const tw_strip *strip) {
     const tw_dot_kernels *kernels = job->machine->set->dots;
     const tw_dots_plan *own = &job->dots;
@@ -191,15 +209,20 @@ static void multiply(const tw_narrow_job *job, const tw_strip *strip) {
     tw_dot_tile tile = {
         .left_stride = job->left_stride,
         .stretches_at = own->stretches_at,
-        .offsets_at = own->offsets_at,
+        .offsets_at = own->x_offsets_at,
         .right = tw_narrow_panels_at(&job->weight, job->args->packed, strip->panels),
         .bias = tw_format_bias(format),
         .stretch_depth = own->stretch_depth,
         .stretch_lines = tw_ceil_div(own->stretch_depth, tw_narrow_line_depth(format)),
         .stretches_per_group = tw_ceil_div(job->weight.shape.group_size, own->stretch_depth),
+        .order = scaling_order(job),
         .sums = (float *)workspace,
         .dots = has_offsets(job) ? (int32_t *)(workspace + own->dots_at) : NULL,
         .streams = job->tiles == 1};
+    tile.scales =
+        widen_table(job, &tile.right.scales, tile.right.count, workspace + own->scales_at);
+    tile.offsets =
+        widen_table(job, &tile.right.offsets, tile.right.count, workspace + own->offsets_at);
     if (own->widens) widen_panels(job, &tile, workspace + own->widened_at);
     const int32_t *column_sums = job->args->x.offset ? sum_columns(job, tile, workspace) : NULL;
 

@@ -76,10 +76,11 @@ static void visit_norm(void *context, char *const *rows) {
 
 tw_span tw_norm_row(const tw_kernel_set *set, const tw_norm_args *args, int64_t position,
                     void *spare) {
+    int axes = args->x->rank - 1;
     const tw_tensor *tensors[] = {args->x, args->residual, args->sum, args->out, args->inverse_rms};
     char *rows[NORM_TENSORS];
     for (int i = 0; i < NORM_TENSORS; i++)
-        rows[i] = tensors[i] ? tw_position_address(tensors[i], args->x->rank - 1, position) : NULL;
+        rows[i] = tensors[i] ? tw_position_address(tensors[i], axes, position) : NULL;
     if (!args->out) rows[NORM_OUT] = spare;
     visit_norm(&(norm_job){set, args}, rows);
     return (tw_span){rows[NORM_OUT], (args->out ? args->out : args->x)->dtype};

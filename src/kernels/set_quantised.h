@@ -106,6 +106,17 @@ typedef struct tw_stretch {
     float scale;
 } tw_stretch;
 
+/* How a stretch's dot product meets its two scales. */
+typedef enum tw_scaling_order {
+    /* It is multiplied by their product. */
+    TW_PRODUCT,
+    /* For MXFP4, whose scales span all of fp32: the product is at most FLT_MAX, so that a dot
+       product of zero does not give NaN. */
+    TW_CAPPED_PRODUCT,
+    /* For int8 with a scale for each column, and no offsets: that scale waits for the whole sum. */
+    TW_COLUMNS_LAST,
+} tw_scaling_order;
+
 /* sums [rows, TW_TILE_COLUMNS] = the stretches' dot products times their scales, added in order. */
 typedef struct tw_dot_tile {
     int rows;         /* 1 to TW_TILE_ROWS */
@@ -114,8 +125,10 @@ typedef struct tw_dot_tile {
     /* Where, from its start, a left row has its tw_stretch and its float offset for each. */
     int64_t stretches_at, offsets_at;
     tw_narrow_panels right;
-    int bias; /* of the codes, which widening keeps */
+    const float *scales, *offsets; /* its tables, widened; the offsets are optional */
+    int bias;                      /* of the codes, which widening keeps */
     int64_t stretch_depth, stretch_lines, stretches_per_group;
+    tw_scaling_order order;
     float *sums;
     /* If not NULL, the bare dot products go here instead: [stretches, rows, TW_TILE_COLUMNS]. */
     int32_t *dots;
@@ -129,6 +142,8 @@ typedef struct tw_dot_kernels {
     /* Makes `sums` from `dots`, with offsets. `column_sums` are the dots of a row of ones, or NULL
      * if the left has no offsets. */
     void (*apply_offsets)(const tw_dot_tile *tile, const int32_t *column_sums);
+    /* Rewrites some panels' table as [groups, TW_TILE_COLUMNS], and prefetches the next strip's. */
+    void (*widen_table)(float *out, const tw_group_table *table, int panels);
     /* Optional: rewrites lines of nibbles as twice as many lines of biased int8, with the bias
      * that they had. It pays when many tiles share the panels. */
     void (*widen)(char *out, const char *codes, tw_format format, int64_t lines);

@@ -1,6 +1,10 @@
 /* Products of integers with AVX512-VNNI, whose vpdpbusd adds four products to each lane at once. */
 #include "kernels/vector/dot_tile.h"
 
+TW_INLINE bool widens_nibbles(void) {
+    return true;
+}
+
 TW_INLINE int byte_steps(void) {
     return 1;
 }
@@ -32,4 +36,7 @@ static void widen(char *out, const char *codes, tw_format format, int64_t lines)
         widen_as(TW_FORMAT_E2M1, out, codes, lines);
 }
 
-const tw_dot_kernels tw_avx512_vnni_dots = {multiply, apply_offsets, widen, false};
+const tw_dot_kernels tw_avx512_vnni_dots = {.multiply = multiply,
+                                            .apply_offsets = apply_offsets,
+                                            .widen_table = widen_table,
+                                            .widen = widen};

@@ -2,7 +2,7 @@
 #include "kernels/vector/panels.h"
 
 /* With its fields moved into a half's, an e4m3 code reads as this many times less, subnormal or
- * not. The scale makes up for it, which no scale of a finite range overflows. */
+ * not. The scale makes up for it. No quantiser gives one so large as to overflow. */
 enum { E4M3_SHORTFALL = 256 };
 
 TW_INLINE vec adjust_scale(tw_format format, vec scale) {
@@ -29,14 +29,14 @@ TW_INLINE int64_t lines_per_group(tw_format format, const tw_narrow_panels *righ
 
 TW_INLINE void widen_group(tw_format format, float *out, const tw_narrow_panels *right, int panel,
                            int64_t group, tw_interval lines) {
-    bool has_offsets = format == TW_FORMAT_INT8 || format == TW_FORMAT_INT4;
+    bool is_integer = format == TW_FORMAT_INT8 || format == TW_FORMAT_INT4;
     const char *codes = right->codes + panel * right->stride;
     const char *entry = tw_table_entry(&right->scales, panel, group);
     vec scales[LINE_VECTORS], offsets[LINE_VECTORS] = {0};
     UNROLLED
     for (int v = 0; v < LINE_VECTORS; v++) {
         scales[v] = adjust_scale(format, load_table_vector(right->scales.dtype, entry, v));
-        if (has_offsets && right->offsets.data)
+        if (is_integer && right->offsets.data)
             offsets[v] = load_table_vector(right->offsets.dtype,
                                            tw_table_entry(&right->offsets, panel, group), v);
     }
@@ -67,6 +67,31 @@ TW_INLINE void widen_as(tw_format format, float *out, const tw_narrow_panels *ri
 
 static void widen(float *out, const tw_narrow_panels *right, int panel, tw_interval lines) {
     TW_WITH_FORMAT(right->format, widen_as, out, right, panel, lines);
+}
+
+TW_INLINE void load_scales_as(tw_dtype dtype, int panels, vec *scales, const pass_panels *located,
+                              int64_t offset) {
+    UNROLLED
+    for (int v = 0; v < panels * LINE_VECTORS; v++)
+        scales[v] =
+            load_table_vector(dtype, located->scales[v / LINE_VECTORS] + offset, v % LINE_VECTORS);
+}
+
+/* The scales that lie `offset` bytes into each panel's table. */
+TW_INLINE void load_scales(tw_dtype dtype, int panels, vec *scales, const pass_panels *located,
+                           int64_t offset) {
+    if (dtype == TW_U8)
+        load_scales_as(TW_U8, panels, scales, located, offset);
+    else
+        WITH_DTYPE(dtype, load_scales_as, panels, scales, located, offset);
+}
+
+/* The same group's scales, of the panels that come next. */
+TW_INLINE void prefetch_scales(int panels, const pass_panels *located, int64_t panel_stride,
+                               int64_t offset) {
+    UNROLLED
+    for (int panel = 0; panel < panels; panel++)
+        prefetch((uintptr_t)located->scales[panel] + (uintptr_t)(offset + panels * panel_stride));
 }
 
 typedef struct product {

@@ -1,7 +1,7 @@
 /* The register tile of a product of integers, and the application of offsets after it.
  *
  * A line is taken in steps. In each, a word of each left row is broadcast, and meets a vector of
- * codes for every VEC_LANES columns. The including file defines the three functions below. */
+ * codes for every VEC_LANES columns. The including file defines the four functions below. */
 #ifndef TW_KERNELS_VECTOR_DOT_TILE_H
 #define TW_KERNELS_VECTOR_DOT_TILE_H
 
@@ -9,6 +9,8 @@
 
 #include "kernels/vector/panels.h"
 
+/* Whether it offers `widen`, after which MXFP4 comes as biased int8. */
+TW_INLINE bool widens_nibbles(void);
 /* How many steps a line of biased int8 takes, and what of its words each multiplies. */
 TW_INLINE int byte_steps(void);
 TW_INLINE vec_words bytes_of_step(vec_words words, int step);
@@ -63,18 +65,22 @@ TW_INLINE void multiply_line(tw_format format, int rows, int panels, pass *state
     }
 }
 
-/* The scales are multiplied first, as MXFP4's may be huge on one side and tiny on the other. Their
- * product is `capped`, so that where it overflows, a dot product of zero does not give NaN. */
-TW_INLINE void add_scaled(bool capped, int rows, int panels, const pass *state, const vec *scales,
-                          const char *stretch, int64_t left_stride, float *sums) {
+TW_INLINE void add_scaled(tw_scaling_order order, int rows, int panels, const pass *state,
+                          const float *scales, const char *stretch, int64_t left_stride,
+                          float *sums) {
+    vec right_scales[TILE_VECTORS];
+    UNROLLED
+    for (int64_t v = 0; v < (int64_t)panels * LINE_VECTORS; v++)
+        right_scales[v] = vec_load(scales + v * VEC_LANES);
     UNROLLED
     for (int64_t row = 0; row < rows; row++) {
         vec left_scale = vec_splat(((const tw_stretch *)(stretch + row * left_stride))->scale);
         UNROLLED
         for (int64_t v = 0; v < (int64_t)panels * LINE_VECTORS; v++) {
             float *sum = sums + row * TW_TILE_COLUMNS + v * VEC_LANES;
-            vec factor = left_scale * scales[v];
-            if (capped) factor = vec_min(vec_splat(FLT_MAX), factor);
+            vec factor = left_scale;
+            if (order != TW_COLUMNS_LAST) factor *= right_scales[v];
+            if (order == TW_CAPPED_PRODUCT) factor = vec_min(vec_splat(FLT_MAX), factor);
             vec_store(sum,
                       vec_fma(vec_from_ints((vec_ints)state->dots[row][v]), factor, vec_load(sum)));
         }
@@ -101,21 +107,23 @@ TW_INLINE void start_stretch(int rows, int panels, pass *state, const char *stre
     }
 }
 
-TW_INLINE void multiply_pass(tw_format format, bool streams, int rows, int panels,
-                             const tw_dot_tile *tile, int first_panel) {
+TW_INLINE void multiply_pass(tw_format format, tw_scaling_order order, bool streams, int rows,
+                             int panels, const tw_dot_tile *tile, int first_panel) {
     pass state;
     state.right = locate_panels(panels, &tile->right, first_panel);
     pass_hints hints = share_hints(tile->hints, tile->right.lines, panels, first_panel);
-    const tw_group_table table = tile->right.scales;
-    const char *left = tile->left, *stretch = left + tile->stretches_at;
     int64_t left_stride = tile->left_stride, stride = tile->right.stride;
     int64_t column = (int64_t)first_panel * TW_PANEL_COLUMNS;
-    int64_t entry = 0, group_left = tile->stretches_per_group;
-    int32_t *dots = tile->dots;
+    int64_t stretch_bytes = tile->stretch_lines * TW_CACHE_LINE;
+    int64_t group_left = tile->stretches_per_group;
+    const char *left = tile->left, *stretch = left + tile->stretches_at;
+    const float *scales = tile->scales + column;
+    float *sums = tile->sums + column;
+    int32_t *dots = tile->dots ? tile->dots + column : NULL;
 
-    for (int64_t offset = 0; offset < stride; stretch += sizeof(tw_stretch)) {
+    for (int64_t offset = 0; offset != stride; stretch += sizeof(tw_stretch)) {
         start_stretch(rows, panels, &state, stretch, left_stride);
-        int64_t end = tw_min(offset + tile->stretch_lines * TW_CACHE_LINE, stride);
+        int64_t end = tw_min(offset + stretch_bytes, stride);
         do {
             if (streams)
                 prefetch_codes(panels, &state.right, stride, offset);
@@ -124,31 +132,23 @@ TW_INLINE void multiply_pass(tw_format format, bool streams, int rows, int panel
             multiply_line(format, rows, panels, &state, left, left_stride, offset);
             left += line_steps(format) * sizeof(uint32_t);
             offset += TW_CACHE_LINE;
-        } while (offset < end);
+        } while (offset != end);
 
-        if (streams) prefetch_scales(panels, &state.right, table.panel_stride, entry);
         if (dots) {
-            store_dots(rows, panels, &state, dots + column);
+            store_dots(rows, panels, &state, dots);
             dots += (int64_t)rows * TW_TILE_COLUMNS;
         } else {
-            vec scales[TILE_VECTORS];
-            bool is_mxfp4 = format != TW_FORMAT_INT4 && table.dtype == TW_U8;
-            load_scales(table.dtype, panels, scales, &state.right, entry);
-            if (format == TW_FORMAT_E2M1 || is_mxfp4)
-                add_scaled(true, rows, panels, &state, scales, stretch, left_stride,
-                           tile->sums + column);
-            else
-                add_scaled(false, rows, panels, &state, scales, stretch, left_stride,
-                           tile->sums + column);
+            add_scaled(order, rows, panels, &state, scales, stretch, left_stride, sums);
         }
         if (--group_left == 0) {
             group_left = tile->stretches_per_group;
-            entry += table.group_stride;
+            scales += TW_TILE_COLUMNS;
         }
     }
 }
 
-TW_INLINE void multiply_rows(int rows, tw_format format, const tw_dot_tile *tile) {
+TW_INLINE void multiply_rows(int rows, tw_format format, tw_scaling_order order,
+                             const tw_dot_tile *tile) {
     int panels = fitting_panels(rows + 1, 3);
     /* One of several tiles has at least half a tile's rows. */
     bool streams = rows < TW_TILE_ROWS / 2 || tile->streams;
@@ -160,31 +160,65 @@ TW_INLINE void multiply_rows(int rows, tw_format format, const tw_dot_tile *tile
     }
     for (int first = 0; first < TW_TILE_PANELS && first < tile->right.count; first += panels) {
         if (streams)
-            multiply_pass(format, true, rows, panels, tile, first);
+            multiply_pass(format, order, true, rows, panels, tile, first);
         else
-            multiply_pass(format, false, rows, panels, tile, first);
+            multiply_pass(format, order, false, rows, panels, tile, first);
     }
 }
 
-/* A function for each format keeps the compiler's work in bounds. */
-static __attribute__((noinline)) void multiply_int8(const tw_dot_tile *tile) {
-    WITH_ROWS(tile->rows, multiply_rows, TW_FORMAT_BIASED_INT8, tile);
-}
+/* A function for each variant keeps the compiler's work in bounds. */
+#define DEFINE_MULTIPLY(name, format, order)                                                       \
+    static __attribute__((noinline)) void name(const tw_dot_tile *tile) {                          \
+        WITH_ROWS(tile->rows, multiply_rows, format, order, tile);                                 \
+    }
 
-static __attribute__((noinline)) void multiply_int4(const tw_dot_tile *tile) {
-    WITH_ROWS(tile->rows, multiply_rows, TW_FORMAT_INT4, tile);
-}
+DEFINE_MULTIPLY(multiply_int4, TW_FORMAT_INT4, TW_PRODUCT)
+DEFINE_MULTIPLY(multiply_e2m1, TW_FORMAT_E2M1, TW_CAPPED_PRODUCT)
+DEFINE_MULTIPLY(multiply_widened_e2m1, TW_FORMAT_BIASED_INT8, TW_CAPPED_PRODUCT)
+DEFINE_MULTIPLY(multiply_int8_groups, TW_FORMAT_BIASED_INT8, TW_PRODUCT)
+DEFINE_MULTIPLY(multiply_int8_columns, TW_FORMAT_BIASED_INT8, TW_COLUMNS_LAST)
 
-static __attribute__((noinline)) void multiply_e2m1(const tw_dot_tile *tile) {
-    WITH_ROWS(tile->rows, multiply_rows, TW_FORMAT_E2M1, tile);
+static void scale_columns(int rows, float *sums, const float *scales) {
+    for (int row = 0; row < rows; row++, sums += TW_TILE_COLUMNS) {
+        UNROLLED
+        for (int column = 0; column < TW_TILE_COLUMNS; column += VEC_LANES)
+            vec_store(sums + column, vec_load(sums + column) * vec_load(scales + column));
+    }
 }
 
 static void multiply(const tw_dot_tile *tile) {
-    switch (tile->right.format) {
-    case TW_FORMAT_INT4: multiply_int4(tile); break;
-    case TW_FORMAT_E2M1: multiply_e2m1(tile); break;
-    default: multiply_int8(tile); break;
+    if (tile->right.format == TW_FORMAT_INT4) {
+        multiply_int4(tile);
+    } else if (tile->right.format == TW_FORMAT_E2M1) {
+        multiply_e2m1(tile);
+    } else if (widens_nibbles() && tile->order == TW_CAPPED_PRODUCT) {
+        multiply_widened_e2m1(tile);
+    } else if (tile->order == TW_COLUMNS_LAST) {
+        multiply_int8_columns(tile);
+        scale_columns(tile->rows, tile->sums, tile->scales);
+    } else {
+        multiply_int8_groups(tile);
     }
+}
+
+TW_INLINE void widen_table_as(tw_dtype dtype, float *out, tw_group_table table, int panels) {
+    for (int64_t offset = 0; offset < table.panel_stride; offset += table.group_stride) {
+        UNROLLED
+        for (int64_t v = 0; v < TILE_VECTORS; v++, out += VEC_LANES) {
+            const char *entry =
+                tw_table_entry(&table, tw_min(v / LINE_VECTORS, panels - 1), 0) + offset;
+            if (v % LINE_VECTORS == 0)
+                prefetch((uintptr_t)entry + (uintptr_t)(TW_TILE_PANELS * table.panel_stride));
+            vec_store(out, load_table_vector(dtype, entry, v % LINE_VECTORS));
+        }
+    }
+}
+
+static void widen_table(float *out, const tw_group_table *table, int panels) {
+    if (table->dtype == TW_U8)
+        widen_table_as(TW_U8, out, *table, panels);
+    else
+        WITH_DTYPE(table->dtype, widen_table_as, out, *table, panels);
 }
 
 /* Offsets. With a and b for those of x and w,
@@ -209,19 +243,13 @@ TW_INLINE vec subtract_offsets(bool in_f64, vec_ints dots, float a, vec_ints col
 
 TW_INLINE void add_with_offsets(bool in_f64, const tw_dot_tile *tile, const int32_t *column_sums,
                                 int64_t stretch, int64_t group) {
-    const tw_narrow_panels *right = &tile->right;
     vec scales[TILE_VECTORS], offsets[TILE_VECTORS] = {0};
     vec_ints columns[TILE_VECTORS] = {0};
     UNROLLED
     for (int64_t v = 0; v < TILE_VECTORS; v++) {
-        int64_t panel = tw_min(v / LINE_VECTORS, right->count - 1);
-        scales[v] = load_table_vector(
-            right->scales.dtype, tw_table_entry(&right->scales, panel, group), v % LINE_VECTORS);
-        if (right->offsets.data) {
-            const char *entry = tw_table_entry(&right->offsets, panel, group);
-            prefetch((uintptr_t)entry + (uintptr_t)(TW_TILE_PANELS * right->offsets.panel_stride));
-            offsets[v] = load_table_vector(right->offsets.dtype, entry, v % LINE_VECTORS);
-        }
+        int64_t entry = group * TW_TILE_COLUMNS + v * VEC_LANES;
+        scales[v] = vec_load(tile->scales + entry);
+        if (tile->offsets) offsets[v] = vec_load(tile->offsets + entry);
         if (column_sums)
             columns[v] =
                 (vec_ints)vec_load(column_sums + stretch * TW_TILE_COLUMNS + v * VEC_LANES);

@@ -4,6 +4,10 @@
  * saturate, so they are multiplied as 16-bit numbers: the even ones, and then the odd ones. */
 #include "kernels/vector/dot_tile.h"
 
+TW_INLINE bool widens_nibbles(void) {
+    return false;
+}
+
 TW_INLINE int byte_steps(void) {
     return 2;
 }
@@ -18,4 +22,7 @@ TW_INLINE vec_words accumulate(tw_format format, vec_words sums, vec_words left,
     return sums + vec_dot_shorts(vec_dot_byte_pairs(right, left), (vec_words){0} + 0x00010001);
 }
 
-const tw_dot_kernels VEC_EXPORT(dots) = {multiply, apply_offsets, NULL, true};
+const tw_dot_kernels VEC_EXPORT(dots) = {.multiply = multiply,
+                                         .apply_offsets = apply_offsets,
+                                         .widen_table = widen_table,
+                                         .wide_left = true};

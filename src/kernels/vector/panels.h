@@ -30,23 +30,6 @@ TW_INLINE pass_panels locate_panels(int panels, const tw_narrow_panels *right, i
     return located;
 }
 
-TW_INLINE void load_scales_as(tw_dtype dtype, int panels, vec *scales, const pass_panels *located,
-                              int64_t offset) {
-    UNROLLED
-    for (int v = 0; v < panels * LINE_VECTORS; v++)
-        scales[v] =
-            load_table_vector(dtype, located->scales[v / LINE_VECTORS] + offset, v % LINE_VECTORS);
-}
-
-/* The scales that lie `offset` bytes into each panel's table. */
-TW_INLINE void load_scales(tw_dtype dtype, int panels, vec *scales, const pass_panels *located,
-                           int64_t offset) {
-    if (dtype == TW_U8)
-        load_scales_as(TW_U8, panels, scales, located, offset);
-    else
-        WITH_DTYPE(dtype, load_scales_as, panels, scales, located, offset);
-}
-
 /* Near its end, each panel's prefetching moves on to the panel that will take its place. */
 TW_INLINE void prefetch_codes(int panels, const pass_panels *located, int64_t stride,
                               int64_t offset) {
@@ -55,14 +38,6 @@ TW_INLINE void prefetch_codes(int panels, const pass_panels *located, int64_t st
     UNROLLED
     for (int panel = 0; panel < panels; panel++)
         prefetch((uintptr_t)located->codes[panel] + (uintptr_t)target);
-}
-
-/* The same group's scales, of the panels that come next. */
-TW_INLINE void prefetch_scales(int panels, const pass_panels *located, int64_t panel_stride,
-                               int64_t offset) {
-    UNROLLED
-    for (int panel = 0; panel < panels; panel++)
-        prefetch((uintptr_t)located->scales[panel] + (uintptr_t)(offset + panels * panel_stride));
 }
 
 #endif

@@ -164,8 +164,8 @@ static void check_scale(const result *r, int64_t group, const double *x, int64_t
         }
         if (isfinite(peak) && peak != 0) return; /* the dtype cannot hold the plain scale */
     } else {
-        float greatest = r->how.dtype == TW_I8 ? 127 : r->how.dtype == TW_F8E4M3 ? 448 : 57344;
-        expected = as_stored(r, fabsf(peak) / greatest);
+        int greatest = r->how.dtype == TW_I8 ? 127 : r->how.dtype == TW_F8E4M3 ? 448 : 57344;
+        expected = as_stored(r, fabsf(peak) / (float)greatest);
     }
     assert_rounded(scale, expected, 0, TW_F32);
 }
