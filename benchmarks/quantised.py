@@ -59,7 +59,9 @@ def accuracy(model: Any, windows: torch.Tensor, exact: list[torch.Tensor]) -> li
 
 
 def real_weights(text: str, window_count: int, rounds: int) -> None:
-    ids = AutoTokenizer.from_pretrained(REAL_MODEL)(text, return_tensors="pt")["input_ids"][0]
+    ids = AutoTokenizer.from_pretrained(REAL_MODEL)(text, return_tensors="pt", verbose=False)[
+        "input_ids"
+    ][0]
     windows = ids[: len(ids) // WINDOW * WINDOW].view(-1, WINDOW)
     wanted = CALIBRATION_WINDOWS + window_count
     windows = windows[:: max(len(windows) // wanted, 1)][:wanted]

@@ -4,7 +4,7 @@ import itertools
 import os
 import weakref
 from collections.abc import Iterable, Sequence
-from typing import TYPE_CHECKING, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import torch
 
@@ -142,7 +142,7 @@ class Program:
         self._handle, self._output_count, self.calls_back = _native.compile(engine.handle, text)
         self._weight_count = weight_count
         # How the weights stood at the last run, and their descriptions.
-        self._weights: tuple[tuple[int, list[tuple[int, int, int, object]]], bytes] = (
+        self._weights: tuple[tuple[int, list[Any]], bytes] = (
             (-1, []),
             b"",
         )

@@ -50,7 +50,7 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
-def _parse(words: list[str]) -> tuple[argparse.Namespace, dict[str, list[Any]]]:
+def _parse(words: list[str]) -> tuple[argparse.Namespace, dict[str, Any]]:
     """Flags that the parser does not know are the compiler's options, and are checked by it."""
     parser = _parser()
     flags = [word.partition("=")[0] for word in words[: [*words, "--"].index("--")]]

@@ -202,11 +202,11 @@ _NORM_KEYWORDS = "Tensor? bias=None, bool cast_first=True, float weight_offset=0
 _library = torch.library.Library("tensorweld", "FRAGMENT")
 
 
-def _first_stage(given: dict[str, Any]) -> tuple[Tensor, Tensor | None]:
-    """Takes the norm's or SwiGLU's arguments out of `given`. Returns its result, and the sum."""
+def _first_stage(given: dict[str, Any]) -> tuple[Tensor, Tensor]:
+    """Takes the norm's or SwiGLU's arguments out of `given`. Returns its result and input."""
     if "gate" in given:
-        activation = given.pop("activation", "silu")
-        return swiglu(given.pop("gate"), given.pop("up"), activation=activation), None
+        gate, activation = given.pop("gate"), given.pop("activation", "silu")
+        return swiglu(gate, given.pop("up"), activation=activation), gate
     total = given.pop("x") + given.pop("residual") if "residual" in given else given.pop("x")
     style = {key: given.pop(key) for key in ("cast_first", "weight_offset") if key in given}
     normed = rms_norm(total, given.pop("weight"), given.pop("eps"), **style)

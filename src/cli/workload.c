@@ -100,6 +100,8 @@ void workload_free(workload *work) {
 }
 
 void workload_restore(const workload *work) {
+    for (int i = 0; i < work->output_count; i++)
+        memset(work->outputs[i].data, 0, bytes_of(&work->outputs[i]));
     for (int i = 0; i < work->input_count; i++)
         if (work->saved[i])
             memcpy(work->inputs[i].data, work->saved[i], bytes_of(&work->inputs[i]));

@@ -16,7 +16,7 @@ typedef struct workload {
 bool workload_prepare(workload *work, const compiled *graph, tw_error *error);
 void workload_free(workload *work);
 
-/* Undoes a run's stores. */
+/* Undoes a run: its stores, and its outputs, which could otherwise pass for the next one's. */
 void workload_restore(const workload *work);
 
 /* What the last run computed, outputs and stored inputs, in one array for the caller to free. */

@@ -46,7 +46,8 @@ size_t tw_quantise_scratch(const tw_machine *machine, const tw_tensor *x,
 void tw_quantise(const tw_machine *machine, const tw_tensor *x, const tw_quantise_stage *stage);
 
 /* These quantise the result of tw_norm or tw_swiglu, rounded as it would be, in one pass over each
- * row. The norm's own outputs stay optional. `gate` and `up` are rows. */
+ * row, or two for a scale per tensor. The norm's own outputs stay optional. `gate` and `up` are
+ * rows. */
 void tw_norm_quantise(const tw_machine *machine, const tw_norm_args *norm,
                       const tw_quantise_stage *stage);
 void tw_swiglu_quantise(const tw_machine *machine, tw_scalar_op activation, const tw_tensor *gate,

@@ -123,6 +123,8 @@ static tw_arg swapped_axes(const tw_application *call) {
 /* Operators */
 
 static tw_arg join_lists(tw_arena *arena, tw_arg a, tw_arg b) {
+    enum { LONGEST_LIST = 1 << 16 }; /* each statement of a rule could double it */
+    if (a.count + b.count > LONGEST_LIST) return UNDEFINED;
     tw_arg joined = TW_LIST(TW_NEW(arena, tw_arg, a.count + b.count), a.count + b.count);
     for (int i = 0; i < joined.count; i++)
         joined.items[i] = i < a.count ? a.items[i] : b.items[i - a.count];
