@@ -2,6 +2,7 @@
 
 import fnmatch
 import functools
+import weakref
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -65,14 +66,20 @@ class Compiled:
             from ._decoder import Decoder  # Transformers takes seconds to import
 
             self.decoder = Decoder(target, self.engine, with_sources=explaining)
-        self._general = torch.compile(  # type: ignore[call-overload]
-            function,
+        self._function = function
+        if engine is None:  # Dynamo's caches may keep the engine alive for longer than this
+            weakref.finalize(self, self.engine.drop_packed).atexit = False
+        if engine is None and options.get("calibration") is not None:
+            self._calibrate(options["calibration"])
+
+    @functools.cached_property
+    def _general(self) -> Any:
+        return torch.compile(  # type: ignore[call-overload]
+            self._function,
             backend=functools.partial(compile_with, self.engine),
             dynamic=True if self.decoder else None,
             isolate_recompiles=True,
         )
-        if engine is None and options.get("calibration") is not None:
-            self._calibrate(options["calibration"])
 
     def _calibrate(self, calls: Iterable[Any]) -> None:
         """Each call is a tensor, a tuple of arguments, or a mapping of keywords."""

@@ -68,22 +68,26 @@ static tw_arg uses(const tw_application *call) {
     return TW_INT(count);
 }
 
-static bool feeds_quantiser(const tw_value *value, bool through_add) {
+static bool adds_bias(const tw_node *node) {
+    return tw_node_is(node, TW_OP_ADD) && node->operand_count == 2 &&
+           (tw_operand(node, 0)->type.rank == 1 || tw_operand(node, 1)->type.rank == 1);
+}
+
+static bool feeds_quantiser(const tw_value *value, bool directly) {
     TW_FOR_USES (use, value) {
         const tw_node *user = use->user;
         if (user->op->family == TW_FAMILY_QUANTISE && use == user->operands) return true;
-        if (through_add && tw_node_is(user, TW_OP_ADD) && user->operand_count == 2 &&
-            (tw_operand(user, 0)->type.rank == 1 || tw_operand(user, 1)->type.rank == 1) &&
-            feeds_quantiser(user->results, false))
+        if (!directly && (adds_bias(user) || tw_node_is(user, TW_OP_SLICE)) &&
+            feeds_quantiser(user->results, true))
             return true;
     }
     return false;
 }
 
-/* Whether a quantiser takes the value, as it is or with a bias added. */
+/* Whether a quantiser takes the value: as it is, with a bias added, or a slice of it. */
 static tw_arg is_quantised(const tw_application *call) {
     return TW_FLAG(call->args[0].kind == TW_ARG_TENSOR &&
-                   feeds_quantiser(call->args[0].value, true));
+                   feeds_quantiser(call->args[0].value, false));
 }
 
 static tw_arg is_number(const tw_application *call) {

@@ -60,14 +60,16 @@ WRAP(int, pthread_create, pthread_t *thread, const pthread_attr_t *attributes,
 }
 
 typedef struct fixture {
+    const char *scheme;
     temporary graph, rules;
     call expected, actual;
 } fixture;
 
-static void prepare(fixture *f) {
+static void prepare(fixture *f, const char *scheme) {
+    f->scheme = scheme;
     f->graph = temporary_file(DECODER);
     f->rules = temporary_file("rule missed { y = add(a, b) where rank(a) == 0 } => { y = a }");
-    tw_engine *engine = ENGINE({"threads", "1"});
+    tw_engine *engine = ENGINE({"threads", "1"}, {"quantize", scheme});
     tw_graph *graph = graph_of(DECODER);
     tw_program *program = program_of(engine, DECODER);
     REQUIRE(call_prepare(&f->expected, graph, program, &(int64_t){8}));
@@ -96,8 +98,10 @@ static void release(fixture *f) {
 
 /* Returns how many steps failed. */
 static int use_everything(const fixture *f, const char *threads) {
-    const tw_option options[] = {
-        {"threads", threads}, {"rules", f->rules.path}, {"disable", "muls_add"}};
+    const tw_option options[] = {{"threads", threads},
+                                 {"rules", f->rules.path},
+                                 {"disable", "muls_add"},
+                                 {"quantize", f->scheme}};
     const tw_tensor *output = &f->actual.tensors[f->actual.input_count];
     tw_tensor_set(output, 0, 12345);
     int failures = 0;
@@ -127,9 +131,8 @@ static int use_everything(const fixture *f, const char *threads) {
 }
 
 static void every_failure_is_reported_and_leaks_nothing(void **state) {
-    (void)state;
     fixture f;
-    prepare(&f);
+    prepare(&f, *state);
     const int live = heap.live;
     heap.made = 0;
     assert_int_equal(use_everything(&f, "1"), 0);
@@ -147,7 +150,7 @@ static void every_failure_is_reported_and_leaks_nothing(void **state) {
 static void a_run_needs_no_threads(void **state) {
     (void)state;
     fixture f;
-    prepare(&f);
+    prepare(&f, "none");
     heap.refuses_threads = true;
     assert_int_equal(use_everything(&f, "4"), 0);
     heap.refuses_threads = false;
@@ -157,7 +160,7 @@ static void a_run_needs_no_threads(void **state) {
 static void a_second_run_allocates_nothing(void **state) {
     (void)state;
     fixture f;
-    prepare(&f);
+    prepare(&f, "none");
     tw_engine *engine = ENGINE({"threads", "2"});
     tw_program *program = program_of(engine, DECODER);
     tw_error error;
@@ -172,7 +175,8 @@ static void a_second_run_allocates_nothing(void **state) {
 
 int main(void) {
     const struct CMUnitTest tests[] = {
-        cmocka_unit_test(every_failure_is_reported_and_leaks_nothing),
+        cmocka_unit_test_prestate(every_failure_is_reported_and_leaks_nothing, "none"),
+        cmocka_unit_test_prestate(every_failure_is_reported_and_leaks_nothing, "w4a8"),
         cmocka_unit_test(a_run_needs_no_threads),
         cmocka_unit_test(a_second_run_allocates_nothing),
     };

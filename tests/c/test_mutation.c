@@ -210,7 +210,7 @@ typedef struct rewriting {
 
 static bool rewrite(void *context) {
     rewriting *job = context;
-    return tw_pipeline_run(job->pipeline, &job->rewriter, NULL);
+    return tw_pipeline_run(job->pipeline, &job->rewriter, &(tw_calibration){0}, NULL);
 }
 
 /* A mutated rule may be wrong, or endless, but the graph that it leaves must verify. */

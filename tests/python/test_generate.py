@@ -1,6 +1,7 @@
 """tensorweld.compile(model): an unchanged generate(), and a model that still behaves like one."""
 
 import copy
+import gc
 
 import pytest
 import tensorweld
@@ -162,6 +163,16 @@ def test_memory_is_one_packed_copy_and_does_not_creep():
             held.append(tensorweld.stats(fast))
     assert held[0].packed_bytes == sum(linear.weight.nbytes for linear in linears)
     assert held[0] == held[1] == held[2]
+
+
+def test_packed_weights_go_with_the_compiled_model():
+    model, fast = small()
+    fast(tokens(1, 5), labels=tokens(1, 5))  # through Dynamo, whose caches outlive it
+    engine = fast.forward.engine
+    assert tensorweld.stats(fast).packed_bytes > 0
+    del fast
+    gc.collect()
+    assert tensorweld._native.engine_facts(engine.handle)[2] == 0 and model.lm_head.weight.any()
 
 
 def test_bad_calls_are_named_and_leave_the_model_usable():
