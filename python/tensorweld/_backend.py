@@ -12,6 +12,7 @@ from . import _fx
 from ._engine import Engine
 from ._graph import CompiledGraph
 from ._options import Options
+from ._text import expression
 from ._translate import Known
 
 _MOST_CONSTANT_SETS = 8
@@ -29,8 +30,9 @@ def _refuse_training(*_: object) -> Any:
 class _OnDemand:
     """Compiles when it is called, since only real inputs show which are parameters.
 
-    With dynamic shapes a Python float comes as an f64 tensor, which no fusion could take for its
-    epsilon or its scale. So its value is compiled in, until it has shown that it keeps changing.
+    Dynamic shapes hide two things that fusions need: a Python float, which comes as an f64 tensor,
+    and a width that must divide evenly. Their values are compiled in, until they have shown that
+    they keep changing.
     """
 
     _boxed_call = True
@@ -41,10 +43,21 @@ class _OnDemand:
         self._engine = engine
         self._nodes = module.graph.find_nodes(op="placeholder")
         self._floats = [i for i, node in enumerate(self._nodes) if _fx.is_wrapped_float(node)]
+        divided = set().union(*map(_fx.divided_symbols, module.graph.nodes))
+        self._widths = {  # for each symbol, an input that shows it, and along which axis
+            expression(size): (index, axis)
+            for index, node in enumerate(self._nodes)
+            for axis, size in enumerate(getattr(_fx.value(node), "shape", [_fx.value(node)]))
+            if isinstance(size, torch.SymInt) and expression(size) in divided
+        }
         self._compiled: dict[tuple[str, ...], CompiledGraph] = {}
 
     def __call__(self, inputs: list[Any]) -> Any:
         key = tuple(repr(inputs[index].item()) for index in self._floats)
+        key += tuple(
+            str(getattr(inputs[index], "shape", [inputs[index]])[axis])
+            for index, axis in self._widths.values()
+        )
         if key not in self._compiled and len(self._compiled) >= _MOST_CONSTANT_SETS:
             key = ()
         if key not in self._compiled:
@@ -54,7 +67,8 @@ class _OnDemand:
                 for node, value in pairs
                 if isinstance(value, torch.nn.Parameter)
             }
-            constants = {self._nodes[i]: text for i, text in zip(self._floats, key, strict=False)}
+            variables = [*(self._nodes[index] for index in self._floats), *self._widths]
+            constants = dict(zip(variables, key, strict=False))
             self._compiled[key] = CompiledGraph(
                 self._module, Known(weights, constants), self._engine
             )

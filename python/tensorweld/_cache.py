@@ -49,10 +49,12 @@ def is_adoptable(cache: Any) -> bool:
 
 def _with_room(old: Any, token: Sequence[torch.Tensor], batch: int, capacity: int) -> RoomyLayer:
     layer = RoomyLayer()
-    layer.lazy_initialization(*token)
+    layer.lazy_initialization(*(torch.empty(0, dtype=each.dtype, device="cpu") for each in token))
     layer.length = length = old.get_seq_length()
     for sample, held in zip(token, (old.keys, old.values), strict=True):
-        buffer = sample.new_zeros(batch, sample.shape[1], capacity, sample.shape[3])
+        buffer = torch.zeros(
+            batch, sample.shape[1], capacity, sample.shape[3], dtype=sample.dtype, device="cpu"
+        )
         if length and held.shape[0] != batch:
             raise ValueError(f"the cache holds {held.shape[0]} sequences, but {batch} are given")
         if length:  # a sliding layer holds only the last of its tokens

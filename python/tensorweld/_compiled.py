@@ -4,20 +4,15 @@ import fnmatch
 import functools
 import weakref
 from collections.abc import Iterable, Mapping
-from typing import Any
+from typing import Any, cast
 
 import torch
 
 from . import _native
 from ._backend import compile_with
 from ._cache_keyword import cache_keyword
-from ._engine import Engine
+from ._engine import RELEASED, Engine
 from ._options import Options, option_pairs
-
-_RELEASED = (
-    "tensorweld has released this model's weights, so only the compiled model's own calls work: "
-    "pass keep_weights=True to from_pretrained, or do not call release_weights"
-)
 
 
 def _is_decoder(target: Any) -> bool:
@@ -30,20 +25,32 @@ def _is_decoder(target: Any) -> bool:
     )
 
 
-def _check_skipped(target: Any, options: Options) -> None:
-    """A pattern that matches nothing is a typo, which would quantise what it meant to spare."""
+def _engine_options(target: Any, options: Options) -> Options:
+    """A graph may know a tied weight by any of its names, so the patterns are given them all."""
+    resolved = {key: value for key, value in options.items() if key != "calibration"}
     if not isinstance(target, torch.nn.Module):
-        return
-    names = [f".{name}." for name, _ in target.named_parameters(remove_duplicate=False)]
+        return resolved
+    named = list(target.named_parameters(remove_duplicate=False))
+
+    def names_of(weights: Iterable[Any]) -> list[str]:
+        wanted = set(map(id, weights))
+        return [name for name, weight in named if id(weight) in wanted]
+
+    skipped = []
     for _, patterns in option_pairs({"quantize_skip": options.get("quantize_skip")}):
         for pattern in filter(None, patterns.decode().split(",")):
-            if not fnmatch.filter(names, f"*.{pattern}.*"):
+            found = [w for name, w in named if fnmatch.fnmatchcase(f".{name}.", f"*.{pattern}.*")]
+            if not found:  # a typo would quantise what it was meant to spare
                 raise _native.OptionError(f"quantize_skip: no parameter's name has '{pattern}'")
+            skipped += names_of(found)
+    head = cast(Any, target).get_output_embeddings() if _is_decoder(target) else None
+    heads = names_of(head.parameters()) if head is not None else []
+    return {"head_name": heads} | resolved | {"quantize_skip": skipped}
 
 
 def _refuse_released(*_: object) -> None:
     if not torch.compiler.is_compiling():
-        raise RuntimeError(_RELEASED)
+        raise RuntimeError(RELEASED)
 
 
 class Compiled:
@@ -56,8 +63,8 @@ class Compiled:
         explaining: bool = False,
     ) -> None:
         self.target, self.options = target, dict(options)
-        self.engine = engine or Engine({k: v for k, v in options.items() if k != "calibration"})
-        _check_skipped(target, options)
+        self.engine = engine or Engine(_engine_options(target, options))
+        self._explaining = explaining
         self.releases_weights = False  # after the next call
         function = target.forward if isinstance(target, torch.nn.Module) else target
         functools.update_wrapper(self, function, updated=())  # generate() reads the signature
@@ -77,8 +84,18 @@ class Compiled:
         return torch.compile(  # type: ignore[call-overload]
             self._function,
             backend=functools.partial(compile_with, self.engine),
-            dynamic=True if self.decoder else None,
+            # A report should not depend on the sizes of earlier calls, which Dynamo remembers.
+            dynamic=True if self.decoder else False if self._explaining else None,
             isolate_recompiles=True,
+        )
+
+    def _dynamo_settings(self) -> Any:
+        """Past its limits Dynamo runs a function eagerly, which would drop the quantisation."""
+        return torch._dynamo.config.patch(
+            specialize_float=self.decoder is not None,  # a model's floats do not change
+            recompile_limit=64,
+            accumulated_recompile_limit=2**30,
+            fail_on_recompile_limit_hit=self.options.get("quantize") not in (None, "none"),
         )
 
     def _calibrate(self, calls: Iterable[Any]) -> None:
@@ -101,7 +118,7 @@ class Compiled:
         if self.decoder and not (self.target.training or torch.is_autocast_enabled("cpu")):
             output = self.decoder.step(args, kwargs)
         if output is None:
-            with torch._dynamo.config.patch(specialize_float=True):  # else epsilon is a tensor
+            with self._dynamo_settings():
                 return self._general(*args, **kwargs)
         if self.releases_weights:  # only here has one graph shown all uses of the weights
             self.releases_weights = False
@@ -110,7 +127,7 @@ class Compiled:
 
     def __reduce__(self) -> tuple[Any, ...]:
         if self.engine.has_released:
-            raise RuntimeError(_RELEASED)
+            raise RuntimeError(RELEASED)
         return Compiled, (self.target, self.options)
 
     def refresh(self) -> None:
@@ -129,4 +146,5 @@ class Compiled:
             if released.intersection(map(id, module._parameters.values())):
                 module.register_forward_pre_hook(_refuse_released)
                 module.register_state_dict_pre_hook(_refuse_released)
+                module.register_load_state_dict_pre_hook(_refuse_released)
         return sum(weight.nbytes for weight in weights)

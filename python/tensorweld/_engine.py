@@ -17,6 +17,10 @@ if TYPE_CHECKING:
     from ._native import ForeignCallback
 
 
+RELEASED = (
+    "tensorweld has released this model's weights, so they cannot be read or changed: "
+    "pass keep_weights=True to from_pretrained, or do not call release_weights"
+)
 _PACKED = 1  # TW_INPUT_PACKED
 
 
@@ -55,7 +59,9 @@ class Engine:
         self._serials = itertools.count(1)
         # By a storage's id, the identity of the weight at each address in it.
         self._storages: dict[int, tuple[weakref.ref[torch.UntypedStorage], dict[int, int]]] = {}
-        self._released: dict[int, bytes] = {}  # descriptions, by the ids of their fillers
+        # By the id of a released weight's filler, its version and description.
+        self._released: dict[int, tuple[int, bytes]] = {}
+        self._emptied: set[int] = set()  # the ids of those weights
         self.programs: weakref.WeakSet[Program] = weakref.WeakSet()
         Engine._all.add(self)
 
@@ -90,9 +96,12 @@ class Engine:
     def describe_weight(self, weight: torch.Tensor) -> bytes:
         storage = weight.untyped_storage()
         if id(storage) in Engine._fillers:
-            if id(storage) not in self._released:
-                raise ValueError("a weight was released by another compiled model")
-            return self._released[id(storage)]
+            version, description = self._released.get(id(storage), (None, b""))
+            if version != _version(weight):
+                raise ValueError(RELEASED)
+            return description
+        if id(weight) in self._emptied and weight.flatten()[:1].float().isnan().any():
+            raise ValueError(RELEASED)  # its filler was converted to another dtype
         key, owner = id(storage), weakref.ref(self)
 
         def forget(_: object) -> None:
@@ -123,7 +132,9 @@ class Engine:
         with torch.inference_mode(weight.is_inference()):
             weight.data = torch.full((), filler, dtype=weight.dtype).expand(weight.shape)
         storage = weight.untyped_storage()
-        Engine._fillers[id(storage)], self._released[id(storage)] = storage, description
+        Engine._fillers[id(storage)] = storage
+        self._released[id(storage)] = (_version(weight), description)
+        self._emptied.add(id(weight))
         self.epoch += 1
 
     def openmp(self) -> int:

@@ -10,7 +10,7 @@ from torch._ops import OpOverload
 from torch._subclasses import FakeTensor
 from torch.fx import Node
 
-from ._text import DTYPE_CODES, MAX_RANK
+from ._text import DTYPE_CODES, MAX_RANK, expression
 
 _FRAME = re.compile(r'File "(.*)", line (\d+)')
 _LIBRARIES = tuple(os.path.dirname(path) + os.sep for path in (torch.__file__, __file__))
@@ -57,6 +57,22 @@ def is_wrapped_float(node: Node) -> bool:
     tensor = value(node)
     wrapped = is_plain(tensor) and tensor.dtype == torch.float64 and tensor.dim() == 0
     return wrapped and not any(map(is_store, node.users))
+
+
+def divided_symbols(node: Node) -> set[Any]:
+    """The symbols of widths that the node splits into halves, heads or groups. Whether they divide
+    evenly, as fusions need, shows only in their values."""
+
+    def symbols(sizes: Any) -> set[Any]:
+        return {s for size in sizes for s in getattr(expression(size), "free_symbols", ())}
+
+    name = str(node.target)
+    if name.startswith("tensorweld.") and re.search("quant|fp|qkv", name):
+        given = [value(each) for each in node.all_input_nodes]
+        sizes = [size for each in given for size in getattr(each, "shape", [each])]
+        return symbols(sizes) - symbols(given[0].shape[:-1])
+    widths = [tensor.shape[-1] for tensor in tensors_of(node) if tensor.dim()]
+    return symbols(width for width in widths if "//" in str(expression(width)))
 
 
 def mutates(node: Node) -> bool:

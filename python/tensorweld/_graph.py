@@ -48,13 +48,13 @@ class Segment:
         wanted = set().union(*(statement.symbols for statement in self.statements))
         shown = {expression(size) for node in needed for size in _fx.value(node).shape}
         for symbol in reversed(symbols.names):  # a source's other sizes are known before it
-            if symbol in wanted and symbol not in shown:
+            if symbol in wanted and symbol not in shown and symbol not in known.constants:
                 source = symbols.sources[symbol]
                 needed[source] = None
                 for size in getattr(_fx.value(source), "shape", ()):
                     wanted.update(getattr(expression(size), "free_symbols", ()))
                     shown.add(expression(size))
-        used = [symbol for symbol in symbols.names if symbol in wanted]
+        used = [each for each in symbols.names if each in wanted and each not in known.constants]
         declared = sorted(needed, key=lambda node: node not in known.weights)
         self.inputs = [node for node in declared if node not in known.constants]
         self._weight_count = sum(node in known.weights for node in self.inputs)
@@ -113,7 +113,7 @@ class Partition:
 
     def __init__(self, graph: Graph, known: Known) -> None:
         label_weights(known.weights)
-        self.symbols = Symbols(known.labels)
+        self.symbols = Symbols(known)
         self.steps: list[Segment | Node] = []
         self.homes: dict[Node, Segment] = {}
         self.peeled: set[Node] = set()

@@ -13,10 +13,16 @@ from ._engine import Engine, Program
 from ._text import HEADER, constant_text, type_text
 
 
+@functools.cache
+def _engine(*_settings: object) -> Engine:
+    """Not a shared one: a program that falls back to one of these operators holds its own."""
+    return Engine({})
+
+
 @functools.lru_cache(maxsize=512)
-def _compile(text: str, weight_count: int, *_settings: object) -> Program:
+def _compile(text: str, weight_count: int, *settings: object) -> Program:
     try:
-        return Program(Engine.shared({}), text, weight_count)
+        return Program(_engine(*settings), text, weight_count)
     except ValueError as error:  # the place in our own text would mean nothing to the caller
         raise ValueError(re.sub(r"^<graph>:\d+:\d+: ", "", str(error))) from None
 

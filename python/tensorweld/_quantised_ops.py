@@ -3,8 +3,9 @@
 As in _ops.py, these definitions in plain PyTorch serve for tracing and off the CPU.
 """
 
+import inspect
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -115,9 +116,14 @@ def _dequantise_mxfp4(q: Tensor, scale: Tensor, group_size: int) -> Tensor:
     return values * factors.repeat_interleave(group_size, -1)[..., : values.shape[-1]]
 
 
+def _out_dtype(x: Tensor, chosen: torch.dtype | None) -> torch.dtype:
+    return chosen or (x.dtype if x.element_size() > 1 else torch.bfloat16)
+
+
 def _product(x: Tensor, rows: Tensor, w: Tensor, bias: Tensor | None, dtype: Any) -> Tensor:
-    natural = x.dtype if x.element_size() > 1 else torch.bfloat16
-    return functional.linear(rows, w, None if bias is None else bias.float()).to(dtype or natural)
+    return functional.linear(rows, w, None if bias is None else bias.float()).to(
+        _out_dtype(x, dtype)
+    )
 
 
 @operator
@@ -175,6 +181,24 @@ def mxfp4_linear(
 ) -> Tensor:
     rows = x.float() if x_scale is None else _dequantise_mxfp4(x, x_scale, group_size)
     return _product(x, rows, _dequantise_mxfp4(w, w_scale, group_size), bias, out_dtype)
+
+
+def _fake_linear(name: str) -> None:
+    """It checks nothing, so that a mistake reaches the shape rule, which names the tensor."""
+    signature = inspect.signature(globals()[name])
+
+    def fake(*args: Any, **kwargs: Any) -> Tensor:
+        given = signature.bind(*args, **kwargs).arguments
+        x, columns = given["x"], given["w"].shape[0 if name == "mxfp4_linear" else -1]
+        return cast(
+            Tensor, x.new_empty(*x.shape[:-1], columns, dtype=_out_dtype(x, given.get("out_dtype")))
+        )
+
+    torch.library.register_fake(f"tensorweld::{name}", fake, allow_override=True)
+
+
+for _name in ("static_quant_linear", "static_quant_linear_int4", "fp8_linear", "mxfp4_linear"):
+    _fake_linear(_name)
 
 
 # Each norm, and SwiGLU, with each quantiser

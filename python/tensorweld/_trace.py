@@ -7,7 +7,7 @@ and would check hundreds of guards at each token.
 import copy
 import threading
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -97,7 +97,10 @@ def find_cache_layout(model: Any, form: StepForm) -> CacheLayout:
     cache: Any = DynamicCache()
     token = torch.zeros(1, 1, *form.trailing, dtype=form.dtype, device=model.device)
     arguments = form.arguments(token, [token.new_zeros(1, 1, dtype=torch.int64)])
-    with _stand_in(model) as twin, _tracing, torch.compiler._compile_session_context():
+    # Quantised layers would pack their weights for this one call, so those get fake tensors.
+    narrow = any(parameter.element_size() == 1 for parameter in model.parameters())
+    mode = FakeTensorMode(allow_non_fake_inputs=True) if narrow else nullcontext()
+    with _stand_in(model) as twin, _tracing, torch.compiler._compile_session_context(), mode:
         _forward(twin, arguments, cache)
     layout = [(each.keys, each.values) if each.get_seq_length() else None for each in cache.layers]
     tokens = [tensor for pair in layout if pair for tensor in pair]

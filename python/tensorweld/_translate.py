@@ -19,15 +19,17 @@ class Known:
     """What the caller knows of a graph's inputs, beyond their types."""
 
     weights: Mapping[Node, str]  # with their dotted names
-    constants: Mapping[Node, str] = field(default_factory=dict)  # f64 scalars, as literals
+    constants: Mapping[Any, str] = field(default_factory=dict)  # f64 scalars and symbols, as text
     labels: Mapping[Any, tuple[str, int]] = field(default_factory=dict)  # symbols' names, examples
 
 
 class Symbols:
     """The sizes that are known so far, each with the node that shows its value."""
 
-    def __init__(self, labels: Mapping[Any, tuple[str, int]]) -> None:
-        self._labels = labels
+    def __init__(self, known: Known) -> None:
+        self._labels = {key: (text, 0) for key, text in known.constants.items()} | dict(
+            known.labels
+        )
         self.names: dict[Any, str] = {}
         self.sources: dict[Any, Node] = {}
         self.examples: dict[Any, int] = {}

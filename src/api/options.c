@@ -78,7 +78,10 @@ static bool set_ranges(const setting *s) {
     for (const char *text = s->value; *text; text += *text == ',') {
         int64_t first, last = INT64_MAX;
         bool valid = read_count(&text, &first);
-        if (valid && *text == '-' && *++text && *text != ',') valid = read_count(&text, &last);
+        if (valid && *text == '-') {
+            text++;
+            if (*text && *text != ',') valid = read_count(&text, &last);
+        }
         if (!valid || last < first || (*text && *text != ','))
             return refuse(s, "ranges of token counts such as 1-512,513-");
         tw_pipeline_start_range(pipeline, first, s->error);
@@ -168,14 +171,27 @@ static bool set_asymmetric(const setting *s) {
                                !settings->activation_group_size);
 }
 
-static bool add_skipped(const setting *s) {
-    tw_quantisation *settings = refined(s);
-    if (!settings) return false;
+static bool add_pattern(const setting *s, char **patterns) {
     tw_text joined = {0};
-    tw_text_printf(&joined, "%s,%s", settings->skipped ? settings->skipped : "", s->value);
-    free(settings->skipped);
-    settings->skipped = tw_text_finish(&joined, s->error);
-    return settings->skipped != NULL;
+    tw_text_printf(&joined, "%s,%s", *patterns ? *patterns : "", s->value);
+    free(*patterns);
+    *patterns = tw_text_finish(&joined, s->error);
+    return *patterns != NULL;
+}
+
+static bool add_skipped(const setting *s) {
+    return refined(s) && add_pattern(s, &s->engine->pipeline.quantisation.skipped);
+}
+
+static bool add_head_name(const setting *s) {
+    return add_pattern(s, &s->engine->pipeline.quantisation.head_names);
+}
+
+static bool refuse_calibration(const setting *s) {
+    return tw_fail(
+        s->error, TW_ERROR_OPTION,
+        "calibration inputs have to be run: give them to tensorweld.compile, or in C see "
+        "tw_engine_calibrate");
 }
 
 static bool check_count(const setting *s) {
@@ -209,6 +225,8 @@ static const known_option OPTIONS[] = {
     {"quantize", set_scheme, NULL, false},
     {"quantize_head", set_head, NULL, false},
     {"quantize_skip", add_skipped, NULL, true},
+    {"head_name", add_head_name, NULL, true},
+    {"calibration", refuse_calibration, NULL, false},
     {"group_size", set_group_size, NULL, false},
     {"activation_scales", set_activation_scales, "w8a8, w4a8 and fp8", false},
     {"asymmetric", set_asymmetric, "w8a8 and w4a8, with scales per token or per tensor", false},

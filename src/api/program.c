@@ -172,8 +172,10 @@ static bool check_released(const tw_graph *graph, const tw_schedule *schedule,
     for (int i = 0; i < graph->inputs.count; i++)
         if (!inputs[i].data && schedule->reads[i] == TW_INPUT_READ &&
             tw_tensor_elements(&inputs[i]) > 0)
-            return tw_fail(error, TW_ERROR_INPUT, "input '%s' has no data, but this call reads it",
-                           graph->inputs.items[i]->name);
+            return tw_fail(
+                error, TW_ERROR_INPUT,
+                "input '%s' has no data, as a released weight has none, but this call reads it",
+                graph->inputs.items[i]->name);
     return true;
 }
 

@@ -88,9 +88,10 @@ static bool take_tokens(invocation *call, char *list, tw_error *error) {
     for (char *rest; list; list = rest) {
         rest = split_at(list, ',');
         if (call->token_count == MAX_ARGUMENTS ||
-            !parse_count(list, &call->tokens[call->token_count++]))
+            !parse_count(list, &call->tokens[call->token_count]))
             return fail(error, TW_ERROR_OPTION, "--tokens takes counts such as 1,512, not '%s'",
                         list);
+        call->token_count++;
     }
     return true;
 }

@@ -31,7 +31,8 @@ static bool expect_per_column(const call *c, const char *name, const tw_type *x)
     const tw_value *value = tw_arg_value(arg(c, name));
     if (!value) return true;
     const tw_type *type = &value->type;
-    bool by_column = type->rank == 1 && tw_size_equal(type->dims[0], tw_dim(x, -1));
+    bool by_column = type->rank > 0 && tw_size_equal(tw_dim(type, -1), tw_dim(x, -1)) &&
+                     tw_size_is(tw_size_product(c->sizes, type->dims, type->rank - 1), 1);
     if (tw_dtype_is_arithmetic(type->dtype) && (by_column || is_single(c, type))) return true;
     return REFUSE(c, "%s is %s, not one number or one for each of %s columns", name,
                   tw_show_type(type).text, tw_show_size(tw_dim(x, -1)).text);

@@ -105,7 +105,7 @@ static void scan(tw_lexer *lexer, const char *from) {
     const char *at = skip_blanks(lexer, from), *end = at;
     tw_token token = {.kind = TW_TOKEN_END, .start = at};
     if (at == lexer->end || !tw_lexer_ok(lexer)) {
-        token.start = end = lexer->end;
+        token.start = lexer->end;
     } else if (is_letter(*at)) {
         token.kind = TW_TOKEN_NAME;
         while (is_letter(peek(lexer, end)) || is_digit(peek(lexer, end)) || peek(lexer, end) == '.')
@@ -117,7 +117,9 @@ static void scan(tw_lexer *lexer, const char *from) {
         end = *at == '"' ? scan_string(lexer, at) : scan_punctuation(lexer, at);
     }
 
-    if (end && end - token.start <= LONGEST_TOKEN) {
+    if (token.kind == TW_TOKEN_END) {
+        lexer->token = token;
+    } else if (end && end - token.start <= LONGEST_TOKEN) {
         token.length = (int)(end - token.start);
         lexer->token = token;
     } else if (end) {

@@ -19,9 +19,9 @@ typedef enum tw_token_kind {
 } tw_token_kind;
 
 typedef struct tw_token {
-    tw_token_kind kind;
     const char *start;
     int length;
+    tw_token_kind kind;
 } tw_token;
 
 typedef struct tw_lexer {

@@ -51,6 +51,7 @@ bool tw_pipeline_init(tw_pipeline *pipeline, tw_error *error) {
 void tw_pipeline_free(tw_pipeline *pipeline) {
     tw_arena_free(&pipeline->rules.arena);
     free(pipeline->quantisation.skipped);
+    free(pipeline->quantisation.head_names);
 }
 
 typedef struct disabling {

@@ -36,7 +36,7 @@ static void set(conversion *c, const char *name, tw_arg arg) {
 /* Which linears */
 
 /* A pattern matches whole parts of a dotted name: "mlp", or "layers.0.*.q_proj". */
-static bool is_skipped(tw_arena *arena, const char *patterns, const char *name) {
+static bool is_named(tw_arena *arena, const char *patterns, const char *name) {
     size_t capacity = patterns ? strlen(patterns) + strlen(name) + 8 : 0;
     char *dotted = TW_NEW(arena, char, 2 * capacity), *pattern = dotted + capacity;
     for (size_t length = 0; patterns && *patterns; patterns += length + (patterns[length] == ',')) {
@@ -49,11 +49,13 @@ static bool is_skipped(tw_arena *arena, const char *patterns, const char *name) 
     return false;
 }
 
-/* The head is the last linear, where its weight has the shape of an embedding's. */
-static const tw_node *find_head(const tw_graph *graph) {
+/* The head is the last linear, where its weight is named so, or has the shape of an embedding's. */
+static const tw_node *find_head(tw_graph *graph, const char *names) {
     const tw_node *last = graph->last;
     while (last && !tw_node_is(last, TW_OP_LINEAR))
         last = last->previous;
+    const tw_value *weight = last ? tw_value_base(tw_operand(last, 1)) : NULL;
+    if (weight && weight->name && is_named(&graph->arena, names, weight->name)) return last;
     TW_FOR_NODES (node, graph) {
         if (last && tw_node_is(node, TW_OP_GATHER) && tw_value_is_weight(tw_operand(node, 0)) &&
             tw_same_shape(&tw_operand(node, 0)->type, &tw_operand(last, 1)->type))
@@ -174,13 +176,13 @@ static void add_observer(tw_graph *graph, tw_node *linear, int weight) {
 
 bool tw_quantise_linears(tw_graph *graph, const tw_quantisation *settings,
                          const tw_calibration *calibration, tw_error *error) {
-    const tw_node *head = settings->scheme ? find_head(graph) : NULL;
+    const tw_node *head = settings->scheme ? find_head(graph, settings->head_names) : NULL;
     bool changed = false;
     TW_FOR_NODES (node, graph) {
         const tw_scheme *scheme = node == head ? settings->head : settings->scheme;
         if (!tw_node_is(node, TW_OP_LINEAR) || !can_quantise(node, scheme)) continue;
         const tw_value *weight = tw_value_base(tw_operand(node, 1));
-        if (is_skipped(&graph->arena, settings->skipped, weight->name)) continue;
+        if (is_named(&graph->arena, settings->skipped, weight->name)) continue;
 
         bool is_static = scheme->activations == TW_OP_QUANTIZE;
         int number = is_static ? input_number(graph, weight) : -1;

@@ -21,7 +21,7 @@ typedef struct tw_quantisation {
     int64_t group_size;             /* 0 takes the scheme's */
     int64_t activation_group_size;  /* 0 is one scale for each token, or for the tensor */
     bool per_tensor, asymmetric;
-    char *skipped; /* patterns of parameters' names, between commas; may be NULL */
+    char *skipped, *head_names; /* patterns of parameters' names, between commas; may be NULL */
 } tw_quantisation;
 
 /* While `observing`, nothing is quantised. Instead each linear whose input needs a static scale

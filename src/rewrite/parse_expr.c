@@ -27,12 +27,12 @@ static expr_list parse_items(tw_lexer *lexer, const tw_rule *rule, const char *c
     return items;
 }
 
-static tw_expr make_call(tw_lexer *lexer, const tw_function *function, const tw_expr *args) {
-    tw_expr *items = TW_NEW(lexer->arena, tw_expr, function->arity);
-    for (int i = 0; i < function->arity; i++)
+static tw_expr make_call(tw_lexer *lexer, const tw_function *function, const tw_expr *args,
+                         int count) {
+    tw_expr *items = TW_NEW(lexer->arena, tw_expr, count);
+    for (int i = 0; i < count; i++)
         items[i] = args[i];
-    return (tw_expr){
-        .kind = TW_EXPR_CALL, .function = function, .count = function->arity, .items = items};
+    return (tw_expr){.kind = TW_EXPR_CALL, .function = function, .count = count, .items = items};
 }
 
 static tw_expr parse_name(tw_lexer *lexer, const tw_rule *rule) {
@@ -50,7 +50,8 @@ static tw_expr parse_name(tw_lexer *lexer, const tw_rule *rule) {
         tw_syntax_error(lexer, at, "unknown function '%s'; did you mean '%s'?", name,
                         tw_function_nearest(name));
     expr_list args = parse_items(lexer, rule, ")");
-    if (function && args.count == function->arity) return make_call(lexer, function, args.items);
+    if (function && args.count == function->arity)
+        return make_call(lexer, function, args.items, args.count);
     if (function)
         tw_syntax_error(lexer, at, "%s takes %d argument%s", name, function->arity,
                         function->arity == 1 ? "" : "s");
@@ -62,12 +63,12 @@ static tw_expr parse_operand(tw_lexer *lexer, const tw_rule *rule) {
     if (tw_accept_literal(lexer, &expr.literal)) return expr;
     if (tw_accept(lexer, "not")) {
         expr = parse_binding(lexer, rule, TW_PRECEDENCE_NOT);
-        return make_call(lexer, tw_function_find("not", 3), &expr);
+        return make_call(lexer, tw_function_find("not", 3), &expr, 1);
     }
     if (tw_accept(lexer, "-")) {
         tw_expr factors[] = {{.literal = TW_INT(-1), .text = "-1"},
                              parse_binding(lexer, rule, TW_PRECEDENCE_NEGATE)};
-        return make_call(lexer, tw_function_find("*", 1), factors);
+        return make_call(lexer, tw_function_find("*", 1), factors, 2);
     }
     if (tw_accept(lexer, "(")) {
         expr = parse_binding(lexer, rule, 0);
@@ -107,7 +108,7 @@ static tw_expr parse_binding(tw_lexer *lexer, const tw_rule *rule, int weaker) {
         if (!infix || infix->arity != 2 || infix->precedence <= weaker || !tw_enter(lexer)) break;
         tw_take(lexer);
         tw_expr sides[] = {left, parse_binding(lexer, rule, infix->precedence)};
-        left = make_call(lexer, infix, sides);
+        left = make_call(lexer, infix, sides, 2);
     }
     lexer->depth = depth;
     return left;

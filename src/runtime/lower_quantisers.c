@@ -29,7 +29,9 @@ static tw_quantise_stage make_stage(const tw_node *node, const tw_tensor *q, con
 static tw_place by_column(tw_lowering *l, const char *name, int64_t width) {
     tw_place place = tw_argument(l, name);
     if (!place.buffer) return place;
-    if (tw_tensor_elements(&place.tensor) == 1) place.tensor.rank = 0;
+    int64_t count = tw_tensor_elements(&place.tensor);
+    tw_tensor vector = tw_tensor_dense(NULL, place.tensor.dtype, 1, &count);
+    tw_view_reshaped(&place.tensor, &vector); /* its other axes are 1 */
     tw_tensor row = tw_tensor_dense(NULL, place.tensor.dtype, 1, &width);
     return tw_repeated(tw_rows(l, place), &row);
 }
@@ -38,9 +40,10 @@ int tw_quantiser_places(tw_lowering *l, const tw_tensor *x, tw_place *places) {
     static const char *const NAMES[] = {"q", "scale", "offset"};
     tw_opcode quantiser = tw_op_quantiser(l->node->op);
     if (quantiser == TW_OP_COUNT) return 0;
+    int64_t width = tw_evaluate(l, tw_dim(&tw_operand(l->node, 0)->type, -1));
     for (int i = Q; i <= OFFSET; i++)
         places[i] = quantiser == TW_OP_QUANTIZE && i != Q
-                        ? by_column(l, NAMES[i], x->shape[x->rank - 1])
+                        ? by_column(l, NAMES[i], width)
                         : tw_result(l, tw_node_result(l->node, NAMES[i]));
     tw_quantise_stage stage = make_stage(l->node, &places[Q].tensor, &places[SCALE].tensor,
                                          places[OFFSET].buffer ? &places[OFFSET].tensor : NULL);

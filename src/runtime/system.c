@@ -70,7 +70,8 @@ int tw_available_processors(void) {
     FILE *groups = fopen("/proc/self/cgroup", "re");
     char line[PATH_MAX];
     while (groups && fgets(line, sizeof line, groups)) { /* "ID:CONTROLLERS:PATH" */
-        line[strcspn(line, "\n")] = '\0';
+        char *newline = strchr(line, '\n');
+        if (newline) *newline = '\0';
         const char *path = strstr(line, ":/");
         if (path && strstr(line, "::/"))
             count = tighter(count, tw_cgroup_quota("/sys/fs/cgroup", path + 1));

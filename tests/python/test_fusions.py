@@ -190,6 +190,14 @@ def test_rope(name, width):
     check(function, *inputs, exact=True)
 
 
+@pytest.mark.parametrize("name", ["chunks", "slices", "pairs_by_step"])
+def test_rope_with_a_symbolic_head_size(name):
+    for width in (32, 64):
+        inputs = rand(2, 3, 7, width), rand(7, width), rand(7, width)
+        assert check(ROPES[name], *inputs, exact=True, dynamic=True).formed == {"rope": 1}
+        assert tensorweld.explain(ROPES[name], *inputs).formed == {"rope": 1}
+
+
 # Gates and scaled sums
 
 GATES = {

@@ -196,3 +196,30 @@ def test_released_weights_are_freed_and_not_missed(scheme):
             use()
     with pytest.raises(ValueError, match="released"):
         tensorweld.compile(model)(ids)
+
+
+@pytest.mark.parametrize("change", [torch.nn.Module.half, lambda m: m.lm_head.weight.zero_()])
+def test_a_change_to_a_released_weight_is_refused(change):
+    fast, ids = tensorweld.compile(build("llama", F32, num_hidden_layers=1)), tokens(1, 4)
+    fast(ids)
+    tensorweld.release_weights(fast)
+    change(fast)
+    with pytest.raises(ValueError, match="released"):
+        fast(ids)
+
+
+@pytest.mark.parametrize("options", [{}, {"quantize_skip": "lm_head"}])
+def test_the_head_is_the_same_in_every_form_of_call(options):
+    model, ids = build("llama", num_hidden_layers=1, tie_word_embeddings=True), tokens(1, 4)
+    fast = tensorweld.compile(model, quantize="w4a16", **options)
+    embedded = fast(inputs_embeds=model.model.embed_tokens(ids)).logits
+    assert torch.equal(embedded, fast(ids).logits)
+    assert torch.equal(embedded, fast(ids, labels=ids).logits)
+
+
+def test_a_float_that_keeps_changing_does_not_drop_the_quantisation():
+    layer, x = torch.nn.Linear(64, 8).requires_grad_(False), rand(2, 64, dtype=F32)
+    fast = tensorweld.compile(lambda x, scale: layer(x) * scale, quantize="w4a16")
+    want = fast(x, 1.0)
+    for scale in range(2, 14):
+        assert torch.equal(fast(x, float(scale)), want * scale)

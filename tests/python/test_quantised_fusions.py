@@ -162,3 +162,26 @@ def test_the_definitions_for_other_devices_agree():
     for name, args in linears.items():
         got, want = getattr(ops, name)(*args), getattr(_quantised_ops, name)(*args)
         assert ((got - want).abs() <= 1e-5 * want.abs().amax(1, keepdim=True)).all(), name
+
+
+def test_widths_and_groups_that_are_symbolic_still_fuse():
+    def function(x, w, group):
+        q, scale = ops.dynamic_quantize_mxfp4(ops.rms_norm(x, w, 1e-6), group)
+        return ops.mxfp4_linear(q, q[:2], scale, scale[:2], group_size=group)
+
+    for index, (width, group) in enumerate(itertools.product((64, 96, 128, 160, 192), (32, 64))):
+        inputs = rand(3, width), rand(width), group
+        got, report = run(function, *inputs, dynamic=True)
+        assert_matches(got, observe(function, inputs), exact=True)
+        assert index >= 8 or report.formed == {"rms_norm_dynamic_quant_mxfp4": 1}, report
+
+
+def test_a_static_scale_may_have_unit_axes():
+    x, scale = rand(3, 8), torch.rand(8) / 9 + 0.01
+    assert torch.equal(ops.quantize(x, scale[None]), ops.quantize(x, scale))
+
+
+def test_a_scale_of_the_wrong_shape_is_named_under_compile():
+    w = torch.ones(8, 4, dtype=torch.int8)
+    with pytest.raises(ValueError, match=r"w_scale is f32\[7\]"):
+        run(ops.static_quant_linear, rand(3, 8), w, torch.ones(7))
