@@ -63,7 +63,10 @@ static char peek(const tw_lexer *lexer, const char *at) {
 static const char *skip_blanks(const tw_lexer *lexer, const char *at) {
     for (bool comment = false; at < lexer->end; at++) {
         comment = *at == '#' || (comment && !is_line_end(*at));
-        if (!comment && *at != ' ' && *at != '\t' && !is_line_end(*at)) break;
+        if (*at == '\xc2' && peek(lexer, at + 1) == '\xa0')
+            at++; /* a no-break space, as text pasted from a page has */
+        else if (!comment && *at != ' ' && *at != '\t' && !is_line_end(*at))
+            break;
     }
     return at;
 }

@@ -28,6 +28,7 @@ static void every_way_of_saving_reads_the_same(void **state) {
     static const char *const SAVED[] = {
         "graph {\n  input x: f32[2]\n  return x\n}\n",
         "# note\r\ngraph {\r\n  input x: f32[2] # note\r\n  return x\r\n}\r\n",
+        "graph {\n\xc2\xa0input x:\xc2\xa0 f32[2]\n  return x\n}\n",
         "# note\rgraph {\r  input x: f32[2] # note\r  return x\r}\r",
         "\xef\xbb\xbftensorweld ir 1\ngraph { input x: f32[2] return x }\n",
         "graph\t{\n\tinput\tx\t:\tf32[2]\n\treturn x\n}",
