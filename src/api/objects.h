@@ -25,6 +25,8 @@ struct tw_engine {
     tw_pipeline pipeline;
     const tw_kernel_set *kernel_set;
     int threads;
+    bool shared_memory;
+    int64_t timeout; /* in seconds, of a wait for a rank in another process */
     tw_weights weights;
     atomic_size_t workspace_bytes;
 
@@ -48,6 +50,8 @@ struct tw_program {
     tw_graph *edges; /* the same, for its inputs, outputs and symbols */
     tw_size tokens;
     bool needs_host;
+    bool sharded; /* by the option tp */
+    const tw_token_ranges *ranges;
     int64_t *symbols;     /* of the current call */
     uint64_t *identities; /* of the inputs of the latest call */
     tw_variant variants[];

@@ -5,7 +5,7 @@
 #include "api/objects.h"
 #include "base/file.h"
 
-enum { MAX_THREADS = 1024 };
+enum { MAX_THREADS = 1024, DEFAULT_TIMEOUT = 120, MAX_TIMEOUT = 1000000 };
 
 typedef struct known_option known_option;
 
@@ -194,8 +194,33 @@ static bool refuse_calibration(const setting *s) {
         "tw_engine_calibrate");
 }
 
-static bool check_count(const setting *s) {
-    return is_count(s->value, &(int64_t){0}) || refuse(s, "a positive integer");
+static bool set_tp(const setting *s) {
+    int64_t ranks;
+    if (!is_count(s->value, &ranks) || ranks > TW_MAX_GROUP)
+        return refuse(s, "an integer from 1 to 64");
+    s->engine->pipeline.parallelism.tp = (int)ranks;
+    return true;
+}
+
+static bool set_timeout(const setting *s) {
+    return (is_count(s->value, &s->engine->timeout) && s->engine->timeout <= MAX_TIMEOUT) ||
+           refuse(s, "a whole number of seconds, from 1 to 1000000");
+}
+
+static bool set_shared_memory(const setting *s) {
+    return read_flag(s, &s->engine->shared_memory);
+}
+
+static bool set_sp_threshold(const setting *s) {
+    return is_count(s->value, &s->engine->pipeline.parallelism.sp_threshold) ||
+           refuse(s, "a positive integer");
+}
+
+static bool set_moe(const setting *s) {
+    bool moe;
+    if (!read_flag(s, &moe)) return false;
+    s->engine->pipeline.parallelism.experts = moe ? TW_EXPERTS_PRESENT : TW_EXPERTS_ABSENT;
+    return true;
 }
 
 /* The detail is the one value that this version supports. */
@@ -213,7 +238,8 @@ static const known_option OPTIONS[] = {
     {"disable", disable, NULL, true},
     {"compile_ranges", set_ranges, NULL, true},
     {"fuse", set_switch,
-     "rms_norm rope swiglu merge_projections norm_quant add_norm qkv_rmsnorm_rope muls_add user",
+     "rms_norm rope swiglu merge_projections norm_quant add_norm qkv_rmsnorm_rope muls_add "
+     "quantize_before_gather sequence_parallel allreduce_rms matmul_allreduce user",
      false},
     {"enable_rms_norm", set_switch, "rms_norm", false},
     {"enable_add_rms_norm", set_switch, "add_norm", false},
@@ -231,14 +257,15 @@ static const known_option OPTIONS[] = {
     {"activation_scales", set_activation_scales, "w8a8, w4a8 and fp8", false},
     {"asymmetric", set_asymmetric, "w8a8 and w4a8, with scales per token or per tensor", false},
 
-    /* These govern collectives. The IR has none, so there is nothing to switch. */
-    {"enable_matmul_allreduce", set_switch, "", false},
-    {"fuse_allreduce_rms", set_switch, "", false},
-    {"enable_sp", set_switch, "", false},
-    {"sp_threshold", check_count, NULL, false},
-    {"moe", set_switch, "", false},
+    {"tp", set_tp, NULL, false},
+    {"timeout", set_timeout, NULL, false},
+    {"shared_memory", set_shared_memory, NULL, false},
+    {"enable_matmul_allreduce", set_switch, "matmul_allreduce", false},
+    {"fuse_allreduce_rms", set_switch, "allreduce_rms", false},
+    {"enable_sp", set_switch, "sequence_parallel quantize_before_gather", false},
+    {"sp_threshold", set_sp_threshold, NULL, false},
+    {"moe", set_moe, NULL, false},
 
-    {"tp", check_default, "1", false},
     {"dialect", check_default, "tensorweld", false},
 };
 
@@ -262,6 +289,8 @@ static bool is_given_again(const tw_option *options, int count) {
 bool tw_apply_options(tw_engine *engine, const tw_option *options, int count, tw_error *error) {
     for (int i = 0; i < count; i++)
         if (!check_key(&options[i], error)) return false;
+    engine->timeout = DEFAULT_TIMEOUT;
+    engine->shared_memory = true;
     engine->threads = tw_available_processors();
     if (engine->threads > MAX_THREADS) engine->threads = MAX_THREADS;
     if (!tw_pipeline_init(&engine->pipeline, error)) return false;

@@ -21,6 +21,11 @@ static bool study_graph(void *context) {
     TW_FOR_NODES (node, program->edges) {
         program->needs_host |= node->foreign != NULL;
     }
+    const tw_pipeline *pipeline = &program->engine->pipeline;
+    bool communicates = tw_has_collectives(program->edges);
+    program->sharded = pipeline->parallelism.tp > 1 && !communicates;
+    program->ranges =
+        program->sharded || communicates ? &pipeline->parallel_ranges : &pipeline->ranges;
     program->tokens = tw_token_count(program->edges);
     program->symbols = TW_NEW(&program->edges->arena, int64_t, program->edges->sizes.symbols.count);
     program->identities = TW_NEW(&program->edges->arena, uint64_t, program->edges->inputs.count);
@@ -29,7 +34,7 @@ static bool study_graph(void *context) {
 
 tw_program *tw_compile(tw_engine *engine, const tw_graph *graph, tw_error *error) {
     tw_error_clear(error);
-    size_t variants = (size_t)engine->pipeline.range_count * sizeof(tw_variant);
+    size_t variants = (size_t)engine->pipeline.parallel_ranges.count * sizeof(tw_variant);
     tw_program *program = calloc(1, sizeof *program + variants);
     if (program) {
         program->engine = engine;
@@ -51,19 +56,12 @@ static void clear_variant(tw_variant *variant) {
 
 void tw_program_free(tw_program *program) {
     if (!program) return;
-    for (int i = 0; i < program->engine->pipeline.range_count; i++)
+    for (int i = 0; i < program->engine->pipeline.parallel_ranges.count; i++)
         clear_variant(&program->variants[i]);
     tw_graph_free(program->edges);
     free(program->text);
     free(program);
 }
-
-typedef struct rewriting {
-    const tw_pipeline *pipeline;
-    tw_calibration calibration;
-    tw_variant *variant;
-    const char *last_pass;
-} rewriting;
 
 static double now_ms(void) {
     struct timespec now;
@@ -71,13 +69,8 @@ static double now_ms(void) {
     return 1e3 * (double)now.tv_sec + 1e-6 * (double)now.tv_nsec;
 }
 
-static bool run_pipeline(void *context) {
-    const rewriting *job = context;
-    double start = now_ms();
-    bool done =
-        tw_pipeline_run(job->pipeline, &job->variant->rewriter, &job->calibration, job->last_pass);
-    job->variant->rewrite_ms = now_ms() - start;
-    return done;
+static bool run_pipeline(void *job) {
+    return tw_pipeline_run(job);
 }
 
 static bool make_variant(const tw_program *program, int range, const char *last_pass,
@@ -85,19 +78,20 @@ static bool make_variant(const tw_program *program, int range, const char *last_
     const tw_pipeline *pipeline = &program->engine->pipeline;
     tw_graph *graph = copy_graph(program, error);
     variant->rewriter =
-        (tw_rewriter){.graph = graph, .tokens = pipeline->range_starts[range], .error = error};
-    if (graph &&
-        tw_arena_try(&graph->arena, run_pipeline,
-                     &(rewriting){pipeline, tw_program_calibration(program), variant, last_pass},
-                     error))
-        return true;
+        (tw_rewriter){.graph = graph, .tokens = program->ranges->starts[range], .error = error};
+    tw_pipeline_job job = {pipeline, &variant->rewriter, tw_program_calibration(program),
+                           program->sharded ? 0 : -1, last_pass};
+    double start = now_ms();
+    bool done = graph && tw_arena_try(&graph->arena, run_pipeline, &job, error);
+    variant->rewrite_ms = now_ms() - start;
+    if (done) return true;
     tw_graph_free(graph);
     variant->rewriter.graph = NULL;
     return false;
 }
 
 tw_variant *tw_program_variant(tw_program *program, int64_t tokens, tw_error *error) {
-    int range = tw_pipeline_range(&program->engine->pipeline, tokens);
+    int range = tw_token_range(program->ranges, tokens);
     tw_variant *variant = &program->variants[range];
     if (variant->generation != program->engine->ranges.generation) {
         clear_variant(variant);
@@ -119,7 +113,7 @@ int64_t tw_program_tokens(const tw_program *program, const int64_t *symbols) {
 char *tw_program_print(tw_program *program, int64_t tokens, const char *after_pass,
                        tw_error *error) {
     tw_variant variant = {0};
-    int range = tw_pipeline_range(&program->engine->pipeline, tokens);
+    int range = tw_token_range(program->ranges, tokens);
     if (!tw_engine_lock(program->engine, error)) return NULL;
     bool made = make_variant(program, range, after_pass, &variant, error);
     tw_engine_unlock(program->engine);
@@ -206,7 +200,7 @@ tw_input_use tw_program_input_use(tw_program *program, int index) {
     if (index < 0 || index >= program->edges->inputs.count) return TW_INPUT_UNUSED;
     if (!tw_engine_lock(program->engine, &error)) return TW_INPUT_READ;
     tw_input_use use = TW_INPUT_UNUSED;
-    for (int i = 0; i < program->engine->pipeline.range_count; i++) {
+    for (int i = 0; i < program->engine->pipeline.parallel_ranges.count; i++) {
         const tw_input_use *reads = program->variants[i].schedule.reads;
         if (reads && reads[index] > use) use = reads[index];
     }

@@ -21,12 +21,14 @@ static const char *const KIND_NAMES[] = {
     [TW_PARAM_AXIS] = "an axis",
     [TW_PARAM_AXES] = "a list of axes",
     [TW_PARAM_LAST_AXES] = "a list of axes",
+    [TW_PARAM_RANK] = "a constant from 0 on",
+    [TW_PARAM_RANKS] = "a list of at most 64 ranks",
     [TW_PARAM_FLOAT] = "a constant number",
     [TW_PARAM_BOOL] = "true or false",
     [TW_PARAM_DTYPE] = "a dtype",
     [TW_PARAM_STRING] = "a string",
 };
-_Static_assert(TW_MAX_RANK == 8, "the message above names the limit");
+_Static_assert(TW_MAX_RANK == 8 && TW_MAX_GROUP == 64, "the messages above name the limits");
 
 static bool has_kind(tw_arg arg, tw_param_kind kind);
 
@@ -49,6 +51,9 @@ static bool has_kind(tw_arg arg, tw_param_kind kind) {
     case TW_PARAM_AXIS: return tw_arg_is_int(arg);
     case TW_PARAM_AXES:
     case TW_PARAM_LAST_AXES: return is_list_of(arg, TW_PARAM_AXIS) && arg.count <= TW_MAX_RANK;
+    case TW_PARAM_RANK:
+        return tw_arg_is_int(arg) && arg.size.constant >= 0 && arg.size.constant <= INT32_MAX;
+    case TW_PARAM_RANKS: return is_list_of(arg, TW_PARAM_RANK) && arg.count <= TW_MAX_GROUP;
     case TW_PARAM_FLOAT: return arg.kind == TW_ARG_FLOAT || tw_arg_is_int(arg);
     case TW_PARAM_BOOL: return arg.kind == TW_ARG_BOOL;
     case TW_PARAM_DTYPE: return arg.kind == TW_ARG_DTYPE;
@@ -178,6 +183,32 @@ tw_value *tw_emit_transpose(tw_builder *builder, tw_value *x, int first_axis, in
     order[first.size.constant] = second;
     order[second.size.constant] = first;
     return tw_emit(builder, TW_OP_PERMUTE, TW_TENSOR(x), TW_LIST(order, rank));
+}
+
+tw_value *tw_emit_block(tw_builder *builder, tw_value *x, int axis, tw_block block) {
+    tw_sizes *sizes = &builder->graph->sizes;
+    return tw_emit(builder, TW_OP_SLICE, TW_TENSOR(x), TW_INT(axis),
+                   TW_SIZE(tw_block_start(sizes, block)), TW_SIZE(tw_size_block(sizes, block)));
+}
+
+/* Returns the operands that are left. */
+static tw_value *const *substitute(tw_arena *arena, const tw_arg *from, int count,
+                                   tw_value *const *operands, tw_arg *to) {
+    for (int i = 0; i < count; i++) {
+        to[i] = from[i];
+        if (from[i].kind == TW_ARG_LIST) {
+            to[i].items = TW_NEW(arena, tw_arg, from[i].count);
+            operands = substitute(arena, from[i].items, from[i].count, operands, to[i].items);
+        } else if (from[i].kind == TW_ARG_TENSOR && *operands++) {
+            to[i].value = operands[-1];
+        }
+    }
+    return operands;
+}
+
+void tw_node_arguments(tw_graph *graph, const tw_node *node, tw_value *const *operands,
+                       tw_arg *args) {
+    substitute(&graph->arena, node->args, node->arg_count, operands, args);
 }
 
 tw_value *tw_builder_refuse(tw_builder *builder, const char *reason) {

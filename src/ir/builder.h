@@ -33,6 +33,14 @@ tw_value *tw_emit_reshape(tw_builder *builder, tw_value *x, const tw_type *shape
 tw_value *tw_emit_broadcast(tw_builder *builder, tw_value *x, const tw_type *shape);
 tw_value *tw_emit_transpose(tw_builder *builder, tw_value *x, int first_axis, int second_axis);
 
+/* The slice of `x` that is a rank's block of an axis. */
+tw_value *tw_emit_block(tw_builder *builder, tw_value *x, int axis, tw_block block);
+
+/* Fills `args` with the node's arguments, and puts each of `operands` that is not NULL in the place
+ * of the node's own. */
+void tw_node_arguments(tw_graph *graph, const tw_node *node, tw_value *const *operands,
+                       tw_arg *args);
+
 /* Fails the builder with that reason, and returns the placeholder. */
 tw_value *tw_builder_refuse(tw_builder *builder, const char *reason);
 

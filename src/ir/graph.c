@@ -219,7 +219,11 @@ const tw_value *tw_value_base(const tw_value *value) {
 
 const tw_node *tw_input_store(const tw_value *input) {
     TW_FOR_USES (use, input) {
-        if (tw_node_is(use->user, TW_OP_STORE) && use == use->user->operands) return use->user;
+        const tw_node *user = use->user;
+        if (tw_node_is(user, TW_OP_STORE) && use == user->operands) return user;
+        bool is_part = tw_node_is(user, TW_OP_SLICE) && input->node->op->family == TW_FAMILY_EDGE;
+        const tw_node *store = is_part ? tw_input_store(user->results) : NULL;
+        if (store) return store;
     }
     return NULL;
 }

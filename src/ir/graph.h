@@ -111,7 +111,7 @@ tw_value *tw_node_result(const tw_node *node, const char *name);
 /* What `value` is a view of, through any number of views. */
 const tw_value *tw_value_base(const tw_value *value);
 
-/* The node that stores to `input`, or NULL. */
+/* The node that stores to `input` or to a slice of it, or NULL. */
 const tw_node *tw_input_store(const tw_value *input);
 
 /* Whether `value` is made by views and one concatenation of parameters that are only read. */

@@ -23,13 +23,6 @@ static tw_type shaped(tw_dtype dtype, tw_arg shape) {
     return type;
 }
 
-/* A norm's weight may have any float dtype. */
-static bool expect_weight(const call *c, const char *name, tw_size length) {
-    const tw_value *weight = tw_arg_value(arg(c, name));
-    return !weight ||
-           (expect_floats(c, name, 0) && expect_vector(c, name, weight->type.dtype, length));
-}
-
 static bool expect_index(const call *c, const tw_type *index) {
     if (index->dtype == TW_I32 || index->dtype == TW_I64) return true;
     return REFUSE(c, "an index is %s, not i32 or i64", tw_show_type(index).text);
@@ -43,9 +36,10 @@ static bool widen(const call *c, tw_type *shape, const tw_type *other) {
 /* Views and data movement */
 
 static bool infer_store(const call *c) {
-    if (!tw_node_is(c->args[0].value->node, TW_OP_INPUT) &&
-        !tw_node_is(c->args[0].value->node, TW_OP_PARAM))
-        return REFUSE(c, "the target is not an input of the graph");
+    const tw_node *target = c->args[0].value->node;
+    if (tw_node_is(target, TW_OP_SLICE)) target = tw_operand(target, 0)->node;
+    if (!tw_node_is(target, TW_OP_INPUT) && !tw_node_is(target, TW_OP_PARAM))
+        return REFUSE(c, "the target is not an input of the graph, or a slice of one");
     return expect_type(c, "value", type_of(c, "target"));
 }
 
@@ -365,11 +359,14 @@ static bool (*const SHAPE_RULES[TW_FAMILY_COUNT])(const call *) = {
     [TW_FAMILY_QKV] = infer_qkv,
     [TW_FAMILY_QUANTISE] = infer_quantise,
     [TW_FAMILY_NARROW_LINEAR] = tw_infer_narrow_linear,
+    [TW_FAMILY_ALL_REDUCE] = tw_infer_all_reduce,
+    [TW_FAMILY_BLOCKS] = tw_infer_blocks,
 };
 
 bool tw_infer(tw_sizes *sizes, const tw_op *op, const tw_arg *args, tw_type *results,
               tw_error *error) {
     call c = {sizes, op, args, results, error};
+    if ((op->traits & TW_TRAIT_COLLECTIVE) && !tw_expect_group(&c)) return false;
     if (!SHAPE_RULES[op->family](&c)) return false;
     for (int i = 0; op->results[i]; i++) {
         for (int axis = 0; axis < results[i].rank; axis++) {

@@ -43,15 +43,18 @@ typedef enum tw_family {
     TW_FAMILY_QKV,
     TW_FAMILY_QUANTISE,
     TW_FAMILY_NARROW_LINEAR,
+    TW_FAMILY_ALL_REDUCE,
+    TW_FAMILY_BLOCKS,
     TW_FAMILY_COUNT,
 } tw_family;
 
 enum {
-    TW_TRAIT_KEPT = 1 << 0,     /* never dead, and never merged with its twin */
-    TW_TRAIT_VIEW = 1 << 1,     /* reads its first argument's memory another way */
-    TW_TRAIT_CHEAP = 1 << 2,    /* a fusion may absorb it while it stays for other users */
-    TW_TRAIT_COMMUTES = 1 << 3, /* its first two arguments may swap */
-    TW_TRAIT_FUSED = 1 << 4,    /* reports count it when it is formed */
+    TW_TRAIT_KEPT = 1 << 0,       /* never dead, and never merged with its twin */
+    TW_TRAIT_VIEW = 1 << 1,       /* reads its first argument's memory another way */
+    TW_TRAIT_CHEAP = 1 << 2,      /* a fusion may absorb it while it stays for other users */
+    TW_TRAIT_COMMUTES = 1 << 3,   /* its first two arguments may swap */
+    TW_TRAIT_FUSED = 1 << 4,      /* reports count it when it is formed */
+    TW_TRAIT_COLLECTIVE = 1 << 5, /* all ranks of its `rank_group` run it together */
 };
 
 typedef enum tw_param_kind {
@@ -65,6 +68,8 @@ typedef enum tw_param_kind {
     TW_PARAM_AXIS,      /* of the first argument; held counting from the end, as patterns name it */
     TW_PARAM_AXES,      /* held counting from 0 */
     TW_PARAM_LAST_AXES, /* held counting from the end */
+    TW_PARAM_RANK,
+    TW_PARAM_RANKS,
     TW_PARAM_FLOAT,
     TW_PARAM_BOOL,
     TW_PARAM_DTYPE,
@@ -119,6 +124,12 @@ const tw_op *tw_op_activation(const char *name);
 
 /* The quantiser that an operator is or ends with, or TW_OP_COUNT. */
 tw_opcode tw_op_quantiser(const tw_op *op);
+
+/* The quantised linear that an operator of that family is or starts with. */
+tw_opcode tw_op_narrow_linear(const tw_op *op);
+
+/* Where a collective's `rank` stands in its `rank_group`, or -1. */
+int tw_group_position(tw_arg rank, tw_arg group);
 
 /* For a linear's weight, its scale, its offset and the bias: the axis, from the end, that runs
  * along the result's columns. For any other parameter, 0. */

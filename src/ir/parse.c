@@ -67,6 +67,24 @@ static tw_size parse_symbol(parser *p) {
     return tw_size_of(0);
 }
 
+static tw_size parse_block_size(parser *p) {
+    tw_size parts[3];
+    tw_take(&p->lexer);
+    for (int i = 0; i < 3; i++) {
+        tw_expect(&p->lexer, i ? "," : "(");
+        parts[i] = parse_size(p);
+    }
+    tw_token at = p->lexer.token;
+    tw_expect(&p->lexer, ")");
+    tw_block block = {parts[0], parts[1].constant, parts[2].constant};
+    if (tw_size_is_constant(parts[1]) && tw_size_is_constant(parts[2]) && block.index >= 0 &&
+        block.index < block.count && block.count <= TW_MAX_GROUP)
+        return tw_size_block(&p->graph->sizes, block);
+    tw_syntax_error(&p->lexer, at, "block(size, index, count) needs 0 <= index < count <= %d",
+                    TW_MAX_GROUP);
+    return tw_size_of(0);
+}
+
 static tw_size parse_factor(parser *p) {
     tw_lexer *lexer = &p->lexer;
     tw_token at = lexer->token;
@@ -92,6 +110,8 @@ static tw_size parse_factor(parser *p) {
         size = tw_size_apply(&p->graph->sizes, tw_token_is(at, "min") ? TW_SIZE_MIN : TW_SIZE_MAX,
                              size, parse_size(p));
         tw_expect(lexer, ")");
+    } else if (tw_token_is(at, "block") && tw_token_is(tw_second_token(lexer), "(")) {
+        size = parse_block_size(p);
     } else {
         size = parse_symbol(p);
     }
@@ -257,11 +277,15 @@ static tw_node *parse_call(parser *p, const declarations *results) {
     return NULL;
 }
 
-static void check_store(parser *p, tw_token at, const tw_node *store) {
-    TW_FOR_USES (use, tw_operand(store, 0)) {
-        if (use->user != store && tw_node_is(use->user, TW_OP_STORE) && use == use->user->operands)
-            tw_syntax_error(&p->lexer, at, "an input is stored to at most once");
+static bool is_stored_by_other(const tw_value *target, const tw_node *store) {
+    TW_FOR_USES (use, target) {
+        const tw_node *user = use->user;
+        if (user != store && tw_node_is(user, TW_OP_STORE) && use == user->operands) return true;
+        if (tw_node_is(user, TW_OP_SLICE) && target == tw_value_base(target) &&
+            is_stored_by_other(user->results, store))
+            return true;
     }
+    return false;
 }
 
 static void parse_assignment(parser *p) {
@@ -280,7 +304,9 @@ static void parse_assignment(parser *p) {
     }
     tw_node *node = parse_call(p, &results);
     if (!node) return;
-    if (tw_node_is(node, TW_OP_STORE)) check_store(p, at, node);
+    if (tw_node_is(node, TW_OP_STORE) &&
+        is_stored_by_other(tw_value_base(tw_operand(node, 0)), node))
+        tw_syntax_error(&p->lexer, at, "an input is stored to at most once");
 
     for (int i = 0; i < results.count; i++) {
         const declaration *result = &results.items[i];

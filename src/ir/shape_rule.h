@@ -56,8 +56,19 @@ static inline bool expect_floats(const call *c, const char *name, int least_rank
                   tw_show_type(&value->type).text, least_rank);
 }
 
+/* A norm's weight may have any float dtype. */
+static inline bool expect_weight(const call *c, const char *name, tw_size length) {
+    const tw_value *weight = tw_arg_value(arg(c, name));
+    return !weight ||
+           (expect_floats(c, name, 0) && expect_vector(c, name, weight->type.dtype, length));
+}
+
 /* Sets the results of the quantiser that an operator ends with, if it does, given its input. */
 bool tw_infer_quantiser(const call *c, const tw_type *x);
 bool tw_infer_narrow_linear(const call *c);
+
+bool tw_expect_group(const call *c);
+bool tw_infer_all_reduce(const call *c);
+bool tw_infer_blocks(const call *c);
 
 #endif

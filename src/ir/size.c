@@ -183,10 +183,14 @@ tw_size tw_size_declare(tw_sizes *sizes, const char *name, int64_t example) {
     return size;
 }
 
-int tw_size_symbol(tw_size size) {
-    if (size.constant != 0 || term_count(size) != 1) return -1;
+static const atom *sole_atom(tw_size size) {
+    if (size.constant != 0 || term_count(size) != 1) return NULL;
     const term *only = &size.terms->items[0];
-    return only->coefficient == 1 && only->degree == 1 ? only->factors[0]->symbol : -1;
+    return only->coefficient == 1 && only->degree == 1 ? only->factors[0] : NULL;
+}
+
+int tw_size_symbol(tw_size size) {
+    return sole_atom(size) ? sole_atom(size)->symbol : -1;
 }
 
 static int weight_of(tw_size size) {
@@ -207,6 +211,44 @@ static int depth_above(tw_size size, int depth) {
     return depth;
 }
 
+static tw_size combine(tw_sizes *sizes, tw_size_op op, tw_size left, tw_size right) {
+    atom whole = {.symbol = -1, .op = op, .left = left, .right = right};
+    whole.weight = 1 + weight_of(left) + weight_of(right);
+    whole.depth = depth_above(left, depth_above(right, 0));
+    return whole.weight <= MAX_WEIGHT && whole.depth <= MAX_DEPTH ? intern_atom(sizes, &whole)
+                                                                  : INVALID;
+}
+
+/* Blocks. The atom's right side holds both the count and the index. */
+
+static tw_block block_of(tw_size whole, int64_t which) {
+    return (tw_block){whole, which % TW_MAX_GROUP, which / TW_MAX_GROUP};
+}
+
+tw_size tw_size_block(tw_sizes *sizes, tw_block block) {
+    if (!tw_size_is_valid(block.whole) || block.index < 0 || block.index >= block.count ||
+        block.count > TW_MAX_GROUP)
+        return INVALID;
+    tw_size which = tw_size_of(block.count * TW_MAX_GROUP + block.index);
+    return block.count == 1 ? block.whole : combine(sizes, TW_SIZE_BLOCK, block.whole, which);
+}
+
+bool tw_size_is_block(tw_size size, tw_block *block) {
+    const atom *only = sole_atom(size);
+    if (!only || only->op != TW_SIZE_BLOCK) return false;
+    *block = block_of(only->left, only->right.constant);
+    return true;
+}
+
+tw_size tw_block_start(tw_sizes *sizes, tw_block block) {
+    tw_size index = tw_size_of(block.index), count = tw_size_of(block.count);
+    if (block.index == 0) return index;
+    tw_size least = tw_size_apply(sizes, TW_SIZE_DIV, block.whole, count);
+    tw_size spare = tw_size_apply(sizes, TW_SIZE_MOD, block.whole, count);
+    return tw_size_apply(sizes, TW_SIZE_ADD, tw_size_apply(sizes, TW_SIZE_MUL, least, index),
+                         tw_size_apply(sizes, TW_SIZE_MIN, spare, index));
+}
+
 /* Arithmetic */
 
 static bool apply_to_integers(tw_size_op op, int64_t a, int64_t b, int64_t *result) {
@@ -216,6 +258,9 @@ static bool apply_to_integers(tw_size_op op, int64_t a, int64_t b, int64_t *resu
     case TW_SIZE_MUL: return !__builtin_mul_overflow(a, b, result);
     case TW_SIZE_MIN: *result = a < b ? a : b; return true;
     case TW_SIZE_MAX: *result = a > b ? a : b; return true;
+    case TW_SIZE_BLOCK:
+        if (a >= 0) *result = tw_length(tw_block_of(a, b / TW_MAX_GROUP, b % TW_MAX_GROUP));
+        return a >= 0;
     case TW_SIZE_DIV:
     case TW_SIZE_MOD: break;
     }
@@ -259,11 +304,7 @@ tw_size tw_size_apply(tw_sizes *sizes, tw_size_op op, tw_size a, tw_size b) {
                                  : tw_size_apply(sizes, op, tw_size_of(a.constant), b);
 
     bool swap = chooses && compare_sizes(a, b) > 0;
-    atom whole = {.symbol = -1, .op = op, .left = swap ? b : a, .right = swap ? a : b};
-    whole.weight = 1 + weight_of(a) + weight_of(b);
-    whole.depth = depth_above(a, depth_above(b, 0));
-    return whole.weight <= MAX_WEIGHT && whole.depth <= MAX_DEPTH ? intern_atom(sizes, &whole)
-                                                                  : INVALID;
+    return combine(sizes, op, swap ? b : a, swap ? a : b);
 }
 
 tw_size tw_size_product(tw_sizes *sizes, const tw_size *factors, int count) {
@@ -310,6 +351,11 @@ static void print_operand(tw_text *text, tw_size size) {
 static void print_atom(tw_text *text, const atom *factor) {
     if (factor->symbol >= 0) {
         tw_text_add(text, factor->name);
+    } else if (factor->op == TW_SIZE_BLOCK) {
+        tw_block block = block_of(factor->left, factor->right.constant);
+        tw_text_add(text, "block(");
+        tw_size_print(text, block.whole);
+        tw_text_printf(text, ", %" PRId64 ", %" PRId64 ")", block.index, block.count);
     } else if (factor->op == TW_SIZE_MIN || factor->op == TW_SIZE_MAX) {
         tw_text_add(text, factor->op == TW_SIZE_MIN ? "min(" : "max(");
         tw_size_print(text, factor->left);

@@ -5,6 +5,7 @@
 #define TW_IR_SIZE_H
 
 #include "base/arena.h"
+#include "base/interval.h"
 #include "base/text.h"
 
 typedef struct tw_size {
@@ -33,6 +34,7 @@ typedef enum tw_size_op {
     TW_SIZE_MOD,
     TW_SIZE_MIN,
     TW_SIZE_MAX,
+    TW_SIZE_BLOCK, /* made by tw_size_block only */
 } tw_size_op;
 
 static inline tw_size tw_size_of(int64_t constant) {
@@ -62,6 +64,17 @@ int tw_size_symbol(tw_size size);
 tw_size tw_size_apply(tw_sizes *sizes, tw_size_op op, tw_size a, tw_size b);
 bool tw_size_is_valid(tw_size size);
 tw_size tw_size_product(tw_sizes *sizes, const tw_size *factors, int count);
+
+/* One rank's block of an axis, as tw_block_of divides it. Its size is never worked out, even from a
+ * constant, so that a sharded tensor's type never equals or broadcasts to a whole one's. */
+typedef struct tw_block {
+    tw_size whole;
+    int64_t index, count;
+} tw_block;
+
+tw_size tw_size_block(tw_sizes *sizes, tw_block block);
+bool tw_size_is_block(tw_size size, tw_block *block);
+tw_size tw_block_start(tw_sizes *sizes, tw_block block);
 
 /* False on overflow or division by zero. */
 bool tw_size_evaluate(tw_size size, const int64_t *symbols, int64_t *value);

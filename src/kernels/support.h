@@ -6,6 +6,7 @@
 #include <stdint.h>
 
 #include "base/dtype.h"
+#include "base/interval.h"
 
 /* For a function whose constant arguments must shape the code at each call. */
 #define TW_INLINE static inline __attribute__((always_inline))
@@ -27,11 +28,6 @@ static inline int64_t tw_ceil_div(int64_t count, int64_t unit) {
 static inline int64_t tw_round_up(int64_t count, int64_t unit) {
     return tw_ceil_div(count, unit) * unit;
 }
-
-/* The items from `begin` up to, and without, `end`. */
-typedef struct tw_interval {
-    int64_t begin, end;
-} tw_interval;
 
 /* One of `parts` consecutive intervals that cover `count` items and differ by at most one. */
 static inline tw_interval tw_share(int64_t count, int64_t parts, int64_t part) {

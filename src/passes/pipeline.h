@@ -2,18 +2,28 @@
 #ifndef TW_PASSES_PIPELINE_H
 #define TW_PASSES_PIPELINE_H
 
+#include "passes/parallel.h"
 #include "passes/quantise.h"
 #include "rewrite/rewrite.h"
 
 enum { TW_MAX_RANGES = 64 };
 
+typedef struct tw_token_ranges {
+    int64_t starts[2 * TW_MAX_RANGES]; /* ascending, from 1 */
+    int count, limit;
+} tw_token_ranges;
+
+/* The index of the range that holds that many tokens. */
+int tw_token_range(const tw_token_ranges *ranges, int64_t tokens);
+
 /* Set up once, by the functions below in their order, and only read after that. */
 typedef struct tw_pipeline {
     tw_rule_set rules;
     tw_quantisation quantisation;
+    tw_parallelism parallelism;
     TW_VECTOR(const char *) disabled;
-    int64_t range_starts[TW_MAX_RANGES]; /* ascending, from 1 */
-    int range_count;
+    /* For a graph on one rank, and with the collectives' thresholds too, for one on several. */
+    tw_token_ranges ranges, parallel_ranges;
 } tw_pipeline;
 
 /* Loads the built-in rules. Whatever any of these returns, the pipeline is to be freed. */
@@ -31,12 +41,19 @@ void tw_pipeline_free(tw_pipeline *pipeline);
 
 bool tw_pipeline_is_enabled(const tw_pipeline *pipeline, const char *name);
 
-/* The index of the range that holds that many tokens. */
-int tw_pipeline_range(const tw_pipeline *pipeline, int64_t tokens);
+/* Equal for pipelines that rewrite alike, in any process. */
+uint64_t tw_pipeline_fingerprint(const tw_pipeline *pipeline);
 
-/* Rewrites `rewriter->graph`, inside its arena's tw_arena_try. Stops after the pass `last_pass`,
- * unless that is NULL. */
-bool tw_pipeline_run(const tw_pipeline *pipeline, tw_rewriter *rewriter,
-                     const tw_calibration *calibration, const char *last_pass);
+/* One run of the pipeline. */
+typedef struct tw_pipeline_job {
+    const tw_pipeline *pipeline;
+    tw_rewriter *rewriter;
+    tw_calibration calibration;
+    int shard;             /* the rank whose part of the graph to make, or -1 for the whole */
+    const char *last_pass; /* to stop after; may be NULL */
+} tw_pipeline_job;
+
+/* Rewrites the rewriter's graph, inside its arena's tw_arena_try. */
+bool tw_pipeline_run(const tw_pipeline_job *job);
 
 #endif

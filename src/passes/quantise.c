@@ -207,3 +207,15 @@ bool tw_quantise_linears(tw_graph *graph, const tw_quantisation *settings,
     }
     return changed;
 }
+
+uint64_t tw_quantisation_fingerprint(const tw_quantisation *settings) {
+    const char *skipped = settings->skipped ? settings->skipped : "";
+    const int64_t numbers[] = {settings->scheme ? settings->scheme - TW_SCHEMES : -1,
+                               settings->head ? settings->head - TW_SCHEMES : -1,
+                               settings->group_size,
+                               settings->activation_group_size,
+                               settings->per_tensor,
+                               settings->asymmetric};
+    return tw_hash_mix(tw_hash_bytes((const char *)numbers, sizeof numbers),
+                       tw_hash_bytes(skipped, strlen(skipped)));
+}

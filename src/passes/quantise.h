@@ -40,4 +40,6 @@ typedef struct tw_calibration {
 bool tw_quantise_linears(tw_graph *graph, const tw_quantisation *settings,
                          const tw_calibration *calibration, tw_error *error);
 
+uint64_t tw_quantisation_fingerprint(const tw_quantisation *settings);
+
 #endif

@@ -8,6 +8,7 @@ static int row_arguments(const tw_node *node) {
     switch (node->op->code) {
     case TW_OP_CAST:
     case TW_OP_LINEAR:
+    case TW_OP_ALL_REDUCE:
     case TW_OP_INVERSE_RMS:
     case TW_OP_RMS_NORM: return 1;
     case TW_OP_SUM:

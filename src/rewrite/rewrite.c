@@ -106,3 +106,12 @@ bool tw_rewrite(tw_rewriter *rewriter, const tw_rule *const *rules, int count) {
     if (r.rewrites > r.budget) name_endless_rules(&r);
     return r.rewrites > 0;
 }
+
+void tw_rewriter_note_miss(tw_rewriter *rewriter, const char *name, const tw_node *root,
+                           const char *reason) {
+    tw_arena *arena = &rewriter->graph->arena;
+    tw_rule *rule = TW_NEW(arena, tw_rule, 1);
+    rule->name = rule->pass = name;
+    TW_PUSH(arena, rewriter->misses,
+            ((tw_near_miss){rule, root, tw_arena_string(arena, reason, strlen(reason))}));
+}

@@ -23,4 +23,8 @@ typedef struct tw_rewriter {
  * that would go on for ever are stopped, and named in the rewriter's error. */
 bool tw_rewrite(tw_rewriter *rewriter, const tw_rule *const *rules, int count);
 
+/* For passes that are not rules. `name` is not copied. */
+void tw_rewriter_note_miss(tw_rewriter *rewriter, const char *name, const tw_node *root,
+                           const char *reason);
+
 #endif

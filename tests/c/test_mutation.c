@@ -210,7 +210,8 @@ typedef struct rewriting {
 
 static bool rewrite(void *context) {
     rewriting *job = context;
-    return tw_pipeline_run(job->pipeline, &job->rewriter, &(tw_calibration){0}, NULL);
+    return tw_pipeline_run(
+        &(tw_pipeline_job){.pipeline = job->pipeline, .rewriter = &job->rewriter, .shard = -1});
 }
 
 /* A mutated rule may be wrong, or endless, but the graph that it leaves must verify. */

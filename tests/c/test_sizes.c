@@ -25,6 +25,7 @@ static int64_t floor_quotient(int64_t a, int64_t b) {
 
 static int64_t on_integers(tw_size_op op, int64_t a, int64_t b) {
     switch (op) {
+    case TW_SIZE_BLOCK: break;
     case TW_SIZE_ADD: return a + b;
     case TW_SIZE_SUB: return a - b;
     case TW_SIZE_MUL: return a * b;

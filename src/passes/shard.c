@@ -1,0 +1,149 @@
+/* Tensor parallelism, from a graph's structure alone.
+ *
+ * A linear is row-parallel where a cut of its input reaches the columns of earlier linears: those
+ * become column-parallel, and all that lies between, attention and its cache too, is divided with
+ * them. Any other wide linear, such as the output head, is split by column and gathered. */
+#include "passes/cut.h"
+#include "passes/parallel.h"
+
+enum { LEAST_COLUMNS = 16 }; /* for each rank, below which a gather costs more than it saves */
+
+bool tw_has_collectives(const tw_graph *graph) {
+    TW_FOR_NODES (node, graph) {
+        if ((node->op->traits & TW_TRAIT_COLLECTIVE) ||
+            (node->foreign && strstr(node->foreign->name, "c10d")))
+            return true;
+    }
+    return false;
+}
+
+/* Row-parallel linears */
+
+/* The axis of a linear's operand that runs along the sum, in elements, bytes or groups; else 0. */
+static int depth_axis(const tw_node *node, int operand) {
+    int position = (int)(node->operands[operand].arg - node->args);
+    int columns = tw_op_column_axis(node->op, position), axis = columns == -1 ? -2 : -1;
+    const tw_type *type = &tw_operand(node, operand)->type;
+    return type->rank >= -axis && !tw_size_is(tw_dim(type, axis), 1) ? axis : 0;
+}
+
+/* `spans` are of the last axis of the linear's x. */
+static bool trace_depth(tw_cutter *cutter, const tw_node *node, const tw_interval *spans,
+                        tw_piece **pieces) {
+    tw_cut cuts[TW_MAX_PARAMS];
+    tw_size depth = tw_dim(&tw_operand(node, 0)->type, -1);
+    for (int i = 0; i < node->operand_count; i++) {
+        cuts[i] = (tw_cut){depth_axis(node, i), spans, false};
+        if (cuts[i].axis && !tw_cut_rescale(cutter, &cuts[i], depth,
+                                            tw_dim(&tw_operand(node, i)->type, cuts[i].axis)))
+            return false;
+    }
+    return tw_cut_trace(cutter, node, cuts, pieces);
+}
+
+static int64_t common_divisor(int64_t a, int64_t b) {
+    return b ? common_divisor(b, a % b) : a;
+}
+
+/* Shares out the depth so that no head or group of scales is split. A trace of the whole depth
+ * shows how many of each there are. KV heads stay with one rank if there are enough of them;
+ * otherwise each gets some ranks, which share out its query heads. */
+static bool choose_spans(const tw_cutter *empty, const tw_node *node, tw_interval *spans) {
+    const int ranks = empty->ranks->count;
+    const int64_t depth = tw_dim(&tw_operand(node, 0)->type, -1).constant;
+    tw_cutter probe = *empty;
+    tw_piece *pieces[TW_MAX_PARAMS];
+    for (int i = 0; i < ranks; i++)
+        spans[i] = (tw_interval){0, depth};
+    if (!trace_depth(&probe, node, spans, pieces)) return false;
+
+    int64_t coarse = depth, fine = depth;
+    for (int i = 0; i < probe.pieces.count; i++) {
+        const tw_cut *cut = &probe.pieces.items[i]->cut;
+        coarse = common_divisor(coarse, tw_length(cut->spans[0]));
+        if (!cut->overlaps) fine = common_divisor(fine, tw_length(cut->spans[0]));
+    }
+    const int64_t families = coarse < ranks ? coarse : 1;
+    const int64_t units = (coarse < ranks ? fine : coarse) / families;
+    const int64_t unit = depth / families / units;
+    for (int64_t family = 0; family < families; family++) {
+        tw_interval holders = tw_block_of(ranks, families, family);
+        if (tw_length(holders) > units) return false;
+        for (int64_t i = holders.begin; i < holders.end; i++) {
+            tw_interval own = tw_block_of(units, tw_length(holders), i - holders.begin);
+            spans[i] = (tw_interval){(family * units + own.begin) * unit,
+                                     (family * units + own.end) * unit};
+        }
+    }
+    return true;
+}
+
+static bool has_whole_groups(const tw_node *node) {
+    tw_size depth = tw_dim(&tw_operand(node, 0)->type, -1);
+    tw_arg group = tw_node_arg(node, "group_size");
+    return tw_size_is_constant(depth) && depth.constant > 1 &&
+           (!tw_arg_is_given(group) ||
+            tw_dim(&tw_operand(node, 1)->type, -1).constant % (group.size.constant / 2) == 0);
+}
+
+static void replace(tw_builder *builder, tw_node *node, tw_value *collective) {
+    if (tw_failed(builder->error)) return;
+    builder->graph->formed[collective->node->op->code]++;
+    tw_value_replace(node->results, collective);
+    tw_graph_prune(builder->graph, node);
+}
+
+/* Only the first rank adds the bias, which so counts once and stands in no fusion's way. */
+static void split_depth(tw_graph *graph, const tw_ranks *ranks, tw_node *node, tw_error *error) {
+    tw_cutter cutter = {.graph = graph, .ranks = ranks};
+    tw_interval spans[TW_MAX_GROUP];
+    tw_piece *pieces[TW_MAX_PARAMS];
+    if (!has_whole_groups(node) || !choose_spans(&cutter, node, spans) ||
+        !trace_depth(&cutter, node, spans, pieces))
+        return;
+    tw_arg args[TW_MAX_PARAMS];
+    tw_cut_arguments(&cutter, node, pieces, args, error);
+    if (ranks->position > 0) args[tw_op_param(node->op, "bias")] = TW_NONE;
+    tw_builder builder = {graph, node, node->source, .error = error};
+    tw_value *partial = tw_emit_args(&builder, node->op->code, args, node->arg_count);
+    replace(&builder, node,
+            tw_emit(&builder, TW_OP_ALL_REDUCE, TW_TENSOR(partial), ranks->rank, ranks->group));
+}
+
+/* The other linears */
+
+static void split_columns(tw_graph *graph, const tw_ranks *ranks, tw_node *node, tw_error *error) {
+    tw_block block = {tw_dim(&node->results->type, -1), ranks->position, ranks->count};
+    if (!tw_size_is_constant(block.whole) || block.whole.constant < LEAST_COLUMNS * block.count)
+        return;
+    tw_builder builder = {graph, node, node->source, .error = error};
+    tw_arg args[TW_MAX_PARAMS];
+    for (int i = 0; i < node->arg_count; i++) {
+        int axis = tw_linear_column_axis(node, i);
+        args[i] = node->args[i];
+        if (axis) args[i] = TW_TENSOR(tw_emit_block(&builder, args[i].value, axis, block));
+    }
+    tw_value *part = tw_emit_args(&builder, node->op->code, args, node->arg_count);
+    replace(&builder, node,
+            tw_emit(&builder, TW_OP_ALL_GATHER, TW_TENSOR(part), TW_INT(-1), ranks->rank,
+                    ranks->group));
+}
+
+bool tw_shard(tw_graph *graph, int rank, int tp, tw_error *error) {
+    tw_arg *group = TW_NEW(&graph->arena, tw_arg, tp);
+    for (int i = 0; i < tp; i++)
+        group[i] = TW_INT(rank - rank % tp + i);
+    const tw_ranks ranks = {tp, rank % tp, TW_INT(rank), TW_LIST(group, tp)};
+    const int originals = graph->value_count;
+
+    static void (*const SPLITS[])(tw_graph *, const tw_ranks *, tw_node *,
+                                  tw_error *) = {split_depth, split_columns};
+    for (int i = 0; i < TW_COUNT_OF(SPLITS); i++) {
+        TW_FOR_NODES (node, graph) {
+            if (tw_is_divisible_linear(node) && node->results->id < originals)
+                SPLITS[i](graph, &ranks, node, error);
+            if (tw_failed(error)) return false;
+        }
+    }
+    return graph->value_count > originals;
+}
