@@ -93,8 +93,9 @@ typedef struct tw_host {
     /* Runs a foreign call, on the caller's thread, and returns whether it could. */
     bool (*call)(void *context, const tw_foreign_call *call);
 
-    /* Calls `work` on up to `threads` threads at once, and returns when all have. A host with a
-     * pool of its own gives this, so that two pools do not fight for the cores. */
+    /* Calls `work` on up to `threads` threads at once, the caller's among them, and returns when
+     * all have. A host with a pool of its own gives this, so that two pools do not fight for the
+     * cores. */
     void (*fork)(void *context, int threads, void (*work)(void *argument), void *argument);
 } tw_host;
 

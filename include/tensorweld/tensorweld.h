@@ -3,6 +3,7 @@
 #define TENSORWELD_TENSORWELD_H
 
 #include "tensorweld/report.h"
+#include "tensorweld/transport.h"
 
 #ifdef __cplusplus
 extern "C" {

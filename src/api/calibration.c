@@ -57,7 +57,7 @@ bool tw_engine_calibrate(tw_engine *engine, bool calibrating, tw_error *error) {
     if (engine->ranges.calibrating != calibrating) {
         engine->ranges.calibrating = calibrating;
         engine->ranges.generation++;
-        tw_weights_release(&engine->weights, 0); /* the other mode's copies are of no use */
+        tw_engine_release_weights(engine, 0); /* the other mode's copies are of no use */
     }
     tw_engine_unlock(engine);
     return true;

@@ -2,9 +2,6 @@
 
 #include "api/objects.h"
 
-/* A workspace is given back when a run needs far less, as decoding does after a long prompt. */
-enum { SHRINK_FACTOR = 4, ALWAYS_KEPT_BYTES = 4 << 20 };
-
 static const char *const KERNEL_SETS[] = {"avx512", "avx2", "reference"};
 
 const char *tw_version(void) {
@@ -43,11 +40,15 @@ tw_engine *tw_engine_create(const tw_option *options, int option_count, tw_error
     tw_engine *engine = calloc(1, sizeof *engine);
     if (engine) {
         init_turn(&engine->turn);
-        tw_weights_init(&engine->weights);
         if (tw_apply_options(engine, options, option_count, error) &&
             choose_kernel_set(engine, error))
-            engine->team = tw_team_create(engine->threads);
-        if (engine->team) return engine;
+            engine->crew = tw_crew_create(engine->pipeline.parallelism.tp, engine->threads, error);
+        if (engine->crew) {
+            const char *set = tw_engine_kernel_set(engine);
+            engine->fingerprint = tw_hash_mix(tw_pipeline_fingerprint(&engine->pipeline),
+                                              tw_hash_bytes(set, strlen(set)));
+            return engine;
+        }
     }
     (void)tw_fail_memory(error); /* unless another cause came first */
     tw_engine_free(engine);
@@ -56,9 +57,7 @@ tw_engine *tw_engine_create(const tw_option *options, int option_count, tw_error
 
 void tw_engine_free(tw_engine *engine) {
     if (!engine) return;
-    tw_team_free(engine->team);
-    tw_weights_release(&engine->weights, 0);
-    tw_pages_free(&engine->workspace);
+    tw_crew_free(engine->crew);
     tw_pipeline_free(&engine->pipeline);
     free(engine->ranges.items);
     pthread_mutex_destroy(&engine->turn);
@@ -66,7 +65,7 @@ void tw_engine_free(tw_engine *engine) {
 }
 
 int tw_engine_threads(const tw_engine *engine) {
-    return engine->threads;
+    return engine->crew->threads;
 }
 
 const char *tw_engine_kernel_set(const tw_engine *engine) {
@@ -74,15 +73,22 @@ const char *tw_engine_kernel_set(const tw_engine *engine) {
 }
 
 void tw_engine_release_weights(tw_engine *engine, uint64_t identity) {
-    tw_weights_release(&engine->weights, identity);
+    for (int i = 0; i < engine->crew->count; i++)
+        tw_weights_release(&engine->crew->ranks[i].weights, identity);
 }
 
 size_t tw_engine_packed_bytes(tw_engine *engine) {
-    return tw_weights_bytes(&engine->weights);
+    size_t bytes = 0;
+    for (int i = 0; i < engine->crew->count; i++)
+        bytes += tw_weights_bytes(&engine->crew->ranks[i].weights);
+    return bytes;
 }
 
 size_t tw_engine_workspace_bytes(const tw_engine *engine) {
-    return atomic_load(&engine->workspace_bytes);
+    size_t bytes = 0;
+    for (int i = 0; i < engine->crew->count; i++)
+        bytes += atomic_load(&engine->crew->ranks[i].workspace_bytes);
+    return bytes;
 }
 
 bool tw_engine_lock(tw_engine *engine, tw_error *error) {
@@ -94,15 +100,4 @@ bool tw_engine_lock(tw_engine *engine, tw_error *error) {
 
 void tw_engine_unlock(tw_engine *engine) {
     pthread_mutex_unlock(&engine->turn);
-}
-
-bool tw_engine_reserve(tw_engine *engine, size_t bytes, tw_error *error) {
-    size_t held = engine->workspace.bytes;
-    bool wasteful = held > ALWAYS_KEPT_BYTES && held / SHRINK_FACTOR > bytes;
-    if (engine->workspace.data && held >= bytes && !wasteful) return true;
-    tw_pages_free(&engine->workspace);
-    engine->workspace = tw_pages_allocate(bytes);
-    atomic_store(&engine->workspace_bytes, engine->workspace.bytes);
-    return engine->workspace.data ||
-           tw_fail(error, TW_ERROR_MEMORY, "out of memory: the run needs %zu bytes", bytes);
 }

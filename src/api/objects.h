@@ -2,12 +2,9 @@
 #ifndef TW_API_OBJECTS_H
 #define TW_API_OBJECTS_H
 
-#include <stdatomic.h>
-
 #include "passes/pipeline.h"
-#include "runtime/schedule.h"
-#include "runtime/system.h"
-#include "runtime/team.h"
+#include "runtime/agenda.h"
+#include "runtime/crew.h"
 #include "tensorweld/tensorweld.h"
 
 /* What calibration has seen: the largest magnitude of the input of each weight's linear. */
@@ -26,21 +23,22 @@ struct tw_engine {
     const tw_kernel_set *kernel_set;
     int threads;
     bool shared_memory;
-    int64_t timeout; /* in seconds, of a wait for a rank in another process */
-    tw_weights weights;
-    atomic_size_t workspace_bytes;
+    int64_t timeout;      /* in seconds, of a wait for a rank in another process */
+    uint64_t fingerprint; /* of all that ranks must have alike */
+    tw_crew *crew;
+    atomic_bool has_compiled;
 
-    pthread_mutex_t turn; /* guards what follows, and all that changes in the engine's programs */
-    tw_team *team;
-    tw_pages workspace;
+    pthread_mutex_t turn; /* guards the ranks' runs, the ranges, and all that changes in programs */
     tw_ranges ranges;
 };
 
-/* A program for one range of token counts. */
+/* A program for one range of token counts, and one rank. A range's ranks follow each other. */
 typedef struct tw_variant {
     tw_rewriter rewriter; /* its graph is NULL until the range is first needed */
     int generation;       /* of the engine's ranges when it was made */
     double rewrite_ms;
+    tw_role role; /* its group is empty unless the graph was sharded here */
+    tw_meetings meetings;
     tw_schedule schedule;
 } tw_variant;
 
@@ -54,7 +52,8 @@ struct tw_program {
     const tw_token_ranges *ranges;
     int64_t *symbols;     /* of the current call */
     uint64_t *identities; /* of the inputs of the latest call */
-    tw_variant variants[];
+    int variant_count;
+    tw_variant *variants;
 };
 
 /* Sets the pipeline and the thread count. */
@@ -64,8 +63,7 @@ bool tw_apply_options(tw_engine *engine, const tw_option *options, int count, tw
 bool tw_engine_lock(tw_engine *engine, tw_error *error);
 void tw_engine_unlock(tw_engine *engine);
 
-/* These two need the engine's lock. */
-bool tw_engine_reserve(tw_engine *engine, size_t workspace_bytes, tw_error *error);
+/* That of the range's first rank in this process. It needs the engine's lock. */
 tw_variant *tw_program_variant(tw_program *program, int64_t tokens, tw_error *error);
 
 /* Wraps the caller's host, to answer the calls that observe a linear's input. */

@@ -18,6 +18,7 @@ add_library(tw_kernels STATIC
   rowwise.c
   sets.c
   strips.c
+  sum_parts.c
   visibility.c
   walk.c
   reference/attention.c

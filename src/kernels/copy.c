@@ -110,3 +110,13 @@ void tw_where(const tw_machine *machine, const tw_tensor *out, const tw_tensor *
         .tensors = {out, condition, chosen, otherwise}, .count = 4, .work = 6, .context = &size};
     tw_walk_elements(machine, &walk, select_run);
 }
+
+void tw_copy_bytes(const tw_machine *machine, void *out, const void *in, int64_t bytes) {
+    if (machine->threads == 1 || tw_task_count(machine, bytes / 4) == 1) {
+        memcpy(out, in, (size_t)bytes);
+        return;
+    }
+    tw_tensor to = tw_tensor_dense(out, TW_U8, 1, &bytes), from = to;
+    from.data = (void *)in;
+    tw_copy(machine, &to, &from);
+}

@@ -19,6 +19,7 @@
 
 #include <stdbool.h>
 
+#include "base/interval.h"
 #include "base/scalar_ops.h"
 #include "tensorweld/tensor.h"
 
@@ -51,6 +52,8 @@ typedef struct tw_machine {
 
 /* Same shapes; `out` has free strides. Differing dtypes are arithmetic or f64, and are cast. */
 void tw_copy(const tw_machine *machine, const tw_tensor *out, const tw_tensor *in);
+
+void tw_copy_bytes(const tw_machine *machine, void *out, const void *in, int64_t bytes);
 
 /* out = condition ? chosen : otherwise. Same shapes; the last two have the output's dtype. */
 void tw_where(const tw_machine *machine, const tw_tensor *out, const tw_tensor *condition,
@@ -112,6 +115,14 @@ typedef struct tw_norm_args {
 } tw_norm_args;
 
 void tw_norm(const tw_machine *machine, const tw_norm_args *args);
+
+/* Sets some rows of `out` [rows, width] to r(parts[0] + parts[1] + ...), summed from the left. A
+ * part holds just those rows, and may be them. Each row is then normed in place if there is a
+ * `norm`, whose `x` and `out` are `out`. */
+void tw_sum_rows(const tw_machine *machine, const tw_tensor *out, tw_interval rows,
+                 const char *const *parts, int count, const tw_norm_args *norm);
+void tw_sum_elements(const tw_machine *machine, void *out, tw_dtype dtype, int64_t elements,
+                     const char *const *parts, int count);
 
 /* r(r(x * cos) + r(rotate(x) * sin)) over the first R columns; the rest are copied. rotate() maps
  * the halves (a, b) to (-b, a), or does so with each pair of neighbours if `interleaved`. */

@@ -34,6 +34,9 @@ typedef struct tw_row_kernels {
     float (*sum_squares)(tw_span in, int64_t count);
     float (*max)(tw_span in, int64_t count);
 
+    /* r(parts[0] + parts[1] + ...) from the left, of parts with the output's dtype. */
+    void (*sum_parts)(tw_span out, const char *const *parts, int part_count, int64_t count);
+
     void (*scale)(tw_span out, tw_span in, const tw_scaling *scaling, int64_t count);
     void (*rope)(tw_span out, tw_span x, tw_span cos, tw_span sin, bool interleaved, int64_t count);
     void (*swiglu)(tw_scalar_op activation, tw_span out, tw_span gate, tw_span up, int64_t count);

@@ -130,3 +130,27 @@ tw_place tw_rows(tw_lowering *l, tw_place place) {
             distinct.tensor.shape[axis] = 1;
     return tw_repeated(tw_staged(l, distinct), &place.tensor);
 }
+
+tw_place tw_as_matrix(tw_lowering *l, tw_place place) {
+    if (!place.buffer) return place;
+    int64_t shape[2] = {1, 1};
+    for (int axis = 0; axis < place.tensor.rank; axis++)
+        shape[axis == place.tensor.rank - 1] *= place.tensor.shape[axis];
+    tw_tensor matrix = tw_tensor_dense(NULL, place.tensor.dtype, 2, shape);
+    if (tw_view_reshaped(&place.tensor, &matrix)) return place;
+    place = tw_staged(l, place);
+    place.tensor = matrix;
+    return place;
+}
+
+bool tw_same_place(const tw_place *a, const tw_place *b) {
+    return a->buffer == b->buffer && a->offset == b->offset &&
+           tw_same_layout(&a->tensor, &b->tensor);
+}
+
+tw_store_duty tw_duty_for(const tw_lowering *l, tw_place target) {
+    const tw_role *role = l->operands->role;
+    return role && role->duties && target.buffer->kind == TW_BUFFER_INPUT
+               ? role->duties[target.buffer->index]
+               : TW_STORE_ALONE;
+}

@@ -4,6 +4,7 @@
 #ifndef TW_RUNTIME_LOWER_H
 #define TW_RUNTIME_LOWER_H
 
+#include "comm/collectives.h"
 #include "kernels/quantised.h"
 #include "runtime/schedule.h"
 #include "runtime/views.h"
@@ -25,7 +26,8 @@ tw_lower tw_lower_reshape, tw_lower_permute, tw_lower_expand, tw_lower_slice, tw
 tw_lower tw_lower_elementwise, tw_lower_reduce, tw_lower_matmul, tw_lower_linear,
     tw_lower_attention;
 tw_lower tw_lower_rope, tw_lower_swiglu, tw_lower_muls_add, tw_lower_norm, tw_lower_qkv;
-tw_lower tw_lower_quantise, tw_lower_narrow_linear, tw_lower_foreign;
+tw_lower tw_lower_quantise, tw_lower_narrow_linear, tw_lower_foreign, tw_lower_all_reduce,
+    tw_lower_blocks;
 
 /* Lowers `node` by its family's function. */
 void tw_lower_node(tw_lowering *l, const tw_node *node);
@@ -37,6 +39,27 @@ int tw_quantiser_places(tw_lowering *l, const tw_tensor *x, tw_place *places);
 
 /* For actions: the stage whose places start at `first`. It also lends the machine its scratch. */
 tw_quantise_stage tw_quantiser_stage(const tw_step *step, int first, tw_run *run);
+
+/* For actions: a norm whose weight and bias are the step's tensors from `weight` on. */
+tw_norm_stage tw_norm_stage_of(const tw_step *step, int weight);
+
+/* A step that ends with an all-reduce starts with these places. The first is its result, as a
+ * matrix. Its action then says where the partial result comes from. */
+enum { TW_REDUCTION_PLACES = 5 };
+void tw_reduction_places(tw_lowering *l, tw_place *places);
+bool tw_run_reduction(const tw_step *step, tw_run *run, tw_reduction reduction);
+
+/* The tiles in which a product is summed have at most two sizes. */
+tw_interval tw_sample_tile(const tw_tensor *out, bool longer);
+
+tw_group tw_group_of(const tw_node *collective);
+
+/* These two are among the ranks of the call's role. */
+void tw_add_barrier(tw_lowering *l);
+void tw_add_broadcast(tw_lowering *l, tw_place place);
+
+/* For writing to `target`, which need not be in an input. */
+tw_store_duty tw_duty_for(const tw_lowering *l, tw_place target);
 
 /* Whether the node only prepares the weights of quantised linears, which lower it themselves. */
 bool tw_is_deferred(const tw_node *node);
@@ -66,6 +89,11 @@ tw_place tw_narrowed(tw_place place, int axis, int64_t start, int64_t length);
 
 /* `place`, or a copy of it, with a contiguous last axis. */
 tw_place tw_rows(tw_lowering *l, tw_place place);
+
+/* `place`, or a copy of it, with all axes but the last as one. */
+tw_place tw_as_matrix(tw_lowering *l, tw_place place);
+
+bool tw_same_place(const tw_place *a, const tw_place *b);
 
 /* A row-major copy of `place`. */
 tw_place tw_staged(tw_lowering *l, tw_place place);

@@ -64,63 +64,6 @@ void tw_lower_matmul(tw_lowering *l) {
     TW_ADD_STEP(l, run_matmul, out, a, b, scratch);
 }
 
-enum { LINEAR_OUT, LINEAR_X, LINEAR_BIAS, LINEAR_SCRATCH, LINEAR_PACKED, LINEAR_PIECES };
-
-static bool pack_pieces(const tw_weight_key *key, void *packed, void *context) {
-    tw_pack_weight(&((tw_run *)context)->machine, packed, key->pieces, key->count);
-    return true;
-}
-
-/* A weight that is no parameter has a place to be packed into at every run. */
-static bool run_linear(const tw_step *step, tw_run *run) {
-    const tw_tensor *t = step->tensors, *fresh = tw_step_tensor(step, LINEAR_PACKED);
-    const tw_weight_key *key = step->detail;
-    tw_linear_args args = {&t[LINEAR_X], NULL, tw_step_tensor(step, LINEAR_BIAS), &t[LINEAR_OUT]};
-    run->machine.scratch = t[LINEAR_SCRATCH].data;
-    if (fresh) pack_pieces(key, fresh->data, run);
-    args.packed =
-        fresh ? fresh->data : tw_weights_lock(run->weights, key, pack_pieces, run, run->error);
-    if (!args.packed) return false;
-    tw_linear(&run->machine, &args);
-    if (!fresh) tw_weights_unlock(run->weights);
-    return true;
-}
-
-static bool stays_packed(const tw_lowering *l, const tw_value *piece) {
-    const tw_buffer *buffer = l->places[piece->id].buffer;
-    return buffer->kind == TW_BUFFER_INPUT && tw_value_is_weight(piece) &&
-           l->operands->inputs[buffer->index].identity != 0;
-}
-
-void tw_lower_linear(tw_lowering *l) {
-    const tw_value *weight = tw_operand(l->node, 1);
-    bool folded = tw_is_folded(weight->node), kept = true;
-    int count = folded ? weight->node->operand_count : 1;
-    tw_place *places = TW_NEW(&l->schedule->arena, tw_place, LINEAR_PIECES + count);
-    tw_weight_key *key = TW_NEW(&l->schedule->arena, tw_weight_key, 1);
-    for (int i = 0; i < count; i++) {
-        const tw_value *piece = folded ? tw_operand(weight->node, i) : weight;
-        places[LINEAR_PIECES + i] = l->places[piece->id];
-        key->recipe = tw_hash_mix(key->recipe, places[LINEAR_PIECES + i].offset);
-        kept &= stays_packed(l, piece);
-    }
-    tw_tensor whole = tw_extent(l, weight);
-    key->bytes = tw_packed_size(l->machine, whole.dtype, whole.shape[0], whole.shape[1]);
-    if (!kept) places[LINEAR_PACKED] = tw_scratch(l, key->bytes);
-
-    places[LINEAR_X] = tw_rows(l, tw_argument(l, "x"));
-    places[LINEAR_BIAS] = tw_rows(l, tw_argument(l, "bias"));
-    places[LINEAR_OUT] = tw_result(l, l->node->results);
-    tw_linear_args args = {.x = &places[LINEAR_X].tensor, .out = &places[LINEAR_OUT].tensor};
-    if (places[LINEAR_BIAS].buffer) args.bias = &places[LINEAR_BIAS].tensor;
-    places[LINEAR_SCRATCH] = tw_scratch(l, tw_linear_scratch(l->machine, &args));
-    tw_step *step = tw_add_step(l, run_linear, places, LINEAR_PIECES + count);
-    step->key_count = kept ? count : 0;
-    step->detail = key;
-    key->pieces = &step->tensors[LINEAR_PIECES];
-    key->count = count;
-}
-
 /* Attention */
 
 enum { ATTENTION_OUT, ATTENTION_Q, ATTENTION_K, ATTENTION_V, ATTENTION_MASK, ATTENTION_SCRATCH };

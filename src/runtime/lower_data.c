@@ -175,12 +175,16 @@ static bool is_read_from(const tw_value *value, const tw_node *writer, int depth
     return false;
 }
 
-/* A stored input, such as a KV cache, is ours to overwrite once its old value is dead. */
+/* What the graph stores to, such as a KV cache, is ours to overwrite once its old value is dead. */
 static bool may_overwrite(const tw_lowering *l, const tw_value *value) {
-    const tw_buffer *buffer = l->places[value->id].buffer;
-    bool ours =
-        buffer->kind == TW_BUFFER_WORKSPACE ||
-        (buffer->kind == TW_BUFFER_INPUT && tw_input_store(l->graph->inputs.items[buffer->index]));
+    const tw_place *place = &l->places[value->id];
+    const tw_node *store = place->buffer->kind == TW_BUFFER_INPUT
+                               ? tw_input_store(l->graph->inputs.items[place->buffer->index])
+                               : NULL;
+    if (store && value == tw_operand(store, 0))
+        return !is_read_from(tw_value_base(value), l->node, 0);
+    bool ours = place->buffer->kind == TW_BUFFER_WORKSPACE ||
+                (store && tw_same_place(place, &l->places[tw_operand(store, 0)->id]));
     return ours && !(value->node->op->traits & TW_TRAIT_VIEW) && !is_read_from(value, l->node, 0);
 }
 
@@ -193,5 +197,9 @@ void tw_lower_scatter(tw_lowering *l) {
         tw_add_copy(l, copy, target);
         target = copy;
     }
-    TW_ADD_STEP(l, run_scatter, target, tw_argument(l, "index"), tw_argument(l, "source"));
+    const tw_store_duty duty = tw_duty_for(l, target);
+    if (duty != TW_STORE_ALONE) tw_add_barrier(l);
+    if (duty != TW_STORE_LEFT_TO_ANOTHER)
+        TW_ADD_STEP(l, run_scatter, target, tw_argument(l, "index"), tw_argument(l, "source"));
+    if (duty != TW_STORE_ALONE) tw_add_barrier(l);
 }

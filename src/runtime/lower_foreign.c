@@ -20,7 +20,7 @@ static bool run_foreign(const tw_step *step, tw_run *run) {
            tw_fail(run->error, TW_ERROR_HOST, "the host failed to run it");
 }
 
-void tw_lower_foreign(tw_lowering *l) {
+static void add_call(tw_lowering *l) {
     const tw_node *node = l->node;
     tw_arena *arena = &l->schedule->arena;
     int operands = node->operand_count, count = operands + node->result_count;
@@ -49,4 +49,13 @@ void tw_lower_foreign(tw_lowering *l) {
         .results = step->tensors + operands,
     };
     step->detail = call;
+}
+
+/* The ranks of one graph must all go on with the same values, random ones too. */
+void tw_lower_foreign(tw_lowering *l) {
+    const tw_role *role = l->operands->role;
+    if (!tw_is_follower(l->operands)) add_call(l);
+    if (!role || !(role->duties || l->node->foreign->ordered)) return;
+    for (int i = 0; i < l->node->result_count; i++)
+        tw_add_broadcast(l, tw_result(l, &l->node->results[i]));
 }

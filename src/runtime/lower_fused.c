@@ -8,8 +8,7 @@ static tw_place rows_of(tw_lowering *l, const char *name) {
 
 /* Norms */
 
-/* The weight and the bias are the step's tensors from `weight` on. */
-static tw_norm_stage norm_stage(const tw_step *step, int weight) {
+tw_norm_stage tw_norm_stage_of(const tw_step *step, int weight) {
     tw_arg offset = tw_node_arg(step->node, "weight_offset");
     tw_arg cast_first = tw_node_arg(step->node, "cast_first");
     return (tw_norm_stage){
@@ -51,7 +50,7 @@ void tw_lower_norm(tw_lowering *l) {
     *args = (tw_norm_args){
         .x = tw_step_tensor(step, NORM_X),
         .residual = tw_step_tensor(step, NORM_RESIDUAL),
-        .stage = norm_stage(step, NORM_WEIGHT),
+        .stage = tw_norm_stage_of(step, NORM_WEIGHT),
         .out = tw_step_tensor(step, NORM_OUT),
         .sum = tw_step_tensor(step, NORM_SUM),
         .inverse_rms = tw_step_tensor(step, NORM_SCALE),
@@ -115,8 +114,8 @@ void tw_lower_qkv(tw_lowering *l) {
     tw_qkv_args *args = TW_NEW(&l->schedule->arena, tw_qkv_args, 1);
     *args = (tw_qkv_args){
         .qkv = &step->tensors[QKV],
-        .q_norm = norm_stage(step, Q_WEIGHT),
-        .k_norm = norm_stage(step, K_WEIGHT),
+        .q_norm = tw_norm_stage_of(step, Q_WEIGHT),
+        .k_norm = tw_norm_stage_of(step, K_WEIGHT),
         .rope = rope_stage(step, COS),
         .q = &step->tensors[Q],
         .k = &step->tensors[K],

@@ -8,7 +8,14 @@
 #include "runtime/system.h"
 
 enum { VALUES, SCALE, OFFSET, PARTS };
-enum { OUT = PARTS, BIAS, SCRATCH, PACKED, KEYS }; /* a step's places, after the parts of x */
+enum {
+    OUT,
+    X = TW_REDUCTION_PLACES,
+    BIAS = X + PARTS,
+    SCRATCH,
+    PACKED,
+    KEYS
+}; /* a step's places */
 
 static const char *const X_PARTS[PARTS] = {"x", "x_scale", "x_offset"};
 static const char *const W_PARTS[PARTS] = {"w", "w_scale", "w_offset"};
@@ -82,7 +89,8 @@ static uint64_t trace_recipe(tw_lowering *l, tw_arg arg, uint64_t hash, keys *fo
 static keys find_keys(tw_lowering *l, narrow_step *step) {
     keys found = {0};
     const tw_narrow *x = &step->args.x;
-    step->recipe = tw_hash_mix(tw_hash_mix(l->node->op->code, x->encoding), x->offset != NULL);
+    step->recipe =
+        tw_hash_mix(tw_hash_mix(tw_op_narrow_linear(l->node->op), x->encoding), x->offset != NULL);
     step->recipe = tw_hash_mix(step->recipe, (uint64_t)x->group_size);
     step->recipe = tw_hash_mix(step->recipe, (uint64_t)step->args.weight.group_size);
     for (int i = 0; i < PARTS; i++) {
@@ -123,7 +131,7 @@ static tw_narrow describe_side(const tw_node *node, tw_encoding encoding, tw_ten
 }
 
 static tw_encoding weight_encoding(const tw_node *node) {
-    switch (node->op->code) {
+    switch (tw_op_narrow_linear(node->op)) {
     case TW_OP_INT8_LINEAR: return TW_ENCODING_INT8;
     case TW_OP_INT4_LINEAR: return TW_ENCODING_INT4;
     case TW_OP_FP8_LINEAR: return TW_ENCODING_FP8;
@@ -140,7 +148,7 @@ static tw_narrow describe_activations(const tw_node *node, tw_tensor *parts) {
 
 /* Kernels take a weight by column, as only MXFP4's is given. */
 static tw_narrow describe_weight(const tw_node *node, tw_tensor *parts) {
-    for (int i = 0; i < PARTS && !tw_node_is(node, TW_OP_MXFP4_LINEAR); i++) {
+    for (int i = 0; i < PARTS && weight_encoding(node) != TW_ENCODING_MXFP4; i++) {
         if (parts[i].rank == 1) {
             parts[i].rank = 2;
             parts[i].shape[1] = 1;
@@ -206,8 +214,8 @@ static bool pack_from_parameters(const tw_weight_key *key, void *packed, void *c
     bool done = tw_arena_try(&job->schedule.arena, schedule_packing, job, run.error);
     tw_pages workspace = done ? tw_pages_allocate(job->schedule.workspace_bytes) : (tw_pages){0};
     run.workspace = workspace.data;
-    run.operands =
-        &(tw_operands){run.operands->symbols, run.operands->inputs, &(tw_tensor){.data = packed}};
+    run.operands = &(tw_operands){run.operands->symbols, run.operands->inputs,
+                                  &(tw_tensor){.data = packed}, NULL};
     done = done &&
            (workspace.data ? tw_schedule_run(&job->schedule, &run) : tw_fail_memory(run.error));
     tw_pages_free(&workspace);
@@ -217,9 +225,30 @@ static bool pack_from_parameters(const tw_weight_key *key, void *packed, void *c
 
 /* Multiplying */
 
-static bool run_narrow_linear(const tw_step *step, tw_run *run) {
+typedef struct product {
+    const tw_step *step;
+    tw_run *run;
+} product;
+
+/* The arguments for some rows of a product whose x and result are matrices. */
+typedef struct tile {
+    tw_narrow_linear_args args;
+    tw_tensor x[PARTS], out;
+} tile;
+
+static void describe_tile(tile *part, const tw_narrow_linear_args *whole, tw_interval rows) {
+    part->args = *whole;
+    const tw_tensor **x[PARTS] = {&part->args.x.values, &part->args.x.scale, &part->args.x.offset};
+    for (int i = 0; i < PARTS && *x[i]; i++) {
+        part->x[i] = tw_view_rows(*x[i], rows);
+        *x[i] = &part->x[i];
+    }
+    part->out = tw_view_rows(whole->out, rows);
+    part->args.out = &part->out;
+}
+
+static bool multiply(const tw_step *step, tw_run *run, tw_narrow_linear_args args) {
     const narrow_step *linear = step->detail;
-    tw_narrow_linear_args args = linear->args;
     tw_weight_key key = {&step->tensors[KEYS], step->key_count, linear->recipe,
                          linear->packed_bytes};
     args.packed = key.count
@@ -233,6 +262,37 @@ static bool run_narrow_linear(const tw_step *step, tw_run *run) {
     return true;
 }
 
+static bool multiply_rows(void *context, tw_interval rows, void *into) {
+    const product *job = context;
+    tile part;
+    describe_tile(&part, &((const narrow_step *)job->step->detail)->args, rows);
+    part.out.data = into;
+    return multiply(job->step, job->run, part.args);
+}
+
+static bool is_summed(const tw_node *node) {
+    return node->op->traits & TW_TRAIT_COLLECTIVE;
+}
+
+static bool run_narrow_linear(const tw_step *step, tw_run *run) {
+    if (!is_summed(step->node))
+        return multiply(step, run, ((const narrow_step *)step->detail)->args);
+    return tw_run_reduction(
+        step, run, (tw_reduction){.produce = multiply_rows, .context = &(product){step, run}});
+}
+
+static size_t scratch_bytes(const tw_lowering *l, const tw_narrow_linear_args *args) {
+    if (!is_summed(l->node)) return tw_narrow_linear_scratch(l->machine, args);
+    size_t most = 0;
+    for (int longer = 0; longer < 2; longer++) {
+        tile part;
+        describe_tile(&part, args, tw_sample_tile(args->out, longer));
+        size_t bytes = tw_narrow_linear_scratch(l->machine, &part.args);
+        if (bytes > most) most = bytes;
+    }
+    return most;
+}
+
 void tw_lower_narrow_linear(tw_lowering *l) {
     const tw_node *node = l->node;
     narrow_step *linear = TW_NEW(&l->schedule->arena, narrow_step, 1);
@@ -242,8 +302,9 @@ void tw_lower_narrow_linear(tw_lowering *l) {
     for (int i = 0; i < PARTS; i++) {
         const tw_value *part = tw_arg_value(tw_node_arg(node, W_PARTS[i]));
         if (part) linear->weight[i] = tw_extent(l, part);
-        fixed[i] = i == VALUES ? tw_rows(l, tw_argument(l, "x")) : tw_argument(l, X_PARTS[i]);
-        x[i] = fixed[i].tensor;
+        fixed[X + i] = i == VALUES ? tw_rows(l, tw_argument(l, "x")) : tw_argument(l, X_PARTS[i]);
+        if (is_summed(node)) fixed[X + i] = tw_as_matrix(l, fixed[X + i]);
+        x[i] = fixed[X + i].tensor;
     }
     linear->args.x = describe_activations(node, x);
     linear->args.weight = describe_weight(node, linear->weight);
@@ -255,7 +316,10 @@ void tw_lower_narrow_linear(tw_lowering *l) {
         add_packing(l, linear, fixed[PACKED]);
     }
     fixed[BIAS] = tw_rows(l, tw_argument(l, "bias"));
-    fixed[OUT] = tw_result(l, node->results);
+    if (is_summed(node))
+        tw_reduction_places(l, fixed);
+    else
+        fixed[OUT] = tw_result(l, node->results);
     fixed[SCRATCH] = tw_scratch(l, 0);
     tw_place *places = TW_NEW(&l->schedule->arena, tw_place, KEYS + found.count);
     for (int i = 0; i < KEYS + found.count; i++)
@@ -264,8 +328,8 @@ void tw_lower_narrow_linear(tw_lowering *l) {
     tw_step *step = tw_add_step(l, run_narrow_linear, places, KEYS + found.count);
     step->key_count = found.count;
     step->detail = linear;
-    linear->args.x = describe_activations(node, step->tensors);
+    linear->args.x = describe_activations(node, &step->tensors[X]);
     linear->args.bias = tw_step_tensor(step, BIAS);
     linear->args.out = &step->tensors[OUT];
-    fixed[SCRATCH].buffer->bytes = tw_narrow_linear_scratch(l->machine, &linear->args);
+    fixed[SCRATCH].buffer->bytes = scratch_bytes(l, &linear->args);
 }

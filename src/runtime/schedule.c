@@ -28,6 +28,8 @@ static tw_lower *const LOWERINGS[TW_FAMILY_COUNT] = {
     [TW_FAMILY_QKV] = tw_lower_qkv,
     [TW_FAMILY_QUANTISE] = tw_lower_quantise,
     [TW_FAMILY_NARROW_LINEAR] = tw_lower_narrow_linear,
+    [TW_FAMILY_ALL_REDUCE] = tw_lower_all_reduce,
+    [TW_FAMILY_BLOCKS] = tw_lower_blocks,
 };
 
 static bool blame(const tw_node *node, tw_error *error) {
@@ -72,15 +74,20 @@ static void add_stores(tw_lowering *l) {
         if (!store) continue;
         const tw_place target = l->places[tw_operand(store, 0)->id];
         const tw_place source = l->places[tw_operand(store, 1)->id];
-        if (source.buffer == target.buffer && source.offset == 0 &&
-            tw_same_layout(&source.tensor, &target.tensor))
-            continue; /* it was written in place */
+        if (tw_same_place(&source, &target)) continue; /* it was written in place */
         bool endangered = source.buffer->kind == TW_BUFFER_INPUT &&
                           tw_input_store(graph->inputs.items[source.buffer->index]);
         sources[i] = endangered ? tw_staged(l, source) : source;
     }
-    for (int i = 0; i < graph->inputs.count; i++)
-        if (sources[i].buffer) tw_add_copy(l, l->places[graph->inputs.items[i]->id], sources[i]);
+    bool others_are_done = false; /* with reading the inputs */
+    for (int i = 0; i < graph->inputs.count; i++) {
+        if (!sources[i].buffer) continue;
+        tw_place target = l->places[tw_operand(tw_input_store(graph->inputs.items[i]), 0)->id];
+        tw_store_duty duty = tw_duty_for(l, target);
+        if (duty != TW_STORE_ALONE && !others_are_done) tw_add_barrier(l);
+        others_are_done |= duty != TW_STORE_ALONE;
+        if (duty != TW_STORE_LEFT_TO_ANOTHER) tw_add_copy(l, target, sources[i]);
+    }
 }
 
 static const void *keep(tw_arena *arena, const void *items, int count, size_t size) {
@@ -108,13 +115,14 @@ static bool lower_graph(void *context) {
     const tw_operands *given = l->operands;
     tw_arena *arena = &l->schedule->arena;
     const int output_count = graph->last->operand_count;
+    const int written = tw_is_follower(given) ? 0 : output_count;
     l->places = TW_NEW(arena, tw_place, graph->value_count);
 
     const tw_place *inputs = place_edges(l, TW_BUFFER_INPUT, given->inputs, graph->inputs.count);
     const tw_place *outputs = place_edges(l, TW_BUFFER_OUTPUT, given->outputs, output_count);
     for (int i = 0; i < graph->inputs.count; i++)
         l->places[graph->inputs.items[i]->id] = inputs[i];
-    for (int i = 0; i < output_count; i++)
+    for (int i = 0; i < written; i++)
         suggest_place(l, tw_operand(graph->last, i), outputs[i]);
 
     TW_FOR_NODES (node, graph) {
@@ -122,7 +130,7 @@ static bool lower_graph(void *context) {
         if (tw_failed(l->error)) return blame(node, l->error);
     }
     l->node = graph->last;
-    for (int i = 0; i < output_count; i++) {
+    for (int i = 0; i < written; i++) {
         tw_place computed = l->places[tw_operand(graph->last, i)->id];
         if (computed.buffer != outputs[i].buffer) tw_add_copy(l, outputs[i], computed);
     }
@@ -134,6 +142,7 @@ static bool lower_graph(void *context) {
         keep(arena, given->symbols, graph->sizes.symbols.count, sizeof(int64_t)),
         keep(arena, given->inputs, graph->inputs.count, sizeof(tw_tensor)),
         keep(arena, given->outputs, output_count, sizeof(tw_tensor)),
+        given->role,
     };
     return true;
 }

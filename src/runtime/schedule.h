@@ -5,22 +5,44 @@
 #ifndef TW_RUNTIME_SCHEDULE_H
 #define TW_RUNTIME_SCHEDULE_H
 
+#include "comm/world.h"
 #include "ir/graph.h"
 #include "kernels/kernels.h"
 #include "runtime/weights.h"
 #include "tensorweld/engine.h"
 
+/* Where several ranks would store the same values to the same memory, the first does. */
+typedef enum tw_store_duty {
+    TW_STORE_ALONE,
+    TW_STORE_BETWEEN_BARRIERS,
+    TW_STORE_LEFT_TO_ANOTHER, /* it passes the same barriers */
+} tw_store_duty;
+
+/* A rank's part among those that the option `tp` has made of one graph. */
+typedef struct tw_role {
+    tw_group group;
+    /* By input, if the ranks are threads and so share the call's tensors; else NULL. Only the first
+     * then writes the outputs and calls the host. */
+    const tw_store_duty *duties;
+} tw_role;
+
 /* The tensors of one call. They have been checked against the graph. */
 typedef struct tw_operands {
     const int64_t *symbols;
     const tw_tensor *inputs, *outputs;
+    const tw_role *role; /* may be NULL; the same for all calls of a schedule */
 } tw_operands;
+
+static inline bool tw_is_follower(const tw_operands *operands) {
+    return operands->role && operands->role->duties && operands->role->group.position > 0;
+}
 
 /* What a run borrows from its engine and its caller. */
 typedef struct tw_run {
     tw_machine machine;
     const tw_operands *operands;
     tw_weights *weights;
+    tw_world *world;
     void *workspace;     /* at least the schedule's workspace_bytes */
     const tw_host *host; /* may be NULL */
     tw_error *error;

@@ -9,6 +9,8 @@
 #include <string.h>
 #include <unistd.h>
 
+#include "base/spin.h"
+
 /* A waiting thread spins for some tens of microseconds, which covers the gaps within a run. Then
  * it yields, so that too many threads for the cores still make progress; then a worker sleeps. */
 enum { SPINS = 1024, YIELDS = 2048, CACHE_LINE = 64 };
@@ -35,14 +37,12 @@ struct tw_team {
     pthread_t workers[];
 };
 
-static void wait_a_little(int waits) {
-    if (waits >= SPINS) {
+void tw_team_pause(int *waits) {
+    if (*waits < SPINS)
+        tw_spin_once();
+    else
         sched_yield();
-        return;
-    }
-#if defined(__x86_64__)
-    __builtin_ia32_pause();
-#endif
+    *waits += *waits < SPINS + YIELDS;
 }
 
 static bool has_task(uint64_t ticket) {
@@ -86,7 +86,7 @@ static void *work(void *context) {
         if (take_tasks(team, thread)) {
             waits = 0;
         } else if (waits < SPINS + YIELDS) {
-            wait_a_little(waits++);
+            tw_team_pause(&waits);
         } else {
             sleep_until_needed(team);
             waits = 0;
@@ -115,8 +115,8 @@ static void run_on_workers(tw_team *team, uint64_t count) {
     if (!team->owner) start_workers(team);
     wake_sleepers(team);
     take_tasks(team, 0);
-    for (int waits = 0; atomic_load(&team->done) < count; waits += waits < SPINS)
-        wait_a_little(waits);
+    for (int waits = 0; atomic_load(&team->done) < count;)
+        tw_team_pause(&waits);
 }
 
 /* The host's threads */
@@ -162,6 +162,11 @@ void tw_team_enlist(tw_team *team, const tw_host *host, tw_machine *machine) {
     machine->threads = team->threads;
     machine->parallel = run_in_parallel;
     machine->team = team;
+}
+
+bool tw_team_is_complete(tw_team *team) {
+    if (!team->owner) start_workers(team);
+    return team->started == team->threads - 1;
 }
 
 tw_team *tw_team_create(int threads) {

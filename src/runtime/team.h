@@ -15,4 +15,10 @@ void tw_team_free(tw_team *team);
 /* Lends `machine` the team for one run. If the host has threads of its own, they do the work. */
 void tw_team_enlist(tw_team *team, const tw_host *host, tw_machine *machine);
 
+/* Starts the workers of an enlisted team, and says whether the system gave all of them. */
+bool tw_team_is_complete(tw_team *team);
+
+/* One round of waiting for another thread. `*waits` starts at 0. */
+void tw_team_pause(int *waits);
+
 #endif

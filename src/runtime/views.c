@@ -69,3 +69,12 @@ void tw_view_swapped(tw_tensor *tensor, int first_axis, int second_axis) {
     swap(&tensor->shape[first_axis], &tensor->shape[second_axis]);
     swap(&tensor->strides[first_axis], &tensor->strides[second_axis]);
 }
+
+tw_tensor tw_view_rows(const tw_tensor *matrix, tw_interval rows) {
+    tw_tensor part = *matrix;
+    part.shape[0] = tw_length(rows);
+    if (part.data)
+        part.data =
+            (char *)part.data + (size_t)(rows.begin * part.strides[0]) * tw_dtype_size(part.dtype);
+    return part;
+}

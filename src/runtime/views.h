@@ -4,6 +4,7 @@
 
 #include <stdbool.h>
 
+#include "base/interval.h"
 #include "tensorweld/tensor.h"
 
 bool tw_same_extent(const tw_tensor *a, const tw_tensor *b); /* dtype and shape */
@@ -20,5 +21,8 @@ bool tw_view_reshaped(tw_tensor *tensor, const tw_tensor *target);
 void tw_view_broadcast(tw_tensor *tensor, const tw_tensor *target);
 
 void tw_view_swapped(tw_tensor *tensor, int first_axis, int second_axis);
+
+/* Some rows of a matrix, whose data may be absent. */
+tw_tensor tw_view_rows(const tw_tensor *matrix, tw_interval rows);
 
 #endif

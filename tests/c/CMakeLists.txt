@@ -12,6 +12,8 @@ foreach(subject allocation dtype engine host layout mutation quantised run sizes
   set_tests_properties(${subject} PROPERTIES TIMEOUT 300) # a deadlock fails, and does not hang
 endforeach()
 
+add_subdirectory(ranks)
+
 foreach(function malloc calloc realloc aligned_alloc free mmap munmap pthread_create)
   target_link_options(test_allocation PRIVATE LINKER:--wrap=${function})
 endforeach()

@@ -99,6 +99,15 @@ static float max(tw_span in, int64_t count) {
     return greatest;
 }
 
+static void sum_parts(tw_span out, const char *const *parts, int part_count, int64_t count) {
+    for (int64_t i = 0; i < count; i++) {
+        float total = load((tw_span){(void *)parts[0], out.dtype}, i);
+        for (int part = 1; part < part_count; part++)
+            total += load((tw_span){(void *)parts[part], out.dtype}, i);
+        store(out, i, total);
+    }
+}
+
 static void scale(tw_span out, tw_span in, const tw_scaling *scaling, int64_t count) {
     for (int64_t i = 0; i < count; i++) {
         float value = load(in, i) * scaling->factor;
@@ -146,6 +155,7 @@ const tw_row_kernels tw_reference_rows = {
     .sum = sum,
     .sum_squares = sum_squares,
     .max = max,
+    .sum_parts = sum_parts,
     .scale = scale,
     .rope = rope,
     .swiglu = swiglu,

@@ -122,6 +122,26 @@ TW_INLINE tw_span typed(tw_dtype dtype, tw_span span) {
     return (tw_span){span.data, dtype};
 }
 
+TW_INLINE void sum_parts_as(tw_dtype dtype, tw_span out, const char *const *parts, int part_count,
+                            int64_t count) {
+    const tw_span first = {(void *)parts[0], dtype};
+    for (int64_t i = 0; i < count; i += VEC_LANES) {
+        vec total = span_load(first, i, count);
+        for (int part = 1; part < part_count; part++)
+            total += span_load((tw_span){(void *)parts[part], dtype}, i, count);
+        span_store(typed(dtype, out), i, count, total);
+    }
+}
+
+static void sum_parts(tw_span out, const char *const *parts, int part_count, int64_t count) {
+    if (part_count == 2) {
+        const char *const pair[] = {parts[0], parts[1]}; /* which no store can change */
+        WITH_DTYPE(out.dtype, sum_parts_as, out, pair, 2, count)
+    } else {
+        WITH_DTYPE(out.dtype, sum_parts_as, out, parts, part_count, count)
+    }
+}
+
 typedef struct rope_row {
     tw_span out, cos, sin;
 } rope_row;
@@ -195,6 +215,7 @@ const tw_row_kernels VEC_EXPORT(rows) = {
     .sum = sum,
     .sum_squares = sum_squares,
     .max = max,
+    .sum_parts = sum_parts,
     .scale = scale,
     .rope = rope,
     .swiglu = swiglu,

@@ -1,0 +1,83 @@
+#include "runtime/agenda.h"
+
+#include "runtime/lower.h"
+
+static tw_meeting *meeting_of(tw_arena *arena, tw_meetings *meetings, const tw_group *group) {
+    int at = 0;
+    while (at < meetings->count && !tw_same_group(&meetings->items[at].group, group))
+        at++;
+    if (at == meetings->count) TW_PUSH(arena, *meetings, ((tw_meeting){.group = *group}));
+    return &meetings->items[at];
+}
+
+tw_meetings tw_find_meetings(tw_graph *graph, const tw_role *role) {
+    tw_meetings meetings = {0};
+    if (role) meeting_of(&graph->arena, &meetings, &role->group);
+    TW_FOR_NODES (node, graph) {
+        if (!(node->op->traits & TW_TRAIT_COLLECTIVE)) continue;
+        tw_group group = tw_group_of(node);
+        tw_meeting *meeting = meeting_of(&graph->arena, &meetings, &group);
+        TW_PUSH(&graph->arena, meeting->collectives, node);
+    }
+    return meetings;
+}
+
+/* Of the whole tensors, which are the same for all ranks. */
+static uint64_t hash_collectives(const tw_meeting *meeting, const int64_t *symbols) {
+    uint64_t hash = 0;
+    for (int i = 0; i < meeting->collectives.count; i++) {
+        const tw_node *node = meeting->collectives.items[i];
+        const tw_type *whole =
+            &(tw_node_is(node, TW_OP_REDUCE_SCATTER) ? tw_operand(node, 0) : node->results)->type;
+        hash = tw_hash_mix(tw_hash_mix(hash, node->op->code + 1), whole->dtype);
+        if (node->op->family == TW_FAMILY_BLOCKS)
+            hash = tw_hash_mix(hash, tw_arg_hash(node->args[1]));
+        for (int axis = 0; axis < whole->rank; axis++) {
+            int64_t size;
+            if (tw_size_evaluate(whole->dims[axis], symbols, &size))
+                hash = tw_hash_mix(hash, (uint64_t)size);
+        }
+    }
+    return hash;
+}
+
+/* Every group that can begin does, so that a failure in one does not leave the others waiting. */
+bool tw_session_begin(tw_session *session, tw_world *world, const tw_meetings *meetings,
+                      uint64_t settings, const int64_t *symbols, tw_error *error) {
+    session->count = 0;
+    for (int i = 0; i < meetings->count; i++) {
+        tw_channel *channel = tw_world_channel(world, &meetings->items[i].group, error);
+        if (!channel) continue;
+        session->channels[session->count++] = channel;
+        tw_agenda agenda = {(uint32_t)settings,
+                            (uint32_t)hash_collectives(&meetings->items[i], symbols)};
+        tw_channel_begin(channel, agenda, error);
+    }
+    return !tw_failed(error);
+}
+
+void tw_session_end(const tw_session *session, bool succeeded) {
+    for (int i = 0; i < session->count; i++)
+        tw_channel_end(session->channels[i], succeeded);
+}
+
+/* The shard pass gives ranks equal parts of an input, or else disjoint ones, at constant starts. */
+static int64_t start_of_store(const tw_graph *graph, int input) {
+    const tw_node *target = tw_operand(tw_input_store(graph->inputs.items[input]), 0)->node;
+    return tw_node_is(target, TW_OP_SLICE) ? tw_node_arg(target, "start").size.constant : 0;
+}
+
+const tw_store_duty *tw_find_store_duties(tw_graph *const *graphs, int count, int position) {
+    tw_graph *graph = graphs[position];
+    tw_store_duty *duties = TW_NEW(&graph->arena, tw_store_duty, graph->inputs.count);
+    for (int input = 0; input < graph->inputs.count; input++) {
+        if (!tw_input_store(graph->inputs.items[input])) continue;
+        for (int rank = 1; rank < count; rank++) {
+            if (start_of_store(graphs[rank], input) != start_of_store(graphs[rank - 1], input))
+                continue;
+            if (rank == position) duties[input] = TW_STORE_LEFT_TO_ANOTHER;
+            if (duties[input] == TW_STORE_ALONE) duties[input] = TW_STORE_BETWEEN_BARRIERS;
+        }
+    }
+    return duties;
+}
