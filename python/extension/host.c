@@ -16,14 +16,18 @@ PyObject *integer_tuple(const int64_t *integers, int count) {
     return tuple;
 }
 
+PyObject *lend_memory(void *data, size_t bytes) {
+    enum { WRITABLE = 0x200 }; /* PyBUF_WRITE, which the stable ABI names only from 3.11 on */
+    return PyMemoryView_FromMemory(data, (Py_ssize_t)bytes, WRITABLE);
+}
+
 /* (memory, dtype, shape, strides, the input that it lies in or -1) */
 static PyObject *lend_tensor(const tw_tensor *tensor, int input) {
     int64_t span = tw_tensor_elements(tensor) > 0;
     for (int axis = 0; span > 0 && axis < tensor->rank; axis++)
         span += (tensor->shape[axis] - 1) * tensor->strides[axis];
-    Py_ssize_t bytes = (Py_ssize_t)span * (Py_ssize_t)tw_dtype_size(tensor->dtype);
-    enum { WRITABLE = 0x200 }; /* PyBUF_WRITE, which the stable ABI names only from 3.11 on */
-    return Py_BuildValue("NiNNi", PyMemoryView_FromMemory(tensor->data, bytes, WRITABLE),
+    return Py_BuildValue("NiNNi",
+                         lend_memory(tensor->data, (size_t)span * tw_dtype_size(tensor->dtype)),
                          (int)tensor->dtype, integer_tuple(tensor->shape, tensor->rank),
                          integer_tuple(tensor->strides, tensor->rank), input);
 }

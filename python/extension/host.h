@@ -22,6 +22,7 @@ void python_host_leave(python_host *host);
 /* The entry to the OpenMP runtime that this process has loaded, or NULL. */
 void *find_openmp(void);
 
+PyObject *lend_memory(void *data, size_t bytes);
 PyObject *integer_tuple(const int64_t *integers, int count);
 
 #endif

@@ -2,7 +2,7 @@
  *
  * Tensors cross as bytes, each a tw_tensor from describe(), so that Python can keep the
  * descriptions of weights from call to call. Whatever may wait for an engine releases the GIL. */
-#include "host.h"
+#include "transport.h"
 
 #include <stdlib.h>
 
@@ -63,8 +63,10 @@ static int to_tensors(PyObject *bytes, void *result) {
 
 /* Engines */
 
+/* An engine's capsule keeps its transport alive, as its context. */
 static void free_engine(PyObject *capsule) {
     tw_engine_free(PyCapsule_GetPointer(capsule, ENGINE));
+    Py_XDECREF((PyObject *)PyCapsule_GetContext(capsule));
 }
 
 static PyObject *create_engine(PyObject *module, PyObject *pairs) {
@@ -83,6 +85,25 @@ static PyObject *create_engine(PyObject *module, PyObject *pairs) {
     PyObject *capsule = engine ? PyCapsule_New(engine, ENGINE, free_engine) : raise_error(&error);
     if (!capsule) tw_engine_free(engine);
     return capsule;
+}
+
+static PyObject *join(PyObject *module, PyObject *args) {
+    PyObject *capsule, *object;
+    tw_engine *engine;
+    int rank, size;
+    if (!PyArg_ParseTuple(args, "OOii", &capsule, &object, &rank, &size) ||
+        !to_engine(capsule, &engine))
+        return NULL;
+    tw_error error;
+    tw_transport transport = python_transport(object, rank, size);
+    PyThreadState *thread = PyEval_SaveThread();
+    bool joined = tw_engine_join(engine, &transport, &error);
+    PyEval_RestoreThread(thread);
+    if (!joined)
+        return error.status == TW_ERROR_OPTION ? raise_option_error(module, &error)
+                                               : raise_error(&error);
+    PyCapsule_SetContext(capsule, Py_NewRef(object));
+    Py_RETURN_NONE;
 }
 
 static PyObject *engine_facts(PyObject *Py_UNUSED(module), PyObject *capsule) {
@@ -268,6 +289,7 @@ static PyObject *build_facts(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(ar
 static PyMethodDef METHODS[] = {
     {"build_facts", build_facts, METH_NOARGS, NULL},
     {"create_engine", create_engine, METH_O, NULL},
+    {"join", join, METH_VARARGS, NULL},
     {"engine_facts", engine_facts, METH_O, NULL},
     {"release_weights", release_weights, METH_VARARGS, NULL},
     {"calibrate", calibrate, METH_VARARGS, NULL},

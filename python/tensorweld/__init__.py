@@ -46,4 +46,4 @@ def __dir__() -> list[str]:
     return [*__all__, "__version__"]
 
 
-after_import("torch", lambda: importlib.import_module("._quantised_ops", __name__))
+after_import("torch", lambda: importlib.import_module("._collective_ops", __name__))

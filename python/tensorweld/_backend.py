@@ -9,7 +9,8 @@ from torch._dynamo.backends.common import aot_autograd
 from torch.fx import GraphModule, Node
 
 from . import _fx
-from ._engine import Engine
+from ._distributed import local_part
+from ._engine import Engine, is_part_of_parameter, note_part
 from ._graph import CompiledGraph
 from ._options import Options
 from ._text import expression
@@ -65,7 +66,7 @@ class _OnDemand:
             weights = {
                 node: self._names.get(id(value), node.name)
                 for node, value in pairs
-                if isinstance(value, torch.nn.Parameter)
+                if isinstance(value, torch.nn.Parameter) or is_part_of_parameter(value)
             }
             variables = [*(self._nodes[index] for index in self._floats), *self._widths]
             constants = dict(zip(variables, key, strict=False))
@@ -88,6 +89,10 @@ def compile_with(engine: Engine, module: GraphModule, inputs: Sequence[Any]) -> 
         _refuse_training()
     places = zip(module.graph.find_nodes(op="placeholder"), inputs, strict=False)
     names = {id(value): _dotted_name(node) for node, value in places}
+    for value in inputs:  # the graph will get a sharded parameter's local part
+        if isinstance(value, torch.nn.Parameter) and (part := local_part(value)) is not None:
+            note_part(part, value)
+            names[id(part)] = names[id(value)]
     lower = aot_autograd(
         fw_compiler=_refuse_training,
         inference_compiler=lambda graph, _: _OnDemand(graph, engine, names),

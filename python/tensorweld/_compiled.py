@@ -3,7 +3,8 @@
 import fnmatch
 import functools
 import weakref
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any, cast
 
 import torch
@@ -11,8 +12,14 @@ import torch
 from . import _native
 from ._backend import compile_with
 from ._cache_keyword import cache_keyword
+from ._distributed import local_part
 from ._engine import RELEASED, Engine
 from ._options import Options, option_pairs
+
+
+def _is_sharded(target: Any) -> bool:
+    weights = target.parameters() if isinstance(target, torch.nn.Module) else []
+    return any(local_part(weight) is not None for weight in weights)
 
 
 def _is_decoder(target: Any) -> bool:
@@ -30,6 +37,8 @@ def _engine_options(target: Any, options: Options) -> Options:
     resolved = {key: value for key, value in options.items() if key != "calibration"}
     if not isinstance(target, torch.nn.Module):
         return resolved
+    if _is_sharded(target):
+        resolved.pop("tp", None)  # it has its ranks already
     named = list(target.named_parameters(remove_duplicate=False))
 
     def names_of(weights: Iterable[Any]) -> list[str]:
@@ -69,7 +78,10 @@ class Compiled:
         function = target.forward if isinstance(target, torch.nn.Module) else target
         functools.update_wrapper(self, function, updated=())  # generate() reads the signature
         self.decoder = None
-        if _is_decoder(target):
+        self._is_decoder = _is_decoder(target)
+        modules = target.modules() if isinstance(target, torch.nn.Module) else []
+        self._hooked = [module for module in modules if module._backward_hooks]
+        if self._is_decoder and not _is_sharded(target):  # only Dynamo can trace DTensors
             from ._decoder import Decoder  # Transformers takes seconds to import
 
             self.decoder = Decoder(target, self.engine, with_sources=explaining)
@@ -85,18 +97,31 @@ class Compiled:
             self._function,
             backend=functools.partial(compile_with, self.engine),
             # A report should not depend on the sizes of earlier calls, which Dynamo remembers.
-            dynamic=True if self.decoder else False if self._explaining else None,
+            dynamic=True if self._is_decoder else False if self._explaining else None,
             isolate_recompiles=True,
         )
 
     def _dynamo_settings(self) -> Any:
         """Past its limits Dynamo runs a function eagerly, which would drop the quantisation."""
         return torch._dynamo.config.patch(
-            specialize_float=self.decoder is not None,  # a model's floats do not change
+            specialize_float=self._is_decoder,  # a model's floats do not change
             recompile_limit=64,
             accumulated_recompile_limit=2**30,
             fail_on_recompile_limit_hit=self.options.get("quantize") not in (None, "none"),
         )
+
+    @contextmanager
+    def _without_backward_hooks(self) -> Iterator[None]:
+        """Each would break the graph, and there is no backward pass for it to see."""
+        hidden = [(module, module._backward_hooks) for module in self._hooked]
+        hidden = [(module, hooks) for module, hooks in hidden if hooks]
+        for module, hooks in hidden:
+            module._backward_hooks = type(hooks)()
+        try:
+            yield
+        finally:
+            for module, hooks in hidden:
+                module._backward_hooks = hooks
 
     def _calibrate(self, calls: Iterable[Any]) -> None:
         """Each call is a tensor, a tuple of arguments, or a mapping of keywords."""
@@ -118,7 +143,7 @@ class Compiled:
         if self.decoder and not (self.target.training or torch.is_autocast_enabled("cpu")):
             output = self.decoder.step(args, kwargs)
         if output is None:
-            with self._dynamo_settings():
+            with self._dynamo_settings(), self._without_backward_hooks():
                 return self._general(*args, **kwargs)
         if self.releases_weights:  # only here has one graph shown all uses of the weights
             self.releases_weights = False

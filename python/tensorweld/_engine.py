@@ -2,13 +2,14 @@
 
 import itertools
 import os
+import re
 import weakref
 from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar
 
 import torch
 
-from . import _native
+from . import _distributed, _native
 from ._options import Options, option_pairs
 from ._report import parse_report, record
 from ._text import DTYPE_CODES, DTYPES
@@ -22,10 +23,24 @@ RELEASED = (
     "pass keep_weights=True to from_pretrained, or do not call release_weights"
 )
 _PACKED = 1  # TW_INPUT_PACKED
+_WHOLE = "_tensorweld_whole"
+_COLLECTIVE = re.compile("all_reduce|all_gather|reduce_scatter")
+
+
+def note_part(part: torch.Tensor, whole: torch.Tensor) -> None:
+    """A DTensor counts its changes on itself, and not on its local part."""
+    vars(part)[_WHOLE] = weakref.ref(whole)
+
+
+def is_part_of_parameter(value: object) -> bool:
+    return hasattr(value, _WHOLE)
 
 
 def _version(tensor: torch.Tensor) -> int:
-    return 0 if tensor.is_inference() else tensor._version
+    own = 0 if tensor.is_inference() else tensor._version
+    owner = vars(tensor).get(_WHOLE)
+    whole = owner and owner()
+    return own if whole is None else own + _version(whole)
 
 
 def _describe(tensor: torch.Tensor, address: int, identity: int = 0, version: int = 0) -> bytes:
@@ -49,10 +64,11 @@ class Engine:
     def __init__(self, options: Options) -> None:
         pairs = option_pairs(options)
         self.handle = _native.create_engine(pairs)
-        self.threads = _native.engine_facts(self.handle)[1]
         if options.get("threads") is None and torch.get_num_threads() < self.threads:
-            self.threads = torch.get_num_threads()
-            self.handle = _native.create_engine([*pairs, (b"threads", b"%d" % self.threads)])
+            most = b"%d" % torch.get_num_threads()
+            self.handle = _native.create_engine([*pairs, (b"threads", most)])
+        self._joined = False
+        self._shards = int(dict(pairs).get(b"tp", 1)) > 1
         self.epoch = 0  # changes when a storage dies, since another may then take its address
         self.graphs = 0
         self._openmp = _native.openmp_entry()
@@ -79,6 +95,21 @@ class Engine:
     @classmethod
     def living(cls) -> list["Engine"]:
         return list(cls._all)
+
+    @property
+    def threads(self) -> int:
+        return _native.engine_facts(self.handle)[1]
+
+    def join(self, text: str) -> None:
+        """Makes this a rank of `torch.distributed`, if that runs and a graph may need it."""
+        if self._joined or not (self._shards or _COLLECTIVE.search(text)):
+            return
+        if self._shards:
+            _distributed.start_under_torchrun()
+        if _distributed.is_running() and not (self._shards and self.graphs):
+            transport = _distributed.Transport()
+            _native.join(self.handle, transport, transport.rank, transport.size)
+            self._joined = True
 
     @property
     def has_released(self) -> bool:
@@ -150,6 +181,7 @@ class Program:
 
     def __init__(self, engine: Engine, text: str, weight_count: int) -> None:
         self._engine = engine
+        engine.join(text)
         self._handle, self._output_count, self.calls_back = _native.compile(engine.handle, text)
         self._weight_count = weight_count
         # How the weights stood at the last run, and their descriptions.

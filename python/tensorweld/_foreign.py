@@ -8,6 +8,7 @@ from torch.fx import Node
 from torch.fx.node import map_aggregate
 
 from . import _fx
+from ._distributed import is_functional_collective
 from ._text import DTYPES
 
 if TYPE_CHECKING:
@@ -59,6 +60,8 @@ def run_foreign(
     computed = [value for value, shown in zip(values, traced, strict=True) if shown is not None]
     for lent, value in zip(results, computed, strict=True):
         target = _borrow(lent)
+        if is_functional_collective(node):  # its own wait will see only our copy
+            value = torch.ops._c10d_functional.wait_tensor(value)
         if (value.dtype, value.shape) != (target.dtype, target.shape):
             raise RuntimeError(
                 f"{_fx.operator_name(node)} returned {value.dtype} {list(value.shape)}, but its "

@@ -3,7 +3,7 @@
 import functools
 import os
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -40,6 +40,19 @@ def _argument_text(name: str, value: Any) -> str:
 
 def run_on_cpu(name: str, arguments: Mapping[str, Any], results: int, wanted: int) -> list[Tensor]:
     """Returns the first `wanted` of the operator's results."""
+    names = [f"result.{index}" for index in range(results)]
+    return _run(f"{', '.join(names)} = {name}", arguments, names[:wanted])
+
+
+def run_declared(
+    name: str, arguments: Mapping[str, Any], dtype: torch.dtype, shape: Sequence[int]
+) -> Tensor:
+    """For an operator whose result's type does not follow from its arguments."""
+    declared = type_text(dtype, [str(size) for size in shape])
+    return _run(f"result: {declared} = tensorweld.{name}", arguments, ["result"])[0]
+
+
+def _run(call: str, arguments: Mapping[str, Any], returned: Sequence[str]) -> list[Tensor]:
     tensors = {key: value for key, value in arguments.items() if isinstance(value, Tensor)}
     weights = [key for key, value in tensors.items() if _is_weight(value)]
     order = sorted(tensors, key=lambda key: key not in weights)
@@ -49,8 +62,7 @@ def run_on_cpu(name: str, arguments: Mapping[str, Any], results: int, wanted: in
         for key in order
     ]
     given = ", ".join(f"{key}={_argument_text(key, value)}" for key, value in arguments.items())
-    names = [f"result.{index}" for index in range(results)]
-    lines += [f"{', '.join(names)} = {name}({given})", f"return {', '.join(names[:wanted])}"]
+    lines += [f"{call}({given})", f"return {', '.join(returned)}"]
     text = "\n".join([HEADER, "graph {", *lines, "}"])
     settings = os.environ.get("TENSORWELD_ISA"), torch.get_num_threads()
     return _compile(text, len(weights), *settings).run([tensors[key] for key in order])

@@ -9,6 +9,7 @@ import torch
 from torch.fx import Node
 
 from . import _fx
+from ._distributed import group_arguments
 from ._text import HEADER, Inexpressible, constant_text, expression, size_text, type_text
 
 _LABEL = "tensorweld_label"
@@ -93,7 +94,8 @@ class Statement:
         if not results or not isinstance(node.target, torch._ops.OperatorBase):
             raise Inexpressible(node)
         arguments = [self._argument(argument) for argument in node.args]
-        arguments += [f"{key}={self._argument(argument)}" for key, argument in node.kwargs.items()]
+        keywords = {**node.kwargs, **group_arguments(node)}
+        arguments += [f"{key}={self._argument(argument)}" for key, argument in keywords.items()]
         ordered = "ordered " if _fx.has_effect(node) else ""
         source = _fx.source_of(node)
         call = f"{_fx.operator_name(node)}({', '.join(arguments)})"

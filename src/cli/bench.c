@@ -6,6 +6,7 @@
 #include <string.h>
 #include <time.h>
 
+#include "cli/mpi.h"
 #include "cli/workload.h"
 
 enum { FUSED, UNFUSED, SIDES };
@@ -93,7 +94,8 @@ static bool time_sides(const compiled *sides, const workload *work, int asked, m
     if (!times) return fail(error, TW_ERROR_MEMORY, "out of memory");
     bool ran = true;
     for (; ran && runs < capacity; runs++) {
-        if (!asked && runs >= LEAST_RUNS && now_ms() - start > TIME_BUDGET_MS) break;
+        if (!asked && runs >= LEAST_RUNS && follow_first_rank(now_ms() - start > TIME_BUDGET_MS))
+            break;
         for (size_t side = 0; ran && side < SIDES; side++)
             ran = run_once(&sides[side], work, &times[side * capacity + runs], error);
     }

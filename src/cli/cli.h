@@ -16,7 +16,7 @@ typedef struct invocation {
     int token_count, size_count, option_count;
     int64_t tokens[MAX_ARGUMENTS];
     tw_option sizes[MAX_ARGUMENTS];
-    tw_option options[MAX_ARGUMENTS + 1]; /* one more, for a command's own use */
+    tw_option options[MAX_ARGUMENTS + 2]; /* with room for mpirun's and a command's own */
 } invocation;
 
 /* A graph, compiled with an invocation's options. */

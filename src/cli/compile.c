@@ -3,7 +3,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "cli/cli.h"
+#include "cli/mpi.h"
 
 static bool set_symbol(compiled *graph, const tw_option *size, tw_error *error) {
     for (int i = 0; i < tw_graph_symbol_count(graph->graph); i++)
@@ -16,7 +16,8 @@ static bool set_symbol(compiled *graph, const tw_option *size, tw_error *error) 
 
 bool open_graph(const invocation *call, compiled *result, tw_error *error) {
     *result = (compiled){.engine = tw_engine_create(call->options, call->option_count, error)};
-    if (result->engine) result->graph = tw_graph_load(call->graph_path, error);
+    if (result->engine && join_ranks(result->engine, error))
+        result->graph = tw_graph_load(call->graph_path, error);
     if (result->graph) result->program = tw_compile(result->engine, result->graph, error);
     if (!result->program) return false;
 

@@ -5,7 +5,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "cli/cli.h"
+#include "cli/mpi.h"
 
 typedef struct command {
     const char *name;
@@ -37,6 +37,7 @@ enum { COMMAND_COUNT = sizeof COMMANDS / sizeof *COMMANDS };
 static const char SHARED_HELP[] =
     "  --size NAME=VALUE   the value of one of the graph's symbols\n"
     "  --threads N         default: the processors that this process may use\n"
+    "  --tp N              tensor-parallel ranks: groups of the threads, or mpirun's processes\n"
     "  --quantize SCHEME   w8a16, w8a8, w8a8_static, fp8, w4a16, w4a8, mxfp4 or mxfp4a16\n"
     "  --rules FILE        add the rules of a file\n"
     "  --disable NAME,...  switch off passes or rules\n"
@@ -162,9 +163,10 @@ static int run_command(const command *chosen, char **words) {
     }
     invocation call = {0};
     tw_error error = {0};
-    if (read_arguments(chosen, words, &call, &error) && chosen->run(&call, &error) &&
-        (fflush(stdout) == 0 && !ferror(stdout)))
-        return EXIT_SUCCESS;
+    bool done = read_arguments(chosen, words, &call, &error) && start_ranks(&call, &error) &&
+                chosen->run(&call, &error) && fflush(stdout) == 0 && !ferror(stdout);
+    end_ranks(done);
+    if (done) return EXIT_SUCCESS;
     fprintf(stderr, "tensorweld: %s\n", error.status ? error.message : "cannot write the output");
     return error.status == TW_ERROR_OPTION ? EXIT_BAD_USAGE : EXIT_BAD_INPUT;
 }

@@ -3,7 +3,7 @@
 #include "import/call.h"
 
 static const tw_aten_row *const TABLES[] = {TW_ATEN_VIEWS, TW_ATEN_MOVEMENT, TW_ATEN_ELEMENTWISE,
-                                            TW_ATEN_COMPUTE};
+                                            TW_ATEN_COMPUTE, TW_ATEN_COLLECTIVES};
 
 static void index_rows(tw_arena *arena, tw_table *rows) {
     for (int i = 0; i < TW_COUNT_OF(TABLES); i++) {
@@ -48,14 +48,16 @@ static tw_value *translate_own(tw_aten_call *call) {
 
 static tw_aten_row find_row(tw_graph *graph, tw_table *rows, const char *full_name) {
     size_t length;
-    const char *name = short_name(full_name, "tensorweld.", &length);
-    const tw_op *op = name ? tw_op_find(name, strcspn(name, ".")) : NULL;
-    if (op && (op->traits & TW_TRAIT_FUSED)) return (tw_aten_row){"", translate_own, op->code};
-
-    name = short_name(full_name, "aten.", &length);
+    const char *name = short_name(full_name, "aten.", &length);
     if (!name) name = short_name(full_name, "prims.", &length);
-    const tw_aten_row *row = name ? *tw_table_named(&graph->arena, rows, name, length) : NULL;
-    return row ? *row : (tw_aten_row){0};
+    if (!name) name = short_name(full_name, "", &length);
+    const tw_aten_row *row = *tw_table_named(&graph->arena, rows, name, length);
+    if (row) return *row;
+
+    name = short_name(full_name, "tensorweld.", &length);
+    const tw_op *op = name ? tw_op_find(name, strcspn(name, ".")) : NULL;
+    return op && (op->traits & TW_TRAIT_FUSED) ? (tw_aten_row){"", translate_own, op->code}
+                                               : (tw_aten_row){0};
 }
 
 static bool gives_declared_types(const tw_node *node, tw_value *const *results) {
@@ -78,7 +80,8 @@ static bool translate(tw_graph *graph, tw_node *node, tw_aten_row row) {
         return false;
     }
     for (const tw_node *added = builder.start; added && added != node; added = added->next)
-        if ((added->op->traits & TW_TRAIT_FUSED) && row.translate != translate_own)
+        if ((added->op->traits & (TW_TRAIT_FUSED | TW_TRAIT_COLLECTIVE)) == TW_TRAIT_FUSED &&
+            row.translate != translate_own)
             graph->formed[added->op->code]++;
     for (int i = 0; i < node->result_count; i++)
         if (call.results[i]) tw_value_replace(&node->results[i], call.results[i]);

@@ -19,14 +19,14 @@ typedef struct tw_aten_call {
 typedef tw_value *tw_translation(tw_aten_call *call);
 
 typedef struct tw_aten_row {
-    const char *names; /* with spaces between, and without "aten." and ".default" */
+    const char *names; /* with spaces between, and without "aten.", "prims." and ".default" */
     tw_translation *translate;
     int variant;
 } tw_aten_row;
 
 /* Each ends with a row of zeros. */
 extern const tw_aten_row TW_ATEN_VIEWS[], TW_ATEN_MOVEMENT[], TW_ATEN_ELEMENTWISE[],
-    TW_ATEN_COMPUTE[];
+    TW_ATEN_COMPUTE[], TW_ATEN_COLLECTIVES[];
 
 /* Arguments are asked for by their position and their name in the operator's schema. */
 enum { TW_KEYWORD_ONLY = -1 };

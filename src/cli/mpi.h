@@ -1,0 +1,24 @@
+/* The command under mpirun. MPI's state belongs to a process, so it is kept out of the library. */
+#ifndef TW_CLI_MPI_H
+#define TW_CLI_MPI_H
+
+#include "cli/cli.h"
+
+/* Whether this build can. */
+bool has_mpi(void);
+
+/* Starts MPI if mpirun has started several of this process. `tp` then defaults to their number, and
+ * only the first keeps its standard output. */
+bool start_ranks(invocation *call, tw_error *error);
+
+/* These three do what is right for a single process too. */
+bool join_ranks(tw_engine *engine, tw_error *error);
+bool is_first_rank(void);
+
+/* The first rank's `choice`, for what all ranks must do alike. */
+bool follow_first_rank(bool choice);
+
+/* After a failure the other ranks may be gone, so this then waits for none. */
+void end_ranks(bool succeeded);
+
+#endif
