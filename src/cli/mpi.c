@@ -4,18 +4,17 @@
 #include <stdlib.h>
 #include <string.h>
 
-static int64_t launched(const char *variable, int64_t fallback) {
+static long launcher_says(const char *variable) {
     const char *text = getenv(variable);
-    int64_t number;
-    return text && parse_count(text, &number) ? number : fallback;
+    return text ? strtol(text, NULL, 10) : 0;
 }
 
 static bool has_other_ranks(void) {
-    return launched("OMPI_COMM_WORLD_SIZE", 1) > 1;
+    return launcher_says("OMPI_COMM_WORLD_SIZE") > 1;
 }
 
 bool is_first_rank(void) {
-    return launched("OMPI_COMM_WORLD_RANK", 0) == 0;
+    return launcher_says("OMPI_COMM_WORLD_RANK") == 0;
 }
 
 #ifdef TW_HAVE_MPI

@@ -117,8 +117,8 @@ typedef struct tw_norm_args {
 void tw_norm(const tw_machine *machine, const tw_norm_args *args);
 
 /* Sets some rows of `out` [rows, width] to r(parts[0] + parts[1] + ...), summed from the left. A
- * part holds just those rows, and may be them. Each row is then normed in place if there is a
- * `norm`, whose `x` and `out` are `out`. */
+ * part holds just those rows, and may be them. With a `norm`, of matrices and with a residual,
+ * whose `x` and `out` are `out`, that is applied to each row as it is summed. */
 void tw_sum_rows(const tw_machine *machine, const tw_tensor *out, tw_interval rows,
                  const char *const *parts, int count, const tw_norm_args *norm);
 void tw_sum_elements(const tw_machine *machine, void *out, tw_dtype dtype, int64_t elements,

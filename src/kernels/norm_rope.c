@@ -9,34 +9,39 @@
 typedef struct norm_row {
     tw_span x, residual, sum, out;
     int64_t width;
+    const char *const *parts; /* with a residual, whose sum stands for x if there are any */
+    int part_count;
 } norm_row;
 
-/* A block of what is normed. With a residual, that is in the sum's row or else in `buffer`, and is
- * put there unless it is `present`. */
-static tw_span input_block(const tw_kernel_set *set, const norm_row *row, int64_t first,
-                           int64_t count, void *buffer, bool present) {
-    tw_span x = tw_span_skip(row->x, first);
-    if (!row->residual.data) return x;
-    tw_span sum = row->sum.data ? tw_span_skip(row->sum, first) : (tw_span){buffer, x.dtype};
-    if (!present) {
-        tw_span operands[] = {x, tw_span_skip(row->residual, first)};
-        tw_map_kernel_for(set, TW_SCALAR_ADD)(sum, operands, count);
-    }
-    return sum;
+/* Where a block of what is normed is. With a residual, in the sum's row or else in `buffer`. */
+static tw_span input_block(const norm_row *row, int64_t first, void *buffer) {
+    if (!row->residual.data) return tw_span_skip(row->x, first);
+    return row->sum.data ? tw_span_skip(row->sum, first) : (tw_span){buffer, row->x.dtype};
+}
+
+/* Puts a block there, and returns the sum of its squares. */
+static float prepare_block(const tw_kernel_set *set, const norm_row *row, int64_t first,
+                           int64_t count, void *buffer) {
+    const tw_span block = input_block(row, first, buffer);
+    if (!row->residual.data) return set->rows->sum_squares(block, count);
+    const char *parts[TW_MAX_GROUP];
+    parts[0] = tw_span_skip(row->x, first).data;
+    for (int i = 0; i < row->part_count; i++)
+        parts[i] = row->parts[i] + first * tw_float_size(block.dtype);
+    return set->rows->add_residual(block, parts, row->part_count ? row->part_count : 1,
+                                   tw_span_skip(row->residual, first).data, count);
 }
 
 /* Returns the rsqrt term. The mean is taken as tw_rowwise takes it. */
 static float normalize(const tw_kernel_set *set, const tw_norm_stage *stage, const norm_row *row) {
     _Alignas(TW_CACHE_LINE) float buffer[TW_SUM_BLOCK];
     double squares = 0;
-    for (int64_t done = 0; done < row->width; done += TW_SUM_BLOCK) {
-        int64_t count = tw_min(TW_SUM_BLOCK, row->width - done);
-        squares += set->rows->sum_squares(input_block(set, row, done, count, buffer, false), count);
-    }
+    for (int64_t done = 0; done < row->width; done += TW_SUM_BLOCK)
+        squares += prepare_block(set, row, done, tw_min(TW_SUM_BLOCK, row->width - done), buffer);
     float inverse_rms = 1 / sqrtf((float)squares / (float)row->width + stage->eps);
     if (!row->out.data) return inverse_rms;
 
-    bool present = row->sum.data || row->width <= TW_SUM_BLOCK;
+    bool present = !row->residual.data || row->sum.data || row->width <= TW_SUM_BLOCK;
     for (int64_t done = 0; done < row->width; done += TW_SUM_BLOCK) {
         int64_t count = tw_min(TW_SUM_BLOCK, row->width - done);
         tw_scaling scaling = {.factor = inverse_rms,
@@ -44,8 +49,9 @@ static float normalize(const tw_kernel_set *set, const tw_norm_stage *stage, con
                               .bias = tw_span_skip(tw_span_of(stage->bias), done),
                               .weight_offset = stage->weight_offset,
                               .cast_first = stage->cast_first};
-        set->rows->scale(tw_span_skip(row->out, done),
-                         input_block(set, row, done, count, buffer, present), &scaling, count);
+        if (!present) prepare_block(set, row, done, count, buffer);
+        set->rows->scale(tw_span_skip(row->out, done), input_block(row, done, buffer), &scaling,
+                         count);
     }
     return inverse_rms;
 }
@@ -84,6 +90,22 @@ tw_span tw_norm_row(const tw_kernel_set *set, const tw_norm_args *args, int64_t 
     if (!args->out) rows[NORM_OUT] = spare;
     visit_norm(&(norm_job){set, args}, rows);
     return (tw_span){rows[NORM_OUT], (args->out ? args->out : args->x)->dtype};
+}
+
+static tw_span matrix_row(const tw_tensor *matrix, int64_t row) {
+    return tw_span_skip(tw_span_of(matrix), matrix ? row * matrix->strides[0] : 0);
+}
+
+void tw_norm_summed_row(const tw_kernel_set *set, const tw_norm_args *args, int64_t position,
+                        const char *const *parts, int count) {
+    norm_row row = {.x = matrix_row(args->x, position),
+                    .residual = matrix_row(args->residual, position),
+                    .sum = matrix_row(args->sum, position),
+                    .out = matrix_row(args->out, position),
+                    .width = tw_row_width(args->x),
+                    .parts = parts,
+                    .part_count = count};
+    normalize(set, &args->stage, &row);
 }
 
 void tw_norm(const tw_machine *machine, const tw_norm_args *args) {

@@ -36,6 +36,9 @@ typedef struct tw_row_kernels {
 
     /* r(parts[0] + parts[1] + ...) from the left, of parts with the output's dtype. */
     void (*sum_parts)(tw_span out, const char *const *parts, int part_count, int64_t count);
+    /* Sets out = r(that + residual), all of one dtype, and returns its sum_squares. */
+    float (*add_residual)(tw_span out, const char *const *parts, int part_count,
+                          const void *residual, int64_t count);
 
     void (*scale)(tw_span out, tw_span in, const tw_scaling *scaling, int64_t count);
     void (*rope)(tw_span out, tw_span x, tw_span cos, tw_span sin, bool interleaved, int64_t count);

@@ -11,26 +11,25 @@ typedef struct sum_job {
     int64_t first_row, rows, width, tasks;
 } sum_job;
 
-/* Of the elements from `first` on. */
-static void sum_run(const sum_job *job, int64_t first, int64_t length) {
-    const char *parts[TW_MAX_GROUP];
+static void find_row(const sum_job *job, int64_t row, const char **parts) {
     for (int i = 0; i < job->count; i++)
-        parts[i] = job->parts[i] + first * tw_float_size(job->out.dtype);
-    job->set->rows->sum_parts(tw_span_at(job->out, first), parts, job->count, length);
+        parts[i] = job->parts[i] + row * job->width * tw_float_size(job->out.dtype);
 }
 
 static void sum_task(void *argument, int64_t task, int thread) {
     (void)thread;
     const sum_job *job = argument;
-    tw_interval rows = tw_share(job->rows, job->tasks, task);
+    const tw_interval rows = tw_share(job->rows, job->tasks, task);
+    const char *parts[TW_MAX_GROUP];
     if (!job->norm) {
-        sum_run(job, rows.begin * job->width, tw_length(rows) * job->width);
+        find_row(job, rows.begin, parts);
+        job->set->rows->sum_parts(tw_span_at(job->out, rows.begin * job->width), parts, job->count,
+                                  tw_length(rows) * job->width);
         return;
     }
     for (int64_t row = rows.begin; row < rows.end; row++) {
-        if (job->parts[0] != job->out.data || job->count > 1)
-            sum_run(job, row * job->width, job->width);
-        tw_norm_row(job->set, job->norm, job->first_row + row, NULL);
+        find_row(job, row, parts);
+        tw_norm_summed_row(job->set, job->norm, job->first_row + row, parts, job->count);
     }
 }
 

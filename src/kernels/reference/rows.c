@@ -108,6 +108,13 @@ static void sum_parts(tw_span out, const char *const *parts, int part_count, int
     }
 }
 
+static float add_residual(tw_span out, const char *const *parts, int part_count,
+                          const void *residual, int64_t count) {
+    sum_parts(out, parts, part_count, count);
+    map_ADD(out, (tw_span[]){out, {(void *)residual, out.dtype}}, count);
+    return sum_squares(out, count);
+}
+
 static void scale(tw_span out, tw_span in, const tw_scaling *scaling, int64_t count) {
     for (int64_t i = 0; i < count; i++) {
         float value = load(in, i) * scaling->factor;
@@ -156,6 +163,7 @@ const tw_row_kernels tw_reference_rows = {
     .sum_squares = sum_squares,
     .max = max,
     .sum_parts = sum_parts,
+    .add_residual = add_residual,
     .scale = scale,
     .rope = rope,
     .swiglu = swiglu,

@@ -1,7 +1,7 @@
 /* The float operators that work on elements and on rows, in vectors.
  *
- * A span's last, partial vector goes through the same code as the others. Dtypes are tested at each
- * load and store: the branches always go one way, and spare a loop for each combination. */
+ * A span's last, partial vector goes through the same code as the others. Where dtypes may differ,
+ * they are tested at each load and store, which spares a loop for each combination. */
 #include "kernels/vector/functions.h"
 
 static void convert(tw_span out, tw_span in, int64_t count) {
@@ -60,33 +60,116 @@ TW_INLINE vec truth(vec_mask mask) {
     }
 FLOAT_OPS(DEFINE_MAP)
 
-TW_INLINE float sum_in_lanes(tw_span in, int64_t count, bool squares) {
-    enum { VECTORS = TW_SUM_LANES / VEC_LANES };
-    vec lanes[VECTORS] = {0};
-    for (int64_t first = 0; first < count; first += TW_SUM_LANES) {
-        UNROLLED
-        for (int64_t j = 0; j < VECTORS; j++) {
-            if (first + j * VEC_LANES >= count) break;
-            vec value = span_load(in, first + j * VEC_LANES, count);
-            if (squares) value *= value;
-            lanes[j] += value;
-        }
-    }
+TW_INLINE tw_span typed(tw_dtype dtype, tw_span span) {
+    return (tw_span){span.data, dtype};
+}
+
+/* Sums */
+
+enum { SUM_VECTORS = TW_SUM_LANES / VEC_LANES };
+
+TW_INLINE float fold_lanes(vec *lanes) {
     UNROLLED
-    for (int level = 1; VECTORS >> level > 0; level++) {
+    for (int level = 1; SUM_VECTORS >> level > 0; level++) {
         UNROLLED
-        for (int j = 0; j < VECTORS >> level; j++)
-            lanes[j] += lanes[j + (VECTORS >> level)];
+        for (int j = 0; j < SUM_VECTORS >> level; j++)
+            lanes[j] += lanes[j + (SUM_VECTORS >> level)];
     }
     return vec_fold_sum(lanes[0]);
 }
 
+TW_INLINE void sum_in_lanes(tw_dtype dtype, float *total, tw_span in, int64_t count, bool squares) {
+    vec lanes[SUM_VECTORS] = {0};
+    for (int64_t first = 0; first < count; first += TW_SUM_LANES) {
+        UNROLLED
+        for (int64_t j = 0; j < SUM_VECTORS; j++) {
+            if (first + j * VEC_LANES >= count) break;
+            vec value = span_load(typed(dtype, in), first + j * VEC_LANES, count);
+            if (squares) value *= value;
+            lanes[j] += value;
+        }
+    }
+    *total = fold_lanes(lanes);
+}
+
 static float sum(tw_span in, int64_t count) {
-    return sum_in_lanes(in, count, false);
+    float total;
+    WITH_DTYPE(in.dtype, sum_in_lanes, &total, in, count, false)
+    return total;
 }
 
 static float sum_squares(tw_span in, int64_t count) {
-    return sum_in_lanes(in, count, true);
+    float total;
+    WITH_DTYPE(in.dtype, sum_in_lanes, &total, in, count, true)
+    return total;
+}
+
+/* The first two are apart from the list, where no store can change them. */
+typedef struct addends {
+    const char *first, *second, *const *all;
+    int count;
+} addends;
+
+static inline addends addends_of(const char *const *parts, int count) {
+    return (addends){parts[0], count > 1 ? parts[1] : NULL, parts, count};
+}
+
+TW_INLINE vec load_as(tw_dtype dtype, const void *data, int64_t index, int64_t end) {
+    return span_load((tw_span){(void *)data, dtype}, index, end);
+}
+
+TW_INLINE vec add_up(tw_dtype dtype, addends parts, int64_t index, int64_t end) {
+    vec total = load_as(dtype, parts.first, index, end);
+    if (parts.count > 1) total += load_as(dtype, parts.second, index, end);
+    for (int part = 2; part < parts.count; part++)
+        total += load_as(dtype, parts.all[part], index, end);
+    return total;
+}
+
+TW_INLINE void sum_parts_as(tw_dtype dtype, tw_span out, addends parts, int64_t count) {
+    for (int64_t i = 0; i < count; i += VEC_LANES)
+        span_store(typed(dtype, out), i, count, add_up(dtype, parts, i, count));
+}
+
+static void sum_parts(tw_span out, const char *const *parts, int part_count, int64_t count) {
+    const addends all = addends_of(parts, part_count);
+    WITH_DTYPE(out.dtype, sum_parts_as, out, all, count)
+}
+
+/* Returns the squares of what it stores. */
+TW_INLINE vec add_vector(tw_dtype dtype, tw_span out, addends parts, const void *residual,
+                         int64_t index, int64_t end) {
+    vec value = add_up(dtype, parts, index, end);
+    if (parts.count > 1) value = vec_round_to(dtype, value);
+    value += load_as(dtype, residual, index, end);
+    span_store(typed(dtype, out), index, end, value);
+    value = vec_round_to(dtype, value);
+    return value * value;
+}
+
+TW_INLINE void add_residual_as(tw_dtype dtype, float *squares, tw_span out, addends parts,
+                               const void *residual, int64_t count) {
+    vec lanes[SUM_VECTORS] = {0};
+    int64_t first = 0;
+    for (; first + TW_SUM_LANES <= count; first += TW_SUM_LANES) {
+        UNROLLED
+        for (int64_t j = 0; j < SUM_VECTORS; j++)
+            lanes[j] += add_vector(dtype, out, parts, residual, first + j * VEC_LANES,
+                                   first + TW_SUM_LANES);
+    }
+    UNROLLED
+    for (int64_t j = 0; j < SUM_VECTORS; j++)
+        if (first + j * VEC_LANES < count)
+            lanes[j] += add_vector(dtype, out, parts, residual, first + j * VEC_LANES, count);
+    *squares = fold_lanes(lanes);
+}
+
+static float add_residual(tw_span out, const char *const *parts, int part_count,
+                          const void *residual, int64_t count) {
+    const addends all = addends_of(parts, part_count);
+    float squares;
+    WITH_DTYPE(out.dtype, add_residual_as, &squares, out, all, residual, count)
+    return squares;
 }
 
 static float max(tw_span in, int64_t count) {
@@ -102,8 +185,9 @@ static float max(tw_span in, int64_t count) {
     return nans ? NAN : vec_spread_max(greatest)[0];
 }
 
-static void scale(tw_span out, tw_span in, const tw_scaling *scaling, int64_t count) {
-    const tw_scaling how = *scaling;
+/* Fused operators. Where the operands have one dtype, there is a loop for each. */
+
+TW_INLINE void scale_spans(tw_span out, tw_span in, tw_scaling how, int64_t count) {
     /* Adding -0 changes no value, not even the sign of a zero. */
     float offset = how.weight_offset != 0 ? how.weight_offset : -0.0F;
     for (int64_t i = 0; i < count; i += VEC_LANES) {
@@ -117,28 +201,19 @@ static void scale(tw_span out, tw_span in, const tw_scaling *scaling, int64_t co
     }
 }
 
-/* The operands of the fused operators below have one dtype, so each has a loop for each. */
-TW_INLINE tw_span typed(tw_dtype dtype, tw_span span) {
-    return (tw_span){span.data, dtype};
+TW_INLINE void scale_as(tw_dtype dtype, tw_span out, tw_span in, tw_scaling how, int64_t count) {
+    how.weight.dtype = dtype;
+    how.bias.data = NULL;
+    scale_spans(typed(dtype, out), typed(dtype, in), how, count);
 }
 
-TW_INLINE void sum_parts_as(tw_dtype dtype, tw_span out, const char *const *parts, int part_count,
-                            int64_t count) {
-    const tw_span first = {(void *)parts[0], dtype};
-    for (int64_t i = 0; i < count; i += VEC_LANES) {
-        vec total = span_load(first, i, count);
-        for (int part = 1; part < part_count; part++)
-            total += span_load((tw_span){(void *)parts[part], dtype}, i, count);
-        span_store(typed(dtype, out), i, count, total);
-    }
-}
-
-static void sum_parts(tw_span out, const char *const *parts, int part_count, int64_t count) {
-    if (part_count == 2) {
-        const char *const pair[] = {parts[0], parts[1]}; /* which no store can change */
-        WITH_DTYPE(out.dtype, sum_parts_as, out, pair, 2, count)
+static void scale(tw_span out, tw_span in, const tw_scaling *scaling, int64_t count) {
+    const tw_scaling how = *scaling;
+    if (how.weight.data && !how.bias.data && in.dtype == out.dtype &&
+        how.weight.dtype == out.dtype) {
+        WITH_DTYPE(out.dtype, scale_as, out, in, how, count)
     } else {
-        WITH_DTYPE(out.dtype, sum_parts_as, out, parts, part_count, count)
+        scale_spans(out, in, how, count);
     }
 }
 
@@ -216,6 +291,7 @@ const tw_row_kernels VEC_EXPORT(rows) = {
     .sum_squares = sum_squares,
     .max = max,
     .sum_parts = sum_parts,
+    .add_residual = add_residual,
     .scale = scale,
     .rope = rope,
     .swiglu = swiglu,
