@@ -15,9 +15,9 @@ SHAPES = {
 }
 
 
-def build(shape: str) -> Any:
+def build(shape: str, **changes: Any) -> Any:
     model_type, *values = SHAPES[shape]
-    fields: dict[str, Any] = dict(zip(_FIELDS.split(), values, strict=True))
+    fields: dict[str, Any] = dict(zip(_FIELDS.split(), values, strict=True)) | changes
     config = AutoConfig.for_model(
         model_type, **fields, tie_word_embeddings=True, max_position_embeddings=32768
     )

@@ -33,11 +33,11 @@ def _feed(step: Callable[..., Any], cache: Any, start: int, count: int) -> None:
     )
 
 
-def prefill_speed(engine: Contender) -> float:
-    cache = engine.new_cache(PREFILL_TOKENS)
+def prefill_speed(engine: Contender, tokens: int = PREFILL_TOKENS) -> float:
+    cache = engine.new_cache(tokens)
     start = time.perf_counter()
-    _feed(engine.step, cache, 0, PREFILL_TOKENS)
-    return PREFILL_TOKENS / (time.perf_counter() - start)
+    _feed(engine.step, cache, 0, tokens)
+    return tokens / (time.perf_counter() - start)
 
 
 def decode_speed(engine: Contender) -> float:

@@ -64,9 +64,11 @@ class Engine:
     def __init__(self, options: Options) -> None:
         pairs = option_pairs(options)
         self.handle = _native.create_engine(pairs)
+        self.threads = _native.engine_facts(self.handle)[1]
         if options.get("threads") is None and torch.get_num_threads() < self.threads:
             most = b"%d" % torch.get_num_threads()
             self.handle = _native.create_engine([*pairs, (b"threads", most)])
+            self.threads = _native.engine_facts(self.handle)[1]
         self._joined = False
         self._shards = int(dict(pairs).get(b"tp", 1)) > 1
         self.epoch = 0  # changes when a storage dies, since another may then take its address
@@ -96,10 +98,6 @@ class Engine:
     def living(cls) -> list["Engine"]:
         return list(cls._all)
 
-    @property
-    def threads(self) -> int:
-        return _native.engine_facts(self.handle)[1]
-
     def join(self, text: str) -> None:
         """Makes this a rank of `torch.distributed`, if that runs and a graph may need it."""
         if self._joined or not (self._shards or _COLLECTIVE.search(text)):
@@ -109,7 +107,7 @@ class Engine:
         if _distributed.is_running() and not (self._shards and self.graphs):
             transport = _distributed.Transport()
             _native.join(self.handle, transport, transport.rank, transport.size)
-            self._joined = True
+            self._joined, self.threads = True, _native.engine_facts(self.handle)[1]
 
     @property
     def has_released(self) -> bool:

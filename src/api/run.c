@@ -77,7 +77,7 @@ static bool run_rank(const call *c, int position, tw_error *error) {
 
     tw_session session;
     bool ran = tw_session_begin(&session, &rank->world, &variant->meetings, engine->fingerprint,
-                                program->symbols, error) &&
+                                graph, &operands, error) &&
                tw_schedule_prepare(&variant->schedule, graph, &run.machine, &operands, error) &&
                check_released(graph, &variant->schedule, c->inputs, error) &&
                tw_rank_reserve(rank, variant->schedule.workspace_bytes, error);

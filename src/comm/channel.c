@@ -45,7 +45,7 @@ static bool check_agenda(const tw_channel *channel, int position, uint64_t their
     return tw_fail(error, TW_ERROR_RANK, "rank %d %s than rank %d", channel->group.ranks[position],
                    theirs >> 32 != channel->agenda >> 32
                        ? "has other options, or another kernel set (see TENSORWELD_ISA),"
-                       : "runs another graph, or other sizes,",
+                       : "runs another graph, or other sizes or tokens,",
                    channel->group.ranks[channel->group.position]);
 }
 
@@ -187,7 +187,7 @@ bool tw_channel_swap(tw_channel *channel, char *all, size_t bytes, tw_error *err
 bool tw_channel_begin(tw_channel *channel, tw_agenda agenda, tw_error *error) {
     channel->run++;
     channel->posted_before_run = channel->collected = channel->posted;
-    channel->agenda = (uint64_t)agenda.settings << 32 | agenda.collectives;
+    channel->agenda = (uint64_t)agenda.settings << 32 | agenda.work;
     if (tw_failed(&channel->broken))
         return tw_fail(error, TW_ERROR_RANK, "%s", channel->broken.message);
     if (!channel->transport) return true;

@@ -24,8 +24,8 @@ typedef struct tw_channel tw_channel;
 
 /* What the ranks of a run must agree on. */
 typedef struct tw_agenda {
-    uint32_t settings;    /* the compiler's options, and the kernel set */
-    uint32_t collectives; /* their kinds, order and sizes */
+    uint32_t settings; /* the compiler's options, and the kernel set */
+    uint32_t work;     /* such as the collectives' kinds, order and sizes */
 } tw_agenda;
 
 /* Opening and closing: connect.c */

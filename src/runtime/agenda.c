@@ -41,17 +41,36 @@ static uint64_t hash_collectives(const tw_meeting *meeting, const int64_t *symbo
     return hash;
 }
 
+/* Processes that share one graph must be given the same inputs. Those that they are most likely to
+ * differ in, having sampled on their own, are also cheap to compare: the tokens. */
+static uint64_t hash_tokens(const tw_graph *graph, const tw_operands *operands) {
+    enum { MOST_ELEMENTS = 1 << 12 };
+    uint64_t hash = 0;
+    for (int i = 0; operands->role && !operands->role->duties && i < graph->inputs.count; i++) {
+        const tw_tensor *input = &operands->inputs[i];
+        if (!tw_node_is(graph->inputs.items[i]->node, TW_OP_INPUT) ||
+            (input->dtype != TW_I32 && input->dtype != TW_I64))
+            continue;
+        const int64_t count = tw_tensor_elements(input);
+        for (int64_t at = 0; at < count; at += 1 + count / MOST_ELEMENTS)
+            hash = tw_hash_mix(hash, tw_arg_hash(TW_FLOAT(tw_tensor_get(input, at))));
+    }
+    return hash;
+}
+
 /* Every group that can begin does, so that a failure in one does not leave the others waiting. */
 bool tw_session_begin(tw_session *session, tw_world *world, const tw_meetings *meetings,
-                      uint64_t settings, const int64_t *symbols, tw_error *error) {
+                      uint64_t settings, const tw_graph *graph, const tw_operands *operands,
+                      tw_error *error) {
+    const uint64_t tokens = hash_tokens(graph, operands);
     session->count = 0;
     for (int i = 0; i < meetings->count; i++) {
         tw_channel *channel = tw_world_channel(world, &meetings->items[i].group, error);
         if (!channel) continue;
         session->channels[session->count++] = channel;
-        tw_agenda agenda = {(uint32_t)settings,
-                            (uint32_t)hash_collectives(&meetings->items[i], symbols)};
-        tw_channel_begin(channel, agenda, error);
+        uint64_t work =
+            tw_hash_mix(hash_collectives(&meetings->items[i], operands->symbols), tokens);
+        tw_channel_begin(channel, (tw_agenda){(uint32_t)settings, (uint32_t)work}, error);
     }
     return !tw_failed(error);
 }

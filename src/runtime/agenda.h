@@ -23,7 +23,8 @@ typedef struct tw_session {
 } tw_session;
 
 bool tw_session_begin(tw_session *session, tw_world *world, const tw_meetings *meetings,
-                      uint64_t settings, const int64_t *symbols, tw_error *error);
+                      uint64_t settings, const tw_graph *graph, const tw_operands *operands,
+                      tw_error *error);
 void tw_session_end(const tw_session *session, bool succeeded);
 
 /* By input, for one of the `count` ranks that share a caller's tensors. In that graph's arena. */

@@ -1,6 +1,14 @@
+import gc
+
 import pytest
 import tensorweld
 import torch
+
+
+def pytest_collection_finish():
+    """Tracing makes many objects, and each collection would walk all that PyTorch has imported."""
+    gc.freeze()
+    gc.set_threshold(50_000)
 
 
 @pytest.fixture(autouse=True)

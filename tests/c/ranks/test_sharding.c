@@ -131,6 +131,11 @@ static void processes_as_ranks_give_the_bits_of_threads(void **state) {
             for (int output = 0; output < 2; output++)
                 REQUIRE(same_bits(output_of(&all, i, output),
                                   &threads.call.tensors[threads.call.input_count + output]));
+        tw_tensor_set(input_of(&all, 3, 1), 4, 9);
+        ranks_try(&all);
+        assert_ok(&all.each[0].error);
+        assert_error(&all.each[2].error, TW_ERROR_RANK,
+                     "rank 3 runs another graph, or other sizes or tokens");
         ranks_stop(&all);
     }
     stop(&threads);
