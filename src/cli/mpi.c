@@ -46,7 +46,7 @@ static void *start(void *context, const tw_message *sends, int send_count,
                            &begun->requests[begun->count++]);
     if (status == MPI_SUCCESS) return begun;
     free(begun);
-    return NULL;
+    return NULL; /* NOLINT(clang-analyzer-optin.mpi.MPI-Checker): MPI itself has failed */
 }
 
 static bool finish(void *context, void *handle, double seconds) {

@@ -52,7 +52,7 @@ static bool post_partial(const pipeline *p, int64_t tile, bool two_steps) {
     const int64_t bytes = tw_length(rows) * p->row_bytes;
     char *slot = tw_channel_slot(p->party->channel, p->party->error);
     if (!slot) return false;
-    if (reduction->partial)
+    if (!reduction->produce)
         tw_copy_bytes(p->party->machine, slot,
                       (const char *)reduction->partial + rows.begin * p->row_bytes, bytes);
     else if (!reduction->produce(reduction->context, rows, slot))
@@ -137,7 +137,7 @@ bool tw_all_reduce(const tw_party *party, const tw_reduction *reduction) {
                   tw_channel_group(party->channel),
                   out->shape[0],
                   bytes_of_row(out),
-                  count_tiles(out, reduction->partial ? 1 : PRODUCT_TILE_ROWS)};
+                  count_tiles(out, reduction->produce ? PRODUCT_TILE_ROWS : 1)};
     if (p.rows == 0 || p.row_bytes == 0) return true;
     if (p.row_bytes <= TW_SLOT_BYTES) return run_pipeline(&p);
 
@@ -145,11 +145,10 @@ bool tw_all_reduce(const tw_party *party, const tw_reduction *reduction) {
     const tw_interval all = {0, p.rows};
     tw_tensor column =
         tw_tensor_dense(out->data, out->dtype, 2, (int64_t[]){tw_tensor_elements(out), 1});
-    if (!reduction->partial && !reduction->produce(reduction->context, all, out->data))
-        return false;
+    if (reduction->produce && !reduction->produce(reduction->context, all, out->data)) return false;
     if (!tw_all_reduce(
             party, &(tw_reduction){.out = &column,
-                                   .partial = reduction->partial ? reduction->partial : out->data}))
+                                   .partial = reduction->produce ? out->data : reduction->partial}))
         return false;
     normalise(&p, all);
     return true;

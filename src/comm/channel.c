@@ -133,10 +133,10 @@ typedef struct messages {
     int count;
 } messages;
 
-static void add_message(messages *list, int rank, char *base, tw_interval bytes) {
+static void add_message(messages *list, int rank, void *base, tw_interval bytes) {
     if (tw_length(bytes) > 0)
         list->items[list->count++] =
-            (tw_message){rank, base + bytes.begin, (size_t)tw_length(bytes)};
+            (tw_message){rank, (char *)base + bytes.begin, (size_t)tw_length(bytes)};
 }
 
 static bool lose_transport(tw_channel *channel, tw_error *error) {
@@ -160,7 +160,7 @@ static bool finish_exchange(tw_channel *channel, void **exchange, tw_error *erro
     const tw_transport *transport = channel->transport;
     void *started = *exchange;
     *exchange = NULL;
-    return !started ||
+    return !transport || !started ||
            transport->finish(transport->context, started,
                              tw_failed(&channel->broken) ? 0 : channel->seconds) ||
            lose_transport(channel, error);

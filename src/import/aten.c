@@ -47,7 +47,7 @@ static tw_value *translate_own(tw_aten_call *call) {
 }
 
 static tw_aten_row find_row(tw_graph *graph, tw_table *rows, const char *full_name) {
-    size_t length;
+    size_t length = 0;
     const char *name = short_name(full_name, "aten.", &length);
     if (!name) name = short_name(full_name, "prims.", &length);
     if (!name) name = short_name(full_name, "", &length);

@@ -17,8 +17,8 @@ typedef struct tw_ranks {
 } tw_ranks;
 
 typedef struct tw_cut {
-    int axis;                 /* from the end; 0 leaves the value whole */
     const tw_interval *spans; /* by rank */
+    int axis;                 /* from the end; 0 leaves the value whole */
     bool overlaps;            /* ranks may share a span, as they do a KV head */
 } tw_cut;
 

@@ -96,7 +96,7 @@ static bool divide_attention(const division *d) {
     tw_size kv_heads = tw_dim(&tw_operand(d->node, 1)->type, HEADS);
     if (d->cut.axis != HEADS || !tw_size_is_constant(kv_heads)) return false;
     int64_t family = tw_dim(d->out, HEADS).constant / kv_heads.constant;
-    tw_cut shared = {HEADS, d->cut.spans, true};
+    tw_cut shared = {d->cut.spans, HEADS, true};
     tw_interval *spans = copy_spans(d->cutter, &shared);
     for (int i = 0; i < d->cutter->ranks->count; i++) {
         tw_interval heads = spans[i];

@@ -33,7 +33,7 @@ static bool trace_depth(tw_cutter *cutter, const tw_node *node, const tw_interva
     tw_cut cuts[TW_MAX_PARAMS];
     tw_size depth = tw_dim(&tw_operand(node, 0)->type, -1);
     for (int i = 0; i < node->operand_count; i++) {
-        cuts[i] = (tw_cut){depth_axis(node, i), spans, false};
+        cuts[i] = (tw_cut){spans, depth_axis(node, i), false};
         if (cuts[i].axis && !tw_cut_rescale(cutter, &cuts[i], depth,
                                             tw_dim(&tw_operand(node, i)->type, cuts[i].axis)))
             return false;
@@ -96,7 +96,7 @@ static void replace(tw_builder *builder, tw_node *node, tw_value *collective) {
 /* Only the first rank adds the bias, which so counts once and stands in no fusion's way. */
 static void split_depth(tw_graph *graph, const tw_ranks *ranks, tw_node *node, tw_error *error) {
     tw_cutter cutter = {.graph = graph, .ranks = ranks};
-    tw_interval spans[TW_MAX_GROUP];
+    tw_interval *spans = TW_NEW(&graph->arena, tw_interval, ranks->count);
     tw_piece *pieces[TW_MAX_PARAMS];
     if (!has_whole_groups(node) || !choose_spans(&cutter, node, spans) ||
         !trace_depth(&cutter, node, spans, pieces))

@@ -7,7 +7,6 @@ import pytest
 import tensorweld
 import torch
 from checks import BF16, F32, check, rand, rms
-from tensorweld import _decoder
 from tensorweld._report import recording
 
 TOKENS = [1, 2, 3, 7, 999, 1000, 1001]
@@ -22,23 +21,6 @@ SWITCHES = [
 @functools.cache
 def build(name, dtype=F32):
     return models.build(name, dtype, num_hidden_layers=2)
-
-
-_trace_once = functools.cache(lambda model, form, _: {})
-
-
-@pytest.fixture(autouse=True)
-def shared_traces(monkeypatch):
-    """A trace does not depend on the options, and takes most of a test's time."""
-    trace_step = _decoder.trace_step
-
-    def trace(model, form, layout, sizes, with_sources):
-        known = _trace_once(model, form, tuple(sizes))
-        if not known:
-            known["trace"] = trace_step(model, form, layout, sizes, with_sources)
-        return known["trace"]
-
-    monkeypatch.setattr(_decoder, "trace_step", trace)
 
 
 def logits(model, count):

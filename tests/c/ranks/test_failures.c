@@ -109,8 +109,10 @@ static void a_killed_process_is_noticed_and_leaves_nothing(void **state) {
         ranks_start(&all, 3, how, (tw_option[]){{"timeout", "100000"}, {0}});
         ranks_prepare(&all, SUM, EIGHT);
         pid_t children[3] = {0};
-        for (int i = 1; i < 3; i++)
-            if ((children[i] = fork()) == 0) _exit(survive(&all, i));
+        for (int i = 1; i < 3; i++) {
+            children[i] = fork();
+            if (children[i] == 0) _exit(survive(&all, i));
+        }
         assert_int_equal(survive(&all, 0), 0);
         if (how == SHARED_MEMORY) assert_error(&all.each[0].error, TW_ERROR_RANK, "has exited");
         ranks_stop(&all);
