@@ -1,8 +1,5 @@
 /* IR text to a graph. docs/ir.md has the grammar. Every node is checked as it is read, so a graph
  * that parses also verifies. */
-#include <stdlib.h>
-
-#include "base/file.h"
 #include "ir/builder.h"
 #include "ir/lexer.h"
 #include "ir/text.h"
@@ -428,13 +425,4 @@ tw_graph *tw_graph_parse(const char *text, size_t length, const char *file_name,
     if (tw_arena_try(&graph->arena, parse_graph, &p, error)) return graph;
     tw_graph_free(graph);
     return NULL;
-}
-
-tw_graph *tw_graph_load(const char *path, tw_error *error) {
-    tw_error_clear(error);
-    size_t length;
-    char *text = tw_read_file(path, &length, error);
-    tw_graph *graph = text ? tw_graph_parse(text, length, path, error) : NULL;
-    free(text);
-    return graph;
 }
