@@ -2,6 +2,7 @@
 #ifndef TENSORWELD_TENSOR_H
 #define TENSORWELD_TENSOR_H
 
+#include <stdbool.h>
 #include <stddef.h>
 #include <stdint.h>
 
@@ -42,6 +43,10 @@ typedef struct tw_tensor {
      * allocation, and is made again when `version` changes. Identity 0 keeps no copy. */
     uint64_t identity;
     uint64_t version;
+
+    /* Set only if `data` lies in a read-only mapping of a file. The pages that have been packed are
+     * then given back to the system, which reads them again if they are ever needed. */
+    bool is_mapped;
 } tw_tensor;
 
 /* The name that graphs use, such as "bf16". NULL if `dtype` is none of the above. */

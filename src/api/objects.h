@@ -50,8 +50,9 @@ struct tw_program {
     bool needs_host;
     bool sharded; /* by the option tp */
     const tw_token_ranges *ranges;
-    int64_t *symbols;     /* of the current call */
-    uint64_t *identities; /* of the inputs of the latest call */
+    int64_t *symbols;         /* of the current call */
+    uint64_t *identities;     /* of the inputs of the latest call */
+    tw_step_watcher *watcher; /* of the first rank, while it is profiled */
     int variant_count;
     tw_variant *variants;
 };

@@ -72,7 +72,8 @@ static bool run_rank(const call *c, int position, tw_error *error) {
                   .weights = &rank->weights,
                   .world = &rank->world,
                   .host = c->host,
-                  .error = error};
+                  .error = error,
+                  .watcher = position == 0 ? program->watcher : NULL};
     tw_team_enlist(rank->team, c->pool, &run.machine);
 
     tw_session session;

@@ -19,7 +19,7 @@ static bool multiply(const tw_step *step, tw_run *run, const tw_tensor *x, const
     args.packed = fresh ? fresh->data
                         : tw_weights_lock(run->weights, step->detail, pack_pieces, run, run->error);
     if (!args.packed) return false;
-    tw_linear(&run->machine, &args);
+    if (!run->only_packs) tw_linear(&run->machine, &args);
     if (!fresh) tw_weights_unlock(run->weights);
     return true;
 }

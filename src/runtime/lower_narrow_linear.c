@@ -214,6 +214,7 @@ static bool pack_from_parameters(const tw_weight_key *key, void *packed, void *c
     bool done = tw_arena_try(&job->schedule.arena, schedule_packing, job, run.error);
     tw_pages workspace = done ? tw_pages_allocate(job->schedule.workspace_bytes) : (tw_pages){0};
     run.workspace = workspace.data;
+    run.watcher = NULL;
     run.operands = &(tw_operands){run.operands->symbols, run.operands->inputs,
                                   &(tw_tensor){.data = packed}, NULL};
     done = done &&
@@ -257,7 +258,7 @@ static bool multiply(const tw_step *step, tw_run *run, tw_narrow_linear_args arg
                       : step->tensors[PACKED].data;
     if (!args.packed) return false;
     run->machine.scratch = step->tensors[SCRATCH].data;
-    tw_narrow_linear(&run->machine, &args);
+    if (!run->only_packs) tw_narrow_linear(&run->machine, &args);
     if (key.count) tw_weights_unlock(run->weights);
     return true;
 }

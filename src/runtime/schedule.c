@@ -109,6 +109,18 @@ static void note_reads(tw_schedule *schedule, int input_count) {
     }
 }
 
+static void find_heaviest(tw_schedule *schedule) {
+    int64_t most = 0;
+    for (int s = 0; s < schedule->steps.count; s++) {
+        const tw_step *step = &schedule->steps.items[s];
+        int64_t elements = 0;
+        for (int i = step->count - step->key_count; i < step->count; i++)
+            elements += tw_tensor_elements(&step->places[i].tensor);
+        bool meets_others = step->node->op->traits & TW_TRAIT_COLLECTIVE;
+        if (elements > most && !meets_others) most = elements, schedule->heaviest = step;
+    }
+}
+
 static bool lower_graph(void *context) {
     tw_lowering *l = context;
     const tw_graph *graph = l->graph;
@@ -137,6 +149,7 @@ static bool lower_graph(void *context) {
     add_stores(l);
     tw_plan_memory(l->schedule);
     note_reads(l->schedule, graph->inputs.count);
+    find_heaviest(l->schedule);
 
     l->schedule->made_for = (tw_operands){
         keep(arena, given->symbols, graph->sizes.symbols.count, sizeof(int64_t)),
@@ -186,6 +199,7 @@ static void resolve(tw_tensor *tensor, const tw_place *place, const tw_operands 
         base = operands->inputs[buffer->index].data;
         tensor->identity = operands->inputs[buffer->index].identity;
         tensor->version = operands->inputs[buffer->index].version;
+        tensor->is_mapped = operands->inputs[buffer->index].is_mapped;
         break;
     case TW_BUFFER_OUTPUT: base = operands->outputs[buffer->index].data; break;
     case TW_BUFFER_WORKSPACE: base = workspace + buffer->offset; break;
@@ -196,13 +210,27 @@ static void resolve(tw_tensor *tensor, const tw_place *place, const tw_operands 
                                       : workspace; /* released, or empty */
 }
 
+static bool run_step(const tw_step *step, tw_run *run) {
+    for (int i = 0; i < step->count; i++)
+        if (step->places[i].buffer)
+            resolve(&step->tensors[i], &step->places[i], run->operands, run->workspace);
+    return step->action(step, run) || blame(step->node, run->error);
+}
+
+/* A weight and its copy are both in memory while it is packed, so the largest goes first. */
+static bool pack_heaviest(const tw_schedule *schedule, tw_run run) {
+    run.only_packs = true;
+    return !schedule->heaviest || run_step(schedule->heaviest, &run);
+}
+
 bool tw_schedule_run(const tw_schedule *schedule, tw_run *run) {
+    tw_step_watcher *watcher = run->watcher;
+    if (!pack_heaviest(schedule, *run)) return false;
+    if (watcher) watcher->watch(watcher, NULL, run->operands->symbols);
     for (int s = 0; s < schedule->steps.count; s++) {
         const tw_step *step = &schedule->steps.items[s];
-        for (int i = 0; i < step->count; i++)
-            if (step->places[i].buffer)
-                resolve(&step->tensors[i], &step->places[i], run->operands, run->workspace);
-        if (!step->action(step, run)) return blame(step->node, run->error);
+        if (!run_step(step, run)) return false;
+        if (watcher) watcher->watch(watcher, step->node, run->operands->symbols);
     }
     return true;
 }

@@ -37,6 +37,11 @@ static inline bool tw_is_follower(const tw_operands *operands) {
     return operands->role && operands->role->duties && operands->role->group.position > 0;
 }
 
+/* Is told when a run starts, with no node, and then when each step has ended. */
+typedef struct tw_step_watcher {
+    void (*watch)(struct tw_step_watcher *watcher, const tw_node *node, const int64_t *symbols);
+} tw_step_watcher;
+
 /* What a run borrows from its engine and its caller. */
 typedef struct tw_run {
     tw_machine machine;
@@ -46,6 +51,8 @@ typedef struct tw_run {
     void *workspace;     /* at least the schedule's workspace_bytes */
     const tw_host *host; /* may be NULL */
     tw_error *error;
+    tw_step_watcher *watcher; /* may be NULL */
+    bool only_packs;          /* a linear stops once its weight is packed */
 } tw_run;
 
 typedef enum tw_buffer_kind {
@@ -89,8 +96,9 @@ typedef struct tw_schedule {
     TW_VECTOR(tw_step) steps;
     TW_VECTOR(tw_buffer *) buffers;
     size_t workspace_bytes;
-    tw_input_use *reads;  /* by input */
-    tw_operands made_for; /* a copy; NULL fields if the schedule is empty */
+    const tw_step *heaviest; /* the one that packs the largest weight, or NULL */
+    tw_input_use *reads;     /* by input */
+    tw_operands made_for;    /* a copy; NULL fields if the schedule is empty */
 } tw_schedule;
 
 /* Makes `schedule` suit this call, unless it already does. On failure it is left empty. */

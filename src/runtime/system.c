@@ -3,6 +3,7 @@
 #include <limits.h>
 #include <sched.h>
 #include <stdbool.h>
+#include <stdint.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -20,6 +21,11 @@ tw_pages tw_pages_allocate(size_t bytes) {
 void tw_pages_free(tw_pages *pages) {
     if (pages->data) munmap(pages->data, pages->bytes);
     *pages = (tw_pages){0};
+}
+
+void tw_pages_unload(void *data, size_t bytes) {
+    size_t lead = (uintptr_t)data % (size_t)sysconf(_SC_PAGESIZE);
+    madvise((char *)data - lead, lead + bytes, MADV_DONTNEED);
 }
 
 static bool read_line(const char *folder, const char *name, char *line, int capacity) {

@@ -13,6 +13,9 @@ typedef struct tw_pages {
 tw_pages tw_pages_allocate(size_t bytes);
 void tw_pages_free(tw_pages *pages);
 
+/* Takes the pages of a read-only mapping of a file out of this process's memory. */
+void tw_pages_unload(void *data, size_t bytes);
+
 /* The processors that this process can keep busy: its affinity mask, within its cgroup's quota. */
 int tw_available_processors(void);
 

@@ -64,6 +64,14 @@ static bool has_data(const tw_weight_key *key, tw_error *error) {
     return true;
 }
 
+static void unload(const tw_tensor *piece) {
+    int64_t span = 1;
+    for (int axis = 0; axis < piece->rank; axis++)
+        span += (piece->shape[axis] - 1) * piece->strides[axis];
+    if (tw_tensor_elements(piece) > 0)
+        tw_pages_unload(piece->data, (size_t)span * tw_dtype_size(piece->dtype));
+}
+
 const void *tw_weights_lock(tw_weights *weights, const tw_weight_key *key, tw_packer *pack,
                             void *context, tw_error *error) {
     pthread_mutex_lock(&weights->mutex);
@@ -76,6 +84,8 @@ const void *tw_weights_lock(tw_weights *weights, const tw_weight_key *key, tw_pa
         if ((*link || add_entry(weights, link, key, error)) &&
             pack(key, (*link)->pages.data, context)) {
             memcpy((*link)->pieces, key->pieces, (size_t)key->count * sizeof(tw_tensor));
+            for (int i = 0; i < key->count; i++)
+                if (key->pieces[i].is_mapped) unload(&key->pieces[i]);
             return (*link)->pages.data;
         }
         if (*link) remove_entry(weights, link);
