@@ -2,13 +2,14 @@
  *
  * Tensors cross as bytes, each a tw_tensor from describe(), so that Python can keep the
  * descriptions of weights from call to call. Whatever may wait for an engine releases the GIL. */
+#include "module.h"
 #include "transport.h"
 
 #include <stdlib.h>
 
 static const char ENGINE[] = "tensorweld.engine", PROGRAM[] = "tensorweld.program";
 
-static PyObject *raise_error(const tw_error *error) {
+PyObject *raise_error(const tw_error *error) {
     if (PyErr_Occurred()) return NULL; /* a foreign call's own exception */
     PyObject *type = PyExc_RuntimeError;
     switch (error->status) {
@@ -30,8 +31,7 @@ static PyObject *raise_option_error(PyObject *module, const tw_error *error) {
     return NULL;
 }
 
-/* Frees `text`. */
-static PyObject *string_or_error(char *text, const tw_error *error) {
+PyObject *string_or_error(char *text, const tw_error *error) {
     if (!text) return raise_error(error);
     PyObject *string = PyUnicode_DecodeUTF8(text, (Py_ssize_t)strlen(text), "replace");
     free(text);
@@ -40,11 +40,11 @@ static PyObject *string_or_error(char *text, const tw_error *error) {
 
 /* Converters for PyArg_ParseTuple */
 
-static int to_engine(PyObject *capsule, void *engine) {
+int to_engine(PyObject *capsule, void *engine) {
     return (*(tw_engine **)engine = PyCapsule_GetPointer(capsule, ENGINE)) != NULL;
 }
 
-static int to_program(PyObject *capsule, void *program) {
+int to_program(PyObject *capsule, void *program) {
     return (*(tw_program **)program = PyCapsule_GetPointer(capsule, PROGRAM)) != NULL;
 }
 
@@ -312,7 +312,9 @@ PyMODINIT_FUNC PyInit__native(void) {
     PyObject *module = PyModule_Create(&MODULE);
     if (!module) return NULL;
     PyObject *type = PyErr_NewException("tensorweld.OptionError", PyExc_ValueError, NULL);
-    if (PyModule_AddObjectRef(module, "OptionError", type) < 0) Py_CLEAR(module);
+    if (PyModule_AddObjectRef(module, "OptionError", type) < 0 ||
+        PyModule_AddFunctions(module, EXPORTED_METHODS) < 0)
+        Py_CLEAR(module);
     Py_XDECREF(type);
     return module;
 }

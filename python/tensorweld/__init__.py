@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from . import _native
 from ._after_import import after_import
+from ._exported import ExportedModel, load
 from ._native import OptionError
 from ._report import Miss, Report
 
@@ -16,6 +17,7 @@ if TYPE_CHECKING:
     from ._api import Stats, compile, explain, from_pretrained, refresh, release_weights, stats
 
 __all__ = [
+    "ExportedModel",
     "Miss",
     "OptionError",
     "Report",
@@ -24,6 +26,7 @@ __all__ = [
     "explain",
     "from_pretrained",
     "kernel_sets",
+    "load",
     "refresh",
     "release_weights",
     "stats",

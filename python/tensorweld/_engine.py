@@ -206,6 +206,17 @@ class Program:
         weights = self._weights[0][1]
         return [(key, _native.input_use(self._handle, i)) for i, (key, *_) in enumerate(weights)]
 
+    def text_after(self, pass_name: str) -> str:
+        return _native.print_program(self._handle, pass_name)
+
+    def empty_outputs(self, inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+        """The outputs on the meta device, for inputs whose values are not read."""
+        described = b"".join(
+            _native.describe(1, DTYPE_CODES[x.dtype], x.shape, x.stride()) for x in inputs
+        )
+        types = _native.describe_outputs(self._handle, described, self._output_count)[0]
+        return [torch.empty(shape, dtype=DTYPES[code], device="meta") for code, shape in types]
+
     def run(
         self,
         inputs: Sequence[torch.Tensor],
