@@ -2,8 +2,9 @@
 
 #include "import/call.h"
 
-static const tw_aten_row *const TABLES[] = {TW_ATEN_VIEWS, TW_ATEN_MOVEMENT, TW_ATEN_ELEMENTWISE,
-                                            TW_ATEN_COMPUTE, TW_ATEN_COLLECTIVES};
+static const tw_aten_row *const TABLES[] = {TW_ATEN_VIEWS,       TW_ATEN_MOVEMENT,
+                                            TW_ATEN_ELEMENTWISE, TW_ATEN_COMPUTE,
+                                            TW_ATEN_COMPOSITE,   TW_ATEN_COLLECTIVES};
 
 static void index_rows(tw_arena *arena, tw_table *rows) {
     for (int i = 0; i < TW_COUNT_OF(TABLES); i++) {
@@ -44,6 +45,16 @@ static tw_value *translate_own(tw_aten_call *call) {
     for (int i = 0; i < node->result_count; i++)
         call->results[i] = &native->results[i];
     return native->results;
+}
+
+bool tw_aten_is_known(const char *full_name) {
+    size_t length;
+    const char *name = short_name(full_name, "aten.", &length);
+    for (int i = 0; name && i < TW_COUNT_OF(TABLES); i++)
+        for (const tw_aten_row *row = TABLES[i]; row->names; row++)
+            for (const char *at = row->names; *at; at += strcspn(at, " "), at += strspn(at, " "))
+                if (strcspn(at, " ") == length && !memcmp(at, name, length)) return true;
+    return short_name(full_name, "tensorweld.", &length) != NULL;
 }
 
 static tw_aten_row find_row(tw_graph *graph, tw_table *rows, const char *full_name) {

@@ -9,4 +9,7 @@
  * whether any call was translated. */
 bool tw_import_aten(tw_graph *graph);
 
+/* Whether the importer has a translation for an operator such as "aten.add.Tensor". */
+bool tw_aten_is_known(const char *full_name);
+
 #endif

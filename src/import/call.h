@@ -26,7 +26,7 @@ typedef struct tw_aten_row {
 
 /* Each ends with a row of zeros. */
 extern const tw_aten_row TW_ATEN_VIEWS[], TW_ATEN_MOVEMENT[], TW_ATEN_ELEMENTWISE[],
-    TW_ATEN_COMPUTE[], TW_ATEN_COLLECTIVES[];
+    TW_ATEN_COMPUTE[], TW_ATEN_COMPOSITE[], TW_ATEN_COLLECTIVES[];
 
 /* Arguments are asked for by their position and their name in the operator's schema. */
 enum { TW_KEYWORD_ONLY = -1 };
@@ -57,5 +57,11 @@ tw_value *tw_aten_as_tensor(const tw_aten_call *call, tw_arg arg, tw_dtype dtype
 tw_value *tw_aten_full(const tw_aten_call *call, const tw_type *type, tw_arg value);
 tw_value *tw_aten_slice(const tw_aten_call *call, tw_value *x, int axis, tw_size start,
                         tw_size length);
+
+/* The dtype that PyTorch computes in for these two operands. */
+tw_dtype tw_aten_promote(tw_arg a, tw_arg b);
+
+/* Of one or two operands, with an equation that names its result's axes. */
+tw_value *tw_aten_einsum(const tw_aten_call *call, const char *equation, tw_arg operands);
 
 #endif

@@ -76,6 +76,9 @@ static tw_value *safe_softmax(tw_aten_call *call) {
 
 static tw_value *matmul(tw_aten_call *call) {
     tw_value *factors[] = {tw_aten_self(call), tw_aten_tensor(call, 1, "mat2")};
+    tw_arg both = TW_LIST(((tw_arg[]){TW_TENSOR(factors[0]), TW_TENSOR(factors[1])}), 2);
+    if (factors[1]->type.rank == 1) return tw_aten_einsum(call, "...k,k->...", both);
+    if (factors[0]->type.rank == 1) return tw_aten_einsum(call, "k,...kn->...n", both);
     if (call->out->rank < 2) return tw_aten_refuse(call);
     for (int i = 0; i < 2; i++) {
         if (factors[i]->type.rank < 2) return tw_aten_refuse(call);
@@ -85,6 +88,12 @@ static tw_value *matmul(tw_aten_call *call) {
         factors[i] = tw_emit_broadcast(call->builder, factors[i], &stacked);
     }
     return tw_emit(call->builder, TW_OP_MATMUL, TW_TENSOR(factors[0]), TW_TENSOR(factors[1]));
+}
+
+static tw_value *einsum(tw_aten_call *call) {
+    tw_arg equation = tw_aten_arg(call, 0, "equation");
+    if (equation.kind != TW_ARG_STRING) return tw_aten_refuse(call);
+    return tw_aten_einsum(call, equation.string, tw_aten_list(call, 1, "tensors"));
 }
 
 static tw_value *linear(tw_aten_call *call) {
@@ -167,6 +176,7 @@ const tw_aten_row TW_ATEN_COMPUTE[] = {
     {"all all.dim all.dims", quantify, TW_OP_EQ},
     {"_safe_softmax", safe_softmax, 0},
     {"mm bmm matmul", matmul, 0},
+    {"einsum", einsum, 0},
     {"linear", linear, 0},
     {"addmm", addmm, 0},
     {"_scaled_dot_product_flash_attention_for_cpu", attention, false},

@@ -133,7 +133,7 @@ static int standing(tw_arg arg) {
     return arg.kind != TW_ARG_TENSOR ? 0 : arg.value->type.rank == 0 ? 1 : 2;
 }
 
-static tw_dtype promote(tw_arg a, tw_arg b) {
+tw_dtype tw_aten_promote(tw_arg a, tw_arg b) {
     tw_dtype first = dtype_of(a), second = dtype_of(b);
     if (category(first) != category(second))
         return category(first) > category(second) ? first : second;
@@ -144,7 +144,7 @@ static tw_dtype promote(tw_arg a, tw_arg b) {
 }
 
 static tw_value *compare_args(const tw_aten_call *call, tw_arg a, tw_arg b) {
-    tw_dtype dtype = promote(a, b);
+    tw_dtype dtype = tw_aten_promote(a, b);
     a = operand(call, a, dtype);
     return tw_emit(call->builder, call->variant, a, operand(call, b, dtype));
 }
@@ -195,18 +195,20 @@ const tw_aten_row TW_ATEN_ELEMENTWISE[] = {
     {"reciprocal", reciprocal, 0},
     {"relu", relu, 0},
     {"gelu", gelu, 0},
-    {"clamp clamp.Tensor", clamp, 0},
+    {"clamp clamp.Tensor clip", clamp, 0},
     {"add.Tensor add.Scalar", add_or_subtract, TW_OP_ADD},
-    {"sub.Tensor sub.Scalar", add_or_subtract, TW_OP_SUB},
+    {"sub.Tensor sub.Scalar subtract.Tensor", add_or_subtract, TW_OP_SUB},
     {"rsub.Tensor rsub.Scalar", subtract_from, 0},
-    {"mul.Tensor mul.Scalar", multiply_or_divide, TW_OP_MUL},
-    {"div.Tensor div.Scalar div.Tensor_mode", multiply_or_divide, TW_OP_DIV},
+    {"mul.Tensor mul.Scalar multiply.Tensor", multiply_or_divide, TW_OP_MUL},
+    {"div.Tensor div.Scalar div.Tensor_mode true_divide.Tensor", multiply_or_divide, TW_OP_DIV},
     {"pow.Tensor_Scalar pow.Tensor_Tensor pow.Scalar", binary, TW_OP_POW},
-    {"minimum clamp_max", binary, TW_OP_MINIMUM},
-    {"maximum clamp_min", binary, TW_OP_MAXIMUM},
-    {"bitwise_and.Tensor bitwise_and.Scalar __and__.Tensor logical_and", binary, TW_OP_BITWISE_AND},
-    {"bitwise_or.Tensor bitwise_or.Scalar __or__.Tensor logical_or", binary, TW_OP_BITWISE_OR},
-    {"bitwise_xor.Tensor bitwise_xor.Scalar logical_xor", binary, TW_OP_BITWISE_XOR},
+    {"minimum min.other clamp_max", binary, TW_OP_MINIMUM},
+    {"maximum max.other clamp_min", binary, TW_OP_MAXIMUM},
+    {"bitwise_and.Tensor bitwise_and.Scalar __and__.Tensor __and__.Scalar logical_and", binary,
+     TW_OP_BITWISE_AND},
+    {"bitwise_or.Tensor bitwise_or.Scalar __or__.Tensor __or__.Scalar logical_or", binary,
+     TW_OP_BITWISE_OR},
+    {"bitwise_xor.Tensor bitwise_xor.Scalar __xor__.Tensor logical_xor", binary, TW_OP_BITWISE_XOR},
     {"eq.Tensor eq.Scalar", compare, TW_OP_EQ},
     {"ne.Tensor ne.Scalar", compare, TW_OP_NE},
     {"lt.Tensor lt.Scalar", compare, TW_OP_LT},

@@ -110,9 +110,13 @@ static tw_value *pad_axis(const tw_aten_call *call, tw_value *x, int axis, const
                          call->out->dims[axis]);
 }
 
+/* The variant says whether the overload has a mode, which comes before the value. */
 static tw_value *pad(tw_aten_call *call) {
     tw_value *x = tw_aten_self(call);
-    tw_arg margins = tw_aten_list(call, 1, "pad"), value = tw_aten_arg(call, 2, "value");
+    tw_arg margins = tw_aten_list(call, 1, "pad"), mode = tw_aten_arg(call, 2, "mode");
+    tw_arg value = tw_aten_arg(call, 2 + call->variant, "value");
+    if (mode.kind == TW_ARG_STRING && strcmp(mode.string, "constant") != 0)
+        return tw_aten_refuse(call);
     for (int i = 0, axis = x->type.rank - 1; i + 1 < margins.count && axis >= 0; i += 2, axis--)
         x = pad_axis(call, x, axis, margins.items + i, tw_arg_is_given(value) ? value : TW_INT(0));
     return x;
@@ -221,10 +225,11 @@ const tw_aten_row TW_ATEN_MOVEMENT[] = {
     {"arange.start arange.start_step", arange, true},
     {"copy", copy, 0},
     {"copy_", copy_into_input, 0},
-    {"cat", join, false},
+    {"cat concat concatenate", join, false},
     {"stack", join, true},
     {"repeat", repeat, 0},
-    {"constant_pad_nd", pad, 0},
+    {"constant_pad_nd", pad, false},
+    {"pad", pad, true},
     {"tril", triangle, false},
     {"triu", triangle, true},
     {"embedding", embedding, 0},

@@ -31,6 +31,26 @@ static tw_value *transpose_matrix(tw_aten_call *call) {
     return x->type.rank < 2 ? x : tw_emit_transpose(call->builder, x, -2, -1);
 }
 
+static tw_value *reverse_axes(tw_aten_call *call) {
+    tw_arg order[TW_MAX_RANK];
+    for (int axis = 0; axis < call->out->rank; axis++)
+        order[axis] = TW_INT(call->out->rank - 1 - axis);
+    return tw_emit(call->builder, TW_OP_PERMUTE, TW_TENSOR(tw_aten_self(call)),
+                   TW_LIST(order, call->out->rank));
+}
+
+static tw_value *move_axis(tw_aten_call *call) {
+    int from = tw_aten_axis(call, tw_aten_arg(call, 1, "source"), call->out);
+    int to = tw_aten_axis(call, tw_aten_arg(call, 2, "destination"), call->out);
+    tw_arg order[TW_MAX_RANK];
+    for (int axis = 0, next = 0; axis < call->out->rank; axis++) {
+        next += next == from;
+        order[axis] = TW_INT(axis == to ? from : next++);
+    }
+    return tw_emit(call->builder, TW_OP_PERMUTE, TW_TENSOR(tw_aten_self(call)),
+                   TW_LIST(order, call->out->rank));
+}
+
 static tw_value *slice(tw_aten_call *call) {
     tw_value *x = tw_aten_self(call);
     int axis = tw_aten_axis(call, tw_aten_arg(call, 1, "dim"), &x->type);
@@ -62,17 +82,20 @@ static tw_value *split(tw_aten_call *call) {
 }
 
 const tw_aten_row TW_ATEN_VIEWS[] = {
-    {"alias clone contiguous detach lift_fresh lift_fresh_copy", convert, 0},
+    {"alias clone contiguous detach lift_fresh lift_fresh_copy requires_grad", convert, 0},
     {"_to_copy to.dtype to.dtype_layout to.device type_as convert_element_type", convert, 0},
-    {"view _unsafe_view reshape view_as reshape_as flatten.using_ints unflatten.int", reshape, 0},
+    {"view _unsafe_view reshape view_as reshape_as flatten.using_ints unflatten.int ravel", reshape,
+     0},
     {"unsqueeze squeeze squeeze.dim squeeze.dims", reshape, 0},
-    {"expand expand_as", expand, 0},
+    {"expand expand_as broadcast_to", expand, 0},
     {"permute", permute, 0},
-    {"transpose.int", transpose, 0},
+    {"transpose.int swapaxes swapdims", transpose, 0},
     {"t mT", transpose_matrix, 0},
+    {"numpy_T", reverse_axes, 0},
+    {"movedim.int", move_axis, 0},
     {"slice.Tensor narrow", slice, 0},
     {"select.int", select_index, 0},
-    {"split.Tensor split_with_sizes chunk", split, 2},
+    {"split.Tensor split.sizes split_with_sizes chunk tensor_split.sections", split, 2},
     {"unbind.int", split, 1},
     {0},
 };
