@@ -13,7 +13,8 @@ extern "C" {
 typedef struct tw_graph tw_graph;
 
 /* Both return NULL on failure, with a message that starts "file:line:column:" if the text is at
- * fault. `text` need not end in a zero. */
+ * fault. `text` need not end in a zero. A file is IR text or a .pt2 archive, whose weights are left
+ * out; model.h loads those too. */
 TW_API tw_graph *tw_graph_parse(const char *text, size_t length, const char *file_name,
                                 tw_error *error);
 TW_API tw_graph *tw_graph_load(const char *path, tw_error *error);

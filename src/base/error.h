@@ -27,4 +27,7 @@ void tw_error_prefix(tw_error *error, const char *format, ...) TW_PRINTF(2);
 #define tw_fail(...) (tw_error_set(__VA_ARGS__), false)
 #define tw_fail_memory(error) tw_fail(error, TW_ERROR_MEMORY, "out of memory")
 
+/* The same for a function that returns a pointer. */
+#define tw_no_memory(error) ((void)tw_fail_memory(error), NULL)
+
 #endif

@@ -1,0 +1,38 @@
+/* A graph with what its file says about it: weights, names, and the sizes that it holds for. */
+#ifndef TW_IMPORT_MODEL_H
+#define TW_IMPORT_MODEL_H
+
+#include "ir/graph.h"
+#include "tensorweld/model.h"
+
+typedef struct tw_model_input {
+    const char *name; /* as the file spells it; the graph's own must be a token of IR text */
+    bool is_held;
+    tw_tensor tensor;
+} tw_model_input;
+
+/* The graph is valid only where `holds` is not 0. */
+typedef struct tw_condition {
+    tw_size holds;
+    const char *text;
+} tw_condition;
+
+/* What `tensorweld export` adds to an archive. */
+typedef struct tw_decoder_facts {
+    bool is_decoder;
+    int64_t max_length; /* 0 if it is unknown */
+    TW_VECTOR(int64_t) stop_tokens;
+} tw_decoder_facts;
+
+/* The graph's arena holds all but the archive. */
+struct tw_model {
+    tw_graph *graph;
+    const char *path;
+    struct tw_archive *archive; /* NULL for IR text */
+    TW_VECTOR(tw_model_input) inputs;
+    TW_VECTOR(const char *) output_names;
+    TW_VECTOR(tw_condition) conditions;
+    tw_decoder_facts decoder;
+};
+
+#endif
