@@ -2,6 +2,9 @@
 #ifndef TENSORWELD_TENSORWELD_H
 #define TENSORWELD_TENSORWELD_H
 
+#include "tensorweld/decoder.h"
+#include "tensorweld/draft.h"
+#include "tensorweld/profile.h"
 #include "tensorweld/report.h"
 #include "tensorweld/transport.h"
 
@@ -14,6 +17,9 @@ TW_API const char *tw_version(void);
 /* The names of the kernel sets that this build has and this processor can run, from the fastest
  * down. NULL past the last. */
 TW_API const char *tw_available_kernel_set(int index);
+
+/* The optional features that this build has, such as "pt2". NULL past the last. */
+TW_API const char *tw_available_feature(int index);
 
 #ifdef __cplusplus
 }

@@ -1,0 +1,72 @@
+/* Measuring the machine, on an engine's own threads. Each figure is the best of several tries. */
+#include <math.h>
+#include <time.h>
+
+#include "api/objects.h"
+#include "cost/probes.h"
+
+/* Far more memory than the largest caches hold. */
+enum { SLICES = 256, SLICE_BYTES = 2 << 20, TRIES = 7, PROBES_PER_THREAD = 8 };
+
+typedef struct probing {
+    char *memory;
+    const char *kernel_set;
+    tw_dtype dtype;
+    double amount; /* of one task */
+} probing;
+
+static void fill_slice(void *argument, int64_t task, int thread) {
+    (void)thread;
+    memset(((probing *)argument)->memory + task * SLICE_BYTES, 1, SLICE_BYTES);
+}
+
+static void read_slice(void *argument, int64_t task, int thread) {
+    (void)thread;
+    tw_probe_reading(((probing *)argument)->memory + task * SLICE_BYTES, SLICE_BYTES);
+}
+
+static void multiply(void *argument, int64_t task, int thread) {
+    (void)thread;
+    probing *job = argument;
+    double ops = tw_probe_products(job->kernel_set, job->dtype);
+    if (task == 0) job->amount = ops;
+}
+
+static double best_rate(const tw_machine *machine, int64_t tasks, tw_task *task, probing *job) {
+    double best = 0;
+    for (int i = 0; i < TRIES; i++) {
+        struct timespec start, end;
+        clock_gettime(CLOCK_MONOTONIC, &start);
+        machine->parallel(machine->team, tasks, task, job);
+        clock_gettime(CLOCK_MONOTONIC, &end);
+        double seconds =
+            (double)(end.tv_sec - start.tv_sec) + 1e-9 * (double)(end.tv_nsec - start.tv_nsec);
+        best = fmax(best, (double)tasks * job->amount / seconds);
+    }
+    return best;
+}
+
+static double product_rate(const tw_machine *machine, tw_dtype dtype) {
+    probing job = {.kernel_set = tw_kernel_set_name(machine->set), .dtype = dtype};
+    return best_rate(machine, (int64_t)PROBES_PER_THREAD * machine->threads, multiply, &job);
+}
+
+bool tw_engine_measure_limits(tw_engine *engine, tw_limits *limits, tw_error *error) {
+    if (!tw_engine_lock(engine, error)) return false;
+    tw_machine machine = {.set = engine->kernel_set};
+    tw_pages pages = tw_pages_allocate((size_t)SLICES * SLICE_BYTES);
+    if (pages.data) {
+        probing job = {.memory = pages.data, .amount = SLICE_BYTES};
+        tw_team_enlist(engine->team, NULL, &machine);
+        machine.parallel(machine.team, SLICES, fill_slice, &job);
+        limits->bytes = best_rate(&machine, SLICES, read_slice, &job);
+        limits->f32_ops = product_rate(&machine, TW_F32);
+        limits->bf16_ops = fmax(limits->f32_ops, product_rate(&machine, TW_BF16));
+        limits->int8_ops = fmax(limits->f32_ops, product_rate(&machine, TW_I8));
+    } else {
+        (void)tw_fail_memory(error);
+    }
+    tw_pages_free(&pages);
+    tw_engine_unlock(engine);
+    return !tw_failed(error);
+}
