@@ -10,10 +10,13 @@ enum { MAX_ARGUMENTS = 256 };
 /* A command line, with the flags that the command knows taken out of the compiler's options. */
 typedef struct invocation {
     const char *graph_path;
-    const char *print_after;
-    bool json;
+    const char *print_after, *output_path;
+    bool json, profile;
+    bool graph_only; /* the command needs no weights */
     int runs;
-    int token_count, size_count, option_count;
+    int64_t context; /* -1 if it is not given */
+    int token_count, size_count, option_count, input_count;
+    const char *input_paths[MAX_ARGUMENTS];
     int64_t tokens[MAX_ARGUMENTS];
     tw_option sizes[MAX_ARGUMENTS];
     tw_option options[MAX_ARGUMENTS + 2]; /* with room for mpirun's and a command's own */
@@ -22,7 +25,10 @@ typedef struct invocation {
 /* A graph, compiled with an invocation's options. */
 typedef struct compiled {
     tw_engine *engine;
-    tw_graph *graph;
+    const tw_graph *graph;
+    const tw_model *model; /* NULL if the command needs no weights */
+    tw_graph *own_graph;   /* of these two, one at most is there to be freed */
+    tw_model *own_model;
     tw_program *program;
     int64_t *symbols; /* from --size, or else the graph's examples, or else 1 */
 } compiled;
@@ -30,6 +36,20 @@ typedef struct compiled {
 /* On failure too, `result` is to be closed. */
 bool open_graph(const invocation *call, compiled *result, tw_error *error);
 void close_graph(compiled *graph);
+
+/* Compiles the file of `first` again, with the options that `call` has now. Close it before that.
+ */
+bool open_twin(const invocation *call, const compiled *first, compiled *result, tw_error *error);
+
+/* A symbol's value, or NULL; and an input's number, or -1. */
+int64_t *find_symbol(const compiled *graph, const char *name);
+int find_input(const compiled *graph, const char *name);
+
+bool is_size_given(const invocation *call, const char *name);
+
+static inline size_t bytes_of(const tw_tensor *tensor) {
+    return (size_t)tw_tensor_elements(tensor) * tw_dtype_size(tensor->dtype);
+}
 
 /* The first of --tokens, or else the count that the symbols give. */
 int64_t chosen_tokens(const invocation *call, const compiled *graph);
@@ -46,6 +66,7 @@ char *describe_fusions(const compiled *graph, int64_t tokens, bool json, tw_erro
 
 bool command_opt(invocation *call, tw_error *error);
 bool command_explain(invocation *call, tw_error *error);
+bool command_run(invocation *call, tw_error *error);
 bool command_bench(invocation *call, tw_error *error);
 
 #endif

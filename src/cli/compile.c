@@ -5,20 +5,45 @@
 
 #include "cli/mpi.h"
 
-static bool set_symbol(compiled *graph, const tw_option *size, tw_error *error) {
+int64_t *find_symbol(const compiled *graph, const char *name) {
     for (int i = 0; i < tw_graph_symbol_count(graph->graph); i++)
-        if (!strcmp(tw_graph_symbol(graph->graph, i).name, size->key))
-            return parse_count(size->value, &graph->symbols[i]) ||
-                   fail(error, TW_ERROR_OPTION, "the size %s is a count, not '%s'", size->key,
-                        size->value);
-    return fail(error, TW_ERROR_OPTION, "the graph has no symbol '%s'", size->key);
+        if (!strcmp(tw_graph_symbol(graph->graph, i).name, name)) return &graph->symbols[i];
+    return NULL;
 }
 
-bool open_graph(const invocation *call, compiled *result, tw_error *error) {
-    *result = (compiled){.engine = tw_engine_create(call->options, call->option_count, error)};
-    if (result->engine && join_ranks(result->engine, error))
-        result->graph = tw_graph_load(call->graph_path, error);
-    if (result->graph) result->program = tw_compile(result->engine, result->graph, error);
+int find_input(const compiled *graph, const char *name) {
+    for (int i = 0; graph->model && tw_model_input_name(graph->model, i); i++)
+        if (!strcmp(tw_model_input_name(graph->model, i), name)) return i;
+    return -1;
+}
+
+bool is_size_given(const invocation *call, const char *name) {
+    for (int i = 0; i < call->size_count; i++)
+        if (!strcmp(call->sizes[i].key, name)) return true;
+    return false;
+}
+
+static bool set_symbol(compiled *graph, const tw_option *size, tw_error *error) {
+    int64_t *symbol = find_symbol(graph, size->key);
+    if (!symbol) return fail(error, TW_ERROR_OPTION, "the graph has no symbol '%s'", size->key);
+    return parse_count(size->value, symbol) ||
+           fail(error, TW_ERROR_OPTION, "the size %s is a count, not '%s'", size->key, size->value);
+}
+
+static bool load_graph(const invocation *call, compiled *result, tw_error *error) {
+    if (call->graph_only)
+        result->graph = result->own_graph = tw_graph_load(call->graph_path, error);
+    else if ((result->model = result->own_model = tw_model_load(call->graph_path, error)))
+        result->graph = tw_model_graph(result->model);
+    return result->graph != NULL;
+}
+
+/* Loads the file unless `result` has a graph already. */
+static bool compile_graph(const invocation *call, compiled *result, tw_error *error) {
+    result->engine = tw_engine_create(call->options, call->option_count, error);
+    if (result->engine && join_ranks(result->engine, error) &&
+        (result->graph || load_graph(call, result, error)))
+        result->program = tw_compile(result->engine, result->graph, error);
     if (!result->program) return false;
 
     int count = tw_graph_symbol_count(result->graph);
@@ -33,10 +58,21 @@ bool open_graph(const invocation *call, compiled *result, tw_error *error) {
     return true;
 }
 
+bool open_graph(const invocation *call, compiled *result, tw_error *error) {
+    *result = (compiled){0};
+    return compile_graph(call, result, error);
+}
+
+bool open_twin(const invocation *call, const compiled *first, compiled *result, tw_error *error) {
+    *result = (compiled){.graph = first->graph, .model = first->model};
+    return compile_graph(call, result, error);
+}
+
 void close_graph(compiled *graph) {
     free(graph->symbols);
     tw_program_free(graph->program);
-    tw_graph_free(graph->graph);
+    tw_graph_free(graph->own_graph);
+    tw_model_free(graph->own_model);
     tw_engine_free(graph->engine);
 }
 
@@ -62,6 +98,7 @@ static bool print_and_close(char *text, const char *ending, compiled *graph) {
 bool command_opt(invocation *call, tw_error *error) {
     compiled graph;
     char *text = NULL;
+    call->graph_only = true;
     if (open_graph(call, &graph, error))
         text =
             tw_program_print(graph.program, chosen_tokens(call, &graph), call->print_after, error);
@@ -71,6 +108,7 @@ bool command_opt(invocation *call, tw_error *error) {
 bool command_explain(invocation *call, tw_error *error) {
     compiled graph;
     char *text = NULL;
+    call->graph_only = true;
     if (open_graph(call, &graph, error))
         text = describe_fusions(&graph, chosen_tokens(call, &graph), call->json, error);
     return print_and_close(text, call->json ? "\n" : "", &graph);

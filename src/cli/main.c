@@ -1,6 +1,5 @@
 /* The command line: its words, its help and its exit status. */
 #include <errno.h>
-#include <stdarg.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -18,18 +17,27 @@ static const command COMMANDS[] = {
     {"opt", command_opt, " print_after tokens size ", "print the rewritten graph",
      "  --print-after PASS  print the graph as it stands after that pass\n"
      "  --tokens N          rewrite for the range that holds N tokens\n"
-     "\nexample:\n  tensorweld opt model.tw --print-after recognise\n"},
+     "\nexample:\n  tensorweld opt model.pt2 --print-after recognise\n"},
     {"explain", command_explain, " json tokens size ",
      "say what fused, what nearly did and why not",
      "  --json              print one JSON object\n"
      "  --tokens N          rewrite for the range that holds N tokens\n"
-     "\nexample:\n  tensorweld explain model.tw --disable muls_add\n"},
-    {"bench", command_bench, " json tokens size runs ",
+     "\nexample:\n  tensorweld explain model.pt2 --disable muls_add\n"},
+    {"run", command_run, " input output size ", "run the graph once, on tensors from files",
+     "  --input FILE        safetensors that are named as the graph's inputs; may be repeated.\n"
+     "                      An exported decoder needs only input_ids.\n"
+     "  --output FILE       write the outputs, and the inputs that the graph changed, as\n"
+     "                      safetensors (default: print the first values of each)\n"
+     "\nexample:\n  tensorweld run model.pt2 --input in.safetensors --output out.safetensors\n"},
+    {"bench", command_bench, " json tokens size runs context profile ",
      "check the fused graph against the unfused one on seeded inputs, and time both",
      "  --json              print one JSON object\n"
      "  --tokens N,...      the token counts to run (default: the graph's example, and 1)\n"
      "  --runs N            timed runs of each, taken in turns (default: about 2 s of them)\n"
-     "\nexample:\n  tensorweld bench model.tw --tokens 1,512 --size capacity=1024\n"},
+     "  --context N         tokens in a decoder's cache (default: 0 in prefill, 128 in decode)\n"
+     "  --profile           add the time by operator, and its share of this machine's limit\n"
+     "\nexamples:\n  tensorweld bench model.pt2 --quantize w8a8 --profile\n"
+     "  tensorweld bench model.tw --tokens 1,512 --size capacity=1024\n"},
 };
 
 enum { COMMAND_COUNT = sizeof COMMANDS / sizeof *COMMANDS };
@@ -45,13 +53,16 @@ static const char SHARED_HELP[] =
 
 static void print_usage(FILE *stream) {
     fputs("usage: tensorweld COMMAND GRAPH [flags]\n"
-          "       tensorweld generate MODEL PROMPT [flags]\n\ncommands:\n"
-          "  generate  stream a model's answer (needs the Python package)\n",
+          "       tensorweld generate MODEL PROMPT [flags]\n"
+          "       tensorweld export MODEL -o FILE.pt2 [flags]\n\ncommands:\n"
+          "  generate  stream a model's answer (needs the Python package)\n"
+          "  export    write a model as a .pt2 file (needs the Python package)\n",
           stream);
     for (int i = 0; i < COMMAND_COUNT; i++)
         fprintf(stream, "  %-9s %s\n", COMMANDS[i].name, COMMANDS[i].summary);
-    fputs("\nGRAPH is a file of IR text or, with the Python package, a MODEL: a hub name or a\n"
-          "folder. See also 'tensorweld COMMAND --help' and 'tensorweld --version'.\n",
+    fputs("\nGRAPH is a .pt2 file, a file of IR text or, with the Python package, a MODEL: a\n"
+          "hub name or a folder. See also 'tensorweld COMMAND --help' and\n"
+          "'tensorweld --version'.\n",
           stream);
 }
 
@@ -59,16 +70,13 @@ static void print_version(void) {
     printf("tensorweld %s\nkernel sets:", tw_version());
     for (int i = 0; tw_available_kernel_set(i); i++)
         printf(" %s", tw_available_kernel_set(i));
+    printf("\nbuilt in:");
+    for (int i = 0; tw_available_feature(i); i++)
+        printf(" %s", tw_available_feature(i));
+#ifdef TW_HAS_JANSSON
+    printf(" safetensors");
+#endif
     puts("");
-}
-
-bool fail(tw_error *error, tw_status status, const char *format, ...) {
-    va_list arguments;
-    va_start(arguments, format);
-    error->status = status;
-    vsnprintf(error->message, sizeof error->message, format, arguments);
-    va_end(arguments);
-    return false;
 }
 
 bool parse_count(const char *text, int64_t *count) {
@@ -112,6 +120,13 @@ static bool take_flag(const command *chosen, invocation *call, const char *flag,
         return take_tokens(call, value, error);
     } else if (!strcmp(flag, "print_after")) {
         call->print_after = value;
+    } else if (!strcmp(flag, "input")) {
+        call->input_paths[call->input_count++] = value;
+    } else if (!strcmp(flag, "output")) {
+        call->output_path = value;
+    } else if (!strcmp(flag, "context")) {
+        return (parse_count(value, &call->context) && call->context <= INT32_MAX) ||
+               fail(error, TW_ERROR_OPTION, "--context takes a count, not '%s'", value);
     } else if (!strcmp(flag, "size")) {
         const char *count = split_at(value, '=');
         if (!count) return fail(error, TW_ERROR_OPTION, "--size takes NAME=VALUE, not '%s'", value);
@@ -136,10 +151,13 @@ static bool read_arguments(const command *chosen, char **words, invocation *call
         char *flag = *words + 2, *value = split_at(flag, '=');
         for (char *dash; (dash = strchr(flag, '-'));)
             *dash = '_';
-        if (!strcmp(flag, "json")) {
-            call->json = knows_flag(chosen, flag) && !value;
-            if (call->json) continue;
-            return fail(error, TW_ERROR_OPTION, "%s does not take --json%s", chosen->name,
+        bool *bare = !strcmp(flag, "json")      ? &call->json
+                     : !strcmp(flag, "profile") ? &call->profile
+                                                : NULL;
+        if (bare) {
+            *bare = knows_flag(chosen, flag) && !value;
+            if (*bare) continue;
+            return fail(error, TW_ERROR_OPTION, "%s does not take --%s%s", chosen->name, flag,
                         value ? " with a value" : "");
         }
         if (!value && !words[1])
@@ -161,7 +179,7 @@ static int run_command(const command *chosen, char **words) {
                chosen->summary, SHARED_HELP, chosen->help);
         return EXIT_SUCCESS;
     }
-    invocation call = {0};
+    invocation call = {.context = -1};
     tw_error error = {0};
     bool done = read_arguments(chosen, words, &call, &error) && start_ranks(&call, &error) &&
                 chosen->run(&call, &error) && fflush(stdout) == 0 && !ferror(stdout);
@@ -186,8 +204,9 @@ int main(int argc, char **argv) {
         print_usage(stdout);
         return EXIT_SUCCESS;
     }
-    if (argc > 1 && !strcmp(argv[1], "generate"))
-        fputs("tensorweld: generate comes with the Python package: pip install it\n\n", stderr);
+    if (argc > 1 && (!strcmp(argv[1], "generate") || !strcmp(argv[1], "export")))
+        fprintf(stderr, "tensorweld: %s comes with the Python package: pip install it\n\n",
+                argv[1]);
     else if (argc > 1)
         fprintf(stderr, "tensorweld: unknown command '%s'\n\n", argv[1]);
     print_usage(stderr);

@@ -4,9 +4,9 @@
 #include <stdlib.h>
 #include <string.h>
 
-static size_t bytes_of(const tw_tensor *tensor) {
-    return (size_t)tw_tensor_elements(tensor) * tw_dtype_size(tensor->dtype);
-}
+#include "cli/step.h"
+
+enum { SMALLEST_VOCABULARY = 128 };
 
 static bool allocate(void **memory, size_t bytes, tw_error *error) {
     free(*memory);
@@ -26,6 +26,7 @@ static double noise(uint64_t *state) {
 static void fill(const tw_input_info *info, const tw_tensor *tensor, uint64_t seed) {
     int64_t count = tw_tensor_elements(tensor);
     int64_t width = tensor->rank ? tensor->shape[tensor->rank - 1] : 1;
+    int64_t period = strcmp(info->name, "input_ids") ? INT64_MAX : SMALLEST_VOCABULARY;
     double mean = info->is_param && tensor->rank == 1 ? 1 : 0;
     double spread = !info->is_param ? 1 : tensor->rank == 1 ? 0.2 : 1 / sqrt((double)width);
     tw_tensor flat = tw_tensor_dense(tensor->data, tensor->dtype, 1, &count);
@@ -34,28 +35,53 @@ static void fill(const tw_input_info *info, const tw_tensor *tensor, uint64_t se
             tw_tensor_set(&flat, i, mean + spread * noise(&seed));
         else
             tw_tensor_set(&flat, i,
-                          tensor->dtype == TW_BOOL ? 1 : (double)(info->holds + i % width));
+                          tensor->dtype == TW_BOOL ? 1
+                                                   : (double)(info->holds + i % width % period));
     }
 }
 
-static bool prepare_input(workload *work, int index, const compiled *graph, tw_error *error) {
-    tw_input_info info;
-    if (!tw_graph_input(graph->graph, index, graph->symbols, &info, error)) return false;
-    tw_tensor *input = &work->inputs[index];
-    if (info.is_param && input->data &&
-        !memcmp(input->shape, info.tensor.shape, sizeof input->shape))
-        return true;
-
-    info.tensor.data = input->data;
-    info.tensor.identity = (uint64_t)index + 1;
-    info.tensor.version = input->version + 1;
-    *input = info.tensor;
-    if (!allocate(&input->data, bytes_of(input), error)) return false;
-    fill(&info, input, input->identity * 0x9e3779b97f4a7c15U);
-    if (!info.is_stored) return true;
-    if (!allocate(&work->saved[index], bytes_of(input), error)) return false;
-    memcpy(work->saved[index], input->data, bytes_of(input));
+bool workload_start(workload *work, const compiled *graph, tw_error *error) {
+    if (work->inputs) return true;
+    int inputs = tw_graph_input_count(graph->graph), outputs = tw_graph_output_count(graph->graph);
+    work->inputs = calloc((size_t)inputs + 1, sizeof *work->inputs);
+    work->saved = calloc((size_t)inputs + 1, sizeof *work->saved);
+    work->owned = calloc((size_t)inputs + 1, sizeof *work->owned);
+    work->outputs = calloc((size_t)outputs + 1, sizeof *work->outputs);
+    if (!work->inputs || !work->saved || !work->owned || !work->outputs)
+        return fail(error, TW_ERROR_MEMORY, "out of memory");
+    work->input_count = inputs;
+    work->output_count = outputs;
     return true;
+}
+
+static void copy_elements(char *to, const tw_tensor *from) {
+    size_t size = tw_dtype_size(from->dtype);
+    tw_tensor dense = tw_tensor_dense(to, from->dtype, from->rank, from->shape);
+    if (!memcmp(dense.strides, from->strides, sizeof dense.strides)) {
+        memcpy(to, from->data, bytes_of(from));
+        return;
+    }
+    for (int64_t i = 0; i < tw_tensor_elements(from); i++) {
+        int64_t offset = 0;
+        for (int axis = 0; axis < from->rank; axis++)
+            offset += i / dense.strides[axis] % from->shape[axis] * from->strides[axis];
+        memcpy(to + (size_t)i * size, (char *)from->data + (size_t)offset * size, size);
+    }
+}
+
+bool workload_adopt(workload *work, int index, const tw_tensor *tensor, bool is_stored,
+                    tw_error *error) {
+    tw_tensor *input = &work->inputs[index];
+    uint64_t version = input->version + 1;
+    *input = *tensor;
+    if (tensor->data && !is_stored && (uintptr_t)tensor->data % tw_dtype_size(tensor->dtype) == 0)
+        return true;
+    if (!allocate(&work->owned[index], bytes_of(tensor), error)) return false;
+    if (tensor->data) copy_elements(work->owned[index], tensor);
+    *input = tw_tensor_dense(work->owned[index], tensor->dtype, tensor->rank, tensor->shape);
+    input->identity = (uint64_t)index + 1;
+    input->version = version;
+    return !is_stored || allocate(&work->saved[index], bytes_of(input), error);
 }
 
 static void free_outputs(workload *work) {
@@ -65,22 +91,14 @@ static void free_outputs(workload *work) {
     }
 }
 
-bool workload_prepare(workload *work, const compiled *graph, tw_error *error) {
-    if (!work->inputs) {
-        int inputs = tw_graph_input_count(graph->graph),
-            outputs = tw_graph_output_count(graph->graph);
-        work->inputs = calloc((size_t)inputs + 1, sizeof *work->inputs);
-        work->saved = calloc((size_t)inputs + 1, sizeof *work->saved);
-        work->outputs = calloc((size_t)outputs + 1, sizeof *work->outputs);
-        if (!work->inputs || !work->saved || !work->outputs)
-            return fail(error, TW_ERROR_MEMORY, "out of memory");
-        work->input_count = inputs;
-        work->output_count = outputs;
-    }
+bool workload_finish(workload *work, const compiled *graph, tw_error *error) {
     for (int i = 0; i < work->input_count; i++)
-        if (!prepare_input(work, i, graph, error)) return false;
+        if (work->saved[i])
+            memcpy(work->saved[i], work->inputs[i].data, bytes_of(&work->inputs[i]));
     free_outputs(work);
-    if (!tw_program_describe(graph->program, work->inputs, work->input_count, work->outputs, NULL,
+    if ((graph->model &&
+         !tw_model_check_inputs(graph->model, work->inputs, work->input_count, error)) ||
+        !tw_program_describe(graph->program, work->inputs, work->input_count, work->outputs, NULL,
                              error))
         return false;
     for (int i = 0; i < work->output_count; i++)
@@ -88,15 +106,57 @@ bool workload_prepare(workload *work, const compiled *graph, tw_error *error) {
     return true;
 }
 
+static bool prepare_input(workload *work, int index, const compiled *graph, bool is_step,
+                          tw_error *error) {
+    tw_input_info info;
+    if (!tw_graph_input(graph->graph, index, graph->symbols, &info, error)) return false;
+    const tw_tensor *input = &work->inputs[index];
+    if (info.is_param && input->data &&
+        !memcmp(input->shape, info.tensor.shape, sizeof input->shape))
+        return true;
+    const tw_tensor *held = graph->model ? tw_model_tensor(graph->model, index) : NULL;
+    if (held && held->data) return workload_adopt(work, index, held, info.is_stored, error);
+    if (!workload_adopt(work, index, &info.tensor, info.is_stored, error)) return false;
+    if (!is_step || !fill_step_input(graph, info.name, input, work->context))
+        fill(&info, input, input->identity * 0x9e3779b97f4a7c15U);
+    return true;
+}
+
+bool workload_prepare(workload *work, const compiled *graph, tw_error *error) {
+    bool prepared = workload_start(work, graph, error), is_step = is_decoder_step(graph);
+    for (int i = 0; prepared && i < work->input_count; i++)
+        prepared = prepare_input(work, i, graph, is_step, error);
+    return prepared && workload_finish(work, graph, error);
+}
+
 void workload_free(workload *work) {
     for (int i = 0; i < work->input_count; i++) {
-        free(work->inputs[i].data);
+        free(work->owned[i]);
         free(work->saved[i]);
     }
     free_outputs(work);
     free(work->inputs);
     free(work->saved);
+    free(work->owned);
     free(work->outputs);
+}
+
+bool workload_run(const workload *work, const compiled *graph, tw_error *error) {
+    return tw_program_run(graph->program, work->inputs, work->input_count, work->outputs,
+                          work->output_count, NULL, error);
+}
+
+bool workload_calibrate(const workload *work, const compiled *graph, const invocation *call,
+                        tw_error *error) {
+    bool is_static = false;
+    for (int i = 0; i < call->option_count; i++)
+        is_static |= !strcmp(call->options[i].value, "w8a8_static");
+    if (!is_static) return true;
+    bool done = tw_engine_calibrate(graph->engine, true, error) &&
+                workload_run(work, graph, error) &&
+                tw_engine_calibrate(graph->engine, false, error);
+    workload_restore(work);
+    return done;
 }
 
 void workload_restore(const workload *work) {

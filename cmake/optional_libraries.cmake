@@ -1,0 +1,23 @@
+# The libraries that reading files needs. Each is a target that is empty if it was not found, so that
+# a build with only a C compiler succeeds, and names the package when the feature is used.
+
+function(find_optional_library name header)
+  string(TOUPPER ${name} upper)
+  add_library(tw_${name} INTERFACE)
+  if(TW_WITH_PT2)
+    find_path(${upper}_INCLUDE_DIR ${header})
+    find_library(${upper}_LIBRARY ${name})
+  endif()
+  if(TW_WITH_PT2 AND ${upper}_INCLUDE_DIR AND ${upper}_LIBRARY)
+    target_include_directories(tw_${name} SYSTEM INTERFACE ${${upper}_INCLUDE_DIR})
+    target_link_libraries(tw_${name} INTERFACE ${${upper}_LIBRARY})
+    target_compile_definitions(tw_${name} INTERFACE TW_HAS_${upper})
+    set(TW_HAS_${upper} ON PARENT_SCOPE)
+  elseif(TW_WITH_PT2)
+    message(WARNING "lib${name} was not found, so this build will not read .pt2 files")
+  endif()
+endfunction()
+
+find_optional_library(jansson jansson.h)
+find_optional_library(zip zip.h)
+find_optional_library(z zlib.h)

@@ -1,0 +1,14 @@
+/* The inputs of a decoder's step that follow from how many tokens are cached. */
+#ifndef TW_CLI_STEP_H
+#define TW_CLI_STEP_H
+
+#include "cli/cli.h"
+
+/* Whether the graph has the inputs and symbols of a step as `tensorweld export` writes it. */
+bool is_decoder_step(const compiled *graph);
+
+/* Fills that input if it is the length, the mask or the positions, and returns whether it is. */
+bool fill_step_input(const compiled *graph, const char *name, const tw_tensor *tensor,
+                     int64_t context);
+
+#endif

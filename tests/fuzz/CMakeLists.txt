@@ -1,0 +1,16 @@
+if(NOT TW_HAS_PT2)
+  message(FATAL_ERROR "The tests need Jansson and libzip: install libjansson-dev and libzip-dev")
+endif()
+
+set(cli ${PROJECT_SOURCE_DIR}/src/cli)
+add_library(tw_fuzz_targets STATIC targets.c ${cli}/fail.c ${cli}/output_file.c ${cli}/safetensors.c)
+target_link_libraries(tw_fuzz_targets PUBLIC tw_rewrite tw_pt2)
+
+if(TW_BUILD_FUZZERS)
+  foreach(parser ir rules pt2 safetensors)
+    add_executable(fuzz_${parser} fuzzer.c)
+    target_compile_definitions(fuzz_${parser} PRIVATE TARGET=try_${parser})
+    target_link_libraries(fuzz_${parser} PRIVATE tw_fuzz_targets)
+    target_link_options(fuzz_${parser} PRIVATE -fsanitize=fuzzer)
+  endforeach()
+endif()
