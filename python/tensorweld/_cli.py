@@ -1,25 +1,23 @@
 """The `tensorweld` script. It deals with models, and hands everything else to the C command."""
 
 import os
-import subprocess
 import sys
-import tempfile
-from pathlib import Path
 from typing import NoReturn
 
 from . import _native
 
 BAD_INPUT, BAD_USAGE, INTERRUPTED = 1, 2, 130
 
-_COMMAND = Path(_native.__file__).parent / "bin" / "tensorweld"
-_GRAPH_COMMANDS = ("opt", "explain", "bench")
+_COMMAND = os.path.join(os.path.dirname(_native.__file__), "bin", "tensorweld")
+_GRAPH_COMMANDS = ("opt", "explain", "check", "run", "bench")
+_BARE_FLAGS = ("--json", "--profile")
 
 
 def _graph_position(words: list[str]) -> int | None:
-    """Every flag but --json has a value."""
+    """Every other flag has a value."""
     position = 1
     while position < len(words) and words[position].startswith("--"):
-        position += 1 if "=" in words[position] or words[position] == "--json" else 2
+        position += 1 if "=" in words[position] or words[position] in _BARE_FLAGS else 2
     return position if position < len(words) else None
 
 
@@ -27,7 +25,7 @@ def _is_model(word: str) -> bool:
     """A folder, or a hub name: anything that is neither a file nor named like one."""
     if os.path.exists(word):
         return os.path.isdir(word)
-    return not word.startswith((".", "/", "-")) and not word.endswith((".tw", ".pt2"))
+    return not word.startswith((".", "/", "-")) and not word.endswith((".tw", ".pt2", ".rules"))
 
 
 def _run(words: list[str]) -> int:
@@ -35,10 +33,18 @@ def _run(words: list[str]) -> int:
         from ._generate import generate
 
         return generate(words[1:])
+    if words[:1] == ["export"]:
+        from ._export import export
+
+        return export(words[1:])
 
     position = _graph_position(words) if words[:1] and words[0] in _GRAPH_COMMANDS else None
     if position is None or not _is_model(words[position]) or {"-h", "--help"} & set(words):
         os.execv(_COMMAND, ["tensorweld", *words])
+
+    import subprocess  # only here, since every import delays the first token of `generate`
+    import tempfile
+    from pathlib import Path
 
     from ._model_text import model_text
 

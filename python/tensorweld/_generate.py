@@ -1,28 +1,19 @@
 """`tensorweld generate`: streams a model's answer, then its speed and what fused."""
 
 import argparse
-import math
+import importlib
+import os
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
-from . import _native
-from ._options import option_pairs
+from ._exported import load
+from ._flags import add_dtype, clean_text, number_in, parse, torch_dtype_name
 from ._report import Report, recording
 
 _SAMPLING = ("temperature", "top_k", "top_p", "min_p")
-
-
-def _number(kind: type, least: float, most: float = math.inf) -> Callable[[str], Any]:
-    def number(text: str) -> Any:
-        value = kind(text)
-        if not least <= value <= most or value == math.inf:
-            bounds = f"{least} or more" if most == math.inf else f"from {least} to {most}"
-            raise argparse.ArgumentTypeError(f"must be {bounds}, not {text}")
-        return value
-
-    return number
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -34,50 +25,38 @@ def _parser() -> argparse.ArgumentParser:
         allow_abbrev=False,
     )
     add = parser.add_argument
-    add("model", help="a name on the Hugging Face hub, or a folder")
+    add("model", help="a name on the Hugging Face hub, a folder, or a file from export")
     add("prompt", help="the user's message; - reads it from standard input")
-    add("--max-new-tokens", type=_number(int, 1), default=256, metavar="N", help="default: 256")
-    dtypes = ("auto", "bf16", "f16", "f32", "fp16", "fp32", "bfloat16", "float16", "float32")
-    add("--dtype", choices=dtypes, default="auto", metavar="D", help="bf16, fp16 or fp32")
+    add("--max-new-tokens", type=number_in(int, 1), default=256, metavar="N", help="default: 256")
+    add_dtype(parser)
     add("--system", metavar="TEXT", help="a system message, for the chat template")
     add("--raw", action="store_true", help="continue the prompt, without the chat template")
-    add("--temperature", type=_number(float, 0), metavar="T", help="0 is greedy")
-    add("--top-k", type=_number(int, 0), metavar="K")
-    add("--top-p", type=_number(float, 0, 1), metavar="P")
-    add("--min-p", type=_number(float, 0, 1), metavar="P")
-    add("--repetition-penalty", type=_number(float, 0.01), metavar="R")
-    add("--seed", type=_number(int, 0, 2**63), metavar="N", help="makes sampling repeatable")
+    add("--temperature", type=number_in(float, 0), metavar="T", help="0 is greedy")
+    add("--top-k", type=number_in(int, 0), metavar="K")
+    add("--top-p", type=number_in(float, 0, 1), metavar="P")
+    add("--min-p", type=number_in(float, 0, 1), metavar="P")
+    add("--repetition-penalty", type=number_in(float, 0.01), metavar="R")
+    add("--seed", type=number_in(int, 0, 2**63), metavar="N", help="makes sampling repeatable")
     return parser
 
 
-def _parse(words: list[str]) -> tuple[argparse.Namespace, dict[str, Any]]:
-    """Flags that the parser does not know are the compiler's options, and are checked by it."""
-    parser = _parser()
-    flags = [word.partition("=")[0] for word in words[: [*words, "--"].index("--")]]
-    others = {f for f in flags if f.startswith("--") and " " not in f} - set(
-        parser._option_string_actions
-    )
-    for flag in others:
-        parser.add_argument(flag, action="append", dest=flag, help=argparse.SUPPRESS)
-    arguments = parser.parse_args(words)
-    options = {flag[2:].replace("-", "_"): getattr(arguments, flag) for flag in others}
-    try:
-        _native.create_engine(option_pairs(options))
-    except _native.OptionError as error:
-        parser.error(str(error))
-    return arguments, options
+def _prompt(arguments: argparse.Namespace, has_template: bool) -> str | list[dict[str, str]]:
+    """Text to continue, or messages for the chat template."""
+    text = clean_text(sys.stdin.read()) if arguments.prompt == "-" else str(arguments.prompt)
+    if arguments.raw or not has_template:
+        if arguments.system:
+            raise ValueError("--system needs a chat template, and none is in use")
+        return text
+    system = [{"role": "system", "content": arguments.system}] if arguments.system else []
+    return [*system, {"role": "user", "content": text}]
 
 
 def _encode(tokenizer: Any, arguments: argparse.Namespace) -> Any:
-    prompt = sys.stdin.read() if arguments.prompt == "-" else arguments.prompt
-    if arguments.raw or not tokenizer.chat_template:
-        if arguments.system:
-            raise ValueError("--system needs a chat template, and none is in use")
+    prompt = _prompt(arguments, bool(tokenizer.chat_template))
+    if isinstance(prompt, str):
         return tokenizer(prompt, return_tensors="pt", return_token_type_ids=False)
-    system = [{"role": "system", "content": arguments.system}] if arguments.system else []
-    messages = [*system, {"role": "user", "content": prompt}]
     return tokenizer.apply_chat_template(
-        messages, add_generation_prompt=True, return_tensors="pt", return_dict=True
+        prompt, add_generation_prompt=True, return_tensors="pt", return_dict=True
     )
 
 
@@ -100,9 +79,39 @@ def _print_summary(prompt_tokens: int, times: list[float], report: Report) -> No
     )
 
 
-def generate(words: list[str]) -> int:
-    arguments, options = _parse(words)
+def _is_static(options: dict[str, Any]) -> bool:
+    return bool(options.get("quantize", [""])[-1] == "w8a8_static")
 
+
+def _generate_from_file(arguments: argparse.Namespace, options: dict[str, Any]) -> None:
+    """The C library loads and packs on a second thread, while Python sets up the text."""
+    with ThreadPoolExecutor(1) as helper:
+        loading = helper.submit(load, arguments.model, **options)
+        for package in ("tokenizers", "jinja2.sandbox"):
+            importlib.import_module(package)
+        model = loading.result()
+        packing = None if _is_static(options) else helper.submit(model.logits, [0])
+        tokens = model.tokenizer.encode(_prompt(arguments, bool(model.tokenizer.chat_template)))
+        if packing:
+            packing.result()
+        else:
+            model._calibrate([tokens])
+
+    times = [time.perf_counter()]
+
+    def timed_tokens() -> Iterator[int]:
+        limits = {"max_new_tokens": arguments.max_new_tokens, "seed": arguments.seed}
+        for token in model.stream(tokens, **limits, **_decoding(arguments)):
+            times.append(time.perf_counter())
+            yield token
+
+    for piece in model.tokenizer.decode_stream(timed_tokens()):
+        print(piece, end="", flush=True)
+    print(flush=True)
+    _print_summary(len(tokens), times, model.report())
+
+
+def _generate_from_checkpoint(arguments: argparse.Namespace, options: dict[str, Any]) -> None:
     import torch  # only now, so that help and mistakes of usage come at once
     import transformers
 
@@ -119,10 +128,9 @@ def generate(words: list[str]) -> int:
     prompt_tokens = inputs["input_ids"].shape[1]
     if prompt_tokens == 0:
         raise ValueError("the prompt is empty")
-    dtype = arguments.dtype.replace("float", "f").replace("fp", "f").replace("f", "float")
-    if options.get("quantize", [""])[-1] == "w8a8_static":
+    if _is_static(options):
         options["calibration"] = [inputs["input_ids"]]
-    model = from_pretrained(arguments.model, dtype=dtype, **options)
+    model = from_pretrained(arguments.model, dtype=torch_dtype_name(arguments.dtype), **options)
 
     print("compiling ...", file=sys.stderr, flush=True)
     settings = {"pad_token_id": tokenizer.pad_token_id or tokenizer.eos_token_id or 0}
@@ -137,4 +145,15 @@ def generate(words: list[str]) -> int:
             **inputs, max_new_tokens=arguments.max_new_tokens, streamer=streamer, **settings
         )
     _print_summary(prompt_tokens, times, report)
+
+
+def generate(words: list[str]) -> int:
+    parser = _parser()
+    arguments, options = parse(parser, words)
+    if not arguments.model.endswith(".pt2") and not os.path.isfile(arguments.model):
+        _generate_from_checkpoint(arguments, options)
+    elif arguments.dtype == "auto":
+        _generate_from_file(arguments, options)
+    else:
+        parser.error("an exported file keeps its dtype: give --dtype to 'tensorweld export'")
     return 0

@@ -7,10 +7,9 @@ from pathlib import Path
 
 import pytest
 import tensorweld
+from exporting import save_with_tokenizer
 from models import build
 from tensorweld._generate import generate
-from tokenizers import Tokenizer, models, pre_tokenizers
-from transformers import PreTrainedTokenizerFast
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "smollm2.tw"
 
@@ -22,19 +21,16 @@ def command(*words):
 
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
-    path = tmp_path_factory.mktemp("model")
-    words = Tokenizer(models.WordLevel({f"w{i}": i for i in range(509)}, unk_token="w0"))
-    words.pre_tokenizer = pre_tokenizers.Whitespace()
-    tokenizer = PreTrainedTokenizerFast(tokenizer_object=words)
-    tokenizer.chat_template = "{% for m in messages %}w9 {{ m.content }} {% endfor %}w8"
-    tokenizer.save_pretrained(path)
-    build("qwen3", num_hidden_layers=1).save_pretrained(path)
-    return str(path)
+    return save_with_tokenizer(
+        build("qwen3", num_hidden_layers=1), tmp_path_factory.mktemp("model")
+    )
 
 
 def test_version_lists_the_kernel_sets():
-    expected = f"tensorweld {tensorweld.__version__}\nkernel sets: "
-    assert command("--version").stdout == expected + " ".join(tensorweld.kernel_sets()) + "\n"
+    version, kernels, features = command("--version").stdout.splitlines()[:3]
+    assert version == f"tensorweld {tensorweld.__version__}"
+    assert kernels == "kernel sets: " + " ".join(tensorweld.kernel_sets())
+    assert features.startswith("built in: ") and {"pt2", "safetensors"} <= set(features.split())
 
 
 def test_a_graph_goes_to_the_c_command():

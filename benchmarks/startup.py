@@ -1,0 +1,82 @@
+"""An exported model from a cold process: the time to its first token, and its peak memory."""
+
+import argparse
+import os
+import statistics
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import tensorweld
+
+MB = 1e6
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+QUESTION = "Why is the sky blue?"
+ROOT = Path(__file__).resolve().parents[1]
+SCRIPT = str(Path(sys.executable).with_name("tensorweld"))
+
+# A child's peak memory starts from its parent's, so this process loads no model itself.
+_FACTS = """
+import sys, tensorweld
+model = tensorweld.load(sys.argv[1])
+tokens = model.tokenizer.encode([{"role": "user", "content": sys.argv[2]}])
+model.generate(tokens, max_new_tokens=int(sys.argv[3]))
+print(model.packed_bytes, model.cache_bytes, *tokens)
+"""
+
+
+def measure(words: list[str]) -> tuple[float, int]:
+    """The seconds until the first byte of output, and the most bytes that were ever resident."""
+    start = time.perf_counter()
+    child = subprocess.Popen(words, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL)
+    assert child.stdout is not None
+    child.stdout.read(1)
+    seconds = time.perf_counter() - start
+    child.stdout.read()
+    _, status, usage = os.wait4(child.pid, 0)
+    if status:
+        raise RuntimeError(f"{words[0]} failed")
+    return seconds, usage.ru_maxrss * 1024
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("files", nargs="*", help="exported models; by default SmolLM2-135M")
+    parser.add_argument("--example", default=str(ROOT / "build/release/decode"), help="from make")
+    parser.add_argument("--tokens", type=int, default=32)
+    parser.add_argument("--rounds", type=int, default=7)
+    arguments = parser.parse_args()
+
+    files = arguments.files
+    for scheme in [] if files else ["none", "w8a8"]:
+        files.append(str(ROOT / "build" / f"smollm2-{scheme}.pt2"))
+        if not os.path.exists(files[-1]):
+            flags = ["-o", files[-1], "--quantize", scheme]
+            subprocess.run([SCRIPT, "export", MODEL, *flags], check=True)
+
+    print(f"{tensorweld.kernel_sets()[0]} kernels, {len(os.sched_getaffinity(0))} processors")
+    for file in files:
+        count = str(arguments.tokens)
+        facts = subprocess.check_output([sys.executable, "-c", _FACTS, file, QUESTION, count])
+        packed, cache, *prompt = facts.decode().split()
+        print(
+            f"{os.path.basename(file)}: packed {int(packed) / MB:.1f} MB, cache "
+            f"{int(cache) / MB:.1f} MB, a prompt of {len(prompt)} tokens"
+        )
+        commands = {
+            "the C example": [arguments.example, file, count, *prompt],
+            "generate": [SCRIPT, "generate", file, QUESTION, "--max-new-tokens", count],
+        }
+        rounds = [list(map(measure, commands.values())) for _ in range(arguments.rounds)]
+        for name, results in zip(commands, zip(*rounds, strict=True), strict=True):
+            seconds, peak = [each[0] for each in results], max(each[1] for each in results)
+            print(
+                f"  {name}: first token in {statistics.median(seconds):.3f} s ({min(seconds):.3f} "
+                f"to {max(seconds):.3f}); peak {peak / MB:.1f} MB, which less the cache is "
+                f"{(peak - int(cache)) / int(packed):.3f} of the packed weights"
+            )
+
+
+if __name__ == "__main__":
+    main()
