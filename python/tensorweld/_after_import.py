@@ -2,12 +2,17 @@
 
 import sys
 from collections.abc import Callable, Sequence
-from importlib.abc import Loader, MetaPathFinder
 from importlib.machinery import ModuleSpec
 from types import ModuleType
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from importlib.abc import Loader
+else:
+    Loader = object  # importlib.abc takes longer to import than all of this package
 
 
-class _Watcher(MetaPathFinder, Loader):
+class _Watcher(Loader):
     """Stands in for the module's loader, until that is asked to execute it."""
 
     def __init__(self, name: str, action: Callable[[], object]) -> None:
@@ -25,6 +30,9 @@ class _Watcher(MetaPathFinder, Loader):
             if spec is not None:
                 self._loader, spec.loader = spec.loader, self
                 return spec
+        return None
+
+    def create_module(self, spec: ModuleSpec) -> None:
         return None
 
     def exec_module(self, module: ModuleType) -> None:
