@@ -2,6 +2,9 @@
 #include "module.h"
 
 #include <stdlib.h>
+#ifdef __GLIBC__
+#include <malloc.h>
+#endif
 
 static const char MODEL[] = "tensorweld.model", DECODER[] = "tensorweld.decoder";
 
@@ -131,6 +134,14 @@ static PyObject *decoder_report(PyObject *Py_UNUSED(module), PyObject *args) {
     return string_or_error(json, &error);
 }
 
+/* Parsing a tokenizer leaves as much again in freed blocks. */
+static PyObject *trim_heap(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(args)) {
+#ifdef __GLIBC__
+    malloc_trim(0);
+#endif
+    Py_RETURN_NONE;
+}
+
 /* For the exporter, which stores what the quantising pass has decided. */
 static PyObject *print_program(PyObject *Py_UNUSED(module), PyObject *args) {
     tw_program *program;
@@ -153,6 +164,7 @@ PyMethodDef EXPORTED_METHODS[] = {
     {"sample", sample, METH_VARARGS, NULL},
     {"cache_bytes", cache_bytes, METH_O, NULL},
     {"decoder_report", decoder_report, METH_VARARGS, NULL},
+    {"trim_heap", trim_heap, METH_NOARGS, NULL},
     {"print_program", print_program, METH_VARARGS, NULL},
     {0},
 };

@@ -75,7 +75,9 @@ class ExportedModel:
 
     @functools.cached_property
     def tokenizer(self) -> Tokenizer:
-        return Tokenizer(self._read)
+        tokenizer = Tokenizer(self._read)
+        _native.trim_heap()
+        return tokenizer
 
     def _calibrate(self, prompts: Iterable[Any]) -> None:
         _native.calibrate(self._engine, True)

@@ -1,15 +1,16 @@
 """`tensorweld generate`: streams a model's answer, then its speed and what fused."""
 
 import argparse
+import contextlib
 import importlib
 import os
 import sys
+import threading
 import time
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
-from ._exported import load
+from ._exported import ExportedModel, load
 from ._flags import add_dtype, clean_text, number_in, parse, torch_dtype_name
 from ._report import Report, recording
 
@@ -20,8 +21,10 @@ def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="tensorweld generate",
         description="Stream a model's answer. Decoding is greedy unless a sampling flag is given.",
-        epilog="Any other --OPTION VALUE goes to the compiler, such as --threads 4. Example: "
-        'tensorweld generate HuggingFaceTB/SmolLM2-135M-Instruct "Why is the sky blue?"',
+        epilog="Any other --OPTION VALUE goes to the compiler, such as --threads 4.\n\nexamples:\n"
+        '  tensorweld generate HuggingFaceTB/SmolLM2-135M-Instruct "Why is the sky blue?"\n'
+        '  tensorweld generate model.pt2 "Once upon a time" --raw --temperature 0.8',
+        formatter_class=argparse.RawDescriptionHelpFormatter,
         allow_abbrev=False,
     )
     add = parser.add_argument
@@ -83,19 +86,27 @@ def _is_static(options: dict[str, Any]) -> bool:
     return bool(options.get("quantize", [""])[-1] == "w8a8_static")
 
 
+def _import_text_packages() -> None:
+    with contextlib.suppress(ImportError):  # the code that needs them says so
+        importlib.import_module("tokenizers")
+        importlib.import_module("jinja2.sandbox")
+
+
+def _pack(model: ExportedModel) -> None:
+    """A first step, which rewrites the graph and packs the weights as the tokenizer is parsed."""
+    with contextlib.suppress(Exception):  # the prompt's own step meets it again
+        model.generate([0], max_new_tokens=1, num_beams=1)
+
+
 def _generate_from_file(arguments: argparse.Namespace, options: dict[str, Any]) -> None:
-    """The C library loads and packs on a second thread, while Python sets up the text."""
-    with ThreadPoolExecutor(1) as helper:
-        loading = helper.submit(load, arguments.model, **options)
-        for package in ("tokenizers", "jinja2.sandbox"):
-            importlib.import_module(package)
-        model = loading.result()
-        packing = None if _is_static(options) else helper.submit(model.logits, [0])
-        tokens = model.tokenizer.encode(_prompt(arguments, bool(model.tokenizer.chat_template)))
-        if packing:
-            packing.result()
-        else:
-            model._calibrate([tokens])
+    threading.Thread(target=_import_text_packages).start()  # while C loads the file
+    model = load(arguments.model, **options)
+    packing = threading.Thread(target=_pack, args=[model])
+    packing.start()
+    tokens = model.tokenizer.encode(_prompt(arguments, bool(model.tokenizer.chat_template)))
+    packing.join()
+    if _is_static(options):
+        model._calibrate([tokens])
 
     times = [time.perf_counter()]
 

@@ -1,4 +1,5 @@
-/* Measuring the machine, on an engine's own threads. Each figure is the best of several tries. */
+/* Measuring the machine, on an engine's number of threads. Each figure is the best of several
+ * tries. */
 #include <math.h>
 #include <time.h>
 
@@ -52,12 +53,13 @@ static double product_rate(const tw_machine *machine, tw_dtype dtype) {
 }
 
 bool tw_engine_measure_limits(tw_engine *engine, tw_limits *limits, tw_error *error) {
-    if (!tw_engine_lock(engine, error)) return false;
+    tw_error_clear(error);
     tw_machine machine = {.set = engine->kernel_set};
     tw_pages pages = tw_pages_allocate((size_t)SLICES * SLICE_BYTES);
-    if (pages.data) {
+    tw_team *team = tw_team_create(engine->threads); /* the engine's may be split among ranks */
+    if (pages.data && team) {
         probing job = {.memory = pages.data, .amount = SLICE_BYTES};
-        tw_team_enlist(engine->team, NULL, &machine);
+        tw_team_enlist(team, NULL, &machine);
         machine.parallel(machine.team, SLICES, fill_slice, &job);
         limits->bytes = best_rate(&machine, SLICES, read_slice, &job);
         limits->f32_ops = product_rate(&machine, TW_F32);
@@ -67,6 +69,6 @@ bool tw_engine_measure_limits(tw_engine *engine, tw_limits *limits, tw_error *er
         (void)tw_fail_memory(error);
     }
     tw_pages_free(&pages);
-    tw_engine_unlock(engine);
+    tw_team_free(team);
     return !tw_failed(error);
 }

@@ -17,7 +17,11 @@
 #include "tensorweld/tensorweld.h"
 
 const char *tw_available_feature(int index) {
-    return index == 0 && tw_pt2_is_built_in() ? "pt2" : NULL;
+    if (tw_pt2_is_built_in() && index-- == 0) return "pt2";
+#ifdef TW_HAVE_HWLOC
+    if (index == 0) return "hwloc";
+#endif
+    return NULL;
 }
 
 /* By its name, or else by its first bytes. A pipe can be read only once, and is taken for text. */

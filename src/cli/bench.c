@@ -149,13 +149,15 @@ static bool place_step(const invocation *call, const compiled *graph, measuremen
 
 static bool take_profile(const invocation *call, const compiled *graph, const workload *work,
                          const tw_limits *limits, measurement *result, tw_error *error) {
-    double fitting = fmax(LEAST_RUNS, fmin(MOST_RUNS, TIME_BUDGET_MS / 2.0 / result->ms[FUSED]));
+    int runs = call->runs ? call->runs : LEAST_RUNS;
+    while (!call->runs && 2 * runs < MOST_RUNS &&
+           follow_first_rank(4 * runs * result->ms[FUSED] < TIME_BUDGET_MS))
+        runs *= 2;
     tw_profile_request request = {.inputs = work->inputs,
                                   .outputs = work->outputs,
                                   .input_count = work->input_count,
                                   .output_count = work->output_count,
-                                  .runs = call->runs && call->runs < MOST_RUNS ? call->runs
-                                                                               : (int)fitting,
+                                  .runs = runs < MOST_RUNS ? runs : MOST_RUNS,
                                   .limits = limits,
                                   .context = result->context};
     workload_restore(work);

@@ -73,10 +73,10 @@ static void print_version(void) {
     printf("\nbuilt in:");
     for (int i = 0; tw_available_feature(i); i++)
         printf(" %s", tw_available_feature(i));
-#ifdef TW_HAS_JANSSON
+#ifdef TW_HAVE_JANSSON
     printf(" safetensors");
 #endif
-    puts("");
+    puts(has_mpi() ? " mpi" : "");
 }
 
 bool parse_count(const char *text, int64_t *count) {

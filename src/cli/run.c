@@ -4,6 +4,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "cli/mpi.h"
 #include "cli/safetensors.h"
 #include "cli/step.h"
 #include "cli/workload.h"
@@ -31,7 +32,7 @@ static bool read_files(job *j, tw_error *error) {
             named->tensor.identity = (uint64_t)input + 1;
             if (input >= 0)
                 j->given[input] = &named->tensor;
-            else
+            else if (is_first_rank())
                 fprintf(stderr, "tensorweld: %s: the graph has no input '%s', so it is not used\n",
                         j->call->input_paths[f], named->name);
         }
@@ -135,7 +136,7 @@ bool command_run(invocation *call, tw_error *error) {
                 read_files(&j, error) && gather_inputs(&j, error) &&
                 workload_finish(&j.work, &j.graph, error) &&
                 workload_calibrate(&j.work, &j.graph, call, error) &&
-                workload_run(&j.work, &j.graph, error) && deliver(&j, error);
+                workload_run(&j.work, &j.graph, error) && (!is_first_rank() || deliver(&j, error));
     workload_free(&j.work);
     close_graph(&j.graph);
     for (int i = 0; i < call->input_count; i++)

@@ -10,7 +10,7 @@
 
 #include "cli/output_file.h"
 
-#ifdef TW_HAS_JANSSON
+#ifdef TW_HAVE_JANSSON
 #include <jansson.h>
 
 enum { PREFIX_BYTES = 8, LARGEST_HEADER = 100000000 }; /* as the format says */

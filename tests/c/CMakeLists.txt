@@ -4,8 +4,8 @@ add_library(tw_test_helpers STATIC helpers.c)
 target_link_libraries(tw_test_helpers PUBLIC tw_api ${CMOCKA_LIBRARY})
 target_compile_definitions(tw_test_helpers PUBLIC SOURCE_FOLDER="${PROJECT_SOURCE_DIR}")
 
-foreach(subject allocation dtype engine host layout mutation quantised run sizes stores system team
-                text verify)
+foreach(subject allocation draft dtype engine host layout mutation quantised run sizes stores system team
+                text verify without_libraries)
   add_executable(test_${subject} test_${subject}.c)
   target_link_libraries(test_${subject} PRIVATE tw_test_helpers)
   add_test(NAME ${subject} COMMAND test_${subject})
@@ -13,6 +13,8 @@ foreach(subject allocation dtype engine host layout mutation quantised run sizes
 endforeach()
 
 add_subdirectory(ranks)
+
+target_sources(test_without_libraries PRIVATE ${PROJECT_SOURCE_DIR}/src/import/pt2/absent.c)
 
 foreach(function malloc calloc realloc aligned_alloc free mmap munmap pthread_create)
   target_link_options(test_allocation PRIVATE LINKER:--wrap=${function})

@@ -6,7 +6,7 @@
 #include "cli/safetensors.h"
 #include "import/aten.h"
 #include "import/pt2/reader.h"
-#include "rewrite/rule.h"
+#include "passes/pipeline.h"
 
 static void require(bool holds, const char *property, const tw_error *error) {
     if (holds) return;
@@ -57,12 +57,9 @@ bool try_ir(const char *data, size_t size) {
 
 bool try_rules(const char *data, size_t size) {
     tw_error error = {0};
-    const char *passes[] = {"canonicalise",     "recognise", "norm_quant", "add_norm",
-                            "qkv_rmsnorm_rope", "muls_add",  "user"};
-    tw_rule_homes homes = {passes, TW_COUNT_OF(passes), "user"};
-    tw_rule_set set = {0};
-    bool accepted = tw_rules_parse(&set, data, size, "input", &homes, &error);
-    tw_arena_free(&set.arena);
+    tw_pipeline pipeline = {0};
+    bool accepted = tw_pipeline_add_rules(&pipeline, data, size, "input", &error);
+    tw_pipeline_free(&pipeline);
     return settle(accepted, &error);
 }
 

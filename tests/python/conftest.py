@@ -3,6 +3,7 @@ import gc
 import pytest
 import tensorweld
 import torch
+from exporting import exported, small
 from tensorweld import _decoder
 
 _traces = {}
@@ -51,3 +52,13 @@ def shared_traces(monkeypatch):
         return _traces[key]
 
     monkeypatch.setattr(_decoder, "trace_step", trace)
+
+
+@pytest.fixture(scope="session")
+def small_decoder():
+    return small("llama", tie_word_embeddings=True, initializer_range=0.2)
+
+
+@pytest.fixture(scope="session")
+def decoder_file(small_decoder, tmp_path_factory):
+    return exported(small_decoder, tmp_path_factory.mktemp("modèle"))

@@ -5,8 +5,10 @@ import subprocess
 from pathlib import Path
 
 import torch
+from models import build
 from safetensors.torch import load_file, save_file
 from tensorweld import _cli
+from tensorweld._export import export
 from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
@@ -48,3 +50,13 @@ def save_with_tokenizer(model, folder):
     tokenizer.save_pretrained(folder)
     model.save_pretrained(folder)
     return str(folder)
+
+
+def small(name, dtype=torch.float32, **changes):
+    return build(name, dtype, **{"n_layer" if name == "gpt2" else "num_hidden_layers": 1} | changes)
+
+
+def exported(model, folder, *flags):
+    path = folder / "model.pt2"
+    assert export([save_with_tokenizer(model, folder / "source"), "-o", str(path), *flags]) == 0
+    return path

@@ -15,36 +15,25 @@ import pytest
 import tensorweld
 import torch
 import transformers
-from exporting import command, refusal, run, save_with_tokenizer
-from models import DENSE, build, tokens
+from exporting import command, exported, refusal, run, small
+from models import DENSE, tokens
 from tensorweld import _archive
 from tensorweld._export import export
 from tensorweld._generate import generate
 from tensorweld._model_text import Step
 from tensorweld._tokenizer import Tokenizer, render_chat
 
-F32 = torch.float32
 CLOSE = dict(atol=2e-5, rtol=1e-4)
 
 
-def small(name, dtype=F32, **changes):
-    return build(name, dtype, **{"n_layer" if name == "gpt2" else "num_hidden_layers": 1} | changes)
-
-
-def exported(model, folder, *flags):
-    path = folder / "model.pt2"
-    assert export([save_with_tokenizer(model, folder / "source"), "-o", str(path), *flags]) == 0
-    return path
+@pytest.fixture(scope="module")
+def model(small_decoder):
+    return small_decoder
 
 
 @pytest.fixture(scope="module")
-def model():
-    return small("llama", tie_word_embeddings=True, initializer_range=0.2)
-
-
-@pytest.fixture(scope="module")
-def file(model, tmp_path_factory):
-    return exported(model, tmp_path_factory.mktemp("modèle"))
+def file(decoder_file):
+    return decoder_file
 
 
 @pytest.mark.parametrize("name", [*DENSE[1:], "gpt2"])

@@ -8,8 +8,8 @@ import zipfile
 
 import pytest
 import torch
-from exporting import command, refusal, run, try_run
-from models import build, tokens
+from exporting import command, refusal, run, small, try_run
+from models import tokens
 from safetensors.torch import save_file
 from torch import nn
 from torch.export import Dim
@@ -57,7 +57,7 @@ def check(module, path, x, name="x", **tolerances):
 
 @pytest.mark.parametrize("name", ["qwen3", "gpt2"])
 def test_a_transformers_model(name, tmp_path):
-    model = build(name, torch.float32, **{"n_layer" if name == "gpt2" else "num_hidden_layers": 1})
+    model = small(name)
     sizes = {"input_ids": {0: ANY, 1: ANY}, "use_cache": None}
     program = torch.export.export(
         model, (tokens(2, 9),), {"use_cache": False}, dynamic_shapes=sizes

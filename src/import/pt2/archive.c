@@ -10,7 +10,13 @@
 #include <sys/stat.h>
 #include <unistd.h>
 #include <zip.h>
+
+#ifdef TW_HAVE_DEFLATE /* several times as fast as zlib */
+#include <libdeflate.h>
+#define crc32 libdeflate_crc32
+#else
 #include <zlib.h>
+#endif
 
 enum { ALIGNMENT = 16, CHECKED_AT_ONCE = 128 << 10, MOST_CHECKERS = 32, DEFLATE_BEST_RATIO = 1032 };
 
@@ -255,12 +261,12 @@ struct tw_checking {
 
 static bool is_intact(const tw_archive *archive, const tw_member *member) {
     unsigned char buffer[CHECKED_AT_ONCE];
-    uLong checksum = 0;
+    uint32_t checksum = 0;
     for (size_t done = 0; done < member->bytes;) {
         size_t wanted = member->bytes - done < sizeof buffer ? member->bytes - done : sizeof buffer;
         ssize_t count = pread(archive->file, buffer, wanted, member->data + done - archive->map);
         if (count <= 0) return false;
-        checksum = crc32(checksum, buffer, (uInt)count);
+        checksum = (uint32_t)crc32(checksum, buffer, (unsigned)count);
         done += (size_t)count;
     }
     return checksum == member->checksum;
