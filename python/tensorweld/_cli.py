@@ -46,11 +46,16 @@ def _run(words: list[str]) -> int:
     import tempfile
     from pathlib import Path
 
+    from ._export import export
     from ._model_text import model_text
 
     with tempfile.TemporaryDirectory() as folder:
-        graph = Path(folder) / "model.tw"
-        graph.write_text(model_text(words[position]), encoding="utf-8")
+        if words[0] == "run":  # it alone needs the real weights
+            graph = Path(folder) / "model.pt2"
+            export([words[position], "-o", str(graph)])
+        else:
+            graph = Path(folder) / "model.tw"
+            graph.write_text(model_text(words[position]), encoding="utf-8")
         words[position] = str(graph)
         return subprocess.run([_COMMAND, *words], check=False).returncode
 

@@ -85,7 +85,7 @@ static bool gather_inputs(job *j, tw_error *error) {
             return fail(error, TW_ERROR_INPUT,
                         "%s was exported without weights, and no --input file has '%s'",
                         j->call->graph_path, name);
-        } else if (!is_step || info.is_param || !strcmp(name, "input_ids")) {
+        } else if (!is_step || !(info.is_stored || is_step_input(name))) {
             return fail(error, TW_ERROR_INPUT, "the graph's input '%s' is in no --input file",
                         name);
         } else if (workload_adopt(&j->work, i, &info.tensor, info.is_stored, error)) {

@@ -7,7 +7,10 @@
 /* Whether the graph has the inputs and symbols of a step as `tensorweld export` writes it. */
 bool is_decoder_step(const compiled *graph);
 
-/* Fills that input if it is the length, the mask or the positions, and returns whether it is. */
+/* Whether that is the name of the length, the mask or the positions. */
+bool is_step_input(const char *name);
+
+/* Fills the input if it is one of those, and returns whether it is. */
 bool fill_step_input(const compiled *graph, const char *name, const tw_tensor *tensor,
                      int64_t context);
 

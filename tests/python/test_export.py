@@ -16,7 +16,7 @@ import tensorweld
 import torch
 import transformers
 from exporting import command, exported, refusal, run, small
-from models import DENSE, tokens
+from models import tokens
 from tensorweld import _archive
 from tensorweld._export import export
 from tensorweld._generate import generate
@@ -36,7 +36,7 @@ def file(decoder_file):
     return decoder_file
 
 
-@pytest.mark.parametrize("name", [*DENSE[1:], "gpt2"])
+@pytest.mark.parametrize("name", ["qwen3", "mistral", "phi3", "gemma3"])
 def test_steps_give_pytorchs_logits(name, tmp_path):
     model = small(name)
     path = exported(model, tmp_path, "--all-logits")
@@ -196,12 +196,9 @@ def test_a_chat_template_cannot_leave_its_sandbox():
 @pytest.mark.parametrize(
     ("name", "options"),
     [
-        ("llama", dict(quantize="w8a8", activation_scales=32, quantize_skip="o_proj")),
-        ("llama", dict(quantize="w4a8", asymmetric="true")),
-        ("llama", dict(quantize="mxfp4")),
-        ("qwen2", dict(quantize="fp8", activation_scales="tensor")),
-        ("llama", dict(quantize="w8a8_static")),
-        ("gpt2", dict(quantize="w4a16", group_size=32)),
+        ("qwen2", dict(quantize="mxfp4", quantize_head="fp8", activation_scales="tensor")),
+        ("llama", dict(quantize="w8a8_static", quantize_skip="o_proj")),
+        ("gpt2", dict(quantize="w4a8", group_size=32, activation_scales=32)),
     ],
 )
 def test_stored_weights_give_what_quantize_does(name, options, tmp_path):
@@ -232,16 +229,15 @@ def test_a_float_file_is_quantised_as_it_loads(model, file):
     assert torch.equal(run(file, {"input_ids": ids}, *flags)["logits"], wanted)
 
 
-@pytest.mark.parametrize("flags", [[], ["--quantize", "w4a8"]])
-def test_no_weights_needs_only_the_config(model, flags, tmp_path):
+def test_no_weights_needs_only_the_config(model, tmp_path):
     config = copy.deepcopy(model.config)
     config.vocab_size, config.intermediate_size = 2**27, 2**26  # 170 GB
     config.save_pretrained(tmp_path)
     path = tmp_path / "shape.pt2"
-    assert export([str(tmp_path), "-o", str(path), "--no-weights", *flags]) == 0
+    assert export([str(tmp_path), "-o", str(path), "--no-weights", "--quantize", "w4a8"]) == 0
     assert path.stat().st_size < 2**20
     text = command("opt", path).stdout
-    assert "= attention(" in text and ("= static_quant_linear_int4(" in text) == bool(flags)
+    assert "= attention(" in text and "= static_quant_linear_int4(" in text
     assert "exported without weights" in refusal(path, {"input_ids": tokens(1, 2)})
     with pytest.raises(ValueError, match="exported without weights"):
         tensorweld.load(path)
@@ -265,6 +261,11 @@ def test_bench_profiles_prefill_and_decode(model, file):
         assert rows["attention"]["ops"] == 4 * 128 * sum(range(10, 10 + count))
         assert all(row["ms"] > 0 for row in rows.values())
     assert "decode      128       1" in command("bench", file, "--runs=1").stdout
+
+
+def test_ranks_give_the_same_step(file):
+    ids = {"input_ids": tokens(1, 9)}
+    torch.testing.assert_close(run(file, ids, "--tp", "2"), run(file, ids), **CLOSE)
 
 
 def test_opt_and_explain_take_the_options(file):

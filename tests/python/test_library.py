@@ -96,8 +96,8 @@ def test_the_manual_has_every_command_and_flag(prefix):
     manual = (prefix / "share/man/man1/tensorweld.1").read_text().replace("\\-", "-")
     names = re.findall(r"^  (\w+) ", command("--help").stdout, re.MULTILINE)
     assert {"run", "bench", "export", "generate"} <= set(names)
+    script = Path(sys.executable).with_name("tensorweld")
     for name in names:
-        script = Path(sys.executable).with_name("tensorweld")
         text = output_of(script, name, "--help")
         assert f".SS {name}\n" in manual and f"  tensorweld {name} " in text.partition("example")[2]
         assert [f for f in re.findall(r"--[a-z][a-z-]+", text) if f not in manual] == []
