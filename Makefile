@@ -7,19 +7,24 @@
 PYTHON ?= python3
 JOBS ?= $(shell getconf _NPROCESSORS_ONLN)
 BIN := .venv/bin
-C_FILES = $(shell find include src python tests -name '*.[ch]')
+C_FILES = $(shell find benchmarks examples include src python tests -name '*.[ch]')
 export PYTHON
 
-# $(call build,FOLDER,CMAKE FLAGS)
+# $(call build,FOLDER,CMAKE FLAGS,TARGETS). With WERROR=ON a folder keeps warnings as errors.
 build = cmake -S . -B build/$(1) --log-level=WARNING -DCMAKE_RULE_MESSAGES=OFF \
-        -DCMAKE_TARGET_MESSAGES=OFF $(2) && cmake --build build/$(1) -j $(JOBS)
+        -DCMAKE_TARGET_MESSAGES=OFF $(2) && cmake --build build/$(1) -j $(JOBS) --target $(or $(3),all)
+STRICTNESS = $(if $(WERROR),TW_WERROR=$(WERROR))
+TESTING = -DTW_BUILD_TESTS=ON $(STRICTNESS:%=-D%)
+SANITIZING = -DTW_BUILD_TESTS=ON -DCMAKE_BUILD_TYPE=Debug '-DCMAKE_C_FLAGS_DEBUG=-g1 -O1'
+MEMORY_SANITIZERS := address,undefined
 
-.PHONY: all run test test-c test-python lint format bench package clean
+.PHONY: all run test test-c test-python test-build sanitized-builds lint format bench package clean
 .NOTPARALLEL:
 MAKEFLAGS += --no-print-directory
 
 all:
 	@scripts/require cc cmake
+	-@scripts/require files
 	$(call build,release)
 
 run: all
@@ -27,48 +32,62 @@ run: all
 
 test: test-c test-python
 
-test-c:
-	@scripts/require cc cmake cmocka sanitizers
-	$(call build,test,-DTW_BUILD_TESTS=ON)
-	cd build/test && ctest --output-on-failure -j $(JOBS)
-	$(call build,sanitize,-DTW_BUILD_TESTS=ON -DCMAKE_BUILD_TYPE=Debug '-DTW_SANITIZE=$(SANITIZERS)')
-	cd build/sanitize && ctest --output-on-failure -j $(JOBS)
-SANITIZERS := address,undefined
+test-build:
+	@scripts/require cc cmake cmocka files pkg-config hwloc mpi ip
+	$(call build,test,$(TESTING))
 
-# The IR files run on the sanitized command.
+sanitized-builds: test-build
+	@scripts/require sanitizers
+	$(call build,sanitize,$(SANITIZING) -DTW_SANITIZE=$(MEMORY_SANITIZERS))
+	$(call build,threads,$(SANITIZING) -DTW_SANITIZE=thread,threaded_tests)
+
+# ThreadSanitizer cannot start where the kernel randomises many bits of an address.
+test-c: sanitized-builds
+	cd build/test && ctest --output-on-failure -j $(JOBS)
+	cd build/sanitize && ctest --output-on-failure -j $(JOBS)
+	cd build/threads && $$(setarch -R true 2>/dev/null && echo setarch -R) \
+	    ctest --output-on-failure -j $(JOBS) -L threaded
+
+# The IR files run on the sanitized command. OpenMP's idle threads would spin against other tests.
 test-python: test-c package
-	TENSORWELD_COMMAND=$(CURDIR)/build/sanitize/tensorweld $(BIN)/python -m pytest -q $(PYTEST_FLAGS)
+	TENSORWELD_COMMAND=$(CURDIR)/build/sanitize/tensorweld OMP_WAIT_POLICY=passive \
+	    $(BIN)/python -m pytest -q -n $(JOBS) --maxprocesses 4 --dist loadfile $(PYTEST_FLAGS)
 
 .venv/installed: requirements-dev.txt
 	@scripts/require python
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install -q -r requirements-dev.txt
+	$(BIN)/pip install -q --no-compile -r requirements-dev.txt
 	touch $@
 
 package: .venv/installed
-	@scripts/require cc cmake
-	$(BIN)/pip install -q --no-build-isolation --no-deps --config-settings build-dir=build/package .
+	@scripts/require cc cmake files hwloc mpi
+	$(BIN)/pip install -q --no-build-isolation --no-deps --config-settings build-dir=build/package \
+	    $(STRICTNESS:%=--config-settings cmake.define.%) .
 
-lint: .venv/installed
-	@scripts/require cc cmake cmocka
+# $(call tidy,FOLDER,PATTERN OF ITS FILES)
+tidy = sed -n 's/^ *"file": "\(.*\)",*$$/\1/p' build/$(1)/compile_commands.json | \
+       grep -v /build/$(1)/ | grep '$(2)' | sort -u | \
+       xargs -d '\n' -n 4 -P $(JOBS) $(BIN)/clang-tidy --quiet -p build/$(1)
+
+lint: WERROR = ON
+lint: test-build package
 	$(BIN)/clang-format --dry-run --Werror $(C_FILES)
 	$(BIN)/ruff format --check .
 	$(BIN)/ruff check .
-	$(BIN)/mypy
-	$(call build,lint,-DTW_BUILD_TESTS=ON -DTW_BUILD_PYTHON=ON -DTW_WERROR=ON \
-	    -DPython3_EXECUTABLE=$(CURDIR)/$(BIN)/python)
-	sed -n 's/^ *"file": "\(.*\)",*$$/\1/p' build/lint/compile_commands.json | grep -v /build/lint/ | \
-	    sort -u | xargs -d '\n' -n 4 -P $(JOBS) $(BIN)/clang-tidy --quiet -p build/lint
+	$(BIN)/mypy & $(call tidy,test,.) && $(call tidy,package,/python/extension/) && wait $$!
 
 format: .venv/installed
 	$(BIN)/clang-format -i $(C_FILES)
 	$(BIN)/ruff format .
 
-bench: package
+bench: all test-build package
 	@scripts/require cxx
 	$(BIN)/python benchmarks/against_pytorch.py
 	$(BIN)/python benchmarks/footprint.py
 	$(BIN)/python benchmarks/quantised.py
+	$(BIN)/python benchmarks/startup.py
+	$(BIN)/python benchmarks/all_reduce.py build/test/all_reduce
+	$(BIN)/python benchmarks/parallel.py
 
 clean:
 	rm -rf build .venv

@@ -117,7 +117,9 @@ static void find_heaviest(tw_schedule *schedule) {
         for (int i = step->count - step->key_count; i < step->count; i++)
             elements += tw_tensor_elements(&step->places[i].tensor);
         bool meets_others = step->node->op->traits & TW_TRAIT_COLLECTIVE;
-        if (elements > most && !meets_others) most = elements, schedule->heaviest = step;
+        if (elements <= most || meets_others) continue;
+        most = elements;
+        schedule->heaviest = step;
     }
 }
 

@@ -14,6 +14,11 @@ endforeach()
 
 add_subdirectory(ranks)
 
+# What ThreadSanitizer runs.
+set_tests_properties(team PROPERTIES LABELS threaded)
+add_custom_target(threaded_tests DEPENDS test_team test_ranks_collectives test_ranks_failures
+                                         test_ranks_fusions test_ranks_sharding)
+
 target_sources(test_without_libraries PRIVATE ${PROJECT_SOURCE_DIR}/src/import/pt2/absent.c)
 
 foreach(function malloc calloc realloc aligned_alloc free mmap munmap pthread_create)

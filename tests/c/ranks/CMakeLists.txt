@@ -6,9 +6,5 @@ foreach(subject collectives failures fusions sharding)
   add_executable(test_ranks_${subject} test_${subject}.c)
   target_link_libraries(test_ranks_${subject} PRIVATE tw_test_ranks)
   add_test(NAME ranks_${subject} COMMAND test_ranks_${subject})
-  set_tests_properties(ranks_${subject} PROPERTIES TIMEOUT 300)
+  set_tests_properties(ranks_${subject} PROPERTIES TIMEOUT 300 LABELS threaded)
 endforeach()
-
-# What ThreadSanitizer runs.
-add_custom_target(threaded_tests DEPENDS test_team test_ranks_collectives test_ranks_fusions
-                                         test_ranks_sharding)
