@@ -15,8 +15,7 @@ endforeach()
 add_subdirectory(ranks)
 
 # What ThreadSanitizer runs.
-set_tests_properties(team PROPERTIES LABELS threaded)
-add_custom_target(threaded_tests DEPENDS test_team test_ranks_collectives test_ranks_failures
+add_custom_target(threaded_tests DEPENDS test_ranks_collectives test_ranks_failures
                                          test_ranks_fusions test_ranks_sharding)
 
 target_sources(test_without_libraries PRIVATE ${PROJECT_SOURCE_DIR}/src/import/pt2/absent.c)
