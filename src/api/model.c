@@ -43,7 +43,7 @@ static bool load_archive(tw_model *model, int threads, tw_error *error) {
     bool loaded = model->graph && tw_pt2_load(model, model->path, threads, error);
     if (!loaded) tw_error_prefix(error, "%s: ", model->path);
 #ifdef __GLIBC__
-    malloc_trim(0); /* the JSON took tens of megabytes in small blocks, which the heap would keep */
+    malloc_trim(0); /* the JSON took megabytes in small blocks, which the heap would keep */
 #endif
     return loaded;
 }
@@ -139,6 +139,17 @@ const tw_tensor *tw_model_tensor(const tw_model *model, int index) {
     return is_held ? &model->inputs.items[index].tensor : NULL;
 }
 
+static void add_origin(tw_text *text, const tw_model *model, int symbol) {
+    for (int i = 0; i < model->inputs.count; i++) {
+        const tw_type *type = &model->graph->inputs.items[i]->type;
+        for (int axis = 0; axis < type->rank; axis++) {
+            if (tw_size_symbol(type->dims[axis]) != symbol) continue;
+            tw_text_printf(text, " (axis %d of input '%s')", axis, model->inputs.items[i].name);
+            return;
+        }
+    }
+}
+
 static bool refuse_sizes(const tw_model *model, const tw_condition *condition,
                          const int64_t *symbols, tw_error *error) {
     char known[600];
@@ -147,14 +158,7 @@ static bool refuse_sizes(const tw_model *model, const tw_condition *condition,
     for (int symbol = 0; symbol < graph->sizes.symbols.count; symbol++) {
         tw_text_printf(&text, "%s%s = %" PRId64, symbol ? ", " : "",
                        graph->sizes.symbols.items[symbol].name, symbols[symbol]);
-        bool shown = false;
-        for (int i = 0; !shown && i < graph->inputs.count; i++) {
-            const tw_type *type = &graph->inputs.items[i]->type;
-            for (int axis = 0; !shown && axis < type->rank; axis++)
-                if ((shown = tw_size_symbol(type->dims[axis]) == symbol))
-                    tw_text_printf(&text, " (axis %d of input '%s')", axis,
-                                   model->inputs.items[i].name);
-        }
+        add_origin(&text, model, symbol);
     }
     return tw_fail(error, TW_ERROR_INPUT, "the model was exported for sizes with %s, but here %s",
                    condition->text, known);

@@ -197,10 +197,10 @@ static void print_table(const tw_engine *engine, const char *fusions, const tw_l
                         const measurement *results, int count) {
     printf("%s\n%s kernels, %d threads\n", fusions, tw_engine_kernel_set(engine),
            tw_engine_threads(engine));
-    if (*results->phase) printf("%-7s %7s ", "phase", "context");
+    if (results->context >= 0) printf("%-7s %7s ", "phase", "context");
     printf("%7s %14s %14s %6s  %s\n", "tokens", "unfused tok/s", "fused tok/s", "gain", "results");
     for (const measurement *result = results; result < results + count; result++) {
-        if (*result->phase) printf("%-7s %7" PRId64 " ", result->phase, result->context);
+        if (result->context >= 0) printf("%-7s %7" PRId64 " ", result->phase, result->context);
         printf("%7" PRId64 " %14.1f %14.1f %5.2fx  ", result->tokens,
                tokens_per_second(result, UNFUSED), tokens_per_second(result, FUSED),
                result->ms[UNFUSED] / result->ms[FUSED]);
@@ -222,7 +222,7 @@ static void print_run_as_json(const measurement *result) {
            "\"tokens_per_s\": %.6g, \"difference\": %.6g",
            result->tokens, result->ms[FUSED], result->ms[UNFUSED], tokens_per_second(result, FUSED),
            result->difference);
-    if (*result->phase)
+    if (result->context >= 0)
         printf(", \"phase\": \"%s\", \"context\": %" PRId64, result->phase, result->context);
     if (result->profile) {
         printf(", \"profile\": ");

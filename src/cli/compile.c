@@ -31,10 +31,12 @@ static bool set_symbol(compiled *graph, const tw_option *size, tw_error *error) 
 }
 
 static bool load_graph(const invocation *call, compiled *result, tw_error *error) {
-    if (call->graph_only)
+    if (call->graph_only) {
         result->graph = result->own_graph = tw_graph_load(call->graph_path, error);
-    else if ((result->model = result->own_model = tw_model_load(call->graph_path, error)))
-        result->graph = tw_model_graph(result->model);
+    } else {
+        result->model = result->own_model = tw_model_load(call->graph_path, error);
+        if (result->model) result->graph = tw_model_graph(result->model);
+    }
     return result->graph != NULL;
 }
 

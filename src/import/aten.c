@@ -48,7 +48,7 @@ static tw_value *translate_own(tw_aten_call *call) {
 }
 
 bool tw_aten_is_known(const char *full_name) {
-    size_t length;
+    size_t length = 0;
     const char *name = short_name(full_name, "aten.", &length);
     for (int i = 0; name && i < TW_COUNT_OF(TABLES); i++)
         for (const tw_aten_row *row = TABLES[i]; row->names; row++)

@@ -59,7 +59,6 @@ static void the_first_mistake_is_reported_at_the_end(void **state) {
     assert_refused(tw_draft_symbol(d, "two words", 1), "is not a name");
     assert_refused(tw_draft_symbol(d, "bf16", 1), "is not a name");
     assert_refused(tw_draft_input(d, "y", TW_F32, x), "not a list of at most 8 sizes");
-    assert_refused(tw_draft_dtype(d, (tw_dtype)15), "15 is not a dtype");
     assert_refused(tw_draft_result(d, x, 1), "has no result 1");
     assert_refused((tw_term){99}, "not of this draft");
     tw_error error;

@@ -266,7 +266,7 @@ static bool is_intact(const tw_archive *archive, const tw_member *member) {
         size_t wanted = member->bytes - done < sizeof buffer ? member->bytes - done : sizeof buffer;
         ssize_t count = pread(archive->file, buffer, wanted, member->data + done - archive->map);
         if (count <= 0) return false;
-        checksum = (uint32_t)crc32(checksum, buffer, (unsigned)count);
+        checksum = crc32(checksum, buffer, (unsigned)count);
         done += (size_t)count;
     }
     return checksum == member->checksum;

@@ -16,11 +16,17 @@ static bool follows(const char *start, const char *at, const char *words) {
            !memcmp(at - strlen(words), words, strlen(words));
 }
 
+#define STARTS(at, end, words)                                                                     \
+    ((size_t)((end) - (at)) > sizeof(words) && !memcmp(at, words, sizeof(words) - 1))
+
+static bool opens_node(const char *at, const char *end) {
+    return STARTS(at, end, "{\"target\": \"");
+}
+
+/* A tensor may itself be called "dtype". */
 static bool opens_part(const char *start, const char *at, const char *end) {
-    static const char TENSOR[] = "{\"dtype\":";
-    return at > start && (follows(start, at, "\"metadata\": ") ||
-                          ((size_t)(end - at) > sizeof TENSOR &&
-                           !memcmp(at, TENSOR, strlen(TENSOR)) && at[strlen(TENSOR) + 1] != '{'));
+    return follows(start, at, "\"metadata\": ") || opens_node(at, end) ||
+           (STARTS(at, end, "{\"dtype\": ") && !STARTS(at, end, "{\"dtype\": {"));
 }
 
 static bool has_same_text(const void *item, const void *key) {
@@ -39,8 +45,10 @@ static uint64_t hash_words(const char *text, size_t length) {
 
 static int number_part(tw_document *document, tw_arena *arena, tw_table *seen, const char *text,
                        size_t length) {
-    tw_shared_part key = {text, length, document->parts.count, NULL, NULL};
-    void **slot = tw_table_slot(arena, seen, hash_words(text, length), has_same_text, &key);
+    tw_shared_part key = {text, length, document->parts.count, .json = NULL};
+    void *unshared = NULL, **slot = &unshared;
+    if (!opens_node(text, text + length))
+        slot = tw_table_slot(arena, seen, hash_words(text, length), has_same_text, &key);
     if (!*slot) {
         tw_shared_part *part = *slot = TW_NEW(arena, tw_shared_part, 1);
         *part = key;
@@ -59,7 +67,8 @@ static bool condense(tw_document *document, tw_arena *arena, tw_error *error) {
     int depth = 0, part_depth = 0;
     for (const char *at = kept; at < end;) {
         char next = *at;
-        if (!part && next == '{' && opens_part(kept, at, end)) part = at, part_depth = depth;
+        if (!part && depth > 0 && next == '{' && opens_part(kept, at, end))
+            part = at, part_depth = depth;
         at = next == '"' ? skip_string(at, end) : at + 1;
         if ((next == '{' || next == '[') && ++depth > TW_MAX_JSON_NESTING)
             return tw_fail(error, TW_ERROR_INPUT, "%s is nested deeper than %d levels",
@@ -102,10 +111,25 @@ tw_shared_part *tw_document_part(tw_document *document, tw_arena *arena, json_t 
     json_int_t number = json_is_integer(place) ? json_integer_value(place) : -1;
     if (number < 0 || number >= document->parts.count) {
         tw_shared_part *own = TW_NEW(arena, tw_shared_part, 1);
+        own->number = -1;
         own->json = json_is_object(place) ? place : NULL;
         return own;
     }
     tw_shared_part *part = document->parts.items[number];
     if (!part->json) part->json = json_loadb(part->text, part->length, 0, NULL);
     return part;
+}
+
+tw_shared_part *tw_document_take(tw_document *document, tw_arena *arena, json_t *place) {
+    tw_shared_part *part = tw_document_part(document, arena, place);
+    if (part->number < 0) return part;
+    if (part->length == 0 || !opens_node(part->text, part->text + part->length))
+        return tw_document_part(document, arena, NULL);
+    part->length = 0;
+    return part;
+}
+
+void tw_document_give_back(tw_shared_part *part) {
+    if (part->number >= 0) json_decref(part->json);
+    part->json = NULL;
 }

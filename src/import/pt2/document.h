@@ -1,7 +1,8 @@
 /* A JSON member of an archive.
  *
  * Most of a program's text is descriptions of tensors and nodes' metadata, which repeat from layer
- * to layer. Jansson parses each distinct one once, and only if it is asked for. */
+ * to layer. Jansson parses each distinct one once, and only if it is asked for. It parses the nodes
+ * one at a time, so that the same few pages serve them all. */
 #ifndef TW_IMPORT_PT2_DOCUMENT_H
 #define TW_IMPORT_PT2_DOCUMENT_H
 
@@ -17,7 +18,9 @@ typedef struct tw_shared_part {
     size_t length;
     int number;
     json_t *json;
-    const void *meaning; /* for the reader to keep what it has made of it */
+    /* For the reader to keep what it has made of it. */
+    const struct tw_type *type;
+    const char *source;
 } tw_shared_part;
 
 /* Zero-initialised, it is an absent member. */
@@ -37,6 +40,10 @@ void tw_document_free(tw_document *document);
 /* The description of a tensor, or the metadata, that stands at `place` in the tree. Its `json` is
  * NULL if there is none, or it is malformed. */
 tw_shared_part *tw_document_part(tw_document *document, tw_arena *arena, json_t *place);
+
+/* The same for a node, which can be taken only once, and is then given back. */
+tw_shared_part *tw_document_take(tw_document *document, tw_arena *arena, json_t *place);
+void tw_document_give_back(tw_shared_part *part);
 
 /* Like Jansson's own accessors, these take NULL and values of other types. */
 static inline const char *tw_json_text(const json_t *object, const char *key) {

@@ -38,8 +38,7 @@ static const char *read_source(tw_reader *r, json_t *node) {
     static const char FILE_MARK[] = "File \"", LINE_MARK[] = "\", line ";
     tw_shared_part *part = tw_document_part(&r->documents[TW_PT2_PROGRAM], &r->scratch,
                                             json_object_get(node, "metadata"));
-    if (json_object_get(part->json, "dtype")) return NULL; /* its meaning is a type */
-    if (part->meaning) return part->meaning;
+    if (part->source) return part->source;
     char frame[1024], source[sizeof frame] = "";
     for (const char *at = tw_json_text(part->json, "stack_trace"), *line;
          (at = strstr(at, FILE_MARK)) && (line = strstr(at += strlen(FILE_MARK), LINE_MARK));) {
@@ -50,7 +49,7 @@ static const char *read_source(tw_reader *r, json_t *node) {
             memcpy(source, frame, sizeof source);
         at = number;
     }
-    return part->meaning = *source ? tw_keep_text(r, source) : NULL;
+    return part->source = *source ? tw_keep_text(r, source) : NULL;
 }
 
 /* The names of the results that are tensors, with lists flattened. */
@@ -79,7 +78,7 @@ static tw_node *append(const call *c, const tw_type *types) {
     if (tw_failed(r->error)) return NULL;
     tw_node *node =
         tw_append_call(&r->builder, c->name, args, keywords, count, types, c->results.count);
-    for (int i = 0; i < node->result_count; i++)
+    for (int i = 0; i < c->results.count; i++)
         node->results[i].name = tw_keep_name(r, c->results.items[i]);
     return node;
 }
@@ -140,7 +139,7 @@ static const char *functional_name(tw_reader *r, const char *name) {
         return NULL;
     const char *dropped = is_special ? word + 2 : overload - 1;
     char *functional = tw_arena_string(&r->model->graph->arena, name, strlen(name));
-    memcpy(functional + (dropped - name), dropped + 1, strlen(dropped));
+    memcpy(functional + (dropped - name), dropped + 1, strlen(dropped + 1) + 1);
     return functional;
 }
 
@@ -204,7 +203,7 @@ static void read_call(call *c) {
     }
     tw_node *node = append(c, types);
     if (node && may_have_effect(c)) tw_pin_call(r->model->graph, node);
-    for (int i = 0; node && i < node->result_count; i++) {
+    for (int i = 0; node && i < c->results.count; i++) {
         tw_alias *parent = kind == TW_VIEW_NONE ? NULL : tw_find_alias(r, c->scope, self);
         *tw_alias_slot(r, c->scope, c->results.items[i]) =
             parent ? tw_alias_view(&r->scratch, parent, &node->results[i], kind)
@@ -307,10 +306,15 @@ void tw_read_nodes(tw_reader *r, tw_scope *scope) {
     json_t *nodes = json_object_get(scope->graph, "nodes");
     if (!json_is_array(nodes)) (void)tw_malformed(r, "a graph has no list of nodes");
     for (size_t i = 0; i < json_array_size(nodes) && !tw_failed(r->error); i++) {
+        tw_shared_part *node =
+            tw_document_take(&r->documents[TW_PT2_PROGRAM], &r->scratch, json_array_get(nodes, i));
         if (json_array_size(nodes) > MAX_NODES || graph->node_count > MAX_NODES ||
             graph->arena.bytes > MAX_GRAPH_BYTES)
             (void)tw_malformed(r, "a graph has at most %d nodes, in 1 GiB", MAX_NODES);
+        else if (!node->json)
+            (void)tw_malformed(r, "node %zu of the program is not a JSON object", i);
         else
-            read_node(r, scope, json_array_get(nodes, i));
+            read_node(r, scope, node->json);
+        tw_document_give_back(node);
     }
 }

@@ -109,7 +109,7 @@ tw_shared_part *tw_describe(tw_reader *r, const tw_scope *scope, const char *nam
 const tw_type *tw_read_type(tw_reader *r, const tw_scope *scope, const char *name) {
     enum { STRIDED = 7 };
     tw_shared_part *part = tw_describe(r, scope, name);
-    if (part->meaning) return part->meaning;
+    if (part->type) return part->type;
     tw_type *type = TW_NEW(&r->scratch, tw_type, 1);
     json_t *sizes = json_object_get(part->json, "sizes");
     json_t *dtype = json_object_get(part->json, "dtype");
@@ -128,7 +128,7 @@ const tw_type *tw_read_type(tw_reader *r, const tw_scope *scope, const char *nam
             (void)tw_malformed(r, "the tensor '%s' has a negative size", name);
         type->dims[type->rank++] = size;
     }
-    return part->meaning = type;
+    return part->type = type;
 }
 
 /* Arguments */
