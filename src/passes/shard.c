@@ -24,7 +24,8 @@ static int depth_axis(const tw_node *node, int operand) {
     int position = (int)(node->operands[operand].arg - node->args);
     int columns = tw_op_column_axis(node->op, position), axis = columns == -1 ? -2 : -1;
     const tw_type *type = &tw_operand(node, operand)->type;
-    return type->rank >= -axis && !tw_size_is(tw_dim(type, axis), 1) ? axis : 0;
+    bool is_factor = position < 2; /* one byte of which may still be two elements */
+    return is_factor || (type->rank >= -axis && !tw_size_is(tw_dim(type, axis), 1)) ? axis : 0;
 }
 
 /* `spans` are of the last axis of the linear's x. */
