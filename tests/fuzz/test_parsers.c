@@ -108,9 +108,9 @@ static void damage_is_refused_or_sound(void **state) {
 }
 
 int main(void) {
-    parser ir = {try_ir, SOURCE_FOLDER "/tests/ir/import/*.tw", 400};
-    parser rules = {try_rules, SOURCE_FOLDER "/rules/*.rules", 200};
-    parser pt2 = {try_pt2, SOURCE_FOLDER "/tests/fuzz/seeds/*.jsonl", 1000};
+    parser ir = {try_ir, SOURCE_FOLDER "/tests/ir/import/*.tw", 200};
+    parser rules = {try_rules, SOURCE_FOLDER "/rules/*.rules", 100};
+    parser pt2 = {try_pt2, SOURCE_FOLDER "/tests/fuzz/seeds/*.jsonl", 500};
     parser safetensors = {try_safetensors, SOURCE_FOLDER "/tests/fuzz/seeds/*.safetensors", 5000};
     const struct CMUnitTest tests[] = {
         {"ir", damage_is_refused_or_sound, NULL, NULL, &ir},

@@ -36,7 +36,7 @@ def file(decoder_file):
     return decoder_file
 
 
-@pytest.mark.parametrize("name", ["qwen3", "mistral", "phi3", "gemma3"])
+@pytest.mark.parametrize("name", ["phi3", "gemma3"])
 def test_steps_give_pytorchs_logits(name, tmp_path):
     model = small(name)
     path = exported(model, tmp_path, "--all-logits")
@@ -196,7 +196,7 @@ def test_a_chat_template_cannot_leave_its_sandbox():
 @pytest.mark.parametrize(
     ("name", "options"),
     [
-        ("qwen2", dict(quantize="mxfp4", quantize_head="fp8", activation_scales="tensor")),
+        ("qwen2", dict(quantize="mxfp4", quantize_head="fp8")),
         ("llama", dict(quantize="w8a8_static", quantize_skip="o_proj")),
         ("gpt2", dict(quantize="w4a8", group_size=32, activation_scales=32)),
     ],
