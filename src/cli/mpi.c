@@ -9,7 +9,7 @@ static long launcher_says(const char *variable) {
     return text ? strtol(text, NULL, 10) : 0;
 }
 
-static bool has_other_ranks(void) {
+bool has_other_ranks(void) {
     return launcher_says("OMPI_COMM_WORLD_SIZE") > 1;
 }
 

@@ -11,7 +11,8 @@ bool has_mpi(void);
  * only the first keeps its standard output. */
 bool start_ranks(invocation *call, tw_error *error);
 
-/* These three do what is right for a single process too. */
+/* These do what is right for a single process too. */
+bool has_other_ranks(void);
 bool join_ranks(tw_engine *engine, tw_error *error);
 bool is_first_rank(void);
 

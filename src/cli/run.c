@@ -108,7 +108,8 @@ static void print_result(const named_tensor *result) {
     puts(tw_tensor_elements(tensor) > SHOWN_VALUES ? " ..." : "");
 }
 
-/* The outputs, and then the inputs that the graph has written. */
+/* The outputs, and then the inputs that the graph has written; but not among other processes, where
+ * this one has only its own heads of a cache. */
 static bool deliver(const job *j, tw_error *error) {
     const workload *work = &j->work;
     named_tensor *results =
@@ -118,10 +119,15 @@ static bool deliver(const job *j, tw_error *error) {
     for (int i = 0; i < work->output_count; i++)
         results[count++] =
             (named_tensor){(char *)tw_model_output_name(j->graph.model, i), work->outputs[i]};
-    for (int i = 0; i < work->input_count; i++)
-        if (work->saved[i])
+    bool withheld = false;
+    for (int i = 0; i < work->input_count; i++) {
+        withheld |= work->saved[i] && has_other_ranks();
+        if (work->saved[i] && !withheld)
             results[count++] =
                 (named_tensor){(char *)tw_model_input_name(j->graph.model, i), work->inputs[i]};
+    }
+    if (withheld)
+        fputs("tensorweld: under mpirun, the inputs that the graph writes are left out\n", stderr);
     const char *path = j->call->output_path;
     for (int i = 0; !path && i < count; i++)
         print_result(&results[i]);

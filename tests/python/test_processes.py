@@ -10,7 +10,10 @@ from pathlib import Path
 
 import pytest
 import tensorweld
+import torch
 import torchrun_ranks
+from checks import rand
+from safetensors.torch import load_file, save_file
 
 GRAPH = """graph {
   symbol tokens = 5
@@ -67,6 +70,20 @@ def assert_ran_in_parallel(result):
 @pytest.mark.parametrize("shared", ["true", "false"])
 def test_three_ranks_under_mpirun(bench, shared):
     assert_ran_in_parallel(mpirun("-n", "3", *bench, "--shared-memory", shared))
+
+
+def test_run_under_mpirun_gives_the_threads_outputs_and_no_part_of_a_cache(bench, tmp_path):
+    graph = GRAPH.replace("return logits", "store(state, h)  return logits")
+    (tmp_path / "step.tw").write_text(
+        graph.replace("param g:", "input state: bf16[tokens, 64] param g:")
+    )
+    shapes = dict(h=(5, 64), state=(5, 64), g=(64,), up=(200, 64), down=(64, 200), head=(99, 64))
+    save_file({name: rand(*shape) for name, shape in shapes.items()}, tmp_path / "in")
+    run = [bench[0], "run", tmp_path / "step.tw", "--input", tmp_path / "in", "--output"]
+    subprocess.run([*run, tmp_path / "threads", "--tp=2"], check=True)
+    assert "are left out" in mpirun("-n", "2", *run, tmp_path / "processes").stderr
+    want, got = load_file(tmp_path / "threads"), load_file(tmp_path / "processes")
+    assert want.keys() - got.keys() == {"state"} and torch.equal(got["logits"], want["logits"])
 
 
 def test_a_rank_with_other_options_fails_the_run(bench):
