@@ -58,7 +58,7 @@ add_layer(runtime tw_ir tw_comm Threads::Threads)
 add_layer(api tw_pt2 tw_cost tw_passes tw_runtime)
 target_compile_definitions(tw_api PRIVATE TW_VERSION="${PROJECT_VERSION}")
 
-file(GLOB rule_files CONFIGURE_DEPENDS rules/*.rules)
+file(GLOB rule_files CONFIGURE_DEPENDS rules/*.rules rules/dialects/*.rules)
 add_custom_command(
   OUTPUT builtin_rules.c
   COMMAND ${CMAKE_COMMAND} "-DFILES=${rule_files}" -DOUTPUT=builtin_rules.c

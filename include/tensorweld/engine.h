@@ -84,6 +84,10 @@ typedef struct tw_foreign_call {
 
     int result_count;
     const tw_tensor *results; /* to be filled */
+
+    /* All its arguments, as the JSON of docs/passes.md. A call that a rule made has the number -1,
+     * and is known by this and its name alone. */
+    const char *arguments;
 } tw_foreign_call;
 
 /* What the caller of a run may lend it. Either function may be NULL. */

@@ -4,8 +4,9 @@
 #include <stdalign.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/mman.h>
 
-enum { CHUNK_BYTES = 64 << 10 };
+enum { CHUNK_BYTES = 64 << 10, HUGE_PAGE = 2 << 20 };
 
 struct tw_chunk {
     struct tw_chunk *next;
@@ -34,8 +35,17 @@ void tw_arena_free(tw_arena *arena) {
     *arena = (tw_arena){0};
 }
 
+/* A large graph is walked many times, and on small pages that is mostly faults and TLB misses. */
+static struct tw_chunk *huge_chunk(void) {
+    struct tw_chunk *chunk = aligned_alloc(HUGE_PAGE, HUGE_PAGE);
+    if (!chunk) return NULL;
+    madvise(chunk, HUGE_PAGE, MADV_HUGEPAGE);
+    return memset(chunk, 0, HUGE_PAGE);
+}
+
 static char *add_chunk(tw_arena *arena, size_t bytes) {
-    struct tw_chunk *chunk = calloc(1, sizeof *chunk + bytes);
+    struct tw_chunk *chunk =
+        sizeof *chunk + bytes == HUGE_PAGE ? huge_chunk() : calloc(1, sizeof *chunk + bytes);
     if (!chunk) longjmp(*arena->exhausted, 1);
     chunk->next = arena->chunks;
     arena->chunks = chunk;
@@ -51,8 +61,9 @@ void *tw_arena_alloc(tw_arena *arena, size_t count, size_t size) {
     bytes = (bytes + alignof(max_align_t) - 1) & ~(alignof(max_align_t) - 1);
     if (bytes > CHUNK_BYTES / 4) return add_chunk(arena, bytes);
     if (!arena->next || bytes > arena->room) {
-        arena->next = add_chunk(arena, CHUNK_BYTES);
-        arena->room = CHUNK_BYTES;
+        size_t room = arena->bytes < HUGE_PAGE ? CHUNK_BYTES : HUGE_PAGE - sizeof(struct tw_chunk);
+        arena->next = add_chunk(arena, room);
+        arena->room = room;
     }
     arena->next += bytes;
     arena->room -= bytes;

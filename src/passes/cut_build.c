@@ -49,7 +49,7 @@ static tw_value *compute(tw_cutter *cutter, const tw_piece *piece, tw_error *err
     tw_node *store = (tw_node *)tw_cache_store(node);
     tw_arg args[TW_MAX_PARAMS];
     tw_cut_arguments(cutter, node, piece->operands, args, error);
-    tw_builder builder = {cutter->graph, node, node->source, .error = error};
+    tw_builder builder = {cutter->graph, node, node->source, node->provenance, .error = error};
     if (tw_failed(error)) return piece->value;
     if (tw_scales_whole_rows(node))
         return quantise_part_of_rows(&builder, cutter->ranks, node, args);
@@ -80,7 +80,8 @@ static tw_value *build(tw_cutter *cutter, tw_piece *piece, tw_error *error) {
         piece->built->name = piece->value->name;
         return piece->built;
     }
-    tw_builder builder = {cutter->graph, node->next, node->source, .error = error};
+    tw_builder builder = {cutter->graph, node->next, node->source, node->provenance,
+                          .error = error};
     piece->built =
         slice(&builder, piece->value, piece->cut.axis, piece->cut.spans[cutter->ranks->position]);
     if (tw_failed(error)) piece->built = piece->value;

@@ -201,7 +201,7 @@ static void sink(const sequence *s, tw_node *node, const fact *leader) {
         record(s, node->results, leader->rows, leader->sum);
         return;
     }
-    tw_builder builder = {s->graph, node, node->source, .error = s->error};
+    tw_builder builder = {s->graph, node, node->source, node->provenance, .error = s->error};
     tw_value *operands[TW_MAX_PARAMS];
     tw_arg args[TW_MAX_PARAMS];
     for (int i = 0; i < node->operand_count; i++)
@@ -217,7 +217,7 @@ static void sink(const sequence *s, tw_node *node, const fact *leader) {
 }
 
 static void scatter(const sequence *s, tw_node *sum) {
-    tw_builder builder = {s->graph, sum, sum->source, .error = s->error};
+    tw_builder builder = {s->graph, sum, sum->source, sum->provenance, .error = s->error};
     tw_value *rows =
         tw_emit(&builder, TW_OP_REDUCE_SCATTER, TW_TENSOR(as_matrix(&builder, tw_operand(sum, 0))),
                 TW_INT(0), tw_node_arg(sum, "rank"), group_of(sum));
@@ -239,7 +239,8 @@ static void gather_for_other_users(const sequence *s) {
             const fact *known = about(s, value);
             sunk |= known->rows != NULL;
             if (!known->rows || !value->uses) continue;
-            tw_builder builder = {s->graph, node, node->source, .error = s->error};
+            tw_builder builder = {s->graph, node, node->source, node->provenance,
+                                  .error = s->error};
             tw_value *whole = gather(&builder, known->rows, known->sum, &value->type);
             if (!tw_failed(s->error)) tw_value_replace(value, whole);
         }

@@ -105,7 +105,7 @@ static void split_depth(tw_graph *graph, const tw_ranks *ranks, tw_node *node, t
     tw_arg args[TW_MAX_PARAMS];
     tw_cut_arguments(&cutter, node, pieces, args, error);
     if (ranks->position > 0) args[tw_op_param(node->op, "bias")] = TW_NONE;
-    tw_builder builder = {graph, node, node->source, .error = error};
+    tw_builder builder = {graph, node, node->source, node->provenance, .error = error};
     tw_value *partial = tw_emit_args(&builder, node->op->code, args, node->arg_count);
     replace(&builder, node,
             tw_emit(&builder, TW_OP_ALL_REDUCE, TW_TENSOR(partial), ranks->rank, ranks->group));
@@ -117,7 +117,7 @@ static void split_columns(tw_graph *graph, const tw_ranks *ranks, tw_node *node,
     tw_block block = {tw_dim(&node->results->type, -1), ranks->position, ranks->count};
     if (!tw_size_is_constant(block.whole) || block.whole.constant < LEAST_COLUMNS * block.count)
         return;
-    tw_builder builder = {graph, node, node->source, .error = error};
+    tw_builder builder = {graph, node, node->source, node->provenance, .error = error};
     tw_arg args[TW_MAX_PARAMS];
     for (int i = 0; i < node->arg_count; i++) {
         int axis = tw_linear_column_axis(node, i);

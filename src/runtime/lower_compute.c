@@ -9,6 +9,21 @@ static bool run_map(const tw_step *step, tw_run *run) {
     return true;
 }
 
+/* PyTorch gives a few exponents the bits of other operators, and so does canonicalisation. */
+static bool run_power(const tw_step *step, tw_run *run) {
+    const tw_tensor *out = &step->tensors[0], *x = &step->tensors[1];
+    const double exponent = step->node->args[1].number;
+    if (exponent == 3 && x->dtype != TW_F16) {
+        tw_map(&run->machine, TW_SCALAR_MUL, out, (tw_tensor[]){*x, *x});
+        tw_map(&run->machine, TW_SCALAR_MUL, out, (tw_tensor[]){*out, *x});
+    } else if (exponent == -0.5 || (exponent == 0.5 && x->dtype == TW_F32)) {
+        tw_map(&run->machine, exponent < 0 ? TW_SCALAR_RSQRT : TW_SCALAR_SQRT, out, x);
+    } else {
+        run_map(step, run);
+    }
+    return true;
+}
+
 void tw_lower_elementwise(tw_lowering *l) {
     const tw_node *node = l->node;
     tw_dtype numbers = tw_dtype_is_float(tw_operand(node, 0)->type.dtype) ? TW_F32 : TW_I64;
@@ -18,7 +33,8 @@ void tw_lower_elementwise(tw_lowering *l) {
         tw_place operand = value ? l->places[value->id] : tw_constant(l, node->args[i], numbers);
         places[1 + i] = tw_repeated(operand, &places[0].tensor);
     }
-    tw_add_step(l, run_map, places, 1 + node->arg_count);
+    bool is_power = tw_node_is(node, TW_OP_POW) && node->args[1].kind == TW_ARG_FLOAT;
+    tw_add_step(l, is_power ? run_power : run_map, places, 1 + node->arg_count);
 }
 
 /* Reductions */

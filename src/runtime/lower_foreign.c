@@ -1,4 +1,5 @@
 /* Lowering a foreign call into a call of the host. */
+#include "ir/json.h"
 #include "runtime/lower.h"
 
 typedef TW_VECTOR(int64_t) integers;
@@ -47,6 +48,7 @@ static void add_call(tw_lowering *l) {
         .integers = found.items,
         .result_count = node->result_count,
         .results = step->tensors + operands,
+        .arguments = tw_json_call(arena, node),
     };
     step->detail = call;
 }
