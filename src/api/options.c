@@ -223,17 +223,14 @@ static bool set_moe(const setting *s) {
     return true;
 }
 
-/* The detail is the one value that this version supports. */
-static bool check_default(const setting *s) {
-    return !strcmp(s->value, s->option->detail) ||
-           tw_fail(s->error, TW_ERROR_UNSUPPORTED,
-                   "%s=%s is not supported: this version of tensorweld has only %s=%s",
-                   s->option->key, s->value, s->option->key, s->option->detail);
+static bool set_dialect(const setting *s) {
+    return tw_pipeline_set_dialect(&s->engine->pipeline, s->value, s->error);
 }
 
 /* In the order in which they are applied: rules are loaded before any is disabled. */
 static const known_option OPTIONS[] = {
     {"threads", set_threads, NULL, false},
+    {"dialect", set_dialect, NULL, false},
     {"rules", load_rules, NULL, true},
     {"disable", disable, NULL, true},
     {"compile_ranges", set_ranges, NULL, true},
@@ -265,8 +262,6 @@ static const known_option OPTIONS[] = {
     {"enable_sp", set_switch, "sequence_parallel quantize_before_gather", false},
     {"sp_threshold", set_sp_threshold, NULL, false},
     {"moe", set_moe, NULL, false},
-
-    {"dialect", check_default, "tensorweld", false},
 };
 
 static bool check_key(const tw_option *given, tw_error *error) {

@@ -1,13 +1,13 @@
 #include <math.h>
 #include <stdlib.h>
 
-#include "api/objects.h"
+#include "api/reports.h"
 
 typedef TW_VECTOR(tw_tally) tallies;
 
 struct tw_report {
     tw_arena arena;
-    tallies formed, fallbacks;
+    tallies formed, fallbacks, fired;
     TW_VECTOR(tw_miss) misses;
     double rewrite_ms;
 };
@@ -35,51 +35,72 @@ static bool same_string(const char *a, const char *b) {
 static void add_miss(tw_report *report, const tw_near_miss *near) {
     for (int i = 0; i < report->misses.count; i++) {
         tw_miss *miss = &report->misses.items[i];
-        if (same_string(miss->rule, near->rule->name) && same_string(miss->reason, near->reason) &&
-            same_string(miss->source, near->root->source)) {
+        if (same_string(miss->rule, near->rule) && same_string(miss->reason, near->reason) &&
+            same_string(miss->source, near->source)) {
             miss->count++;
             return;
         }
     }
-    tw_miss miss = {keep(report, near->rule->name), keep(report, near->reason),
-                    keep(report, near->root->source), 1};
+    tw_miss miss = {keep(report, near->rule),
+                    keep(report, near->reason),
+                    keep(report, near->source),
+                    1,
+                    near->matched,
+                    near->statements};
     TW_PUSH(&report->arena, report->misses, miss);
 }
 
 typedef struct gathering {
     tw_report *report;
-    const tw_variant *variant;
+    const tw_rewriter *rewriter;
+    bool falls_back;
 } gathering;
 
 static bool gather(void *context) {
-    tw_report *report = ((gathering *)context)->report;
-    const tw_variant *variant = ((gathering *)context)->variant;
-    const tw_graph *graph = variant->rewriter.graph;
+    const gathering *job = context;
+    tw_report *report = job->report;
+    const tw_rewriter *rewriter = job->rewriter;
+    const tw_graph *graph = rewriter->graph;
     for (int code = 0; code < TW_OP_COUNT; code++)
         tally(report, &report->formed, TW_OPS[code].name, graph->formed[code]);
     tally(report, &report->formed, "merged_linear", graph->merged_linears);
+    for (int i = 0; i < rewriter->formed_foreign.count; i++) {
+        const tw_count *formed = &rewriter->formed_foreign.items[i];
+        tally(report, &report->formed,
+              tw_arena_string(&report->arena, formed->name, tw_plain_length(formed->name)),
+              formed->count);
+    }
+    for (int i = 0; i < rewriter->fired.count; i++)
+        tally(report, &report->fired, rewriter->fired.items[i].name,
+              rewriter->fired.items[i].count);
     TW_FOR_NODES (node, graph) {
-        if (node->foreign && strcmp(node->foreign->name, TW_OBSERVER) != 0)
+        if (job->falls_back && node->foreign && strcmp(node->foreign->name, TW_OBSERVER) != 0)
             tally(report, &report->fallbacks, node->foreign->name, 1);
     }
-    for (int i = 0; i < variant->rewriter.misses.count; i++)
-        if (!variant->rewriter.misses.items[i].root->removed)
-            add_miss(report, &variant->rewriter.misses.items[i]);
-    report->rewrite_ms = variant->rewrite_ms;
+    for (int i = 0; i < rewriter->misses.count; i++)
+        add_miss(report, &rewriter->misses.items[i]);
     return true;
+}
+
+tw_report *tw_report_of(const tw_rewriter *rewriter, double rewrite_ms, bool falls_back,
+                        tw_error *error) {
+    tw_report *report = calloc(1, sizeof *report);
+    if (report) report->rewrite_ms = rewrite_ms;
+    if (report &&
+        tw_arena_try(&report->arena, gather, &(gathering){report, rewriter, falls_back}, error))
+        return report;
+    (void)tw_fail_memory(error);
+    tw_report_free(report);
+    return NULL;
 }
 
 tw_report *tw_program_report(tw_program *program, int64_t tokens, tw_error *error) {
     if (!tw_engine_lock(program->engine, error)) return NULL;
-    gathering job = {.variant = tw_program_variant(program, tokens, error)};
-    job.report = calloc(1, sizeof *job.report);
-    bool gathered =
-        job.variant && job.report && tw_arena_try(&job.report->arena, gather, &job, error);
+    const tw_variant *variant = tw_program_variant(program, tokens, error);
+    tw_report *report =
+        variant ? tw_report_of(&variant->rewriter, variant->rewrite_ms, true, error) : NULL;
     tw_engine_unlock(program->engine);
-    if (gathered) return job.report;
-    (void)tw_fail_memory(error); /* unless another cause came first */
-    tw_report_free(job.report);
-    return NULL;
+    return report;
 }
 
 void tw_report_free(tw_report *report) {
@@ -99,6 +120,10 @@ const tw_tally *tw_report_formed(const tw_report *report, int index) {
 
 const tw_tally *tw_report_fallback(const tw_report *report, int index) {
     return ITEM_OR_NULL(report->fallbacks, index);
+}
+
+const tw_tally *tw_report_fired(const tw_report *report, int index) {
+    return ITEM_OR_NULL(report->fired, index);
 }
 
 const tw_miss *tw_report_miss(const tw_report *report, int index) {
@@ -130,7 +155,10 @@ char *tw_report_text(const tw_report *report, tw_error *error) {
             tw_text_add(&text, " at ");
             tw_text_add_quoted(&text, miss->source);
         }
-        tw_text_printf(&text, ": %s\n", miss->reason);
+        tw_text_printf(&text, ": %s", miss->reason);
+        if (miss->matched < miss->statements)
+            tw_text_printf(&text, " (%d of %d operators matched)", miss->matched, miss->statements);
+        tw_text_add(&text, "\n");
     }
     return tw_text_finish(&text, error);
 }
@@ -150,6 +178,7 @@ char *tw_report_json(const tw_report *report, tw_error *error) {
     tw_text_add(&text, "{");
     print_json_tallies(&text, "formed", &report->formed);
     print_json_tallies(&text, "fallbacks", &report->fallbacks);
+    print_json_tallies(&text, "fired", &report->fired);
     tw_text_add(&text, "\"misses\": [");
     for (int i = 0; i < report->misses.count; i++) {
         const tw_miss *miss = &report->misses.items[i];
@@ -157,7 +186,8 @@ char *tw_report_json(const tw_report *report, tw_error *error) {
         tw_text_add_quoted(&text, miss->reason);
         tw_text_add(&text, miss->source ? ", \"source\": " : ", \"source\": null");
         if (miss->source) tw_text_add_quoted(&text, miss->source);
-        tw_text_printf(&text, ", \"count\": %d}", miss->count);
+        tw_text_printf(&text, ", \"count\": %d, \"matched\": %d, \"statements\": %d}", miss->count,
+                       miss->matched, miss->statements);
     }
     tw_text_add(&text, "], \"rewrite_ms\": ");
     tw_text_add_float(&text, round(report->rewrite_ms * 1000) / 1000);

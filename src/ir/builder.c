@@ -2,10 +2,30 @@
 
 #include <inttypes.h>
 
-tw_builder tw_builder_at(tw_graph *graph, tw_node *node, tw_error *error) {
+static const tw_value PLACEHOLDER;
+
+/* One is made for every node. Setting the members is much faster than clearing the whole. */
+static inline tw_builder open_builder(tw_graph *graph, tw_node *before, const tw_node *node,
+                                      tw_error *error) {
     tw_error_clear(error);
-    return (tw_builder){
-        .graph = graph, .before = node, .source = node ? node->source : NULL, .error = error};
+    tw_builder builder;
+    builder.graph = graph;
+    builder.before = before;
+    builder.source = node ? node->source : NULL;
+    builder.provenance = node ? node->provenance : (tw_provenance){0};
+    builder.error = error;
+    builder.start = NULL;
+    builder.placeholder = PLACEHOLDER;
+    if (node && node->foreign) builder.provenance.call = node;
+    return builder;
+}
+
+tw_builder tw_builder_for(tw_graph *graph, const tw_node *node, tw_error *error) {
+    return open_builder(graph, graph->last, node, error);
+}
+
+tw_builder tw_builder_at(tw_graph *graph, tw_node *node, tw_error *error) {
+    return open_builder(graph, node, node, error);
 }
 
 /* Checking arguments against a signature */
@@ -125,6 +145,13 @@ static void normalise_operands(const tw_op *op, tw_arg *args) {
 
 /* Building */
 
+static tw_node *adopt(tw_builder *builder, tw_node *node) {
+    node->source = builder->source;
+    node->provenance = builder->provenance;
+    if (!builder->start) builder->start = node;
+    return node;
+}
+
 tw_node *tw_build(tw_builder *builder, const tw_op *op, const tw_arg *args, int count) {
     if (tw_failed(builder->error)) return NULL;
     tw_arg all[TW_MAX_PARAMS], spare_items[TW_MAX_RANK];
@@ -138,11 +165,17 @@ tw_node *tw_build(tw_builder *builder, const tw_op *op, const tw_arg *args, int 
         tw_error_prefix(builder->error, "%s: ", op->name);
         return NULL;
     }
-    tw_node *node = tw_graph_insert(builder->graph, builder->before, op, all, op->param_count,
-                                    results, tw_op_result_count(op));
-    node->source = builder->source;
-    if (!builder->start) builder->start = node;
-    return node;
+    return adopt(builder, tw_graph_insert(builder->graph, builder->before, op, all, op->param_count,
+                                          results, tw_op_result_count(op)));
+}
+
+tw_node *tw_build_foreign(tw_builder *builder, const tw_foreign *foreign, const tw_arg *args,
+                          int count, const tw_type *results, int result_count) {
+    if (tw_failed(builder->error)) return NULL;
+    tw_node *node = tw_graph_insert(builder->graph, builder->before, &TW_OPS[TW_OP_FOREIGN], args,
+                                    count, results, result_count);
+    node->foreign = foreign;
+    return adopt(builder, node);
 }
 
 tw_value *tw_emit_args(tw_builder *builder, tw_opcode code, const tw_arg *args, int count) {

@@ -11,6 +11,7 @@ typedef struct tw_builder {
     tw_graph *graph;
     tw_node *before; /* NULL appends */
     const char *source;
+    tw_provenance provenance;
     tw_error *error;
     tw_node *start; /* the first node that was added; the others follow it */
     tw_value placeholder;
@@ -19,10 +20,17 @@ typedef struct tw_builder {
 /* Builds just before `node`, and on its behalf. Clears `error`. */
 tw_builder tw_builder_at(tw_graph *graph, tw_node *node, tw_error *error);
 
+/* Builds just before the return, where all is defined, on behalf of `node`. Clears `error`. */
+tw_builder tw_builder_for(tw_graph *graph, const tw_node *node, tw_error *error);
+
 /* Arguments beyond `count`, and missing ones, take their defaults. NULL on failure. */
 tw_node *tw_build(tw_builder *builder, const tw_op *op, const tw_arg *args, int count);
 
-/* The same, returning the first result. */
+/* A foreign call, of which nothing can be checked. NULL if the builder has failed. */
+tw_node *tw_build_foreign(tw_builder *builder, const tw_foreign *foreign, const tw_arg *args,
+                          int count, const tw_type *results, int result_count);
+
+/* As tw_build, returning the first result. */
 tw_value *tw_emit_args(tw_builder *builder, tw_opcode code, const tw_arg *args, int count);
 #define tw_emit(builder, code, ...)                                                                \
     tw_emit_args(builder, code, (tw_arg[]){__VA_ARGS__}, TW_COUNT_OF(((tw_arg[]){__VA_ARGS__})))

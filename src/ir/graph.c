@@ -5,6 +5,8 @@
 
 #include "tensorweld/graph.h"
 
+enum { NODES_TOGETHER = 100 };
+
 /* Orders are spread out, so that most insertions fit between their neighbours. */
 static const uint64_t ORDER_GAP = (uint64_t)1 << 36, ORDER_STEP = (uint64_t)1 << 24;
 
@@ -67,6 +69,7 @@ static void link_use(tw_use *use) {
 }
 
 static void unlink_use(tw_use *use) {
+    use->arg->value->node->is_in_use = false;
     *use->link = use->next;
     if (use->next) use->next->link = use->link;
 }
@@ -96,17 +99,28 @@ static tw_arg *adopt_args(tw_graph *graph, tw_node *node, const tw_arg *args, in
 
 tw_node *tw_graph_insert(tw_graph *graph, tw_node *before, const tw_op *op, const tw_arg *args,
                          int arg_count, const tw_type *results, int result_count) {
-    tw_node *node = TW_NEW(&graph->arena, tw_node, 1);
+    if (graph->spare_count == 0) {
+        const int count = graph->node_count < NODES_TOGETHER ? 8 : NODES_TOGETHER;
+        graph->spare_nodes = TW_NEW(&graph->arena, tw_node, count);
+        graph->spare_count = count;
+    }
+    graph->spare_count--;
+    tw_node *node = graph->spare_nodes++;
     node->op = op;
     node->operands = TW_NEW(&graph->arena, tw_use, count_tensors(args, arg_count));
     node->args = adopt_args(graph, node, args, arg_count);
     node->arg_count = arg_count;
     node->results = TW_NEW(&graph->arena, tw_value, result_count);
     node->result_count = result_count;
-    for (int i = 0; i < result_count; i++)
-        node->results[i] = (tw_value){.type = results[i], .node = node, .id = graph->value_count++};
+    for (int i = 0; i < result_count; i++) {
+        node->results[i].node = node;
+        node->results[i].id = graph->value_count++;
+        node->results[i].type = results[i];
+    }
     link_node(graph, node, before);
     graph->node_count++;
+    graph->op_counts[op->code]++;
+    graph->version++;
     return node;
 }
 
@@ -123,6 +137,8 @@ void tw_graph_remove(tw_graph *graph, tw_node *node) {
     unlink_node(graph, node);
     node->removed = true;
     graph->node_count--;
+    graph->op_counts[node->op->code]--;
+    graph->version++;
 }
 
 static bool is_pinned(const tw_node *node) {
@@ -153,17 +169,21 @@ void tw_graph_prune(tw_graph *graph, tw_node *node) {
 }
 
 void tw_graph_prune_all(tw_graph *graph) {
-    for (tw_node *node = graph->last; node; node = node->previous)
-        if (is_dead(node)) tw_graph_remove(graph, node);
+    for (tw_node *node = graph->last; node; node = node->previous) {
+        if (!node->is_in_use && is_dead(node)) tw_graph_remove(graph, node);
+        node->is_in_use = true;
+    }
 }
 
 void tw_value_replace(tw_value *old, tw_value *replacement) {
     if (old == replacement) return;
     if (!replacement->name) replacement->name = old->name;
+    old->successor = replacement;
     while (old->uses) {
         tw_use *use = old->uses;
         unlink_use(use);
         use->arg->value = replacement;
+        use->user->is_simple = false;
         link_use(use);
     }
 }

@@ -18,11 +18,13 @@ typedef struct tw_use {
 } tw_use;
 
 struct tw_value {
-    tw_type type;
     tw_node *node;
-    int id;           /* below the graph's value_count */
-    const char *name; /* a wish for printing; may be NULL or taken */
     tw_use *uses;
+    const char *name;      /* a wish for printing; may be NULL or taken */
+    tw_value *successor;   /* what took its place, or NULL */
+    int id;                /* below the graph's value_count */
+    bool replaced_by_user; /* one of the user's rules chose the successor */
+    tw_type type;
 };
 
 /* An operator of the host's, which the host runs unless the importer knows it. */
@@ -33,19 +35,34 @@ typedef struct tw_foreign {
     bool ordered;                /* it has an effect, such as drawing random numbers */
 } tw_foreign;
 
+/* Where a node comes from. One that is built on behalf of another inherits this. */
+typedef struct tw_provenance {
+    const char *stream;  /* nodes of different labels are never joined; may be NULL */
+    const char *maker;   /* the rule or pass that formed it; NULL if it was only translated */
+    bool by_user;        /* it stems from one of the user's rules */
+    const tw_node *call; /* the foreign call that it was imported from, or NULL */
+
+    /* Among the nodes of the text: the one that it is built for, and the span of all that it
+     * absorbed. */
+    int position, first, last;
+} tw_provenance;
+
+/* What a sweep reads of every node comes first, in one cache line. */
 struct tw_node {
+    tw_node *previous, *next;
     const tw_op *op;
-    const tw_foreign *foreign;
+    bool removed;   /* `next` then still leads on to the list, so that a walk can continue */
+    bool is_simple; /* its arguments are as they were when it was last simplified */
+    bool is_in_use; /* it has lost no user since it was last found to be alive */
     int arg_count, operand_count, result_count;
+    const tw_foreign *foreign;
     tw_arg *args;     /* one for each parameter of a native operator */
     tw_use *operands; /* the tensors among the arguments, lists flattened */
     tw_value *results;
+    uint64_t order;     /* grows along the list */
+    uint64_t mark;      /* for walks; see tw_graph_new_mark */
     const char *source; /* the user's file and line, or NULL */
-
-    tw_node *previous, *next;
-    uint64_t order; /* grows along the list */
-    uint64_t mark;  /* for walks; see tw_graph_new_mark */
-    bool removed;   /* `next` then still leads on to the list, so that a walk can continue */
+    tw_provenance provenance;
 };
 
 typedef struct tw_graph {
@@ -54,7 +71,13 @@ typedef struct tw_graph {
     tw_node *first, *last; /* the last of a finished graph is its return */
     TW_VECTOR(tw_value *) inputs;
     int node_count, value_count;
+    int op_counts[TW_OP_COUNT];
+    tw_node *spare_nodes; /* nodes lie together, apart from their values, so that sweeps are fast */
+    int spare_count;
     uint64_t marks;
+    uint64_t version;        /* changes whenever a node comes or goes, or a rule fires */
+    uint64_t simple_version; /* that which tw_simplify last left */
+    tw_table twins;          /* tw_simplify's, kept from one call to the next */
     int formed[TW_OP_COUNT]; /* how often the compiler has formed each fused operator */
     int merged_linears;
 } tw_graph;
@@ -102,6 +125,26 @@ static inline const char *tw_node_name(const tw_node *node) {
 
 static inline tw_value *tw_operand(const tw_node *node, int index) {
     return node->operands[index].arg->value;
+}
+
+static inline bool tw_same_stream(const tw_node *a, const tw_node *b) {
+    const char *first = a->provenance.stream, *second = b->provenance.stream;
+    return first == second || (first && second && strcmp(first, second) == 0);
+}
+
+/* `new = ordered host.written(old, "WRITER")` follows an operator that writes in place, for each
+ * tensor whose memory that changes. From there on, `old` cannot be read. */
+#define TW_WRITTEN "host.written"
+
+static inline bool tw_is_write(const tw_node *node) {
+    return node->foreign && node->operand_count == 1 && node->result_count == 1 &&
+           !strcmp(node->foreign->name, TW_WRITTEN);
+}
+
+/* The operator that did so. */
+static inline const char *tw_writer_name(const tw_node *write) {
+    tw_arg writer = write->args[write->arg_count - 1];
+    return writer.kind == TW_ARG_STRING ? writer.string : "an operator";
 }
 
 /* The argument or result of that name; none or NULL if the operator has no such stage. */

@@ -285,6 +285,19 @@ static bool is_stored_by_other(const tw_value *target, const tw_node *store) {
     return false;
 }
 
+static void parse_labels(tw_lexer *lexer, tw_node *node) {
+    tw_arg label;
+    if (tw_token_is(lexer->token, "on") && tw_second_token(lexer).kind == TW_TOKEN_STRING) {
+        tw_take(lexer);
+        if (tw_accept_literal(lexer, &label)) node->provenance.stream = label.string;
+    }
+    if (!tw_accept(lexer, "@")) return;
+    if (lexer->token.kind == TW_TOKEN_STRING && tw_accept_literal(lexer, &label))
+        node->source = label.string;
+    else
+        tw_unexpected(lexer, "a source location in quotes");
+}
+
 static void parse_assignment(parser *p) {
     tw_lexer *lexer = &p->lexer;
     tw_token at = lexer->token, second = tw_second_token(lexer);
@@ -314,12 +327,7 @@ static void parse_assignment(parser *p) {
                             tw_show_type(&node->results[i].type).text);
         define(p, result->name, TW_TENSOR(&node->results[i]));
     }
-    if (!tw_accept(lexer, "@")) return;
-    tw_arg source;
-    if (lexer->token.kind == TW_TOKEN_STRING && tw_accept_literal(lexer, &source))
-        node->source = source.string;
-    else
-        tw_unexpected(lexer, "a source location in quotes");
+    parse_labels(lexer, node);
 }
 
 static void parse_input(parser *p, tw_opcode code) {
@@ -412,6 +420,10 @@ static bool parse_graph(void *context) {
         parse_statement(p);
     parse_return(p);
     if (lexer->token.kind != TW_TOKEN_END) tw_unexpected(lexer, "nothing after the graph");
+    int position = 0;
+    TW_FOR_NODES (node, p->graph) {
+        node->provenance.position = node->provenance.first = node->provenance.last = position++;
+    }
     return tw_lexer_ok(lexer);
 }
 

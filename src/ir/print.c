@@ -90,6 +90,10 @@ static void print_call(printer *p, const tw_node *node) {
     tw_text_printf(&p->text, "%s(", tw_node_name(node));
     print_args(p, node);
     tw_text_add(&p->text, ")");
+    if (node->provenance.stream) {
+        tw_text_add(&p->text, " on ");
+        tw_text_add_quoted(&p->text, node->provenance.stream);
+    }
     if (!node->source) return;
     tw_text_add(&p->text, " @ ");
     tw_text_add_quoted(&p->text, node->source);

@@ -15,6 +15,7 @@ typedef TW_VECTOR(projection) projections;
 
 /* A float weight must be packed straight from its pieces; a narrow one is computed, once. */
 static bool is_mergeable(const tw_node *node) {
+    if (node->provenance.by_user) return false;
     if (tw_node_is(node, TW_OP_LINEAR)) {
         const tw_value *weight = tw_operand(node, 1);
         if (tw_node_is(weight->node, TW_OP_CAT) || !tw_value_is_weight(weight)) return false;
@@ -65,7 +66,7 @@ static projections find_siblings(tw_graph *graph, const tw_node *first) {
     TW_FOR_USES (use, tw_operand(first, 0)) {
         tw_node *user = use->user;
         if (use != user->operands || user->op != first->op || !is_mergeable(user) ||
-            !differ_in_columns_only(first, user))
+            !tw_same_stream(first, user) || !differ_in_columns_only(first, user))
             continue;
         int64_t width = tw_dim(&user->results->type, -1).constant;
         TW_PUSH(&graph->arena, found,
@@ -94,8 +95,7 @@ static tw_arg concatenate(tw_builder *builder, const projections *parts, int pos
 
 static bool merge(tw_graph *graph, tw_node *first, const projections *parts) {
     tw_error refusal;
-    tw_builder builder = tw_builder_at(graph, graph->last, &refusal);
-    builder.source = first->source;
+    tw_builder builder = tw_builder_for(graph, first, &refusal);
     tw_arg args[TW_MAX_PARAMS];
     for (int i = 0; i < first->arg_count; i++) {
         bool joins = tw_op_column_axis(first->op, i) && first->args[i].kind == TW_ARG_TENSOR;

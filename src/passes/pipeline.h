@@ -5,8 +5,12 @@
 #include "passes/parallel.h"
 #include "passes/quantise.h"
 #include "rewrite/rewrite.h"
+#include "tensorweld/rewrite.h"
 
 enum { TW_MAX_RANGES = 64 };
+
+/* The pass of a dialect's rules for the way out. */
+#define TW_EXPORT "export"
 
 typedef struct tw_token_ranges {
     int64_t starts[2 * TW_MAX_RANGES]; /* ascending, from 1 */
@@ -21,7 +25,9 @@ typedef struct tw_pipeline {
     tw_rule_set rules;
     tw_quantisation quantisation;
     tw_parallelism parallelism;
+    char dialect[32]; /* empty for our own operators */
     TW_VECTOR(const char *) disabled;
+    TW_VECTOR(tw_pass) added;
     /* For a graph on one rank, and with the collectives' thresholds too, for one on several. */
     tw_token_ranges ranges, parallel_ranges;
 } tw_pipeline;
@@ -30,6 +36,12 @@ typedef struct tw_pipeline {
 bool tw_pipeline_init(tw_pipeline *pipeline, tw_error *error);
 bool tw_pipeline_add_rules(tw_pipeline *pipeline, const char *text, size_t length,
                            const char *file_name, tw_error *error);
+
+bool tw_pipeline_set_dialect(tw_pipeline *pipeline, const char *name, tw_error *error);
+bool tw_pipeline_add_pass(tw_pipeline *pipeline, const tw_pass *pass, tw_error *error);
+
+/* The index of a built-in pass, for tw_pass_name. -1, with `error` set, if there is none. */
+int tw_find_pass(const char *name, tw_error *error);
 
 /* `name` is that of a pass, of a rule, or the part of rules' names before a dot. */
 bool tw_pipeline_disable(tw_pipeline *pipeline, const char *name, size_t length, tw_error *error);
@@ -51,9 +63,15 @@ typedef struct tw_pipeline_job {
     tw_calibration calibration;
     int shard;             /* the rank whose part of the graph to make, or -1 for the whole */
     const char *last_pass; /* to stop after; may be NULL */
+    bool builtin_only;     /* leaves out the user's rules and passes, and notes no flaws */
 } tw_pipeline_job;
 
 /* Rewrites the rewriter's graph, inside its arena's tw_arena_try. */
 bool tw_pipeline_run(const tw_pipeline_job *job);
+
+/* After that, for a host: spells what it can in the dialect. */
+bool tw_pipeline_export(const tw_pipeline_job *job);
+
+bool tw_pipeline_is_live(const tw_pipeline *pipeline, const tw_rule *rule);
 
 #endif

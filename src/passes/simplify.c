@@ -1,5 +1,6 @@
 /* The part of canonicalisation that holds for every operator, in one forward sweep: when a node is
- * reached, its operands are already in their final form. */
+ * reached, its operands are already in their final form. Only a node that is new, or has a new
+ * operand, is looked at again. */
 #include "ir/builder.h"
 #include "passes/passes.h"
 
@@ -104,32 +105,43 @@ static tw_value *fold(tw_builder *builder, const tw_node *node) {
     }
 }
 
+/* `next` becomes the first node that the fold added, if it added any. */
+static tw_value *try_fold(tw_graph *graph, tw_node *node, tw_node **next) {
+    if (node->op->family == TW_FAMILY_EDGE || (node->op->traits & TW_TRAIT_FUSED)) return NULL;
+    tw_error refusal;
+    tw_builder builder = tw_builder_at(graph, node, &refusal);
+    tw_value *simpler = fold(&builder, node);
+    if (builder.start) *next = builder.start;
+    return tw_failed(&refusal) ? NULL : simpler;
+}
+
 static bool same_computation(const void *item, const void *key) {
     const tw_node *a = item, *b = key;
-    return a->op == b->op &&
+    return !a->removed && a->op == b->op && tw_same_stream(a, b) &&
            tw_arg_identical(TW_LIST(a->args, a->arg_count), TW_LIST(b->args, b->arg_count));
 }
 
 /* An earlier node that computes the same, or `node` itself. Foreign calls are never merged, since
  * nothing is known of what they do. */
-static tw_node *find_twin(tw_graph *graph, tw_table *seen, tw_node *node) {
+static tw_node *find_twin(tw_graph *graph, tw_node *node) {
     if (node->foreign || (node->op->traits & TW_TRAIT_KEPT)) return node;
     uint64_t hash = tw_hash_mix(node->op->code, tw_arg_hash(TW_LIST(node->args, node->arg_count)));
-    void **slot = tw_table_slot(&graph->arena, seen, hash, same_computation, node);
-    if (!*slot) *slot = node;
-    return *slot;
+    void **slot = tw_table_slot(&graph->arena, &graph->twins, hash, same_computation, node);
+    tw_node *twin = *slot;
+    if (twin && twin->order <= node->order) return twin;
+    if (twin) twin->is_simple = false; /* the sweep has yet to reach it */
+    return *slot = node;
 }
 
 bool tw_simplify(tw_graph *graph) {
-    tw_table seen = {0};
+    if (graph->simple_version == graph->version) return false;
     bool changed = false;
     for (tw_node *node = graph->first, *next; node; node = next) {
-        tw_error refusal;
-        tw_builder builder = tw_builder_at(graph, node, &refusal);
-        tw_value *simpler = fold(&builder, node);
-        if (tw_failed(&refusal)) simpler = NULL;
-        next = builder.start ? builder.start : node->next;
-        if (!simpler) simpler = find_twin(graph, &seen, node)->results;
+        next = node->next;
+        if (node->is_simple) continue;
+        node->is_simple = true;
+        tw_value *simpler = try_fold(graph, node, &next);
+        if (!simpler) simpler = find_twin(graph, node)->results;
         if (simpler == node->results) continue;
 
         for (int i = 0; i < node->result_count; i++)
@@ -138,5 +150,6 @@ bool tw_simplify(tw_graph *graph) {
         changed = true;
     }
     tw_graph_prune_all(graph);
+    graph->simple_version = graph->version;
     return changed;
 }

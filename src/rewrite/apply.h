@@ -1,18 +1,24 @@
 /* Turning one match into a rewrite. All that makes a rewrite safe is checked here, not in rules:
- * other users of inner values, the replacement's types, cycles, and where new nodes may stand. */
+ * streams, effects, other users of inner values, the replacement's types, cycles, and where new
+ * nodes may stand. */
 #ifndef TW_REWRITE_APPLY_H
 #define TW_REWRITE_APPLY_H
 
-#include "rewrite/match.h"
+#include "ir/builder.h"
+#include "rewrite/rewrite.h"
 
-typedef struct tw_outcome {
-    tw_error refusal; /* why not; clear if a "when" guard passed the match over */
-    tw_value *replacements[TW_MAX_VARIABLES];
-    int replacement_count;
-} tw_outcome;
+/* Rewrites the graph, or returns false with its meaning unchanged. */
+bool tw_apply_match(tw_rewriter *rewriter, tw_match *match, tw_outcome *outcome);
 
-/* Rewrites the graph, or returns false with its meaning unchanged. `tokens` is the start of the
- * range of token counts that the graph is for. */
-bool tw_apply_match(tw_graph *graph, tw_match *match, int64_t tokens, tw_outcome *outcome);
+bool tw_guard_holds(tw_graph *graph, const tw_match *match, const tw_guard *guard);
+
+/* The statements of a pattern that a match cannot do without. */
+int tw_required_statements(const tw_rule *rule);
+
+/* How many of those call an operator that the graph does not have at all, as with most rules. */
+int tw_absent_operators(const tw_graph *graph, const tw_rule *rule);
+
+/* Says where `rule` is one detail short of matching at `root`, if that is worth a miss. */
+void tw_note_flaw(tw_rewriter *rewriter, const tw_rule *rule, tw_node *root);
 
 #endif

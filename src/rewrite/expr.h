@@ -33,6 +33,9 @@ int tw_rule_variable(const tw_rule *rule, const char *name);
 /* Sets `seen` for each variable that `expr` mentions. */
 void tw_expr_variables(const tw_expr *expr, bool *seen);
 
+/* Whether it depends on who uses a value. */
+bool tw_expr_asks_of_users(const tw_expr *expr);
+
 /* Reads an expression over the rule's variables so far. */
 tw_expr tw_expr_parse(tw_lexer *lexer, const tw_rule *rule);
 

@@ -124,6 +124,67 @@ static tw_arg swapped_axes(const tw_application *call) {
     return tw_arg_sizes(&call->graph->arena, order, type->rank);
 }
 
+/* Lists and sizes */
+
+static tw_arg length_of(const tw_application *call) {
+    return call->args[0].kind == TW_ARG_LIST ? TW_INT(call->args[0].count) : UNDEFINED;
+}
+
+static tw_arg position(const tw_application *call) {
+    int at =
+        call->args[1].kind == TW_ARG_LIST ? tw_group_position(call->args[0], call->args[1]) : -1;
+    return at < 0 ? UNDEFINED : TW_INT(at);
+}
+
+static tw_arg is_block(const tw_application *call) {
+    tw_block block;
+    return TW_FLAG(call->args[0].kind == TW_ARG_SIZE &&
+                   tw_size_is_block(call->args[0].size, &block));
+}
+
+/* True unless the remainder is a constant other than 0. */
+static tw_arg may_divide(const tw_application *call) {
+    if (call->args[0].kind != TW_ARG_SIZE || call->args[1].kind != TW_ARG_SIZE) return UNDEFINED;
+    tw_size spare =
+        tw_size_apply(&call->graph->sizes, TW_SIZE_MOD, call->args[1].size, call->args[0].size);
+    return TW_FLAG(tw_size_is_valid(spare) && (!tw_size_is_constant(spare) || spare.constant == 0));
+}
+
+/* `visits` bounds the walk. */
+static bool repeats_in_row(const tw_value *value, int *visits) {
+    const tw_node *node = value->node;
+    if (value->type.rank == 0 || tw_size_is(tw_dim(&value->type, -1), 1)) return true;
+    if (--*visits < 0 || node->operand_count == 0) return false;
+    const tw_value *first = tw_operand(node, 0);
+    if (tw_node_is(node, TW_OP_CAT))
+        return tw_size_is(node->args[1].size, -1) && node->operand_count == 2 &&
+               tw_operand(node, 1) == first;
+    if (tw_node_is(node, TW_OP_RESHAPE) && tw_node_is(first->node, TW_OP_EXPAND)) {
+        const tw_type *tiled = &first->type, *once = &tw_operand(first->node, 0)->type;
+        tw_size width = tw_dim(&value->type, -1);
+        if (once->rank > 1 && tw_size_is(tw_dim(once, -2), 1) && tw_size_is(tw_dim(tiled, -2), 2) &&
+            tw_size_is_constant(width) && width.constant % 2 == 0 &&
+            tw_size_is(tw_dim(tiled, -1), width.constant / 2))
+            return true;
+    }
+    if (tw_node_is(node, TW_OP_PERMUTE) &&
+        !tw_size_is(node->args[1].items[value->type.rank - 1].size, value->type.rank - 1))
+        return false;
+    if ((node->op->traits & TW_TRAIT_VIEW) || tw_node_is(node, TW_OP_CAST))
+        return first->type.rank > 0 &&
+               tw_size_equal(tw_dim(&first->type, -1), tw_dim(&value->type, -1)) &&
+               repeats_in_row(first, visits);
+    for (int i = 0; i < node->operand_count; i++)
+        if (!repeats_in_row(tw_operand(node, i), visits)) return false;
+    return node->op->family == TW_FAMILY_ELEMENTWISE;
+}
+
+/* Whether the graph shows that each row's second half repeats its first, as in RoPE's tables. */
+static tw_arg has_equal_halves(const tw_application *call) {
+    return TW_FLAG(call->args[0].kind == TW_ARG_TENSOR &&
+                   repeats_in_row(call->args[0].value, &(int){64}));
+}
+
 /* Operators */
 
 static tw_arg join_lists(tw_arena *arena, tw_arg a, tw_arg b) {
@@ -195,6 +256,13 @@ static const tw_function FUNCTIONS[] = {
     {"is_number", 1, 0, is_number, 0},
     {"padded_shape", 2, 0, padded_shape, 0},
     {"swapped_axes", 3, 0, swapped_axes, 0},
+    {"has_equal_halves", 1, 0, has_equal_halves, 0},
+    {"length", 1, 0, length_of, 0},
+    {"position", 2, 0, position, 0},
+    {"is_block", 1, 0, is_block, 0},
+    {"may_divide", 2, 0, may_divide, 0},
+    {"min", 2, 0, arithmetic, TW_SIZE_MIN},
+    {"max", 2, 0, arithmetic, TW_SIZE_MAX},
     {"or", 2, 1, connective, 1},
     {"and", 2, 2, connective, 2},
     {"not", 1, TW_PRECEDENCE_NOT, negation, 0},
@@ -239,6 +307,13 @@ tw_arg tw_expr_evaluate(tw_graph *graph, const tw_expr *expr, const tw_arg *bind
         if (items[i].kind == TW_ARG_MISSING && !can_do_without) return UNDEFINED;
     }
     return expr->function ? expr->function->apply(&call) : TW_LIST(items, expr->count);
+}
+
+bool tw_expr_asks_of_users(const tw_expr *expr) {
+    for (int i = 0; i < expr->count; i++)
+        if (tw_expr_asks_of_users(&expr->items[i])) return true;
+    return expr->function &&
+           (expr->function->apply == uses || expr->function->apply == is_quantised);
 }
 
 static bool is_predicate(const tw_expr *expr) {

@@ -145,7 +145,64 @@ static const tw_expr *parse_arguments(parser *p, tw_token name, const tw_op *op)
     return args;
 }
 
+static void parse_foreign_arguments(parser *p, const char *name, tw_statement *statement) {
+    tw_lexer *lexer = &p->lexer;
+    TW_VECTOR(tw_expr) args = {0};
+    TW_VECTOR(const char *) keywords = {0};
+    while (tw_next_item(lexer, args.count, ")")) {
+        tw_token at = lexer->token;
+        const char *keyword = tw_accept_keyword(lexer);
+        for (int i = 0; i < keywords.count; i++) {
+            if (keywords.items[i] && !keyword)
+                tw_syntax_error(lexer, at, "a positional argument cannot follow a keyword");
+            else if (keywords.items[i] && !strcmp(keywords.items[i], keyword))
+                tw_syntax_error(lexer, at, "'%s' is given twice", keyword);
+        }
+        if (args.count == TW_MAX_ARGUMENTS)
+            tw_syntax_error(lexer, at, "a call has at most %d arguments", TW_MAX_ARGUMENTS);
+        tw_expr arg = parse_argument(p);
+        TW_PUSH(lexer->arena, keywords, keyword);
+        TW_PUSH(lexer->arena, args, arg);
+    }
+    tw_foreign *foreign = TW_NEW(lexer->arena, tw_foreign, 1);
+    *foreign = (tw_foreign){.name = name, .keywords = keywords.items, .call = -1};
+    statement->foreign = foreign;
+    statement->args = args.items;
+    statement->arg_count = args.count;
+}
+
 /* Statements */
+
+/* "like(x)", or "tensor(DTYPE, SHAPE)". */
+static const tw_type_expr *parse_type(parser *p) {
+    tw_lexer *lexer = &p->lexer;
+    tw_type_expr *type = TW_NEW(lexer->arena, tw_type_expr, 1);
+    bool like = tw_accept(lexer, "like");
+    if (!like && !tw_accept(lexer, "tensor"))
+        tw_unexpected(lexer, "a type: like(x), or tensor(DTYPE, SHAPE)");
+    tw_expect(lexer, "(");
+    type->dtype = type->shape = tw_expr_parse(lexer, &p->rule);
+    if (!like && tw_expect(lexer, ",")) type->shape = tw_expr_parse(lexer, &p->rule);
+    tw_expect(lexer, ")");
+    return type;
+}
+
+/* Nothing says what a foreign call gives, but the rule. */
+static void check_types(parser *p, const tw_statement *statement, const tw_token *names) {
+    for (int i = 0; i < statement->result_count && tw_lexer_ok(&p->lexer); i++) {
+        int variable = statement->results[i];
+        bool needs_type = statement->foreign && p->in_replacement;
+        if (statement->types[i] && !needs_type)
+            tw_syntax_error(&p->lexer, names[i],
+                            "only the results of a replacement's foreign calls have types");
+        else if (needs_type && !statement->types[i] &&
+                 (variable < 0 || p->rule.variables.items[variable].replaces < 0))
+            tw_syntax_error(&p->lexer, names[i],
+                            "'%.*s' replaces no result of the pattern, so it needs a type, as in "
+                            "'%.*s: like(x)'",
+                            names[i].length, names[i].start, names[i].length, names[i].start);
+    }
+}
 
 static bool starts_call(const parser *p) {
     tw_token name = p->lexer.token, second = tw_second_token(&p->lexer);
@@ -157,20 +214,29 @@ static bool starts_call(const parser *p) {
 static void parse_call(parser *p, tw_statement *statement, int result_count) {
     tw_lexer *lexer = &p->lexer;
     tw_token name = tw_expect_name(lexer, "an operator");
-    const tw_op *op = tw_op_find(name.start, (size_t)name.length);
+    const char *spelling = tw_token_text(lexer, name);
+    const char *own = strncmp(spelling, "tensorweld.", 11) == 0 ? spelling + 11 : spelling;
+    const tw_op *op = (own == spelling || statement->types[0]) && strchr(spelling, '.')
+                          ? &TW_OPS[TW_OP_FOREIGN]
+                          : tw_op_find(own, tw_plain_length(own));
     if (!op) {
         tw_syntax_error(lexer, name, "unknown operator '%.*s'; did you mean '%s'?", name.length,
-                        name.start, tw_op_nearest(tw_token_text(lexer, name)));
+                        name.start, tw_op_nearest(own));
         return;
     }
-    if (tw_op_result_count(op) != result_count)
+    if (op->code != TW_OP_FOREIGN && tw_op_result_count(op) != result_count)
         tw_syntax_error(lexer, name, "%s has %d result%s, not %d", op->name, tw_op_result_count(op),
                         tw_op_result_count(op) == 1 ? "" : "s", result_count);
     statement->op = op;
     statement->optional = tw_accept(lexer, "?");
     tw_expect(lexer, "(");
-    statement->args = parse_arguments(p, name, op);
-    if (statement->optional && (result_count != 1 || statement->args[0].kind != TW_EXPR_VARIABLE))
+    statement->arg_count = op->param_count;
+    if (op->code == TW_OP_FOREIGN)
+        parse_foreign_arguments(p, spelling, statement);
+    else
+        statement->args = parse_arguments(p, name, op);
+    if (statement->optional && (result_count != 1 || statement->arg_count == 0 ||
+                                statement->args[0].kind != TW_EXPR_VARIABLE))
         tw_syntax_error(lexer, name,
                         "an optional operator has one result, and a name as its first "
                         "argument");
@@ -183,9 +249,13 @@ static tw_statement parse_statement(parser *p) {
                        tw_accept(lexer, "shared");
     tw_token names[TW_MAX_RESULTS];
     int count = 0;
-    do
-        names[count++] = tw_expect_name(lexer, "the name of a result");
-    while (count < TW_MAX_RESULTS && tw_accept(lexer, ","));
+    do {
+        names[count] = tw_expect_name(lexer, "the name of a result");
+        statement.types[count++] = tw_accept(lexer, ":") ? parse_type(p) : NULL;
+    } while (count < TW_MAX_RESULTS && tw_accept(lexer, ","));
+    if (tw_token_is(lexer->token, ","))
+        tw_syntax_error(lexer, lexer->token, "a statement has at most %d results", TW_MAX_RESULTS);
+    statement.result_count = count;
     tw_expect(lexer, "=");
 
     if (count > 1 || starts_call(p)) {
@@ -194,9 +264,11 @@ static tw_statement parse_statement(parser *p) {
         tw_expr *value = TW_NEW(lexer->arena, tw_expr, 1);
         *value = parse_argument(p);
         statement.args = value;
+        statement.arg_count = 1;
     }
     for (int i = 0; i < TW_MAX_RESULTS; i++)
         statement.results[i] = i < count ? define_result(p, names[i]) : -1;
+    check_types(p, &statement, names);
     return statement;
 }
 
@@ -207,60 +279,38 @@ static bool has_room(parser *p, int statements) {
     return tw_lexer_ok(&p->lexer);
 }
 
-/* The order of matching */
-
-static bool link_as_producer(tw_statement *statement, const bool *bound) {
-    for (int i = 0; i < TW_MAX_RESULTS; i++)
-        if (statement->results[i] >= 0 && bound[statement->results[i]])
-            statement->link = statement->results[i];
-    return statement->produces_link = statement->link >= 0;
-}
-
-static bool link_as_user(tw_statement *statement, const bool *bound) {
-    for (int i = 0; i < (statement->optional ? 1 : statement->op->param_count); i++) {
-        tw_param_kind kind = statement->op->params[i].kind;
-        const tw_expr *arg = &statement->args[i];
-        if (kind == TW_PARAM_TENSORS && arg->count > 0) arg = &arg->items[0];
-        bool is_tensor =
-            kind == TW_PARAM_TENSOR || kind == TW_PARAM_TENSORS || kind == TW_PARAM_OPERAND;
-        if (is_tensor && arg->kind == TW_EXPR_VARIABLE && bound[arg->variable]) {
-            statement->link = arg->variable;
-            return true;
-        }
-    }
-    return false;
-}
-
-/* The statement to match next. A value has one producer but many users, so producers go first. */
-static int next_to_match(tw_rule *rule, const bool *placed, const bool *bound) {
-    for (int i = rule->pattern.count - 1; i >= 0; i--)
-        if (!placed[i] && link_as_producer(&rule->pattern.items[i], bound)) return i;
-    for (int i = 0; i < rule->pattern.count; i++)
-        if (!placed[i] && link_as_user(&rule->pattern.items[i], bound)) return i;
-    return -1;
-}
+/* Patterns */
 
 static void order_pattern(parser *p) {
-    int count = p->rule.pattern.count;
-    bool placed[TW_MAX_STATEMENTS] = {0}, bound[TW_MAX_VARIABLES] = {0};
-    tw_statement *ordered = TW_NEW(&p->set->arena, tw_statement, count);
-    if (p->rule.pattern.items[count - 1].optional)
-        tw_syntax_error(&p->lexer, p->statement_at[count - 1],
+    int last = p->rule.pattern.count - 1;
+    if (p->rule.pattern.items[last].optional)
+        tw_syntax_error(&p->lexer, p->statement_at[last],
                         "a pattern's last statement cannot be optional");
-    for (int i = 0, next = count - 1; next >= 0; next = next_to_match(&p->rule, placed, bound)) {
-        const tw_statement *statement = &p->rule.pattern.items[next];
-        ordered[i++] = *statement;
-        placed[next] = true;
-        for (int r = 0; r < TW_MAX_RESULTS; r++)
-            if (statement->results[r] >= 0) bound[statement->results[r]] = true;
-        for (int a = 0; a < statement->op->param_count; a++)
-            tw_expr_variables(&statement->args[a], bound);
-    }
-    for (int i = 0; i < count; i++)
-        if (!placed[i])
+    int apart = tw_order_pattern(&p->set->arena, &p->rule);
+    if (apart >= 0)
+        tw_syntax_error(&p->lexer, p->statement_at[apart],
+                        "this statement shares no tensor with the rest of the pattern");
+}
+
+/* An operator that the importer translates can be seen only before it does. */
+static void choose_pass(parser *p) {
+    const char *import = p->homes->names[0];
+    const tw_statement *pattern = p->rule.pattern.items;
+    bool all_foreign = true;
+    for (int i = 0; i < p->rule.pattern.count; i++)
+        all_foreign &= pattern[i].foreign != NULL;
+    for (int i = 0; i < p->rule.pattern.count && p->rule.pass != import; i++) {
+        if (!pattern[i].foreign || !p->homes->is_imported ||
+            !p->homes->is_imported(pattern[i].foreign->name))
+            continue;
+        if (all_foreign && p->pass == p->homes->fallback)
+            p->rule.pass = import;
+        else
             tw_syntax_error(&p->lexer, p->statement_at[i],
-                            "this statement shares no tensor with the rest of the pattern");
-    p->rule.pattern.items = ordered;
+                            "%s is imported before the pass %s: write the whole pattern in "
+                            "PyTorch's operators and name no pass, or this one in the IR's",
+                            pattern[i].foreign->name, p->rule.pass);
+    }
 }
 
 /* Rules */
@@ -289,6 +339,14 @@ static void parse_heading(parser *p) {
     }
 }
 
+static const char *parse_reason(tw_lexer *lexer) {
+    tw_arg reason = TW_STRING(NULL);
+    if (tw_accept(lexer, "else") &&
+        !(lexer->token.kind == TW_TOKEN_STRING && tw_accept_literal(lexer, &reason)))
+        tw_unexpected(lexer, "a reason in quotes");
+    return reason.string;
+}
+
 static void parse_left_side(parser *p) {
     tw_lexer *lexer = &p->lexer;
     tw_rule *rule = &p->rule;
@@ -297,7 +355,8 @@ static void parse_left_side(parser *p) {
     do {
         bool reported = tw_token_is(lexer->token, "where");
         if (rule->pattern.count > 0 && (tw_accept(lexer, "where") || tw_accept(lexer, "when"))) {
-            tw_guard guard = {tw_expr_parse(lexer, rule), reported};
+            tw_guard guard = {.condition = tw_expr_parse(lexer, rule), reported};
+            if (reported) guard.reason = parse_reason(lexer);
             TW_PUSH(lexer->arena, rule->guards, guard);
         } else if (has_room(p, rule->pattern.count)) {
             p->statement_at[rule->pattern.count] = lexer->token;
@@ -305,6 +364,7 @@ static void parse_left_side(parser *p) {
             TW_PUSH(lexer->arena, rule->pattern, statement);
         }
     } while (tw_lexer_ok(lexer) && !tw_accept(lexer, "}"));
+    if (tw_lexer_ok(lexer)) choose_pass(p);
     if (tw_lexer_ok(lexer)) order_pattern(p);
 }
 
@@ -334,6 +394,23 @@ static void parse_right_side(parser *p) {
                         "statement");
 }
 
+/* The graph is read only when the rule is checked. */
+static void parse_example(parser *p) {
+    tw_lexer *lexer = &p->lexer;
+    const char *start = lexer->token.start;
+    tw_expect(lexer, "{");
+    for (int depth = 1; depth > 0 && tw_lexer_ok(lexer);) {
+        if (lexer->token.kind == TW_TOKEN_END) tw_unexpected(lexer, "'}'");
+        tw_token token = tw_take(lexer);
+        depth += tw_token_is(token, "{") - tw_token_is(token, "}");
+    }
+    if (!tw_lexer_ok(lexer)) return;
+    size_t capacity = (size_t)(lexer->consumed - start) + sizeof "graph ";
+    char *text = TW_NEW(lexer->arena, char, capacity);
+    snprintf(text, capacity, "graph %.*s", (int)(lexer->consumed - start), start);
+    TW_PUSH(lexer->arena, p->rule.examples, text);
+}
+
 static void parse_pass(parser *p) {
     tw_token name = tw_expect_name(&p->lexer, "the name of a pass");
     tw_nearest nearest = {.word = tw_token_text(&p->lexer, name)};
@@ -356,6 +433,8 @@ static bool parse_file(void *context) {
             parse_heading(p);
             parse_left_side(p);
             parse_right_side(p);
+            while (tw_accept(lexer, "example"))
+                parse_example(p);
             TW_PUSH(lexer->arena, p->set->rules, p->rule);
         } else {
             tw_unexpected(lexer, "'rule' or 'pass'");

@@ -4,71 +4,157 @@
 #include "rewrite/rewrite.h"
 
 #include "rewrite/apply.h"
+#include "rewrite/expr.h"
+#include "rewrite/traced.h"
 
-enum { REWRITES_PER_NODE = 16, SPARE_REWRITES = 256 };
+enum { REWRITES_PER_NODE = 16, SPARE_REWRITES = 256, MOST_OMITTED = 4 };
+
+/* One rule's try at one node. */
+typedef struct attempt {
+    tw_rewriter *rewriter;
+    tw_outcome outcome;
+    tw_error first_refusal;
+} attempt;
 
 typedef struct run {
     tw_rewriter *rewriter;
     const tw_rule *const *rules;
     int rule_count;
     int first_rule[TW_OP_COUNT], *next_rule; /* chains of indices, by root operator; -1 ends one */
+    uint64_t *producers;                     /* by rule; see needed_producers */
     int64_t rewrites, budget, *last_fired;
     TW_VECTOR(tw_node *) worklist;
-    tw_outcome outcome;
-    tw_error first_refusal;
+    attempt attempt;
 } run;
 
-static bool take_match(tw_match *match, void *context) {
-    run *r = context;
-    if (tw_apply_match(r->rewriter->graph, match, r->rewriter->tokens, &r->outcome)) return true;
-    if (tw_failed(&r->outcome.refusal))
-        tw_error_set(&r->first_refusal, TW_ERROR_UNSUPPORTED, "%s", r->outcome.refusal.message);
+/* Counts */
+
+static tw_count *find_count(const tw_counts *counts, const char *name) {
+    for (int i = counts->count - 1; i >= 0; i--)
+        if (counts->items[i].name == name || !strcmp(counts->items[i].name, name))
+            return &counts->items[i];
+    return NULL;
+}
+
+void tw_counts_add(tw_arena *arena, tw_counts *counts, const char *name, int count) {
+    tw_count *found = find_count(counts, name);
+    if (found)
+        found->count += count;
+    else
+        TW_PUSH(arena, *counts, ((tw_count){name, count}));
+}
+
+int tw_counts_get(const tw_counts *counts, const char *name) {
+    const tw_count *found = find_count(counts, name);
+    return found ? found->count : 0;
+}
+
+/* One node */
+
+static void keep_refusal(attempt *a) {
+    if (tw_failed(&a->outcome.refusal))
+        tw_error_set(&a->first_refusal, TW_ERROR_UNSUPPORTED, "%s", a->outcome.refusal.message);
+}
+
+static bool take_match(tw_match *match, void *context);
+
+/* An outline leaves out the casts and reshapes at its pattern's end, so the root may lie below. */
+static bool take_at_or_below(attempt *a, const tw_rule *rule, tw_node *node, int depth) {
+    if (tw_match_rule(rule, node, take_match, a)) return true;
+    if (!tw_failed(&a->first_refusal) && tw_statement_fits(rule->pattern.items, node))
+        tw_note_flaw(a->rewriter, rule, node);
+    for (int i = 0; depth > 0 && i < node->result_count; i++) {
+        TW_FOR_USES (use, &node->results[i]) {
+            if (tw_outline_omits(use->user) && take_at_or_below(a, rule, use->user, depth - 1))
+                return true;
+        }
+    }
     return false;
 }
 
+static bool take_match(tw_match *match, void *context) {
+    attempt *a = context;
+    if (tw_failed(a->rewriter->error)) return false;
+    if (!match->rule->traced || match->rule->arguments) {
+        if (tw_apply_match(a->rewriter, match, &a->outcome)) return true;
+        keep_refusal(a);
+        return false;
+    }
+    tw_error_clear(&a->outcome.refusal);
+    const tw_rule *whole = a->rewriter->specialise(a->rewriter, match, &a->outcome.refusal);
+    keep_refusal(a);
+    return whole && take_at_or_below(a, whole, match->nodes[0], MOST_OMITTED);
+}
+
+static bool try_rule(attempt *a, const tw_rule *rule, tw_node *root) {
+    tw_error_clear(&a->first_refusal);
+    if (tw_match_rule(rule, root, take_match, a)) return true;
+    if (!tw_failed(&a->first_refusal)) return false;
+    int statements = tw_required_statements(rule);
+    tw_rewriter_add_miss(a->rewriter,
+                         (tw_near_miss){rule->name, root, a->first_refusal.message, statements,
+                                        statements, !rule->is_builtin, NULL});
+    return false;
+}
+
+bool tw_rewrite_at(tw_rewriter *rewriter, const tw_rule *rule, tw_node *root) {
+    return try_rule(&(attempt){.rewriter = rewriter}, rule, root);
+}
+
+/* The whole graph */
+
 static void revisit_replacements(run *r) {
     tw_arena *arena = &r->rewriter->graph->arena;
-    for (int i = 0; i < r->outcome.replacement_count; i++) {
-        TW_FOR_USES (use, r->outcome.replacements[i]) {
+    const tw_outcome *outcome = &r->attempt.outcome;
+    for (int i = 0; i < outcome->count; i++) {
+        TW_FOR_USES (use, outcome->replacements[i]) {
             TW_PUSH(arena, r->worklist, use->user);
         }
-        TW_PUSH(arena, r->worklist, r->outcome.replacements[i]->node);
+        TW_PUSH(arena, r->worklist, outcome->replacements[i]->node);
     }
 }
 
-/* The forms of one fusion are refused for one reason, which is one miss. */
-static bool repeats_last_miss(const tw_rewriter *rewriter, const tw_node *root,
-                              const char *reason) {
-    if (rewriter->misses.count == 0) return false;
-    const tw_near_miss *last = &rewriter->misses.items[rewriter->misses.count - 1];
-    return last->root == root && strcmp(last->reason, reason) == 0;
+/* Sets of operators are hashed into one word, to turn most rules away without a search. */
+static uint64_t bit_of(const tw_op *op) {
+    return (uint64_t)1 << op->code % 64;
+}
+
+/* The operators that must produce the root's operands. */
+static uint64_t needed_producers(const tw_rule *rule) {
+    const tw_statement *root = rule->pattern.items;
+    bool is_operand[TW_MAX_VARIABLES] = {0};
+    for (int i = 0; i < root->arg_count; i++)
+        tw_expr_variables(&root->args[i], is_operand);
+    uint64_t needed = 0;
+    for (const tw_statement *each = root + 1; each < root + rule->pattern.count; each++)
+        if (each->produces_link && is_operand[each->link] && !each->optional)
+            needed |= bit_of(each->op);
+    return needed;
 }
 
 static void visit(run *r, tw_node *node) {
-    tw_arena *arena = &r->rewriter->graph->arena;
+    uint64_t producers = 0;
+    for (int i = 0; i < node->operand_count && r->first_rule[node->op->code] >= 0; i++)
+        producers |= bit_of(tw_operand(node, i)->node->op);
     for (int i = r->first_rule[node->op->code]; i >= 0; i = r->next_rule[i]) {
-        tw_error_clear(&r->first_refusal);
-        if (tw_match_rule(r->rules[i], node, take_match, r)) {
-            r->last_fired[i] = ++r->rewrites;
-            r->rewriter->last_fired = r->rules[i];
-            revisit_replacements(r);
-            return;
-        }
-        if (!tw_failed(&r->first_refusal)) continue;
-        const char *reason = r->first_refusal.message;
-        if (repeats_last_miss(r->rewriter, node, reason)) continue;
-        tw_near_miss miss = {r->rules[i], node, tw_arena_string(arena, reason, strlen(reason))};
-        TW_PUSH(arena, r->rewriter->misses, miss);
+        if ((r->producers[i] & ~producers) ||
+            tw_absent_operators(r->rewriter->graph, r->rules[i]) > 0 ||
+            !try_rule(&r->attempt, r->rules[i], node))
+            continue;
+        r->last_fired[i] = ++r->rewrites;
+        revisit_replacements(r);
+        return;
     }
 }
 
 static void sweep(run *r) {
     TW_FOR_NODES (start, r->rewriter->graph) {
+        if (r->first_rule[start->op->code] < 0) continue;
         TW_PUSH(&r->rewriter->graph->arena, r->worklist, start);
         while (r->worklist.count > 0) {
             tw_node *node = r->worklist.items[--r->worklist.count];
             if (!node->removed) visit(r, node);
-            if (r->rewrites > r->budget) return;
+            if (r->rewrites > r->budget || tw_failed(r->rewriter->error)) return;
         }
     }
 }
@@ -85,14 +171,21 @@ static void name_endless_rules(const run *r) {
 
 bool tw_rewrite(tw_rewriter *rewriter, const tw_rule *const *rules, int count) {
     tw_graph *graph = rewriter->graph;
-    run r = {.rewriter = rewriter, .rules = rules, .rule_count = count};
+    bool any_may_match = false;
+    for (int i = 0; i < count; i++)
+        any_may_match |= tw_absent_operators(graph, rules[i]) == 0;
+    if (!any_may_match) return false;
+
+    run r = {.rewriter = rewriter, .rules = rules, .rule_count = count, .attempt = {rewriter}};
     r.next_rule = TW_NEW(&graph->arena, int, count);
+    r.producers = TW_NEW(&graph->arena, uint64_t, count);
     r.last_fired = TW_NEW(&graph->arena, int64_t, count);
     r.budget = (int64_t)graph->node_count * REWRITES_PER_NODE + SPARE_REWRITES;
     for (int code = 0; code < TW_OP_COUNT; code++)
         r.first_rule[code] = -1;
     for (int i = count - 1; i >= 0; i--) {
         int *first = &r.first_rule[rules[i]->pattern.items[0].op->code];
+        r.producers[i] = needed_producers(rules[i]);
         r.next_rule[i] = *first;
         *first = i;
     }
@@ -105,13 +198,4 @@ bool tw_rewrite(tw_rewriter *rewriter, const tw_rule *const *rules, int count) {
     }
     if (r.rewrites > r.budget) name_endless_rules(&r);
     return r.rewrites > 0;
-}
-
-void tw_rewriter_note_miss(tw_rewriter *rewriter, const char *name, const tw_node *root,
-                           const char *reason) {
-    tw_arena *arena = &rewriter->graph->arena;
-    tw_rule *rule = TW_NEW(arena, tw_rule, 1);
-    rule->name = rule->pass = name;
-    TW_PUSH(arena, rewriter->misses,
-            ((tw_near_miss){rule, root, tw_arena_string(arena, reason, strlen(reason))}));
 }

@@ -147,6 +147,50 @@ static void every_failure_is_reported_and_leaks_nothing(void **state) {
     release(&f);
 }
 
+/* Returns how many steps failed. */
+static int use_the_toolkit(void) {
+    static const char RULES[] = "rule wrong { y = exp(x) } => { y = neg(x) }";
+    static const char GRAPH[] =
+        "graph { input x: f32[2] y = exp(x) z = mul(y, 2) w = add(z, x) return w }";
+    const tw_edit_request request = {GRAPH, strlen(GRAPH), .wants_page = true};
+    const tw_tensor input = TENSOR(((float[]){1, 2}), TW_F32, 2);
+    int failures = 0;
+    tw_error error;
+    tw_engine *engine;
+    tw_edits *edits;
+    tw_graph *graph;
+    tw_check *checks[2];
+    STEP(engine = tw_engine_create(&(tw_option){"threads", "1"}, 1, &error))
+    STEP(tw_engine_add_rules(engine, RULES, strlen(RULES), "mine", &error))
+    STEP(edits = tw_engine_edit(engine, &request, &error))
+    STEP(graph = tw_graph_parse(GRAPH, strlen(GRAPH), "graph", &error))
+    STEP(checks[0] = tw_check_rules(engine, &(tw_check_settings){.trials = 1}, &error))
+    STEP(checks[1] = tw_check_graph(engine, graph, &input, 1, NULL, &error))
+    for (int i = 0; i < TW_COUNT_OF(checks); i++) {
+        assert_int_equal(tw_check_finding(checks[i], 0)->verdict, TW_REFUTED);
+        tw_check_free(checks[i]);
+    }
+    tw_graph_free(graph);
+    tw_edits_free(edits);
+    tw_engine_free(engine);
+    return failures;
+}
+
+/* Every seventh allocation, since a check makes very many. */
+static void the_toolkit_reports_failures_and_leaks_nothing(void **state) {
+    (void)state;
+    const int live = heap.live;
+    heap.made = 0;
+    assert_int_equal(use_the_toolkit(), 0);
+    const int allocations = heap.made;
+    for (heap.failing = 1; heap.failing <= allocations; heap.failing += 7) {
+        heap.made = 0;
+        assert_int_equal(use_the_toolkit(), 1);
+        assert_int_equal(heap.live, live);
+    }
+    heap.failing = 0;
+}
+
 static void a_run_needs_no_threads(void **state) {
     (void)state;
     fixture f;
@@ -177,6 +221,7 @@ int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test_prestate(every_failure_is_reported_and_leaks_nothing, "none"),
         cmocka_unit_test_prestate(every_failure_is_reported_and_leaks_nothing, "w4a8"),
+        cmocka_unit_test(the_toolkit_reports_failures_and_leaks_nothing),
         cmocka_unit_test(a_run_needs_no_threads),
         cmocka_unit_test(a_second_run_allocates_nothing),
     };

@@ -1,0 +1,103 @@
+/* What the checks of rules and of graphs share: running graphs as they are, on several ranks, and
+ * comparing what they give. */
+#ifndef TW_API_CHECKER_H
+#define TW_API_CHECKER_H
+
+#include <stdlib.h>
+
+#include "api/objects.h"
+
+/* Zero-initialised but for its settings, it is ready. */
+typedef struct tw_checker {
+    const tw_check_settings *settings;
+    tw_check *check;
+    tw_error *error; /* what ends the whole check */
+    int engine_count;
+    tw_engine *engines[TW_MAX_GROUP]; /* they run no pass but the import */
+} tw_checker;
+
+bool tw_checker_open(tw_checker *checker, const tw_check_settings *settings, tw_error *error);
+
+/* Returns the findings, or NULL if the checker has failed. */
+tw_check *tw_checker_close(tw_checker *checker);
+
+/* Takes over `detail`. */
+void tw_checker_find(tw_checker *checker, const char *rule, tw_verdict verdict, int trials,
+                     tw_text *detail);
+
+/* For the caller to free(); NULL if memory ran out. */
+static inline char *tw_copy_string(const char *string) {
+    char *copy = malloc(strlen(string) + 1);
+    return copy ? memcpy(copy, string, strlen(string) + 1) : NULL;
+}
+
+/* Tensors that own their memory. Zero-initialised, it is empty. */
+typedef struct tw_tensors {
+    int count;
+    tw_tensor *items;
+} tw_tensors;
+
+void tw_tensors_free(tw_tensors *tensors);
+
+/* One graph for each rank, as IR text that it owns. Zero-initialised, it is empty. */
+typedef struct tw_side {
+    int ranks;
+    char *texts[TW_MAX_GROUP];
+    tw_tensors results[TW_MAX_GROUP]; /* of the last run: the outputs, then the stored inputs */
+} tw_side;
+
+void tw_side_free(tw_side *side);
+
+/* `inputs` has each rank's. A failure that is the graph's own goes to `cause`. */
+bool tw_side_run(tw_checker *checker, tw_side *side, const tw_tensors *inputs, tw_error *cause);
+
+/* The graph with these values as its outputs, for the caller to free(). NULL on failure. */
+char *tw_print_cut(tw_graph *graph, tw_value *const *values, int count, tw_error *error);
+
+typedef enum tw_disparity {
+    TW_SAME_BITS,
+    TW_SAME,    /* but for the last bits of f32 */
+    TW_FLIPS,   /* a few narrow values are a step apart, as such last bits cause */
+    TW_ROUNDED, /* many are */
+    TW_WRONG,
+} tw_disparity;
+
+typedef struct tw_difference {
+    tw_disparity disparity;
+    int rank, result; /* the worst element's */
+    int64_t position, count;
+} tw_difference;
+
+tw_difference tw_compare_sides(const tw_side *before, const tw_side *after, double tolerance);
+
+/* Such as "result 0, bf16[2, 4], at [1, 3]: 0.5 before, 0.25 after; 3 of 8 elements differ". */
+void tw_describe_difference(tw_text *text, const tw_side *before, const tw_side *after,
+                            tw_difference difference);
+
+/* An element of any dtype. Those that are no number of ours read as their first byte. */
+double tw_element(const tw_tensor *tensor, int64_t position);
+
+/* Attention keeps no rounding of the graph's, and skips masked keys whatever they hold. */
+static inline bool tw_side_attends(const tw_side *side) {
+    return strstr(side->texts[0], "attention(") != NULL;
+}
+
+typedef enum tw_values {
+    TW_VALUES_ORDINARY,
+    TW_VALUES_SMALL,
+    TW_VALUES_TINY,
+    TW_VALUES_HUGE,
+    TW_VALUES_MIXED,   /* each input has a magnitude of its own */
+    TW_VALUES_SPECIAL, /* with NaN, infinities and zeros */
+    TW_VALUES_COUNT,
+} tw_values;
+
+/* Seeded inputs for one rank's graph. Those that go into a collective differ from rank to rank. */
+bool tw_make_inputs(const char *text, int rank, tw_values values, uint64_t seed, int scale,
+                    tw_tensors *inputs, tw_error *error);
+
+/* The inputs' values and the statements that the outputs need, indented. */
+void tw_describe_inputs(tw_text *text, const tw_side *side, const tw_tensors *inputs);
+void tw_describe_side(tw_text *text, const char *heading, const tw_side *side);
+
+#endif

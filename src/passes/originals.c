@@ -1,0 +1,158 @@
+#include "passes/originals.h"
+
+static tw_original_node note_node(tw_originals *originals, const tw_node *node) {
+    int *operands = TW_NEW(&originals->graph->arena, int, node->operand_count);
+    for (int i = 0; i < node->operand_count; i++)
+        operands[i] = tw_operand(node, i)->id;
+    bool used = false;
+    for (int i = 0; i < node->result_count; i++) {
+        originals->values[node->results[i].id].value = &node->results[i];
+        used |= node->results[i].uses != NULL;
+    }
+    bool ordered = node->foreign && node->foreign->ordered;
+    if (tw_is_write(node)) {
+        originals->values[operands[0]].overwritten = node;
+        return (tw_original_node){node, operands, false};
+    }
+    return (tw_original_node){node, operands, ordered || !used};
+}
+
+tw_originals tw_originals_note(tw_graph *graph, bool in_dialect) {
+    tw_originals originals = {graph, in_dialect, graph->node_count, graph->value_count,
+                              .nodes = TW_NEW(&graph->arena, tw_original_node, graph->node_count)};
+    originals.values = TW_NEW(&graph->arena, tw_original_value, graph->value_count);
+    TW_FOR_NODES (node, graph) {
+        originals.nodes[node->provenance.position] = note_node(&originals, node);
+    }
+    return originals;
+}
+
+/* Which originals are replaced */
+
+static bool is_fusion(const tw_node *node) {
+    return (node->op->traits & TW_TRAIT_FUSED) && !tw_node_is(node, TW_OP_LINEAR) &&
+           !tw_node_is(node, TW_OP_ATTENTION);
+}
+
+bool tw_is_unspelled(const tw_originals *originals, const tw_node *node) {
+    return originals->in_dialect && is_fusion(node) && !node->provenance.by_user;
+}
+
+bool tw_is_wanted(const tw_originals *originals, const tw_node *node) {
+    if (node->removed) return false;
+    return node->provenance.by_user ||
+           (node->provenance.maker &&
+            (node->foreign || (is_fusion(node) && !tw_is_unspelled(originals, node))));
+}
+
+/* The wanted result that a value is made from, through nodes that no original accounts for. */
+static const tw_value *reached(const tw_originals *originals, const tw_value *value) {
+    value = tw_current(value);
+    const tw_node *node = value->node;
+    tw_fate *fate = &originals->fates[value->id];
+    if (fate->is_judged) return fate->reached;
+    fate->is_judged = true;
+    if (tw_is_wanted(originals, node)) return fate->reached = value;
+    for (int i = 0; i < node->operand_count && !fate->reached; i++) {
+        const tw_value *operand = tw_current(tw_operand(node, i));
+        if ((node->op->traits & TW_TRAIT_VIEW) || !originals->fates[operand->id].has_original)
+            fate->reached = reached(originals, operand);
+    }
+    return fate->reached;
+}
+
+/* A user's rule may make no node at all, so it counts that it replaced a value. */
+static const tw_value *edited(const tw_value *value) {
+    while (value && !value->replaced_by_user)
+        value = value->successor;
+    return value;
+}
+
+/* Separate projections are joined to make qkv, so the v that goes in cannot be the one that comes
+ * out. */
+static bool is_joined_v(const tw_value *value) {
+    const tw_node *node = value->node;
+    if (node->result_count != 3 || value != &node->results[2] || node->provenance.by_user ||
+        node->operand_count == 0)
+        return false;
+    const tw_node *projection = tw_value_base(tw_operand(node, 0))->node;
+    return strncmp(node->provenance.maker, "qkv", 3) == 0 &&
+           tw_op_param(projection->op, "bias") >= 0 &&
+           tw_node_is(tw_operand(projection, 1)->node, TW_OP_CAT);
+}
+
+/* What only carries on from an original with the same fate, as a view of it does, stays. */
+static void judge(const tw_originals *originals, tw_original_value *original) {
+    original->reached = reached(originals, original->value);
+    original->edited = edited(original->value);
+    bool newly_reached = original->reached && !is_joined_v(original->reached);
+    const tw_value *now = tw_current(original->value);
+    bool newly_edited = original->edited != NULL;
+    const tw_original_node *producer =
+        &originals->nodes[original->value->node->provenance.position];
+    for (int i = 0; i < producer->node->operand_count; i++) {
+        const tw_original_value *operand = &originals->values[producer->operands[i]];
+        newly_reached &= operand->reached != original->reached;
+        original->entangled |= tw_current(operand->value) == now &&
+                               (operand->entangled || producer->node->operand_count > 1);
+        newly_edited &= operand->edited != original->edited;
+    }
+    original->replaced = newly_reached || newly_edited;
+    originals->fates[now->id].replaces_original |= original->replaced;
+}
+
+/* How the other values are had from originals */
+
+static const tw_way *new_way(const tw_originals *originals, tw_way way) {
+    return memcpy(TW_NEW(&originals->graph->arena, tw_way, 1), &way, sizeof way);
+}
+
+static bool can_serve(const tw_original_value *original) {
+    return !original->replaced && !original->edited && !original->entangled;
+}
+
+static void offer_original(const tw_originals *originals, int id) {
+    tw_fate *fate = &originals->fates[tw_current(originals->values[id].value)->id];
+    const tw_way *way = fate->originals = new_way(originals, (tw_way){id, NULL, fate->originals});
+    if (!fate->way) fate->way = way;
+    for (const tw_value *value = originals->values[id].value; value; value = value->successor) {
+        if (!tw_node_is(value->node, TW_OP_SLICE)) continue;
+        tw_fate *whole = &originals->fates[tw_current(tw_operand(value->node, 0))->id];
+        tw_piece *piece = TW_NEW(&originals->graph->arena, tw_piece, 1);
+        *piece = (tw_piece){value->node, way, whole->pieces};
+        whole->pieces = piece;
+    }
+}
+
+/* Sinking a view leaves an original as a view of a new value, which undoing that gives. */
+static void offer_views(const tw_originals *originals, const tw_value *value, const tw_way *way) {
+    for (; value && !originals->fates[value->id].explored; value = value->successor) {
+        const tw_node *node = value->node;
+        originals->fates[value->id].explored = true;
+        if (node->op->family == TW_FAMILY_EDGE || !(node->op->traits & TW_TRAIT_VIEW)) continue;
+        tw_fate *inner = &originals->fates[tw_current(tw_operand(node, 0))->id];
+        if (tw_node_is(node, TW_OP_SLICE) && way->view) {
+            tw_piece *piece = TW_NEW(&originals->graph->arena, tw_piece, 1);
+            *piece = (tw_piece){node, way, inner->pieces};
+            inner->pieces = piece;
+        } else if (tw_node_is(node, TW_OP_RESHAPE) || tw_node_is(node, TW_OP_PERMUTE)) {
+            const tw_way *undone = new_way(originals, (tw_way){way->original, node, way});
+            if (!inner->way) inner->way = undone;
+            offer_views(originals, tw_operand(node, 0), undone);
+        }
+    }
+}
+
+void tw_originals_judge(tw_originals *originals) {
+    originals->fates = TW_NEW(&originals->graph->arena, tw_fate, originals->graph->value_count);
+    tw_original_value *values = originals->values;
+    for (int id = 0; id < originals->value_count; id++)
+        originals->fates[tw_current(values[id].value)->id].has_original = true;
+    for (int id = 0; id < originals->value_count; id++)
+        judge(originals, &values[id]);
+    for (int id = 0; id < originals->value_count; id++)
+        if (can_serve(&values[id])) offer_original(originals, id);
+    for (int id = 0; id < originals->value_count; id++)
+        if (can_serve(&values[id]))
+            offer_views(originals, values[id].value, new_way(originals, (tw_way){.original = id}));
+}
