@@ -1,0 +1,60 @@
+"""Groups of ranks that a graph knows only by name, as vLLM's collectives do."""
+
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+import torch.distributed as dist
+
+from ._calls import DEFAULT, Arguments
+
+_MOST_RANKS = 64
+
+
+def _look_up(name: str) -> tuple[int, int] | None:
+    """This rank's place in the group, and the group's size."""
+    known = getattr(sys.modules.get("vllm.distributed.parallel_state"), "_groups", {})
+    if group := name in known and known[name]():
+        return group.rank_in_group, group.world_size
+    try:
+        group = dist.distributed_c10d._resolve_process_group(name)  # type: ignore[arg-type]
+        return dist.get_rank(group), dist.get_world_size(group)
+    except (AttributeError, RuntimeError, ValueError):
+        return None
+
+
+class Groups:
+    """The IR knows a group by its ranks, so each name gets numbers of its own."""
+
+    def __init__(self, tp: int | None) -> None:
+        self._tp = tp
+        self._names: list[str] = []
+
+    def _guess(self, size: int | None) -> tuple[int, int] | None:
+        """A group that no one knows has consecutive ranks, and without a size, all of them."""
+        running = dist.is_available() and dist.is_initialized()
+        size = size or self._tp or (dist.get_world_size() if running else None)
+        return None if size is None else (dist.get_rank() % size if running else 0, size)
+
+    def describe(self, arguments: Arguments) -> Arguments:
+        """The further arguments of a call that names a group."""
+        given = {str(keyword).removesuffix(DEFAULT): value for keyword, value in arguments}
+        name, size = given.get("group_name"), given.get("world_size")
+        if not isinstance(name, str):
+            return []
+        found = _look_up(name) or self._guess(size if type(size) is int else None)
+        if name not in self._names:
+            self._names.append(name)
+        first = _MOST_RANKS * self._names.index(name)
+        rank, ranks = (
+            (first + found[0], [*range(first, first + found[1])]) if found else (None, None)
+        )
+        return [(f"our_rank{DEFAULT}", rank), (f"our_group{DEFAULT}", ranks)]
+
+    def restore(self, given: dict[str, Any]) -> None:
+        """Gives a new call the name of the group whose ranks it has."""
+        ranks = given.get("group_name")
+        if isinstance(ranks, Sequence) and not isinstance(ranks, str):
+            if not self._names:
+                raise NotImplementedError("the graph's collectives are not in this dialect")
+            given["group_name"] = self._names[ranks[0] // _MOST_RANKS]
