@@ -23,7 +23,7 @@ PyObject *lend_memory(void *data, size_t bytes) {
 
 /* (memory, dtype, shape, strides, the input that it lies in or -1) */
 static PyObject *lend_tensor(const tw_tensor *tensor, int input) {
-    int64_t span = tw_tensor_elements(tensor) > 0;
+    int64_t span = tensor->data && tw_tensor_elements(tensor) > 0;
     for (int axis = 0; span > 0 && axis < tensor->rank; axis++)
         span += (tensor->shape[axis] - 1) * tensor->strides[axis];
     return Py_BuildValue("NiNNi",
@@ -32,7 +32,7 @@ static PyObject *lend_tensor(const tw_tensor *tensor, int input) {
                          integer_tuple(tensor->strides, tensor->rank), input);
 }
 
-static PyObject *lend_tensors(const tw_tensor *tensors, const int *inputs, int count) {
+PyObject *lend_tensors(const tw_tensor *tensors, const int *inputs, int count) {
     PyObject *tuple = PyTuple_New(count);
     for (int i = 0; tuple && i < count; i++)
         tuple = with_item(tuple, i, lend_tensor(&tensors[i], inputs ? inputs[i] : -1));
@@ -43,7 +43,9 @@ static bool call_python(void *context, const tw_foreign_call *call) {
     python_host *host = context;
     PyEval_RestoreThread(host->thread);
     PyObject *result = PyObject_CallFunction(
-        host->callback, "iNNN", call->number,
+        host->callback, "NNNN",
+        call->number < 0 ? Py_BuildValue("ss", call->name, call->arguments)
+                         : PyLong_FromLong(call->number),
         lend_tensors(call->operands, call->operand_inputs, call->operand_count),
         integer_tuple(call->integers, call->integer_count),
         lend_tensors(call->results, NULL, call->result_count));

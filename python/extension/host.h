@@ -25,4 +25,7 @@ void *find_openmp(void);
 PyObject *lend_memory(void *data, size_t bytes);
 PyObject *integer_tuple(const int64_t *integers, int count);
 
+/* As _native.pyi's LentTensor. `inputs` may be NULL. */
+PyObject *lend_tensors(const tw_tensor *tensors, const int *inputs, int count);
+
 #endif

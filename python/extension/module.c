@@ -24,7 +24,7 @@ PyObject *raise_error(const tw_error *error) {
     return NULL;
 }
 
-static PyObject *raise_option_error(PyObject *module, const tw_error *error) {
+PyObject *raise_option_error(PyObject *module, const tw_error *error) {
     PyObject *type = PyObject_GetAttrString(module, "OptionError");
     if (type) PyErr_Format(type, "%s", error->message);
     Py_XDECREF(type);
@@ -48,12 +48,7 @@ int to_program(PyObject *capsule, void *program) {
     return (*(tw_program **)program = PyCapsule_GetPointer(capsule, PROGRAM)) != NULL;
 }
 
-typedef struct tensor_list {
-    const tw_tensor *items;
-    int count;
-} tensor_list;
-
-static int to_tensors(PyObject *bytes, void *result) {
+int to_tensors(PyObject *bytes, void *result) {
     char *data;
     Py_ssize_t size;
     if (PyBytes_AsStringAndSize(bytes, &data, &size) < 0) return 0;
@@ -191,7 +186,7 @@ static PyObject *input_use(PyObject *Py_UNUSED(module), PyObject *args) {
 
 /* Tensors and runs */
 
-static bool read_integers(PyObject *tuple, int rank, int64_t *integers) {
+bool read_integers(PyObject *tuple, int rank, int64_t *integers) {
     for (int axis = 0; axis < rank; axis++) {
         PyObject *item = PyTuple_GetItem(tuple, axis);
         if (item) integers[axis] = PyLong_AsLongLong(item);
@@ -267,7 +262,7 @@ static PyObject *run(PyObject *Py_UNUSED(module), PyObject *args) {
 
 /* The module */
 
-static PyObject *list_names(const char *(*name_of)(int index)) {
+PyObject *list_names(const char *(*name_of)(int index)) {
     PyObject *names = PyList_New(0);
     for (int i = 0; names && name_of(i); i++) {
         PyObject *name = PyUnicode_FromString(name_of(i));
@@ -313,7 +308,8 @@ PyMODINIT_FUNC PyInit__native(void) {
     if (!module) return NULL;
     PyObject *type = PyErr_NewException("tensorweld.OptionError", PyExc_ValueError, NULL);
     if (PyModule_AddObjectRef(module, "OptionError", type) < 0 ||
-        PyModule_AddFunctions(module, EXPORTED_METHODS) < 0)
+        PyModule_AddFunctions(module, EXPORTED_METHODS) < 0 ||
+        PyModule_AddFunctions(module, TOOLKIT_METHODS) < 0)
         Py_CLEAR(module);
     Py_XDECREF(type);
     return module;

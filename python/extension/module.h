@@ -4,16 +4,26 @@
 
 #include "host.h"
 
-/* Sets the exception that suits the status, and is NULL. */
+/* These set an exception, and return NULL. */
 PyObject *raise_error(const tw_error *error);
+PyObject *raise_option_error(PyObject *module, const tw_error *error);
 
 /* Frees `text`. */
 PyObject *string_or_error(char *text, const tw_error *error);
 
+typedef struct tensor_list {
+    const tw_tensor *items;
+    int count;
+} tensor_list;
+
 /* Converters for PyArg_ParseTuple. */
 int to_engine(PyObject *capsule, void *engine);
 int to_program(PyObject *capsule, void *program);
+int to_tensors(PyObject *bytes, void *result);
 
-extern PyMethodDef EXPORTED_METHODS[];
+bool read_integers(PyObject *tuple, int rank, int64_t *integers);
+PyObject *list_names(const char *(*name_of)(int index));
+
+extern PyMethodDef EXPORTED_METHODS[], TOOLKIT_METHODS[];
 
 #endif

@@ -15,13 +15,21 @@ from ._report import Miss, Report
 
 if TYPE_CHECKING:
     from ._api import Stats, compile, explain, from_pretrained, refresh, release_weights, stats
+    from ._check import Check, Finding, check
+    from ._manager import PassManager
+    from ._replacement import Match
 
 __all__ = [
+    "Check",
     "ExportedModel",
+    "Finding",
+    "Match",
     "Miss",
     "OptionError",
+    "PassManager",
     "Report",
     "Stats",
+    "check",
     "compile",
     "explain",
     "from_pretrained",
@@ -31,6 +39,13 @@ __all__ = [
     "release_weights",
     "stats",
 ]
+_HOMES = dict(
+    Check="._check",
+    Finding="._check",
+    check="._check",
+    Match="._replacement",
+    PassManager="._manager",
+)
 __version__ = _native.build_facts()[0]
 
 
@@ -41,7 +56,7 @@ def kernel_sets() -> list[str]:
 
 def __getattr__(name: str) -> Any:
     if name in __all__:
-        return getattr(importlib.import_module("._api", __name__), name)
+        return getattr(importlib.import_module(_HOMES.get(name, "._api"), __name__), name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
 

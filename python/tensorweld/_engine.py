@@ -1,5 +1,6 @@
 """The C library's engines and programs, on PyTorch's tensors."""
 
+import functools
 import itertools
 import os
 import re
@@ -234,5 +235,6 @@ class Program:
         ]
         results = b"".join(_describe(output, output.data_ptr()) for output in outputs)
         _native.run(self._handle, described, results, callback, self._engine.openmp())
-        record(self, lambda: parse_report(_native.report(self._handle, tokens)))
+        page = functools.partial(_native.page, self._handle, tokens)
+        record(self, lambda: parse_report(_native.report(self._handle, tokens), page))
         return outputs

@@ -7,7 +7,7 @@ import torch
 from torch.fx import Node
 from torch.fx.node import map_aggregate
 
-from . import _fx
+from . import _calls, _fx
 from ._distributed import is_functional_collective
 from ._text import DTYPES
 
@@ -32,12 +32,7 @@ def _operand(lent: "LentTensor", traced: torch.Tensor, may_keep: bool) -> torch.
     return tensor.clone() if may_keep and lent[-1] < 0 else tensor
 
 
-def run_foreign(
-    node: Node,
-    operands: Sequence["LentTensor"],
-    integers: Sequence[int],
-    results: Sequence["LentTensor"],
-) -> None:
+def _compute(node: Node, operands: Sequence["LentTensor"], integers: Sequence[int]) -> list[Any]:
     """Operands and integers come in the order in which the node's arguments were written."""
     tensors, numbers = iter(operands), iter(integers)
     is_aten = getattr(node.target, "namespace", None) == "aten"
@@ -52,19 +47,39 @@ def run_foreign(
         is_integer = isinstance(value, int | torch.SymInt) and not isinstance(value, bool)
         return next(numbers) if is_integer else argument
 
+    if custom := _calls.custom_call(node):
+        operator, given = custom
+        return _calls.call_functionally(operator, [(k, map_aggregate(a, fill)) for k, a in given])
     assert callable(node.target)
     args, kwargs = map_aggregate((node.args, node.kwargs), fill)
     returned = node.target(*args, **kwargs)
     values = returned if isinstance(returned, tuple | list) else [returned]
     traced = _fx.value(node) if isinstance(returned, tuple | list) else [_fx.value(node)]
-    computed = [value for value, shown in zip(values, traced, strict=True) if shown is not None]
+    if is_functional_collective(node):  # its own wait will see only our copy
+        values = [torch.ops._c10d_functional.wait_tensor(value) for value in values]
+    return [value for value, shown in zip(values, traced, strict=True) if shown is not None]
+
+
+def run_foreign(
+    call: Node | tuple[str, str],
+    operands: Sequence["LentTensor"],
+    integers: Sequence[int],
+    results: Sequence["LentTensor"],
+) -> None:
+    """A call that a rule made has no node, but its operator's name and its arguments."""
+    if isinstance(call, Node):
+        name, promiser = _fx.operator_name(call), "its fake implementation"
+        computed = _compute(call, operands, integers)
+    else:
+        name, promiser = call[0], "the rule that calls it"
+        tensors = [_borrow(lent).clone(memory_format=torch.contiguous_format) for lent in operands]
+        arguments = _calls.lent_arguments(call[1], tensors, integers)
+        computed = _calls.call_functionally(_calls.require_operator(name), arguments)
     for lent, value in zip(results, computed, strict=True):
         target = _borrow(lent)
-        if is_functional_collective(node):  # its own wait will see only our copy
-            value = torch.ops._c10d_functional.wait_tensor(value)
         if (value.dtype, value.shape) != (target.dtype, target.shape):
             raise RuntimeError(
-                f"{_fx.operator_name(node)} returned {value.dtype} {list(value.shape)}, but its "
-                f"fake implementation promised {target.dtype} {list(target.shape)}"
+                f"{name} returned {value.dtype} {list(value.shape)}, but "
+                f"{promiser} promised {target.dtype} {list(target.shape)}"
             )
         target.copy_(value)

@@ -69,12 +69,13 @@ class Segment:
         sizes = [i for i, node in enumerate(self.inputs) if not _fx.tensors_of(node)]
 
         def call_back(
-            number: int,
+            number: int | tuple[str, str],
             operands: Sequence["LentTensor"],
             integers: Sequence[int],
             results: Sequence["LentTensor"],
         ) -> None:
-            run_foreign(calls[number], operands, integers, results)
+            call = calls[number] if isinstance(number, int) else number
+            run_foreign(call, operands, integers, results)
 
         def run_program(*arguments: Any) -> list[torch.Tensor]:
             inputs = list(arguments)

@@ -9,9 +9,10 @@ DecoderHandle = NewType("DecoderHandle", object)
 # Memory, dtype, shape, strides, and the input that the memory lies in or -1.
 LentTensor: TypeAlias = tuple[memoryview, int, tuple[int, ...], tuple[int, ...], int]
 
-# The call's number, its operands, its integers, and the results to fill.
+# The call's number (for one that a rule made, its name and its arguments),
+# its operands, its integers, and the results to fill.
 ForeignCallback: TypeAlias = Callable[
-    [int, tuple[LentTensor, ...], tuple[int, ...], tuple[LentTensor, ...]], None
+    [int | tuple[str, str], tuple[LentTensor, ...], tuple[int, ...], tuple[LentTensor, ...]], None
 ]
 
 class OptionError(ValueError): ...
@@ -63,3 +64,29 @@ def cache_bytes(decoder: DecoderHandle, /) -> int: ...
 def decoder_report(decoder: DecoderHandle, tokens: int, /) -> str: ...
 def trim_heap() -> None: ...
 def print_program(program: ProgramHandle, after_pass: str, /) -> str: ...
+
+# The host, whether to check the built-in rules, a rule's name, trials, the seed and the tolerance.
+CheckSettings: TypeAlias = tuple[object, bool, str | None, int, int, float]
+
+def add_rules(engine: EngineHandle, text: str, name: str, /) -> None: ...
+def add_replacement(
+    engine: EngineHandle,
+    replacement: object,
+    name: str,
+    level: int,
+    first_token: int,
+    last_token: int,
+    patterns: list[str],
+    example: str,
+    scalars: list[tuple[str, float]],
+    /,
+) -> None: ...
+def pass_names() -> list[str]: ...
+def edit(
+    engine: EngineHandle, text: str, tokens: int, before_pass: str | None, wants_page: bool, /
+) -> tuple[str, str, str | None]: ...
+def page(program: ProgramHandle, tokens: int, /) -> str: ...
+def check_rules(engine: EngineHandle, settings: CheckSettings, /) -> tuple[str, str]: ...
+def check_graph(
+    engine: EngineHandle, text: str, inputs: bytes, settings: CheckSettings, /
+) -> tuple[str, str]: ...

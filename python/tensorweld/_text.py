@@ -18,6 +18,7 @@ _NAMES = _native.build_facts()[2]
 
 # By the numbers that the C API gives them, and back.
 DTYPES: list[torch.dtype] = [getattr(torch, _TORCH_NAMES[name]) for name in _NAMES]
+DTYPES_BY_NAME = dict(zip(_NAMES, DTYPES, strict=True))
 DTYPE_CODES = {dtype: code for code, dtype in enumerate(DTYPES)}
 
 MAX_RANK = 8

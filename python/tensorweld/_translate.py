@@ -9,6 +9,7 @@ import torch
 from torch.fx import Node
 
 from . import _fx
+from ._calls import custom_call
 from ._distributed import group_arguments
 from ._text import HEADER, Inexpressible, constant_text, expression, size_text, type_text
 
@@ -93,9 +94,10 @@ class Statement:
         results = self._results()
         if not results or not isinstance(node.target, torch._ops.OperatorBase):
             raise Inexpressible(node)
-        arguments = [self._argument(argument) for argument in node.args]
+        custom = custom_call(node)
         keywords = {**node.kwargs, **group_arguments(node)}
-        arguments += [f"{key}={self._argument(argument)}" for key, argument in keywords.items()]
+        given = custom[1] if custom else [*((None, a) for a in node.args), *keywords.items()]
+        arguments = [f"{key}={self._argument(a)}" if key else self._argument(a) for key, a in given]
         ordered = "ordered " if _fx.has_effect(node) else ""
         source = _fx.source_of(node)
         call = f"{_fx.operator_name(node)}({', '.join(arguments)})"

@@ -10,7 +10,7 @@ enum { MAX_ARGUMENTS = 256 };
 /* A command line, with the flags that the command knows taken out of the compiler's options. */
 typedef struct invocation {
     const char *graph_path;
-    const char *print_after, *output_path;
+    const char *print_after, *output_path, *html;
     bool json, profile;
     bool graph_only; /* the command needs no weights */
     int runs;
@@ -64,9 +64,12 @@ bool parse_count(const char *text, int64_t *count);
 /* The report for that many tokens, as text or as JSON, for the caller to free. NULL on failure. */
 char *describe_fusions(const compiled *graph, int64_t tokens, bool json, tw_error *error);
 
+bool write_page(const compiled *graph, int64_t tokens, const char *path, tw_error *error);
+
 bool command_opt(invocation *call, tw_error *error);
 bool command_explain(invocation *call, tw_error *error);
 bool command_run(invocation *call, tw_error *error);
+bool command_check(invocation *call, tw_error *error);
 bool command_bench(invocation *call, tw_error *error);
 
 #endif

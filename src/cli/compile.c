@@ -111,7 +111,8 @@ bool command_explain(invocation *call, tw_error *error) {
     compiled graph;
     char *text = NULL;
     call->graph_only = true;
-    if (open_graph(call, &graph, error))
+    if (open_graph(call, &graph, error) &&
+        (!call->html || write_page(&graph, chosen_tokens(call, &graph), call->html, error)))
         text = describe_fusions(&graph, chosen_tokens(call, &graph), call->json, error);
     return print_and_close(text, call->json ? "\n" : "", &graph);
 }

@@ -18,9 +18,10 @@ static const command COMMANDS[] = {
      "  --print-after PASS  print the graph as it stands after that pass\n"
      "  --tokens N          rewrite for the range that holds N tokens\n"
      "\nexample:\n  tensorweld opt model.pt2 --print-after recognise\n"},
-    {"explain", command_explain, " json tokens size ",
+    {"explain", command_explain, " json html tokens size ",
      "say what fused, what nearly did and why not",
      "  --json              print one JSON object\n"
+     "  --html FILE         also write a page that shows a layer before and after each pass\n"
      "  --tokens N          rewrite for the range that holds N tokens\n"
      "\nexample:\n  tensorweld explain model.pt2 --disable muls_add\n"},
     {"run", command_run, " input output size ", "run the graph once, on tensors from files",
@@ -29,6 +30,16 @@ static const command COMMANDS[] = {
      "  --output FILE       write the outputs, and the inputs that the graph changed, as\n"
      "                      safetensors (default: print the first values of each)\n"
      "\nexample:\n  tensorweld run model.pt2 --input in.safetensors --output out.safetensors\n"},
+    {"check", command_check, " json size ",
+     "run both sides of each rewrite, and print a counterexample if they differ",
+     "  --json              print one JSON object\n"
+     "  --tolerance X       a further allowed error, relative to a result's largest value\n"
+     "\nIn GRAPH's place, a rule file or the word builtin checks rules, on generated inputs:\n"
+     "  --rule NAME         only this one\n"
+     "  --trials N          cases for each rule (default: 48)\n"
+     "  --seed N            other cases\n"
+     "\nexamples:\n  tensorweld check mine.rules\n  tensorweld check model.tw --rules "
+     "mine.rules\n"},
     {"bench", command_bench, " json tokens size runs context profile ",
      "check the fused graph against the unfused one on seeded inputs, and time both",
      "  --json              print one JSON object\n"
@@ -127,6 +138,8 @@ static bool take_flag(const command *chosen, invocation *call, const char *flag,
     } else if (!strcmp(flag, "context")) {
         return (parse_count(value, &call->context) && call->context <= INT32_MAX) ||
                fail(error, TW_ERROR_OPTION, "--context takes a count, not '%s'", value);
+    } else if (!strcmp(flag, "html")) {
+        call->html = value;
     } else if (!strcmp(flag, "size")) {
         const char *count = split_at(value, '=');
         if (!count) return fail(error, TW_ERROR_OPTION, "--size takes NAME=VALUE, not '%s'", value);
