@@ -195,8 +195,11 @@ def check_function(
         if node.op in ("placeholder", "get_attr")
     ]
     described = b"".join(_describe(each, each.data_ptr()) for each in tensors)
+    text = GraphText(module.graph).text
+    if isinstance(function, torch.nn.Module):  # its parameters come first, and may be quantised
+        text = text.replace("\ninput ", "\nparam ", len(list(function.parameters())))
     settings = (_Host(references), False, None, 0, 0, tolerance)
-    return _parse(*_native.check_graph(engine, GraphText(module.graph).text, described, settings))
+    return _parse(*_native.check_graph(engine, text, described, settings))
 
 
 def check(

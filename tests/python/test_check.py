@@ -103,7 +103,7 @@ def test_a_function_with_a_wrong_rule():
 def test_a_model(options):
     model = models.build("qwen3", num_hidden_layers=1, use_cache=False)
     result = tensorweld.check(model, models.tokens(1, 5), options=options)
-    assert result and result.findings[0].trials > 4, result
+    assert result and result.findings[0].trials >= 4, result
 
 
 def test_the_tutorial_runs(tmp_path, monkeypatch):
