@@ -160,7 +160,8 @@ static void run_together(runner *runners, int ranks) {
 
 bool tw_side_run(tw_checker *checker, tw_side *side, const tw_tensors *inputs, tw_error *cause) {
     tw_error_clear(cause);
-    if (tw_failed(checker->error) || !ready_engines(checker, side->ranks)) return false;
+    if (side->ranks < 1 || tw_failed(checker->error) || !ready_engines(checker, side->ranks))
+        return false;
     runner *runners = calloc((size_t)side->ranks, sizeof *runners);
     if (!runners) return tw_fail_memory(checker->error);
     bool ready = true;

@@ -72,7 +72,7 @@ tw_difference tw_compare_sides(const tw_side *before, const tw_side *after, doub
 
 /* Such as "result 0, bf16[2, 4], at [1, 3]: 0.5 before, 0.25 after; 3 of 8 elements differ". */
 void tw_describe_difference(tw_text *text, const tw_side *before, const tw_side *after,
-                            tw_difference difference);
+                            tw_difference found);
 
 /* An element of any dtype. Those that are no number of ours read as their first byte. */
 double tw_element(const tw_tensor *tensor, int64_t position);

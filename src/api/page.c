@@ -45,7 +45,8 @@ typedef struct page {
 
 static void add_escaped(page *p, const char *string, size_t most) {
     size_t characters = 0;
-    for (const unsigned char *at = (const unsigned char *)string; *at; at++) {
+    const unsigned char *at = (const unsigned char *)string;
+    for (size_t left = strlen(string); left > 0; left--, at++) {
         if ((*at & 0xc0) != 0x80 && characters++ == most) {
             tw_text_add(&p->text, "&#8230;");
             return;

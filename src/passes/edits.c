@@ -34,7 +34,7 @@ struct item {
 typedef struct tw_planner {
     const tw_originals *originals;
     tw_graph *graph;
-    tw_edit_plan *plan;
+    tw_edit_plan plan;
     item *own;         /* the originals, by position */
     item **wanted;     /* by position, where their spans end */
     item **made;       /* by the id of a node's first result */
@@ -51,7 +51,7 @@ static void object(planner *p, const tw_node *node, const char *format, ...) {
     va_start(arguments, format);
     tw_text_vprintf(&reason, format, arguments);
     va_end(arguments);
-    TW_PUSH(&p->graph->arena, p->plan->objections, ((tw_objection){node, reason.data}));
+    TW_PUSH(&p->graph->arena, p->plan.objections, ((tw_objection){node, reason.data}));
 }
 
 /* Writes in place */
@@ -251,9 +251,10 @@ static item *producer_of(const planner *p, const item *user, int index) {
 
 static void mark_needed(planner *p) {
     TW_VECTOR(item *) pending = {0};
-    for (int i = 0; i < p->originals->node_count; i++)
-        if ((p->own[i].needed = p->originals->nodes[i].is_root))
-            TW_PUSH(&p->graph->arena, pending, &p->own[i]);
+    for (int i = 0; i < p->originals->node_count; i++) {
+        p->own[i].needed = p->originals->nodes[i].is_root;
+        if (p->own[i].needed) TW_PUSH(&p->graph->arena, pending, &p->own[i]);
+    }
     while (pending.count > 0) {
         const item *user = pending.items[--pending.count];
         for (int i = 0; i < user->node->operand_count; i++) {
@@ -310,9 +311,10 @@ static void place(planner *p, item *it, int position, const tw_node *blamed, int
 
 tw_edit_plan tw_plan_edits(const tw_originals *originals) {
     tw_arena *arena = &originals->graph->arena;
-    tw_edit_plan plan = {.planner = TW_NEW(arena, planner, 1)};
-    planner *p = plan.planner;
-    *p = (planner){originals, originals->graph, &plan,
+    planner *p = TW_NEW(arena, planner, 1);
+    *p = (planner){originals,
+                   originals->graph,
+                   {.planner = p},
                    .own = TW_NEW(arena, item, originals->node_count)};
     p->wanted = TW_NEW(arena, item *, originals->node_count);
     p->made = TW_NEW(arena, item *, originals->graph->value_count);
@@ -325,8 +327,7 @@ tw_edit_plan tw_plan_edits(const tw_originals *originals) {
         item *own = &p->own[position];
         if (own->needed) place(p, own, position, own->node, 0);
     }
-    p->plan = NULL;
-    return plan;
+    return p->plan;
 }
 
 /* Printing */

@@ -176,7 +176,8 @@ bool tw_rewrite(tw_rewriter *rewriter, const tw_rule *const *rules, int count) {
         any_may_match |= tw_absent_operators(graph, rules[i]) == 0;
     if (!any_may_match) return false;
 
-    run r = {.rewriter = rewriter, .rules = rules, .rule_count = count, .attempt = {rewriter}};
+    run r = {
+        .rewriter = rewriter, .rules = rules, .rule_count = count, .attempt.rewriter = rewriter};
     r.next_rule = TW_NEW(&graph->arena, int, count);
     r.producers = TW_NEW(&graph->arena, uint64_t, count);
     r.last_fired = TW_NEW(&graph->arena, int64_t, count);

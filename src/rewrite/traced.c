@@ -40,7 +40,7 @@ static void write_symbol(const writer *w, const char *name, size_t length) {
         for (int axis = 0; axis < input->type.rank; axis++) {
             int symbol = tw_size_symbol(input->type.dims[axis]);
             const char *own = symbol < 0 ? "" : w->side->sizes.symbols.items[symbol].name;
-            if (strncmp(own, name, length) != 0 || own[length]) continue;
+            if (strlen(own) != length || memcmp(own, name, length) != 0) continue;
             tw_text_printf(w->text, "dim(%s, %d)", input->name, axis);
             return;
         }
