@@ -88,6 +88,7 @@ bench: all test-build package
 	$(BIN)/python benchmarks/startup.py
 	$(BIN)/python benchmarks/all_reduce.py build/test/all_reduce
 	$(BIN)/python benchmarks/parallel.py
+	$(BIN)/python benchmarks/rewriting.py
 
 clean:
 	rm -rf build .venv
