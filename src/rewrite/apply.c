@@ -53,7 +53,7 @@ static const char *stream_of(const tw_node *node) {
 /* A constant belongs to no stream. */
 static bool check_streams_and_effects(const tw_match *match, tw_error *refusal) {
     const tw_node *root = match->nodes[0];
-    for (int i = 0; i < match->rule->pattern.count; i++) {
+    for (int i = 0; root && i < match->rule->pattern.count; i++) {
         const tw_node *node = match->nodes[i];
         if (!node || tw_node_is(node, TW_OP_FULL)) continue;
         if (node->foreign && node->foreign->ordered)

@@ -135,11 +135,20 @@ void tw_note_flaw(tw_rewriter *rewriter, const tw_rule *rule, tw_node *root) {
                                                       !rule->is_builtin, best.source});
 }
 
+/* Its root is fused already, so nothing has been missed that a report would count. */
+static bool only_refines(const tw_rule *rule) {
+    const tw_op *root = rule->pattern.items->op;
+    for (int i = 0; i < rule->replacement.count; i++)
+        if (rule->replacement.items[i].op == root) return root->traits & TW_TRAIT_FUSED;
+    return false;
+}
+
 void tw_note_partial_matches(tw_rewriter *rewriter, const tw_rule *const *rules, int count) {
     const tw_rule **close = TW_NEW(&rewriter->graph->arena, const tw_rule *, count);
     int close_count = 0;
     for (int i = 0; i < count; i++)
-        if (!rules[i]->is_builtin || tw_absent_operators(rewriter->graph, rules[i]) <= 1)
+        if (!rules[i]->is_builtin ||
+            (!only_refines(rules[i]) && tw_absent_operators(rewriter->graph, rules[i]) <= 1))
             close[close_count++] = rules[i];
     TW_FOR_NODES (node, rewriter->graph) {
         for (int i = 0; i < close_count; i++)

@@ -287,7 +287,7 @@ static void order_pattern(parser *p) {
         tw_syntax_error(&p->lexer, p->statement_at[last],
                         "a pattern's last statement cannot be optional");
     int apart = tw_order_pattern(&p->set->arena, &p->rule);
-    if (apart >= 0)
+    if (apart >= 0 && apart < last)
         tw_syntax_error(&p->lexer, p->statement_at[apart],
                         "this statement shares no tensor with the rest of the pattern");
 }
