@@ -45,7 +45,9 @@ static bool is_dialect(const tw_rule_file *file) {
 }
 
 bool tw_pipeline_init(tw_pipeline *pipeline, tw_error *error) {
-    *pipeline = (tw_pipeline){.parallelism.tp = 1, .ranges = {{1}, 1}, .parallel_ranges = {{1}, 1}};
+    *pipeline = (tw_pipeline){.parallelism.tp = 1,
+                              .ranges = {{1}, 1, TW_MAX_RANGES},
+                              .parallel_ranges = {{1}, 1, 2 * TW_MAX_RANGES}};
     for (const tw_rule_file *file = TW_BUILTIN_RULES; file->name; file++)
         if (!is_dialect(file) && !add_file(pipeline, file, error)) return false;
     return true;

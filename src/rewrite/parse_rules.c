@@ -282,12 +282,13 @@ static bool has_room(parser *p, int statements) {
 /* Patterns */
 
 static void order_pattern(parser *p) {
-    int last = p->rule.pattern.count - 1;
+    const int last = p->rule.pattern.count - 1;
+    if (last < 0) return;
     if (p->rule.pattern.items[last].optional)
         tw_syntax_error(&p->lexer, p->statement_at[last],
                         "a pattern's last statement cannot be optional");
     int apart = tw_order_pattern(&p->set->arena, &p->rule);
-    if (apart >= 0 && apart < last)
+    if (apart >= 0)
         tw_syntax_error(&p->lexer, p->statement_at[apart],
                         "this statement shares no tensor with the rest of the pattern");
 }
