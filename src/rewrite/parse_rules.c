@@ -283,7 +283,7 @@ static bool has_room(parser *p, int statements) {
 
 static void order_pattern(parser *p) {
     const int last = p->rule.pattern.count - 1;
-    if (last < 0) return;
+    if (last < 0 || last >= TW_MAX_STATEMENTS) return;
     if (p->rule.pattern.items[last].optional)
         tw_syntax_error(&p->lexer, p->statement_at[last],
                         "a pattern's last statement cannot be optional");
