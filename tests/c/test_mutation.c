@@ -11,7 +11,7 @@
 #include "passes/builtin_rules.h"
 #include "passes/pipeline.h"
 
-enum { LONGEST_TEXT = 16384, MOST_CASES = 256 };
+enum { LONGEST_TEXT = 32768, MOST_CASES = 256 };
 
 static const char ALL_BUT_IMPORT[] =
     "canonicalise recognise merge_projections add_norm qkv_rmsnorm_rope muls_add";
