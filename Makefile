@@ -9,6 +9,8 @@ JOBS ?= $(shell getconf _NPROCESSORS_ONLN)
 BIN := .venv/bin
 C_FILES = $(shell find benchmarks examples include src python tests -name '*.[ch]')
 export PYTHON
+# Only the modules that are imported get compiled, and so they must be kept.
+unexport PYTHONDONTWRITEBYTECODE
 
 # $(call build,FOLDER,CMAKE FLAGS,TARGETS). With WERROR=ON a folder keeps warnings as errors.
 build = cmake -S . -B build/$(1) --log-level=WARNING -DCMAKE_RULE_MESSAGES=OFF \
