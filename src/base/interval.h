@@ -1,10 +1,26 @@
-/* Dividing a run of items among ranks. */
+/* Counting items, and dividing a run of them. */
 #ifndef TW_BASE_INTERVAL_H
 #define TW_BASE_INTERVAL_H
 
 #include <stdint.h>
 
 enum { TW_MAX_GROUP = 64 }; /* the ranks of one collective */
+
+static inline int64_t tw_min(int64_t a, int64_t b) {
+    return a < b ? a : b;
+}
+
+static inline int64_t tw_max(int64_t a, int64_t b) {
+    return a > b ? a : b;
+}
+
+static inline int64_t tw_ceil_div(int64_t count, int64_t unit) {
+    return (count + unit - 1) / unit;
+}
+
+static inline int64_t tw_round_up(int64_t count, int64_t unit) {
+    return tw_ceil_div(count, unit) * unit;
+}
 
 /* The items from `begin` up to, and without, `end`. */
 typedef struct tw_interval {

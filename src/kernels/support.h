@@ -13,22 +13,6 @@
 
 enum { TW_CACHE_LINE = 64 };
 
-static inline int64_t tw_min(int64_t a, int64_t b) {
-    return a < b ? a : b;
-}
-
-static inline int64_t tw_max(int64_t a, int64_t b) {
-    return a > b ? a : b;
-}
-
-static inline int64_t tw_ceil_div(int64_t count, int64_t unit) {
-    return (count + unit - 1) / unit;
-}
-
-static inline int64_t tw_round_up(int64_t count, int64_t unit) {
-    return tw_ceil_div(count, unit) * unit;
-}
-
 /* One of `parts` consecutive intervals that cover `count` items and differ by at most one. */
 static inline tw_interval tw_share(int64_t count, int64_t parts, int64_t part) {
     return (tw_interval){count * part / parts, count * (part + 1) / parts};

@@ -56,7 +56,14 @@ bool tw_is_divisible_linear(const tw_node *node);
 /* The axis of a linear's argument that runs along the result's columns, or 0. */
 int tw_linear_column_axis(const tw_node *node, int position);
 
+/* A family is the query heads that read one KV head. These are the families that `heads` touch. */
+static inline tw_interval tw_families_of(tw_interval heads, int64_t family) {
+    return (tw_interval){heads.begin / family, (heads.end + family - 1) / family};
+}
+
 /* Between the two halves of the work: cut_trace.c and cut_build.c. */
+enum { TW_HEADS_AXIS = -3 };
+int64_t tw_heads_per_family(const tw_node *attention);
 const tw_node *tw_cache_store(const tw_node *scatter);
 bool tw_scales_whole_rows(const tw_node *node);
 

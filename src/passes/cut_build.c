@@ -43,6 +43,41 @@ static tw_value *quantise_part_of_rows(tw_builder *builder, const tw_ranks *rank
     return slice(builder, made->results, -1, (tw_interval){0, tw_dim(&x->type, -1).constant});
 }
 
+static tw_interval relative_to(tw_interval part, tw_interval whole) {
+    return (tw_interval){part.begin - whole.begin, part.end - whole.begin};
+}
+
+/* One call takes whole families, or part of one. A rank's heads may need three: for the end of a
+ * family, for some whole ones, and for the start of another. */
+static tw_value *attend(tw_builder *builder, const tw_piece *piece, int position,
+                        const tw_arg *args) {
+    const tw_node *node = piece->value->node;
+    const tw_interval own = piece->cut.spans[position];
+    const int64_t family = tw_heads_per_family(node);
+    tw_arg calls[3];
+    int count = 0;
+    for (tw_interval heads = {own.begin, own.begin}; heads.end < own.end;) {
+        heads.begin = heads.end;
+        heads.end =
+            heads.begin % family ? (heads.begin / family + 1) * family : own.end / family * family;
+        if (heads.end > own.end || heads.end == heads.begin) heads.end = own.end;
+        if (tw_length(heads) == tw_length(own))
+            return tw_emit_args(builder, node->op->code, args, node->arg_count);
+        tw_arg parts[TW_MAX_PARAMS];
+        memcpy(parts, args, (size_t)node->arg_count * sizeof *args);
+        for (int i = 0; i < node->operand_count; i++) {
+            if (!piece->operands[i]) continue;
+            const tw_cut *cut = &piece->operands[i]->cut;
+            tw_arg *part = &parts[node->operands[i].arg - node->args];
+            const tw_interval span = i == 1 || i == 2 ? tw_families_of(heads, family) : heads;
+            *part = TW_TENSOR(
+                slice(builder, part->value, cut->axis, relative_to(span, cut->spans[position])));
+        }
+        calls[count++] = TW_TENSOR(tw_emit_args(builder, node->op->code, parts, node->arg_count));
+    }
+    return tw_emit(builder, TW_OP_CAT, TW_LIST(calls, count), TW_INT(TW_HEADS_AXIS));
+}
+
 /* A piece whose node can work on its operands' pieces. */
 static tw_value *compute(tw_cutter *cutter, const tw_piece *piece, tw_error *error) {
     tw_node *node = piece->value->node;
@@ -53,6 +88,8 @@ static tw_value *compute(tw_cutter *cutter, const tw_piece *piece, tw_error *err
     if (tw_failed(error)) return piece->value;
     if (tw_scales_whole_rows(node))
         return quantise_part_of_rows(&builder, cutter->ranks, node, args);
+    if (node->op->family == TW_FAMILY_ATTENTION)
+        return attend(&builder, piece, cutter->ranks->position, args);
     if (tw_node_is(node, TW_OP_SLICE) && tw_size_is(args[1].size, piece->cut.axis))
         return args[0].value;
 

@@ -90,20 +90,15 @@ static bool divide_reshape(const division *d) {
     return false;
 }
 
-/* A rank has all the query heads of its KV heads, or else some of those of one. */
+/* A rank has each KV head that one of its query heads reads. */
 static bool divide_attention(const division *d) {
-    enum { HEADS = -3 };
-    tw_size kv_heads = tw_dim(&tw_operand(d->node, 1)->type, HEADS);
-    if (d->cut.axis != HEADS || !tw_size_is_constant(kv_heads)) return false;
-    int64_t family = tw_dim(d->out, HEADS).constant / kv_heads.constant;
-    tw_cut shared = {d->cut.spans, HEADS, true};
+    if (d->cut.axis != TW_HEADS_AXIS ||
+        !tw_size_is_constant(tw_dim(&tw_operand(d->node, 1)->type, TW_HEADS_AXIS)))
+        return false;
+    tw_cut shared = {d->cut.spans, TW_HEADS_AXIS, true};
     tw_interval *spans = copy_spans(d->cutter, &shared);
-    for (int i = 0; i < d->cutter->ranks->count; i++) {
-        tw_interval heads = spans[i];
-        spans[i] = (tw_interval){heads.begin / family, (heads.end + family - 1) / family};
-        if (tw_length(spans[i]) > 1 && tw_length(spans[i]) * family != tw_length(heads))
-            return false;
-    }
+    for (int i = 0; i < d->cutter->ranks->count; i++)
+        spans[i] = tw_families_of(spans[i], tw_heads_per_family(d->node));
     divide_broadcast(d);
     d->cuts[1] = d->cuts[2] = shared;
     return true;
@@ -173,6 +168,11 @@ int tw_linear_column_axis(const tw_node *node, int position) {
                    tw_size_equal(tw_dim(&value->type, axis), tw_dim(&node->results->type, -1))
                ? axis
                : 0;
+}
+
+int64_t tw_heads_per_family(const tw_node *attention) {
+    return tw_dim(&attention->results->type, TW_HEADS_AXIS).constant /
+           tw_dim(&tw_operand(attention, 1)->type, TW_HEADS_AXIS).constant;
 }
 
 /* The store that puts a scatter back into its input, if nothing else uses that input. */

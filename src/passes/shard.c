@@ -46,9 +46,31 @@ static int64_t common_divisor(int64_t a, int64_t b) {
     return b ? common_divisor(b, a % b) : a;
 }
 
+/* In units of the depth. KV heads stay with one rank if there are enough of them; otherwise each
+ * gets some ranks, which share out its query heads. */
+static tw_interval share_by_family(int64_t units, int64_t families, int ranks, int rank) {
+    const int64_t family = units / families;
+    if (families >= ranks) {
+        const tw_interval own = tw_block_of(families, ranks, rank);
+        return (tw_interval){own.begin * family, own.end * family};
+    }
+    int64_t at = 0;
+    while (tw_block_of(ranks, families, at).end <= rank)
+        at++;
+    const tw_interval holders = tw_block_of(ranks, families, at);
+    const tw_interval own = tw_block_of(family, tw_length(holders), rank - holders.begin);
+    return (tw_interval){at * family + own.begin, at * family + own.end};
+}
+
+/* A query head and a KV head each cost two projections. An idle rank rules the sharing out. */
+static int64_t load_of(tw_interval units, int64_t family) {
+    return tw_length(units) ? tw_length(units) + tw_length(tw_families_of(units, family))
+                            : INT64_MAX;
+}
+
 /* Shares out the depth so that no head or group of scales is split. A trace of the whole depth
- * shows how many of each there are. KV heads stay with one rank if there are enough of them;
- * otherwise each gets some ranks, which share out its query heads. */
+ * shows how many of each there are. Families of heads are kept together, unless even shares, which
+ * repeat the KV heads at their edges, leave the busiest rank less to do. */
 static bool choose_spans(const tw_cutter *empty, const tw_node *node, tw_interval *spans) {
     const int ranks = empty->ranks->count;
     const int64_t depth = tw_dim(&tw_operand(node, 0)->type, -1).constant;
@@ -58,25 +80,23 @@ static bool choose_spans(const tw_cutter *empty, const tw_node *node, tw_interva
         spans[i] = (tw_interval){0, depth};
     if (!trace_depth(&probe, node, spans, pieces)) return false;
 
-    int64_t coarse = depth, fine = depth;
+    int64_t families = depth, units = depth;
     for (int i = 0; i < probe.pieces.count; i++) {
         const tw_cut *cut = &probe.pieces.items[i]->cut;
-        coarse = common_divisor(coarse, tw_length(cut->spans[0]));
-        if (!cut->overlaps) fine = common_divisor(fine, tw_length(cut->spans[0]));
+        families = common_divisor(families, tw_length(cut->spans[0]));
+        if (!cut->overlaps) units = common_divisor(units, tw_length(cut->spans[0]));
     }
-    const int64_t families = coarse < ranks ? coarse : 1;
-    const int64_t units = (coarse < ranks ? fine : coarse) / families;
-    const int64_t unit = depth / families / units;
-    for (int64_t family = 0; family < families; family++) {
-        tw_interval holders = tw_block_of(ranks, families, family);
-        if (tw_length(holders) > units) return false;
-        for (int64_t i = holders.begin; i < holders.end; i++) {
-            tw_interval own = tw_block_of(units, tw_length(holders), i - holders.begin);
-            spans[i] = (tw_interval){(family * units + own.begin) * unit,
-                                     (family * units + own.end) * unit};
-        }
+    int64_t together = 0, even = 0;
+    for (int i = 0; i < ranks; i++) {
+        spans[i] = share_by_family(units, families, ranks, i);
+        together = tw_max(together, load_of(spans[i], units / families));
+        even = tw_max(even, load_of(tw_block_of(units, ranks, i), units / families));
     }
-    return true;
+    for (int i = 0; i < ranks; i++) {
+        const tw_interval own = even < together ? tw_block_of(units, ranks, i) : spans[i];
+        spans[i] = (tw_interval){own.begin * (depth / units), own.end * (depth / units)};
+    }
+    return units >= ranks;
 }
 
 static bool has_whole_groups(const tw_node *node) {

@@ -152,5 +152,11 @@ tw_store_duty tw_duty_for(const tw_lowering *l, tw_place target) {
     const tw_role *role = l->operands->role;
     return role && role->duties && target.buffer->kind == TW_BUFFER_INPUT
                ? role->duties[target.buffer->index]
-               : TW_STORE_ALONE;
+               : (tw_store_duty){0};
+}
+
+tw_place tw_own_part(tw_store_duty duty, tw_place place) {
+    if (duty.skipped == 0) return place;
+    const int axis = place.tensor.rank + duty.axis;
+    return tw_narrowed(place, axis, duty.skipped, place.tensor.shape[axis] - duty.skipped);
 }

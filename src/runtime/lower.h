@@ -61,6 +61,9 @@ void tw_add_broadcast(tw_lowering *l, tw_place place);
 /* For writing to `target`, which need not be in an input. */
 tw_store_duty tw_duty_for(const tw_lowering *l, tw_place target);
 
+/* What is this rank's to store of a target, or of its source. */
+tw_place tw_own_part(tw_store_duty duty, tw_place place);
+
 /* Whether the node only prepares the weights of quantised linears, which lower it themselves. */
 bool tw_is_deferred(const tw_node *node);
 

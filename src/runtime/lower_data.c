@@ -198,8 +198,9 @@ void tw_lower_scatter(tw_lowering *l) {
         target = copy;
     }
     const tw_store_duty duty = tw_duty_for(l, target);
-    if (duty != TW_STORE_ALONE) tw_add_barrier(l);
-    if (duty != TW_STORE_LEFT_TO_ANOTHER)
-        TW_ADD_STEP(l, run_scatter, target, tw_argument(l, "index"), tw_argument(l, "source"));
-    if (duty != TW_STORE_ALONE) tw_add_barrier(l);
+    if (duty.is_shared) tw_add_barrier(l);
+    if (!duty.is_left)
+        TW_ADD_STEP(l, run_scatter, tw_own_part(duty, target), tw_argument(l, "index"),
+                    tw_own_part(duty, tw_argument(l, "source")));
+    if (duty.is_shared) tw_add_barrier(l);
 }

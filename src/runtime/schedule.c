@@ -84,9 +84,9 @@ static void add_stores(tw_lowering *l) {
         if (!sources[i].buffer) continue;
         tw_place target = l->places[tw_operand(tw_input_store(graph->inputs.items[i]), 0)->id];
         tw_store_duty duty = tw_duty_for(l, target);
-        if (duty != TW_STORE_ALONE && !others_are_done) tw_add_barrier(l);
-        others_are_done |= duty != TW_STORE_ALONE;
-        if (duty != TW_STORE_LEFT_TO_ANOTHER) tw_add_copy(l, target, sources[i]);
+        if (duty.is_shared && !others_are_done) tw_add_barrier(l);
+        others_are_done |= duty.is_shared;
+        if (!duty.is_left) tw_add_copy(l, tw_own_part(duty, target), tw_own_part(duty, sources[i]));
     }
 }
 

@@ -12,10 +12,11 @@
 #include "tensorweld/engine.h"
 
 /* Where several ranks would store the same values to the same memory, the first does. */
-typedef enum tw_store_duty {
-    TW_STORE_ALONE,
-    TW_STORE_BETWEEN_BARRIERS,
-    TW_STORE_LEFT_TO_ANOTHER, /* it passes the same barriers */
+typedef struct tw_store_duty {
+    bool is_shared; /* then all ranks pass a barrier before the store, and one after it */
+    bool is_left;   /* all of it to earlier ranks */
+    int axis;       /* from the end, along which earlier ranks store the first `skipped` */
+    int64_t skipped;
 } tw_store_duty;
 
 /* A rank's part among those that the option `tp` has made of one graph. */

@@ -89,6 +89,36 @@ static void threads_as_ranks_match_one_rank(void **state) {
     }
 }
 
+/* Where even shares of the heads end within a family, two ranks hold its KV head. With 56 heads on
+ * 3 ranks, the second has the end of one family, a whole one, and the start of another. */
+static void ranks_share_the_kv_heads_at_their_edges(void **state) {
+    (void)state;
+    static const struct {
+        int heads, kv_heads;
+        const char *tp;
+    } CASES[] = {{9, 3, "2"}, {56, 7, "3"}, {56, 7, "5"}, {24, 2, "3"}, {24, 3, "4"}};
+    for (int i = 0; i < TW_COUNT_OF(CASES); i++) {
+        const int heads = CASES[i].heads, kv_heads = CASES[i].kv_heads;
+        char text[1024];
+        snprintf(text, sizeof text,
+                 "graph { input x: f32[1, t, 16]  input slots: i64[t]  input keys: f32[1, %d, 9, 8]"
+                 "  input bias: f32[1, %d, t, 9]"
+                 "  param w_q: f32[%d, 16]  param w_k: f32[%d, 16]  param w_o: f32[16, %d]"
+                 "  q = linear(x, w_q)  q = reshape(q, [1, t, %d, 8])  q = permute(q, [0, 2, 1, 3])"
+                 "  k = linear(x, w_k)  k = reshape(k, [1, t, %d, 8])  k = permute(k, [0, 2, 1, 3])"
+                 "  k = scatter(keys, 2, slots, k)  store(keys, k)"
+                 "  y = attention(q, k, k, bias, scale=0.05)  y = permute(y, [0, 2, 1, 3])"
+                 "  y = reshape(y, [1, t, %d])  y = linear(y, w_o)  return y }",
+                 kv_heads, heads, 8 * heads, 8 * kv_heads, 8 * heads, heads, kv_heads, 8 * heads);
+        rank whole = RUN(text, 5, NULL, {"threads", "1"});
+        rank split = RUN(text, 5, NULL, {"tp", CASES[i].tp});
+        assert_close(&split, &whole, 0);
+        assert_int_equal(formed(split.program, 5, "matmul_all_reduce"), 1);
+        stop(&whole);
+        stop(&split);
+    }
+}
+
 /* A quantised value that moved by one step would show far above fp32's rounding. */
 static void sharding_changes_no_quantised_value(void **state) {
     (void)state;
@@ -287,6 +317,7 @@ static void ranks_are_placed_by_numa_node(void **state) {
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(threads_as_ranks_match_one_rank),
+        cmocka_unit_test(ranks_share_the_kv_heads_at_their_edges),
         cmocka_unit_test(sharding_changes_no_quantised_value),
         cmocka_unit_test(processes_as_ranks_give_the_bits_of_threads),
         cmocka_unit_test(ranges_share_one_set_of_packed_weights),
