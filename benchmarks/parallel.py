@@ -27,9 +27,9 @@ def contender(model: Any, **options: Any) -> Contender:
     return Contender(tensorweld.compile(model, threads=2, **options), lambda _: DynamicCache())
 
 
-def compare_ranks(rounds: int) -> None:
+def compare_ranks(shapes: list[str], rounds: int) -> None:
     print("| Shape | Work | `tp=1` | `tp=2` | Ratio |\n|---|---|--:|--:|--:|")
-    for shape in SHAPES:
+    for shape in shapes:
         model = build(shape)
         engines = {"one": contender(model), "two": contender(model, tp=2)}
         for work, measure in (("prefill", prefill_speed), ("decode", decode_speed)):
@@ -57,12 +57,14 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", choices=["ranks", "fusions"])
     parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument("--shape", action="append", choices=SHAPES, help="default: all")
     arguments = parser.parse_args()
     print(f"{processor()}, {tensorweld.kernel_sets()[0]} kernels\n")
-    for name, compare in (("ranks", compare_ranks), ("fusions", compare_fusions)):
-        if arguments.only in (None, name):
-            compare(arguments.rounds)
-            print()
+    if arguments.only != "fusions":
+        compare_ranks(arguments.shape or list(SHAPES), arguments.rounds)
+        print()
+    if arguments.only != "ranks":
+        compare_fusions(arguments.rounds)
 
 
 if __name__ == "__main__":

@@ -37,8 +37,7 @@ static tw_interval rows_of(const pipeline *p, int64_t tile) {
     return tw_block_of(p->rows, p->tiles, tile);
 }
 
-/* The bytes of a tile that a rank sums. Blocks are of elements, since a tile may be a single row.
- */
+/* The bytes of a tile that a rank sums. A tile may be one row, so blocks are of elements. */
 static tw_interval block_of(const pipeline *p, int64_t tile, int position) {
     int64_t size = tw_float_size(p->reduction->out->dtype);
     tw_interval block =
