@@ -4,6 +4,7 @@
 #include <stdlib.h>
 
 #include "api/reports.h"
+#include "base/clock.h"
 #include "ir/json.h"
 #include "passes/edits.h"
 #include "passes/passes.h"

@@ -1,8 +1,8 @@
 /* Compiling a graph, and rewriting it for each range of token counts. */
 #include <stdlib.h>
-#include <time.h>
 
 #include "api/objects.h"
+#include "base/clock.h"
 #include "import/aten.h"
 #include "passes/passes.h"
 
@@ -67,12 +67,6 @@ void tw_program_free(tw_program *program) {
     free(program);
 }
 
-static double now_ms(void) {
-    struct timespec now;
-    clock_gettime(CLOCK_MONOTONIC, &now);
-    return 1e3 * (double)now.tv_sec + 1e-6 * (double)now.tv_nsec;
-}
-
 /* Calibration observes whole inputs, so each process then runs the whole graph. */
 static bool shards_now(const tw_program *program) {
     return program->sharded && !program->engine->ranges.calibrating;
@@ -86,9 +80,9 @@ typedef struct rewriting {
 static bool rewrite(void *context) {
     const tw_pipeline_job *job = &((rewriting *)context)->job;
     tw_variant *variant = ((rewriting *)context)->variant;
-    double start = now_ms();
+    double start = tw_now_ms();
     if (!tw_pipeline_run(job)) return false;
-    variant->rewrite_ms = now_ms() - start;
+    variant->rewrite_ms = tw_now_ms() - start;
 
     tw_group *group = &variant->role.group;
     if (job->shard >= 0) group->count = job->pipeline->parallelism.tp;

@@ -2,8 +2,6 @@
 #ifndef TW_API_REPORTS_H
 #define TW_API_REPORTS_H
 
-#include <time.h>
-
 #include "api/objects.h"
 
 /* `falls_back` says that foreign calls are left to a host in the middle of a run. */
@@ -34,11 +32,5 @@ void tw_find_layer(tw_arena *arena, const tw_frame *given, int wanted, int *firs
 /* For the caller to free(). NULL on failure. */
 char *tw_page_of(const tw_rewriter *rewriter, const tw_frames *frames, const tw_report *report,
                  tw_error *error);
-
-static inline double tw_now_ms(void) {
-    struct timespec now;
-    clock_gettime(CLOCK_MONOTONIC, &now);
-    return 1e3 * (double)now.tv_sec + 1e-6 * (double)now.tv_nsec;
-}
 
 #endif

@@ -10,6 +10,7 @@ enum { CHUNK_BYTES = 64 << 10, HUGE_PAGE = 2 << 20 };
 
 struct tw_chunk {
     struct tw_chunk *next;
+    size_t mapped; /* its bytes, or 0 if it is from the heap */
     max_align_t memory[];
 };
 
@@ -29,23 +30,33 @@ bool tw_arena_try(tw_arena *arena, bool (*work)(void *context), void *context, t
 void tw_arena_free(tw_arena *arena) {
     while (arena->chunks) {
         struct tw_chunk *next = arena->chunks->next;
-        free(arena->chunks);
+        if (arena->chunks->mapped)
+            munmap(arena->chunks, arena->chunks->mapped);
+        else
+            free(arena->chunks);
         arena->chunks = next;
     }
     *arena = (tw_arena){0};
 }
 
 /* A large graph is walked many times, and on small pages that is mostly faults and TLB misses. */
-static struct tw_chunk *huge_chunk(void) {
-    struct tw_chunk *chunk = aligned_alloc(HUGE_PAGE, HUGE_PAGE);
-    if (!chunk) return NULL;
-    madvise(chunk, HUGE_PAGE, MADV_HUGEPAGE);
-    return memset(chunk, 0, HUGE_PAGE);
+static struct tw_chunk *map_chunk(size_t bytes) {
+    bytes = (bytes + HUGE_PAGE - 1) / HUGE_PAGE * HUGE_PAGE;
+    char *start =
+        mmap(NULL, bytes + HUGE_PAGE, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    if (start == MAP_FAILED) return NULL;
+    const size_t lead = -(uintptr_t)start % HUGE_PAGE;
+    if (lead) munmap(start, lead);
+    munmap(start + lead + bytes, HUGE_PAGE - lead);
+    madvise(start + lead, bytes, MADV_HUGEPAGE);
+    struct tw_chunk *chunk = (struct tw_chunk *)(start + lead);
+    chunk->mapped = bytes;
+    return chunk;
 }
 
 static char *add_chunk(tw_arena *arena, size_t bytes) {
-    struct tw_chunk *chunk =
-        sizeof *chunk + bytes == HUGE_PAGE ? huge_chunk() : calloc(1, sizeof *chunk + bytes);
+    const size_t whole = sizeof(struct tw_chunk) + bytes;
+    struct tw_chunk *chunk = whole >= HUGE_PAGE ? map_chunk(whole) : calloc(1, whole);
     if (!chunk) longjmp(*arena->exhausted, 1);
     chunk->next = arena->chunks;
     arena->chunks = chunk;
@@ -59,9 +70,9 @@ void *tw_arena_alloc(tw_arena *arena, size_t count, size_t size) {
     if (__builtin_mul_overflow(count, size, &bytes) || bytes > SIZE_MAX / 2)
         longjmp(*arena->exhausted, 1);
     bytes = (bytes + alignof(max_align_t) - 1) & ~(alignof(max_align_t) - 1);
-    if (bytes > CHUNK_BYTES / 4) return add_chunk(arena, bytes);
     if (!arena->next || bytes > arena->room) {
         size_t room = arena->bytes < HUGE_PAGE ? CHUNK_BYTES : HUGE_PAGE - sizeof(struct tw_chunk);
+        if (bytes > room / 8) return add_chunk(arena, bytes);
         arena->next = add_chunk(arena, room);
         arena->room = room;
     }
@@ -140,8 +151,12 @@ void **tw_table_named(tw_arena *arena, tw_table *table, const char *name, size_t
 }
 
 uint64_t tw_hash_bytes(const char *bytes, size_t length) {
-    uint64_t hash = 0;
-    for (size_t i = 0; i < length; i++)
-        hash = tw_hash_mix(hash, (unsigned char)bytes[i]);
-    return hash;
+    uint64_t hash = length, word = 0;
+    for (; length >= sizeof word; bytes += sizeof word, length -= sizeof word) {
+        memcpy(&word, bytes, sizeof word);
+        hash = tw_hash_mix(hash, word);
+    }
+    for (word = 0; length > 0; length--)
+        word = word << 8 | (unsigned char)bytes[length - 1];
+    return tw_hash_mix(tw_hash_mix(hash, word), 0);
 }

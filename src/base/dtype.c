@@ -23,7 +23,8 @@ size_t tw_dtype_size(tw_dtype dtype) {
 
 bool tw_dtype_from_name(const char *name, size_t length, tw_dtype *dtype) {
     for (int i = 0; i < TW_DTYPE_COUNT; i++) {
-        if (strncmp(DTYPES[i].name, name, length) == 0 && DTYPES[i].name[length] == '\0') {
+        if (length > 0 && *DTYPES[i].name == *name && strncmp(DTYPES[i].name, name, length) == 0 &&
+            DTYPES[i].name[length] == '\0') {
             *dtype = (tw_dtype)i;
             return true;
         }

@@ -6,6 +6,7 @@
 #include <sys/stat.h>
 #include <time.h>
 
+#include "base/clock.h"
 #include "base/spin.h"
 #include "comm/window.h"
 
@@ -54,15 +55,9 @@ static bool check_agenda(const tw_channel *channel, int position, uint64_t their
 typedef struct waiting {
     int position;
     int rounds;
-    double deadline;
+    double deadline; /* in ms */
     bool gone;
 } waiting;
-
-static double now(void) {
-    struct timespec time;
-    clock_gettime(CLOCK_MONOTONIC, &time);
-    return (double)time.tv_sec + 1e-9 * (double)time.tv_nsec;
-}
 
 /* False if there is no use in waiting on. A rank may post and leave at once, so the caller gets one
  * more look after it is found gone. */
@@ -77,8 +72,8 @@ static bool wait_a_little(tw_channel *channel, waiting *wait, tw_error *error) {
         sched_yield();
     } else {
         struct stat status;
-        if (wait->deadline == 0) wait->deadline = now() + channel->seconds;
-        if (now() > wait->deadline)
+        if (wait->deadline == 0) wait->deadline = tw_now_ms() + 1e3 * channel->seconds;
+        if (tw_now_ms() > wait->deadline)
             return break_channel(channel, error,
                                  "rank %d did not answer within %g s (see the option timeout)",
                                  rank, channel->seconds);

@@ -105,6 +105,7 @@ bool tw_import_aten(tw_graph *graph) {
     tw_table rows = {0};
     index_rows(&graph->arena, &rows);
     TW_FOR_NODES (node, graph) {
+        tw_node_fetch(node->next);
         if (!node->foreign) continue;
         tw_aten_row row = find_row(graph, &rows, node->foreign->name);
         if (row.translate && node->result_count > 0) changed |= translate(graph, node, row);

@@ -47,6 +47,7 @@ static void assign_order(tw_graph *graph, tw_node *node) {
 
 static void link_node(tw_graph *graph, tw_node *node, tw_node *before) {
     node->next = before;
+    node->ahead = before ? before->ahead : NULL;
     node->previous = before ? before->previous : graph->last;
     *(node->previous ? &node->previous->next : &graph->first) = node;
     *(before ? &before->previous : &graph->last) = node;
@@ -178,6 +179,7 @@ void tw_graph_prune_all(tw_graph *graph) {
 void tw_value_replace(tw_value *old, tw_value *replacement) {
     if (old == replacement) return;
     if (!replacement->name) replacement->name = old->name;
+    replacement->has_original |= old->has_original;
     old->successor = replacement;
     while (old->uses) {
         tw_use *use = old->uses;

@@ -24,6 +24,7 @@ struct tw_value {
     tw_value *successor;   /* what took its place, or NULL */
     int id;                /* below the graph's value_count */
     bool replaced_by_user; /* one of the user's rules chose the successor */
+    bool has_original;     /* a host's graph has it, or a value whose place it took */
     tw_type type;
 };
 
@@ -49,16 +50,18 @@ typedef struct tw_provenance {
 
 /* What a sweep reads of every node comes first, in one cache line. */
 struct tw_node {
-    tw_node *previous, *next;
+    tw_node *next;
+    const tw_node *ahead; /* a guess at what comes some steps later, for a sweep to fetch early */
     const tw_op *op;
     bool removed;   /* `next` then still leads on to the list, so that a walk can continue */
     bool is_simple; /* its arguments are as they were when it was last simplified */
     bool is_in_use; /* it has lost no user since it was last found to be alive */
     int arg_count, operand_count, result_count;
-    const tw_foreign *foreign;
-    tw_arg *args;     /* one for each parameter of a native operator */
     tw_use *operands; /* the tensors among the arguments, lists flattened */
+    tw_arg *args;     /* one for each parameter of a native operator */
     tw_value *results;
+    const tw_foreign *foreign;
+    tw_node *previous;
     uint64_t order;     /* grows along the list */
     uint64_t mark;      /* for walks; see tw_graph_new_mark */
     const char *source; /* the user's file and line, or NULL */
@@ -82,8 +85,14 @@ typedef struct tw_graph {
     int merged_linears;
 } tw_graph;
 
+static inline tw_node *tw_node_after(const tw_node *node) {
+    __builtin_prefetch(node->ahead);
+    return node->next;
+}
+
 /* NOLINTBEGIN(bugprone-macro-parentheses): these declare their first argument */
-#define TW_FOR_NODES(node, graph) for (tw_node *node = (graph)->first; node; (node) = (node)->next)
+#define TW_FOR_NODES(node, graph)                                                                  \
+    for (tw_node *node = (graph)->first; node; (node) = tw_node_after(node))
 #define TW_FOR_USES(use, value) for (tw_use *use = (value)->uses; use; (use) = (use)->next)
 /* NOLINTEND(bugprone-macro-parentheses) */
 
@@ -113,6 +122,18 @@ const tw_node *tw_graph_hoist(tw_graph *graph, tw_node *anchor, tw_value *const 
 /* A number that no node's mark holds yet. */
 static inline uint64_t tw_graph_new_mark(tw_graph *graph) {
     return ++graph->marks;
+}
+
+/* A large graph outgrows the caches, and a sweep would mostly wait for memory. So it fetches the
+ * node that it will read next: its uses, arguments and results lie together, in that order. */
+static inline void tw_node_fetch(const tw_node *node) {
+    enum { LINE = 64, LINES = 6 };
+    if (!node) return;
+    __builtin_prefetch(node->next);
+    __builtin_prefetch(&node->results);
+    __builtin_prefetch(&node->provenance.last);
+    for (uintptr_t i = 0; i < LINES; i++) /* NOLINTNEXTLINE(performance-no-int-to-ptr) */
+        __builtin_prefetch((const void *)((uintptr_t)node->operands + i * LINE));
 }
 
 static inline bool tw_node_is(const tw_node *node, tw_opcode code) {

@@ -168,8 +168,9 @@ tw_token tw_second_token(const tw_lexer *lexer) {
 }
 
 bool tw_token_is(tw_token token, const char *spelling) {
-    return token.length > 0 && *token.start == *spelling &&
-           strncmp(token.start, spelling, (size_t)token.length) == 0 && !spelling[token.length];
+    for (int i = 0; i < token.length; i++)
+        if (token.start[i] != spelling[i] || !spelling[i]) return false;
+    return token.length > 0 && !spelling[token.length];
 }
 
 char *tw_token_text(const tw_lexer *lexer, tw_token token) {

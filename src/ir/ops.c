@@ -76,8 +76,10 @@ int tw_op_result_count(const tw_op *op) {
 }
 
 int tw_op_param(const tw_op *op, const char *name) {
-    for (int i = 0; i < op->param_count; i++)
-        if (op->params[i].name && strcmp(op->params[i].name, name) == 0) return i;
+    for (int i = 0; i < op->param_count; i++) {
+        const char *own = op->params[i].name;
+        if (own && *own == *name && strcmp(own, name) == 0) return i;
+    }
     return -1;
 }
 

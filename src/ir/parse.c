@@ -7,6 +7,20 @@
 /* `repeat` lets a short text ask for a huge graph. */
 enum { MAX_STATEMENTS = 1000000, MAX_GRAPH_BYTES = 1 << 30 };
 
+/* A result on the left of '='. */
+typedef struct declaration {
+    tw_token name;
+    bool typed;
+} declaration;
+
+/* What one statement needs until its node has copied it. The next one reuses the memory. */
+typedef struct scratch {
+    TW_VECTOR(declaration) results;
+    TW_VECTOR(tw_type) types;
+    TW_VECTOR(const char *) keywords;
+    TW_VECTOR(tw_arg) items[TW_MAX_NESTING + 1]; /* by depth, so that each list is contiguous */
+} scratch;
+
 typedef struct parser {
     tw_lexer lexer;
     tw_graph *graph;
@@ -15,16 +29,8 @@ typedef struct parser {
     int repeats;    /* how many enclose the current statement */
     int statements, foreign_calls;
     bool declaring; /* an unknown name in a size is a new symbol */
+    scratch scratch;
 } parser;
-
-/* A result on the left of '='. */
-typedef struct declaration {
-    tw_token name;
-    bool typed;
-    tw_type type;
-} declaration;
-
-typedef TW_VECTOR(declaration) declarations;
 
 /* Names */
 
@@ -165,15 +171,22 @@ static tw_type parse_type(parser *p) {
 
 static tw_arg parse_arg(parser *p);
 
+/* Those at the current depth from `first` on. They stay in place even if more are pushed. */
+static tw_arg items_from(const parser *p, int first) {
+    const int count = p->scratch.items[p->lexer.depth].count - first;
+    return TW_LIST(count ? p->scratch.items[p->lexer.depth].items + first : NULL, count);
+}
+
 static tw_arg parse_list(parser *p) {
-    TW_VECTOR(tw_arg) items = {0};
     if (!tw_enter(&p->lexer)) return TW_NONE;
-    while (tw_next_item(&p->lexer, items.count, "]")) {
+    const int depth = p->lexer.depth, first = p->scratch.items[depth].count;
+    for (int count = 0; tw_next_item(&p->lexer, count, "]"); count++) {
         tw_arg item = parse_arg(p);
-        TW_PUSH(p->arena, items, item);
+        TW_PUSH(p->arena, p->scratch.items[depth], item);
     }
+    const tw_arg list = items_from(p, first);
     tw_leave(&p->lexer);
-    return TW_LIST(items.items, items.count);
+    return list;
 }
 
 static tw_arg parse_arg(parser *p) {
@@ -221,44 +234,41 @@ static tw_node *parse_native_call(parser *p, tw_token name, const tw_op *op) {
     return node;
 }
 
-static tw_node *parse_foreign_call(parser *p, tw_token name, const declarations *results,
-                                   bool ordered) {
+static tw_node *parse_foreign_call(parser *p, tw_token name, bool ordered) {
     tw_lexer *lexer = &p->lexer;
-    TW_VECTOR(tw_arg) args = {0};
-    TW_VECTOR(const char *) keywords = {0};
-    while (tw_next_item(lexer, args.count, ")")) {
+    scratch *s = &p->scratch;
+    while (tw_next_item(lexer, s->keywords.count, ")")) {
         const char *keyword = tw_accept_keyword(lexer);
         tw_arg arg = parse_arg(p);
-        TW_PUSH(p->arena, keywords, keyword);
-        TW_PUSH(p->arena, args, arg);
+        TW_PUSH(p->arena, s->keywords, keyword);
+        TW_PUSH(p->arena, s->items[lexer->depth], arg);
     }
-    tw_type *types = TW_NEW(p->arena, tw_type, results->count);
-    for (int i = 0; i < results->count; i++) {
-        types[i] = results->items[i].type;
-        if (!results->items[i].typed)
-            tw_syntax_error(lexer, results->items[i].name,
+    for (int i = 0; i < s->results.count; i++)
+        if (!s->results.items[i].typed)
+            tw_syntax_error(lexer, s->results.items[i].name,
                             "a result of the foreign operator %.*s needs a type", name.length,
                             name.start);
-    }
     if (!tw_lexer_ok(lexer)) return NULL;
 
+    const tw_arg args = items_from(p, 0);
+    const char **keywords = TW_NEW(p->arena, const char *, args.count);
+    for (int i = 0; i < args.count; i++)
+        keywords[i] = s->keywords.items[i];
     tw_foreign *foreign = TW_NEW(p->arena, tw_foreign, 1);
-    *foreign =
-        (tw_foreign){tw_token_text(lexer, name), keywords.items, p->foreign_calls++, ordered};
+    *foreign = (tw_foreign){tw_token_text(lexer, name), keywords, p->foreign_calls++, ordered};
     tw_node *node = tw_graph_insert(p->graph, NULL, &TW_OPS[TW_OP_FOREIGN], args.items, args.count,
-                                    types, results->count);
+                                    s->types.items, s->types.count);
     node->foreign = foreign;
     return node;
 }
 
-static tw_node *parse_call(parser *p, const declarations *results) {
+static tw_node *parse_call(parser *p) {
     tw_lexer *lexer = &p->lexer;
     tw_token at = lexer->token;
     bool ordered = tw_accept(lexer, "ordered");
     tw_token name = tw_expect_name(lexer, "an operator");
     if (!tw_expect(lexer, "(")) return NULL;
-    if (memchr(name.start, '.', (size_t)name.length))
-        return parse_foreign_call(p, name, results, ordered);
+    if (memchr(name.start, '.', (size_t)name.length)) return parse_foreign_call(p, name, ordered);
 
     const tw_op *op = tw_op_find(name.start, (size_t)name.length);
     if (!op)
@@ -266,9 +276,9 @@ static tw_node *parse_call(parser *p, const declarations *results) {
                         name.start, tw_op_nearest(tw_token_text(lexer, name)));
     else if (ordered)
         tw_syntax_error(lexer, at, "only a foreign call can be ordered");
-    else if (tw_op_result_count(op) != results->count)
+    else if (tw_op_result_count(op) != p->scratch.results.count)
         tw_syntax_error(lexer, name, "%s has %d result%s, not %d", op->name, tw_op_result_count(op),
-                        tw_op_result_count(op) == 1 ? "" : "s", results->count);
+                        tw_op_result_count(op) == 1 ? "" : "s", p->scratch.results.count);
     else
         return parse_native_call(p, name, op);
     return NULL;
@@ -298,32 +308,40 @@ static void parse_labels(tw_lexer *lexer, tw_node *node) {
         tw_unexpected(lexer, "a source location in quotes");
 }
 
+static void clear_scratch(scratch *s, int depth) {
+    s->results.count = s->types.count = s->keywords.count = s->items[depth].count = 0;
+    while (++depth <= TW_MAX_NESTING && s->items[depth].count > 0)
+        s->items[depth].count = 0;
+}
+
 static void parse_assignment(parser *p) {
     tw_lexer *lexer = &p->lexer;
+    scratch *s = &p->scratch;
+    clear_scratch(s, lexer->depth);
     tw_token at = lexer->token, second = tw_second_token(lexer);
-    declarations results = {0};
     if (!tw_token_is(second, "(") &&
         !(tw_token_is(at, "ordered") && second.kind == TW_TOKEN_NAME)) {
         do {
             declaration result = {.name = tw_expect_name(lexer, "a statement")};
             result.typed = tw_accept(lexer, ":");
-            if (result.typed) result.type = parse_type(p);
-            TW_PUSH(p->arena, results, result);
+            const tw_type type = result.typed ? parse_type(p) : (tw_type){0};
+            TW_PUSH(p->arena, s->results, result);
+            TW_PUSH(p->arena, s->types, type);
         } while (tw_accept(lexer, ","));
         tw_expect(lexer, "=");
     }
-    tw_node *node = parse_call(p, &results);
+    tw_node *node = parse_call(p);
     if (!node) return;
     if (tw_node_is(node, TW_OP_STORE) &&
         is_stored_by_other(tw_value_base(tw_operand(node, 0)), node))
         tw_syntax_error(&p->lexer, at, "an input is stored to at most once");
 
-    for (int i = 0; i < results.count; i++) {
-        const declaration *result = &results.items[i];
-        if (result->typed && !tw_same_type(&result->type, &node->results[i].type))
+    for (int i = 0; i < s->results.count; i++) {
+        const declaration *result = &s->results.items[i];
+        if (result->typed && !tw_same_type(&s->types.items[i], &node->results[i].type))
             tw_syntax_error(lexer, result->name, "'%.*s' is declared %s, but %s gives %s",
                             result->name.length, result->name.start,
-                            tw_show_type(&result->type).text, node->op->name,
+                            tw_show_type(&s->types.items[i]).text, node->op->name,
                             tw_show_type(&node->results[i].type).text);
         define(p, result->name, TW_TENSOR(&node->results[i]));
     }

@@ -37,6 +37,7 @@ static bool verify_place(const tw_node *node, tw_error *error) {
 bool tw_graph_verify(tw_graph *graph, tw_error *error) {
     int position = 0;
     TW_FOR_NODES (node, graph) {
+        tw_node_fetch(node->next);
         if (!verify_place(node, error) || !verify_operands(node, error) ||
             !verify_results(graph, node, error)) {
             tw_error_prefix(error, "node %d (%s): ", position, tw_node_name(node));

@@ -25,6 +25,7 @@ struct item {
     const tw_node *node;
     const tw_node *blamed; /* the wanted node that a new item is, or serves; NULL for an original */
     ref *operands;
+    int operand_count;
     window reads;
     bool is_wanted, needed, placing, placed;
     int before, step;
@@ -63,7 +64,7 @@ static int position_of(const tw_node *node) {
 static window window_of(const planner *p, ref read) {
     if (read.item) return read.item->is_wanted ? (window){0} : read.item->reads;
     const tw_original_value *original = &p->originals->values[read.index];
-    const tw_node *producer = original->value->node;
+    const tw_node *producer = p->originals->nodes[original->producer].node;
     return (window){tw_is_write(producer) ? producer : NULL, original->overwritten};
 }
 
@@ -83,7 +84,8 @@ static void object_to_write(planner *p, const tw_node *blamed, const tw_node *wr
 
 static item *new_item(planner *p, const tw_node *node, const tw_node *blamed) {
     item *made = TW_NEW(&p->graph->arena, item, 1);
-    *made = (item){node, blamed, .operands = TW_NEW(&p->graph->arena, ref, node->operand_count)};
+    *made = (item){node, blamed, .operands = TW_NEW(&p->graph->arena, ref, node->operand_count),
+                   .operand_count = node->operand_count};
     return made;
 }
 
@@ -191,7 +193,7 @@ static const tw_way *last_original(const planner *p, const tw_fate *fate, const 
     for (const tw_way *way = fate->originals; way; way = way->outer) {
         const tw_original_value *original = &p->originals->values[way->original];
         const tw_node *end = original->overwritten;
-        if (position_of(original->value->node) < blamed->provenance.last &&
+        if (original->producer < blamed->provenance.last &&
             (!end || position_of(end) > blamed->provenance.last))
             return way;
     }
@@ -236,7 +238,8 @@ static void make_items(planner *p) {
         p->replacements[id] = find(p, original->value, cause->node, true);
     }
     for (int i = 0; i < originals->node_count; i++)
-        p->own[i].node = originals->nodes[i].node;
+        p->own[i] =
+            (item){originals->nodes[i].node, .operand_count = originals->nodes[i].operand_count};
 }
 
 /* What is needed, and in which order */
@@ -245,8 +248,7 @@ static item *producer_of(const planner *p, const item *user, int index) {
     ref read = user->blamed ? user->operands[index]
                             : (ref){NULL, p->originals->nodes[user - p->own].operands[index]};
     if (!read.item && p->originals->values[read.index].replaced) read = p->replacements[read.index];
-    return read.item ? read.item
-                     : &p->own[position_of(p->originals->values[read.index].value->node)];
+    return read.item ? read.item : &p->own[p->originals->values[read.index].producer];
 }
 
 static void mark_needed(planner *p) {
@@ -257,7 +259,7 @@ static void mark_needed(planner *p) {
     }
     while (pending.count > 0) {
         const item *user = pending.items[--pending.count];
-        for (int i = 0; i < user->node->operand_count; i++) {
+        for (int i = 0; i < user->operand_count; i++) {
             item *producer = producer_of(p, user, i);
             if (!producer->needed) TW_PUSH(&p->graph->arena, pending, producer);
             producer->needed = true;
@@ -298,11 +300,11 @@ static void place(planner *p, item *it, int position, const tw_node *blamed, int
         object(p, blamed, "an operand is computed from one of its results, which would be a cycle");
         return;
     }
-    const bool moves = !it->blamed && position_of(it->node) != position;
+    const bool moves = !it->blamed && it - p->own != position;
     if (moves && !can_hoist(p, it->node, blamed)) return;
     if (it->blamed) check_new(p, it, position);
     it->placing = true;
-    for (int i = 0; i < it->node->operand_count; i++)
+    for (int i = 0; i < it->operand_count; i++)
         place(p, producer_of(p, it, i), position, blamed, depth + 1);
     it->placed = true;
     it->before = position;

@@ -6,15 +6,18 @@ static tw_original_node note_node(tw_originals *originals, const tw_node *node) 
         operands[i] = tw_operand(node, i)->id;
     bool used = false;
     for (int i = 0; i < node->result_count; i++) {
-        originals->values[node->results[i].id].value = &node->results[i];
+        tw_original_value *original = &originals->values[node->results[i].id];
+        original->value = original->now = &node->results[i];
+        original->producer = node->provenance.position;
+        node->results[i].has_original = true;
         used |= node->results[i].uses != NULL;
     }
     bool ordered = node->foreign && node->foreign->ordered;
     if (tw_is_write(node)) {
         originals->values[operands[0]].overwritten = node;
-        return (tw_original_node){node, operands, false};
+        return (tw_original_node){node, operands, 1, false};
     }
-    return (tw_original_node){node, operands, ordered || !used};
+    return (tw_original_node){node, operands, node->operand_count, ordered || !used};
 }
 
 tw_originals tw_originals_note(tw_graph *graph, bool in_dialect) {
@@ -22,6 +25,7 @@ tw_originals tw_originals_note(tw_graph *graph, bool in_dialect) {
                               .nodes = TW_NEW(&graph->arena, tw_original_node, graph->node_count)};
     originals.values = TW_NEW(&graph->arena, tw_original_value, graph->value_count);
     TW_FOR_NODES (node, graph) {
+        tw_node_fetch(node->next);
         originals.nodes[node->provenance.position] = note_node(&originals, node);
     }
     return originals;
@@ -55,7 +59,7 @@ static const tw_value *reached(const tw_originals *originals, const tw_value *va
     if (tw_is_wanted(originals, node)) return fate->reached = value;
     for (int i = 0; i < node->operand_count && !fate->reached; i++) {
         const tw_value *operand = tw_current(tw_operand(node, i));
-        if ((node->op->traits & TW_TRAIT_VIEW) || !originals->fates[operand->id].has_original)
+        if ((node->op->traits & TW_TRAIT_VIEW) || !operand->has_original)
             fate->reached = reached(originals, operand);
     }
     return fate->reached;
@@ -83,18 +87,17 @@ static bool is_joined_v(const tw_value *value) {
 
 /* What only carries on from an original with the same fate, as a view of it does, stays. */
 static void judge(const tw_originals *originals, tw_original_value *original) {
-    original->reached = reached(originals, original->value);
+    const tw_value *now = original->now;
+    original->reached = reached(originals, now);
     original->edited = edited(original->value);
     bool newly_reached = original->reached && !is_joined_v(original->reached);
-    const tw_value *now = tw_current(original->value);
     bool newly_edited = original->edited != NULL;
-    const tw_original_node *producer =
-        &originals->nodes[original->value->node->provenance.position];
-    for (int i = 0; i < producer->node->operand_count; i++) {
+    const tw_original_node *producer = &originals->nodes[original->producer];
+    for (int i = 0; i < producer->operand_count; i++) {
         const tw_original_value *operand = &originals->values[producer->operands[i]];
         newly_reached &= operand->reached != original->reached;
-        original->entangled |= tw_current(operand->value) == now &&
-                               (operand->entangled || producer->node->operand_count > 1);
+        original->entangled |=
+            operand->now == now && (operand->entangled || producer->operand_count > 1);
         newly_edited &= operand->edited != original->edited;
     }
     original->replaced = newly_reached || newly_edited;
@@ -112,9 +115,9 @@ static bool can_serve(const tw_original_value *original) {
 }
 
 static void offer_original(const tw_originals *originals, int id) {
-    tw_fate *fate = &originals->fates[tw_current(originals->values[id].value)->id];
+    tw_fate *fate = &originals->fates[originals->values[id].now->id];
     const tw_way *way = fate->originals = new_way(originals, (tw_way){id, NULL, fate->originals});
-    if (!fate->way) fate->way = way;
+    if (!fate->way || fate->way->view) fate->way = way;
     for (const tw_value *value = originals->values[id].value; value; value = value->successor) {
         if (!tw_node_is(value->node, TW_OP_SLICE)) continue;
         tw_fate *whole = &originals->fates[tw_current(tw_operand(value->node, 0))->id];
@@ -143,16 +146,30 @@ static void offer_views(const tw_originals *originals, const tw_value *value, co
     }
 }
 
+/* Each successor is a miss of the cache, so several values take their steps together. */
+static void follow_successors(tw_original_value *first, const tw_original_value *end) {
+    for (bool moved = true; moved;) {
+        moved = false;
+        for (tw_original_value *each = first; each < end; each++) {
+            __builtin_prefetch(each->now->node);
+            if (!each->now->successor) continue;
+            each->now = each->now->successor;
+            __builtin_prefetch(each->now);
+            moved = true;
+        }
+    }
+}
+
 void tw_originals_judge(tw_originals *originals) {
+    enum { TOGETHER = 32 };
     originals->fates = TW_NEW(&originals->graph->arena, tw_fate, originals->graph->value_count);
-    tw_original_value *values = originals->values;
-    for (int id = 0; id < originals->value_count; id++)
-        originals->fates[tw_current(values[id].value)->id].has_original = true;
-    for (int id = 0; id < originals->value_count; id++)
-        judge(originals, &values[id]);
-    for (int id = 0; id < originals->value_count; id++)
-        if (can_serve(&values[id])) offer_original(originals, id);
-    for (int id = 0; id < originals->value_count; id++)
-        if (can_serve(&values[id]))
-            offer_views(originals, values[id].value, new_way(originals, (tw_way){.original = id}));
+    for (int id = 0; id < originals->value_count; id++) {
+        tw_original_value *original = &originals->values[id];
+        if (id % TOGETHER == 0)
+            follow_successors(original, original + tw_min(TOGETHER, originals->value_count - id));
+        judge(originals, original);
+        if (!can_serve(original)) continue;
+        offer_original(originals, id);
+        offer_views(originals, original->value, new_way(originals, (tw_way){.original = id}));
+    }
 }

@@ -9,8 +9,9 @@
 #include "ir/graph.h"
 
 typedef struct tw_original_value {
-    const tw_value *value;
-    const tw_node *overwritten; /* the TW_WRITTEN that ends it, or NULL */
+    const tw_value *value, *now; /* see tw_current */
+    const tw_node *overwritten;  /* the TW_WRITTEN that ends it, or NULL */
+    int producer;                /* its position */
     bool replaced;
     bool entangled; /* it equals an operand, but needs another for its type, as with type_as */
     const tw_value *reached, *edited; /* see tw_originals_judge */
@@ -19,7 +20,8 @@ typedef struct tw_original_value {
 typedef struct tw_original_node {
     const tw_node *node;
     const int *operands; /* their ids, as they were */
-    bool is_root;        /* it stays though nothing uses it */
+    int operand_count;
+    bool is_root; /* it stays though nothing uses it */
 } tw_original_node;
 
 /* A way to a value from an original: as it is, or by undoing the view of it that `outer` gives. */
@@ -38,7 +40,7 @@ typedef struct tw_piece {
 
 /* What is known of any value of the rewritten graph. */
 typedef struct tw_fate {
-    bool has_original, replaces_original, explored, is_judged;
+    bool replaces_original, explored, is_judged;
     const tw_value *reached;
     const tw_way *originals; /* all that stay and equal it, the last first, linked by `outer` */
     const tw_way *way;       /* from the first of those, or else from a view of it */

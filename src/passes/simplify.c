@@ -92,25 +92,28 @@ static tw_value *fold_cat(tw_builder *builder, const tw_node *node) {
     return filled.count < all.count ? tw_emit(builder, TW_OP_CAT, filled, axis) : NULL;
 }
 
-static tw_value *fold(tw_builder *builder, const tw_node *node) {
-    switch (node->op->family) {
+typedef tw_value *fold(tw_builder *builder, const tw_node *node);
+
+static fold *fold_for(const tw_op *op) {
+    switch (op->family) {
     case TW_FAMILY_RESHAPE:
-    case TW_FAMILY_EXPAND: return fold_reshape_or_expand(builder, node);
-    case TW_FAMILY_PERMUTE: return fold_permute(builder, node);
-    case TW_FAMILY_SLICE: return fold_slice(builder, node);
-    case TW_FAMILY_CAST: return fold_cast(builder, node);
-    case TW_FAMILY_ELEMENTWISE: return fold_elementwise(builder, node);
-    case TW_FAMILY_CAT: return fold_cat(builder, node);
+    case TW_FAMILY_EXPAND: return fold_reshape_or_expand;
+    case TW_FAMILY_PERMUTE: return fold_permute;
+    case TW_FAMILY_SLICE: return fold_slice;
+    case TW_FAMILY_CAST: return fold_cast;
+    case TW_FAMILY_ELEMENTWISE: return fold_elementwise;
+    case TW_FAMILY_CAT: return fold_cat;
     default: return NULL;
     }
 }
 
 /* `next` becomes the first node that the fold added, if it added any. */
 static tw_value *try_fold(tw_graph *graph, tw_node *node, tw_node **next) {
-    if (node->op->family == TW_FAMILY_EDGE || (node->op->traits & TW_TRAIT_FUSED)) return NULL;
+    fold *attempt = fold_for(node->op);
+    if (!attempt || (node->op->traits & TW_TRAIT_FUSED)) return NULL;
     tw_error refusal;
     tw_builder builder = tw_builder_at(graph, node, &refusal);
-    tw_value *simpler = fold(&builder, node);
+    tw_value *simpler = attempt(&builder, node);
     if (builder.start) *next = builder.start;
     return tw_failed(&refusal) ? NULL : simpler;
 }
@@ -133,23 +136,38 @@ static tw_node *find_twin(tw_graph *graph, tw_node *node) {
     return *slot = node;
 }
 
+/* Returns whether it replaced the node. */
+static bool simplify(tw_graph *graph, tw_node *node, tw_node **next) {
+    node->is_simple = true;
+    tw_value *simpler = try_fold(graph, node, next);
+    if (!simpler) simpler = find_twin(graph, node)->results;
+    if (simpler == node->results) return false;
+    for (int i = 0; i < node->result_count; i++)
+        tw_value_replace(&node->results[i], &simpler[i]);
+    return true;
+}
+
+/* The sweep also removes dead nodes, and leaves each the hint that later sweeps fetch by. */
 bool tw_simplify(tw_graph *graph) {
+    enum { AHEAD = 12 };
     if (graph->simple_version == graph->version) return false;
     bool changed = false;
+    tw_node *behind[AHEAD] = {0};
+    int steps = 0;
     for (tw_node *node = graph->first, *next; node; node = next) {
-        next = node->next;
-        if (node->is_simple) continue;
-        node->is_simple = true;
-        tw_value *simpler = try_fold(graph, node, &next);
-        if (!simpler) simpler = find_twin(graph, node)->results;
-        if (simpler == node->results) continue;
-
-        for (int i = 0; i < node->result_count; i++)
-            tw_value_replace(&node->results[i], &simpler[i]);
-        tw_graph_remove(graph, node);
-        changed = true;
+        next = tw_node_after(node);
+        if (node->removed) continue;
+        if (!node->is_simple) {
+            tw_node_fetch(next);
+            changed |= simplify(graph, node, &next);
+        }
+        if (!node->is_in_use) tw_graph_prune(graph, node);
+        if (node->removed) continue;
+        node->is_in_use = true;
+        tw_node **earlier = &behind[steps++ % AHEAD];
+        if (*earlier) (*earlier)->ahead = node;
+        *earlier = node;
     }
-    tw_graph_prune_all(graph);
     graph->simple_version = graph->version;
     return changed;
 }

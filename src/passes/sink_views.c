@@ -135,6 +135,7 @@ static bool sink_through(tw_graph *graph, tw_node *node) {
 bool tw_sink_views(tw_graph *graph) {
     bool changed = false;
     TW_FOR_NODES (node, graph) {
+        tw_node_fetch(node->next);
         if (row_arguments(node) > 0) changed |= sink_through(graph, node);
     }
     return changed;

@@ -150,6 +150,10 @@ static void visit(run *r, tw_node *node) {
 static void sweep(run *r) {
     TW_FOR_NODES (start, r->rewriter->graph) {
         if (r->first_rule[start->op->code] < 0) continue;
+        const tw_node *coming = start->next;
+        for (; coming && r->first_rule[coming->op->code] < 0; coming = coming->next)
+            __builtin_prefetch(coming->results);
+        tw_node_fetch(coming);
         TW_PUSH(&r->rewriter->graph->arena, r->worklist, start);
         while (r->worklist.count > 0) {
             tw_node *node = r->worklist.items[--r->worklist.count];
