@@ -44,8 +44,9 @@ typedef struct tw_tensor {
     uint64_t identity;
     uint64_t version;
 
-    /* Set only if `data` lies in a read-only mapping of a file. The pages that have been packed are
-     * then given back to the system, which reads them again if they are ever needed. */
+    /* Set only if `data` lies in a read-only mapping of a file. The pages that have been packed or
+     * gathered from are then given back to the system, which reads them again if they are ever
+     * needed. */
     bool is_mapped;
 } tw_tensor;
 

@@ -45,7 +45,7 @@ typedef struct tw_variant {
 struct tw_program {
     tw_engine *engine;
     char *text;      /* the graph as it was given, from which each variant is parsed */
-    tw_graph *edges; /* the same, for its inputs, outputs and symbols */
+    tw_graph *edges; /* only its inputs, stores, outputs and symbols */
     tw_size tokens;
     bool needs_host;
     bool sharded; /* by the option tp */

@@ -4,6 +4,7 @@
 #include "api/objects.h"
 #include "base/clock.h"
 #include "import/aten.h"
+#include "ir/edges.h"
 #include "passes/passes.h"
 
 /* The text form round-trips, so parsing it is how a graph is copied. */
@@ -27,10 +28,22 @@ static bool study_graph(void *context) {
     program->sharded = pipeline->parallelism.tp > 1 && !communicates;
     program->ranges =
         program->sharded || communicates ? &pipeline->parallel_ranges : &pipeline->ranges;
+    program->tokens = tw_token_count(program->edges);
+    return true;
+}
+
+static bool keep_only_edges(tw_program *program, tw_error *error) {
+    tw_graph *whole = program->edges;
+    program->edges = tw_graph_edges(whole, &program->tokens, error);
+    tw_graph_free(whole);
+    return program->edges != NULL;
+}
+
+static bool make_tables(void *context) {
+    tw_program *program = context;
     const int count = program->ranges->count * local_ranks(program);
     program->variants = TW_NEW(&program->edges->arena, tw_variant, count);
     program->variant_count = count;
-    program->tokens = tw_token_count(program->edges);
     program->symbols = TW_NEW(&program->edges->arena, int64_t, program->edges->sizes.symbols.count);
     program->identities = TW_NEW(&program->edges->arena, uint64_t, program->edges->inputs.count);
     return true;
@@ -44,7 +57,9 @@ tw_program *tw_compile(tw_engine *engine, const tw_graph *graph, tw_error *error
         program->engine = engine;
         program->text = tw_graph_print(graph, error);
         if (program->text) program->edges = copy_graph(program, error);
-        if (program->edges && tw_arena_try(&program->edges->arena, study_graph, program, error))
+        if (program->edges && tw_arena_try(&program->edges->arena, study_graph, program, error) &&
+            keep_only_edges(program, error) &&
+            tw_arena_try(&program->edges->arena, make_tables, program, error))
             return program;
     }
     (void)tw_fail_memory(error); /* unless another cause came first */

@@ -95,14 +95,33 @@ bool tw_is_folded(const tw_node *node) {
     return true;
 }
 
+/* Transposed weights are joined as they lie in memory, which is far faster to copy and to pack. */
+static bool joins_transposed(const tw_lowering *l) {
+    const tw_tensor *first = &l->places[tw_operand(l->node, 0)->id].tensor;
+    return first->rank == 2 && first->strides[0] == 1 && tw_is_deferred(l->node);
+}
+
+static tw_place transposed(tw_place place, bool transposes) {
+    if (transposes) tw_view_swapped(&place.tensor, 0, 1);
+    return place;
+}
+
 void tw_lower_cat(tw_lowering *l) {
     if (tw_is_folded(l->node)) return;
-    tw_place out = tw_result(l, l->node->results);
-    int axis = tw_axis_argument(l, out.tensor.rank);
+    const tw_value *joined = l->node->results;
+    const bool flips = joins_transposed(l);
+    tw_place out = tw_result(l, joined);
+    const int axis = tw_axis_argument(l, out.tensor.rank);
+    if (flips) {
+        out.tensor.strides[0] = 1;
+        out.tensor.strides[1] = out.tensor.shape[0];
+        l->places[joined->id] = out;
+    }
     int64_t start = 0;
     for (int i = 0; i < l->node->operand_count; i++) {
         tw_place piece = l->places[tw_operand(l->node, i)->id];
-        tw_add_copy(l, tw_narrowed(out, axis, start, piece.tensor.shape[axis]), piece);
+        tw_place part = tw_narrowed(out, axis, start, piece.tensor.shape[axis]);
+        tw_add_copy(l, transposed(part, flips), transposed(piece, flips));
         start += piece.tensor.shape[axis];
     }
 }
@@ -135,9 +154,11 @@ static int indexed_axis(const tw_step *step, const tw_tensor *indexed) {
 static bool run_gather(const tw_step *step, tw_run *run) {
     const tw_tensor *t = step->tensors;
     tw_bad_index bad;
-    return tw_gather(&run->machine, &t[0], &t[1], indexed_axis(step, &t[1]), &t[2], step->count - 2,
-                     tw_node_arg(step->node, "wrap").flag, &bad) ||
-           refuse_index(run, &bad);
+    if (!tw_gather(&run->machine, &t[0], &t[1], indexed_axis(step, &t[1]), &t[2], step->count - 2,
+                   tw_node_arg(step->node, "wrap").flag, &bad))
+        return refuse_index(run, &bad);
+    tw_unload_if_mapped(&t[1]); /* or a whole embedding would become resident, row by row */
+    return true;
 }
 
 void tw_lower_gather(tw_lowering *l) {

@@ -64,12 +64,12 @@ static bool has_data(const tw_weight_key *key, tw_error *error) {
     return true;
 }
 
-static void unload(const tw_tensor *piece) {
+void tw_unload_if_mapped(const tw_tensor *tensor) {
+    if (!tensor->is_mapped || tw_tensor_elements(tensor) == 0) return;
     int64_t span = 1;
-    for (int axis = 0; axis < piece->rank; axis++)
-        span += (piece->shape[axis] - 1) * piece->strides[axis];
-    if (tw_tensor_elements(piece) > 0)
-        tw_pages_unload(piece->data, (size_t)span * tw_dtype_size(piece->dtype));
+    for (int axis = 0; axis < tensor->rank; axis++)
+        span += (tensor->shape[axis] - 1) * tensor->strides[axis];
+    tw_pages_unload(tensor->data, (size_t)span * tw_dtype_size(tensor->dtype));
 }
 
 const void *tw_weights_lock(tw_weights *weights, const tw_weight_key *key, tw_packer *pack,
@@ -85,7 +85,7 @@ const void *tw_weights_lock(tw_weights *weights, const tw_weight_key *key, tw_pa
             pack(key, (*link)->pages.data, context)) {
             memcpy((*link)->pieces, key->pieces, (size_t)key->count * sizeof(tw_tensor));
             for (int i = 0; i < key->count; i++)
-                if (key->pieces[i].is_mapped) unload(&key->pieces[i]);
+                tw_unload_if_mapped(&key->pieces[i]);
             return (*link)->pages.data;
         }
         if (*link) remove_entry(weights, link);

@@ -42,4 +42,7 @@ void tw_weights_unlock(tw_weights *weights);
 void tw_weights_release(tw_weights *weights, uint64_t identity);
 size_t tw_weights_bytes(tw_weights *weights);
 
+/* Gives the pages of a tensor in a mapped file back to the system. */
+void tw_unload_if_mapped(const tw_tensor *tensor);
+
 #endif

@@ -304,6 +304,7 @@ def test_damaged_bytes(original, linear, tmp_path):
         (whole[: len(whole) // 2], "cut short"),
         (whole[:-1], "corrupt"),
         (flipped(linear.weight.detach().numpy().tobytes()), "weight_0: its bytes do not match"),
+        (flipped(linear.bias.detach().numpy().tobytes()), "weight_1: its bytes do not match"),
         (flipped(b'"graph_module"'), "corrupt at its member models/model.json"),
         (whole[:at] + (2**30).to_bytes(4, "little") + whole[at + 4 :], "limit of 256 MiB"),
     ]:

@@ -18,18 +18,20 @@
 #include <zlib.h>
 #endif
 
-enum { ALIGNMENT = 16, CHECKED_AT_ONCE = 128 << 10, MOST_CHECKERS = 32, DEFLATE_BEST_RATIO = 1032 };
+enum { ALIGNMENT = 16, LEAST_MAPPED = 4 << 10 };
+enum { CHECKED_AT_ONCE = 128 << 10, MOST_CHECKERS = 32, DEFLATE_BEST_RATIO = 1032 };
 
-typedef struct member_copy {
-    struct member_copy *next;
+/* A member's own mapping or, if `mapped_bytes` is 0, its copy. */
+typedef struct holding {
+    struct holding *next;
     char *data;
-} member_copy;
+    size_t mapped_bytes;
+} holding;
 
 struct tw_archive {
     int file;
-    char *map;
     size_t bytes;
-    member_copy *copies;
+    holding *holdings;
 
     pthread_mutex_t mutex; /* guards the rest, once the model is loaded */
     zip_t *zip;
@@ -69,7 +71,7 @@ static zip_int64_t serve_libzip(void *context, void *data, zip_uint64_t length,
 
 /* Opening */
 
-static bool map_file(tw_archive *archive, const char *path, tw_error *error) {
+static bool open_file(tw_archive *archive, const char *path, tw_error *error) {
     struct stat status;
     archive->file = open(path, O_RDONLY | O_CLOEXEC | O_NONBLOCK);
     if (archive->file < 0 || fstat(archive->file, &status) != 0)
@@ -77,11 +79,6 @@ static bool map_file(tw_archive *archive, const char *path, tw_error *error) {
     if (!S_ISREG(status.st_mode))
         return tw_fail(error, TW_ERROR_INPUT, "an archive is mapped, so it must be a plain file");
     if (status.st_size == 0) return tw_fail(error, TW_ERROR_INPUT, "the archive is empty");
-    char *map = mmap(NULL, (size_t)status.st_size, PROT_READ, MAP_SHARED, archive->file, 0);
-    if (map == MAP_FAILED)
-        return tw_fail(error, errno == ENOMEM ? TW_ERROR_MEMORY : TW_ERROR_INPUT,
-                       "it cannot be mapped: %s", strerror(errno));
-    archive->map = map;
     archive->bytes = (size_t)status.st_size;
     return true;
 }
@@ -93,7 +90,8 @@ static bool read_directory(tw_archive *archive, tw_error *error) {
     archive->zip = source ? zip_open_from_source(source, ZIP_RDONLY, &cause) : NULL;
     if (!archive->zip) {
         zip_source_free(source);
-        if (archive->bytes < 2 || memcmp(archive->map, "PK", 2) != 0)
+        char magic[2];
+        if (pread(archive->file, magic, 2, 0) != 2 || memcmp(magic, "PK", 2) != 0)
             tw_error_set(error, TW_ERROR_INPUT, "this is not a ZIP archive, as a .pt2 file is");
         else if (zip_error_code_zip(&cause) == ZIP_ER_NOZIP)
             tw_error_set(error, TW_ERROR_INPUT,
@@ -136,7 +134,7 @@ tw_archive *tw_archive_open(const char *path, tw_error *error) {
     if (!archive) return tw_no_memory(error);
     *archive = (tw_archive){.file = -1, .mutex = PTHREAD_MUTEX_INITIALIZER};
     zip_error_init(&archive->source_error);
-    if (map_file(archive, path, error) && read_directory(archive, error) &&
+    if (open_file(archive, path, error) && read_directory(archive, error) &&
         find_folder(archive, error))
         return archive;
     tw_archive_close(archive);
@@ -145,13 +143,15 @@ tw_archive *tw_archive_open(const char *path, tw_error *error) {
 
 void tw_archive_close(tw_archive *archive) {
     if (!archive) return;
-    for (member_copy *copy = archive->copies, *next; copy; copy = next) {
-        next = copy->next;
-        free(copy->data);
-        free(copy);
+    for (holding *each = archive->holdings, *next; each; each = next) {
+        next = each->next;
+        if (each->mapped_bytes)
+            munmap(each->data, each->mapped_bytes);
+        else
+            free(each->data);
+        free(each);
     }
     if (archive->zip) zip_discard(archive->zip);
-    if (archive->map) munmap(archive->map, archive->bytes);
     if (archive->file >= 0) close(archive->file);
     zip_error_fini(&archive->source_error);
     free(archive);
@@ -176,6 +176,8 @@ static bool look_up(tw_archive *archive, const char *name, zip_stat_t *entry) {
            zip_stat(archive->zip, path, 0, entry) == 0;
 }
 
+static const char MISMATCH[] = "its bytes do not match their checksum";
+
 static bool refuse_member(const char *name, const char *cause, tw_error *error) {
     return tw_fail(error, TW_ERROR_INPUT, "the archive is corrupt at its member %s: %s", name,
                    cause);
@@ -190,7 +192,9 @@ static bool read_front(tw_archive *archive, const zip_stat_t *entry, const char 
     size_t done = 0;
     while (done < bytes && (count = zip_fread(file, data + done, bytes - done)) > 0)
         done += (size_t)count;
-    if (count < 0)
+    if (count < 0 && zip_error_code_zip(zip_file_get_error(file)) == ZIP_ER_CRC)
+        refuse_member(name, MISMATCH, error);
+    else if (count < 0)
         refuse_member(name, zip_file_strerror(file), error);
     else if (done != (bytes < entry->size ? bytes : entry->size))
         refuse_member(name, "it does not have the size that is declared", error);
@@ -225,6 +229,20 @@ char *tw_archive_read(tw_archive *archive, const char *name, size_t *length, tw_
     return data;
 }
 
+/* Reading a mapped page brings in its neighbours. So each large member has a mapping of its own,
+ * which leaves nothing behind once it is unloaded, and the small ones are copied. */
+static void try_mapping(const tw_archive *archive, tw_member *member, holding *held) {
+    if (member->bytes < LEAST_MAPPED || member->offset % ALIGNMENT != 0) return;
+    const size_t lead = member->offset % (size_t)sysconf(_SC_PAGESIZE);
+    char *map = mmap(NULL, lead + member->bytes, PROT_READ, MAP_SHARED, archive->file,
+                     (off_t)(member->offset - lead));
+    if (map == MAP_FAILED) return;
+    held->data = map;
+    held->mapped_bytes = lead + member->bytes;
+    member->data = map + lead;
+    member->is_mapped = true;
+}
+
 bool tw_archive_map(tw_archive *archive, tw_member *member, tw_error *error) {
     zip_stat_t entry;
     if (!look_up(archive, member->name, &entry))
@@ -232,19 +250,18 @@ bool tw_archive_map(tw_archive *archive, tw_member *member, tw_error *error) {
     member->bytes = entry.size;
     member->checksum = entry.crc;
     if (entry.size == 0) return true;
+    holding *held = malloc(sizeof *held);
+    if (!held) return tw_fail_memory(error);
+    *held = (holding){.next = archive->holdings};
+    archive->holdings = held;
     if (entry.comp_method == ZIP_CM_STORE) {
         if (!read_front(archive, &entry, member->name, &(char){0}, 1, error)) return false;
-        if (archive->last_read > archive->bytes || entry.size > archive->bytes - archive->last_read)
+        member->offset = archive->last_read;
+        if (member->offset > archive->bytes || entry.size > archive->bytes - member->offset)
             return refuse_member(member->name, "it reaches beyond the file's end", error);
-        member->is_mapped = archive->last_read % ALIGNMENT == 0;
-        member->data = archive->map + archive->last_read;
-        if (member->is_mapped) return true;
+        try_mapping(archive, member, held);
     }
-    member_copy *copy = malloc(sizeof *copy);
-    if (!copy) return tw_fail_memory(error);
-    *copy = (member_copy){archive->copies, read_whole(archive, &entry, member->name, error)};
-    archive->copies = copy;
-    member->data = copy->data;
+    if (!held->data) member->data = held->data = read_whole(archive, &entry, member->name, error);
     return member->data != NULL;
 }
 
@@ -264,7 +281,7 @@ static bool is_intact(const tw_archive *archive, const tw_member *member) {
     uint32_t checksum = 0;
     for (size_t done = 0; done < member->bytes;) {
         size_t wanted = member->bytes - done < sizeof buffer ? member->bytes - done : sizeof buffer;
-        ssize_t count = pread(archive->file, buffer, wanted, member->data + done - archive->map);
+        ssize_t count = pread(archive->file, buffer, wanted, (off_t)(member->offset + done));
         if (count <= 0) return false;
         checksum = crc32(checksum, buffer, (unsigned)count);
         done += (size_t)count;
@@ -299,7 +316,7 @@ bool tw_finish_checking(tw_checking *checking, tw_error *error) {
     for (int i = 0; i < checking->thread_count; i++)
         pthread_join(checking->threads[i], NULL);
     const tw_member *corrupt = atomic_load(&checking->corrupt);
-    if (corrupt) refuse_member(corrupt->name, "its bytes do not match their checksum", error);
+    if (corrupt) refuse_member(corrupt->name, MISMATCH, error);
     free(checking);
     return !tw_failed(error);
 }

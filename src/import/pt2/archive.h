@@ -14,8 +14,8 @@ const char *tw_archive_find(tw_archive *archive, const char *folder, const char 
 typedef struct tw_member {
     const char *name;
     char *data; /* as long as the archive is open; NULL if there are no bytes */
-    size_t bytes;
-    bool is_mapped; /* else it is a copy: the member was compressed, or not aligned */
+    size_t bytes, offset;
+    bool is_mapped; /* else it is a copy: the member is small, compressed or not aligned */
     uint32_t checksum;
 } tw_member;
 

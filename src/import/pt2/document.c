@@ -34,21 +34,12 @@ static bool has_same_text(const void *item, const void *key) {
     return a->length == b->length && !memcmp(a->text, b->text, a->length);
 }
 
-static uint64_t hash_words(const char *text, size_t length) {
-    uint64_t hash = length, word;
-    for (; length >= sizeof word; text += sizeof word, length -= sizeof word) {
-        memcpy(&word, text, sizeof word);
-        hash = tw_hash_mix(hash, word);
-    }
-    return tw_hash_mix(hash, tw_hash_bytes(text, length));
-}
-
 static int number_part(tw_document *document, tw_arena *arena, tw_table *seen, const char *text,
                        size_t length) {
     tw_shared_part key = {text, length, document->parts.count, .json = NULL};
     void *unshared = NULL, **slot = &unshared;
     if (!opens_node(text, text + length))
-        slot = tw_table_slot(arena, seen, hash_words(text, length), has_same_text, &key);
+        slot = tw_table_slot(arena, seen, tw_hash_bytes(text, length), has_same_text, &key);
     if (!*slot) {
         tw_shared_part *part = *slot = TW_NEW(arena, tw_shared_part, 1);
         *part = key;
