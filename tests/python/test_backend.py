@@ -185,7 +185,7 @@ def test_random_operators_keep_their_order():
 
 def test_operators_with_several_results_and_control_flow():
     def function(x):
-        values, indices = x.sort(-1)
+        values, indices = x.cummax(-1)
         normed = torch.nn.functional.layer_norm(values, (8,))
         return torch.cond(x.sum() > 0, torch.sin, torch.cos, (normed,)) + indices
 

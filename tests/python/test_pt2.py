@@ -196,7 +196,7 @@ def under_autocast(self, x):
 @pytest.mark.parametrize(
     ("function", "message"),
     [
-        (lambda self, x: x.sort().values, "aten.sort.default at " + __file__),
+        (lambda self, x: x.cummax(0).values, "aten.cummax.default at " + __file__),
         (lambda self, x: (x.diagonal().add_(1), x * 2)[1], "through the view aten.diagonal"),
         (lambda self, x: (double_(x), x + 1)[1], "tensorweld_test.double_"),
         (lambda self, x: (torch.add(x, 1, out=x), x * 2)[1], "aten.add.out"),

@@ -339,7 +339,7 @@ def test_rule_files_in_both_uses(tmp_path):
         ("users.absent(x)", "torch.ops has no such operator"),
         ("users.squash(x, gian=2.0)", "the argument 'gian'"),
         (
-            "aten.argsort(x)",
+            "aten.searchsorted.Tensor(x, x)",
             r"returns torch.int64 \[3\], but the rule that calls it needs torch.bfloat16 \[3\]",
         ),
     ],
