@@ -64,4 +64,9 @@ def __dir__() -> list[str]:
     return [*__all__, "__version__"]
 
 
-after_import("torch", lambda: importlib.import_module("._collective_ops", __name__))
+def _register_operators() -> None:
+    for module in ("._collective_ops", "._grouped_ops"):
+        importlib.import_module(module, __name__)
+
+
+after_import("torch", _register_operators)

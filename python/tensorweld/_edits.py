@@ -191,7 +191,7 @@ class Editor:
         arguments = [(key, _calls.decode(each, self._operand)) for key, each in step["arguments"]]
         spelled = spell(name, self._emit, self._written.device, [each for _, each in arguments])
         if spelled is not None:
-            self._results.append([spelled])
+            self._results.append(spelled if isinstance(spelled, list) else [spelled])
             return
         target = _calls.require_operator(name if "." in name else f"tensorweld.{name}")
         declared = step["results"]

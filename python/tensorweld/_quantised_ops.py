@@ -116,6 +116,11 @@ def _dequantise_mxfp4(q: Tensor, scale: Tensor, group_size: int) -> Tensor:
     return values * factors.repeat_interleave(group_size, -1)[..., : values.shape[-1]]
 
 
+def unpack_int4(w: Tensor) -> Tensor:
+    """From [..., K/2, N] to [..., K, N]."""
+    return torch.stack((w >> 4, w & 15), -2).flatten(-3, -2).to(torch.int8) - 8
+
+
 def _out_dtype(x: Tensor, chosen: torch.dtype | None) -> torch.dtype:
     return chosen or (x.dtype if x.element_size() > 1 else torch.bfloat16)
 
@@ -152,7 +157,7 @@ def static_quant_linear_int4(
     bias: Tensor | None = None,
     out_dtype: torch.dtype | None = None,
 ) -> Tensor:
-    steps = torch.stack((w >> 4, w & 15), 1).flatten(0, 1).to(torch.int8) - 8
+    steps = unpack_int4(w)
     return static_quant_linear(x, steps, w_scale, w_offset, x_scale, x_offset, bias, out_dtype)
 
 
@@ -183,22 +188,25 @@ def mxfp4_linear(
     return _product(x, rows, _dequantise_mxfp4(w, w_scale, group_size), bias, out_dtype)
 
 
-def _fake_linear(name: str) -> None:
+def fake_linear(definition: Callable[..., Tensor], column_axis: int = -1) -> None:
     """It checks nothing, so that a mistake reaches the shape rule, which names the tensor."""
-    signature = inspect.signature(globals()[name])
+    signature = inspect.signature(definition)
 
     def fake(*args: Any, **kwargs: Any) -> Tensor:
         given = signature.bind(*args, **kwargs).arguments
-        x, columns = given["x"], given["w"].shape[0 if name == "mxfp4_linear" else -1]
+        x, weight = list(given.values())[:2]
+        columns = weight.shape[max(column_axis, -weight.dim())]
         return cast(
             Tensor, x.new_empty(*x.shape[:-1], columns, dtype=_out_dtype(x, given.get("out_dtype")))
         )
 
-    torch.library.register_fake(f"tensorweld::{name}", fake, allow_override=True)
+    torch.library.register_fake(f"tensorweld::{definition.__name__}", fake, allow_override=True)
 
 
-for _name in ("static_quant_linear", "static_quant_linear_int4", "fp8_linear", "mxfp4_linear"):
-    _fake_linear(_name)
+fake_linear(static_quant_linear)
+fake_linear(static_quant_linear_int4)
+fake_linear(fp8_linear)
+fake_linear(mxfp4_linear, column_axis=-2)
 
 
 # Each norm, and SwiGLU, with each quantiser

@@ -4,6 +4,7 @@ Each spelling takes a function that adds a call to the graph, the device, and th
 arguments in their order.
 """
 
+import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -74,7 +75,18 @@ def _matmul(emit: Emit, _: Any, a: Node, b: Node) -> Node:
     return emit({2: aten.mm, 3: aten.bmm}.get(rank, aten.matmul).default, a, b)
 
 
-_SPELLINGS: dict[str, Callable[..., Node]] = {
+def _sorted(emit: Emit, x: Node, axis: int, descending: bool) -> list[Node]:
+    both = emit(aten.sort.stable, x, stable=True, dim=axis, descending=descending)
+    return [emit(operator.getitem, both, index) for index in range(2)]
+
+
+def _topk(emit: Emit, _: Any, x: Node, axis: int, count: Any, descending: bool) -> list[Node]:
+    """By a stable sort, since ATen's own leaves ties open."""
+    results = _sorted(emit, x, axis, descending)
+    return [emit(aten.slice.Tensor, each, axis, 0, count) for each in results]
+
+
+_SPELLINGS: dict[str, Callable[..., Node | list[Node]]] = {
     "reshape": lambda emit, _, x, shape: emit(aten.reshape.default, x, shape),
     "permute": lambda emit, _, x, order: emit(aten.permute.default, x, order),
     "expand": lambda emit, _, x, shape: emit(aten.expand.default, x, shape),
@@ -97,6 +109,15 @@ _SPELLINGS: dict[str, Callable[..., Node]] = {
     "amax": lambda emit, _, x, axis: emit(aten.amax.default, x, [axis], True),
     "cumsum": lambda emit, _, x, axis: emit(aten.cumsum.default, x, axis),
     "softmax": lambda emit, _, x, axis: emit(aten._softmax.default, x, axis, False),
+    "sort": lambda emit, _, x, axis, descending: _sorted(emit, x, axis, descending),
+    "topk": _topk,
+    "histogram": lambda emit, _, *arguments: _cast(
+        emit, emit(aten.histc.default, *arguments), torch.int64
+    ),
+    "quotient": lambda emit, _, x, divisor: emit(aten.floor_divide.default, x, divisor),
+    "true_positions": lambda emit, _, mask, count: emit(
+        aten.squeeze.dim, emit(aten.nonzero_static.default, mask, size=count), 1
+    ),
     "matmul": _matmul,
     "gelu_tanh": lambda emit, _, x: emit(aten.gelu.default, x, approximate="tanh"),
     "fma": _fma,
@@ -104,7 +125,7 @@ _SPELLINGS: dict[str, Callable[..., Node]] = {
 }
 
 
-def spell(name: str, emit: Emit, device: torch.device, arguments: list[Any]) -> Node | None:
+def spell(name: str, emit: Emit, device: torch.device, arguments: list[Any]) -> Node | list[Node] | None:
     """None for a fused operator, which `torch.ops.tensorweld` has."""
     if name in _SPELLINGS:
         return _SPELLINGS[name](emit, device, *arguments)

@@ -171,7 +171,8 @@ static bool is_spelled(const tw_pipeline *pipeline, int code) {
         for (int s = 0; s < rule->pattern.count && !strcmp(rule->pass, TW_EXPORT); s++)
             if ((int)rule->pattern.items[s].op->code == code) return true;
     }
-    return !*pipeline->dialect && code != TW_OP_LINEAR && code != TW_OP_ATTENTION;
+    return !*pipeline->dialect && TW_OPS[code].family != TW_FAMILY_LINEAR &&
+           code != TW_OP_ATTENTION;
 }
 
 static bool run_passes(void *context) {

@@ -143,10 +143,10 @@ static tw_value *emit_gather(const tw_aten_call *call, tw_value *x, int axis, tw
     return tw_emit(call->builder, TW_OP_GATHER, TW_TENSOR(x), TW_INT(axis), indices, TW_FLAG(wrap));
 }
 
-static tw_value *emit_scatter(const tw_aten_call *call, int axis, tw_value *index, tw_value *source,
-                              bool wrap) {
-    return tw_emit(call->builder, TW_OP_SCATTER, TW_TENSOR(tw_aten_self(call)), TW_INT(axis),
-                   TW_TENSOR(index), TW_TENSOR(source), TW_FLAG(wrap));
+static tw_value *emit_scatter(const tw_aten_call *call, tw_value *x, int axis, tw_value *index,
+                              tw_value *source, bool wrap) {
+    return tw_emit(call->builder, TW_OP_SCATTER, TW_TENSOR(x), TW_INT(axis), TW_TENSOR(index),
+                   TW_TENSOR(source), TW_FLAG(wrap));
 }
 
 static tw_value *embedding(tw_aten_call *call) {
@@ -172,9 +172,71 @@ static tw_arg trimmed_indices(const tw_aten_call *call, int *axis) {
     return indices;
 }
 
+/* Indexing by a mask */
+
+static tw_value *flattened(const tw_aten_call *call, tw_value *x) {
+    tw_size count = tw_size_product(&call->builder->graph->sizes, x->type.dims, x->type.rank);
+    return tw_emit_reshape(call->builder, x, &(tw_type){.rank = 1, .dims = {count}});
+}
+
+static tw_value *only_mask(tw_arg indices) {
+    tw_value *mask = indices.count == 1 ? tw_arg_value(indices.items[0]) : NULL;
+    return mask && mask->type.dtype == TW_BOOL && mask->type.rank > 0 ? mask : NULL;
+}
+
+/* The call's own tensor, with the axes that the mask covers as one. */
+static tw_value *under_mask(const tw_aten_call *call, int axis, const tw_type *mask) {
+    tw_value *x = tw_aten_self(call);
+    tw_type merged = x->type;
+    if (axis + mask->rank > merged.rank ||
+        !tw_same_dims(merged.dims + axis, mask->dims, mask->rank))
+        return tw_aten_refuse(call);
+    merged.rank -= mask->rank - 1;
+    merged.dims[axis] = tw_size_product(&call->builder->graph->sizes, mask->dims, mask->rank);
+    for (int i = axis + 1; i < merged.rank; i++)
+        merged.dims[i] = x->type.dims[i + mask->rank - 1];
+    return tw_emit_reshape(call->builder, x, &merged);
+}
+
+static tw_value *true_positions(const tw_aten_call *call, tw_value *mask, tw_size count) {
+    return tw_emit(call->builder, TW_OP_TRUE_POSITIONS, TW_TENSOR(flattened(call, mask)),
+                   TW_SIZE(count));
+}
+
+/* How many elements the mask selects must be known, from what they are combined with. */
+static tw_value *masked_index(const tw_aten_call *call, int axis, tw_value *mask) {
+    tw_value *x = under_mask(call, axis, &mask->type);
+    if (axis >= call->out->rank) return tw_aten_refuse(call);
+    tw_arg positions = TW_TENSOR(true_positions(call, mask, call->out->dims[axis]));
+    return emit_gather(call, x, axis, TW_LIST(&positions, 1), false);
+}
+
+static tw_value *masked_put(const tw_aten_call *call, int axis, tw_value *mask) {
+    tw_value *x = under_mask(call, axis, &mask->type), *values = tw_aten_tensor(call, 2, "values");
+    const int back = x->type.rank - axis;
+    if (back < 1) return tw_aten_refuse(call);
+    if (values->type.rank < back || tw_size_is(tw_dim(&values->type, -back), 1)) {
+        tw_type along = {.rank = back, .dims = {x->type.dims[axis]}};
+        for (int i = 1; i < back; i++)
+            along.dims[i] = tw_size_of(1);
+        x = tw_emit(call->builder, TW_OP_WHERE,
+                    TW_TENSOR(tw_emit_reshape(call->builder, mask, &along)),
+                    TW_TENSOR(conform(call, values, &x->type)), TW_TENSOR(x));
+    } else {
+        tw_type written = x->type;
+        written.dims[axis] = tw_dim(&values->type, -back);
+        tw_value *positions = true_positions(call, mask, written.dims[axis]);
+        x = emit_scatter(call, x, axis, positions, conform(call, values, &written), false);
+    }
+    return tw_emit_reshape(call->builder, x, call->out);
+}
+
+/* Indexing by tensors */
+
 static tw_value *advanced_index(tw_aten_call *call) {
     int axis;
     tw_arg indices = trimmed_indices(call, &axis);
+    if (only_mask(indices)) return masked_index(call, axis, only_mask(indices));
     return emit_gather(call, tw_aten_self(call), axis, indices, true);
 }
 
@@ -184,14 +246,16 @@ static tw_value *index_put(tw_aten_call *call) {
     tw_value *index = indices.count == 1 ? tw_arg_value(indices.items[0]) : NULL;
     if (!index || axis >= call->out->rank || tw_aten_number(call, 3, "accumulate", 0) != 0)
         return tw_aten_refuse(call);
+    if (only_mask(indices)) return masked_put(call, axis, index);
     tw_type written = *call->out;
     written.dims[axis] = index->type.dims[0];
-    return emit_scatter(call, axis, index,
+    return emit_scatter(call, tw_aten_self(call), axis, index,
                         conform(call, tw_aten_tensor(call, 2, "values"), &written), true);
 }
 
 static tw_value *index_copy(tw_aten_call *call) {
-    return emit_scatter(call, tw_aten_axis(call, tw_aten_arg(call, 1, "dim"), call->out),
+    return emit_scatter(call, tw_aten_self(call),
+                        tw_aten_axis(call, tw_aten_arg(call, 1, "dim"), call->out),
                         tw_aten_tensor(call, 2, "index"), tw_aten_tensor(call, 3, "source"), false);
 }
 
@@ -211,8 +275,56 @@ static tw_value *slice_scatter(tw_aten_call *call) {
     tw_size step = tw_aten_size(call, 5, "step", 1);
     source = tw_emit_reshape(call->builder, source, &written);
     if (tw_same_shape(&written, call->out)) return source;
-    return emit_scatter(call, axis, emit_arange(call, start, written.dims[axis], step), source,
-                        true);
+    return emit_scatter(call, tw_aten_self(call), axis,
+                        emit_arange(call, start, written.dims[axis], step), source, true);
+}
+
+/* Indexing along one axis, with an index for each element */
+
+static tw_value *cropped_to(const tw_aten_call *call, tw_value *x, const tw_type *type) {
+    if (x->type.rank != type->rank) return tw_aten_refuse(call);
+    for (int axis = 0; axis < x->type.rank; axis++)
+        if (!tw_size_equal(x->type.dims[axis], type->dims[axis]))
+            x = tw_aten_slice(call, x, axis, tw_size_of(0), type->dims[axis]);
+    return x;
+}
+
+/* The call's `index` picks along its `dim`, and each other axis counts up. */
+static tw_value *take_along(const tw_aten_call *call, tw_value *x) {
+    tw_value *index = tw_aten_tensor(call, 2, "index");
+    const int rank = index->type.rank;
+    const int along = tw_aten_axis(call, tw_aten_arg(call, 1, "dim"), &index->type);
+    if (x->type.rank != rank) return tw_aten_refuse(call);
+    tw_arg indices[TW_MAX_RANK];
+    for (int axis = 0; axis < rank; axis++) {
+        indices[axis] = TW_TENSOR(index);
+        if (axis == along) continue;
+        tw_type counting = {.rank = rank - axis, .dims = {index->type.dims[axis]}};
+        for (int i = 1; i < counting.rank; i++)
+            counting.dims[i] = tw_size_of(1);
+        tw_value *steps = emit_arange(call, tw_size_of(0), counting.dims[0], tw_size_of(1));
+        indices[axis] = TW_TENSOR(tw_emit_reshape(call->builder, steps, &counting));
+    }
+    return emit_gather(call, x, 0, TW_LIST(indices, rank), false);
+}
+
+static tw_value *gather_along(tw_aten_call *call) {
+    return take_along(call, tw_aten_self(call));
+}
+
+/* The places to write are gathered from a tensor of all places, which also checks the indices. The
+ * variant says whether the source is one number. */
+static tw_value *scatter_along(tw_aten_call *call) {
+    tw_value *x = flattened(call, tw_aten_self(call));
+    tw_value *places = emit_arange(call, tw_size_of(0), x->type.dims[0], tw_size_of(1));
+    places = take_along(call, tw_emit_reshape(call->builder, places, call->out));
+    tw_type written = places->type;
+    written.dtype = call->out->dtype;
+    tw_value *source = call->variant ? tw_aten_full(call, &written, tw_aten_arg(call, 3, "value"))
+                                     : cropped_to(call, tw_aten_tensor(call, 3, "src"), &written);
+    places = flattened(call, places);
+    x = emit_scatter(call, x, 0, places, flattened(call, source), false);
+    return tw_emit_reshape(call->builder, x, call->out);
 }
 
 const tw_aten_row TW_ATEN_MOVEMENT[] = {
@@ -237,6 +349,9 @@ const tw_aten_row TW_ATEN_MOVEMENT[] = {
     {"index.Tensor", advanced_index, 0},
     {"index_put", index_put, 0},
     {"index_copy", index_copy, 0},
+    {"gather", gather_along, 0},
+    {"scatter.src", scatter_along, false},
+    {"scatter.value", scatter_along, true},
     {"slice_scatter", slice_scatter, false},
     {"select_scatter", slice_scatter, true},
     {0},

@@ -349,6 +349,10 @@ static bool (*const SHAPE_RULES[TW_FAMILY_COUNT])(const call *) = {
     [TW_FAMILY_SCATTER] = infer_scatter,
     [TW_FAMILY_ELEMENTWISE] = infer_elementwise,
     [TW_FAMILY_REDUCE] = infer_reduce,
+    [TW_FAMILY_ORDER] = tw_infer_order,
+    [TW_FAMILY_HISTOGRAM] = tw_infer_histogram,
+    [TW_FAMILY_QUOTIENT] = tw_infer_quotient,
+    [TW_FAMILY_TRUE_POSITIONS] = tw_infer_true_positions,
     [TW_FAMILY_MATMUL] = infer_matmul,
     [TW_FAMILY_LINEAR] = infer_linear,
     [TW_FAMILY_ATTENTION] = infer_attention,
@@ -367,7 +371,8 @@ bool tw_infer(tw_sizes *sizes, const tw_op *op, const tw_arg *args, tw_type *res
               tw_error *error) {
     call c = {sizes, op, args, results, error};
     if ((op->traits & TW_TRAIT_COLLECTIVE) && !tw_expect_group(&c)) return false;
-    if (!SHAPE_RULES[op->family](&c)) return false;
+    bool (*const rule)(const call *) = SHAPE_RULES[op->family];
+    if (!(op->traits & TW_TRAIT_GROUPED ? tw_infer_grouped(&c, rule) : rule(&c))) return false;
     for (int i = 0; op->results[i]; i++) {
         for (int axis = 0; axis < results[i].rank; axis++) {
             tw_size size = results[i].dims[axis];

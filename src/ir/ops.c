@@ -7,6 +7,7 @@
 #define CHEAP TW_TRAIT_CHEAP
 #define COMMUTES TW_TRAIT_COMMUTES
 #define FUSED TW_TRAIT_FUSED
+#define GROUPED TW_TRAIT_GROUPED
 #define COLLECTIVE (TW_TRAIT_FUSED | TW_TRAIT_COLLECTIVE)
 
 #define NOTHING .kind = TW_ARG_NONE
@@ -124,8 +125,15 @@ tw_opcode tw_op_quantiser(const tw_op *op) {
     return tw_op_param(op, "dims") >= 0 ? TW_OP_QUANTIZE_SYMMETRIC : TW_OP_QUANTIZE_MXFP4;
 }
 
+enum { SUMMED_FORM = 1, GROUPED_FORM }; /* how far after a quantised linear ops.def has them */
+
 tw_opcode tw_op_narrow_linear(const tw_op *op) {
-    return op->code - (op->traits & TW_TRAIT_COLLECTIVE ? 1 : 0); /* as ops.def pairs them */
+    if (op->traits & TW_TRAIT_GROUPED) return op->code - GROUPED_FORM;
+    return op->code - (op->traits & TW_TRAIT_COLLECTIVE ? SUMMED_FORM : 0);
+}
+
+tw_opcode tw_op_grouped_form(tw_opcode narrow_linear) {
+    return narrow_linear + GROUPED_FORM;
 }
 
 int tw_op_column_axis(const tw_op *op, int position) {
@@ -133,5 +141,6 @@ int tw_op_column_axis(const tw_op *op, int position) {
     if (op->family != TW_FAMILY_LINEAR && op->family != TW_FAMILY_NARROW_LINEAR) return 0;
     if (!strcmp(name, "bias")) return -1;
     if (name[0] != 'w') return 0;
-    return op->code == TW_OP_LINEAR || tw_op_narrow_linear(op) == TW_OP_MXFP4_LINEAR ? -2 : -1;
+    return op->family == TW_FAMILY_LINEAR || tw_op_narrow_linear(op) == TW_OP_MXFP4_LINEAR ? -2
+                                                                                           : -1;
 }

@@ -33,6 +33,10 @@ typedef enum tw_family {
     TW_FAMILY_SCATTER,
     TW_FAMILY_ELEMENTWISE,
     TW_FAMILY_REDUCE,
+    TW_FAMILY_ORDER,
+    TW_FAMILY_HISTOGRAM,
+    TW_FAMILY_QUOTIENT,
+    TW_FAMILY_TRUE_POSITIONS,
     TW_FAMILY_MATMUL,
     TW_FAMILY_LINEAR,
     TW_FAMILY_ATTENTION,
@@ -55,6 +59,7 @@ enum {
     TW_TRAIT_COMMUTES = 1 << 3,   /* its first two arguments may swap */
     TW_TRAIT_FUSED = 1 << 4,      /* reports count it when it is formed */
     TW_TRAIT_COLLECTIVE = 1 << 5, /* all ranks of its `rank_group` run it together */
+    TW_TRAIT_GROUPED = 1 << 6,    /* a linear with a weight for each group of rows, up to `ends` */
 };
 
 typedef enum tw_param_kind {
@@ -125,8 +130,10 @@ const tw_op *tw_op_activation(const char *name);
 /* The quantiser that an operator is or ends with, or TW_OP_COUNT. */
 tw_opcode tw_op_quantiser(const tw_op *op);
 
-/* The quantised linear that an operator of that family is or starts with. */
+/* The quantised linear that an operator of that family is a form of, and that one's grouped form.
+ */
 tw_opcode tw_op_narrow_linear(const tw_op *op);
+tw_opcode tw_op_grouped_form(tw_opcode narrow_linear);
 
 /* Where a collective's `rank` stands in its `rank_group`, or -1. */
 int tw_group_position(tw_arg rank, tw_arg group);

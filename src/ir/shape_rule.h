@@ -67,6 +67,14 @@ static inline bool expect_weight(const call *c, const char *name, tw_size length
 bool tw_infer_quantiser(const call *c, const tw_type *x);
 bool tw_infer_narrow_linear(const call *c);
 
+bool tw_infer_order(const call *c);
+bool tw_infer_histogram(const call *c);
+bool tw_infer_quotient(const call *c);
+bool tw_infer_true_positions(const call *c);
+
+/* Checks the groups, and then one group's linear by its family's rule. */
+bool tw_infer_grouped(const call *c, bool (*plain)(const call *));
+
 bool tw_expect_group(const call *c);
 bool tw_infer_all_reduce(const call *c);
 bool tw_infer_blocks(const call *c);

@@ -2,6 +2,7 @@ add_library(tw_kernels STATIC
   attention.c
   copy.c
   elements.c
+  grouped.c
   index.c
   linear.c
   map.c
@@ -15,6 +16,7 @@ add_library(tw_kernels STATIC
   norm_rope.c
   pack.c
   quantise.c
+  routing.c
   rowwise.c
   sets.c
   strips.c

@@ -12,7 +12,6 @@
  * rows, as in decoding, the weight is read just once and the only concern is to keep it coming. */
 #include "kernels/linear.h"
 
-#include "kernels/strips.h"
 #include "kernels/walk.h"
 
 enum {
@@ -227,15 +226,15 @@ static void multiply_strip(const void *context, const tw_strip *work) {
         multiply_slice(job, work, slice);
 }
 
-static void multiply_block(linear_job *job) {
+static void multiply_block(linear_job *job, tw_interval panels) {
     const tw_machine *machine = job->machine;
     int64_t depth = job->plan.depth;
     job->tiles = tw_ceil_div(job->rows, TW_TILE_ROWS);
     job->stage_tasks = tw_min(tw_task_count(machine, job->rows * depth), job->rows);
     if (depth > 0) tw_run_tasks(machine, job->stage_tasks, stage_task, job);
 
-    tw_strips strips = {.rows = job->rows,
-                        .columns = job->columns,
+    tw_strips strips = {.panels = panels,
+                        .rows = job->rows,
                         .depth = depth,
                         .panel_bytes = job->panel_bytes,
                         .multiply = multiply_strip,
@@ -243,9 +242,10 @@ static void multiply_block(linear_job *job) {
     tw_run_strips(machine, &strips);
 }
 
-void tw_linear_strided(const tw_machine *machine, const tw_linear_args *args, int64_t out_stride) {
+void tw_linear_part(const tw_machine *machine, const tw_linear_args *args, tw_product_part part,
+                    int64_t out_stride) {
     const tw_tensor *x = args->x;
-    int64_t rows = tw_position_count(x, x->rank - 1), columns = tw_row_width(args->out);
+    int64_t rows = tw_length(part.rows), columns = tw_row_width(args->out);
     if (rows == 0 || columns == 0) return;
     linear_job job = {.machine = machine,
                       .args = args,
@@ -255,12 +255,12 @@ void tw_linear_strided(const tw_machine *machine, const tw_linear_args *args, in
                       .panel_bytes = tw_panel_lines(x->dtype, tw_row_width(x)) * TW_CACHE_LINE};
     for (int64_t block = 0; block < job.plan.blocks; block++) {
         tw_interval share = tw_share(rows, job.plan.blocks, block);
-        job.first_row = share.begin;
+        job.first_row = part.rows.begin + share.begin;
         job.rows = share.end - share.begin;
-        multiply_block(&job);
+        multiply_block(&job, part.panels);
     }
 }
 
 void tw_linear(const tw_machine *machine, const tw_linear_args *args) {
-    tw_linear_strided(machine, args, tw_row_width(args->out));
+    tw_linear_part(machine, args, tw_whole_product(args->out), tw_row_width(args->out));
 }

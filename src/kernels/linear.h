@@ -2,7 +2,7 @@
 #ifndef TW_KERNELS_LINEAR_H
 #define TW_KERNELS_LINEAR_H
 
-#include "kernels/set.h"
+#include "kernels/strips.h"
 
 /* From this many row tiles on, widening the panels once costs less than doing so in each tile. */
 enum { TW_WIDEN_FROM_TILES = 8 };
@@ -10,8 +10,9 @@ enum { TW_WIDEN_FROM_TILES = 8 };
 /* Writes `count` elements as a row of a tile's left operand, for panels of in's dtype. */
 void tw_stage_left_row(const tw_kernel_set *set, void *out, tw_span in, int64_t count);
 
-/* tw_linear, into rows that are `out_stride` elements apart. */
-void tw_linear_strided(const tw_machine *machine, const tw_linear_args *args, int64_t out_stride);
+/* A part of tw_linear, into rows that are `out_stride` elements apart. */
+void tw_linear_part(const tw_machine *machine, const tw_linear_args *args, tw_product_part part,
+                    int64_t out_stride);
 
 /* Scratch that is enough for x of this size, whatever the weight's N. */
 int64_t tw_linear_scratch_for(const tw_machine *machine, tw_dtype dtype, int64_t rows,

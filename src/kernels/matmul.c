@@ -83,7 +83,7 @@ static void block_task(void *argument, int64_t task, int thread) {
     worker.scratch = packed + job->packed_bytes;
     tw_pack_weight(&worker, packed, &weight, 1);
     tw_linear_args args = {.x = &x, .packed = packed, .out = &out};
-    tw_linear_strided(&worker, &args, job->columns);
+    tw_linear_part(&worker, &args, tw_whole_product(&out), job->columns);
 }
 
 void tw_matmul(const tw_machine *machine, const tw_tensor *out, const tw_tensor *a,

@@ -10,17 +10,14 @@ static const tw_narrow_method *method_for(const tw_narrow_job *job) {
     return tw_dots_apply(job) ? &tw_dots_method : &tw_general_method;
 }
 
-static int64_t row_count(const tw_narrow_linear_args *args) {
-    return tw_position_count(args->x.values, args->x.values->rank - 1);
-}
-
 /* Without anything to multiply, the job has no method. */
-static tw_narrow_job make_job(const tw_machine *machine, const tw_narrow_linear_args *args) {
+static tw_narrow_job make_job(const tw_machine *machine, const tw_narrow_linear_args *args,
+                              int64_t rows) {
     tw_narrow_job job = {.machine = machine,
                          .args = args,
                          .weight = tw_narrow_layout_of(&args->x, &args->weight),
                          .slices = 1};
-    int64_t rows = row_count(args), depth = job.weight.depth;
+    int64_t depth = job.weight.depth;
     if (rows == 0 || job.weight.columns == 0 || depth == 0) return job;
     job.x_group_size = tw_group_size(&args->x, depth);
     job.method = method_for(&job);
@@ -30,10 +27,16 @@ static tw_narrow_job make_job(const tw_machine *machine, const tw_narrow_linear_
     return job;
 }
 
+int64_t tw_narrow_scratch_for(const tw_machine *machine, const tw_narrow_linear_args *args,
+                              int64_t rows) {
+    tw_narrow_job job = make_job(machine, args, rows);
+    return job.slices * job.block_rows * job.left_stride + job.shared_bytes +
+           machine->threads * job.thread_bytes;
+}
+
 size_t tw_narrow_linear_scratch(const tw_machine *machine, const tw_narrow_linear_args *args) {
-    tw_narrow_job job = make_job(machine, args);
-    return (size_t)(job.slices * job.block_rows * job.left_stride + job.shared_bytes +
-                    machine->threads * job.thread_bytes);
+    const tw_tensor *x = args->x.values;
+    return (size_t)tw_narrow_scratch_for(machine, args, tw_position_count(x, x->rank - 1));
 }
 
 static const char *row_address(const tw_tensor *tensor, int64_t row) {
@@ -98,15 +101,13 @@ static void multiply_strip(const void *context, const tw_strip *strip) {
         tw_finish_narrow_tile(job, strip, tw_share(job->rows, job->tiles, tile), ZEROS);
 }
 
-static void multiply_block(tw_narrow_job *job, tw_interval rows) {
+static void multiply_block(tw_narrow_job *job, tw_interval panels) {
     const tw_machine *machine = job->machine;
-    job->first_row = rows.begin;
-    job->rows = rows.end - rows.begin;
     job->tiles = tw_ceil_div(job->rows, TW_TILE_ROWS);
     job->stage_tasks = tw_min(tw_task_count(machine, job->rows * job->weight.depth), job->rows);
     if (job->method) tw_run_tasks(machine, job->stage_tasks, stage_task, job);
-    tw_strips strips = {.rows = job->rows,
-                        .columns = job->weight.columns,
+    tw_strips strips = {.panels = panels,
+                        .rows = job->rows,
                         .depth = job->weight.depth,
                         .panel_bytes = job->weight.shape.stride,
                         .multiply = multiply_strip,
@@ -114,11 +115,21 @@ static void multiply_block(tw_narrow_job *job, tw_interval rows) {
     tw_run_strips(machine, &strips);
 }
 
-void tw_narrow_linear(const tw_machine *machine, const tw_narrow_linear_args *args) {
-    tw_narrow_job job = make_job(machine, args);
-    int64_t rows = row_count(args), blocks = tw_max(job.blocks, 1);
+void tw_narrow_linear_part(const tw_machine *machine, const tw_narrow_linear_args *args,
+                           tw_product_part part) {
+    const int64_t rows = tw_length(part.rows);
+    tw_narrow_job job = make_job(machine, args, rows);
+    const int64_t blocks = tw_max(job.blocks, 1);
     if (rows == 0 || job.weight.columns == 0) return;
     if (job.method && job.method->prepare) job.method->prepare(&job);
-    for (int64_t block = 0; block < blocks; block++)
-        multiply_block(&job, tw_share(rows, blocks, block));
+    for (int64_t block = 0; block < blocks; block++) {
+        const tw_interval share = tw_share(rows, blocks, block);
+        job.first_row = part.rows.begin + share.begin;
+        job.rows = tw_length(share);
+        multiply_block(&job, part.panels);
+    }
+}
+
+void tw_narrow_linear(const tw_machine *machine, const tw_narrow_linear_args *args) {
+    tw_narrow_linear_part(machine, args, tw_whole_product(args->out));
 }

@@ -90,4 +90,10 @@ static inline char *tw_strip_workspace(const tw_narrow_job *job, const tw_strip 
 void tw_finish_narrow_tile(const tw_narrow_job *job, const tw_strip *strip, tw_interval rows,
                            const float *sums);
 
+/* For the grouped driver: a part of tw_narrow_linear, and the scratch for one of that many rows. */
+void tw_narrow_linear_part(const tw_machine *machine, const tw_narrow_linear_args *args,
+                           tw_product_part part);
+int64_t tw_narrow_scratch_for(const tw_machine *machine, const tw_narrow_linear_args *args,
+                              int64_t rows);
+
 #endif

@@ -10,13 +10,21 @@ typedef struct tw_strip {
     int thread;
 } tw_strip;
 
+/* Some rows of a product's result, by some of its weight's panels. */
+typedef struct tw_product_part {
+    tw_interval rows, panels;
+} tw_product_part;
+
+tw_product_part tw_whole_product(const tw_tensor *out);
+
 typedef struct tw_strips {
-    int64_t rows, columns, depth, panel_bytes;
+    tw_interval panels;
+    int64_t rows, depth, panel_bytes;
     void (*multiply)(const void *context, const tw_strip *strip);
     const void *context;
 } tw_strips;
 
-/* Covers the product once. Of the ceil(rows / TW_TILE_ROWS) tiles, each has a tw_share of rows. */
+/* Covers those panels once. Of the ceil(rows / TW_TILE_ROWS) tiles, each has a tw_share of rows. */
 void tw_run_strips(const tw_machine *machine, const tw_strips *strips);
 
 /* Into how many blocks to cut `rows`, so that a block's staged rows stay in the last cache. */

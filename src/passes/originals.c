@@ -34,7 +34,7 @@ tw_originals tw_originals_note(tw_graph *graph, bool in_dialect) {
 /* Which originals are replaced */
 
 static bool is_fusion(const tw_node *node) {
-    return (node->op->traits & TW_TRAIT_FUSED) && !tw_node_is(node, TW_OP_LINEAR) &&
+    return (node->op->traits & TW_TRAIT_FUSED) && node->op->family != TW_FAMILY_LINEAR &&
            !tw_node_is(node, TW_OP_ATTENTION);
 }
 

@@ -11,7 +11,7 @@ enum { DENSE_THRESHOLD = 1000 };
 
 static bool has_routed_matmul(const tw_graph *graph) {
     TW_FOR_NODES (node, graph) {
-        if (strstr(tw_node_name(node), "grouped_mm")) return true;
+        if (node->op->traits & TW_TRAIT_GROUPED) return true;
     }
     return false;
 }

@@ -5,7 +5,7 @@
 #define TW_RUNTIME_LOWER_H
 
 #include "comm/collectives.h"
-#include "kernels/quantised.h"
+#include "kernels/grouped.h"
 #include "runtime/schedule.h"
 #include "runtime/views.h"
 
@@ -28,6 +28,7 @@ tw_lower tw_lower_elementwise, tw_lower_reduce, tw_lower_matmul, tw_lower_linear
 tw_lower tw_lower_rope, tw_lower_swiglu, tw_lower_muls_add, tw_lower_norm, tw_lower_qkv;
 tw_lower tw_lower_quantise, tw_lower_narrow_linear, tw_lower_foreign, tw_lower_all_reduce,
     tw_lower_blocks;
+tw_lower tw_lower_order, tw_lower_histogram, tw_lower_quotient, tw_lower_true_positions;
 
 /* Lowers `node` by its family's function. */
 void tw_lower_node(tw_lowering *l, const tw_node *node);
@@ -42,6 +43,12 @@ tw_quantise_stage tw_quantiser_stage(const tw_step *step, int first, tw_run *run
 
 /* For actions: a norm whose weight and bias are the step's tensors from `weight` on. */
 tw_norm_stage tw_norm_stage_of(const tw_step *step, int weight);
+
+/* The packed size of a weight that is a matrix or a stack of them, given that of one matrix. */
+size_t tw_stack_bytes(const tw_lowering *l, const tw_tensor *weight, size_t matrix_bytes);
+
+/* For actions: whether a grouped linear's `ends` fit its rows. */
+bool tw_check_groups(const tw_tensor *ends, const tw_tensor *x, tw_error *error);
 
 /* A step that ends with an all-reduce starts with these places. The first is its result, as a
  * matrix. Its action then says where the partial result comes from. */

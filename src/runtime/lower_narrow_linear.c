@@ -12,6 +12,7 @@ enum {
     OUT,
     X = TW_REDUCTION_PLACES,
     BIAS = X + PARTS,
+    ENDS,
     SCRATCH,
     PACKED,
     KEYS
@@ -20,14 +21,14 @@ enum {
 static const char *const X_PARTS[PARTS] = {"x", "x_scale", "x_offset"};
 static const char *const W_PARTS[PARTS] = {"w", "w_scale", "w_offset"};
 
-/* What both packing and multiplying need. The weight's tensors have no data. */
+/* What both packing and multiplying need. The weight's tensors are one group's, without data. */
 typedef struct narrow_step {
     const tw_graph *graph;
     const tw_node *node;
     tw_tensor weight[PARTS];
     tw_narrow_linear_args args;
     uint64_t recipe;
-    size_t packed_bytes;
+    size_t matrix_bytes, packed_bytes;
 } narrow_step;
 
 /* Which nodes prepare weights */
@@ -164,10 +165,14 @@ static tw_narrow describe_weight(const tw_node *node, tw_tensor *parts) {
 
 static bool run_pack(const tw_step *step, tw_run *run) {
     const narrow_step *linear = step->detail;
-    tw_tensor parts[PARTS];
-    memcpy(parts, step->tensors, sizeof parts);
-    tw_narrow weight = describe_weight(linear->node, parts);
-    tw_pack_narrow(&run->machine, step->tensors[PARTS].data, &linear->args.x, &weight);
+    for (size_t offset = 0; offset < linear->packed_bytes; offset += linear->matrix_bytes) {
+        tw_tensor parts[PARTS];
+        for (int i = 0; i < PARTS; i++)
+            parts[i] = tw_view_matrix(&step->tensors[i], (int64_t)(offset / linear->matrix_bytes));
+        tw_narrow weight = describe_weight(linear->node, parts);
+        tw_pack_narrow(&run->machine, (char *)step->tensors[PARTS].data + offset, &linear->args.x,
+                       &weight);
+    }
     return true;
 }
 
@@ -248,6 +253,17 @@ static void describe_tile(tile *part, const tw_narrow_linear_args *whole, tw_int
     part->args.out = &part->out;
 }
 
+static bool run_kernel(const tw_step *step, tw_run *run, const tw_narrow_linear_args *args) {
+    const tw_row_groups groups = {tw_step_tensor(step, ENDS),
+                                  ((const narrow_step *)step->detail)->matrix_bytes};
+    if (groups.ends && !tw_check_groups(groups.ends, args->x.values, run->error)) return false;
+    if (groups.ends)
+        tw_grouped_narrow_linear(&run->machine, args, &groups);
+    else
+        tw_narrow_linear(&run->machine, args);
+    return true;
+}
+
 static bool multiply(const tw_step *step, tw_run *run, tw_narrow_linear_args args) {
     const narrow_step *linear = step->detail;
     tw_weight_key key = {&step->tensors[KEYS], step->key_count, linear->recipe,
@@ -258,9 +274,9 @@ static bool multiply(const tw_step *step, tw_run *run, tw_narrow_linear_args arg
                       : step->tensors[PACKED].data;
     if (!args.packed) return false;
     run->machine.scratch = step->tensors[SCRATCH].data;
-    if (!run->only_packs) tw_narrow_linear(&run->machine, &args);
+    const bool done = run->only_packs || run_kernel(step, run, &args);
     if (key.count) tw_weights_unlock(run->weights);
-    return true;
+    return done;
 }
 
 static bool multiply_rows(void *context, tw_interval rows, void *into) {
@@ -282,7 +298,10 @@ static bool run_narrow_linear(const tw_step *step, tw_run *run) {
         step, run, (tw_reduction){.produce = multiply_rows, .context = &(product){step, run}});
 }
 
-static size_t scratch_bytes(const tw_lowering *l, const tw_narrow_linear_args *args) {
+static size_t scratch_bytes(const tw_lowering *l, const tw_narrow_linear_args *args,
+                            const tw_tensor *ends) {
+    if (ends)
+        return tw_grouped_narrow_linear_scratch(l->machine, args, &(tw_row_groups){.ends = ends});
     if (!is_summed(l->node)) return tw_narrow_linear_scratch(l->machine, args);
     size_t most = 0;
     for (int longer = 0; longer < 2; longer++) {
@@ -302,14 +321,16 @@ void tw_lower_narrow_linear(tw_lowering *l) {
     tw_tensor x[PARTS];
     for (int i = 0; i < PARTS; i++) {
         const tw_value *part = tw_arg_value(tw_node_arg(node, W_PARTS[i]));
-        if (part) linear->weight[i] = tw_extent(l, part);
+        if (part) linear->weight[i] = tw_view_matrix((tw_tensor[]){tw_extent(l, part)}, 0);
         fixed[X + i] = i == VALUES ? tw_rows(l, tw_argument(l, "x")) : tw_argument(l, X_PARTS[i]);
         if (is_summed(node)) fixed[X + i] = tw_as_matrix(l, fixed[X + i]);
         x[i] = fixed[X + i].tensor;
     }
     linear->args.x = describe_activations(node, x);
     linear->args.weight = describe_weight(node, linear->weight);
-    linear->packed_bytes = tw_narrow_packed_size(l->machine, &linear->args.x, &linear->args.weight);
+    linear->matrix_bytes = tw_narrow_packed_size(l->machine, &linear->args.x, &linear->args.weight);
+    const tw_tensor stack = tw_extent(l, tw_operand(node, 1));
+    linear->packed_bytes = tw_stack_bytes(l, &stack, linear->matrix_bytes);
 
     keys found = find_keys(l, linear);
     if (found.count == 0) {
@@ -317,6 +338,7 @@ void tw_lower_narrow_linear(tw_lowering *l) {
         add_packing(l, linear, fixed[PACKED]);
     }
     fixed[BIAS] = tw_rows(l, tw_argument(l, "bias"));
+    fixed[ENDS] = tw_argument(l, "ends");
     if (is_summed(node))
         tw_reduction_places(l, fixed);
     else
@@ -332,5 +354,5 @@ void tw_lower_narrow_linear(tw_lowering *l) {
     linear->args.x = describe_activations(node, &step->tensors[X]);
     linear->args.bias = tw_step_tensor(step, BIAS);
     linear->args.out = &step->tensors[OUT];
-    fixed[SCRATCH].buffer->bytes = scratch_bytes(l, &linear->args);
+    fixed[SCRATCH].buffer->bytes = scratch_bytes(l, &linear->args, tw_step_tensor(step, ENDS));
 }

@@ -78,3 +78,15 @@ tw_tensor tw_view_rows(const tw_tensor *matrix, tw_interval rows) {
             (char *)part.data + (size_t)(rows.begin * part.strides[0]) * tw_dtype_size(part.dtype);
     return part;
 }
+
+tw_tensor tw_view_matrix(const tw_tensor *stack, int64_t index) {
+    if (stack->rank < 3) return *stack;
+    tw_tensor matrix = {.dtype = stack->dtype,
+                        .rank = 2,
+                        .shape = {stack->shape[1], stack->shape[2]},
+                        .strides = {stack->strides[1], stack->strides[2]}};
+    if (stack->data && tw_tensor_elements(stack) > 0)
+        matrix.data =
+            (char *)stack->data + index * stack->strides[0] * (int64_t)tw_dtype_size(stack->dtype);
+    return matrix;
+}

@@ -25,4 +25,7 @@ void tw_view_swapped(tw_tensor *tensor, int first_axis, int second_axis);
 /* Some rows of a matrix, whose data may be absent. */
 tw_tensor tw_view_rows(const tw_tensor *matrix, tw_interval rows);
 
+/* One of a stack of matrices, whose data may be absent. A tensor of lower rank is its own. */
+tw_tensor tw_view_matrix(const tw_tensor *stack, int64_t index);
+
 #endif

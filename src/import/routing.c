@@ -1,0 +1,94 @@
+/* ATen's operators that route tokens to experts, and the experts' products. */
+#include "import/call.h"
+
+/* Ordering. PyTorch leaves ties open in topk, and its order too unless that is `sorted`. */
+
+static tw_value *both_results(tw_aten_call *call, tw_opcode code, const tw_arg *args, int count) {
+    tw_node *made = tw_build(call->builder, &TW_OPS[code], args, count);
+    if (!made || call->node->result_count > 2) return tw_aten_refuse(call);
+    if (call->node->result_count == 1) return &made->results[1]; /* of argsort */
+    call->results[1] = &made->results[1];
+    return made->results;
+}
+
+static tw_arg axis_or_last(const tw_aten_call *call, int position) {
+    const tw_arg dim = tw_aten_arg(call, position, "dim");
+    return tw_arg_is_given(dim) ? dim : TW_INT(-1);
+}
+
+static tw_value *sort(tw_aten_call *call) {
+    const tw_arg args[] = {TW_TENSOR(tw_aten_self(call)), axis_or_last(call, 1),
+                           TW_FLAG(tw_aten_number(call, 2, "descending", 0) != 0)};
+    return both_results(call, TW_OP_SORT, args, TW_COUNT_OF(args));
+}
+
+static tw_value *topk(tw_aten_call *call) {
+    const tw_arg args[] = {TW_TENSOR(tw_aten_self(call)), axis_or_last(call, 2),
+                           tw_aten_arg(call, 1, "k"),
+                           TW_FLAG(tw_aten_number(call, 3, "largest", 1) != 0)};
+    return both_results(call, TW_OP_TOPK, args, TW_COUNT_OF(args));
+}
+
+/* The variant says whether it is min. NaN wins either way, so a float's is found in its negation.
+ */
+static tw_value *extreme(tw_aten_call *call) {
+    tw_builder *builder = call->builder;
+    tw_value *x = tw_aten_self(call);
+    const tw_arg axis = tw_aten_arg(call, 1, "dim");
+    const bool is_float = tw_dtype_is_float(x->type.dtype), negates = call->variant && is_float;
+    if (call->node->result_count != 2) return tw_aten_refuse(call);
+    if (negates) x = tw_emit(builder, TW_OP_NEG, TW_TENSOR(x));
+    if (is_float && !call->node->results[1].uses) {
+        x = tw_emit(builder, TW_OP_AMAX, TW_TENSOR(x), axis);
+    } else {
+        const tw_arg args[] = {TW_TENSOR(x), axis, TW_INT(1), TW_FLAG(negates || !call->variant)};
+        x = both_results(call, TW_OP_TOPK, args, TW_COUNT_OF(args));
+        if (call->results[1])
+            call->results[1] = tw_emit_reshape(builder, call->results[1], call->out);
+    }
+    if (negates) x = tw_emit(builder, TW_OP_NEG, TW_TENSOR(x));
+    return tw_emit_reshape(builder, x, call->out);
+}
+
+/* Counting */
+
+static tw_value *histc(tw_aten_call *call) {
+    tw_value *counts = tw_emit(call->builder, TW_OP_HISTOGRAM, TW_TENSOR(tw_aten_self(call)),
+                               TW_SIZE(tw_aten_size(call, 1, "bins", 100)),
+                               TW_FLOAT(tw_aten_number(call, 2, "min", 0)),
+                               TW_FLOAT(tw_aten_number(call, 3, "max", 0)));
+    return tw_emit_cast(call->builder, counts, call->out->dtype);
+}
+
+static tw_value *floor_divide(tw_aten_call *call) {
+    const tw_arg divisor = tw_aten_arg(call, 1, "other");
+    /* PyTorch would wrap a divisor that a narrower dtype does not hold. */
+    const int64_t most = call->out->dtype == TW_I64   ? INT64_MAX
+                         : call->out->dtype == TW_I32 ? INT32_MAX
+                                                      : INT8_MAX;
+    if (!tw_arg_is_int(divisor) || divisor.size.constant > most) return tw_aten_refuse(call);
+    return tw_emit(call->builder, TW_OP_QUOTIENT, TW_TENSOR(tw_aten_self(call)), divisor);
+}
+
+/* The variant says whether it is ATen's, which has more arguments. */
+static tw_value *grouped_mm(tw_aten_call *call) {
+    tw_value *weight = tw_aten_tensor(call, 1, call->variant ? "mat2" : "weight");
+    if (weight->type.rank != 3 || tw_arg_is_given(tw_aten_arg(call, 3, "bias")))
+        return tw_aten_refuse(call);
+    weight = tw_emit_transpose(call->builder, weight, -2, -1);
+    return tw_emit(call->builder, TW_OP_GROUPED_LINEAR,
+                   tw_aten_arg(call, 0, call->variant ? "self" : "input"), TW_TENSOR(weight),
+                   tw_aten_arg(call, 2, "offs"));
+}
+
+const tw_aten_row TW_ATEN_ROUTING[] = {
+    {"sort sort.stable argsort argsort.stable", sort, 0},
+    {"topk", topk, 0},
+    {"max.dim", extreme, false},
+    {"min.dim", extreme, true},
+    {"histc", histc, 0},
+    {"floor_divide floor_divide.Scalar", floor_divide, 0},
+    {"_grouped_mm", grouped_mm, true},
+    {"transformers.grouped_mm_fallback", grouped_mm, false},
+    {0},
+};
