@@ -41,23 +41,23 @@ typedef struct editing {
 
 /* What a host's graph does not say */
 
-static void make_param(const tw_value *value) {
+static void make_param(const tw_value *value, int most_rank) {
     tw_node *base = tw_value_base(value)->node;
-    if (tw_node_is(base, TW_OP_INPUT) && base->results->type.rank <= 2)
+    if (tw_node_is(base, TW_OP_INPUT) && base->results->type.rank <= most_rank)
         base->op = &TW_OPS[TW_OP_PARAM];
 }
 
 /* An input is taken for a weight where it is used as one. */
 static void find_weights(tw_graph *graph) {
     TW_FOR_NODES (node, graph) {
-        if (tw_node_is(node, TW_OP_MATMUL)) make_param(tw_operand(node, 1));
+        if (tw_node_is(node, TW_OP_MATMUL)) make_param(tw_operand(node, 1), 2);
         if (tw_node_is(node, TW_OP_GATHER) && tw_operand(node, 0)->type.rank == 2 &&
             tw_dtype_is_float(node->results->type.dtype))
-            make_param(tw_operand(node, 0));
+            make_param(tw_operand(node, 0), 2);
         for (int i = 0; i < node->arg_count && !node->foreign; i++)
             if (node->op->family != TW_FAMILY_EDGE && tw_op_column_axis(node->op, i) &&
                 node->args[i].kind == TW_ARG_TENSOR)
-                make_param(node->args[i].value);
+                make_param(node->args[i].value, node->op->traits & TW_TRAIT_GROUPED ? 3 : 2);
     }
 }
 

@@ -29,12 +29,24 @@ static double all_bytes(const tw_node *node, const int64_t *symbols) {
     return bytes;
 }
 
+/* Of a grouped linear's weights, those that no row reaches even if rows spread as far as they can.
+ */
+static double idle_bytes(const tw_node *node, const int64_t *symbols) {
+    if (!(node->op->traits & TW_TRAIT_GROUPED)) return 0;
+    double groups = size_at(tw_operand(node, 1), 0, symbols), bytes = 0;
+    double idle = groups - size_at(node->results, 0, symbols);
+    for (int i = 0; i < node->arg_count && idle > 0; i++)
+        if (tw_op_column_axis(node->op, i) && node->args[i].kind == TW_ARG_TENSOR)
+            bytes += bytes_of(node->args[i].value, symbols) * idle / groups;
+    return bytes;
+}
+
 static tw_work product_work(const tw_node *node, const int64_t *symbols) {
     const tw_value *x = tw_operand(node, 0);
     bool has_nibbles = x->type.dtype == TW_U8;
     double depth = size_at(x, -1, symbols) * (has_nibbles ? 2 : 1);
-    return (tw_work){2 * elements(node->results, symbols) * depth, all_bytes(node, symbols),
-                     x->type.dtype};
+    return (tw_work){2 * elements(node->results, symbols) * depth,
+                     all_bytes(node, symbols) - idle_bytes(node, symbols), x->type.dtype};
 }
 
 /* With a context or `causal`, each new token sees the keys up to its own. */

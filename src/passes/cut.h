@@ -50,7 +50,8 @@ bool tw_cut_trace(tw_cutter *cutter, const tw_node *user, const tw_cut *cuts, tw
 void tw_cut_arguments(tw_cutter *cutter, const tw_node *node, tw_piece *const *pieces, tw_arg *args,
                       tw_error *error);
 
-/* Whether it is one of the five linears, with a weight that can be sliced at no cost. */
+/* Whether it is one of the five linears, plain or grouped, with a weight that can be sliced at no
+ * cost. */
 bool tw_is_divisible_linear(const tw_node *node);
 
 /* The axis of a linear's argument that runs along the result's columns, or 0. */

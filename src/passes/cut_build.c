@@ -90,14 +90,15 @@ static tw_value *compute(tw_cutter *cutter, const tw_piece *piece, tw_error *err
         return quantise_part_of_rows(&builder, cutter->ranks, node, args);
     if (node->op->family == TW_FAMILY_ATTENTION)
         return attend(&builder, piece, cutter->ranks->position, args);
-    if (tw_node_is(node, TW_OP_SLICE) && tw_size_is(args[1].size, piece->cut.axis))
-        return args[0].value;
-
+    const tw_size length = tw_size_of(tw_length(piece->cut.spans[cutter->ranks->position]));
+    if (tw_node_is(node, TW_OP_SLICE) && tw_size_is(args[1].size, piece->cut.axis)) {
+        if (tw_size_is(tw_node_arg(node, "step").size, 1)) return args[0].value;
+        args[tw_op_param(node->op, "length")] = TW_SIZE(length);
+    }
     int shape = tw_op_param(node->op, "shape");
     if (shape >= 0) {
         tw_type part = piece->value->type;
-        part.dims[part.rank + piece->cut.axis] =
-            tw_size_of(tw_length(piece->cut.spans[cutter->ranks->position]));
+        part.dims[part.rank + piece->cut.axis] = length;
         args[shape] = tw_arg_sizes(&cutter->graph->arena, part.dims, part.rank);
     }
     tw_node *made = tw_build(&builder, node->op, args, node->arg_count);

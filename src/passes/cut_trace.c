@@ -56,14 +56,26 @@ static bool works_along_cut(const division *d) {
 static bool divide_slice(const division *d) {
     if (!works_along_cut(d)) return divide_broadcast(d);
     tw_size start = tw_node_arg(d->node, "start").size;
-    if (!tw_size_is_constant(start) || start.constant < 0 ||
-        !tw_size_is(tw_node_arg(d->node, "step").size, 1))
-        return false;
+    const int64_t step = tw_node_arg(d->node, "step").size.constant;
+    if (!tw_size_is_constant(start) || start.constant < 0) return false;
     d->cuts[0] = d->cut;
+    if (step > 1) { /* one of several interleaved parts, all of which then share a piece */
+        const tw_size length = tw_dim(d->out, d->cut.axis);
+        const tw_size whole = tw_dim(&tw_operand(d->node, 0)->type, d->cut.axis);
+        return start.constant < step && whole.constant % step == 0 &&
+               whole.constant / step == length.constant &&
+               tw_cut_rescale(d->cutter, d->cuts, length, whole);
+    }
     tw_interval *spans = copy_spans(d->cutter, d->cuts);
     for (int i = 0; i < d->cutter->ranks->count; i++)
         spans[i] = (tw_interval){spans[i].begin + start.constant, spans[i].end + start.constant};
     return true;
+}
+
+/* Along an axis after those that are indexed. */
+static bool divide_gather(const division *d) {
+    d->cuts[0] = d->cut;
+    return d->cut.axis >= tw_node_arg(d->node, "axis").size.constant + d->node->operand_count - 1;
 }
 
 static bool divide_permute(const division *d) {
@@ -145,6 +157,7 @@ static bool divide(const division *d) {
     case TW_FAMILY_REDUCE: return !works_along_cut(d) && divide_broadcast(d);
     case TW_FAMILY_SCATTER: d->cuts[0] = d->cuts[2] = d->cut; return !works_along_cut(d);
     case TW_FAMILY_SLICE: return divide_slice(d);
+    case TW_FAMILY_GATHER: return divide_gather(d);
     case TW_FAMILY_PERMUTE: return divide_permute(d);
     case TW_FAMILY_RESHAPE: return divide_reshape(d);
     case TW_FAMILY_ATTENTION: return divide_attention(d);
@@ -157,7 +170,8 @@ static bool divide(const division *d) {
 /* Questions about nodes */
 
 bool tw_is_divisible_linear(const tw_node *node) {
-    if (tw_node_is(node, TW_OP_LINEAR)) return !tw_node_is(tw_operand(node, 1)->node, TW_OP_CAT);
+    if (node->op->family == TW_FAMILY_LINEAR)
+        return !tw_node_is(tw_operand(node, 1)->node, TW_OP_CAT);
     return node->op->family == TW_FAMILY_NARROW_LINEAR && !(node->op->traits & TW_TRAIT_COLLECTIVE);
 }
 

@@ -2,7 +2,7 @@
 
 #include <fnmatch.h>
 
-#include "ir/builder.h"
+#include "passes/experts.h"
 
 enum { W8A16, W8A8, W8A8_STATIC, FP8 };
 
@@ -29,8 +29,13 @@ typedef struct conversion {
     tw_arg args[TW_MAX_PARAMS];
 } conversion;
 
+static tw_opcode narrow_form(const conversion *c) {
+    const bool grouped = c->linear->op->traits & TW_TRAIT_GROUPED;
+    return grouped ? tw_op_grouped_form(c->scheme->linear) : c->scheme->linear;
+}
+
 static void set(conversion *c, const char *name, tw_arg arg) {
-    c->args[tw_op_param(&TW_OPS[c->scheme->linear], name)] = arg;
+    c->args[tw_op_param(&TW_OPS[narrow_form(c)], name)] = arg;
 }
 
 /* Which linears */
@@ -124,7 +129,7 @@ static void quantise_weight(conversion *c) {
     for (int i = 0; made && i < 2; i++) {
         tw_value *part = &made->results[i];
         if (c->scheme->linear != TW_OP_MXFP4_LINEAR)
-            part = tw_emit_transpose(&c->builder, part, 0, 1);
+            part = tw_emit_transpose(&c->builder, part, -2, -1);
         set(c, i ? "w_scale" : "w", TW_TENSOR(part));
     }
 }
@@ -157,13 +162,13 @@ static bool convert(conversion *c, tw_node *linear, float largest) {
     tw_graph *graph = c->builder.graph;
     quantise_weight(c);
     quantise_activations(c, largest);
-    set(c, "bias", linear->args[2]);
+    set(c, linear->op->params[2].name, linear->args[2]); /* the bias, or the groups' ends */
     set(c, "out_dtype", TW_DTYPE(linear->results->type.dtype));
-    tw_value *result = tw_emit_args(&c->builder, c->scheme->linear, c->args, TW_MAX_PARAMS);
+    tw_value *result = tw_emit_args(&c->builder, narrow_form(c), c->args, TW_MAX_PARAMS);
     if (tw_failed(c->builder.error)) return false;
     tw_value_replace(linear->results, result);
     tw_graph_remove(graph, linear);
-    graph->formed[c->scheme->linear]++;
+    graph->formed[narrow_form(c)]++;
     return true;
 }
 
@@ -176,11 +181,15 @@ static void add_observer(tw_graph *graph, tw_node *linear, int weight) {
 
 bool tw_quantise_linears(tw_graph *graph, const tw_quantisation *settings,
                          const tw_calibration *calibration, tw_error *error) {
-    const tw_node *head = settings->scheme ? find_head(graph, settings->head_names) : NULL;
+    if (!settings->scheme) return false;
+    const tw_node *head = find_head(graph, settings->head_names);
+    const bool *routers = tw_find_routers(graph);
     bool changed = false;
     TW_FOR_NODES (node, graph) {
         const tw_scheme *scheme = node == head ? settings->head : settings->scheme;
-        if (!tw_node_is(node, TW_OP_LINEAR) || !can_quantise(node, scheme)) continue;
+        if (node->op->family != TW_FAMILY_LINEAR || routers[node->results->id] ||
+            !can_quantise(node, scheme))
+            continue;
         const tw_value *weight = tw_value_base(tw_operand(node, 1));
         if (is_named(&graph->arena, settings->skipped, weight->name)) continue;
 

@@ -36,7 +36,8 @@ typedef struct tw_calibration {
 #define TW_OBSERVER "calibration.observe"
 
 /* Returns whether it changed the graph. A linear whose weight is no parameter, or whose depth is
- * symbolic, or odd for 4 bits, stays as it is. */
+ * symbolic, or odd for 4 bits, stays as it is. So does a router, whose every error could choose
+ * another expert. */
 bool tw_quantise_linears(tw_graph *graph, const tw_quantisation *settings,
                          const tw_calibration *calibration, tw_error *error);
 

@@ -4,22 +4,15 @@
 #include <inttypes.h>
 #include <stdio.h>
 
-#include "ir/builder.h"
+#include "passes/experts.h"
 #include "passes/parallel.h"
 
 enum { DENSE_THRESHOLD = 1000 };
 
-static bool has_routed_matmul(const tw_graph *graph) {
-    TW_FOR_NODES (node, graph) {
-        if (node->op->traits & TW_TRAIT_GROUPED) return true;
-    }
-    return false;
-}
-
 int64_t tw_sp_threshold(const tw_parallelism *settings, const tw_graph *graph) {
     if (settings->sp_threshold) return settings->sp_threshold;
     bool experts = settings->experts == TW_EXPERTS_UNKNOWN
-                       ? graph && has_routed_matmul(graph)
+                       ? graph && tw_has_experts(graph)
                        : settings->experts == TW_EXPERTS_PRESENT;
     return experts ? 1 : DENSE_THRESHOLD;
 }

@@ -2,8 +2,9 @@
  *
  * A linear is row-parallel where a cut of its input reaches the columns of earlier linears: those
  * become column-parallel, and all that lies between, attention and its cache too, is divided with
- * them. Any other wide linear, such as the output head, is split by column and gathered. */
-#include "passes/cut.h"
+ * them. Any other wide linear, such as the output head, is split by column and gathered.
+ * Grouped linears divide like the others, so each rank has a part of every expert. */
+#include "passes/experts.h"
 #include "passes/parallel.h"
 
 enum { LEAST_COLUMNS = 16 }; /* for each rank, below which a gather costs more than it saves */
@@ -22,6 +23,7 @@ bool tw_has_collectives(const tw_graph *graph) {
 /* The axis of a linear's operand that runs along the sum, in elements, bytes or groups; else 0. */
 static int depth_axis(const tw_node *node, int operand) {
     int position = (int)(node->operands[operand].arg - node->args);
+    if (position == tw_op_param(node->op, "ends")) return 0;
     int columns = tw_op_column_axis(node->op, position), axis = columns == -1 ? -2 : -1;
     const tw_type *type = &tw_operand(node, operand)->type;
     bool is_factor = position < 2; /* one byte of which may still be two elements */
@@ -124,7 +126,8 @@ static void split_depth(tw_graph *graph, const tw_ranks *ranks, tw_node *node, t
         return;
     tw_arg args[TW_MAX_PARAMS];
     tw_cut_arguments(&cutter, node, pieces, args, error);
-    if (ranks->position > 0) args[tw_op_param(node->op, "bias")] = TW_NONE;
+    const int bias = tw_op_param(node->op, "bias");
+    if (ranks->position > 0 && bias >= 0) args[bias] = TW_NONE;
     tw_builder builder = {graph, node, node->source, node->provenance, .error = error};
     tw_value *partial = tw_emit_args(&builder, node->op->code, args, node->arg_count);
     replace(&builder, node,
@@ -156,15 +159,18 @@ bool tw_shard(tw_graph *graph, int rank, int tp, tw_error *error) {
         group[i] = TW_INT(rank - rank % tp + i);
     const tw_ranks ranks = {tp, rank % tp, TW_INT(rank), TW_LIST(group, tp)};
     const int originals = graph->value_count;
+    const bool *routers = tw_find_routers(graph); /* too small to be worth a collective */
 
     static void (*const SPLITS[])(tw_graph *, const tw_ranks *, tw_node *,
                                   tw_error *) = {split_depth, split_columns};
     for (int i = 0; i < TW_COUNT_OF(SPLITS); i++) {
         TW_FOR_NODES (node, graph) {
-            if (tw_is_divisible_linear(node) && node->results->id < originals)
+            if (tw_is_divisible_linear(node) && node->results->id < originals &&
+                !routers[node->results->id])
                 SPLITS[i](graph, &ranks, node, error);
             if (tw_failed(error)) return false;
         }
     }
-    return graph->value_count > originals;
+    tw_delay_expert_sums(graph, &ranks, originals, error);
+    return !tw_failed(error) && graph->value_count > originals;
 }
