@@ -56,20 +56,23 @@ def from_pretrained(
     keep_weights: bool = False,
     **options: Any,
 ) -> Any:
-    """Loads a causal language model from the Hugging Face hub or a folder, and compiles it.
+    """Loads a language or vision-language model from the hub or a folder, and compiles it.
 
     A compressed-tensors checkpoint keeps its narrow weights. Unless `keep_weights` is set, the
     first call is followed by `release_weights`, so that there is one copy of them.
     """
-    from transformers import AutoConfig, AutoModelForCausalLM
+    import transformers
 
     from ._checkpoint import is_quantised, load_quantised
 
     Engine({key: value for key, value in options.items() if key != "calibration"})  # fail early
-    if is_quantised(AutoConfig.from_pretrained(name_or_folder)):
+    config = transformers.AutoConfig.from_pretrained(name_or_folder)
+    if is_quantised(config):
         model = load_quantised(name_or_folder, dtype)
+    elif type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING or not hasattr(config, "vision_config"):
+        model = transformers.AutoModelForCausalLM.from_pretrained(name_or_folder, dtype=dtype)
     else:
-        model = AutoModelForCausalLM.from_pretrained(name_or_folder, dtype=dtype)
+        model = transformers.AutoModelForImageTextToText.from_pretrained(name_or_folder, dtype=dtype)
     model = compile(model.eval().requires_grad_(False), **options)
     _require_compiled(model).releases_weights = not keep_weights
     return model

@@ -14,6 +14,7 @@ from ._backend import compile_with
 from ._cache_keyword import cache_keyword
 from ._distributed import local_part
 from ._engine import RELEASED, Engine
+from ._multimodal import Multimodal, inner_decoder
 from ._options import Options, option_pairs
 
 
@@ -40,6 +41,8 @@ def _engine_options(target: Any, options: Options) -> Options:
     if _is_sharded(target):
         resolved.pop("tp", None)  # it has its ranks already
     named = list(target.named_parameters(remove_duplicate=False))
+    inner = inner_decoder(target)  # whose graph knows them by shorter names
+    named += [] if inner is None else inner.named_parameters(remove_duplicate=False)
 
     def names_of(weights: Iterable[Any]) -> list[str]:
         wanted = set(map(id, weights))
@@ -52,7 +55,7 @@ def _engine_options(target: Any, options: Options) -> Options:
             if not found:  # a typo would quantise what it was meant to spare
                 raise _native.OptionError(f"quantize_skip: no parameter's name has '{pattern}'")
             skipped += names_of(found)
-    head = cast(Any, target).get_output_embeddings() if _is_decoder(target) else None
+    head = cast(Any, target).get_output_embeddings() if _is_decoder(target) or inner else None
     heads = names_of(head.parameters()) if head is not None else []
     return {"head_name": heads} | resolved | {"quantize_skip": skipped}
 
@@ -81,7 +84,14 @@ class Compiled:
         self._is_decoder = _is_decoder(target)
         modules = target.modules() if isinstance(target, torch.nn.Module) else []
         self._hooked = [module for module in modules if module._backward_hooks]
-        if self._is_decoder and not _is_sharded(target):  # only Dynamo can trace DTensors
+        self._multimodal = None
+        inner = inner_decoder(target)
+        if inner is not None and _is_decoder(inner) and not _is_sharded(target):
+            self._inner = Compiled(inner, options, self.engine, explaining=explaining)
+            self._multimodal = Multimodal(target, self._inner, self.engine)
+        # Only Dynamo can trace DTensors, and a trace would not follow the offsets of positions.
+        keeps_offsets = self._multimodal and any(hasattr(m, "rope_deltas") for m in target.modules())
+        if self._is_decoder and not _is_sharded(target) and not keeps_offsets:
             from ._decoder import Decoder  # Transformers takes seconds to import
 
             self.decoder = Decoder(target, self.engine, with_sources=explaining)
@@ -140,8 +150,10 @@ class Compiled:
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         output = None
-        if self.decoder and not (self.target.training or torch.is_autocast_enabled("cpu")):
-            output = self.decoder.step(args, kwargs)
+        if (self.decoder or self._multimodal) and not (self.target.training or torch.is_autocast_enabled("cpu")):
+            output = self.decoder.step(args, kwargs) if self.decoder else None
+            if output is None and self._multimodal:
+                output = self._multimodal(args, kwargs)
         if output is None:
             with self._dynamo_settings(), self._without_backward_hooks():
                 return self._general(*args, **kwargs)
@@ -159,11 +171,14 @@ class Compiled:
         self.engine.drop_packed()
         if self.decoder:
             self.decoder.refresh()
+        if self._multimodal:
+            self._inner.refresh()
 
     def release_weights(self) -> int:
         if not isinstance(self.target, torch.nn.Module):
             raise TypeError("only a module's weights can be released")
-        weights = self.engine.only_packed(self.target.parameters())
+        eager = set(map(id, self._multimodal.eager_weights())) if self._multimodal else set()
+        weights = self.engine.only_packed(w for w in self.target.parameters() if id(w) not in eager)
         released = set(map(id, weights))
         for weight in weights:
             self.engine.release(weight)

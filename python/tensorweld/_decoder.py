@@ -16,6 +16,9 @@ from ._cache_keyword import CACHE_KEYWORDS
 from ._engine import Engine
 from ._graph import CompiledGraph
 from ._trace import (
+    FEATURE_MASK,
+    FEATURES,
+    TRACED_FEATURES,
     TRACED_SIZES,
     StepFacts,
     StepForm,
@@ -30,13 +33,29 @@ _MOST_TRACES = 8  # of one form, whose model branches on its sizes
 
 _STEP_ARGUMENTS = {
     "input_ids", "inputs_embeds", "attention_mask", "position_ids", "cache", "use_cache",
-    "logits_to_keep", "return_dict",
+    "logits_to_keep", "return_dict", FEATURES, FEATURE_MASK,
 }  # fmt: skip
 
 
 def _is_ours(hook: object) -> bool:
     """Transformers' own hooks do nothing in a plain step, and nor do ours."""
     return getattr(hook, "__module__", "").startswith(("transformers.", "tensorweld."))
+
+
+def _features(given: dict[str, Any]) -> list[Any]:
+    """The mask of the tokens that image features are added to, and then those; or nothing."""
+    return [given.get(FEATURE_MASK), *given[FEATURES]] if given.get(FEATURES) is not None else []
+
+
+def _fit_source(features: list[Any], source: torch.Tensor) -> bool:
+    mask, *layers = features
+    return (
+        source.dim() == 3
+        and bool(layers)
+        and all(isinstance(each, torch.Tensor) and each.is_cpu for each in features)
+        and (mask.dtype, mask.shape) == (torch.bool, source.shape[:2])
+        and all(each.shape == (*layers[0].shape[:1], source.shape[2]) for each in layers)
+    )
 
 
 class Decoder:
@@ -94,7 +113,10 @@ class Decoder:
         past = 0 if cache is None else cache.get_seq_length()
         if mask is not None and mask.shape != (batch, past + tokens):
             return None
-        if positions is not None and positions.shape not in ((batch, tokens), (1, tokens)):
+        if positions is not None and positions.shape[-2:] not in ((batch, tokens), (1, tokens)):
+            return None
+        features = _features(given)
+        if features and not _fit_source(features, source):
             return None
         if (
             positions is not None
@@ -103,8 +125,15 @@ class Decoder:
             and not self._setting(given, "use_cache")
         ):
             return None  # the positions may then mark sequences that are packed into one row
-        trailing = tuple(source.shape[2:])
-        return StepForm(sources[0], source.dtype, trailing, positions is not None, keep == 1)
+        return StepForm(
+            sources[0],
+            source.dtype,
+            tuple(source.shape[2:]),
+            positions is not None,
+            last_logits_only=keep == 1,
+            position_axes=() if positions is None else tuple(positions.shape[:-2]),
+            feature_count=len(features[1:]),
+        )
 
     def _setting(self, given: dict[str, Any], name: str) -> bool:
         chosen = given.get(name)
@@ -119,7 +148,7 @@ class Decoder:
                     return facts, graph
             if len(traces) == _MOST_TRACES:
                 raise Untraceable("it takes other branches at each size")
-            traced_sizes = sizes if traces else TRACED_SIZES
+            traced_sizes = sizes if traces else (*TRACED_SIZES, TRACED_FEATURES)[: len(sizes)]
             trace = trace_step(self._model, form, self._layout, traced_sizes, self._with_sources)
             traces.append(
                 (trace.facts, CompiledGraph(trace.module, Known(trace.weights), self._engine))
@@ -160,8 +189,10 @@ class Decoder:
                 return None
             layers = _cache.reserve(cache, self._layout, batch, past + tokens)
             capacity = layers[0].buffers[0].shape[2]
+            features = _features(given)
+            sizes = (batch, tokens, capacity, *(len(each) for each in features[1:2]))
             try:
-                facts, graph = self._graph_for(form, (batch, tokens, capacity))
+                facts, graph = self._graph_for(form, sizes)
             except Exception as error:
                 self._give_up(form, error)
                 return None
@@ -171,7 +202,9 @@ class Decoder:
         mask[:, : past + tokens] = True if seen is None else seen
         inputs = [*tensors, source, mask, torch.tensor(past, device="cpu")]
         if form.positions:
-            inputs.append(given["position_ids"].to(torch.int64).expand(batch, tokens))
+            positions = given["position_ids"].to(torch.int64)
+            inputs.append(positions.expand(*form.position_axes, batch, tokens))
+        inputs += [*features[:1], *(each.to(form.dtype) for each in features[1:])]
         results = graph([*inputs, *(buffer for layer in layers for buffer in layer.buffers)])
         for layer in layers:
             layer.length = past + tokens

@@ -1,14 +1,19 @@
 """A linear layer whose weight stays quantised, spelt in `torch.ops.tensorweld`."""
 
 from dataclasses import dataclass
-from typing import Literal, cast
+from typing import Any, Literal, cast
 
 import torch
 from torch import Tensor
 
-from . import _quantised_ops  # noqa: F401  (registers the operators)
+from . import _grouped_ops  # noqa: F401  (registers the operators)
 
 Encoding = Literal["int8", "int4", "fp8", "mxfp4"]
+
+OPERATORS: dict[Encoding, str] = {
+    "int8": "static_quant_linear", "int4": "static_quant_linear_int4", "fp8": "fp8_linear",
+    "mxfp4": "mxfp4_linear",
+}  # fmt: skip
 
 ops = torch.ops.tensorweld
 
@@ -56,7 +61,8 @@ def _frozen(tensor: Tensor) -> torch.nn.Parameter:
 
 
 class NarrowLinear(torch.nn.Module):
-    """`weight` is [N, K], or [N, K/2] for four bits. Its scale and offset are [N, groups]."""
+    """`weight` is [N, K], or [N, K/2] for four bits. Its scale and offset are [N, groups].
+    A stack of experts has another axis in front of each, and no bias."""
 
     def __init__(
         self,
@@ -69,26 +75,28 @@ class NarrowLinear(torch.nn.Module):
     ) -> None:
         super().__init__()
         self.encoding, self.quantiser = encoding, quantiser
-        self.out_features = weight.shape[0]
-        self.in_features = weight.shape[1] * (2 if encoding in ("int4", "mxfp4") else 1)
+        self.out_features = weight.shape[-2]
+        self.in_features = weight.shape[-1] * (2 if encoding in ("int4", "mxfp4") else 1)
         self.weight, self.weight_scale = _frozen(weight), _frozen(scale)
         self.weight_offset = None if offset is None else _frozen(offset)
         self.bias = None if bias is None else _frozen(bias)
 
-    def forward(self, x: Tensor) -> Tensor:
+    def forward(self, x: Tensor, ends: Tensor | None = None) -> Tensor:
+        """`ends` are those of each expert's rows."""
         q, x_scale, x_offset = self.quantiser.apply(x) if self.quantiser else (x, None, None)
-        weight, scale, bias = self.weight, self.weight_scale, self.bias
+        given: dict[str, Any] = {"x_scale": x_scale, "out_dtype": x.dtype}
+        given |= {"bias": self.bias} if ends is None else {"ends": ends}
+        weight, scale = self.weight, self.weight_scale
         if self.encoding == "mxfp4":
-            size = self.in_features // scale.shape[1]
-            result = ops.mxfp4_linear(q, weight, x_scale, scale, bias, x.dtype, group_size=size)
-        elif self.encoding == "fp8":
-            result = ops.fp8_linear(q, weight.t(), x_scale, scale.t(), bias, x.dtype)
+            given |= {"w": weight, "w_scale": scale}
+            given["group_size"] = self.in_features // scale.shape[-1]
         else:
-            is_int4 = self.encoding == "int4"
-            linear = ops.static_quant_linear_int4 if is_int4 else ops.static_quant_linear
-            offset = None if self.weight_offset is None else self.weight_offset.t()
-            result = linear(q, weight.t(), scale.t(), offset, x_scale, x_offset, bias, x.dtype)
-        return cast(Tensor, result)
+            given |= {"w": weight.mT, "w_scale": scale.mT}
+        if self.encoding in ("int8", "int4"):
+            offset = None if self.weight_offset is None else self.weight_offset.mT
+            given |= {"w_offset": offset, "x_offset": x_offset}
+        name = OPERATORS[self.encoding]
+        return cast(Tensor, getattr(ops, name if ends is None else f"grouped_{name}")(q, **given))
 
     def extra_repr(self) -> str:
         inputs = self.quantiser.encoding if self.quantiser else "float"

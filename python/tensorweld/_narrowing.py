@@ -4,6 +4,7 @@ The compiler decides which linears are quantised, and how. This reads its decisi
 after that pass, runs the weights' own quantisers, and puts the results into the model.
 """
 
+import functools
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -17,15 +18,15 @@ from ._compiled import _engine_options
 from ._engine import Engine, Program
 from ._graph import CompiledGraph
 from ._model_text import Step
-from ._narrow_linear import Encoding, InputQuantiser, NarrowLinear
+from ._narrow_experts import NarrowExperts, projections_of
+from ._narrow_linear import OPERATORS, InputQuantiser, NarrowLinear
 from ._options import Options
 from ._text import HEADER, type_text
 from ._translate import Known, value_name
 
-_ENCODINGS: dict[str, Encoding] = {
-    "static_quant_linear": "int8", "static_quant_linear_int4": "int4", "fp8_linear": "fp8",
-    "mxfp4_linear": "mxfp4",
-}  # fmt: skip
+_ENCODINGS = {
+    form + name: encoding for encoding, name in OPERATORS.items() for form in ("", "grouped_")
+}
 _VIEWS = ("permute", "reshape")
 
 
@@ -65,7 +66,7 @@ def _input_quantiser(calls: dict[str, _Call], linear: _Call) -> InputQuantiser |
         return InputQuantiser("int8", static_scale=float(calls[call.arguments[1]].arguments[1]))
     group = call.keyword("group_size")
     return InputQuantiser(
-        "fp8" if linear.op == "fp8_linear" else "int8",
+        "fp8" if _ENCODINGS[linear.op] == "fp8" else "int8",
         symmetric=call.op.endswith("_symmetric"),
         per_tensor=call.arguments[1] == "[]",
         group_size=int(group) if group else None,
@@ -73,7 +74,7 @@ def _input_quantiser(calls: dict[str, _Call], linear: _Call) -> InputQuantiser |
 
 
 def _quantise(engine: Engine, quantiser: _Call, weight: Tensor) -> list[Tensor]:
-    """The values and the scales of a weight that is [N, K]."""
+    """The values and the scales of a weight that is [..., N, K]."""
     declared = type_text(weight.dtype, [str(size) for size in weight.shape])
     call = f"{quantiser.op}({', '.join(['w', *quantiser.arguments[1:]])})"
     text = f"{HEADER}\ngraph {{ input w: {declared} q, scale = {call} return q, scale }}"
@@ -93,13 +94,43 @@ def _decisions(step: Step, engine: Engine, calibration: Sequence[Tensor]) -> dic
     return _read_calls(next(iter(engine.programs)).text_after("quantize"))
 
 
+def _narrow_layer(
+    engine: Engine,
+    calls: dict[str, _Call],
+    linear: _Call,
+    quantiser: _Call,
+    weight: Tensor,
+    bias: Tensor | None,
+) -> NarrowLinear:
+    values, scale = _quantise(engine, quantiser, weight)
+    inputs = _input_quantiser(calls, linear)
+    return NarrowLinear(_ENCODINGS[linear.op], values, scale, None, bias, inputs)
+
+
+def _replace(model: Any, path: str, make: Callable[[Tensor, Tensor | None], NarrowLinear]) -> None:
+    """Puts the layer that is made of a weight and its bias in the place of that weight's."""
+    owner, _, name = path.rpartition(".")
+    layer = model.get_submodule(owner)
+    experts = layer.experts if isinstance(layer, NarrowExperts) else layer
+    is_transposed = type(layer).__name__ == "Conv1D"  # Transformers' linear of [K, N]
+    if name in projections_of(experts):
+        weight = getattr(experts, name)
+        layer = NarrowExperts(experts)
+        layer.set_projection(name, make(weight.mT if experts.is_transposed else weight, None))
+    elif name == "weight" and (is_transposed or type(layer) is torch.nn.Linear):
+        layer = make(layer.weight.T if is_transposed else layer.weight, layer.bias)
+    else:
+        raise ValueError(f"{path} is not a plain linear layer's; name it in --quantize-skip")
+    model.set_submodule(owner, layer)
+
+
 def narrow(
     model: Any,
     options: Options,
     calibration: Sequence[Tensor],
     progress: Callable[[int, int], None],
 ) -> None:
-    """Replaces the model's linear layers. `progress` is told how many are done, and of how many."""
+    """Replaces the linear layers and experts. `progress` is told how many are done, and of how many."""
     step = Step(model, with_sources=False)
     engine = Engine(_engine_options(model, options))
     calls = _decisions(step, engine, calibration)
@@ -112,16 +143,5 @@ def narrow(
             linears[paths[_behind_views(calls, quantiser.arguments[0])]] = linear, quantiser
 
     for done, (path, (linear, quantiser)) in enumerate(linears.items(), 1):
-        owner = path.removesuffix(".weight")
-        layer = model.get_submodule(owner) if owner != path else None
-        is_transposed = type(layer).__name__ == "Conv1D"  # Transformers' linear of [K, N]
-        if not is_transposed and type(layer) is not torch.nn.Linear:
-            raise ValueError(f"{path} is not a plain linear layer's; name it in --quantize-skip")
-        assert layer is not None
-        values, scale = _quantise(
-            engine, quantiser, layer.weight.T if is_transposed else layer.weight
-        )
-        inputs = _input_quantiser(calls, linear)
-        narrow_layer = NarrowLinear(_ENCODINGS[linear.op], values, scale, None, layer.bias, inputs)
-        model.set_submodule(owner, narrow_layer)
+        _replace(model, path, functools.partial(_narrow_layer, engine, calls, linear, quantiser))
         progress(done, len(linears))

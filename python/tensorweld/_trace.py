@@ -8,7 +8,7 @@ import copy
 import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -18,9 +18,9 @@ from torch._subclasses.functional_tensor import FunctionalTensorMode, dispatch_f
 from torch.fx import GraphModule, Node
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
+from torch.utils._python_dispatch import TorchDispatchMode
 from transformers.cache_utils import Cache, DynamicCache, StaticLayer
 
-from . import _fx
 from ._cache import CacheLayout
 from ._cache_keyword import cache_keyword
 
@@ -28,6 +28,10 @@ SIZE_NAMES = ("batch", "tokens", "capacity")
 
 # Any sizes above 1 would do, as long as they differ, so that none is taken to equal another.
 TRACED_SIZES = (3, 7, 256)
+TRACED_FEATURES = 5  # the rows of image features, which are a fourth size where a step has them
+
+# Transformers' names for image features that are added after the first layers, and for where.
+FEATURES, FEATURE_MASK = "deepstack_visual_embeds", "visual_pos_masks"
 
 # PyTorch's flag that tells models they are being traced belongs to the whole process.
 _tracing = threading.RLock()
@@ -39,17 +43,28 @@ class Untraceable(RuntimeError):
 
 @dataclass(frozen=True)
 class StepForm:
-    """All that a trace depends on, besides the model and the three sizes."""
+    """All that a trace depends on, besides the model and the sizes."""
 
     source: str  # "input_ids" or "inputs_embeds"
     dtype: torch.dtype
     trailing: tuple[int, ...]  # the source's sizes after batch and tokens
     positions: bool
     last_logits_only: bool
+    position_axes: tuple[int, ...] = ()  # the positions' sizes before batch and tokens
+    feature_count: int = 0
 
-    def arguments(self, source: torch.Tensor, positions: Sequence[torch.Tensor]) -> dict[str, Any]:
+    def further_types(self, batch: Any, tokens: Any, rows: Any) -> list[tuple[torch.dtype, Any]]:
+        """Of the inputs that only some forms have: the positions, and features after their mask."""
+        types = [(torch.int64, (*self.position_axes, batch, tokens))] * self.positions
+        types += [(torch.bool, (batch, tokens))] * bool(self.feature_count)
+        return types + [(self.dtype, (rows, *self.trailing))] * self.feature_count
+
+    def arguments(self, source: torch.Tensor, further: Sequence[torch.Tensor]) -> dict[str, Any]:
         given: dict[str, Any] = {self.source: source, "use_cache": True, "return_dict": True}
-        given |= {"position_ids": positions[0]} if self.positions else {}
+        given |= {"position_ids": further[0]} if self.positions else {}
+        if self.feature_count:
+            mask, *features = further[self.positions :][: 1 + self.feature_count]
+            given |= {FEATURE_MASK: mask, FEATURES: features}
         return given | ({"logits_to_keep": 1} if self.last_logits_only else {})
 
 
@@ -75,7 +90,7 @@ class StepFacts:
 @dataclass
 class Trace:
     """The graph takes the model's tensors, the source, the mask over the cache's capacity, the
-    number of tokens cached, the positions if the form has them, and the cache's buffers."""
+    number of tokens cached, the form's further inputs, and the cache's buffers."""
 
     module: GraphModule
     weights: dict[Node, str]
@@ -96,7 +111,8 @@ def find_cache_layout(model: Any, form: StepForm) -> CacheLayout:
     """Runs one token eagerly, to see the shapes of what the model caches."""
     cache: Any = DynamicCache()
     token = torch.zeros(1, 1, *form.trailing, dtype=form.dtype, device=model.device)
-    arguments = form.arguments(token, [token.new_zeros(1, 1, dtype=torch.int64)])
+    further = [token.new_zeros(shape, dtype=dtype) for dtype, shape in form.further_types(1, 1, 1)]
+    arguments = replace(form, feature_count=0).arguments(token, further)
     # Quantised layers would pack their weights for this one call, so those get fake tensors.
     narrow = any(parameter.element_size() == 1 for parameter in model.parameters())
     mode = FakeTensorMode(allow_non_fake_inputs=True) if narrow else nullcontext()
@@ -158,6 +174,17 @@ class _FunctionalLayer(StaticLayer):
         return self.keys, self.values
 
 
+class _Mutates(Exception):
+    """The step writes in place, and so must be functionalised."""
+
+
+class _StopAtMutation(TorchDispatchMode):
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func._schema.is_mutable:
+            raise _Mutates
+        return func(*args, **kwargs or {})
+
+
 class _Step:
     """The function that is traced. It notes the form of the model's output."""
 
@@ -169,11 +196,11 @@ class _Step:
         self.output_fields: list[str] = []
         self.cache_fields: list[str] = []
 
-    def fake_inputs(self, batch: Any, tokens: Any, capacity: Any) -> list[torch.Tensor]:
+    def fake_inputs(self, batch: Any, tokens: Any, capacity: Any, rows: Any = 0) -> list[torch.Tensor]:
         form = self.form
         types = [(tensor.dtype, tuple(tensor.shape)) for tensor in self.held]
         types += [(form.dtype, (batch, tokens, *form.trailing)), (torch.bool, (batch, capacity))]
-        types += [(torch.int64, ())] + [(torch.int64, (batch, tokens))] * form.positions
+        types += [(torch.int64, ()), *form.further_types(batch, tokens, rows)]
         samples = [tensor for pair in self.layout if pair for tensor in pair]
         types += [(t.dtype, (batch, t.shape[1], capacity, t.shape[3])) for t in samples]
         return [torch.empty(shape, dtype=dtype, device="cpu") for dtype, shape in types]
@@ -208,7 +235,8 @@ class _Step:
         run = dispatch_functionalize(compute, FunctionalTensorMode()) if functionalise else compute
 
         def step(*inputs: torch.Tensor) -> list[torch.Tensor]:
-            results, count = run(*inputs), self.buffer_count
+            with nullcontext() if functionalise else _StopAtMutation():  # type: ignore[no-untyped-call]
+                results, count = run(*inputs), self.buffer_count
             for buffer, updated in zip(inputs[-count:], results[-count:], strict=True):
                 buffer.copy_(updated)
             return results[:-count]
@@ -223,7 +251,7 @@ def trace_step(
     shapes = ShapeEnv(duck_shape=False)
     symbols = [
         shapes.create_symbol(size, ConstantSource(name), DimDynamic.DYNAMIC)
-        for name, size in zip(SIZE_NAMES, sizes, strict=True)
+        for name, size in zip((*SIZE_NAMES, "features"), sizes, strict=False)
     ]
     symbolic = [shapes.create_symintnode(s, hint=n) for s, n in zip(symbols, sizes, strict=True)]
     step = _Step(model, form, layout)
@@ -235,8 +263,9 @@ def trace_step(
         FakeTensorMode(shape_env=shapes, allow_non_fake_inputs=True),
     ):
         # Functionalising is slow, and most models write to nothing.
-        module = step.trace(step.fake_inputs(*symbolic), False, with_sources)
-        if any(map(_fx.mutates, module.graph.nodes)):
+        try:
+            module = step.trace(step.fake_inputs(*symbolic), False, with_sources)
+        except _Mutates:
             module = step.trace(step.fake_inputs(*symbolic), True, with_sources)
     module.graph.eliminate_dead_code()
     names = [
