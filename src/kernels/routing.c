@@ -3,6 +3,7 @@
 #include <math.h>
 
 #include "kernels/elements.h"
+#include "kernels/set.h"
 #include "kernels/walk.h"
 
 enum { ORDER_WORK = 32, DIVISION_WORK = 32 };
@@ -86,6 +87,35 @@ void tw_order(const tw_machine *machine, const tw_order_args *args) {
     order_job job = {args, machine->scratch, tw_position_count(args->x, args->x->rank - 1), 0};
     job.tasks = tw_min(tw_task_count(machine, tw_tensor_elements(args->x) * ORDER_WORK), job.rows);
     tw_run_tasks(machine, job.tasks, order_task, &job);
+}
+
+/* Summing */
+
+typedef struct slices {
+    const tw_kernel_set *set;
+    tw_dtype dtype;
+    int count;
+    int64_t step, width;
+} slices;
+
+static void sum_row(void *context, char *const *rows) {
+    static const float ZEROS[TW_CHUNK];
+    const slices *s = context;
+    const char *parts[1 + TW_MOST_SLICES] = {(const char *)ZEROS};
+    for (int64_t done = 0; done < s->width; done += TW_CHUNK) {
+        for (int i = 0; i < s->count; i++)
+            parts[1 + i] = rows[1] + (i * s->step + done) * tw_float_size(s->dtype);
+        s->set->rows->sum_parts(tw_span_at((tw_span){rows[0], s->dtype}, done), parts, 1 + s->count,
+                                tw_min(TW_CHUNK, s->width - done));
+    }
+}
+
+void tw_sum_slices(const tw_machine *machine, const tw_tensor *out, const tw_tensor *x, int axis) {
+    slices s = {machine->set, x->dtype, (int)x->shape[axis], x->strides[axis], tw_row_width(x)};
+    if (tw_tensor_elements(out) == 0) return;
+    const tw_walk walk = {
+        .tensors = {out, x}, .count = 2, .work = (1 + s.count) * s.width, .context = &s};
+    tw_walk_rows(machine, &walk, sum_row);
 }
 
 /* Counting */

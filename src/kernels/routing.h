@@ -15,6 +15,11 @@ typedef struct tw_order_args {
 size_t tw_order_scratch(const tw_machine *machine, const tw_order_args *args);
 void tw_order(const tw_machine *machine, const tw_order_args *args);
 
+/* r(0 + x[0] + x[1] + ...) along an axis other than the last, summed from the left, as over a
+ * token's experts. `x` is rows of floats, and `out` has its shape but for a 1 at that axis. */
+enum { TW_MOST_SLICES = 32 };
+void tw_sum_slices(const tw_machine *machine, const tw_tensor *out, const tw_tensor *x, int axis);
+
 /* Counts the f32 elements of `x` in each of the equal bins from `low` to `high`, into an i64
  * vector. The last bin includes `high`; what lies outside, or is NaN, is not counted. */
 void tw_histogram(const tw_machine *machine, const tw_tensor *counts, const tw_tensor *x, float low,

@@ -44,6 +44,9 @@ tw_quantise_stage tw_quantiser_stage(const tw_step *step, int first, tw_run *run
 /* For actions: a norm whose weight and bias are the step's tensors from `weight` on. */
 tw_norm_stage tw_norm_stage_of(const tw_step *step, int weight);
 
+/* Lowers a reduction if it sums a few whole rows, which then need no transposing. */
+bool tw_lower_short_sum(tw_lowering *l);
+
 /* The packed size of a weight that is a matrix or a stack of them, given that of one matrix. */
 size_t tw_stack_bytes(const tw_lowering *l, const tw_tensor *weight, size_t matrix_bytes);
 

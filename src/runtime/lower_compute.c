@@ -50,6 +50,7 @@ static bool run_reduce(const tw_step *step, tw_run *run) {
 
 /* Kernels work along the last axis, so another is swapped there and back. */
 void tw_lower_reduce(tw_lowering *l) {
+    if (tw_lower_short_sum(l)) return;
     tw_place x = tw_argument(l, "x");
     int last = x.tensor.rank - 1, axis = tw_axis_argument(l, x.tensor.rank);
     if (tw_node_is(l->node, TW_OP_AMAX) && x.tensor.shape[axis] == 0)

@@ -42,6 +42,24 @@ void tw_lower_order(tw_lowering *l) {
     places[SCRATCH].buffer->bytes = tw_order_scratch(l->machine, &args);
 }
 
+static bool run_sum_slices(const tw_step *step, tw_run *run) {
+    const tw_tensor *t = step->tensors;
+    tw_sum_slices(&run->machine, &t[0], &t[1],
+                  t->rank + (int)tw_node_arg(step->node, "axis").size.constant);
+    return true;
+}
+
+bool tw_lower_short_sum(tw_lowering *l) {
+    const tw_place x = tw_argument(l, "x");
+    const int axis = tw_axis_argument(l, x.tensor.rank);
+    if (!tw_node_is(l->node, TW_OP_SUM) || !tw_dtype_is_float(x.tensor.dtype) ||
+        axis == x.tensor.rank - 1 || x.tensor.shape[axis] > TW_MOST_SLICES)
+        return false;
+    const tw_place rows = tw_rows(l, x);
+    TW_ADD_STEP(l, run_sum_slices, tw_result(l, l->node->results), rows);
+    return true;
+}
+
 static bool run_histogram(const tw_step *step, tw_run *run) {
     tw_histogram(&run->machine, &step->tensors[0], &step->tensors[1],
                  (float)tw_node_arg(step->node, "low").number,
