@@ -7,7 +7,8 @@
 
 enum {
     TILE_VECTORS = TW_TILE_COLUMNS / VEC_LANES,
-    STREAM_AHEAD_LINES = 64, /* in flight, over all the panels that are read side by side */
+    /* In flight, over all the panels that are read side by side. Zen 3 is slower with more. */
+    STREAM_AHEAD_LINES = VEC_BYTES == 32 ? 32 : 64,
 };
 
 /* How many panels a pass takes, if each vector of columns needs `registers` and `spare` more are

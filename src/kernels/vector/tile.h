@@ -108,8 +108,8 @@ TW_INLINE void multiply_pass(tw_dtype dtype, int rows, int panels, const tw_tile
 
 TW_INLINE void multiply_rows(int rows, tw_dtype dtype, const tw_tile *tile) {
     /* A panel takes registers for its sums and for its line. Two more hold the left and a constant.
-     */
-    int panels = fitting_panels(rows + 1, 2);
+     * A lone row uses each vector of a line once, and so keeps none. */
+    int panels = fitting_panels(rows == 1 ? 1 : rows + 1, 2);
     for (int first = 0; first < TW_TILE_PANELS && first < tile->panels; first += panels)
         multiply_pass(dtype, rows, panels, tile, first);
 }
