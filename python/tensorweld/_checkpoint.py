@@ -20,6 +20,7 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 from transformers import AutoConfig, AutoModelForCausalLM, GenerationConfig
 
+from ._narrow_experts import NarrowExperts, projections_of
 from ._narrow_linear import Encoding, InputQuantiser, NarrowLinear
 
 _SINGLE_FILE, _INDEX_FILE = "model.safetensors", "model.safetensors.index.json"
@@ -352,6 +353,49 @@ def _take_linear(
     return NarrowLinear(scheme.weight.encoding, weight, scale, offset, bias, quantiser)
 
 
+def _stacked(name: str, layers: Sequence[NarrowLinear], experts: int) -> NarrowLinear:
+    """One layer for all experts, from each one's in turn."""
+    kinds = [
+        (each.encoding, each.quantiser, [(p.dtype, p.shape) for p in each.parameters()])
+        for each in layers
+    ]
+    if any(kind != kinds[0] for kind in kinds):
+        raise ValueError(f"{name}: experts with different schemes or input scales are not supported")
+
+    def stack(part: str) -> Any:
+        parts = [getattr(each, part) for each in layers]
+        return None if parts[0] is None else torch.cat(parts).unflatten(0, (experts, -1))
+
+    weight, scale, offset = map(stack, ("weight", "weight_scale", "weight_offset"))
+    return NarrowLinear(layers[0].encoding, weight, scale, offset, None, layers[0].quantiser)
+
+
+def _take_experts(tensors: Tensors, name: str, experts: Any, schemes: Schemes) -> torch.nn.Module:
+    """The files have linear layers for each expert, where the model has stacks of them."""
+    narrow = NarrowExperts(experts)
+    for projection in projections_of(experts):
+        placeholder = getattr(experts, projection)
+        count, rows, columns = placeholder.shape
+        parts = ("gate_proj", "up_proj") if projection == "gate_up_proj" else (projection,)
+        layers = [f"{name}.{index}.{part}" for index in range(count) for part in parts]
+        linear = torch.nn.Linear(columns, rows // len(parts), False, "meta", placeholder.dtype)
+        if f"{name}.{projection}" in tensors.left:
+            continue  # it is stored as the model has it
+        if experts.is_transposed or experts.has_bias or not experts.is_concatenated:
+            raise ValueError(f"{name}: quantised experts of this layout are not supported")
+        if f"{layers[0]}.weight_scale" not in tensors.left:
+            floats = torch.cat([tensors.take_like(f"{each}.weight", linear.weight) for each in layers])
+            setattr(experts, projection, torch.nn.Parameter(floats.view_as(placeholder), False))
+            continue
+        taken = []
+        for layer in layers:
+            if (scheme := schemes.of_layer(layer, linear)) is None:
+                raise ValueError(f"{layer}: experts that are only partly quantised are not supported")
+            taken.append(_take_linear(tensors, layer, linear, scheme))
+        narrow.set_projection(projection, _stacked(name, taken, count))
+    return narrow if any(isinstance(each, NarrowLinear) for each in narrow.modules()) else experts
+
+
 def _assign(model: torch.nn.Module, name: str, tensor: Tensor) -> None:
     owner, _, attribute = name.rpartition(".")
     setattr(model.get_submodule(owner), attribute, tensor)
@@ -369,8 +413,8 @@ def _build_skeleton(config: Any, dtype: torch.dtype) -> Any:
 
 def _load_quantised_layers(model: Any, tensors: Tensors, schemes: Schemes) -> None:
     for name, module in list(model.named_modules()):
-        if name.endswith(".experts") and any(p.dim() == 3 for p in module.parameters(False)):
-            raise ValueError(f"{name}: a quantised mixture of experts is not supported")
+        if projections_of(module):
+            model.set_submodule(name, _take_experts(tensors, name, module, schemes))
         # A pattern may match norms and containers too, which the format never quantises.
         if not isinstance(module, torch.nn.Linear | torch.nn.Embedding):
             continue

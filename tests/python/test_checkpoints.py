@@ -417,9 +417,46 @@ def test_a_refused_scheme(fields, message, copy_of):
     assert_refused(folder, message)
 
 
-def test_a_mixture_of_experts_is_refused(tmp_path):
-    write(tmp_path, SCHEMES["w8a16"], model=build("qwen3_moe", F32, num_hidden_layers=1))
-    assert_refused(tmp_path, f"{LAYER}.mlp.experts: a quantised mixture of experts")
+class SeparateExperts(torch.nn.ModuleList):
+    """Linear layers for each expert, as the tools that quantise a mixture make them."""
+
+    def __init__(self, experts):
+        super().__init__(torch.nn.ModuleDict() for _ in experts.down_proj)
+        for layers, both, down in zip(self, experts.gate_up_proj, experts.down_proj, strict=True):
+            for name, weight in zip(("gate", "up", "down"), (*both.chunk(2), down), strict=True):
+                layers[f"{name}_proj"] = torch.nn.Linear(*reversed(weight.shape), bias=False)
+                layers[f"{name}_proj"].weight = torch.nn.Parameter(weight.clone(), False)
+
+    def forward(self, x, chosen, weights):
+        shares = weights.new_zeros(len(x), len(self)).scatter(1, chosen, weights)
+        results = [e.down_proj(functional.silu(e.gate_proj(x)) * e.up_proj(x)) for e in self]
+        return (torch.stack(results, 1) * shares[..., None]).sum(1)
+
+
+def write_mixture(folder, scheme, **settings):
+    model = build("qwen3_moe", F32, num_hidden_layers=1, num_experts=4)
+    model.model.layers[0].mlp.experts = SeparateExperts(model.model.layers[0].mlp.experts)
+    write(folder, SCHEMES[scheme], model=model, save_original_format=False, **settings)
+    return model
+
+
+@pytest.mark.parametrize("scheme", ["w4a16-asymmetric", "fp8-block"])
+def test_a_mixture_of_experts(scheme, tmp_path):
+    theirs = write_mixture(tmp_path, scheme)
+    ModelCompressor.from_pretrained_model(theirs).decompress_model(theirs)
+    by_token = (logits(load_quantised(tmp_path, F32)) - logits(theirs)).abs().amax(-1)
+    assert by_token.quantile(0.25) < 1e-5 and by_token.max() < 2e-2, by_token
+
+
+def test_experts_may_stay_floats(tmp_path):
+    theirs = write_mixture(tmp_path, "w8a16", ignore=["lm_head", "re:.*experts"])
+    ModelCompressor.from_pretrained_model(theirs).decompress_model(theirs)
+    torch.testing.assert_close(logits(load_quantised(tmp_path, F32)), logits(theirs))
+
+
+def test_experts_with_input_scales_of_their_own_are_refused(tmp_path):
+    write_mixture(tmp_path, "w8a8-static")
+    assert_refused(tmp_path, f"{LAYER}.mlp.experts: experts with different schemes or input scales")
 
 
 @pytest.mark.parametrize(
