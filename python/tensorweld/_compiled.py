@@ -157,7 +157,8 @@ class Compiled:
         if output is None:
             with self._dynamo_settings(), self._without_backward_hooks():
                 return self._general(*args, **kwargs)
-        if self.releases_weights:  # only here has one graph shown all uses of the weights
+        # Only here has one graph shown all uses of the weights, unless it was left to Dynamo.
+        if self.releases_weights and not (self._multimodal and "_general" in vars(self._inner)):
             self.releases_weights = False
             self.release_weights()
         return output

@@ -1,7 +1,7 @@
 """Miniature Transformers models with seeded weights, so that no download is needed."""
 
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
 TINY = dict(
     hidden_size=128, intermediate_size=352, num_hidden_layers=3, num_attention_heads=4,
@@ -19,6 +19,22 @@ SMALL = {
         n_embd=128, n_layer=3, n_head=4, vocab_size=509, bos_token_id=1, eos_token_id=2)),
     "qwen3_moe": ("qwen3_moe", TINY | dict(
         num_experts=8, num_experts_per_tok=2, moe_intermediate_size=64)),
+    "deepseek_v3": ("deepseek_v3", TINY | dict(
+        num_key_value_heads=4, first_k_dense_replace=1, n_routed_experts=8, num_experts_per_tok=2,
+        n_group=2, topk_group=1, moe_intermediate_size=64, routed_scaling_factor=2.5,
+        q_lora_rank=64, kv_lora_rank=32, qk_rope_head_dim=16, qk_nope_head_dim=32, v_head_dim=32)),
+    "laguna": ("laguna", TINY | dict(
+        head_dim=32, num_experts=8, num_experts_per_tok=2, moe_intermediate_size=64,
+        shared_expert_intermediate_size=64, moe_routed_scaling_factor=2.5)),
+    "gpt_oss": ("gpt_oss", TINY | dict(
+        head_dim=32, num_local_experts=8, num_experts_per_tok=2, intermediate_size=64)),
+    "qwen3_vl": ("qwen3_vl", dict(
+        text_config=TINY | dict(num_hidden_layers=1, head_dim=32, rope_parameters=dict(
+            rope_type="default", rope_theta=5e6, mrope_section=[6, 5, 5], mrope_interleaved=True)),
+        vision_config=dict(depth=1, hidden_size=64, intermediate_size=128, num_heads=2,
+                           out_hidden_size=128, deepstack_visual_indexes=[0]),
+        image_token_id=500, video_token_id=501, vision_start_token_id=502, tie_word_embeddings=True,
+        vision_end_token_id=503)),
 }  # fmt: skip
 
 
@@ -30,9 +46,10 @@ def build(name, dtype=torch.bfloat16, **changes):
     torch.manual_seed(0)
     model_type, fields = SMALL.get(name, (name, TINY))
     config = AutoConfig.for_model(model_type, **fields | changes)
-    model = AutoModelForCausalLM.from_config(config, dtype=dtype).eval().requires_grad_(False)
-    for parameter in model.parameters():
-        if parameter.dim() == 1:
+    auto = AutoModelForImageTextToText if "vision_config" in fields else AutoModelForCausalLM
+    model = auto.from_config(config, dtype=dtype).eval().requires_grad_(False)
+    for path, parameter in model.named_parameters():
+        if parameter.dim() == 1 or path.endswith("proj_bias"):
             parameter.add_(0.2 * torch.randn_like(parameter))
     return model
 

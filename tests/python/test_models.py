@@ -89,7 +89,6 @@ def test_a_model_that_works_in_place_is_still_one_graph():
     ("name", "changes"),
     [
         ("gpt2", {}),
-        ("qwen3_moe", {}),
         ("granite", {"residual_multiplier": 0.22}),
         ("cohere", {}),
         ("gpt_neox", {}),

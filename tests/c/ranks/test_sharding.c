@@ -314,11 +314,52 @@ static void ranks_are_placed_by_numa_node(void **state) {
     stop(&split);
 }
 
+/* Experts with interleaved gates and with biases, as gpt-oss has them, and a gated shared one. */
+static const char MIXTURE[] =
+    "graph {\n"
+    "  input x: f32[t, 32]  param router: f32[5, 32]\n"
+    "  param w_up: f32[5, 192, 32]  param b_up: f32[5, 192]\n"
+    "  param w_down: f32[5, 32, 96]  param b_down: f32[5, 32]\n"
+    "  param shared_up: f32[96, 32]  param shared_down: f32[32, 96]  param opening: f32[1, 32]\n"
+    "  scores = linear(x, router)  best, chosen = topk(scores, -1, 2)\n"
+    "  best = softmax(best, -1)  best = reshape(best, [t, 2, 1])  chosen = reshape(chosen, [2*t])\n"
+    "  experts, order = sort(chosen, 0)  _, back = sort(order, 0)  tokens = quotient(order, 2)\n"
+    "  numbers = cast(experts, f32)  ends = histogram(numbers, 5, 0, 4)  ends = cumsum(ends, 0)\n"
+    "  y = gather(x, 0, [tokens])\n"
+    "  y = grouped_linear(y, w_up, ends)  b = gather(b_up, 0, [experts])  y = add(y, b)\n"
+    "  gate = slice(y, -1, 0, 96, step=2)  up = slice(y, -1, 1, 96, step=2)  y = swiglu(gate, up)\n"
+    "  y = grouped_linear(y, w_down, ends)  b = gather(b_down, 0, [experts])  y = add(y, b)\n"
+    "  y = gather(y, 0, [back])  y = reshape(y, [t, 2, 32])  y = mul(y, best)\n"
+    "  y = sum(y, 1)  y = reshape(y, [t, 32])\n"
+    "  s = linear(x, shared_up)  s = silu(s)  s = linear(s, shared_down)\n"
+    "  share = linear(x, opening)  share = sigmoid(share)  s = mul(share, s)\n"
+    "  y = add(y, s)  y = add(x, y)  y = rms_norm(y, none, 1e-6)\n"
+    "  return y\n"
+    "}\n";
+
+static void a_mixture_of_experts_is_summed_once(void **state) {
+    (void)state;
+    static const char *const SCHEMES[] = {"none", "w8a8", "w4a16", "fp8", "mxfp4"};
+    for (int i = 0; i < 2 * TW_COUNT_OF(SCHEMES); i++) {
+        const tw_option scheme = {"quantize", SCHEMES[i / 2]};
+        const tw_option detail = i / 2 == 2 ? (tw_option){"group_size", "16"} : scheme;
+        const int64_t tokens = i % 2 ? 19 : 1;
+        rank whole = RUN(MIXTURE, tokens, NULL, scheme, detail);
+        rank split = RUN(MIXTURE, tokens, NULL, scheme, detail, {"tp", i % 2 ? "2" : "3"});
+        assert_close(&split, &whole, 0);
+        assert_int_equal(formed(split.program, tokens, "all_reduce"), 1);
+        assert_int_equal(formed(split.program, tokens, "reduce_scatter"), 1);
+        stop(&whole);
+        stop(&split);
+    }
+}
+
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(threads_as_ranks_match_one_rank),
         cmocka_unit_test(ranks_share_the_kv_heads_at_their_edges),
         cmocka_unit_test(sharding_changes_no_quantised_value),
+        cmocka_unit_test(a_mixture_of_experts_is_summed_once),
         cmocka_unit_test(processes_as_ranks_give_the_bits_of_threads),
         cmocka_unit_test(ranges_share_one_set_of_packed_weights),
         cmocka_unit_test(the_host_is_called_once_on_the_callers_thread),

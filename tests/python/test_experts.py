@@ -1,0 +1,122 @@
+"""Mixtures of experts, latent attention and vision-language models, against eager PyTorch."""
+
+import pytest
+import tensorweld
+import torch
+from checks import F32, assert_matches, check, rand
+from exporting import exported, run, small
+from models import build, tokens
+from rewriting import calls, trace
+from tensorweld import _grouped_ops
+from tensorweld._report import recording
+
+ops = torch.ops.tensorweld
+CLOSE = dict(atol=2e-5, rtol=1e-4)
+
+
+def routing(scores, ties, index):
+    stable = dict(stable=True)
+    return (
+        *scores.topk(3), *scores.topk(2, 0, largest=False), *scores.sort(0, descending=True),
+        *ties.sort(**stable), ties.argsort(dim=0, descending=True, **stable),
+        *ties.max(1), *ties.min(0, keepdim=True), ties.min(1).values, *index.min(1),
+        scores.histc(7, -1.5, 2), (index - 5) // 3, scores.gather(1, index), scores.gather(0, index),
+        scores.scatter(1, index, 2), scores.scatter(0, index[:1], ties),
+        scores.index_put((ties > 0,), scores[0, 0]),
+    )  # fmt: skip
+
+
+def test_routing_gives_pytorchs_bits():
+    scores, ties = rand(20, 33, dtype=F32), rand(20, 33, dtype=F32).round()
+    scores[3, 4] = ties[2, 7] = ties[2, 9] = torch.nan
+    assert not check(routing, scores, ties, torch.randint(20, (9, 4)), exact=True).fallbacks
+
+
+def test_grouped_kernels_match_the_definitions(kernel_set):
+    x, w, ends = rand(11, 64), rand(4, 40, 64) / 8, torch.tensor([3, 3, 4, 9], dtype=torch.int32)
+    q, x_scale, x_offset = ops.dynamic_quantize_asymmetric(x, [-1])
+    w8, scale = (each.mT for each in ops.dynamic_quantize_symmetric(w, [-1], group_size=32))
+    fp8 = ops.dynamic_quantize_symmetric(w, [-1], F32, torch.float8_e4m3fn)
+    nibbles = torch.randint(256, (4, 32, 40), dtype=torch.uint8)
+    (x4, x4_scale), (w4, w4_scale) = map(ops.dynamic_quantize_mxfp4, (x, w))
+    for name, *args in [
+        ("linear", x, w, ends),
+        ("static_quant_linear", q, w8, ends, scale, None, x_scale, x_offset),
+        ("static_quant_linear_int4", x, nibbles, ends, 8 * scale, torch.ones_like(scale)),
+        ("fp8_linear", x, fp8[0].mT, ends, None, fp8[1].mT),
+        ("mxfp4_linear", x4, w4, ends, x4_scale, w4_scale),
+    ]:
+        want = getattr(_grouped_ops, f"grouped_{name}")(*args)
+        assert_matches([getattr(ops, f"grouped_{name}")(*args)], [want])
+    assert_matches([ops.grouped_linear(x, w, ends)[:9]], [torch._grouped_mm(x, w.mT, ends)[:9]])
+
+
+def test_the_operators_come_back_as_fx(tmp_path):
+    (tmp_path / "all.rules").write_text("""rule all { out = tanh(x) } => {
+      best, chosen = topk(x, -1, 2)  flat = reshape(chosen, [8])  ordered, _ = sort(flat, -1)
+      halves = quotient(ordered, 2)  numbers = cast(halves, f32)
+      counts = histogram(numbers, 4, 0, 3)  any = le(0, counts)  rows = true_positions(any, 4)
+      ones = minimum(counts, 1)  ends = cumsum(ones, 0)  picked = gather(x, 0, [rows])
+      row = reshape(x, [4, 1, 8])  stack = expand(row, [4, 8, 8])
+      out = grouped_linear(picked, stack, ends) }""")
+    x, options = rand(4, 8, dtype=F32), {"rules": str(tmp_path / "all.rules")}
+    module = trace(lambda x: x.tanh(), x)
+    tensorweld.PassManager(**options)(module)
+    assert calls(module)["tensorweld.grouped_linear"] == 1 and not calls(module)["aten.tanh"]
+    torch.testing.assert_close(module(x), tensorweld.compile(lambda x: x.tanh(), **options)(x))
+
+
+def assert_generates_alike(fast, model, ids, **inputs):
+    """Returns the report."""
+    settings = dict(max_new_tokens=4, output_logits=True, return_dict_in_generate=True, **inputs)
+    with recording() as report:
+        ours = fast.generate(ids, **settings)
+    torch.testing.assert_close(ours.logits, model.generate(ids, **settings).logits, **CLOSE)
+    assert not report.fallbacks, report
+    return report
+
+
+@pytest.mark.parametrize(
+    ("name", "changes", "forms"),
+    [
+        ("deepseek_v3", {"first_k_dense_replace": 0}, {"rope": 2, "swiglu": 2}),
+        ("laguna", {"mlp_layer_types": ["sparse"]}, {"muls_add": 1, "qkv_rmsnorm_rope": 1}),
+    ],
+)
+def test_mixtures_match_eager_alone_and_sharded(name, changes, forms):
+    model, ids = small(name, **changes), tokens(2, 9)
+    report = assert_generates_alike(tensorweld.compile(model), model, ids)
+    assert {op: report.formed[op] for op in forms} == forms
+    report = assert_generates_alike(tensorweld.compile(model, tp=2), model, ids[:1, :1])
+    assert report.formed["reduce_scatter"] == 2
+
+
+def test_a_file_with_quantised_experts_runs_as_the_option_does(tmp_path):
+    model, ids = small("gpt_oss"), tokens(2, 9)
+    with recording() as report:
+        want = tensorweld.compile(model, quantize="w4a8")(ids).logits
+    assert report.formed["grouped_static_quant_linear_int4"] == 2 and not report.fallbacks
+    assert torch.cosine_similarity(want, model(ids).logits, -1).median() > 0.95
+    path = exported(model, tmp_path, "--all-logits", "--quantize", "w4a8")
+    torch.testing.assert_close(run(path, {"input_ids": ids})["logits"], want)
+
+
+def test_a_vision_language_model_with_an_image():
+    model = build("qwen3_vl", F32)
+    ids = torch.tensor([[5, 502, *[500] * 6, 503, 9, 10]])
+    image = dict(
+        pixel_values=torch.randn(24, 3 * 2 * 16 * 16),
+        image_grid_thw=torch.tensor([[1, 4, 6]]),
+        mm_token_type_ids=(ids == 500).int(),
+    )
+    fast = tensorweld.compile(model, tp=2, sp_threshold=2)
+    report = assert_generates_alike(fast, model, ids, **image)
+    # The prompt gathers each norm's result, and never the residual. Two graphs gather the logits.
+    assert (report.formed["reduce_scatter"], report.formed["all_gather"]) == (2, 2 + 1)
+
+    # The tied embedding is still read eagerly, and the model keeps its positions' offset.
+    want, offset = model(ids, **image).logits, model.model.rope_deltas
+    model.model.rope_deltas = None
+    assert tensorweld.release_weights(fast) > 0
+    torch.testing.assert_close(fast(ids, **image).logits, want, **CLOSE)
+    assert torch.equal(model.model.rope_deltas, offset)
