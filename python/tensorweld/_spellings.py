@@ -75,14 +75,19 @@ def _matmul(emit: Emit, _: Any, a: Node, b: Node) -> Node:
     return emit({2: aten.mm, 3: aten.bmm}.get(rank, aten.matmul).default, a, b)
 
 
-def _sorted(emit: Emit, x: Node, axis: int, descending: bool) -> list[Node]:
-    both = emit(aten.sort.stable, x, stable=True, dim=axis, descending=descending)
-    return [emit(operator.getitem, both, index) for index in range(2)]
+def _items(emit: Emit, pair: Node) -> list[Node]:
+    return [emit(operator.getitem, pair, index) for index in range(2)]
 
 
-def _topk(emit: Emit, _: Any, x: Node, axis: int, count: Any, descending: bool) -> list[Node]:
-    """By a stable sort, since ATen's own leaves ties open."""
-    results = _sorted(emit, x, axis, descending)
+def _sort(emit: Emit, _: Any, x: Node, axis: int, descending: bool) -> list[Node]:
+    return _items(emit, emit(aten.sort.stable, x, stable=True, dim=axis, descending=descending))
+
+
+def _topk(emit: Emit, _: Any, x: Node, axis: int, count: Any, *flags: bool) -> list[Node]:
+    descending, in_order, stable = flags
+    if not stable:
+        return _items(emit, emit(aten.topk.default, x, count, axis, descending, in_order))
+    results = _sort(emit, _, x, axis, descending)
     return [emit(aten.slice.Tensor, each, axis, 0, count) for each in results]
 
 
@@ -109,7 +114,7 @@ _SPELLINGS: dict[str, Callable[..., Node | list[Node]]] = {
     "amax": lambda emit, _, x, axis: emit(aten.amax.default, x, [axis], True),
     "cumsum": lambda emit, _, x, axis: emit(aten.cumsum.default, x, axis),
     "softmax": lambda emit, _, x, axis: emit(aten._softmax.default, x, axis, False),
-    "sort": lambda emit, _, x, axis, descending: _sorted(emit, x, axis, descending),
+    "sort": _sort,
     "topk": _topk,
     "histogram": lambda emit, _, *arguments: _cast(
         emit, emit(aten.histc.default, *arguments), torch.int64

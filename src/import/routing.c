@@ -1,7 +1,7 @@
 /* ATen's operators that route tokens to experts, and the experts' products. */
 #include "import/call.h"
 
-/* Ordering. PyTorch leaves ties open in topk, and its order too unless that is `sorted`. */
+/* Ordering */
 
 static tw_value *both_results(tw_aten_call *call, tw_opcode code, const tw_arg *args, int count) {
     tw_node *made = tw_build(call->builder, &TW_OPS[code], args, count);
@@ -25,7 +25,8 @@ static tw_value *sort(tw_aten_call *call) {
 static tw_value *topk(tw_aten_call *call) {
     const tw_arg args[] = {TW_TENSOR(tw_aten_self(call)), axis_or_last(call, 2),
                            tw_aten_arg(call, 1, "k"),
-                           TW_FLAG(tw_aten_number(call, 3, "largest", 1) != 0)};
+                           TW_FLAG(tw_aten_number(call, 3, "largest", 1) != 0),
+                           TW_FLAG(tw_aten_number(call, 4, "sorted", 1) != 0)};
     return both_results(call, TW_OP_TOPK, args, TW_COUNT_OF(args));
 }
 
@@ -41,7 +42,9 @@ static tw_value *extreme(tw_aten_call *call) {
     if (is_float && !call->node->results[1].uses) {
         x = tw_emit(builder, TW_OP_AMAX, TW_TENSOR(x), axis);
     } else {
-        const tw_arg args[] = {TW_TENSOR(x), axis, TW_INT(1), TW_FLAG(negates || !call->variant)};
+        const tw_arg args[] = {TW_TENSOR(x),  axis,
+                               TW_INT(1),     TW_FLAG(negates || !call->variant),
+                               TW_FLAG(true), TW_FLAG(true)};
         x = both_results(call, TW_OP_TOPK, args, TW_COUNT_OF(args));
         if (call->results[1])
             call->results[1] = tw_emit_reshape(builder, call->results[1], call->out);

@@ -14,6 +14,7 @@ add_library(tw_kernels STATIC
   narrow_linear.c
   narrow_pack.c
   norm_rope.c
+  order.c
   pack.c
   quantise.c
   routing.c

@@ -1,93 +1,10 @@
 #include "kernels/routing.h"
 
-#include <math.h>
-
 #include "kernels/elements.h"
 #include "kernels/set.h"
 #include "kernels/walk.h"
 
-enum { ORDER_WORK = 32, DIVISION_WORK = 32 };
-
-/* Ordering. A heap holds the best entries so far, with the worst of them on top. */
-
-typedef struct entry {
-    int64_t key, index;
-} entry;
-
-static bool precedes(entry a, entry b) {
-    return a.key < b.key || (a.key == b.key && a.index < b.index);
-}
-
-static int64_t float_key(float value) {
-    const int64_t magnitude = tw_float_bits(value) & INT32_MAX;
-    return isnan(value) ? INT64_MAX : value < 0 ? -magnitude : magnitude;
-}
-
-static entry entry_at(const tw_order_args *args, const char *row, int64_t size, int64_t index) {
-    const tw_dtype dtype = args->x->dtype;
-    const int64_t key = tw_dtype_is_float(dtype)
-                            ? float_key((float)tw_load_double(row + index * size, dtype))
-                            : tw_load_integer(row + index * size, dtype);
-    return (entry){args->descending ? ~key : key, index};
-}
-
-/* Puts `added` in the place of the entry at `at`. */
-static void sift_down(entry *heap, int64_t count, int64_t at, entry added) {
-    for (int64_t child = 2 * at + 1; child < count; at = child, child = 2 * at + 1) {
-        child += child + 1 < count && precedes(heap[child], heap[child + 1]);
-        if (!precedes(added, heap[child])) break;
-        heap[at] = heap[child];
-    }
-    heap[at] = added;
-}
-
-static void order_row(const tw_order_args *args, int64_t position, entry *heap) {
-    const int64_t size = (int64_t)tw_dtype_size(args->x->dtype), count = tw_row_width(args->values);
-    const char *row = tw_position_address(args->x, args->x->rank - 1, position);
-    for (int64_t i = count - 1; i >= 0; i--)
-        sift_down(heap, count, i, entry_at(args, row, size, i));
-    for (int64_t i = count; i < tw_row_width(args->x); i++) {
-        const entry next = entry_at(args, row, size, i);
-        if (precedes(next, heap[0])) sift_down(heap, count, 0, next);
-    }
-
-    char *values = (char *)args->values->data + position * count * size;
-    int64_t *indices = (int64_t *)args->indices->data + position * count;
-    for (int64_t last = count - 1; last >= 0; last--) {
-        indices[last] = heap[0].index;
-        memcpy(values + last * size, row + heap[0].index * size, (size_t)size);
-        sift_down(heap, last, 0, heap[last]);
-    }
-}
-
-typedef struct order_job {
-    const tw_order_args *args;
-    char *heaps;
-    int64_t rows, tasks;
-} order_job;
-
-static int64_t heap_bytes(const tw_order_args *args) {
-    if (tw_tensor_elements(args->values) == 0) return 0;
-    return tw_round_up(tw_row_width(args->values) * (int64_t)sizeof(entry), TW_CACHE_LINE);
-}
-
-size_t tw_order_scratch(const tw_machine *machine, const tw_order_args *args) {
-    return (size_t)(machine->threads * heap_bytes(args));
-}
-
-static void order_task(void *argument, int64_t task, int thread) {
-    const order_job *job = argument;
-    const tw_interval rows = tw_share(job->rows, job->tasks, task);
-    for (int64_t row = rows.begin; row < rows.end; row++)
-        order_row(job->args, row, (entry *)(job->heaps + thread * heap_bytes(job->args)));
-}
-
-void tw_order(const tw_machine *machine, const tw_order_args *args) {
-    if (tw_tensor_elements(args->values) == 0) return;
-    order_job job = {args, machine->scratch, tw_position_count(args->x, args->x->rank - 1), 0};
-    job.tasks = tw_min(tw_task_count(machine, tw_tensor_elements(args->x) * ORDER_WORK), job.rows);
-    tw_run_tasks(machine, job.tasks, order_task, &job);
-}
+enum { DIVISION_WORK = 32 };
 
 /* Summing */
 

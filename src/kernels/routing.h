@@ -4,11 +4,13 @@
 
 #include "kernels/kernels.h"
 
-/* The first elements of each row in sorted order, and where they stood. Equal elements keep their
- * order, -0 equals 0, and NaN is above every number. */
+/* The first elements of each row in sorted order, and where they stood. -0 equals 0, and NaN is
+ * above every number. */
 typedef struct tw_order_args {
     const tw_tensor *x; /* rows, of an arithmetic dtype */
     bool descending;
+    bool stable; /* equal elements keep their order; otherwise they fall as in PyTorch's topk */
+    bool sorted; /* unless this or `stable` is set, those chosen come in the order of its topk */
     const tw_tensor *values, *indices; /* [..., count], of x's dtype and of i64; count <= width */
 } tw_order_args;
 

@@ -8,8 +8,13 @@ enum { VALUES, INDICES, X, SCRATCH };
 
 static tw_order_args order_args(const tw_step *step) {
     const tw_tensor *t = step->tensors;
-    return (tw_order_args){&t[X], tw_node_arg(step->node, "descending").flag, &t[VALUES],
-                           &t[INDICES]};
+    const bool is_sort = tw_node_is(step->node, TW_OP_SORT);
+    return (tw_order_args){.x = &t[X],
+                           .descending = tw_node_arg(step->node, "descending").flag,
+                           .stable = is_sort || tw_node_arg(step->node, "stable").flag,
+                           .sorted = is_sort || tw_node_arg(step->node, "sorted").flag,
+                           .values = &t[VALUES],
+                           .indices = &t[INDICES]};
 }
 
 static bool run_order(const tw_step *step, tw_run *run) {

@@ -6,7 +6,7 @@ import torch
 from checks import F32, assert_matches, check, rand
 from exporting import exported, run, small
 from models import build, tokens
-from rewriting import calls, trace
+from rewriting import calls, rewrite, trace
 from tensorweld import _grouped_ops
 from tensorweld._report import recording
 
@@ -32,6 +32,41 @@ def test_routing_gives_pytorchs_bits():
     assert not check(routing, scores, ties, torch.randint(20, (9, 4)), exact=True).fallbacks
 
 
+def against_medians(rows):
+    """Each of ten partitions splits off only two elements, so that a heap has to finish."""
+    x = torch.randint(20, 24, (rows, 40))
+    x[:, 1:20:2], x[:, 20:30] = torch.arange(1, 20, 2), torch.arange(0, 20, 2)
+    return x
+
+
+def test_topk_breaks_ties_as_pytorch_does():
+    def every_topk(*matrices):
+        return [
+            x.topk(count, largest=largest, sorted=in_order)
+            for x in matrices
+            for count in (1, 2, 8, x.shape[1] * 3 // 4, x.shape[1])
+            for largest, in_order in [(True, True), (True, False), (False, True)]
+        ]
+
+    spreads = torch.linspace(0, 6, 50)[:, None]
+    rows = [(spreads * rand(50, width)).round().bfloat16() for width in (9, 128, 517)]
+    rows[1][7, ::9] = torch.nan
+    slow = torch.cat([against_medians(9), -against_medians(9)])
+    assert not check(every_topk, *rows, slow, exact=True).fallbacks
+
+
+def test_rope_in_complex_numbers():
+    def rope(x, angles):
+        turns = torch.polar(torch.ones_like(angles), angles) * 1.25
+        pairs = torch.view_as_complex(x.float().unflatten(-1, (-1, 2)))
+        return torch.view_as_real(pairs * turns[:, None]).flatten(2).type_as(x)
+
+    inputs = rand(5, 3, 16), rand(5, 8, dtype=F32)
+    report = check(rope, *inputs)
+    assert report.formed["rope"] == 1 and not report.fallbacks
+    assert calls(rewrite(rope, *inputs)[0])["tensorweld.rope"] == 1
+
+
 def test_grouped_kernels_match_the_definitions(kernel_set):
     x, w, ends = rand(11, 64), rand(4, 40, 64) / 8, torch.tensor([3, 3, 4, 9], dtype=torch.int32)
     q, x_scale, x_offset = ops.dynamic_quantize_asymmetric(x, [-1])
@@ -53,7 +88,8 @@ def test_grouped_kernels_match_the_definitions(kernel_set):
 
 def test_the_operators_come_back_as_fx(tmp_path):
     (tmp_path / "all.rules").write_text("""rule all { out = tanh(x) } => {
-      best, chosen = topk(x, -1, 2)  flat = reshape(chosen, [8])  ordered, _ = sort(flat, -1)
+      best, chosen = topk(x, -1, 2)  most, first = topk(best, -1, 2, stable=true)
+      both = add(chosen, first)  flat = reshape(both, [8])  ordered, _ = sort(flat, -1)
       halves = quotient(ordered, 2)  numbers = cast(halves, f32)
       counts = histogram(numbers, 4, 0, 3)  any = le(0, counts)  rows = true_positions(any, 4)
       ones = minimum(counts, 1)  ends = cumsum(ones, 0)  picked = gather(x, 0, [rows])

@@ -28,7 +28,7 @@ static void check_order(fixture *f, tw_dtype dtype, int64_t width, int64_t count
         tw_tensor_set(&x, i, FEW[random_below(f, choices)]);
     tw_tensor values = blank_tensor(f, dtype, SHAPE(rows, count), DENSE);
     tw_tensor indices = blank_tensor(f, TW_I64, SHAPE(rows, count), DENSE);
-    const tw_order_args args = {&x, descending, &values, &indices};
+    const tw_order_args args = {&x, descending, true, true, &values, &indices};
     for (trial t = TRIAL(f, &values, &indices); next_trial(&t);) {
         t.machine.scratch = allocate(f, tw_order_scratch(&t.machine, &args), 64);
         tw_order(&t.machine, &args);
@@ -45,7 +45,8 @@ static void check_order(fixture *f, tw_dtype dtype, int64_t width, int64_t count
 
 static void order_is_stable_with_nan_on_top(void **state) {
     static const tw_dtype DTYPES[] = {TW_BF16, TW_F32, TW_I8, TW_I64};
-    static const int64_t SIZES[][2] = {{0, 0}, {5, 0}, {1, 1}, {2, 2}, {9, 1}, {64, 8}, {37, 37}};
+    static const int64_t SIZES[][2] = {{0, 0}, {5, 0},  {1, 1},   {2, 2},
+                                       {9, 1}, {64, 8}, {37, 37}, {130, 2}};
     for (size_t d = 0; d < COUNT(DTYPES); d++)
         for (size_t s = 0; s < 2 * COUNT(SIZES); s++)
             check_order(*state, DTYPES[d], SIZES[s / 2][0], SIZES[s / 2][1], s % 2);
