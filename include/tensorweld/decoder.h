@@ -23,6 +23,10 @@ TW_API void tw_decoder_free(tw_decoder *decoder);
 /* Empties the cache, and starts that many sequences. */
 TW_API bool tw_decoder_reset(tw_decoder *decoder, int64_t batch, tw_error *error);
 
+/* Lends the steps a host, which must last until it is replaced. It may be NULL, as it is at first.
+ */
+TW_API void tw_decoder_set_host(tw_decoder *decoder, const tw_host *host);
+
 /* Appends `count` tokens to each sequence; `tokens` has a row for each. The cache grows as it must.
  * After a failure the sequences are as they were. */
 TW_API bool tw_decoder_step(tw_decoder *decoder, const int64_t *tokens, int64_t count,

@@ -90,7 +90,7 @@ typedef struct tw_foreign_call {
     const char *arguments;
 } tw_foreign_call;
 
-/* What the caller of a run may lend it. Either function may be NULL. */
+/* What the caller of a run may lend it. Any function may be NULL. */
 typedef struct tw_host {
     void *context;
 
@@ -101,6 +101,10 @@ typedef struct tw_host {
      * all have. A host with a pool of its own gives this, so that two pools do not fight for the
      * cores. */
     void (*fork)(void *context, int threads, void (*work)(void *argument), void *argument);
+
+    /* Is asked between operators, on the caller's thread, so it must be quick. If it says so, the
+     * run fails with TW_ERROR_INTERRUPTED. */
+    bool (*should_stop)(void *context);
 } tw_host;
 
 /* Outputs are as tw_program_describe says, with any strides. Neither they nor an input that the

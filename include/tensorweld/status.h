@@ -11,8 +11,9 @@ typedef enum tw_status {
     TW_ERROR_INDEX,       /* an index tensor points outside its target */
     TW_ERROR_UNSUPPORTED, /* well formed, but this build or processor cannot do it */
     TW_ERROR_MEMORY,
-    TW_ERROR_HOST, /* the host's callback failed */
-    TW_ERROR_RANK, /* another rank failed, is gone or late, or has other work */
+    TW_ERROR_HOST,        /* the host's callback failed */
+    TW_ERROR_RANK,        /* another rank failed, is gone or late, or has other work */
+    TW_ERROR_INTERRUPTED, /* the host asked to stop */
 } tw_status;
 
 /* Every function that can fail takes one of these, which must not be NULL, and resets it first. */

@@ -1,4 +1,5 @@
 /* Exported models and their decoders, function for function. _native.pyi has the signatures. */
+#include "host.h"
 #include "module.h"
 
 #include <stdlib.h>
@@ -86,9 +87,12 @@ static PyObject *step_decoder(PyObject *Py_UNUSED(module), PyObject *args) {
     if (!PyArg_ParseTuple(args, "O&y#", to_decoder, &decoder, &bytes, &length)) return NULL;
     int64_t count = length / (Py_ssize_t)sizeof(int64_t) / tw_decoder_describe(decoder).batch;
     tw_error error;
-    PyThreadState *thread = PyEval_SaveThread();
+    python_host python;
+    python_host_enter(&python, NULL, NULL);
+    tw_decoder_set_host(decoder, &python.host);
     bool ran = tw_decoder_step(decoder, (const void *)bytes, count, &error);
-    PyEval_RestoreThread(thread);
+    tw_decoder_set_host(decoder, NULL);
+    python_host_leave(&python);
     return ran ? Py_NewRef(Py_None) : raise_error(&error);
 }
 

@@ -1,6 +1,7 @@
 #include "host.h"
 
 #include <dlfcn.h>
+#include <time.h>
 
 /* Steals `item`. Returns the tuple, or frees it and returns NULL if there is no item. */
 static PyObject *with_item(PyObject *tuple, int index, PyObject *item) {
@@ -59,13 +60,32 @@ static void fork_with_openmp(void *context, int threads, void (*work)(void *), v
     ((python_host *)context)->openmp(work, argument, (unsigned)threads, 0);
 }
 
+static double seconds_now(void) {
+    struct timespec now;
+    clock_gettime(CLOCK_MONOTONIC_COARSE, &now);
+    return (double)now.tv_sec + 1e-9 * (double)now.tv_nsec;
+}
+
+/* Taking the GIL may mean waiting for another thread, so it is done seldom. */
+static bool has_raising_signal(void *context) {
+    static const double INTERVAL = 0.1;
+    python_host *host = context;
+    if (seconds_now() < host->last_look + INTERVAL) return false;
+    PyEval_RestoreThread(host->thread);
+    const bool raised = PyErr_CheckSignals() != 0;
+    host->thread = PyEval_SaveThread();
+    host->last_look = seconds_now();
+    return raised;
+}
+
 void *find_openmp(void) {
     return dlsym(RTLD_DEFAULT, "GOMP_parallel"); /* GNU's, LLVM's and Intel's all have it */
 }
 
 void python_host_enter(python_host *host, PyObject *callback, void *openmp) {
-    *host =
-        (python_host){{host, call_python, openmp ? fork_with_openmp : NULL}, callback, NULL, NULL};
+    const tw_host functions = {host, callback ? call_python : NULL,
+                               openmp ? fork_with_openmp : NULL, has_raising_signal};
+    *host = (python_host){functions, callback, .last_look = seconds_now()};
     memcpy(&host->openmp, &openmp, sizeof openmp);
     host->thread = PyEval_SaveThread();
 }

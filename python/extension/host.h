@@ -1,4 +1,5 @@
-/* Python as the host of a run: it runs foreign calls, and lends PyTorch's threads. */
+/* Python as the host of a run: it runs foreign calls and signal handlers, and lends PyTorch's
+ * threads. */
 #ifndef TW_PYTHON_HOST_H
 #define TW_PYTHON_HOST_H
 
@@ -9,13 +10,15 @@
 
 typedef struct python_host {
     tw_host host;
-    PyObject *callback;    /* borrowed */
+    PyObject *callback;    /* borrowed; may be NULL */
     PyThreadState *thread; /* saved while the GIL is released */
     void (*openmp)(void (*work)(void *), void *argument, unsigned threads, unsigned flags);
+    double last_look; /* for signals */
 } python_host;
 
-/* Releases the GIL, which a foreign call takes back while it lasts. If one fails, its exception is
- * set when python_host_leave returns. `openmp` is from find_openmp, or NULL. */
+/* Releases the GIL, which a foreign call takes back while it lasts. If that or a signal handler
+ * raises, the exception is set when python_host_leave returns. `openmp` is from find_openmp, or
+ * NULL. */
 void python_host_enter(python_host *host, PyObject *callback, void *openmp);
 void python_host_leave(python_host *host);
 

@@ -10,7 +10,7 @@
 static const char ENGINE[] = "tensorweld.engine", PROGRAM[] = "tensorweld.program";
 
 PyObject *raise_error(const tw_error *error) {
-    if (PyErr_Occurred()) return NULL; /* a foreign call's own exception */
+    if (PyErr_Occurred()) return NULL; /* that of a foreign call, or of a signal */
     PyObject *type = PyExc_RuntimeError;
     switch (error->status) {
     case TW_ERROR_INPUT:

@@ -37,8 +37,13 @@ static bool answer_call(void *context, const tw_foreign_call *call) {
                        observer->program->identities[call->integers[0]], call->operands);
 }
 
+static bool should_stop(void *context) {
+    const tw_host *caller = ((const tw_observer *)context)->caller;
+    return caller && caller->should_stop && caller->should_stop(caller->context);
+}
+
 const tw_host *tw_observe(tw_observer *observer, tw_program *program, const tw_host *caller) {
-    *observer = (tw_observer){{observer, answer_call, NULL}, caller, program};
+    *observer = (tw_observer){{observer, answer_call, NULL, should_stop}, caller, program};
     return &observer->host;
 }
 

@@ -113,7 +113,7 @@ static bool prepare(rank_run *run, tw_engine *engine, const char *text, const tw
 
 static void *run_rank(void *context) {
     rank_run *run = context;
-    const tw_host host = {run, run->host ? call_host : NULL, NULL};
+    const tw_host host = {run, .call = run->host ? call_host : NULL};
     tw_program_run(run->program, run->inputs, tw_graph_input_count(run->graph), run->results->items,
                    tw_graph_output_count(run->graph), &host, &run->error);
     return NULL;

@@ -19,6 +19,7 @@ static const char *const SYMBOL_NAMES[SYMBOLS] = {"batch", "tokens", "capacity"}
 struct tw_decoder {
     const tw_model *model;
     tw_program *program;
+    const tw_host *host;
     int roles[ROLES], symbols[SYMBOLS]; /* their numbers in the graph */
     tw_tensor *inputs;
     tw_pages *caches; /* by input */
@@ -160,6 +161,10 @@ bool tw_decoder_reset(tw_decoder *decoder, int64_t batch, tw_error *error) {
     return true;
 }
 
+void tw_decoder_set_host(tw_decoder *decoder, const tw_host *host) {
+    decoder->host = host;
+}
+
 /* The cache */
 
 static void copy_rows(void *to, int64_t to_step, const void *from, int64_t from_step, int64_t rows,
@@ -263,9 +268,10 @@ static bool run_piece(tw_decoder *d, int64_t count, bool is_last, tw_error *erro
         d->inputs[d->roles[MASK]] = tw_tensor_dense(d->mask, TW_BOOL, 2, shape);
         for (int i = 0; i < graph->inputs.count; i++)
             if (d->caches[i].data) d->inputs[i].shape[2] = d->capacity;
-        ran = (d->model->conditions.count == 0 ||
-               tw_model_check_inputs(d->model, d->inputs, graph->inputs.count, error)) &&
-              tw_program_run(d->program, d->inputs, graph->inputs.count, &output, 1, NULL, error);
+        ran =
+            (d->model->conditions.count == 0 ||
+             tw_model_check_inputs(d->model, d->inputs, graph->inputs.count, error)) &&
+            tw_program_run(d->program, d->inputs, graph->inputs.count, &output, 1, d->host, error);
     }
     if (ran && is_last) keep_logits(d, &output);
     free(ids);

@@ -229,13 +229,20 @@ static bool pack_heaviest(const tw_schedule *schedule, tw_run run) {
     return !schedule->heaviest || run_step(schedule->heaviest, &run);
 }
 
+static bool may_go_on(const tw_run *run) {
+    const tw_host *host = run->host;
+    if (!host || !host->should_stop || tw_is_follower(run->operands)) return true;
+    return !host->should_stop(host->context) ||
+           tw_fail(run->error, TW_ERROR_INTERRUPTED, "the run was interrupted");
+}
+
 bool tw_schedule_run(const tw_schedule *schedule, tw_run *run) {
     tw_step_watcher *watcher = run->watcher;
     if (!pack_heaviest(schedule, *run)) return false;
     if (watcher) watcher->watch(watcher, NULL, run->operands->symbols);
     for (int s = 0; s < schedule->steps.count; s++) {
         const tw_step *step = &schedule->steps.items[s];
-        if (!run_step(step, run)) return false;
+        if (!may_go_on(run) || !run_step(step, run)) return false;
         if (watcher) watcher->watch(watcher, step->node, run->operands->symbols);
     }
     return true;

@@ -55,7 +55,7 @@ static void the_host_is_told_all_about_a_call(void **state) {
     tw_program *program = program_of(*state, GRAPH);
     host_state host = {0};
     tw_error error;
-    run_with(program, &(tw_host){&host, run_foreign, NULL}, &error);
+    run_with(program, &(tw_host){&host, .call = run_foreign}, &error);
     assert_ok(&error);
     assert_string_equal(host.log.data,
                         "1 host.double(-1.. in -1, 2.. in 0, 6, 7, ) 2 host.log(-2.. in -1, ) ");
@@ -71,11 +71,11 @@ static void a_missing_or_failing_host_ends_only_that_run(void **state) {
     assert_error(&error, TW_ERROR_UNSUPPORTED, "host.double at model.py:2: ");
     run_with(program, &(tw_host){0}, &error);
     assert_error(&error, TW_ERROR_UNSUPPORTED, "no kernel for this operator");
-    run_with(program, &(tw_host){&host, run_foreign, NULL}, &error);
+    run_with(program, &(tw_host){&host, .call = run_foreign}, &error);
     assert_error(&error, TW_ERROR_HOST, "host.double at model.py:2: ");
     assert_null(strstr(host.log.data, "host.log"));
     host.fails = false;
-    run_with(program, &(tw_host){&host, run_foreign, NULL}, &error);
+    run_with(program, &(tw_host){&host, .call = run_foreign}, &error);
     assert_ok(&error);
     free(host.log.data);
     tw_program_free(program);
@@ -85,7 +85,7 @@ static void a_host_may_release_weights_but_not_run_again(void **state) {
     host_state host = {.engine = *state, .program = program_of(*state, GRAPH), .calls_back = true};
     for (int run = 0; run < 2; run++) {
         tw_error error;
-        run_with(host.program, &(tw_host){&host, run_foreign, NULL}, &error);
+        run_with(host.program, &(tw_host){&host, .call = run_foreign}, &error);
         assert_ok(&error);
         assert_error(&host.inner[0], TW_ERROR_UNSUPPORTED, "called back into the engine");
         assert_error(&host.inner[1], TW_ERROR_UNSUPPORTED, "called back into the engine");
@@ -119,11 +119,40 @@ static void a_report_lists_fallbacks_and_outlives_its_program(void **state) {
     tw_report_free(report);
 }
 
+static bool stop_at_zero(void *context) {
+    return --*(int *)context == 0;
+}
+
+/* With two ranks, the second is left waiting in an all-reduce. */
+static void a_host_can_stop_a_run_at_any_operator(void **state) {
+    (void)state;
+    static const char *const RANKS[] = {"1", "2"};
+    for (int i = 0; i < TW_COUNT_OF(RANKS); i++) {
+        tw_engine *engine = ENGINE({"threads", "2"}, {"tp", RANKS[i]});
+        tw_graph *graph = graph_of(DECODER);
+        tw_program *program = program_of(engine, DECODER);
+        call step;
+        REQUIRE(call_prepare(&step, graph, program, &(int64_t){8}));
+        tw_error error;
+        int stops = 0;
+        for (int left = 1;
+             !call_run(&step, program, &(tw_host){&left, .should_stop = stop_at_zero}, &error);
+             left = ++stops + 1)
+            assert_int_equal(error.status, TW_ERROR_INTERRUPTED);
+        assert_true(stops > 5);
+        call_free(&step);
+        tw_program_free(program);
+        tw_graph_free(graph);
+        tw_engine_free(engine);
+    }
+}
+
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(the_host_is_told_all_about_a_call),
         cmocka_unit_test(a_missing_or_failing_host_ends_only_that_run),
         cmocka_unit_test(a_host_may_release_weights_but_not_run_again),
+        cmocka_unit_test(a_host_can_stop_a_run_at_any_operator),
         cmocka_unit_test(only_unknown_operators_need_a_host),
         cmocka_unit_test(a_report_lists_fallbacks_and_outlives_its_program),
     };

@@ -106,7 +106,7 @@ static void a_host_may_bring_fewer_threads_or_more(void **state) {
     tw_team *team = tw_team_create(3);
     for (int threads = 1; threads <= 5; threads += 2) {
         pool p = {.threads = threads};
-        assert_true(does_jobs_right(team, &(tw_host){&p, NULL, fork_pool}));
+        assert_true(does_jobs_right(team, &(tw_host){&p, .fork = fork_pool}));
         assert_true(p.forks > 0);
     }
     tw_team_free(team);
@@ -117,13 +117,16 @@ static void own_workers_never_work_beside_a_host(void **state) {
     tw_team *team = tw_team_create(3);
     assert_true(does_jobs_right(team, NULL));
     pool p = {.threads = 3};
-    assert_true(does_jobs_right(team, &(tw_host){&p, NULL, fork_pool}));
+    assert_true(does_jobs_right(team, &(tw_host){&p, .fork = fork_pool}));
     assert_int_equal(p.forks, 0);
     tw_team_free(team);
 }
 
 static void a_forked_child_can_use_and_free_the_team(void **state) {
     (void)state;
+#ifdef UNDER_EMULATOR
+    skip(); /* qemu-user cannot start a thread in a forked child */
+#endif
     tw_team *team = tw_team_create(3);
     gather_all_threads(team);
     for (int uses_it = 0; uses_it < 2; uses_it++) {

@@ -219,7 +219,7 @@ static void the_host_is_called_once_on_the_callers_thread(void **state) {
         "  noise: f32[t, 8] = ordered host.noise(x)  x = add(x, noise)"
         "  x = linear(x, a)  x = silu(x)  x = linear(x, b)  return x }";
     counter seen = {.caller = pthread_self()};
-    const tw_host host = {&seen, count_call, NULL};
+    const tw_host host = {&seen, .call = count_call};
     rank whole = RUN(TEXT, 3, &host, {"tp", "1"});
     seen = (counter){.caller = pthread_self(), .refuses = true};
     rank split = RUN(TEXT, 3, &host, {"tp", "4"});
@@ -261,7 +261,7 @@ static void a_hosts_threads_serve_as_ranks_if_there_are_enough(void **state) {
     rank own = RUN(LAYER, 2, NULL, {"tp", "3"}, {"threads", "3"});
     for (int most = 2; most <= 3; most++) {
         int lender[2] = {most, 0};
-        const tw_host host = {lender, NULL, lend_threads};
+        const tw_host host = {lender, .fork = lend_threads};
         rank lent = RUN(LAYER, 2, &host, {"tp", "3"}, {"threads", "3"});
         assert_ok(&lent.error);
         REQUIRE(call_same_bits(&lent.call, &own.call));
