@@ -7,6 +7,7 @@ import os
 import sys
 import threading
 import time
+import zlib
 from collections.abc import Iterator
 from typing import Any
 
@@ -158,9 +159,20 @@ def _generate_from_checkpoint(arguments: argparse.Namespace, options: dict[str, 
     _print_summary(prompt_tokens, times, report)
 
 
+def _act_as_rank(arguments: argparse.Namespace) -> None:
+    """Under torchrun, all ranks must draw the same tokens, and one prints them."""
+    if arguments.seed is None:
+        launch = os.environ["TORCHELASTIC_RUN_ID"] + os.environ.get("MASTER_PORT", "")
+        arguments.seed = zlib.crc32(launch.encode())
+    if os.environ.get("RANK", "0") != "0":
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+
+
 def generate(words: list[str]) -> int:
     parser = _parser()
     arguments, options = parse(parser, words)
+    if "tp" in options and "TORCHELASTIC_RUN_ID" in os.environ:
+        _act_as_rank(arguments)
     if not arguments.model.endswith(".pt2") and not os.path.isfile(arguments.model):
         _generate_from_checkpoint(arguments, options)
     elif arguments.dtype == "auto":
