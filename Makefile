@@ -1,5 +1,6 @@
 # make run    build the command, and fuse, check and time the example decoder
 # make test   every test: C (plain and sanitized), IR files and Python
+# make test-arm  the C tests for aarch64, under qemu-user (Debian only)
 # make lint   formatters, linters, type checks, and a build with warnings as errors
 # make bench  the benchmarks of docs/performance.md
 # Each installs what it needs.
@@ -17,10 +18,10 @@ build = cmake -S . -B build/$(1) --log-level=WARNING -DCMAKE_RULE_MESSAGES=OFF \
         -DCMAKE_TARGET_MESSAGES=OFF $(2) && cmake --build build/$(1) -j $(JOBS) --target $(or $(3),all)
 STRICTNESS = $(if $(WERROR),TW_WERROR=$(WERROR))
 TESTING = -DTW_BUILD_TESTS=ON $(STRICTNESS:%=-D%)
-SANITIZING = -DTW_BUILD_TESTS=ON -DCMAKE_BUILD_TYPE=Debug '-DCMAKE_C_FLAGS_DEBUG=-g1 -O1'
+SANITIZING = $(TESTING) -DCMAKE_BUILD_TYPE=Debug '-DCMAKE_C_FLAGS_DEBUG=-g1 -O1'
 MEMORY_SANITIZERS := address,undefined
 
-.PHONY: all run test test-c test-python test-build sanitized-builds lint format bench package clean
+.PHONY: all run test test-c test-python test-arm test-build sanitized-builds lint format bench package clean
 .NOTPARALLEL:
 MAKEFLAGS += --no-print-directory
 
@@ -35,12 +36,13 @@ run: all
 test: test-c test-python
 
 test-build:
-	@scripts/require cc cmake cmocka files pkg-config hwloc mpi ip
+	@scripts/require cc cmake cmocka files pkg-config hwloc mpi ip qemu
 	$(call build,test,$(TESTING))
 
+# One is Clang's, so that both compilers are tested.
 sanitized-builds: test-build
-	@scripts/require sanitizers
-	$(call build,sanitize,$(SANITIZING) -DTW_SANITIZE=$(MEMORY_SANITIZERS))
+	@scripts/require sanitizers clang
+	$(call build,sanitize,$(SANITIZING) -DCMAKE_C_COMPILER=clang -DTW_SANITIZE=$(MEMORY_SANITIZERS))
 	$(call build,threads,$(SANITIZING) -DTW_SANITIZE=thread,threaded_tests)
 
 # ThreadSanitizer cannot start where the kernel randomises many bits of an address.
@@ -49,6 +51,12 @@ test-c: sanitized-builds
 	cd build/sanitize && ctest --output-on-failure -j $(JOBS)
 	cd build/threads && $$(setarch -R true 2>/dev/null && echo setarch -R) \
 	    ctest --output-on-failure -j $(JOBS) -L threaded
+
+test-arm:
+	@scripts/require cmake arm qemu
+	$(call build,arm,$(TESTING) -DCMAKE_TOOLCHAIN_FILE=cmake/aarch64.cmake -DTW_WITH_PT2=OFF \
+	    -DCMAKE_C_FLAGS_RELEASE=-O1)
+	cd build/arm && ctest --output-on-failure -j $(JOBS) -LE long
 
 # The IR files run on the sanitized command. OpenMP's idle threads would spin against other tests.
 test-python: test-c package

@@ -10,7 +10,9 @@ if(HWLOC_INCLUDE_DIR AND HWLOC_LIBRARY)
 endif()
 
 # Only the command uses MPI.
-find_package(MPI COMPONENTS C QUIET)
+if(NOT CMAKE_CROSSCOMPILING)
+  find_package(MPI COMPONENTS C QUIET)
+endif()
 if(MPI_C_FOUND)
   target_compile_definitions(tensorweld PRIVATE TW_HAVE_MPI)
   target_link_libraries(tensorweld PRIVATE MPI::MPI_C)

@@ -38,7 +38,7 @@ function(tw_add_vector_kernels name)
   add_library(${name} OBJECT ${ARG_SOURCES})
   target_compile_options(${name} PRIVATE ${ARG_FLAGS})
   if(TW_SANITIZE)
-    # With a check on every access, the unrolled loops would take minutes to compile.
+    # With a check on every access, the inlined and unrolled loops would take minutes to compile.
     target_compile_options(${name} PRIVATE -O1 -DTW_KEEP_LOOPS)
   endif()
   target_include_directories(${name} PRIVATE ${ARG_SIMD})

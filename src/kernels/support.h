@@ -9,7 +9,11 @@
 #include "base/interval.h"
 
 /* For a function whose constant arguments must shape the code at each call. */
+#ifdef TW_KEEP_LOOPS
+#define TW_INLINE static inline
+#else
 #define TW_INLINE static inline __attribute__((always_inline))
+#endif
 
 enum { TW_CACHE_LINE = 64 };
 

@@ -14,6 +14,29 @@ endforeach()
 
 add_subdirectory(ranks)
 
+# An emulator takes minutes over these.
+set_property(TEST allocation mutation APPEND PROPERTY LABELS long)
+if(CMAKE_CROSSCOMPILING_EMULATOR)
+  target_compile_definitions(test_team PRIVATE UNDER_EMULATOR)
+endif()
+
+# An older processor must get the kernels that it can run, and meet no other's instructions.
+function(test_on processor kernels)
+  foreach(subject engine quantised run)
+    add_test(NAME ${processor}_${subject}
+             COMMAND ${QEMU_X86} -cpu ${processor} $<TARGET_FILE:test_${subject}>)
+  endforeach()
+  add_test(NAME ${processor}_kernels
+           COMMAND ${QEMU_X86} -cpu ${processor} $<TARGET_FILE:tensorweld> --version)
+  set_tests_properties(${processor}_kernels PROPERTIES PASS_REGULAR_EXPRESSION "sets: ${kernels}")
+endfunction()
+
+find_program(QEMU_X86 qemu-x86_64)
+if(QEMU_X86 AND TARGET tw_kernels_avx2 AND NOT TW_SANITIZE)
+  test_on(Haswell avx2)
+  test_on(qemu64 reference)
+endif()
+
 # What ThreadSanitizer runs.
 add_custom_target(threaded_tests DEPENDS test_ranks_collectives test_ranks_failures
                                          test_ranks_fusions test_ranks_sharding)
