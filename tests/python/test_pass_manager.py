@@ -289,6 +289,28 @@ def test_equal_nodes_of_two_streams_stay_two():
     ]
 
 
+@pytest.mark.parametrize(
+    ("count", "fusion"),
+    [(4, "matmul_all_reduce"), (600, "matmul_all_reduce_add_rms_norm"), (1000, "reduce_scatter")],
+)
+def test_functional_collectives(count, fusion):
+    import torch.distributed as dist
+    from torch.distributed._functional_collectives import all_reduce
+    from torch.testing._internal.distributed.fake_pg import FakeStore
+
+    def layer(x, w, residual, weight):
+        return rms(all_reduce(x @ w.t(), "sum", dist.group.WORLD) + residual, weight)
+
+    dist.init_process_group("fake", rank=1, world_size=2, store=FakeStore())
+    try:
+        module = trace(layer, rand(count, 16), rand(8, 16), rand(count, 8), rand(8))
+        PassManager()(module)
+    finally:
+        dist.destroy_process_group()
+    (node,) = [each for each in module.graph.nodes if f".{fusion}." in str(each.target)]
+    assert node.args[-2:] == (1, [0, 1]) and "c10d_functional.all_reduce" not in module.code
+
+
 # Passes, ranges and Inductor
 
 
