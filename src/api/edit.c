@@ -30,6 +30,7 @@ typedef struct editing {
     TW_VECTOR(ban) bans;
     int64_t tokens;
     bool is_static; /* that count is the graph's own */
+    double rewrite_ms;
 
     /* Of the current run */
     tw_rewriter rewriter;
@@ -181,9 +182,11 @@ static bool run_passes(void *context) {
     const tw_pipeline_job job = {.pipeline = e->pipeline, .rewriter = &e->rewriter, .shard = -1};
     e->originals = tw_originals_note(graph, *e->pipeline->dialect);
     if (e->request->wants_page) tw_frames_add(&e->frames, graph, NULL);
+    const double start = tw_now_ms();
     if (!tw_pipeline_run(&job)) return false;
     const int first_export_miss = e->rewriter.misses.count;
     if (!tw_pipeline_export(&job)) return false;
+    e->rewrite_ms += tw_now_ms() - start;
     ban_unspelled(e, first_export_miss);
     if (e->again) return true;
 
@@ -223,7 +226,7 @@ static bool check_request(const editing *e) {
     return !e->request->before_pass || tw_find_pass(e->request->before_pass, e->error) >= 0;
 }
 
-static bool run_until_settled(editing *e, double *ms) {
+static bool run_until_settled(editing *e) {
     for (int run = 0; run < MOST_RUNS; run++) {
         tw_graph_free(e->rewriter.graph);
         e->rewriter = (tw_rewriter){
@@ -233,9 +236,7 @@ static bool run_until_settled(editing *e, double *ms) {
             .supervisor = {e, permits, skips, after_pass}};
         e->frames = (tw_frames){0};
         e->stopped = e->again = false;
-        double start = tw_now_ms();
         if (!e->rewriter.graph || !tw_arena_try(&e->arena, run_guarded, e, e->error)) return false;
-        *ms += tw_now_ms() - start;
         if (!e->again) return true;
     }
     return tw_fail(e->error, TW_ERROR_UNSUPPORTED,
@@ -250,8 +251,7 @@ tw_edits *tw_engine_edit(tw_engine *engine, const tw_edit_request *request, tw_e
                  .error = error,
                  .tokens = request->tokens};
     tw_edits *edits = calloc(1, sizeof *edits);
-    double ms = 0;
-    if (edits && check_request(&e) && run_until_settled(&e, &ms)) {
+    if (edits && check_request(&e) && run_until_settled(&e)) {
         tw_text json = {0};
         tw_text_add(&json, "{\"tokens\": ");
         tw_json_arg(&json, e.is_static ? TW_INT(e.tokens) : TW_NONE, NULL, NULL);
@@ -259,7 +259,7 @@ tw_edits *tw_engine_edit(tw_engine *engine, const tw_edit_request *request, tw_e
         tw_print_edits(&json, &e.plan);
         tw_text_add(&json, "}");
         edits->json = tw_text_finish(&json, error);
-        edits->report = tw_report_of(&e.rewriter, ms, false, error);
+        edits->report = tw_report_of(&e.rewriter, e.rewrite_ms, false, error);
         if (edits->report && request->wants_page)
             edits->html = tw_page_of(&e.rewriter, &e.frames, edits->report, error);
     }
