@@ -23,6 +23,7 @@ from transformers.cache_utils import Cache, DynamicCache, StaticLayer
 
 from ._cache import CacheLayout
 from ._cache_keyword import cache_keyword
+from ._remembering import RememberingMode
 
 SIZE_NAMES = ("batch", "tokens", "capacity")
 
@@ -260,7 +261,7 @@ def trace_step(
         torch.compiler._compile_session_context(),
         torch.inference_mode(False),
         torch.no_grad(),
-        FakeTensorMode(shape_env=shapes, allow_non_fake_inputs=True),
+        RememberingMode(shape_env=shapes, allow_non_fake_inputs=True),
     ):
         # Functionalising is slow, and most models write to nothing.
         try:
