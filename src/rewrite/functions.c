@@ -322,6 +322,12 @@ static bool is_predicate(const tw_expr *expr) {
             expr->function->apply == equality || expr->function->apply == ordering);
 }
 
+static bool is_literal(const tw_expr *expr) {
+    for (int i = 0; i < expr->count; i++)
+        if (!is_literal(&expr->items[i])) return false;
+    return expr->kind == TW_EXPR_LITERAL || expr->kind == TW_EXPR_LIST;
+}
+
 static void explain_parts(tw_graph *graph, const tw_expr *whole, const tw_arg *bindings,
                           tw_text *text, int *named) {
     for (int i = 0; i < whole->count; i++) {
@@ -333,7 +339,7 @@ static void explain_parts(tw_graph *graph, const tw_expr *whole, const tw_arg *b
             continue;
         if (is_predicate(part)) {
             explain_parts(graph, part, bindings, text, named);
-        } else if (part->kind != TW_EXPR_LITERAL) {
+        } else if (!is_literal(part)) {
             tw_arg value = tw_expr_evaluate(graph, part, bindings);
             tw_text_printf(text, "%s%s is %s", (*named)++ ? " and " : ", but ", part->text,
                            value.kind == TW_ARG_MISSING ? "undefined" : tw_show_arg(value).text);
