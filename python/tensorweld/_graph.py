@@ -109,6 +109,17 @@ def _is_arithmetic(node: Node) -> bool:
     )
 
 
+def _checks_sizes(node: Node) -> bool:
+    """Whether it asserts something of the inputs' sizes alone, which need not split a program."""
+
+    def is_given(size: Node) -> bool:
+        known = size.op == "placeholder" or _is_arithmetic(size)
+        return known and all(map(is_given, size.all_input_nodes))
+
+    is_assertion = node.target is torch.ops.aten._assert_scalar.default
+    return is_assertion and all(map(is_given, node.all_input_nodes))
+
+
 class Partition:
     """A graph, as a sequence of segments and of nodes that PyTorch keeps."""
 
@@ -116,6 +127,7 @@ class Partition:
         label_weights(known.weights)
         self.symbols = Symbols(known)
         self.steps: list[Segment | Node] = []
+        self.checks: list[Node] = []
         self.homes: dict[Node, Segment] = {}
         self.peeled: set[Node] = set()
         self._known = known
@@ -124,6 +136,8 @@ class Partition:
         for node in graph.nodes:
             if node.op in ("placeholder", "get_attr"):
                 self.symbols.learn(node)
+            elif _checks_sizes(node):
+                self.checks.append(node)
             elif node.op == "call_function" and not _is_arithmetic(node):
                 self._place(node, hostile)
 
@@ -219,7 +233,7 @@ class CompiledGraph:
                     copies[node] = outer.node_copy(node, copy)
             return copies[node]
 
-        for node in module.graph.find_nodes(op="placeholder"):
+        for node in [*module.graph.find_nodes(op="placeholder"), *partition.checks]:
             copy(node)
         for step in partition.steps:
             if isinstance(step, Node):
