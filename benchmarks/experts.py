@@ -1,4 +1,4 @@
-"""A mixture of experts: how much of the memory's speed its decode reaches, on its active weights."""
+"""A mixture of experts: how much of the memory's speed its decode reaches, on active weights."""
 
 import argparse
 import json

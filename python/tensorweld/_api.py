@@ -69,10 +69,14 @@ def from_pretrained(
     config = transformers.AutoConfig.from_pretrained(name_or_folder)
     if is_quantised(config):
         model = load_quantised(name_or_folder, dtype)
-    elif type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING or not hasattr(config, "vision_config"):
+    elif type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING or not hasattr(
+        config, "vision_config"
+    ):
         model = transformers.AutoModelForCausalLM.from_pretrained(name_or_folder, dtype=dtype)
     else:
-        model = transformers.AutoModelForImageTextToText.from_pretrained(name_or_folder, dtype=dtype)
+        model = transformers.AutoModelForImageTextToText.from_pretrained(
+            name_or_folder, dtype=dtype
+        )
     model = compile(model.eval().requires_grad_(False), **options)
     _require_compiled(model).releases_weights = not keep_weights
     return model

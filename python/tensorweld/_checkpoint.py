@@ -360,7 +360,9 @@ def _stacked(name: str, layers: Sequence[NarrowLinear], experts: int) -> NarrowL
         for each in layers
     ]
     if any(kind != kinds[0] for kind in kinds):
-        raise ValueError(f"{name}: experts with different schemes or input scales are not supported")
+        raise ValueError(
+            f"{name}: experts with different schemes or input scales are not supported"
+        )
 
     def stack(part: str) -> Any:
         parts = [getattr(each, part) for each in layers]
@@ -384,13 +386,17 @@ def _take_experts(tensors: Tensors, name: str, experts: Any, schemes: Schemes) -
         if experts.is_transposed or experts.has_bias or not experts.is_concatenated:
             raise ValueError(f"{name}: quantised experts of this layout are not supported")
         if f"{layers[0]}.weight_scale" not in tensors.left:
-            floats = torch.cat([tensors.take_like(f"{each}.weight", linear.weight) for each in layers])
+            floats = torch.cat(
+                [tensors.take_like(f"{each}.weight", linear.weight) for each in layers]
+            )
             setattr(experts, projection, torch.nn.Parameter(floats.view_as(placeholder), False))
             continue
         taken = []
         for layer in layers:
             if (scheme := schemes.of_layer(layer, linear)) is None:
-                raise ValueError(f"{layer}: experts that are only partly quantised are not supported")
+                raise ValueError(
+                    f"{layer}: experts that are only partly quantised are not supported"
+                )
             taken.append(_take_linear(tensors, layer, linear, scheme))
         narrow.set_projection(projection, _stacked(name, taken, count))
     return narrow if any(isinstance(each, NarrowLinear) for each in narrow.modules()) else experts

@@ -90,7 +90,9 @@ class Compiled:
             self._inner = Compiled(inner, options, self.engine, explaining=explaining)
             self._multimodal = Multimodal(target, self._inner, self.engine)
         # Only Dynamo can trace DTensors, and a trace would not follow the offsets of positions.
-        keeps_offsets = self._multimodal and any(hasattr(m, "rope_deltas") for m in target.modules())
+        keeps_offsets = self._multimodal and any(
+            hasattr(m, "rope_deltas") for m in target.modules()
+        )
         if self._is_decoder and not _is_sharded(target) and not keeps_offsets:
             from ._decoder import Decoder  # Transformers takes seconds to import
 
@@ -150,7 +152,9 @@ class Compiled:
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         output = None
-        if (self.decoder or self._multimodal) and not (self.target.training or torch.is_autocast_enabled("cpu")):
+        if (self.decoder or self._multimodal) and not (
+            self.target.training or torch.is_autocast_enabled("cpu")
+        ):
             output = self.decoder.step(args, kwargs) if self.decoder else None
             if output is None and self._multimodal:
                 output = self._multimodal(args, kwargs)

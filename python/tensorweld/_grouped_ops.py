@@ -1,4 +1,4 @@
-"""`torch.ops.tensorweld`: the linears of a mixture of experts, with a weight for each group of rows.
+"""`torch.ops.tensorweld`: the linears of experts, with a weight for each group of rows.
 
 As in _ops.py, these definitions in plain PyTorch serve off the CPU.
 """

@@ -20,7 +20,7 @@ from ._text import HEADER, type_text
 
 def inner_decoder(model: Any) -> Any:
     """The text model of a Transformers model that has other parts too, or None."""
-    config = getattr(model, "config", None)
+    config: Any = getattr(model, "config", None)
     if not hasattr(model, "get_decoder") or not hasattr(config, "get_text_config"):
         return None
     if "forward" in vars(model) or config.is_encoder_decoder or config.get_text_config() is config:

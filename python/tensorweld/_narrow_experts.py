@@ -1,6 +1,6 @@
 """Transformers' experts with weights that stay quantised, spelt in `torch.ops.tensorweld`."""
 
-from typing import Any, cast
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -33,7 +33,9 @@ class NarrowExperts(torch.nn.Module):
         else:
             weight = projection.mT if self.experts.is_transposed else projection
             x = torch.ops.tensorweld.grouped_linear(x, weight, ends)
-        return x + getattr(self.experts, f"{name}_bias")[chosen] if self.experts.has_bias else x
+        if self.experts.has_bias:
+            x = x + getattr(self.experts, f"{name}_bias")[chosen]
+        return x
 
     def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
         experts, (tokens, each) = self.experts, top_k_index.shape
@@ -46,4 +48,4 @@ class NarrowExperts(torch.nn.Module):
         x = self._project(last, x, chosen, ends) * top_k_weights.reshape(-1, 1)[order]
         rows = torch.arange(order.shape[0], device=order.device)
         x = x[rows.index_copy(0, order, rows)].view(tokens, each, x.shape[1])
-        return cast(Tensor, x.sum(1).to(hidden_states.dtype))
+        return x.sum(1).to(hidden_states.dtype)

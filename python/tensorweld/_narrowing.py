@@ -130,7 +130,7 @@ def narrow(
     calibration: Sequence[Tensor],
     progress: Callable[[int, int], None],
 ) -> None:
-    """Replaces the linear layers and experts. `progress` is told how many are done, and of how many."""
+    """Replaces linear layers and experts. `progress` is told how many are done, and of how many."""
     step = Step(model, with_sources=False)
     engine = Engine(_engine_options(model, options))
     calls = _decisions(step, engine, calibration)

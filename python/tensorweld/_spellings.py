@@ -130,7 +130,9 @@ _SPELLINGS: dict[str, Callable[..., Node | list[Node]]] = {
 }
 
 
-def spell(name: str, emit: Emit, device: torch.device, arguments: list[Any]) -> Node | list[Node] | None:
+def spell(
+    name: str, emit: Emit, device: torch.device, arguments: list[Any]
+) -> Node | list[Node] | None:
     """None for a fused operator, which `torch.ops.tensorweld` has."""
     if name in _SPELLINGS:
         return _SPELLINGS[name](emit, device, *arguments)

@@ -197,7 +197,9 @@ class _Step:
         self.output_fields: list[str] = []
         self.cache_fields: list[str] = []
 
-    def fake_inputs(self, batch: Any, tokens: Any, capacity: Any, rows: Any = 0) -> list[torch.Tensor]:
+    def fake_inputs(
+        self, batch: Any, tokens: Any, capacity: Any, rows: Any = 0
+    ) -> list[torch.Tensor]:
         form = self.form
         types = [(tensor.dtype, tuple(tensor.shape)) for tensor in self.held]
         types += [(form.dtype, (batch, tokens, *form.trailing)), (torch.bool, (batch, capacity))]
@@ -236,7 +238,7 @@ class _Step:
         run = dispatch_functionalize(compute, FunctionalTensorMode()) if functionalise else compute
 
         def step(*inputs: torch.Tensor) -> list[torch.Tensor]:
-            with nullcontext() if functionalise else _StopAtMutation():  # type: ignore[no-untyped-call]
+            with nullcontext() if functionalise else _StopAtMutation():
                 results, count = run(*inputs), self.buffer_count
             for buffer, updated in zip(inputs[-count:], results[-count:], strict=True):
                 buffer.copy_(updated)

@@ -121,10 +121,10 @@ static void run_groups(grouped_job job) {
     const int64_t used = job.block_count ? job.blocks[job.block_count - 1].rows.end : 0;
     memset(tw_span_at(tw_span_of(job.out), used * columns).data, 0,
            (size_t)((row_count(&job) - used) * columns * tw_float_size(job.out->dtype)));
-    if (length == 0) return;
+    if (job.block_count == 0) return;
 
     const int64_t work = length * TW_TILE_COLUMNS * tw_row_width(job.x) / PRODUCTS_PER_WORK;
-    const int64_t mean_strip = length / (job.block_count * job.strips);
+    const int64_t mean_strip = length / job.block_count / tw_max(job.strips, 1);
     job.taper = tw_make_taper(job.machine, work, length, LEAST_TASK_STRIPS * mean_strip);
     tw_run_tasks(job.machine, job.taper.tasks, stretch_task, &job);
 }

@@ -20,7 +20,8 @@ def routing(scores, ties, index):
         *scores.topk(3), *scores.topk(2, 0, largest=False), *scores.sort(0, descending=True),
         *ties.sort(**stable), ties.argsort(dim=0, descending=True, **stable),
         *ties.max(1), *ties.min(0, keepdim=True), ties.min(1).values, *index.min(1),
-        scores.histc(7, -1.5, 2), (index - 5) // 3, scores.gather(1, index), scores.gather(0, index),
+        scores.histc(7, -1.5, 2), (index - 5) // 3,
+        scores.gather(1, index), scores.gather(0, index),
         scores.scatter(1, index, 2), scores.scatter(0, index[:1], ties),
         scores.index_put((ties > 0,), scores[0, 0]),
     )  # fmt: skip
@@ -65,6 +66,20 @@ def test_rope_in_complex_numbers():
     report = check(rope, *inputs)
     assert report.formed["rope"] == 1 and not report.fallbacks
     assert calls(rewrite(rope, *inputs)[0])["tensorweld.rope"] == 1
+
+
+def test_features_added_under_a_mask_leave_one_program():
+    def function(x, mask, features):
+        x = 2 * x
+        x[mask, :] = x[mask, :] + features
+        return x
+
+    x, mask = rand(2, 7, 8), torch.arange(14).view(2, 7) % 3 == 0
+    with torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True):
+        report = check(function, x, mask, rand(5, 8), exact=True, dynamic=True)
+        assert report.fired["masked_add"] == 1 and not report.fallbacks
+        with pytest.raises(IndexError, match="selects 9 elements, but 5 are expected"):
+            check(function, x, ~mask, rand(5, 8), dynamic=True)
 
 
 def test_grouped_kernels_match_the_definitions(kernel_set):
