@@ -18,11 +18,11 @@ from torch._subclasses.functional_tensor import FunctionalTensorMode, dispatch_f
 from torch.fx import GraphModule, Node
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
-from torch.utils._python_dispatch import TorchDispatchMode
 from transformers.cache_utils import Cache, DynamicCache, StaticLayer
 
 from ._cache import CacheLayout
 from ._cache_keyword import cache_keyword
+from ._in_place import NeedsFunctionalising, OnlySimpleWrites, make_functional
 from ._remembering import RememberingMode
 
 SIZE_NAMES = ("batch", "tokens", "capacity")
@@ -175,17 +175,6 @@ class _FunctionalLayer(StaticLayer):
         return self.keys, self.values
 
 
-class _Mutates(Exception):
-    """The step writes in place, and so must be functionalised."""
-
-
-class _StopAtMutation(TorchDispatchMode):
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func._schema.is_mutable:
-            raise _Mutates
-        return func(*args, **kwargs or {})
-
-
 class _Step:
     """The function that is traced. It notes the form of the model's output."""
 
@@ -238,7 +227,7 @@ class _Step:
         run = dispatch_functionalize(compute, FunctionalTensorMode()) if functionalise else compute
 
         def step(*inputs: torch.Tensor) -> list[torch.Tensor]:
-            with nullcontext() if functionalise else _StopAtMutation():
+            with nullcontext() if functionalise else OnlySimpleWrites():
                 results, count = run(*inputs), self.buffer_count
             for buffer, updated in zip(inputs[-count:], results[-count:], strict=True):
                 buffer.copy_(updated)
@@ -265,10 +254,11 @@ def trace_step(
         torch.no_grad(),
         RememberingMode(shape_env=shapes, allow_non_fake_inputs=True),
     ):
-        # Functionalising is slow, and most models write to nothing.
+        # Functionalising is slow, and few models need it.
         try:
             module = step.trace(step.fake_inputs(*symbolic), False, with_sources)
-        except _Mutates:
+            make_functional(module.graph)
+        except NeedsFunctionalising:
             module = step.trace(step.fake_inputs(*symbolic), True, with_sources)
     module.graph.eliminate_dead_code()
     names = [

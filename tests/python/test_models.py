@@ -1,12 +1,17 @@
 """Whole Transformers models, against eager PyTorch."""
 
 import copy
+from contextlib import nullcontext
 
 import pytest
 import tensorweld
 import torch
-from checks import BF16, F16, F32
+from checks import BF16, F16, F32, rand
 from models import DENSE, build, logits_by_step, rms_error, tokens
+from rewriting import calls, trace
+from tensorweld._in_place import NeedsFunctionalising, make_functional
+from tensorweld._model_text import Step
+from tensorweld._trace import Untraceable
 
 
 def assert_no_worse_than_eager(model, fast, ids, prompt_length):
@@ -83,6 +88,46 @@ def test_a_model_that_works_in_place_is_still_one_graph():
     fast = tensorweld.compile(model)
     torch.testing.assert_close(logits_by_step(fast, ids, 10), logits_by_step(model, ids, 10))
     assert tensorweld.stats(fast).graphs == 1 and not torch._dynamo.utils.counters["stats"]
+
+
+def read_later_through_a_view(x):
+    row = x[0]
+    x.mul_(2)
+    return row + 1
+
+
+@pytest.mark.parametrize(
+    ("function", "is_simple"),
+    [
+        (lambda x: (x[0] + 1, x.mul_(2).clamp_(max=1)[0], x), True),
+        (read_later_through_a_view, False),
+        (lambda x: (x[0].mul_(2), x), False),
+        (lambda x: x.add_(x.float()), False),
+    ],
+)
+def test_only_simple_writes_escape_functionalising(function, is_simple):
+    x = rand(3, 4)
+    module = trace(lambda x: function(x.exp()), x)
+    with nullcontext() if is_simple else pytest.raises(NeedsFunctionalising):
+        make_functional(module.graph)
+    module.recompile()
+    assert is_simple != any(name.endswith("_") for name in calls(module))
+    torch.testing.assert_close(module(x), function(x.exp()))
+
+
+def test_a_model_that_writes_to_its_own_tensors_is_not_traced():
+    class Writer(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.count = torch.nn.Buffer(torch.zeros(3))
+
+        def forward(self, x):
+            return x + self.count[:1].zero_()
+
+    model = build("llama", F32, num_hidden_layers=1)
+    model.model.layers[0].input_layernorm = Writer()
+    with pytest.raises(Untraceable, match="writes to its own tensors"):
+        Step(model, with_sources=False)
 
 
 @pytest.mark.parametrize(
