@@ -10,7 +10,7 @@ from typing import Any
 
 import tensorweld
 import torch
-from timing import Contender, decode_speed, in_turns, median_ratio, prefill_speed, processor
+from timing import Contender, decode_speed, in_turns, prefill_speed, processor
 from transformers import AutoConfig, AutoModelForCausalLM, DynamicCache
 from transformers.initialization import no_init_weights
 
@@ -73,7 +73,8 @@ def main() -> None:
     memory = Contender(model, lambda _: None)
     decode = in_turns(engines | {"memory": memory}, decode_or_read, arguments.rounds)
     print(f"{processor()}, {tensorweld.kernel_sets()[0]} kernels")
-    print(f"The memory is read at {statistics.median(decode['memory']) / 1e9:.1f} GB/s\n")
+    limit = max(decode["memory"])  # a disturbed probe would flatter the share
+    print(f"The memory is read at up to {limit / 1e9:.1f} GB/s\n")
     print("| Weights | Packed | Active | Prefill | Decode | Of the memory's speed |")
     print("|---|--:|--:|--:|--:|--:|")
     for name, fast in models.items():
@@ -82,7 +83,7 @@ def main() -> None:
         print(
             f"| {name} | {packed / 1e9:.2f} GB | {active / 1e6:.0f} MB | "
             f"{statistics.median(prefill[name]):.0f} | {statistics.median(decode[name]):.1f} | "
-            f"{active * median_ratio(decode[name], decode['memory']):.0%} |"
+            f"{active * statistics.median(decode[name]) / limit:.0%} |"
         )
 
 
