@@ -34,7 +34,8 @@ class NarrowExperts(torch.nn.Module):
             weight = projection.mT if self.experts.is_transposed else projection
             x = torch.ops.tensorweld.grouped_linear(x, weight, ends)
         if self.experts.has_bias:
-            x = x + getattr(self.experts, f"{name}_bias")[chosen]
+            biases: Tensor = getattr(self.experts, f"{name}_bias")
+            x = x + biases[chosen]
         return x
 
     def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
