@@ -58,14 +58,20 @@ add_layer(runtime tw_ir tw_comm Threads::Threads)
 add_layer(api tw_pt2 tw_cost tw_passes tw_runtime)
 target_compile_definitions(tw_api PRIVATE TW_VERSION="${PROJECT_VERSION}")
 
-file(GLOB rule_files CONFIGURE_DEPENDS rules/*.rules rules/dialects/*.rules)
-add_custom_command(
-  OUTPUT builtin_rules.c
-  COMMAND ${CMAKE_COMMAND} "-DFILES=${rule_files}" -DOUTPUT=builtin_rules.c
-          -P ${PROJECT_SOURCE_DIR}/cmake/embed_rules.cmake
-  DEPENDS ${rule_files} cmake/embed_rules.cmake
-  VERBATIM)
-target_sources(tw_passes PRIVATE builtin_rules.c)
+# Builds the files that match the patterns into a layer, as the table `symbol`.
+function(embed_files layer symbol)
+  file(GLOB files CONFIGURE_DEPENDS ${ARGN})
+  add_custom_command(
+    OUTPUT ${layer}_files.c
+    COMMAND ${CMAKE_COMMAND} "-DFILES=${files}" -DROOT=${PROJECT_SOURCE_DIR} -DSYMBOL=${symbol}
+            -DOUTPUT=${layer}_files.c -P ${PROJECT_SOURCE_DIR}/cmake/embed_files.cmake
+    DEPENDS ${files} cmake/embed_files.cmake
+    VERBATIM)
+  target_sources(tw_${layer} PRIVATE ${layer}_files.c)
+endfunction()
+
+embed_files(passes TW_BUILTIN_RULES rules/*.rules rules/dialects/*.rules)
+embed_files(cost TW_BUILTIN_DEVICES devices/*.device)
 
 file(GLOB cli_sources CONFIGURE_DEPENDS src/cli/*.c)
 add_executable(tensorweld ${cli_sources})

@@ -3,8 +3,8 @@
 
 #include <stdlib.h>
 
+#include "base/embedded.h"
 #include "import/aten.h"
-#include "passes/builtin_rules.h"
 
 enum { MOST_PASSES = 32 };
 
@@ -36,27 +36,49 @@ bool tw_pipeline_add_rules(tw_pipeline *pipeline, const char *text, size_t lengt
     return add_rules(pipeline, text, length, file_name, false, error);
 }
 
-static bool add_file(tw_pipeline *pipeline, const tw_rule_file *file, tw_error *error) {
+static bool add_file(tw_pipeline *pipeline, const tw_embedded_file *file, tw_error *error) {
     return add_rules(pipeline, (const char *)file->text, file->length, file->name, true, error);
 }
 
-static bool is_dialect(const tw_rule_file *file) {
+static bool is_dialect(const tw_embedded_file *file) {
     return strncmp(file->name, DIALECTS, strlen(DIALECTS)) == 0;
 }
 
 bool tw_pipeline_init(tw_pipeline *pipeline, tw_error *error) {
-    *pipeline = (tw_pipeline){.parallelism.tp = 1,
-                              .ranges = {{1}, 1, TW_MAX_RANGES},
-                              .parallel_ranges = {{1}, 1, 2 * TW_MAX_RANGES}};
-    for (const tw_rule_file *file = TW_BUILTIN_RULES; file->name; file++)
+    *pipeline = (tw_pipeline){.parallelism.tp = 1, .ranges = {{1}, 1, TW_MAX_RANGES}};
+    for (const tw_embedded_file *file = TW_BUILTIN_RULES; file->name; file++)
         if (!is_dialect(file) && !add_file(pipeline, file, error)) return false;
     return true;
+}
+
+static void *copy_items(tw_arena *arena, const void *items, int count, size_t size) {
+    void *copy = tw_arena_alloc(arena, (size_t)count, size);
+    return count ? memcpy(copy, items, (size_t)count * size) : copy;
+}
+
+static bool copy_lists(void *context) {
+    tw_pipeline *view = context;
+    tw_arena *arena = &view->rules.arena;
+    view->rules.rules.capacity = view->rules.rules.count;
+    view->rules.rules.items =
+        copy_items(arena, view->rules.rules.items, view->rules.rules.count, sizeof(tw_rule));
+    view->disabled.capacity = view->disabled.count;
+    view->disabled.items = (const char **)copy_items(arena, (const void *)view->disabled.items,
+                                                     view->disabled.count, sizeof(char *));
+    return true;
+}
+
+bool tw_pipeline_borrow(tw_pipeline *view, const tw_pipeline *owner, tw_error *error) {
+    *view = *owner;
+    view->rules.arena = (tw_arena){0};
+    view->is_borrowed = true;
+    return tw_arena_try(&view->rules.arena, copy_lists, view, error);
 }
 
 bool tw_pipeline_set_dialect(tw_pipeline *pipeline, const char *name, tw_error *error) {
     char known[200];
     tw_text text = tw_text_over(known, sizeof known);
-    for (const tw_rule_file *file = TW_BUILTIN_RULES; file->name; file++) {
+    for (const tw_embedded_file *file = TW_BUILTIN_RULES; file->name; file++) {
         if (!is_dialect(file)) continue;
         const char *own = file->name + strlen(DIALECTS);
         const size_t length = strcspn(own, ".");
@@ -95,6 +117,7 @@ bool tw_pipeline_add_pass(tw_pipeline *pipeline, const tw_pass *pass, tw_error *
 
 void tw_pipeline_free(tw_pipeline *pipeline) {
     tw_arena_free(&pipeline->rules.arena);
+    if (pipeline->is_borrowed) return;
     free(pipeline->quantisation.skipped);
     free(pipeline->quantisation.head_names);
 }
@@ -131,13 +154,40 @@ bool tw_pipeline_disable(tw_pipeline *pipeline, const char *name, size_t length,
                         &(disabling){pipeline, name, length, error}, error);
 }
 
-bool tw_pipeline_is_enabled(const tw_pipeline *pipeline, const char *name) {
-    for (int i = 0; i < pipeline->disabled.count; i++) {
-        size_t length = strlen(pipeline->disabled.items[i]);
-        if (strncmp(name, pipeline->disabled.items[i], length) == 0 &&
-            (name[length] == '\0' || name[length] == '.'))
-            return false;
+static bool disable_named(tw_pipeline *pipeline, const char *name, tw_error *error) {
+    return tw_pipeline_disable(pipeline, name, strlen(name), error);
+}
+
+/* A pass's later levels only complete it, and have no threshold. */
+bool tw_pipeline_set_threshold(tw_pipeline *pipeline, tw_threshold which, int64_t tokens,
+                               tw_error *error) {
+    if (which == TW_THRESHOLD_SEQUENCE && tokens == TW_NEVER)
+        return disable_named(pipeline, "sequence_parallel", error) &&
+               disable_named(pipeline, "quantize_before_gather", error);
+    if (which == TW_THRESHOLD_SEQUENCE) {
+        pipeline->parallelism.sp_threshold = tokens;
+        return true;
     }
+    const char *pass = which == TW_THRESHOLD_ALLREDUCE_RMS ? "allreduce_rms" : "matmul_allreduce";
+    int kept = 0;
+    for (int i = 0; i < pipeline->rules.rules.count; i++) {
+        tw_rule rule = pipeline->rules.rules.items[i];
+        const bool has_threshold = rule.is_builtin && rule.level == 0 && !strcmp(rule.pass, pass);
+        if (has_threshold) rule.first_token = tokens;
+        if (!has_threshold || tokens != TW_NEVER) pipeline->rules.rules.items[kept++] = rule;
+    }
+    pipeline->rules.rules.count = kept;
+    return true;
+}
+
+bool tw_name_covers(const char *given, const char *name) {
+    const size_t length = strlen(given);
+    return strncmp(name, given, length) == 0 && (name[length] == '\0' || name[length] == '.');
+}
+
+bool tw_pipeline_is_enabled(const tw_pipeline *pipeline, const char *name) {
+    for (int i = 0; i < pipeline->disabled.count; i++)
+        if (tw_name_covers(pipeline->disabled.items[i], name)) return false;
     return true;
 }
 
@@ -146,18 +196,30 @@ bool tw_pipeline_is_live(const tw_pipeline *pipeline, const tw_rule *rule) {
            tw_pipeline_is_enabled(pipeline, rule->pass);
 }
 
-uint64_t tw_pipeline_fingerprint(const tw_pipeline *pipeline) {
+/* A threshold counts as it is, or if there are `tokens`, by whether they reach it. */
+static uint64_t mix_threshold(uint64_t hash, int64_t threshold, int64_t tokens) {
+    return tw_hash_mix(hash, (uint64_t)(tokens ? tokens >= threshold : threshold));
+}
+
+uint64_t tw_pipeline_fingerprint_at(const tw_pipeline *pipeline, int64_t tokens) {
     uint64_t hash = tw_hash_mix(tw_quantisation_fingerprint(&pipeline->quantisation),
                                 (uint64_t)pipeline->parallelism.tp);
-    hash = tw_hash_mix(hash, (uint64_t)tw_sp_threshold(&pipeline->parallelism, NULL));
+    const int64_t sp_threshold = tw_sp_threshold(&pipeline->parallelism, NULL);
+    hash = mix_threshold(hash, sp_threshold, tokens);
+    if (tokens) hash = tw_hash_mix(hash, pipeline->parallelism.sp_threshold != 0); /* experts */
     for (int i = 0; tw_pass_name(i); i++)
         hash = tw_hash_mix(hash, tw_pipeline_is_enabled(pipeline, tw_pass_name(i)));
     for (int i = 0; i < pipeline->rules.rules.count; i++) {
         const tw_rule *rule = &pipeline->rules.rules.items[i];
-        if (tw_pipeline_is_live(pipeline, rule))
-            hash = tw_hash_mix(hash, tw_hash_bytes(rule->name, strlen(rule->name)));
+        if (!tw_pipeline_is_live(pipeline, rule) || tokens > rule->last_token) continue;
+        hash = tw_hash_mix(hash, tw_hash_bytes(rule->name, strlen(rule->name)));
+        hash = mix_threshold(tw_hash_mix(hash, (uint64_t)i), rule->first_token, tokens);
     }
     return hash;
+}
+
+uint64_t tw_pipeline_fingerprint(const tw_pipeline *pipeline) {
+    return tw_pipeline_fingerprint_at(pipeline, 0);
 }
 
 /* Ranges */
@@ -182,8 +244,7 @@ static bool start_range(tw_token_ranges *ranges, int64_t tokens, tw_error *error
 }
 
 bool tw_pipeline_start_range(tw_pipeline *pipeline, int64_t tokens, tw_error *error) {
-    return start_range(&pipeline->ranges, tokens, error) &&
-           start_range(&pipeline->parallel_ranges, tokens, error);
+    return start_range(&pipeline->ranges, tokens, error);
 }
 
 static bool needs_collective(const tw_rule *rule) {
@@ -198,6 +259,8 @@ static void bound_ranges(tw_token_ranges *ranges, const tw_rule *rule, tw_error 
 }
 
 bool tw_pipeline_finish(tw_pipeline *pipeline, tw_error *error) {
+    pipeline->parallel_ranges = pipeline->ranges;
+    pipeline->parallel_ranges.limit = 2 * TW_MAX_RANGES;
     for (int i = 0; i < pipeline->rules.rules.count; i++) {
         const tw_rule *rule = &pipeline->rules.rules.items[i];
         if (!tw_pipeline_is_live(pipeline, rule)) continue;

@@ -20,6 +20,16 @@ typedef struct tw_token_ranges {
 /* The index of the range that holds that many tokens. */
 int tw_token_range(const tw_token_ranges *ranges, int64_t tokens);
 
+/* The fusions of collectives that start at a token count, from the one that runs last. */
+typedef enum tw_threshold {
+    TW_THRESHOLD_MATMUL_ALLREDUCE,
+    TW_THRESHOLD_ALLREDUCE_RMS,
+    TW_THRESHOLD_SEQUENCE,
+    TW_THRESHOLD_COUNT,
+} tw_threshold;
+
+#define TW_NEVER INT64_MAX
+
 /* Set up once, by the functions below in their order, and only read after that. */
 typedef struct tw_pipeline {
     tw_rule_set rules;
@@ -30,10 +40,15 @@ typedef struct tw_pipeline {
     TW_VECTOR(tw_pass) added;
     /* For a graph on one rank, and with the collectives' thresholds too, for one on several. */
     tw_token_ranges ranges, parallel_ranges;
+    bool is_borrowed;
 } tw_pipeline;
 
 /* Loads the built-in rules. Whatever any of these returns, the pipeline is to be freed. */
 bool tw_pipeline_init(tw_pipeline *pipeline, tw_error *error);
+
+/* Or starts as a copy that can be given other thresholds and switches. `owner` must outlive it. */
+bool tw_pipeline_borrow(tw_pipeline *view, const tw_pipeline *owner, tw_error *error);
+
 bool tw_pipeline_add_rules(tw_pipeline *pipeline, const char *text, size_t length,
                            const char *file_name, tw_error *error);
 
@@ -47,14 +62,21 @@ int tw_find_pass(const char *name, tw_error *error);
 bool tw_pipeline_disable(tw_pipeline *pipeline, const char *name, size_t length, tw_error *error);
 bool tw_pipeline_start_range(tw_pipeline *pipeline, int64_t tokens, tw_error *error);
 
+/* TW_NEVER cannot be undone. */
+bool tw_pipeline_set_threshold(tw_pipeline *pipeline, tw_threshold which, int64_t tokens,
+                               tw_error *error);
+
 /* Starts a range at each threshold of a rule that is still enabled. */
 bool tw_pipeline_finish(tw_pipeline *pipeline, tw_error *error);
 void tw_pipeline_free(tw_pipeline *pipeline);
 
+/* Whether disabling `given` disables the pass or the rule `name`. */
+bool tw_name_covers(const char *given, const char *name);
 bool tw_pipeline_is_enabled(const tw_pipeline *pipeline, const char *name);
 
-/* Equal for pipelines that rewrite alike, in any process. */
+/* Equal for pipelines that rewrite alike, in any process: at all token counts, or at that one. */
 uint64_t tw_pipeline_fingerprint(const tw_pipeline *pipeline);
+uint64_t tw_pipeline_fingerprint_at(const tw_pipeline *pipeline, int64_t tokens);
 
 /* One run of the pipeline. */
 typedef struct tw_pipeline_job {

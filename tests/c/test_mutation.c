@@ -7,8 +7,8 @@
 #include <glob.h>
 #include <math.h>
 
+#include "base/embedded.h"
 #include "base/file.h"
-#include "passes/builtin_rules.h"
 #include "passes/pipeline.h"
 
 enum { LONGEST_TEXT = 32768, MOST_CASES = 256 };
@@ -236,7 +236,7 @@ static void mutated_rules_are_refused_or_leave_sound_graphs(void **state) {
     REQUIRE(files > 0);
     uint64_t seed = 1;
     for (int round = 0; round < count; round++) {
-        const tw_rule_file *file = &TW_BUILTIN_RULES[round % files];
+        const tw_embedded_file *file = &TW_BUILTIN_RULES[round % files];
         char text[LONGEST_TEXT] = {0};
         copy_without_comments(text, (const char *)file->text, file->length);
         mutate(text, &seed);
