@@ -91,6 +91,12 @@ void tw_text_add_float(tw_text *text, double value) {
     if (!strpbrk(digits, ".e")) tw_text_add(text, ".0");
 }
 
+void tw_text_add_rounded(tw_text *text, double value, int digits) {
+    locale_t previous = enter_c_locale();
+    tw_text_printf(text, "%.*g", digits, value);
+    leave_c_locale(previous);
+}
+
 void tw_text_add_quoted(tw_text *text, const char *string) {
     tw_text_add(text, "\"");
     for (const char *at = string; *at; at++) {

@@ -24,6 +24,9 @@ void tw_text_vprintf(tw_text *text, const char *format, va_list arguments);
 /* The shortest spelling that reads back as `value`, and never as an integer. */
 void tw_text_add_float(tw_text *text, double value);
 
+/* With at most that many significant digits. */
+void tw_text_add_rounded(tw_text *text, double value, int digits);
+
 /* In quotes, with JSON's escapes. */
 void tw_text_add_quoted(tw_text *text, const char *string);
 
