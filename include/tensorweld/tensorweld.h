@@ -5,6 +5,7 @@
 #include "tensorweld/check.h"
 #include "tensorweld/decoder.h"
 #include "tensorweld/draft.h"
+#include "tensorweld/estimate.h"
 #include "tensorweld/profile.h"
 #include "tensorweld/report.h"
 #include "tensorweld/transport.h"

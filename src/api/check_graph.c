@@ -196,7 +196,7 @@ static void check_passes(checking *c) {
 
 tw_check *tw_check_graph(tw_engine *engine, const tw_graph *graph, const tw_tensor *inputs,
                          int input_count, const tw_check_settings *settings, tw_error *error) {
-    checking c = {.pipeline = &engine->pipeline};
+    checking c = {0};
     if (!tw_checker_open(&c.checker, settings, error)) return NULL;
     const bool had_compiled = atomic_load(&engine->has_compiled);
     tw_program *program = tw_compile(engine, graph, error);
@@ -205,6 +205,7 @@ tw_check *tw_check_graph(tw_engine *engine, const tw_graph *graph, const tw_tens
     if (program && outputs &&
         tw_program_describe(program, inputs, input_count, outputs, &c.tokens, error)) {
         c.program = program;
+        c.pipeline = program->pipeline;
         c.tokens = program->ranges->starts[tw_token_range(program->ranges, c.tokens)];
         c.ranks = program->sharded ? c.pipeline->parallelism.tp : 1;
         for (int rank = 0; rank < c.ranks; rank++)

@@ -246,12 +246,14 @@ static bool run_until_settled(editing *e) {
 
 tw_edits *tw_engine_edit(tw_engine *engine, const tw_edit_request *request, tw_error *error) {
     tw_error_clear(error);
-    editing e = {.pipeline = &engine->pipeline,
+    tw_pipeline spare = {0};
+    editing e = {.pipeline =
+                     tw_engine_pipeline_for(engine, request->text, request->length, &spare, error),
                  .request = request,
                  .error = error,
                  .tokens = request->tokens};
     tw_edits *edits = calloc(1, sizeof *edits);
-    if (edits && check_request(&e) && run_until_settled(&e)) {
+    if (edits && e.pipeline && check_request(&e) && run_until_settled(&e)) {
         tw_text json = {0};
         tw_text_add(&json, "{\"tokens\": ");
         tw_json_arg(&json, e.is_static ? TW_INT(e.tokens) : TW_NONE, NULL, NULL);
@@ -265,6 +267,7 @@ tw_edits *tw_engine_edit(tw_engine *engine, const tw_edit_request *request, tw_e
     }
     tw_graph_free(e.rewriter.graph);
     tw_arena_free(&e.arena);
+    tw_pipeline_free(&spare);
     if (edits && !tw_failed(error)) return edits;
     (void)tw_fail_memory(error); /* unless another cause came first */
     tw_edits_free(edits);

@@ -35,18 +35,31 @@ static void init_turn(pthread_mutex_t *turn) {
     pthread_mutexattr_destroy(&attributes);
 }
 
+static bool choose_device(tw_engine *engine, tw_error *error) {
+    return !tw_has_automatic_threshold(engine) || *engine->device.name ||
+           tw_find_device(NULL, &engine->device, error);
+}
+
+/* Ranks that took their thresholds from different devices would not meet. */
+static uint64_t fingerprint_of(const tw_engine *engine) {
+    const char *set = tw_engine_kernel_set(engine);
+    uint64_t hash =
+        tw_hash_mix(tw_pipeline_fingerprint(&engine->pipeline), tw_hash_bytes(set, strlen(set)));
+    for (int i = 0; i < TW_THRESHOLD_COUNT; i++)
+        hash = tw_hash_mix(hash, engine->automatic[i] ? tw_device_fingerprint(&engine->device) : 0);
+    return hash;
+}
+
 tw_engine *tw_engine_create(const tw_option *options, int option_count, tw_error *error) {
     tw_error_clear(error);
     tw_engine *engine = calloc(1, sizeof *engine);
     if (engine) {
         init_turn(&engine->turn);
         if (tw_apply_options(engine, options, option_count, error) &&
-            choose_kernel_set(engine, error))
+            choose_kernel_set(engine, error) && choose_device(engine, error))
             engine->crew = tw_crew_create(engine->pipeline.parallelism.tp, engine->threads, error);
         if (engine->crew) {
-            const char *set = tw_engine_kernel_set(engine);
-            engine->fingerprint = tw_hash_mix(tw_pipeline_fingerprint(&engine->pipeline),
-                                              tw_hash_bytes(set, strlen(set)));
+            engine->fingerprint = fingerprint_of(engine);
             return engine;
         }
     }

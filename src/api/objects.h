@@ -2,6 +2,7 @@
 #ifndef TW_API_OBJECTS_H
 #define TW_API_OBJECTS_H
 
+#include "cost/device.h"
 #include "passes/pipeline.h"
 #include "runtime/agenda.h"
 #include "runtime/crew.h"
@@ -20,6 +21,8 @@ typedef struct tw_ranges {
 
 struct tw_engine {
     tw_pipeline pipeline;
+    bool automatic[TW_THRESHOLD_COUNT]; /* each graph gets its own, from the cost model */
+    tw_device device;                   /* that those are for */
     const tw_kernel_set *kernel_set;
     int threads;
     bool shared_memory;
@@ -44,6 +47,8 @@ typedef struct tw_variant {
 
 struct tw_program {
     tw_engine *engine;
+    const tw_pipeline *pipeline; /* the engine's, or with "auto" thresholds, the next */
+    tw_pipeline own_pipeline;
     char *text;      /* the graph as it was given, from which each variant is parsed */
     tw_graph *edges; /* only its inputs, stores, outputs and symbols */
     tw_size tokens;
@@ -59,6 +64,24 @@ struct tw_program {
 
 /* Sets the pipeline and the thread count. */
 bool tw_apply_options(tw_engine *engine, const tw_option *options, int count, tw_error *error);
+
+/* What the option `fuse` switches, between spaces. */
+const char *tw_fusion_names(void);
+const char *tw_threshold_option(tw_threshold which);
+bool tw_option_needs_scheme(const char *key);
+
+/* As tw_device_load. Without a name, the host if it is calibrated, and otherwise a generic one. */
+bool tw_find_device(const char *name, tw_device *device, tw_error *error);
+tw_device *tw_device_copy(const tw_device *device, tw_error *error);
+
+static inline bool tw_has_automatic_threshold(const tw_engine *engine) {
+    return memchr(engine->automatic, true, sizeof engine->automatic) != NULL;
+}
+
+/* The pipeline for a graph: the engine's own, or else `spare`, with the thresholds that were
+ * "auto". `spare` starts as zeros, and is to be freed. NULL on failure. */
+const tw_pipeline *tw_engine_pipeline_for(const tw_engine *engine, const char *text, size_t length,
+                                          tw_pipeline *spare, tw_error *error);
 
 /* Clears `error`. Fails if this thread is already within one of the engine's runs. */
 bool tw_engine_lock(tw_engine *engine, tw_error *error);

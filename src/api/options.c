@@ -211,9 +211,46 @@ static bool set_shared_memory(const setting *s) {
     return read_flag(s, &s->engine->shared_memory);
 }
 
-static bool set_sp_threshold(const setting *s) {
-    return is_count(s->value, &s->engine->pipeline.parallelism.sp_threshold) ||
-           refuse(s, "a positive integer");
+static const char *const THRESHOLD_OPTIONS[TW_THRESHOLD_COUNT] = {
+    [TW_THRESHOLD_MATMUL_ALLREDUCE] = "matmul_allreduce_threshold",
+    [TW_THRESHOLD_ALLREDUCE_RMS] = "allreduce_rms_threshold",
+    [TW_THRESHOLD_SEQUENCE] = "sp_threshold"};
+
+const char *tw_threshold_option(tw_threshold which) {
+    return THRESHOLD_OPTIONS[which];
+}
+
+static bool set_threshold(const setting *s) {
+    int which = 0;
+    int64_t tokens = TW_NEVER;
+    while (strcmp(THRESHOLD_OPTIONS[which], s->option->key) != 0)
+        which++;
+    s->engine->automatic[which] = !strcmp(s->value, "auto");
+    if (s->engine->automatic[which]) return true;
+    return (!strcmp(s->value, "never") || is_count(s->value, &tokens) ||
+            refuse(s, "a positive integer, auto or never")) &&
+           tw_pipeline_set_threshold(&s->engine->pipeline, which, tokens, s->error);
+}
+
+static bool set_fusion(const setting *s, tw_threshold which) {
+    s->engine->automatic[which] = !strcmp(s->value, "auto");
+    return s->engine->automatic[which] || set_switch(s);
+}
+
+static bool set_matmul_allreduce(const setting *s) {
+    return set_fusion(s, TW_THRESHOLD_MATMUL_ALLREDUCE);
+}
+
+static bool set_allreduce_rms(const setting *s) {
+    return set_fusion(s, TW_THRESHOLD_ALLREDUCE_RMS);
+}
+
+static bool set_sp(const setting *s) {
+    return set_fusion(s, TW_THRESHOLD_SEQUENCE);
+}
+
+static bool set_device(const setting *s) {
+    return tw_find_device(s->value, &s->engine->device, s->error);
 }
 
 static bool set_moe(const setting *s) {
@@ -245,6 +282,7 @@ static const known_option OPTIONS[] = {
     {"fuse_norm_quant", set_switch, "norm_quant", false},
     {"enable_rms_norm_quant", set_switch, "norm_quant", false},
 
+    /* A scheme, and up to tp, its settings. */
     {"quantize", set_scheme, NULL, false},
     {"quantize_head", set_head, NULL, false},
     {"quantize_skip", add_skipped, NULL, true},
@@ -257,12 +295,30 @@ static const known_option OPTIONS[] = {
     {"tp", set_tp, NULL, false},
     {"timeout", set_timeout, NULL, false},
     {"shared_memory", set_shared_memory, NULL, false},
-    {"enable_matmul_allreduce", set_switch, "matmul_allreduce", false},
-    {"fuse_allreduce_rms", set_switch, "allreduce_rms", false},
-    {"enable_sp", set_switch, "sequence_parallel quantize_before_gather", false},
-    {"sp_threshold", set_sp_threshold, NULL, false},
+    {"enable_matmul_allreduce", set_matmul_allreduce, "matmul_allreduce", false},
+    {"fuse_allreduce_rms", set_allreduce_rms, "allreduce_rms", false},
+    {"enable_sp", set_sp, "sequence_parallel quantize_before_gather", false},
+    {"matmul_allreduce_threshold", set_threshold, NULL, false},
+    {"allreduce_rms_threshold", set_threshold, NULL, false},
+    {"sp_threshold", set_threshold, NULL, false},
+    {"device", set_device, NULL, false},
     {"moe", set_moe, NULL, false},
 };
+
+static const known_option *find_option(const char *key) {
+    for (const known_option *known = OPTIONS; known < OPTIONS + TW_COUNT_OF(OPTIONS); known++)
+        if (key && !strcmp(known->key, key)) return known;
+    return NULL;
+}
+
+const char *tw_fusion_names(void) {
+    return find_option("fuse")->detail;
+}
+
+bool tw_option_needs_scheme(const char *key) {
+    const known_option *known = find_option(key);
+    return known && known > find_option("quantize") && known < find_option("tp");
+}
 
 static bool check_key(const tw_option *given, tw_error *error) {
     if (!given->key || !given->value)

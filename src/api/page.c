@@ -329,7 +329,7 @@ char *tw_program_html(tw_program *program, int64_t tokens, tw_error *error) {
         .graph = tw_graph_parse(program->text, strlen(program->text), "(graph)", error),
         .tokens = program->ranges->starts[tw_token_range(program->ranges, tokens)],
         .error = error};
-    filming film = {.job = {.pipeline = &program->engine->pipeline,
+    filming film = {.job = {.pipeline = program->pipeline,
                             .rewriter = &rewriter,
                             .calibration = tw_program_calibration(program),
                             .shard = program->sharded ? 0 : -1}};

@@ -23,7 +23,7 @@ static bool study_graph(void *context) {
     TW_FOR_NODES (node, program->edges) {
         program->needs_host |= node->foreign != NULL;
     }
-    const tw_pipeline *pipeline = &program->engine->pipeline;
+    const tw_pipeline *pipeline = program->pipeline;
     bool communicates = tw_has_collectives(program->edges);
     program->sharded = pipeline->parallelism.tp > 1 && !communicates;
     program->ranges =
@@ -56,7 +56,10 @@ tw_program *tw_compile(tw_engine *engine, const tw_graph *graph, tw_error *error
     if (program) {
         program->engine = engine;
         program->text = tw_graph_print(graph, error);
-        if (program->text) program->edges = copy_graph(program, error);
+        if (program->text)
+            program->pipeline = tw_engine_pipeline_for(engine, program->text, strlen(program->text),
+                                                       &program->own_pipeline, error);
+        if (program->pipeline) program->edges = copy_graph(program, error);
         if (program->edges && tw_arena_try(&program->edges->arena, study_graph, program, error) &&
             keep_only_edges(program, error) &&
             tw_arena_try(&program->edges->arena, make_tables, program, error))
@@ -78,6 +81,7 @@ void tw_program_free(tw_program *program) {
     for (int i = 0; i < program->variant_count; i++)
         clear_variant(&program->variants[i]);
     tw_graph_free(program->edges);
+    tw_pipeline_free(&program->own_pipeline);
     free(program->text);
     free(program);
 }
@@ -119,7 +123,7 @@ static bool make_variant(const tw_program *program, int range, int position, con
     variant->rewriter =
         (tw_rewriter){.graph = graph, .tokens = program->ranges->starts[range], .error = error};
     tw_pipeline_job job = {
-        .pipeline = &engine->pipeline,
+        .pipeline = program->pipeline,
         .rewriter = &variant->rewriter,
         .calibration = tw_program_calibration(program),
         .shard = shards_now(program) ? engine->crew->ranks->world.transport.rank + position : -1,

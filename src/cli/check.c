@@ -8,12 +8,7 @@
 
 bool write_page(const compiled *graph, int64_t tokens, const char *path, tw_error *error) {
     char *html = tw_program_html(graph->program, tokens, error);
-    output_file out;
-    bool written = html && output_open(&out, path, error);
-    if (written) {
-        fputs(html, out.stream);
-        written = output_commit(&out, error);
-    }
+    bool written = html && output_text(path, html, error);
     free(html);
     return written;
 }

@@ -11,15 +11,19 @@ enum { MAX_ARGUMENTS = 256 };
 typedef struct invocation {
     const char *graph_path;
     const char *print_after, *output_path, *html;
-    bool json, profile;
+    bool json, csv, profile;
     bool graph_only; /* the command needs no weights */
     int runs;
     int64_t context; /* -1 if it is not given */
-    int token_count, size_count, option_count, input_count;
+    int token_count, size_count, option_count, input_count, own_count;
     const char *input_paths[MAX_ARGUMENTS];
     int64_t tokens[MAX_ARGUMENTS];
     tw_option sizes[MAX_ARGUMENTS];
     tw_option options[MAX_ARGUMENTS + 2]; /* with room for mpirun's and a command's own */
+    struct own_flag {
+        const char *flag;
+        char *value;
+    } own[MAX_ARGUMENTS]; /* those that the command reads itself */
 } invocation;
 
 /* A graph, compiled with an invocation's options. */
@@ -60,6 +64,10 @@ bool fail(tw_error *error, tw_status status, const char *format, ...)
 
 /* A whole decimal number, not negative. */
 bool parse_count(const char *text, int64_t *count);
+bool parse_size(const tw_option *size, int64_t *value, tw_error *error);
+
+/* Ends `text` at its first `separator`, and returns what followed. NULL if there is none. */
+char *split_at(char *text, char separator);
 
 /* The report for that many tokens, as text or as JSON, for the caller to free. NULL on failure. */
 char *describe_fusions(const compiled *graph, int64_t tokens, bool json, tw_error *error);
@@ -71,5 +79,7 @@ bool command_explain(invocation *call, tw_error *error);
 bool command_run(invocation *call, tw_error *error);
 bool command_check(invocation *call, tw_error *error);
 bool command_bench(invocation *call, tw_error *error);
+bool command_estimate(invocation *call, tw_error *error);
+bool command_calibrate(invocation *call, tw_error *error);
 
 #endif

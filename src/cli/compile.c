@@ -26,8 +26,7 @@ bool is_size_given(const invocation *call, const char *name) {
 static bool set_symbol(compiled *graph, const tw_option *size, tw_error *error) {
     int64_t *symbol = find_symbol(graph, size->key);
     if (!symbol) return fail(error, TW_ERROR_OPTION, "the graph has no symbol '%s'", size->key);
-    return parse_count(size->value, symbol) ||
-           fail(error, TW_ERROR_OPTION, "the size %s is a count, not '%s'", size->key, size->value);
+    return parse_size(size, symbol, error);
 }
 
 static bool load_graph(const invocation *call, compiled *result, tw_error *error) {

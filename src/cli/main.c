@@ -11,26 +11,29 @@ typedef struct command {
     bool (*run)(invocation *call, tw_error *error);
     const char *flags; /* besides the compiler's options, each between spaces */
     const char *summary, *help;
+    const char *own_flags; /* like `flags`, but the command reads them itself; may be NULL */
+    bool has_no_graph;
 } command;
 
 static const command COMMANDS[] = {
-    {"opt", command_opt, " print_after tokens size ", "print the rewritten graph",
+    {"opt", command_opt, .flags = " print_after tokens size ", "print the rewritten graph",
      "  --print-after PASS  print the graph as it stands after that pass\n"
      "  --tokens N          rewrite for the range that holds N tokens\n"
      "\nexample:\n  tensorweld opt model.pt2 --print-after recognise\n"},
-    {"explain", command_explain, " json html tokens size ",
+    {"explain", command_explain, .flags = " json html tokens size ",
      "say what fused, what nearly did and why not",
      "  --json              print one JSON object\n"
      "  --html FILE         also write a page that shows a layer before and after each pass\n"
      "  --tokens N          rewrite for the range that holds N tokens\n"
      "\nexample:\n  tensorweld explain model.pt2 --disable muls_add\n"},
-    {"run", command_run, " input output size ", "run the graph once, on tensors from files",
+    {"run", command_run, .flags = " input output size ",
+     "run the graph once, on tensors from files",
      "  --input FILE        safetensors that are named as the graph's inputs; may be repeated.\n"
      "                      An exported decoder needs only input_ids.\n"
      "  --output FILE       write the outputs, and the inputs that the graph changed, as\n"
      "                      safetensors (default: print the first values of each)\n"
      "\nexample:\n  tensorweld run model.pt2 --input in.safetensors --output out.safetensors\n"},
-    {"check", command_check, " json size ",
+    {"check", command_check, .flags = " json size ",
      "run both sides of each rewrite, and print a counterexample if they differ",
      "  --json              print one JSON object\n"
      "  --tolerance X       a further allowed error, relative to a result's largest value\n"
@@ -40,7 +43,7 @@ static const command COMMANDS[] = {
      "  --seed N            other cases\n"
      "\nexamples:\n  tensorweld check mine.rules\n  tensorweld check model.tw --rules "
      "mine.rules\n"},
-    {"bench", command_bench, " json tokens size runs context profile ",
+    {"bench", command_bench, .flags = " json tokens size runs context profile ",
      "check the fused graph against the unfused one on seeded inputs, and time both",
      "  --json              print one JSON object\n"
      "  --tokens N,...      the token counts to run (default: the graph's example, and 1)\n"
@@ -49,6 +52,28 @@ static const command COMMANDS[] = {
      "  --profile           add the time by operator, and its share of this machine's limit\n"
      "\nexamples:\n  tensorweld bench model.pt2 --quantize w8a8 --profile\n"
      "  tensorweld bench model.tw --tokens 1,512 --size capacity=1024\n"},
+    {"estimate", command_estimate, " json csv size ",
+     "estimate a step's time and memory on a device, or rank a sweep of cases",
+     "  --device NAME       such as a100-80gb or atlas-a2-376t, or a file (default: host)\n"
+     "  --batch N           sequences (default: the graph's example)\n"
+     "  --tokens N          new tokens of each sequence (default: the graph's example)\n"
+     "  --context N         tokens of each that are already cached (default: 0)\n"
+     "  --host-ms X         the serving software's time to issue a step (default: 0)\n"
+     "  --ranks-per-host N  default: as many as a host has devices\n"
+     "  --trace FILE        also write the step's timeline, which Perfetto opens\n"
+     "  --json, --csv       print one JSON object, or a row for each case\n"
+     "\nLists in --device, --tp, --quantize, --batch, --tokens and --context sweep.\n"
+     "\nexamples:\n"
+     "  tensorweld estimate model.pt2 --device h100-80gb --tp 2 --tokens 1 --context 4096\n"
+     "  tensorweld estimate model.pt2 --device a100-80gb --tp 1,2,4 --quantize none,w8a8\n",
+     .own_flags = " device tp quantize batch tokens context host_ms ranks_per_host trace "},
+    {"calibrate", command_calibrate, " output ",
+     "measure this machine, as the device 'host' of estimate",
+     "  --threads N         default: the processors that this process may use\n"
+     "  --output FILE       default: tensorweld/devices/host.device, in $XDG_CONFIG_HOME\n"
+     "                      or else in ~/.config\n"
+     "\nexample:\n  tensorweld calibrate --threads 8\n",
+     .has_no_graph = true},
 };
 
 enum { COMMAND_COUNT = sizeof COMMANDS / sizeof *COMMANDS };
@@ -65,7 +90,8 @@ static const char SHARED_HELP[] =
 static void print_usage(FILE *stream) {
     fputs("usage: tensorweld COMMAND GRAPH [flags]\n"
           "       tensorweld generate MODEL PROMPT [flags]\n"
-          "       tensorweld export MODEL -o FILE.pt2 [flags]\n\ncommands:\n"
+          "       tensorweld export MODEL -o FILE.pt2 [flags]\n"
+          "       tensorweld calibrate [flags]\n\ncommands:\n"
           "  generate  stream a model's answer (needs the Python package)\n"
           "  export    write a model as a .pt2 file (needs the Python package)\n",
           stream);
@@ -97,8 +123,12 @@ bool parse_count(const char *text, int64_t *count) {
     return end != text && !*end && errno == 0 && *count >= 0;
 }
 
-/* Ends `text` at its first `separator`, and returns what followed. NULL if there is none. */
-static char *split_at(char *text, char separator) {
+bool parse_size(const tw_option *size, int64_t *value, tw_error *error) {
+    return parse_count(size->value, value) ||
+           fail(error, TW_ERROR_OPTION, "the size %s is a count, not '%s'", size->key, size->value);
+}
+
+char *split_at(char *text, char separator) {
     char *found = strchr(text, separator);
     if (found) *found++ = '\0';
     return found;
@@ -116,16 +146,18 @@ static bool take_tokens(invocation *call, char *list, tw_error *error) {
     return true;
 }
 
-static bool knows_flag(const command *chosen, const char *flag) {
+static bool is_among(const char *flags, const char *flag) {
     char spaced[32];
-    return snprintf(spaced, sizeof spaced, " %s ", flag) < (int)sizeof spaced &&
-           strstr(chosen->flags, spaced);
+    return flags && snprintf(spaced, sizeof spaced, " %s ", flag) < (int)sizeof spaced &&
+           strstr(flags, spaced);
 }
 
 static bool take_flag(const command *chosen, invocation *call, const char *flag, char *value,
                       tw_error *error) {
     int64_t runs;
-    if (!knows_flag(chosen, flag)) {
+    if (is_among(chosen->own_flags, flag)) {
+        call->own[call->own_count++] = (struct own_flag){flag, value};
+    } else if (!is_among(chosen->flags, flag)) {
         call->options[call->option_count++] = (tw_option){flag, value};
     } else if (!strcmp(flag, "tokens")) {
         return take_tokens(call, value, error);
@@ -155,6 +187,9 @@ static bool take_flag(const command *chosen, invocation *call, const char *flag,
 static bool read_arguments(const command *chosen, char **words, invocation *call, tw_error *error) {
     for (; *words; words++) {
         if (strncmp(*words, "--", 2) != 0) {
+            if (chosen->has_no_graph)
+                return fail(error, TW_ERROR_OPTION, "%s takes only flags, not '%s'", chosen->name,
+                            *words);
             if (call->graph_path)
                 return fail(error, TW_ERROR_OPTION, "one graph at a time: '%s' is a second",
                             *words);
@@ -165,10 +200,11 @@ static bool read_arguments(const command *chosen, char **words, invocation *call
         for (char *dash; (dash = strchr(flag, '-'));)
             *dash = '_';
         bool *bare = !strcmp(flag, "json")      ? &call->json
+                     : !strcmp(flag, "csv")     ? &call->csv
                      : !strcmp(flag, "profile") ? &call->profile
                                                 : NULL;
         if (bare) {
-            *bare = knows_flag(chosen, flag) && !value;
+            *bare = is_among(chosen->flags, flag) && !value;
             if (*bare) continue;
             return fail(error, TW_ERROR_OPTION, "%s does not take --%s%s", chosen->name, flag,
                         value ? " with a value" : "");
@@ -177,7 +213,8 @@ static bool read_arguments(const command *chosen, char **words, invocation *call
             return fail(error, TW_ERROR_OPTION, "--%s is unknown, or lacks its value", flag);
         if (!take_flag(chosen, call, flag, value ? value : *++words, error)) return false;
     }
-    return call->graph_path || fail(error, TW_ERROR_OPTION, "%s needs a graph", chosen->name);
+    return call->graph_path || chosen->has_no_graph ||
+           fail(error, TW_ERROR_OPTION, "%s needs a graph", chosen->name);
 }
 
 static bool asks_for_help(char **words) {
@@ -188,8 +225,9 @@ static bool asks_for_help(char **words) {
 
 static int run_command(const command *chosen, char **words) {
     if (asks_for_help(words)) {
-        printf("usage: tensorweld %s GRAPH [flags]\n%s\n\nflags:\n%s%s", chosen->name,
-               chosen->summary, SHARED_HELP, chosen->help);
+        printf("usage: tensorweld %s%s [flags]\n%s\n\nflags:\n%s%s", chosen->name,
+               chosen->has_no_graph ? "" : " GRAPH", chosen->summary,
+               chosen->has_no_graph ? "" : SHARED_HELP, chosen->help);
         return EXIT_SUCCESS;
     }
     invocation call = {.context = -1};

@@ -42,3 +42,10 @@ bool output_commit(output_file *out, tw_error *error) {
     if (renames) unlink(out->temporary);
     return cannot_write(out, cause, error);
 }
+
+bool output_text(const char *path, const char *text, tw_error *error) {
+    output_file out;
+    if (!output_open(&out, path, error)) return false;
+    fputs(text, out.stream);
+    return output_commit(&out, error);
+}

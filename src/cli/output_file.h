@@ -21,4 +21,7 @@ bool output_open(output_file *out, const char *path, tw_error *error);
 /* Fails if any write to the stream has, and then leaves nothing behind. */
 bool output_commit(output_file *out, tw_error *error);
 
+/* All three steps, for a text. */
+bool output_text(const char *path, const char *text, tw_error *error);
+
 #endif

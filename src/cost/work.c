@@ -1,84 +1,243 @@
+/* Work follows from a node's family and its types. An operator of no known family, a foreign one
+ * included, reads its operands and writes its results, and multiplies by any matrices of weights.
+ */
 #include "cost/work.h"
 
 #include <math.h>
 
+/* Vector operations for each element, about as kernels spend them. */
+enum { PLAIN_OPS = 2, ROW_OPS = 6, FUNCTION_OPS = 12, QUANTISER_OPS = 6 };
+
 static double size_at(const tw_value *value, int axis, const int64_t *symbols) {
     int64_t size;
-    return tw_size_evaluate(tw_dim(&value->type, axis), symbols, &size) ? (double)size : 0;
+    if (value->type.rank < (axis < 0 ? -axis : axis + 1)) return 1;
+    return tw_size_evaluate(tw_dim(&value->type, axis), symbols, &size) && size > 0 ? (double)size
+                                                                                    : 0;
 }
 
-static double elements(const tw_value *value, const int64_t *symbols) {
+double tw_elements_of(const tw_value *value, const int64_t *symbols) {
     double count = 1;
     for (int axis = 0; axis < value->type.rank; axis++)
         count *= size_at(value, axis, symbols);
     return count;
 }
 
+double tw_bytes_of(const tw_value *value, const int64_t *symbols) {
+    return tw_elements_of(value, symbols) * (double)tw_dtype_size(value->type.dtype);
+}
+
+bool tw_is_prepared(const tw_value *value) {
+    return !tw_node_is(tw_value_base(value)->node, TW_OP_FULL) && tw_value_is_constant(value);
+}
+
 /* What is only repeated is read once. */
-static double bytes_of(const tw_value *value, const int64_t *symbols) {
-    double count = fmin(elements(value, symbols), elements(tw_value_base(value), symbols));
-    return count * (double)tw_dtype_size(value->type.dtype);
+static double bytes_read(const tw_value *value, const int64_t *symbols) {
+    return fmin(tw_bytes_of(value, symbols), tw_bytes_of(tw_value_base(value), symbols));
 }
 
 static double all_bytes(const tw_node *node, const int64_t *symbols) {
     double bytes = 0;
     for (int i = 0; i < node->operand_count; i++)
-        bytes += bytes_of(tw_operand(node, i), symbols);
+        bytes += bytes_read(tw_operand(node, i), symbols);
     for (int i = 0; i < node->result_count; i++)
-        if (node->results[i].uses) bytes += bytes_of(&node->results[i], symbols);
+        if (node->results[i].uses) bytes += tw_bytes_of(&node->results[i], symbols);
     return bytes;
 }
 
-/* Of a grouped linear's weights, those that no row reaches even if rows spread as far as they can.
- */
-static double idle_bytes(const tw_node *node, const int64_t *symbols) {
-    if (!(node->op->traits & TW_TRAIT_GROUPED)) return 0;
-    double groups = size_at(tw_operand(node, 1), 0, symbols), bytes = 0;
-    double idle = groups - size_at(node->results, 0, symbols);
-    for (int i = 0; i < node->arg_count && idle > 0; i++)
-        if (tw_op_column_axis(node->op, i) && node->args[i].kind == TW_ARG_TENSOR)
-            bytes += bytes_of(node->args[i].value, symbols) * idle / groups;
-    return bytes;
+static double ratio(double amount, double count) {
+    return count > 0 ? amount / count : 0;
+}
+
+/* Products */
+
+/* A stack of weights holds experts. Rows are taken to choose among them evenly and at random, and
+ * only the chosen are read. */
+static double chosen_experts(const tw_value *weight, double rows, const int64_t *symbols) {
+    const double experts = size_at(weight, -3, symbols);
+    return experts > 0 ? experts * (1 - pow(1 - 1 / experts, rows)) : 0;
+}
+
+static double chosen_bytes(const tw_value *weight, double rows, const int64_t *symbols) {
+    return bytes_read(weight, symbols) *
+           ratio(chosen_experts(weight, rows, symbols), size_at(weight, -3, symbols));
+}
+
+/* From the work as if all rows met one matrix, and all were read. */
+static void route(tw_work *work, const tw_node *node, const int64_t *symbols) {
+    const tw_value *weight = tw_operand(node, 1);
+    const double rows = work->rows, experts = chosen_experts(weight, rows, symbols);
+    for (int i = 1; i < node->operand_count; i++) {
+        const tw_value *stack = tw_operand(node, i);
+        if (i == 1 || (stack->type.rank == 3 && tw_is_prepared(stack)))
+            work->bytes -= bytes_read(stack, symbols) - chosen_bytes(stack, rows, symbols);
+    }
+    work->rows = ratio(rows, experts);
+    work->right_elements *= experts;
+    work->right_bytes = chosen_bytes(weight, rows, symbols);
 }
 
 static tw_work product_work(const tw_node *node, const int64_t *symbols) {
-    const tw_value *x = tw_operand(node, 0);
-    bool has_nibbles = x->type.dtype == TW_U8;
-    double depth = size_at(x, -1, symbols) * (has_nibbles ? 2 : 1);
-    return (tw_work){2 * elements(node->results, symbols) * depth,
-                     all_bytes(node, symbols) - idle_bytes(node, symbols), x->type.dtype};
+    const tw_value *x = tw_operand(node, 0), *weight = tw_operand(node, 1);
+    const double results = tw_elements_of(node->results, symbols);
+    const double packing = x->type.dtype == TW_U8 ? 2 : 1;
+    tw_work work = {TW_WORK_PRODUCT,
+                    .bytes = all_bytes(node, symbols),
+                    .dtype = x->type.dtype,
+                    .columns = size_at(node->results, -1, symbols),
+                    .depth = size_at(x, -1, symbols) * packing,
+                    .left_elements = tw_elements_of(x, symbols) * packing,
+                    .right_bytes = bytes_read(weight, symbols)};
+    work.ops = 2 * results * work.depth;
+    work.right_elements = work.columns * work.depth;
+    work.rows = ratio(results, work.columns);
+    if (node->op->traits & TW_TRAIT_GROUPED)
+        route(&work, node, symbols);
+    else if (weight->type.rank > 2)
+        work.rows = size_at(x, -2, symbols);
+    work.is_mixed =
+        node->op->family == TW_FAMILY_NARROW_LINEAR &&
+        (tw_op_narrow_linear(node->op) == TW_OP_INT4_LINEAR || weight->type.dtype != x->type.dtype);
+    return work;
 }
 
-/* With a context or `causal`, each new token sees the keys up to its own. */
+/* With a context or `causal`, each new token sees the keys up to its own. The query heads that
+ * share a KV head are the rows of one product. */
 static tw_work attention_work(const tw_node *node, const int64_t *symbols, int64_t context) {
     const tw_value *q = tw_operand(node, 0), *k = tw_operand(node, 1), *v = tw_operand(node, 2);
     double tokens = size_at(q, 2, symbols), keys = size_at(k, 2, symbols);
     if (tw_node_arg(node, "causal").flag) context = 0;
     double read = context < 0 ? keys : fmin(keys, (double)context + tokens);
     double seen = context < 0 ? keys : fmin(keys, (double)context + (tokens + 1) / 2);
-    double share = keys > 0 ? read / keys : 0;
-    return (tw_work){2 * seen * (elements(q, symbols) + elements(node->results, symbols)),
-                     bytes_of(q, symbols) + bytes_of(node->results, symbols) +
-                         share * (bytes_of(k, symbols) + bytes_of(v, symbols)),
-                     q->type.dtype};
+    return (tw_work){TW_WORK_ATTENTION,
+                     .ops = 2 * seen *
+                            (tw_elements_of(q, symbols) + tw_elements_of(node->results, symbols)),
+                     .bytes = bytes_read(q, symbols) + tw_bytes_of(node->results, symbols) +
+                              ratio(read, keys) * (bytes_read(k, symbols) + bytes_read(v, symbols)),
+                     .dtype = q->type.dtype,
+                     .rows = tokens * ratio(size_at(q, 1, symbols), size_at(k, 1, symbols)),
+                     .columns = seen,
+                     .depth = INFINITY};
+}
+
+/* Everything else */
+
+static bool is_function(const tw_op *op) {
+    return op->family == TW_FAMILY_SWIGLU || op->code == TW_OP_SOFTMAX ||
+           (op->family == TW_FAMILY_ELEMENTWISE && op->domain == TW_DOMAIN_REAL);
+}
+
+static double ops_per_element(const tw_op *op) {
+    const tw_family family = op->family;
+    if (family == TW_FAMILY_QUANTISE) return QUANTISER_OPS;
+    const bool is_plain = family == TW_FAMILY_ELEMENTWISE || family == TW_FAMILY_REDUCE ||
+                          family == TW_FAMILY_CAT || family == TW_FAMILY_WHERE ||
+                          family == TW_FAMILY_MULS_ADD || (op->traits & TW_TRAIT_CHEAP);
+    const double own = is_function(op) ? FUNCTION_OPS : is_plain ? PLAIN_OPS : ROW_OPS;
+    return own + (tw_op_quantiser(op) == TW_OP_COUNT ? 0 : QUANTISER_OPS);
+}
+
+static tw_work vector_work(const tw_node *node, const int64_t *symbols) {
+    double elements = node->operand_count ? tw_elements_of(tw_operand(node, 0), symbols) : 0;
+    if (node->result_count) elements = fmax(elements, tw_elements_of(node->results, symbols));
+    return (tw_work){TW_WORK_VECTOR, .ops = elements * ops_per_element(node->op),
+                     .bytes = all_bytes(node, symbols), .dtype = TW_F32};
+}
+
+static tw_work copying_work(const tw_value *copied, const int64_t *symbols) {
+    return (tw_work){TW_WORK_VECTOR, .ops = tw_elements_of(copied, symbols),
+                     .bytes = 2 * tw_bytes_of(copied, symbols), .dtype = TW_F32};
+}
+
+/* Operators of no known family */
+
+/* A matrix, or a stack of them, with one side as long as the rows of the first operand. */
+static bool is_factor(const tw_node *node, const tw_value *weight) {
+    const tw_type *x = &tw_operand(node, 0)->type, *type = &weight->type;
+    if (x->rank == 0 || type->rank < 2 || type->rank > 3 || !tw_is_prepared(weight)) return false;
+    if (tw_size_is(tw_dim(type, -1), 1) || tw_size_is(tw_dim(type, -2), 1)) return false;
+    return tw_size_equal(tw_dim(x, -1), tw_dim(type, -1)) ||
+           tw_size_equal(tw_dim(x, -1), tw_dim(type, -2));
+}
+
+/* Each row goes to one expert, unless a table of indices sends it to several. */
+static double routed_rows(const tw_node *node, const int64_t *symbols) {
+    const tw_value *x = tw_operand(node, 0);
+    double rows = ratio(tw_elements_of(x, symbols), size_at(x, -1, symbols));
+    for (int i = 1; i < node->operand_count; i++) {
+        const tw_value *indices = tw_operand(node, i);
+        const tw_dtype dtype = indices->type.dtype;
+        if ((dtype == TW_I32 || dtype == TW_I64) && indices->type.rank > 1 &&
+            !tw_is_prepared(indices))
+            rows = fmax(rows, tw_elements_of(indices, symbols));
+    }
+    return rows;
+}
+
+static tw_work inferred_work(const tw_node *node, const int64_t *symbols) {
+    tw_work work = vector_work(node, symbols);
+    for (int i = 1; i < node->operand_count; i++) {
+        const tw_value *x = tw_operand(node, 0), *weight = tw_operand(node, i);
+        if (!is_factor(node, weight)) continue;
+        if (work.kind != TW_WORK_PRODUCT)
+            work = (tw_work){TW_WORK_PRODUCT, .bytes = work.bytes, .dtype = x->type.dtype,
+                             .left_elements = tw_elements_of(x, symbols)};
+        const double rows = routed_rows(node, symbols);
+        const double experts = chosen_experts(weight, rows, symbols);
+        work.rows = ratio(rows, experts);
+        work.columns = size_at(weight, -1, symbols);
+        work.depth = size_at(weight, -2, symbols);
+        work.ops += 2 * rows * work.columns * work.depth;
+        work.bytes -= bytes_read(weight, symbols) - chosen_bytes(weight, rows, symbols);
+        work.right_bytes += chosen_bytes(weight, rows, symbols);
+        work.right_elements += experts * work.columns * work.depth;
+        work.is_mixed |= weight->type.dtype != x->type.dtype;
+    }
+    return work;
+}
+
+/* Nodes */
+
+static double ending_bytes(const tw_node *collective, const int64_t *symbols) {
+    const tw_value *residual = tw_arg_value(tw_node_arg(collective, "residual"));
+    const tw_value *sum = tw_node_result(collective, "sum");
+    return residual ? tw_bytes_of(residual, symbols) * (sum && sum->uses ? 2 : 1) : 0;
+}
+
+tw_work tw_ending_work(const tw_node *collective, const int64_t *symbols) {
+    if (tw_op_param(collective->op, "residual") < 0) return (tw_work){.dtype = TW_F32};
+    return (tw_work){TW_WORK_VECTOR, .ops = ROW_OPS * tw_elements_of(collective->results, symbols),
+                     .bytes = ending_bytes(collective, symbols), .dtype = TW_F32};
 }
 
 tw_work tw_node_work(const tw_node *node, const int64_t *symbols, int64_t context) {
     tw_work work = {.dtype = TW_F32};
-    if ((node->op->traits & TW_TRAIT_VIEW) || node->result_count == 0) return work;
+    if ((node->op->traits & TW_TRAIT_VIEW) || tw_is_write(node)) return work;
     switch (node->op->family) {
-    case TW_FAMILY_EDGE: return work;
+    case TW_FAMILY_EDGE:
+    case TW_FAMILY_BLOCKS: return work;
+    case TW_FAMILY_STORE:
+        return tw_node_is(tw_value_base(tw_operand(node, 1))->node, TW_OP_SCATTER)
+                   ? work
+                   : copying_work(tw_operand(node, 1), symbols);
+    case TW_FAMILY_ALL_REDUCE:
+        if (tw_op_param(node->op, "mat2") < 0) return work;
+        work = product_work(node, symbols);
+        work.bytes -= ending_bytes(node, symbols);
+        return work;
     case TW_FAMILY_MATMUL:
     case TW_FAMILY_LINEAR:
     case TW_FAMILY_NARROW_LINEAR: return product_work(node, symbols);
     case TW_FAMILY_ATTENTION: return attention_work(node, symbols, context);
-    case TW_FAMILY_GATHER: work.bytes = 2 * bytes_of(node->results, symbols); return work;
-    case TW_FAMILY_SCATTER:
-        work.bytes = 2 * bytes_of(tw_node_arg(node, "source").value, symbols);
-        return work;
-    default: /* a few operations for each element, which memory bounds on every machine */
-        work.ops = elements(node->results, symbols);
-        work.bytes = all_bytes(node, symbols);
-        return work;
+    case TW_FAMILY_GATHER: return copying_work(node->results, symbols);
+    case TW_FAMILY_SCATTER: return copying_work(tw_node_arg(node, "source").value, symbols);
+    case TW_FAMILY_ELEMENTWISE:
+    case TW_FAMILY_CAT:
+    case TW_FAMILY_WHERE:
+    case TW_FAMILY_ROPE:
+    case TW_FAMILY_SWIGLU:
+    case TW_FAMILY_MULS_ADD:
+    case TW_FAMILY_NORM:
+    case TW_FAMILY_QKV: return vector_work(node, symbols);
+    default: return inferred_work(node, symbols);
     }
 }

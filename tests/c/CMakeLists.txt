@@ -12,6 +12,7 @@ foreach(subject allocation draft dtype engine extend host layout mutation quanti
   set_tests_properties(${subject} PROPERTIES TIMEOUT 300) # a deadlock fails, and does not hang
 endforeach()
 
+add_subdirectory(cost)
 add_subdirectory(ranks)
 
 # An emulator takes minutes over these.

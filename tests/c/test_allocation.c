@@ -191,6 +191,55 @@ static void the_toolkit_reports_failures_and_leaks_nothing(void **state) {
     heap.failing = 0;
 }
 
+/* Returns how many steps failed. The step does not fit, so that other values of tp are tried. */
+static int use_an_estimator(void) {
+    static const char DEVICE[] = "like = \"h200\"  memory_gb = 0.00005";
+    static const char GRAPH[] =
+        "graph { symbol n = 4  input h: bf16[n, 64]  repeat 5 { param up: bf16[64, 64] "
+        "param down: bf16[64, 64]  x = rms_norm(h, none, 1e-5)  x = linear(x, up)  x = silu(x) "
+        "x = linear(x, down)  h = add(h, x) }  return h }";
+    int failures = 0;
+    tw_error error;
+    tw_step_case step = {.quantize = "w8a8", .tp = 2, .tokens = 64, .weighs_fusions = true};
+    tw_device *device;
+    tw_graph *graph;
+    tw_estimator *estimator;
+    tw_estimate *estimate;
+    tw_report *report;
+    char *texts[3];
+    STEP(step.device = device = tw_device_parse(DEVICE, strlen(DEVICE), "mine", &error))
+    STEP(graph = tw_graph_parse(GRAPH, strlen(GRAPH), "graph", &error))
+    STEP(estimator = tw_estimator_create(graph, &(tw_option){"sp_threshold", "auto"}, 1, &error))
+    STEP(estimate = tw_estimator_step(estimator, &step, &error))
+    STEP(report = tw_estimator_report(estimator, &step, &error))
+    STEP(texts[0] = tw_estimator_trace(estimator, &step, &error))
+    STEP(texts[1] = tw_estimate_json(estimate, report, &error))
+    STEP(texts[2] = tw_sweep_csv(&estimate, 1, &error))
+    assert_true(estimate->excess_bytes > 0 && estimate->least_tp > 2);
+    for (int i = 0; i < TW_COUNT_OF(texts); i++)
+        free(texts[i]);
+    tw_report_free(report);
+    tw_estimate_free(estimate);
+    tw_estimator_free(estimator);
+    tw_graph_free(graph);
+    tw_device_free(device);
+    return failures;
+}
+
+static void an_estimator_reports_failures_and_leaks_nothing(void **state) {
+    (void)state;
+    const int live = heap.live;
+    heap.made = 0;
+    assert_int_equal(use_an_estimator(), 0);
+    const int allocations = heap.made;
+    for (heap.failing = 1; heap.failing <= allocations; heap.failing += 7) {
+        heap.made = 0;
+        assert_int_equal(use_an_estimator(), 1);
+        assert_int_equal(heap.live, live);
+    }
+    heap.failing = 0;
+}
+
 static void a_run_needs_no_threads(void **state) {
     (void)state;
     fixture f;
@@ -222,6 +271,7 @@ int main(void) {
         cmocka_unit_test_prestate(every_failure_is_reported_and_leaks_nothing, "none"),
         cmocka_unit_test_prestate(every_failure_is_reported_and_leaks_nothing, "w4a8"),
         cmocka_unit_test(the_toolkit_reports_failures_and_leaks_nothing),
+        cmocka_unit_test(an_estimator_reports_failures_and_leaks_nothing),
         cmocka_unit_test(a_run_needs_no_threads),
         cmocka_unit_test(a_second_run_allocates_nothing),
     };

@@ -4,10 +4,10 @@ endif()
 
 set(cli ${PROJECT_SOURCE_DIR}/src/cli)
 add_library(tw_fuzz_targets STATIC targets.c ${cli}/fail.c ${cli}/output_file.c ${cli}/safetensors.c)
-target_link_libraries(tw_fuzz_targets PUBLIC tw_passes tw_pt2)
+target_link_libraries(tw_fuzz_targets PUBLIC tw_cost tw_passes tw_pt2)
 
 if(TW_BUILD_FUZZERS)
-  foreach(parser ir rules pt2 safetensors)
+  foreach(parser ir rules device pt2 safetensors)
     add_executable(fuzz_${parser} fuzzer.c)
     target_compile_definitions(fuzz_${parser} PRIVATE TARGET=try_${parser})
     target_link_libraries(fuzz_${parser} PRIVATE tw_fuzz_targets)

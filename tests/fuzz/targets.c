@@ -4,6 +4,7 @@
 #include <stdlib.h>
 
 #include "cli/safetensors.h"
+#include "cost/device.h"
 #include "import/aten.h"
 #include "import/pt2/reader.h"
 #include "passes/pipeline.h"
@@ -61,6 +62,21 @@ bool try_rules(const char *data, size_t size) {
     bool accepted = tw_pipeline_add_rules(&pipeline, data, size, "input", &error);
     tw_pipeline_free(&pipeline);
     return settle(accepted, &error);
+}
+
+bool try_device(const char *data, size_t size) {
+    tw_error error = {0};
+    tw_device device, copy;
+    if (!settle(tw_device_read(data, size, "input", &device, &error), &error)) return false;
+    tw_text text = {0};
+    tw_device_write(&text, &device);
+    require(tw_device_read(text.data, text.length, "printed", &copy, &error),
+            "the printed device parses", &error);
+    require(tw_device_fingerprint(&copy) == tw_device_fingerprint(&device) &&
+                !strcmp(copy.name, device.name),
+            "the copy is equal", &error);
+    free(text.data);
+    return true;
 }
 
 bool try_pt2(const char *data, size_t size) {

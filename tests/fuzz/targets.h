@@ -11,6 +11,7 @@
 
 bool try_ir(const char *data, size_t size);
 bool try_rules(const char *data, size_t size);
+bool try_device(const char *data, size_t size);
 
 /* The input is a program's JSON, and on further lines the lists of its weights and constants, and
  * our metadata. */

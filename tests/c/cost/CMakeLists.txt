@@ -1,0 +1,6 @@
+foreach(subject devices model estimator)
+  add_executable(test_cost_${subject} test_${subject}.c estimates.c)
+  target_include_directories(test_cost_${subject} PRIVATE ..)
+  target_link_libraries(test_cost_${subject} PRIVATE tw_test_helpers)
+  add_test(NAME cost_${subject} COMMAND test_cost_${subject})
+endforeach()
