@@ -64,17 +64,26 @@ static void free_engine(PyObject *capsule) {
     Py_XDECREF((PyObject *)PyCapsule_GetContext(capsule));
 }
 
+tw_option *read_options(PyObject *pairs, int *count) {
+    *count = (int)PyList_Size(pairs);
+    if (*count < 0) return NULL;
+    tw_option *options = calloc((size_t)*count + 1, sizeof *options);
+    if (!options) return (void *)PyErr_NoMemory();
+    for (int i = 0; i < *count; i++) {
+        if (PyArg_ParseTuple(PyList_GetItem(pairs, i), "yy", &options[i].key, &options[i].value))
+            continue;
+        free(options);
+        return NULL;
+    }
+    return options;
+}
+
 static PyObject *create_engine(PyObject *module, PyObject *pairs) {
-    Py_ssize_t count = PyList_Size(pairs);
-    if (count < 0) return NULL;
-    tw_option *options = calloc((size_t)count + 1, sizeof *options);
-    if (!options) return PyErr_NoMemory();
-    bool parsed = true;
-    for (Py_ssize_t i = 0; parsed && i < count; i++)
-        parsed =
-            PyArg_ParseTuple(PyList_GetItem(pairs, i), "yy", &options[i].key, &options[i].value);
-    tw_error error = {0};
-    tw_engine *engine = parsed ? tw_engine_create(options, (int)count, &error) : NULL;
+    int count;
+    tw_option *options = read_options(pairs, &count);
+    if (!options) return NULL;
+    tw_error error;
+    tw_engine *engine = tw_engine_create(options, count, &error);
     free(options);
     if (error.status == TW_ERROR_OPTION) return raise_option_error(module, &error);
     PyObject *capsule = engine ? PyCapsule_New(engine, ENGINE, free_engine) : raise_error(&error);
@@ -309,6 +318,7 @@ PyMODINIT_FUNC PyInit__native(void) {
     PyObject *type = PyErr_NewException("tensorweld.OptionError", PyExc_ValueError, NULL);
     if (PyModule_AddObjectRef(module, "OptionError", type) < 0 ||
         PyModule_AddFunctions(module, EXPORTED_METHODS) < 0 ||
+        PyModule_AddFunctions(module, ESTIMATE_METHODS) < 0 ||
         PyModule_AddFunctions(module, TOOLKIT_METHODS) < 0)
         Py_CLEAR(module);
     Py_XDECREF(type);

@@ -24,6 +24,9 @@ int to_tensors(PyObject *bytes, void *result);
 bool read_integers(PyObject *tuple, int rank, int64_t *integers);
 PyObject *list_names(const char *(*name_of)(int index));
 
-extern PyMethodDef EXPORTED_METHODS[], TOOLKIT_METHODS[];
+/* From a list of pairs of bytes, which they point into. For the caller to free; NULL on failure. */
+tw_option *read_options(PyObject *pairs, int *count);
+
+extern PyMethodDef ESTIMATE_METHODS[], EXPORTED_METHODS[], TOOLKIT_METHODS[];
 
 #endif

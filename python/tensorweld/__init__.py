@@ -16,11 +16,14 @@ from ._report import Miss, Report
 if TYPE_CHECKING:
     from ._api import Stats, compile, explain, from_pretrained, refresh, release_weights, stats
     from ._check import Check, Finding, check
+    from ._estimate import Estimate, Estimator, estimate
     from ._manager import PassManager
     from ._replacement import Match
 
 __all__ = [
     "Check",
+    "Estimate",
+    "Estimator",
     "ExportedModel",
     "Finding",
     "Match",
@@ -31,6 +34,7 @@ __all__ = [
     "Stats",
     "check",
     "compile",
+    "estimate",
     "explain",
     "from_pretrained",
     "kernel_sets",
@@ -43,6 +47,9 @@ _HOMES = dict(
     Check="._check",
     Finding="._check",
     check="._check",
+    Estimate="._estimate",
+    Estimator="._estimate",
+    estimate="._estimate",
     Match="._replacement",
     PassManager="._manager",
 )

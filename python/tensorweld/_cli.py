@@ -2,15 +2,16 @@
 
 import os
 import sys
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from . import _native
+from ._options import is_model
 
 BAD_INPUT, BAD_USAGE, INTERRUPTED = 1, 2, 130
 
 _COMMAND = os.path.join(os.path.dirname(_native.__file__), "bin", "tensorweld")
-_GRAPH_COMMANDS = ("opt", "explain", "check", "run", "bench")
-_BARE_FLAGS = ("--json", "--profile")
+_GRAPH_COMMANDS = ("opt", "explain", "check", "run", "bench", "estimate")
+_BARE_FLAGS = ("--json", "--csv", "--profile")
 
 
 def _graph_position(words: list[str]) -> int | None:
@@ -21,11 +22,47 @@ def _graph_position(words: list[str]) -> int | None:
     return position if position < len(words) else None
 
 
-def _is_model(word: str) -> bool:
-    """A folder, or a hub name: anything that is neither a file nor named like one."""
-    if os.path.exists(word):
-        return os.path.isdir(word)
-    return not word.startswith((".", "/", "-")) and not word.endswith((".tw", ".pt2", ".rules"))
+def _take_dtype(words: list[str]) -> tuple[str, list[str]]:
+    """The flag is the script's, and the other words are for the C command."""
+    import argparse
+
+    from ._flags import add_dtype
+
+    parser = argparse.ArgumentParser(f"tensorweld {words[0]}", add_help=False, allow_abbrev=False)
+    add_dtype(parser)
+    known, others = parser.parse_known_args(words)
+    return known.dtype, others
+
+
+def _call(words: list[str], graph: object, **settings: Any) -> Any:
+    import subprocess  # only here, since every import delays the first token of `generate`
+
+    position = _graph_position(words) or len(words)
+    replaced = [*words[:position], str(graph), *words[position + 1 :]]
+    return subprocess.run([_COMMAND, *replaced], check=False, **settings)
+
+
+def _run_on_model(model: str, words: list[str]) -> Any:
+    import tempfile
+
+    from ._export import export
+    from ._graph_cache import graph_of_model
+
+    dtype, words = _take_dtype(words)
+    if words[0] == "run":  # it alone needs the real weights
+        with tempfile.TemporaryDirectory() as folder:
+            archive = os.path.join(folder, "model.pt2")
+            export([model, "-o", archive, "--dtype", dtype])
+            return _call(words, archive).returncode
+
+    # Flags are read before the graph is, so a mistake in them need not wait for a trace.
+    if words[0] == "estimate":
+        trial = _call(words, os.devnull, capture_output=True, text=True)
+        if os.devnull not in trial.stderr:
+            print(trial.stderr, end="", file=sys.stderr)
+            return trial.returncode
+    with graph_of_model(model, dtype) as graph:
+        return _call(words, graph).returncode
 
 
 def _run(words: list[str]) -> int:
@@ -39,25 +76,9 @@ def _run(words: list[str]) -> int:
         return export(words[1:])
 
     position = _graph_position(words) if words[:1] and words[0] in _GRAPH_COMMANDS else None
-    if position is None or not _is_model(words[position]) or {"-h", "--help"} & set(words):
+    if position is None or not is_model(words[position]) or {"-h", "--help"} & set(words):
         os.execv(_COMMAND, ["tensorweld", *words])
-
-    import subprocess  # only here, since every import delays the first token of `generate`
-    import tempfile
-    from pathlib import Path
-
-    from ._export import export
-    from ._model_text import model_text
-
-    with tempfile.TemporaryDirectory() as folder:
-        if words[0] == "run":  # it alone needs the real weights
-            graph = Path(folder) / "model.pt2"
-            export([words[position], "-o", str(graph)])
-        else:
-            graph = Path(folder) / "model.tw"
-            graph.write_text(model_text(words[position]), encoding="utf-8")
-        words[position] = str(graph)
-        return subprocess.run([_COMMAND, *words], check=False).returncode
+    return int(_run_on_model(words[position], words))
 
 
 def main() -> NoReturn:

@@ -8,6 +8,8 @@ from typing import Any
 from . import _native
 from ._options import option_pairs
 
+_DTYPES = ("auto", "bf16", "f16", "f32", "fp16", "fp32", "bfloat16", "float16", "float32")
+
 
 def number_in(kind: type, least: float, most: float = math.inf) -> Callable[[str], Any]:
     def number(text: str) -> Any:
@@ -21,13 +23,14 @@ def number_in(kind: type, least: float, most: float = math.inf) -> Callable[[str
 
 
 def add_dtype(parser: argparse.ArgumentParser) -> None:
-    dtypes = ("auto", "bf16", "f16", "f32", "fp16", "fp32", "bfloat16", "float16", "float32")
     parser.add_argument(
-        "--dtype", choices=dtypes, default="auto", metavar="D", help="bf16, fp16 or fp32"
+        "--dtype", choices=_DTYPES, default="auto", metavar="D", help="bf16, fp16 or fp32"
     )
 
 
 def torch_dtype_name(dtype: str) -> str:
+    if dtype not in _DTYPES:
+        raise _native.OptionError(f"dtype is bf16, fp16 or fp32, not {dtype!r}")
     return dtype.replace("float", "f").replace("fp", "f").replace("f", "float")
 
 

@@ -49,11 +49,11 @@ class Step:
         return inputs + [torch.zeros(shape, dtype=dtype) for shape, dtype in shapes]
 
 
-def model_text(name_or_folder: str) -> str:
+def model_text(name_or_folder: str, dtype: str = "auto") -> str:
     """No weights are read or made."""
-    step = Step(weightless_model(name_or_folder))
+    step = Step(weightless_model(name_or_folder, getattr(torch, dtype, dtype)))
     partition = Partition(step.trace.module.graph, Known(step.trace.weights, labels=step.labels))
     partition.finish()
     if len(partition.steps) != 1 or not partition.segments:
-        raise ValueError(f"{name_or_folder} has operators that IR text cannot express")
+        raise ValueError("the model has operators that IR text cannot express")
     return partition.segments[0].text

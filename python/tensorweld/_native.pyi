@@ -5,6 +5,8 @@ EngineHandle = NewType("EngineHandle", object)
 ProgramHandle = NewType("ProgramHandle", object)
 ModelHandle = NewType("ModelHandle", object)
 DecoderHandle = NewType("DecoderHandle", object)
+DeviceHandle = NewType("DeviceHandle", object)
+EstimatorHandle = NewType("EstimatorHandle", object)
 
 # Memory, dtype, shape, strides, and the input that the memory lies in or -1.
 LentTensor: TypeAlias = tuple[memoryview, int, tuple[int, ...], tuple[int, ...], int]
@@ -90,3 +92,15 @@ def check_rules(engine: EngineHandle, settings: CheckSettings, /) -> tuple[str, 
 def check_graph(
     engine: EngineHandle, text: str, inputs: bytes, settings: CheckSettings, /
 ) -> tuple[str, str]: ...
+
+# A tw_step_case: device, quantize, tp, ranks_per_host, batch, tokens, context, host_ms,
+# the sizes as pairs, and weighs_fusions.
+StepCase: TypeAlias = tuple[
+    DeviceHandle, str | None, int, int, int, int, int, float, tuple[tuple[str, int], ...], bool
+]
+
+def load_device(name: bytes, /) -> DeviceHandle: ...
+def create_estimator(path: bytes, options: list[tuple[bytes, bytes]], /) -> EstimatorHandle: ...
+def estimate_step(estimator: EstimatorHandle, case: StepCase, /) -> str: ...
+def estimate_report(estimator: EstimatorHandle, case: StepCase, /) -> str: ...
+def estimate_trace(estimator: EstimatorHandle, case: StepCase, /) -> str: ...

@@ -1,4 +1,4 @@
-"""The compiler's options, which C reads and checks."""
+"""The compiler's options, which C reads and checks, and what a graph's name means."""
 
 import os
 from collections.abc import Iterable, Mapping, Sequence
@@ -23,3 +23,10 @@ def option_pairs(options: Options) -> list[tuple[bytes, bytes]]:
                 text = item if isinstance(item, bytes) else _range_text(item)
                 pairs.append((os.fsencode(str(key)), os.fsencode(text)))
     return pairs
+
+
+def is_model(word: str) -> bool:
+    """A folder, or a hub name: anything that is neither a file nor named like one."""
+    if os.path.exists(word):
+        return os.path.isdir(word)
+    return not word.startswith((".", "/", "-")) and not word.endswith((".tw", ".pt2", ".rules"))

@@ -38,7 +38,8 @@ def test_a_graph_goes_to_the_c_command():
     assert report["formed"]["add_rms_norm2"] == 59 and report["fallbacks"] == {}
 
 
-def test_a_model_is_traced_for_it(folder):
+def test_a_model_is_traced_for_it(folder, tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     done = command("bench", "--tokens", "1,9", folder, "--runs=1", "--json")
     report = json.loads(done.stdout)
     assert report["formed"]["qkv_rmsnorm_rope"] == 1

@@ -1,0 +1,146 @@
+/* Devices and estimates, function for function. _native.pyi has the signatures. */
+#include "module.h"
+
+#include <stdlib.h>
+
+static const char DEVICE[] = "tensorweld.device", ESTIMATOR[] = "tensorweld.estimator";
+
+static int to_device(PyObject *capsule, void *device) {
+    return (*(tw_device **)device = PyCapsule_GetPointer(capsule, DEVICE)) != NULL;
+}
+
+static int to_estimator(PyObject *capsule, void *estimator) {
+    return (*(tw_estimator **)estimator = PyCapsule_GetPointer(capsule, ESTIMATOR)) != NULL;
+}
+
+static PyObject *raise_either(PyObject *module, const tw_error *error) {
+    return error->status == TW_ERROR_OPTION ? raise_option_error(module, error)
+                                            : raise_error(error);
+}
+
+static void free_device(PyObject *capsule) {
+    tw_device_free(PyCapsule_GetPointer(capsule, DEVICE));
+}
+
+static PyObject *load_device(PyObject *module, PyObject *args) {
+    const char *name;
+    if (!PyArg_ParseTuple(args, "y", &name)) return NULL;
+    tw_error error;
+    tw_device *device = tw_device_load(name, &error);
+    PyObject *capsule =
+        device ? PyCapsule_New(device, DEVICE, free_device) : raise_either(module, &error);
+    if (!capsule) tw_device_free(device);
+    return capsule;
+}
+
+static void free_estimator(PyObject *capsule) {
+    tw_estimator_free(PyCapsule_GetPointer(capsule, ESTIMATOR));
+}
+
+static PyObject *create_estimator(PyObject *module, PyObject *args) {
+    const char *path;
+    PyObject *pairs;
+    int count;
+    if (!PyArg_ParseTuple(args, "yO", &path, &pairs)) return NULL;
+    tw_option *options = read_options(pairs, &count);
+    if (!options) return NULL;
+    tw_error error;
+    PyThreadState *thread = PyEval_SaveThread();
+    tw_graph *graph = tw_graph_load(path, &error);
+    tw_estimator *estimator = graph ? tw_estimator_create(graph, options, count, &error) : NULL;
+    tw_graph_free(graph);
+    PyEval_RestoreThread(thread);
+    free(options);
+    PyObject *capsule = estimator ? PyCapsule_New(estimator, ESTIMATOR, free_estimator)
+                                  : raise_either(module, &error);
+    if (!capsule) tw_estimator_free(estimator);
+    return capsule;
+}
+
+/* Cases */
+
+/* The sizes are for the caller to free, even after a failure. */
+static bool read_case(PyObject *args, tw_estimator **estimator, tw_step_case *step) {
+    long long batch, tokens, context, value;
+    int weighs_fusions;
+    PyObject *pairs;
+    if (!PyArg_ParseTuple(args, "O&(O&ziiLLLdO!p)", to_estimator, estimator, to_device,
+                          &step->device, &step->quantize, &step->tp, &step->ranks_per_host, &batch,
+                          &tokens, &context, &step->host_ms, &PyTuple_Type, &pairs,
+                          &weighs_fusions))
+        return false;
+    step->batch = batch;
+    step->tokens = tokens;
+    step->context = context;
+    step->weighs_fusions = weighs_fusions;
+    step->size_count = (int)PyTuple_Size(pairs);
+    tw_symbol_value *sizes = calloc((size_t)step->size_count + 1, sizeof *sizes);
+    step->sizes = sizes;
+    if (!sizes) return PyErr_NoMemory() != NULL;
+    for (int i = 0; i < step->size_count; i++) {
+        if (!PyArg_ParseTuple(PyTuple_GetItem(pairs, i), "sL", &sizes[i].name, &value))
+            return false;
+        sizes[i].value = value;
+    }
+    return true;
+}
+
+typedef char *answerer(tw_estimator *estimator, const tw_step_case *step, tw_error *error);
+
+static PyObject *answer(PyObject *module, PyObject *args, answerer *find) {
+    tw_estimator *estimator;
+    tw_step_case step = {0};
+    PyObject *result = NULL;
+    if (read_case(args, &estimator, &step)) {
+        tw_error error;
+        PyThreadState *thread = PyEval_SaveThread();
+        char *text = find(estimator, &step, &error);
+        PyEval_RestoreThread(thread);
+        result = text ? string_or_error(text, &error) : raise_either(module, &error);
+    }
+    free((void *)step.sizes);
+    return result;
+}
+
+/* A line of JSON, and then the lines for people. */
+static char *describe_step(tw_estimator *estimator, const tw_step_case *step, tw_error *error) {
+    tw_estimate *estimate = tw_estimator_step(estimator, step, error);
+    char *json = estimate ? tw_estimate_json(estimate, NULL, error) : NULL;
+    char *lines = json ? tw_estimate_text(estimate, error) : NULL, *both = NULL;
+    if (lines && asprintf(&both, "%s\n%s", json, lines) < 0) {
+        *error = (tw_error){TW_ERROR_MEMORY, "out of memory"};
+        both = NULL;
+    }
+    free(lines);
+    free(json);
+    tw_estimate_free(estimate);
+    return both;
+}
+
+static char *describe_rewrites(tw_estimator *estimator, const tw_step_case *step, tw_error *error) {
+    tw_report *report = tw_estimator_report(estimator, step, error);
+    char *json = report ? tw_report_json(report, error) : NULL;
+    tw_report_free(report);
+    return json;
+}
+
+static PyObject *estimate_step(PyObject *module, PyObject *args) {
+    return answer(module, args, describe_step);
+}
+
+static PyObject *estimate_report(PyObject *module, PyObject *args) {
+    return answer(module, args, describe_rewrites);
+}
+
+static PyObject *estimate_trace(PyObject *module, PyObject *args) {
+    return answer(module, args, tw_estimator_trace);
+}
+
+PyMethodDef ESTIMATE_METHODS[] = {
+    {"load_device", load_device, METH_VARARGS, NULL},
+    {"create_estimator", create_estimator, METH_VARARGS, NULL},
+    {"estimate_step", estimate_step, METH_VARARGS, NULL},
+    {"estimate_report", estimate_report, METH_VARARGS, NULL},
+    {"estimate_trace", estimate_trace, METH_VARARGS, NULL},
+    {0},
+};

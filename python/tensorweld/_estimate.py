@@ -1,0 +1,168 @@
+"""`tensorweld.estimate`: a step's time and memory on a device that need not be at hand."""
+
+import itertools
+import json
+import os
+import threading
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass, field
+from typing import Any
+
+from . import _native
+from ._graph_cache import graph_of_config, graph_of_model
+from ._options import is_model, option_pairs
+from ._report import Report, parse_report
+
+# In the order in which a sweep nests them, so that neighbouring cases share a rewrite.
+_AXES = ("quantize", "tp", "device", "batch", "tokens", "context")
+_SETTINGS = ("host_ms", "ranks_per_host", "sizes")
+
+
+@dataclass(frozen=True)
+class OperatorEstimate:
+    operator: str
+    count: int
+    ms: float
+    ops: float
+    bytes: float
+    bound: str
+
+
+@dataclass
+class Estimate:
+    """One case, with the keys of `tensorweld estimate --json`. Printing it gives the tables."""
+
+    device: str
+    tp: int
+    quantize: str
+    batch: int
+    tokens: int
+    context: int
+    step_ms: float
+    device_ms: float
+    host_ms: float
+    tokens_per_s: float
+    tokens_per_s_per_device: float
+    bound: str
+    lacking: str
+    weight_bytes: int
+    cache_bytes: int
+    activation_bytes: int
+    memory_bytes: int
+    capacity_bytes: int
+    fits: bool
+    excess_bytes: int
+    least_tp: int | None
+    thresholds: dict[str, int | None]
+    operators: list[OperatorEstimate] = field(repr=False)
+    _text: str = field(repr=False, compare=False)
+    _ask: Callable[[Callable[..., str]], str] = field(repr=False, compare=False)
+    fusions: dict[str, float] = field(default_factory=dict)
+    unfused_ms: float | None = None
+
+    def report(self) -> Report:
+        """What fused, and what nearly did."""
+        return parse_report(self._ask(_native.estimate_report))
+
+    def trace(self) -> str:
+        """The step's timeline as the JSON of a Chrome trace, which Perfetto opens."""
+        return self._ask(_native.estimate_trace)
+
+    def __str__(self) -> str:
+        return self._text.rstrip()
+
+
+def _file_of(graph: Any, dtype: str) -> AbstractContextManager[Any]:
+    if not isinstance(graph, str | os.PathLike):
+        return graph_of_config(getattr(graph, "config", graph).to_json_string(), dtype)
+    if is_model(name := os.fspath(graph)):
+        return graph_of_model(name, dtype)
+    if dtype != "auto":
+        raise _native.OptionError("dtype is for a model: a graph's file keeps its own")
+    os.stat(name)  # for the usual FileNotFoundError
+    return nullcontext(name)
+
+
+def _is_list(value: Any) -> bool:
+    return isinstance(value, Iterable) and not isinstance(value, str | bytes)
+
+
+def _count(name: str, value: int | None) -> int:
+    """To C, 0 is the default."""
+    if value is not None and value < 1:
+        raise _native.OptionError(f"{name} must be 1 or more, not {value}")
+    return value or 0
+
+
+class Estimator:
+    """A graph, loaded once for any number of cases. It is a .pt2 file, a file of IR text, or a
+    model: a hub name, a folder with a config.json, or a Transformers model or config."""
+
+    def __init__(self, graph: Any, *, dtype: str = "auto", **options: Any) -> None:
+        pairs = option_pairs(options)
+        _native.create_engine(pairs)  # a mistake in these should not wait for a trace
+        with _file_of(graph, str(dtype).removeprefix("torch.")) as path:
+            self._handle = _native.create_estimator(os.fsencode(path), pairs)
+        self._lock = threading.Lock()
+
+    def estimate(
+        self,
+        device: str | os.PathLike[str] = "host",
+        *,
+        tp: int | None = None,
+        quantize: str | None = None,
+        batch: int | None = None,
+        tokens: int | None = None,
+        context: int = 0,
+        host_ms: float = 0.0,
+        ranks_per_host: int | None = None,
+        sizes: Mapping[str, int] | None = None,
+        fusions: bool = True,
+    ) -> Estimate:
+        """`tokens` are the new ones of each sequence, and `context` those already cached. With
+        `fusions`, the step is also estimated without each fusion."""
+        counts = dict(tp=tp, ranks_per_host=ranks_per_host, batch=batch, tokens=tokens)
+        case = (
+            _native.load_device(os.fsencode(device)),
+            quantize,
+            *itertools.starmap(_count, counts.items()),
+            context,
+            host_ms,
+            tuple((sizes or {}).items()),
+            fusions,
+        )
+
+        def ask(question: Callable[..., str]) -> str:
+            with self._lock:
+                return question(self._handle, case)
+
+        line, text = ask(_native.estimate_step).split("\n", 1)
+        fields = json.loads(line)
+        fields["operators"] = [OperatorEstimate(**row) for row in fields["operators"]]
+        return Estimate(**fields, _text=text, _ask=ask)
+
+    def sweep(self, device: Any = "host", **case: Any) -> list[Estimate]:
+        """As `estimate`, for each combination of the lists among `device`, `tp`, `quantize`,
+        `batch`, `tokens` and `context`. Those that fit come first, from the most tokens a second
+        for each device down."""
+        case = {"device": device, "fusions": False} | case
+        lists = {axis: list(case[axis]) for axis in _AXES if _is_list(case.get(axis))}
+        cases = (dict(zip(lists, row, strict=True)) for row in itertools.product(*lists.values()))
+        estimates = [self.estimate(**case | chosen) for chosen in cases]
+        return sorted(estimates, key=lambda e: (not e.fits, -e.tokens_per_s_per_device, e.tp))
+
+
+def estimate(graph: Any, device: Any = "host", **arguments: Any) -> Any:
+    """An `Estimate`, or with any list, a sweep's. The arguments are those of `Estimator.estimate`,
+    and the compiler's options."""
+    case = {key: arguments.pop(key) for key in (*_AXES, *_SETTINGS, "fusions") if key in arguments}
+    case["device"] = device
+    lists = {axis: list(case[axis]) for axis in _AXES if _is_list(case.get(axis))}
+    for name in lists.get("device", [device]):
+        _native.load_device(os.fsencode(name))  # nor should an unknown device wait for a trace
+    if "quantize" in lists:
+        lists["quantize"] = [name or "none" for name in lists["quantize"]]
+    schemes = [name for name in lists.get("quantize", [case.get("quantize")]) if name != "none"]
+    estimator = Estimator(graph, **arguments, quantize=schemes[:1])  # its settings need one
+    return estimator.sweep(**case | lists) if lists else estimator.estimate(**case)
