@@ -14,14 +14,18 @@
     X(NEG, neg, 1, NUMBER, false)                                                                  \
     X(ABS, abs, 1, NUMBER, false)                                                                  \
     X(FLOOR, floor, 1, REAL, false)                                                                \
+    X(ROUND, round, 1, REAL, false) /* ties to even */                                             \
     X(SQRT, sqrt, 1, REAL, false)                                                                  \
     X(RSQRT, rsqrt, 1, REAL, false) /* 1 / sqrt(x), both correctly rounded in fp32 */              \
     X(EXP, exp, 1, REAL, false)                                                                    \
+    X(EXPM1, expm1, 1, REAL, false)                                                                \
     X(LOG, log, 1, REAL, false)                                                                    \
+    X(LOG1P, log1p, 1, REAL, false)                                                                \
     X(SIN, sin, 1, REAL, false)                                                                    \
     X(COS, cos, 1, REAL, false)                                                                    \
     X(TANH, tanh, 1, REAL, false)                                                                  \
     X(ERF, erf, 1, REAL, false)                                                                    \
+    X(ERFINV, erfinv, 1, REAL, false)                                                              \
     X(SIGMOID, sigmoid, 1, REAL, false)                                                            \
     X(SILU, silu, 1, REAL, false)                                                                  \
     X(GELU, gelu, 1, REAL, false)                                                                  \

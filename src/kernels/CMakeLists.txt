@@ -4,8 +4,10 @@ add_library(tw_kernels STATIC
   elements.c
   grouped.c
   index.c
+  layer_norm.c
   linear.c
   map.c
+  map_chain.c
   map_integers.c
   matmul.c
   narrow_decoded.c

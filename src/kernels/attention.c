@@ -256,6 +256,7 @@ static void weigh_scores(const sweep *state, int64_t first_row, int rows, int64_
                           .keys = keys,
                           .scores = scores,
                           .scale = job->args->scale,
+                          .softcap = job->args->softcap,
                           .seen = &state->seen[first_row],
                           .biases = biased ? biases : NULL,
                           .softmaxes = &state->result.softmaxes[first_row],
@@ -359,13 +360,13 @@ static float total_of(const tw_running_softmax *softmax) {
     return total;
 }
 
-/* A total of 0 means that the query saw no key. */
+/* A total of 0 means that the query saw no key. Its outputs are 0 too, so dividing gives NaN. */
 static void store_row(const attention_job *job, const row_block *block, int64_t row, void *outputs,
                       float total) {
     query at = query_at(job, block, row);
     tw_span out = row_at(job->args->out, block->batch, at.head, at.token);
     int64_t width = tw_row_width(job->args->out);
-    if (total == 0) {
+    if (total == 0 && !job->args->blind_is_nan) {
         memset(out.data, 0, (size_t)(width * tw_float_size(out.dtype)));
         return;
     }
@@ -383,7 +384,7 @@ static void sweep_task(void *argument, int64_t task, int thread) {
     state.workspace = job->scratch + plan->workspaces_offset + thread * plan->workspace_bytes;
 
     tw_interval keys = begin_sweep(&state);
-    int64_t part_begin = task % job->parts * job->part_keys;
+    int64_t part_begin = job->visibility.begin + task % job->parts * job->part_keys;
     state.end_key = tw_min(keys.end, part_begin + job->part_keys);
     state.first_key = tw_max(keys.begin - keys.begin % TW_KEY_BLOCK, part_begin);
     for (; state.first_key < state.end_key; state.first_key += TW_KEY_BLOCK)
@@ -442,7 +443,7 @@ void tw_attention(const tw_machine *machine, const tw_attention_args *args) {
     if (plan->blocks == 0) return;
     job.visibility = tw_find_visibility(machine, args, job.scratch);
 
-    int64_t keys = tw_max(job.visibility.end, 1);
+    int64_t keys = tw_max(job.visibility.end - job.visibility.begin, 1);
     int64_t wanted_parts = tw_min(plan->max_parts, tw_ceil_div(keys, KEYS_WORTH_A_PART));
     job.part_keys = tw_round_up(tw_ceil_div(keys, wanted_parts), TW_KEY_BLOCK);
     job.parts = tw_ceil_div(keys, job.part_keys);

@@ -1,63 +1,61 @@
 /* Copies, casts and selection by a condition. */
 #include "kernels/elements.h"
-#include "kernels/set.h"
-#include "kernels/walk.h"
+#include "kernels/mapping.h"
 
 enum { OUT, IN };
 
-typedef struct copy_job {
-    const tw_row_kernels *kernels;
-    tw_dtype out_dtype, in_dtype;
-    int64_t out_size, in_size;
-} copy_job;
+static int64_t size_of(const tw_mapping *job, int tensor) {
+    return (int64_t)tw_dtype_size(job->dtypes[tensor]);
+}
 
 static bool is_whole(tw_dtype dtype) {
     return dtype == TW_BOOL || tw_dtype_is_integer(dtype);
 }
 
 static void move_run(void *context, const tw_run *run) {
-    const copy_job *job = context;
-    tw_move_elements(run->data[OUT], run->steps[OUT], run->data[IN], run->steps[IN], job->in_size,
-                     run->length);
+    tw_move_elements(run->data[OUT], run->steps[OUT], run->data[IN], run->steps[IN],
+                     size_of(context, IN), run->length);
 }
 
 static void cast_floats(void *context, const tw_run *run) {
-    const copy_job *job = context;
-    tw_span out = {run->data[OUT], job->out_dtype}, in = {run->data[IN], job->in_dtype};
-    if (run->steps[OUT] == job->out_size && run->steps[IN] == job->in_size) {
-        job->kernels->convert(out, in, run->length);
+    const tw_mapping *job = context;
+    tw_span out = {run->data[OUT], job->dtypes[OUT]}, in = {run->data[IN], job->dtypes[IN]};
+    const int64_t out_size = tw_float_size(out.dtype), in_size = tw_float_size(in.dtype);
+    if (run->steps[OUT] == out_size && run->steps[IN] == in_size) {
+        job->set->rows->convert(out, in, run->length);
         return;
     }
     float before[TW_CHUNK], after[TW_CHUNK];
     for (int64_t done = 0; done < run->length; done += TW_CHUNK) {
         int64_t count = tw_min(TW_CHUNK, run->length - done);
-        tw_move_elements(before, job->in_size, run->data[IN] + done * run->steps[IN],
-                         run->steps[IN], job->in_size, count);
-        job->kernels->convert((tw_span){after, out.dtype}, (tw_span){before, in.dtype}, count);
-        tw_move_elements(run->data[OUT] + done * run->steps[OUT], run->steps[OUT], after,
-                         job->out_size, job->out_size, count);
+        tw_move_elements(before, in_size, run->data[IN] + done * run->steps[IN], run->steps[IN],
+                         in_size, count);
+        job->set->rows->convert((tw_span){after, out.dtype}, (tw_span){before, in.dtype}, count);
+        tw_move_elements(run->data[OUT] + done * run->steps[OUT], run->steps[OUT], after, out_size,
+                         out_size, count);
     }
 }
 
-static void store_as_floats(const copy_job *job, char *out, int64_t out_step, const int64_t *values,
-                            int64_t count) {
+static void store_as_floats(const tw_mapping *job, char *out, int64_t out_step,
+                            const int64_t *values, int64_t count) {
+    const int64_t out_size = tw_float_size(job->dtypes[OUT]);
     float wide[TW_CHUNK], rounded[TW_CHUNK];
     for (int64_t i = 0; i < count; i++)
         wide[i] = (float)values[i];
-    job->kernels->convert((tw_span){rounded, job->out_dtype}, (tw_span){wide, TW_F32}, count);
-    tw_move_elements(out, out_step, rounded, job->out_size, job->out_size, count);
+    job->set->rows->convert((tw_span){rounded, job->dtypes[OUT]}, (tw_span){wide, TW_F32}, count);
+    tw_move_elements(out, out_step, rounded, out_size, out_size, count);
 }
 
 static void cast_integers(void *context, const tw_run *run) {
-    const copy_job *job = context;
+    const tw_mapping *job = context;
     int64_t values[TW_CHUNK];
     for (int64_t done = 0; done < run->length; done += TW_CHUNK) {
         int64_t count = tw_min(TW_CHUNK, run->length - done);
         char *out = run->data[OUT] + done * run->steps[OUT];
         tw_load_integers(values, run->data[IN] + done * run->steps[IN], run->steps[IN],
-                         job->in_dtype, count);
-        if (is_whole(job->out_dtype))
-            tw_store_integers(out, run->steps[OUT], job->out_dtype, values, count);
+                         job->dtypes[IN], count);
+        if (is_whole(job->dtypes[OUT]))
+            tw_store_integers(out, run->steps[OUT], job->dtypes[OUT], values, count);
         else
             store_as_floats(job, out, run->steps[OUT], values, count);
     }
@@ -65,28 +63,52 @@ static void cast_integers(void *context, const tw_run *run) {
 
 /* The casts that are rare in models: from floats to integers, and from or to f64. */
 static void cast_through_double(void *context, const tw_run *run) {
-    const copy_job *job = context;
+    const tw_mapping *job = context;
     for (int64_t i = 0; i < run->length; i++) {
-        double value = tw_load_double(run->data[IN] + i * run->steps[IN], job->in_dtype);
-        tw_store_double(run->data[OUT] + i * run->steps[OUT], job->out_dtype, value);
+        double value = tw_load_double(run->data[IN] + i * run->steps[IN], job->dtypes[IN]);
+        tw_store_double(run->data[OUT] + i * run->steps[OUT], job->dtypes[OUT], value);
     }
 }
 
-void tw_copy(const tw_machine *machine, const tw_tensor *out, const tw_tensor *in) {
-    copy_job job = {machine->set->rows, out->dtype, in->dtype, (int64_t)tw_dtype_size(out->dtype),
-                    (int64_t)tw_dtype_size(in->dtype)};
-    tw_walk walk = {.tensors = {out, in}, .count = 2, .work = 1, .context = &job};
-    if (out->dtype == in->dtype)
-        tw_walk_elements(machine, &walk, move_run);
-    else if (tw_dtype_is_float(in->dtype) && tw_dtype_is_float(out->dtype))
-        tw_walk_elements(machine, &walk, cast_floats);
-    else if (is_whole(in->dtype) && tw_dtype_is_arithmetic(out->dtype))
-        tw_walk_elements(machine, &walk, cast_integers);
+void tw_plan_copy(tw_mapping *mapping) {
+    const tw_dtype out = mapping->dtypes[OUT], in = mapping->dtypes[IN];
+    mapping->work = 1;
+    if (out == in)
+        mapping->visit = move_run;
+    else if (tw_dtype_is_float(in) && tw_dtype_is_float(out))
+        mapping->visit = cast_floats;
+    else if (is_whole(in) && tw_dtype_is_arithmetic(out))
+        mapping->visit = cast_integers;
     else
-        tw_walk_elements(machine, &walk, cast_through_double);
+        mapping->visit = cast_through_double;
+}
+
+void tw_copy(const tw_machine *machine, const tw_tensor *out, const tw_tensor *in) {
+    tw_walk_mapping(machine, &(tw_mapping){.count = 1}, tw_plan_copy, out, &in);
 }
 
 enum { CONDITION = 1, CHOSEN, OTHERWISE };
+
+/* As in making an additive mask. The compiler vectorises this loop. */
+#define SELECT_CONSTANTS(type)                                                                     \
+    if (size == sizeof(type)) {                                                                    \
+        type chosen, otherwise;                                                                    \
+        memcpy(&chosen, run->data[CHOSEN], sizeof(type));                                          \
+        memcpy(&otherwise, run->data[OTHERWISE], sizeof(type));                                    \
+        for (int64_t i = 0; i < count; i++)                                                        \
+            ((type *)out)[i] = condition[i] ? chosen : otherwise;                                  \
+        return true;                                                                               \
+    }
+
+static bool select_constants(int64_t size, const tw_run *run) {
+    if (run->steps[CONDITION] != 1 || run->steps[CHOSEN] || run->steps[OTHERWISE]) return false;
+    void *restrict out = run->data[OUT];
+    const char *restrict condition = run->data[CONDITION];
+    const int64_t count = run->length;
+    SELECT_CONSTANTS(uint16_t)
+    SELECT_CONSTANTS(uint32_t)
+    return false;
+}
 
 TW_INLINE void select_sized(int64_t size, const tw_run *run) {
     char *restrict out = run->data[OUT];
@@ -99,16 +121,20 @@ TW_INLINE void select_sized(int64_t size, const tw_run *run) {
 }
 
 static void select_run(void *context, const tw_run *run) {
-    const size_t *size = context;
-    TW_WITH_ELEMENT_SIZE(*size, select_sized, run)
+    const int64_t size = size_of(context, OUT);
+    if (select_constants(size, run)) return;
+    TW_WITH_ELEMENT_SIZE(size, select_sized, run)
+}
+
+void tw_plan_where(tw_mapping *mapping) {
+    mapping->visit = select_run;
+    mapping->work = 6;
 }
 
 void tw_where(const tw_machine *machine, const tw_tensor *out, const tw_tensor *condition,
               const tw_tensor *chosen, const tw_tensor *otherwise) {
-    size_t size = tw_dtype_size(out->dtype);
-    tw_walk walk = {
-        .tensors = {out, condition, chosen, otherwise}, .count = 4, .work = 6, .context = &size};
-    tw_walk_elements(machine, &walk, select_run);
+    tw_walk_mapping(machine, &(tw_mapping){.count = 3}, tw_plan_where, out,
+                    (const tw_tensor *[]){condition, chosen, otherwise});
 }
 
 void tw_copy_bytes(const tw_machine *machine, void *out, const void *in, int64_t bytes) {

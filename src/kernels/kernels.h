@@ -82,6 +82,28 @@ bool tw_scatter(const tw_machine *machine, const tw_tensor *target, int axis,
 void tw_map(const tw_machine *machine, tw_scalar_op op, const tw_tensor *out,
             const tw_tensor *operands);
 
+enum { TW_MOST_OPERANDS = 3, TW_CHAIN_INPUTS = 9, TW_CHAIN_LINKS = 16 };
+
+typedef enum tw_link_kind { TW_LINK_MAP, TW_LINK_COPY, TW_LINK_WHERE } tw_link_kind;
+
+/* A call of tw_map, tw_copy or tw_where. An operand is the number of one of the chain's inputs, or
+ * TW_CHAIN_INPUTS more than that of an earlier link. */
+typedef struct tw_link {
+    tw_link_kind kind;
+    tw_scalar_op op; /* of a map */
+    tw_dtype dtype;  /* of the result */
+    int operand_count, operands[TW_MOST_OPERANDS];
+} tw_link;
+
+typedef struct tw_chain {
+    int input_count, link_count;
+    tw_link links[TW_CHAIN_LINKS];
+} tw_chain;
+
+/* Gives the last link's result in one pass over the inputs, which have the output's shape. */
+void tw_map_chain(const tw_machine *machine, const tw_chain *chain, const tw_tensor *out,
+                  const tw_tensor *inputs);
+
 typedef enum tw_row_op {
     TW_ROW_SUM,     /* to [..., 1]; floats, or i64 */
     TW_ROW_MEAN,    /* to [..., 1]; floats: the sum, divided by the width */
@@ -115,6 +137,10 @@ typedef struct tw_norm_args {
 } tw_norm_args;
 
 void tw_norm(const tw_machine *machine, const tw_norm_args *args);
+
+/* With c = x - mean(x), it is r(c * rsqrt(mean(c * c) + eps) * weight + bias), all in fp32. The
+ * bias may have any float dtype too. It has no `weight_offset`, `cast_first` or `inverse_rms`. */
+void tw_layer_norm(const tw_machine *machine, const tw_norm_args *args);
 
 /* Sets some rows of `out` [rows, width] to r(parts[0] + parts[1] + ...), summed from the left. A
  * part holds just those rows, and may be them. With a `norm`, of matrices and with a residual,
@@ -178,7 +204,8 @@ void tw_matmul(const tw_machine *machine, const tw_tensor *out, const tw_tensor 
 
 /* softmax(q k^T * scale + mask) v, where query head h uses KV head h / (H / KV heads).
  * A query that may see no key gives zeros. A key that no query of a batch entry may see has no
- * effect, whatever its k and v hold, and long runs of such keys cost almost nothing. */
+ * effect, whatever its k and v hold, and long runs of such keys cost almost nothing.
+ * Without `causal`, a bias of -2^127 or less hides a key too, where the query has a greater one. */
 typedef struct tw_attention_args {
     const tw_tensor *q;    /* rows [B, H, T, D] */
     const tw_tensor *k;    /* rows [B, KV heads, S, D] */
@@ -187,6 +214,8 @@ typedef struct tw_attention_args {
     bool causal;           /* query t sees keys 0 to t only, besides the mask */
     float scale;
     const tw_tensor *out; /* rows [B, H, T, Dv] */
+    float softcap;        /* unless 0, a scaled score s becomes softcap * tanh(s / softcap) */
+    bool blind_is_nan;    /* a query that may see no key gives NaN instead, as softmax does */
 } tw_attention_args;
 
 size_t tw_attention_scratch(const tw_machine *machine, const tw_attention_args *args);

@@ -1,18 +1,11 @@
 /* Operands are widened to 64 bits a chunk at a time. Attention masks are large, and are made of
  * comparisons and of logic on booleans, so those two go straight to bytes. */
-#include "kernels/map_integers.h"
-
 #include <assert.h>
 
 #include "kernels/elements.h"
-#include "kernels/walk.h"
+#include "kernels/mapping.h"
 
-enum { OUT, LEFT, RIGHT };
-
-typedef struct integer_job {
-    tw_scalar_op op;
-    tw_dtype dtypes[3];
-} integer_job;
+enum { OUT, LEFT }; /* the right operand is the last, and so the left one too if that is alone */
 
 #define EACH(type, value)                                                                          \
     for (int64_t i = 0; i < count; i++)                                                            \
@@ -38,13 +31,20 @@ static void compute(tw_scalar_op op, int64_t *restrict out, const int64_t *a, co
     }
 }
 
+/* By the difference's sign, less any overflow. Compilers vectorise that, but the baseline x86 has
+ * no comparison of 64-bit lanes. */
+static uint64_t is_less(int64_t a, int64_t b) {
+    const uint64_t x = (uint64_t)a, y = (uint64_t)b, difference = x - y;
+    return (difference ^ ((x ^ y) & (difference ^ x))) >> 63;
+}
+
 static void compare(tw_scalar_op op, uint8_t *restrict out, const int64_t *a, const int64_t *b,
                     int64_t count) {
     switch (op) {
     case TW_SCALAR_EQ: EACH(uint8_t, a[i] == b[i]);
     case TW_SCALAR_NE: EACH(uint8_t, a[i] != b[i]);
-    case TW_SCALAR_LT: EACH(uint8_t, a[i] < b[i]);
-    default: EACH(uint8_t, a[i] <= b[i]);
+    case TW_SCALAR_LT: EACH(uint8_t, is_less(a[i], b[i]));
+    default: EACH(uint8_t, is_less(b[i], a[i]) ^ 1);
     }
 }
 
@@ -62,16 +62,16 @@ static bool is_comparison(tw_scalar_op op) {
     return op == TW_SCALAR_EQ || op == TW_SCALAR_NE || op == TW_SCALAR_LT || op == TW_SCALAR_LE;
 }
 
-static bool is_logic(const integer_job *job) {
+static bool is_logic(const tw_mapping *job) {
     bool bitwise = job->op == TW_SCALAR_BITWISE_NOT || job->op == TW_SCALAR_BITWISE_AND ||
                    job->op == TW_SCALAR_BITWISE_OR || job->op == TW_SCALAR_BITWISE_XOR;
     return bitwise && job->dtypes[OUT] == TW_BOOL && job->dtypes[LEFT] == TW_BOOL &&
-           job->dtypes[RIGHT] == TW_BOOL;
+           job->dtypes[job->count] == TW_BOOL;
 }
 
 /* A chunk of an operand as adjacent i64, in place or in `buffer`. A repeated element is still in
  * the buffer from the first chunk. */
-static const int64_t *integer_chunk(const integer_job *job, const tw_run *run, int operand,
+static const int64_t *integer_chunk(const tw_mapping *job, const tw_run *run, int operand,
                                     int64_t first, int64_t count, int64_t *buffer) {
     int64_t step = run->steps[operand];
     const char *data = run->data[operand] + first * step;
@@ -81,12 +81,12 @@ static const int64_t *integer_chunk(const integer_job *job, const tw_run *run, i
 }
 
 static void integer_run(void *context, const tw_run *run) {
-    const integer_job *job = context;
+    const tw_mapping *job = context;
     int64_t left[TW_CHUNK], right[TW_CHUNK], results[TW_CHUNK];
     for (int64_t done = 0; done < run->length; done += TW_CHUNK) {
         int64_t count = tw_min(TW_CHUNK, run->length - done);
         const int64_t *a = integer_chunk(job, run, LEFT, done, count, left);
-        const int64_t *b = integer_chunk(job, run, RIGHT, done, count, right);
+        const int64_t *b = integer_chunk(job, run, job->count, done, count, right);
         char *out = run->data[OUT] + done * run->steps[OUT];
         if (is_comparison(job->op)) {
             compare(job->op, (uint8_t *)out, a, b, count);
@@ -107,22 +107,17 @@ static const uint8_t *boolean_chunk(const tw_run *run, int operand, int64_t firs
 }
 
 static void boolean_run(void *context, const tw_run *run) {
-    const integer_job *job = context;
+    const tw_mapping *job = context;
     uint8_t left[TW_CHUNK], right[TW_CHUNK];
     for (int64_t done = 0; done < run->length; done += TW_CHUNK) {
         int64_t count = tw_min(TW_CHUNK, run->length - done);
         combine(job->op, (uint8_t *)run->data[OUT] + done,
                 boolean_chunk(run, LEFT, done, count, left),
-                boolean_chunk(run, RIGHT, done, count, right), count);
+                boolean_chunk(run, job->count, done, count, right), count);
     }
 }
 
-void tw_map_integers(const tw_machine *machine, tw_scalar_op op, const tw_tensor *out,
-                     const tw_tensor *operands, int count) {
-    const tw_tensor *left = &operands[0], *right = &operands[count - 1];
-    integer_job job = {op, {out->dtype, left->dtype, right->dtype}};
-    bool logic = is_logic(&job);
-    tw_walk walk = {
-        .tensors = {out, left, right}, .count = 3, .work = logic ? 1 : 4, .context = &job};
-    tw_walk_elements(machine, &walk, logic ? boolean_run : integer_run);
+void tw_plan_integers(tw_mapping *mapping) {
+    mapping->visit = is_logic(mapping) ? boolean_run : integer_run;
+    mapping->work = is_logic(mapping) ? 1 : 4;
 }

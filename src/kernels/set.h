@@ -25,6 +25,12 @@ typedef struct tw_scaling {
     bool cast_first;
 } tw_scaling;
 
+/* The same for a layer norm: r((in - centre) * factor * weight + bias). */
+typedef struct tw_standardising {
+    float centre, factor;
+    tw_span weight, bias; /* absent if their data is NULL */
+} tw_standardising;
+
 typedef struct tw_row_kernels {
     void (*convert)(tw_span out, tw_span in, int64_t count);
     tw_map_kernel *map[TW_SCALAR_OP_COUNT]; /* NULL stands for the reference's */
@@ -32,6 +38,7 @@ typedef struct tw_row_kernels {
     /* The sums take at most TW_SUM_BLOCK elements. A square is rounded before it is added. */
     float (*sum)(tw_span in, int64_t count);
     float (*sum_squares)(tw_span in, int64_t count);
+    float (*sum_deviations)(tw_span in, float centre, int64_t count); /* of (in - centre)^2 */
     float (*max)(tw_span in, int64_t count);
 
     /* r(parts[0] + parts[1] + ...) from the left, of parts with the output's dtype. */
@@ -41,6 +48,7 @@ typedef struct tw_row_kernels {
                           const void *residual, int64_t count);
 
     void (*scale)(tw_span out, tw_span in, const tw_scaling *scaling, int64_t count);
+    void (*standardise)(tw_span out, tw_span in, const tw_standardising *how, int64_t count);
     void (*rope)(tw_span out, tw_span x, tw_span cos, tw_span sin, bool interleaved, int64_t count);
     void (*swiglu)(tw_scalar_op activation, tw_span out, tw_span gate, tw_span up, int64_t count);
     void (*muls_add)(tw_span out, tw_span x, tw_span y, float scale, int64_t count);
@@ -145,9 +153,9 @@ typedef struct tw_running_softmax {
 /* Some queries' products with one block of keys. Each array has an entry for each query. */
 typedef struct tw_score_tile {
     int rows;
-    int64_t keys;  /* how many the block has */
-    float *scores; /* [rows, TW_KEY_BLOCK] */
-    float scale;
+    int64_t keys;         /* how many the block has */
+    float *scores;        /* [rows, TW_KEY_BLOCK] */
+    float scale, softcap; /* see tw_attention_args */
     const uint64_t *seen;
     const tw_span *biases; /* optional */
     tw_running_softmax *softmaxes;
@@ -168,8 +176,8 @@ typedef struct tw_cache_tile {
 } tw_cache_tile;
 
 typedef struct tw_attention_kernels {
-    /* Which of up to TW_KEY_BLOCK mask entries are true, or for floats are not -inf. */
-    uint64_t (*seen_keys)(const void *mask, tw_dtype dtype, int64_t count);
+    /* Which of up to TW_KEY_BLOCK mask entries are true, or for floats are not `hiding` or less. */
+    uint64_t (*seen_keys)(const void *mask, tw_dtype dtype, float hiding, int64_t count);
     /* Turns scores into weights, 0 for keys that are not seen whatever their score, and brings the
      * softmaxes and the outputs to the new maxima. */
     void (*weigh)(const tw_score_tile *tile);

@@ -8,19 +8,25 @@
 
 #include "kernels/set.h"
 
+typedef struct tw_mask_row {
+    tw_interval keys; /* from the start of a block; none outside them is visible */
+    float hiding;     /* the greatest bias that hides a key */
+} tw_mask_row;
+
 typedef struct tw_visibility {
     const tw_attention_kernels *kernels;
     const tw_attention_args *args;
     int64_t mask_size;    /* of an element */
     int64_t distinct[3];  /* the mask's rows along B, H and T: 1 where it repeats */
-    tw_interval *extents; /* for each distinct row */
-    int64_t end;          /* no query sees a key from this one on */
+    tw_mask_row *extents; /* for each distinct row */
+    int64_t begin, end;   /* no query sees a key outside these; the first starts a block */
 } tw_visibility;
 
 /* What one query sees: some of `keys`, and nothing outside them. */
 typedef struct tw_sight {
     tw_interval keys;
     char *mask; /* its row, or NULL */
+    float hiding;
 } tw_sight;
 
 /* `scratch` has tw_visibility_bytes, and must last as long as the result. */

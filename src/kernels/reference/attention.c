@@ -8,11 +8,11 @@ static bool has_key(uint64_t seen, int64_t key) {
     return (seen >> key & 1) != 0;
 }
 
-static uint64_t seen_keys(const void *mask, tw_dtype dtype, int64_t count) {
+static uint64_t seen_keys(const void *mask, tw_dtype dtype, float hiding, int64_t count) {
     uint64_t seen = 0;
     for (int64_t key = 0; key < count; key++) {
         bool visible = dtype == TW_BOOL ? ((const uint8_t *)mask)[key] != 0
-                                        : load_element(mask, dtype, key) != -INFINITY;
+                                        : !(load_element(mask, dtype, key) <= hiding);
         seen |= (uint64_t)visible << key;
     }
     return seen;
@@ -28,6 +28,7 @@ static void weigh_row(const tw_score_tile *tile, int64_t row) {
     float max = softmax->max;
     for (int64_t key = 0; key < tile->keys; key++) {
         float score = scores[key] * tile->scale;
+        if (tile->softcap != 0) score = tile->softcap * tanhf(score / tile->softcap);
         if (tile->biases) score += load(tile->biases[row], key);
         scores[key] = has_key(tile->seen[row], key) ? score : -INFINITY;
         if (scores[key] > max) max = scores[key];

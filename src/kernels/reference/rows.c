@@ -13,14 +13,24 @@ static float silu(float x) {
     return x / (1 + expf(-x));
 }
 
+/* The GELUs take the steps that rules/gelu.rules finds, in the same order. */
 static float gelu(float x) {
     return 0.5F * x * (1 + erff(x * (float)M_SQRT1_2));
 }
 
-/* (1 + tanh(u)) / 2 is sigmoid(2u), which does not cancel where u is negative. */
 static float gelu_tanh(float x) {
     float u = (float)(M_2_SQRTPI * M_SQRT1_2) * (x + 0.044715F * (x * x * x));
-    return x / (1 + expf(-2 * u));
+    return 0.5F * x * (1 + tanhf(u));
+}
+
+/* Newton's method, from a guess that is within a quarter of the root and below it. */
+static float inverse_erf(float y) {
+    if (!(fabsf(y) < 1)) return fabsf(y) == 1 ? y * INFINITY : NAN;
+    const double target = fabsf(y);
+    double x = sqrt(-log1p(-target * target)) / M_2_SQRTPI;
+    for (int step = 0; step < 12; step++)
+        x += (target - erf(x)) * exp(x * x) / M_2_SQRTPI;
+    return copysignf((float)x, y);
 }
 
 static float minimum(float a, float b) {
@@ -39,14 +49,18 @@ static float maximum(float a, float b) {
     X(NEG, -A)                                                                                     \
     X(ABS, fabsf(A))                                                                               \
     X(FLOOR, floorf(A))                                                                            \
+    X(ROUND, nearbyintf(A))                                                                        \
     X(SQRT, sqrtf(A))                                                                              \
     X(RSQRT, 1 / sqrtf(A))                                                                         \
     X(EXP, expf(A))                                                                                \
+    X(EXPM1, expm1f(A))                                                                            \
     X(LOG, logf(A))                                                                                \
+    X(LOG1P, log1pf(A))                                                                            \
     X(SIN, sinf(A))                                                                                \
     X(COS, cosf(A))                                                                                \
     X(TANH, tanhf(A))                                                                              \
     X(ERF, erff(A))                                                                                \
+    X(ERFINV, inverse_erf(A))                                                                      \
     X(SIGMOID, 1 / (1 + expf(-A)))                                                                 \
     X(SILU, silu(A))                                                                               \
     X(GELU, gelu(A))                                                                               \
@@ -71,10 +85,10 @@ static float maximum(float a, float b) {
     }
 FLOAT_OPS(DEFINE_MAP)
 
-static float sum_in_lanes(tw_span in, int64_t count, bool squares) {
+static float sum_in_lanes(tw_span in, int64_t count, float centre, bool squares) {
     float lanes[TW_SUM_LANES] = {0};
     for (int64_t i = 0; i < count; i++) {
-        float value = load(in, i);
+        float value = load(in, i) - centre;
         lanes[i % TW_SUM_LANES] += squares ? value * value : value;
     }
     for (int half = TW_SUM_LANES / 2; half > 0; half /= 2) {
@@ -85,11 +99,15 @@ static float sum_in_lanes(tw_span in, int64_t count, bool squares) {
 }
 
 static float sum(tw_span in, int64_t count) {
-    return sum_in_lanes(in, count, false);
+    return sum_in_lanes(in, count, 0, false);
 }
 
 static float sum_squares(tw_span in, int64_t count) {
-    return sum_in_lanes(in, count, true);
+    return sum_in_lanes(in, count, 0, true);
+}
+
+static float sum_deviations(tw_span in, float centre, int64_t count) {
+    return sum_in_lanes(in, count, centre, true);
 }
 
 static float max(tw_span in, int64_t count) {
@@ -128,6 +146,15 @@ static void scale(tw_span out, tw_span in, const tw_scaling *scaling, int64_t co
     }
 }
 
+static void standardise(tw_span out, tw_span in, const tw_standardising *how, int64_t count) {
+    for (int64_t i = 0; i < count; i++) {
+        float value = (load(in, i) - how->centre) * how->factor;
+        if (how->weight.data) value *= load(how->weight, i);
+        if (how->bias.data) value += load(how->bias, i);
+        store(out, i, value);
+    }
+}
+
 static void rope(tw_span out, tw_span x, tw_span cos, tw_span sin, bool interleaved,
                  int64_t count) {
     tw_dtype dtype = out.dtype;
@@ -161,10 +188,12 @@ const tw_row_kernels tw_reference_rows = {
     .map = {FLOAT_OPS(LIST_MAP)},
     .sum = sum,
     .sum_squares = sum_squares,
+    .sum_deviations = sum_deviations,
     .max = max,
     .sum_parts = sum_parts,
     .add_residual = add_residual,
     .scale = scale,
+    .standardise = standardise,
     .rope = rope,
     .swiglu = swiglu,
     .muls_add = muls_add,

@@ -5,7 +5,7 @@
 
 enum { BLOCK_VECTORS = TW_KEY_BLOCK / VEC_LANES };
 
-static uint64_t seen_keys(const void *mask, tw_dtype dtype, int64_t count) {
+static uint64_t seen_keys(const void *mask, tw_dtype dtype, float hiding, int64_t count) {
     uint64_t seen = 0;
     if (dtype == TW_BOOL) {
         for (int64_t key = 0; key < TW_KEY_BLOCK && key < count; key += VEC_BYTES) {
@@ -19,7 +19,7 @@ static uint64_t seen_keys(const void *mask, tw_dtype dtype, int64_t count) {
     uint64_t hidden = count < TW_KEY_BLOCK ? UINT64_MAX << count : 0;
     for (int64_t key = 0; key < count; key += VEC_LANES) {
         vec bias = span_load((tw_span){(void *)mask, dtype}, key, count);
-        hidden |= vec_mask_bits(vec_equal(bias, vec_splat(-INFINITY))) << key;
+        hidden |= vec_mask_bits(vec_less_equal(bias, vec_splat(hiding))) << key;
     }
     return ~hidden;
 }
@@ -28,6 +28,16 @@ TW_INLINE vec weight_of(vec relative_score) {
     vec lowest = vec_splat(TW_NEGLIGIBLE_SCORE);
     return vec_select(vec_less(relative_score, lowest), vec_zero(),
                       vec_exp_bounded(vec_max(lowest, relative_score)));
+}
+
+/* scores = tanh(scores * scale / softcap), after which the cap is their scale. */
+static void squeeze_scores(const tw_score_tile *tile) {
+    const float factor = tile->scale / tile->softcap;
+    for (int64_t row = 0; row < tile->rows; row++) {
+        float *scores = tile->scores + row * TW_KEY_BLOCK;
+        for (int64_t key = 0; key < tile->keys; key += VEC_LANES)
+            vec_store(scores + key, vec_tanh(vec_load(scores + key) * factor));
+    }
 }
 
 /* Scales, biases and masks a row's scores, and returns the greatest in every lane. */
@@ -81,7 +91,11 @@ TW_INLINE void weigh_row(const tw_score_tile *tile, int64_t row) {
 }
 
 static void weigh(const tw_score_tile *tile) {
-    const tw_score_tile copy = *tile; /* which no store can change */
+    tw_score_tile copy = *tile; /* which no store can change */
+    if (copy.softcap != 0) {
+        squeeze_scores(tile);
+        copy.scale = copy.softcap;
+    }
     for (int row = 0; row < copy.rows; row++)
         weigh_row(&copy, row);
 }

@@ -81,7 +81,7 @@ TW_INLINE vec vec_gelu(vec x) {
 
 TW_INLINE vec vec_gelu_tanh(vec x) {
     vec u = (float)(M_2_SQRTPI * M_SQRT1_2) * (x + 0.044715F * (x * x * x));
-    return x / vec_one_plus_exp(-2 * u);
+    return 0.5F * x * (1 + vec_tanh(u));
 }
 
 #endif

@@ -21,11 +21,12 @@ TW_INLINE vec truth(vec_mask mask) {
     return vec_select(mask, vec_splat(1), vec_zero());
 }
 
-/* log, sin, cos and pow are left to the reference. */
+/* expm1, log, log1p, sin, cos, erfinv and pow are left to the reference. */
 #define FLOAT_OPS(X)                                                                               \
     X(NEG, 1, -x[0])                                                                               \
     X(ABS, 1, vec_abs(x[0]))                                                                       \
     X(FLOOR, 1, vec_floor(x[0]))                                                                   \
+    X(ROUND, 1, vec_round(x[0]))                                                                   \
     X(SQRT, 1, vec_sqrt(x[0]))                                                                     \
     X(RSQRT, 1, 1 / vec_sqrt(x[0]))                                                                \
     X(EXP, 1, vec_exp(x[0]))                                                                       \
@@ -35,10 +36,6 @@ TW_INLINE vec truth(vec_mask mask) {
     X(SILU, 1, vec_silu(x[0]))                                                                     \
     X(GELU, 1, vec_gelu(x[0]))                                                                     \
     X(GELU_TANH, 1, vec_gelu_tanh(x[0]))                                                           \
-    X(ADD, 2, x[0] + x[1])                                                                         \
-    X(SUB, 2, x[0] - x[1])                                                                         \
-    X(MUL, 2, x[0] * x[1])                                                                         \
-    X(DIV, 2, x[0] / x[1])                                                                         \
     X(MINIMUM, 2, minimum(x[0], x[1]))                                                             \
     X(MAXIMUM, 2, maximum(x[0], x[1]))                                                             \
     X(EQ, 2, truth(vec_equal(x[0], x[1])))                                                         \
@@ -64,6 +61,34 @@ TW_INLINE tw_span typed(tw_dtype dtype, tw_span span) {
     return (tw_span){span.data, dtype};
 }
 
+/* Arithmetic is so quick that testing dtypes would take longer. So there is a loop for each dtype,
+ * with a second operand of that one too, or of f32 as a number is. */
+#define ARITHMETIC_OPS(X) X(ADD, 2, a + b) X(SUB, 2, a - b) X(MUL, 2, a *b) X(DIV, 2, a / b)
+
+#define DEFINE_ARITHMETIC(id, arity, value)                                                        \
+    TW_INLINE void loop_##id(tw_span out, tw_span left, tw_span right, int64_t count) {            \
+        for (int64_t i = 0; i < count; i += VEC_LANES) {                                           \
+            vec a = span_load(left, i, count), b = span_load(right, i, count);                     \
+            span_store(out, i, count, value);                                                      \
+        }                                                                                          \
+    }                                                                                              \
+    TW_INLINE void typed_##id(tw_dtype dtype, tw_span out, tw_span left, tw_span right,            \
+                              int64_t count) {                                                     \
+        if (right.dtype == TW_F32)                                                                 \
+            loop_##id(typed(dtype, out), typed(dtype, left), typed(TW_F32, right), count);         \
+        else                                                                                       \
+            loop_##id(typed(dtype, out), typed(dtype, left), typed(dtype, right), count);          \
+    }                                                                                              \
+    static void map_##id(tw_span out, const tw_span *operands, int64_t count) {                    \
+        const tw_span left = operands[0], right = operands[1];                                     \
+        if (left.dtype == out.dtype && (right.dtype == out.dtype || right.dtype == TW_F32)) {      \
+            WITH_DTYPE(out.dtype, typed_##id, out, left, right, count)                             \
+        } else {                                                                                   \
+            loop_##id(out, left, right, count);                                                    \
+        }                                                                                          \
+    }
+ARITHMETIC_OPS(DEFINE_ARITHMETIC)
+
 /* Sums */
 
 enum { SUM_VECTORS = TW_SUM_LANES / VEC_LANES };
@@ -78,14 +103,24 @@ TW_INLINE float fold_lanes(vec *lanes) {
     return vec_fold_sum(lanes[0]);
 }
 
-TW_INLINE void sum_in_lanes(tw_dtype dtype, float *total, tw_span in, int64_t count, bool squares) {
+/* `value` in the lanes before `end`, and `filler` in the others. */
+TW_INLINE vec up_to(int64_t end, vec value, vec filler) {
+    return end < VEC_LANES ? vec_select(vec_mask_from_bits((1U << end) - 1), value, filler) : value;
+}
+
+typedef enum terms { VALUES, SQUARES, DEVIATIONS } terms;
+
+TW_INLINE void sum_in_lanes(tw_dtype dtype, float *total, tw_span in, int64_t count, terms kind,
+                            float centre) {
     vec lanes[SUM_VECTORS] = {0};
     for (int64_t first = 0; first < count; first += TW_SUM_LANES) {
         UNROLLED
         for (int64_t j = 0; j < SUM_VECTORS; j++) {
-            if (first + j * VEC_LANES >= count) break;
-            vec value = span_load(typed(dtype, in), first + j * VEC_LANES, count);
-            if (squares) value *= value;
+            const int64_t index = first + j * VEC_LANES;
+            if (index >= count) break;
+            vec value = span_load(typed(dtype, in), index, count);
+            if (kind == DEVIATIONS) value = up_to(count - index, value - centre, vec_zero());
+            if (kind != VALUES) value *= value;
             lanes[j] += value;
         }
     }
@@ -94,13 +129,19 @@ TW_INLINE void sum_in_lanes(tw_dtype dtype, float *total, tw_span in, int64_t co
 
 static float sum(tw_span in, int64_t count) {
     float total;
-    WITH_DTYPE(in.dtype, sum_in_lanes, &total, in, count, false)
+    WITH_DTYPE(in.dtype, sum_in_lanes, &total, in, count, VALUES, 0)
     return total;
 }
 
 static float sum_squares(tw_span in, int64_t count) {
     float total;
-    WITH_DTYPE(in.dtype, sum_in_lanes, &total, in, count, true)
+    WITH_DTYPE(in.dtype, sum_in_lanes, &total, in, count, SQUARES, 0)
+    return total;
+}
+
+static float sum_deviations(tw_span in, float centre, int64_t count) {
+    float total;
+    WITH_DTYPE(in.dtype, sum_in_lanes, &total, in, count, DEVIATIONS, centre)
     return total;
 }
 
@@ -176,9 +217,7 @@ static float max(tw_span in, int64_t count) {
     vec greatest = vec_splat(-INFINITY);
     uint64_t nans = 0;
     for (int64_t i = 0; i < count; i += VEC_LANES) {
-        vec value = span_load(in, i, count);
-        if (count - i < VEC_LANES)
-            value = vec_select(vec_mask_from_bits((1U << (count - i)) - 1), value, greatest);
+        vec value = up_to(count - i, span_load(in, i, count), greatest);
         nans |= vec_mask_bits(vec_is_nan(value));
         greatest = vec_max(value, greatest);
     }
@@ -215,6 +254,21 @@ static void scale(tw_span out, tw_span in, const tw_scaling *scaling, int64_t co
     } else {
         scale_spans(out, in, how, count);
     }
+}
+
+TW_INLINE void standardise_as(tw_dtype dtype, tw_span out, tw_span in, tw_standardising how,
+                              int64_t count) {
+    for (int64_t i = 0; i < count; i += VEC_LANES) {
+        vec value = (span_load(typed(dtype, in), i, count) - how.centre) * how.factor;
+        if (how.weight.data) value *= span_load(how.weight, i, count);
+        if (how.bias.data) value += span_load(how.bias, i, count);
+        span_store(typed(dtype, out), i, count, value);
+    }
+}
+
+static void standardise(tw_span out, tw_span in, const tw_standardising *how, int64_t count) {
+    const tw_standardising copy = *how; /* which no store can change */
+    WITH_DTYPE(out.dtype, standardise_as, out, in, copy, count)
 }
 
 typedef struct rope_row {
@@ -286,13 +340,15 @@ static void muls_add(tw_span out, tw_span x, tw_span y, float factor,
 
 const tw_row_kernels VEC_EXPORT(rows) = {
     .convert = convert,
-    .map = {FLOAT_OPS(LIST_MAP)},
+    .map = {FLOAT_OPS(LIST_MAP) ARITHMETIC_OPS(LIST_MAP)},
     .sum = sum,
     .sum_squares = sum_squares,
+    .sum_deviations = sum_deviations,
     .max = max,
     .sum_parts = sum_parts,
     .add_residual = add_residual,
     .scale = scale,
+    .standardise = standardise,
     .rope = rope,
     .swiglu = swiglu,
     .muls_add = muls_add,

@@ -18,7 +18,8 @@ typedef enum mask_kind {
 typedef struct problem {
     sizes size;
     tw_tensor q, k, v, mask, out;
-    bool causal;
+    bool causal, blind_is_nan;
+    float softcap;
 } problem;
 
 static bool is_visible(fixture *f, mask_kind kind, sizes size, int64_t row, int64_t key) {
@@ -59,8 +60,9 @@ static float scale_of(const problem *p) {
 }
 
 static void attend(fixture *f, const problem *p) {
-    tw_attention_args args = {&p->q,     &p->k,       &p->v,  p->mask.rank ? &p->mask : NULL,
-                              p->causal, scale_of(p), &p->out};
+    tw_attention_args args = {&p->q,          &p->k,       &p->v,   p->mask.rank ? &p->mask : NULL,
+                              p->causal,      scale_of(p), &p->out, p->softcap,
+                              p->blind_is_nan};
     for (trial t = TRIAL(f, &p->out); next_trial(&t);) {
         t.machine.scratch = allocate(f, tw_attention_scratch(&t.machine, &args), 64);
         tw_attention(&t.machine, &args);
@@ -81,14 +83,16 @@ static void softmax_formula(const problem *p, int64_t row, const double *q, cons
     sizes size = p->size;
     double max = -DBL_MAX, total = 0;
     for (int64_t key = 0; key < size.keys; key++) {
+        double score = 0;
         weights[key] = bias_at(p, row, key);
         for (int64_t i = 0; i < size.depth && weights[key] != -INFINITY; i++)
-            weights[key] += q[i] * k[key * size.depth + i] * scale_of(p);
+            score += q[i] * k[key * size.depth + i] * scale_of(p);
+        weights[key] += p->softcap != 0 ? p->softcap * tanh(score / p->softcap) : score;
         max = fmax(max, weights[key]);
     }
     for (int64_t key = 0; key < size.keys; key++)
         total += weights[key] = exp(weights[key] - max);
-    for (int64_t key = 0; key < size.keys && total != 0; key++)
+    for (int64_t key = 0; key < size.keys && (total != 0 || p->blind_is_nan); key++)
         weights[key] /= total;
 }
 
@@ -136,6 +140,8 @@ static void sizes_around_each_tile(void **state) {
                 tw_dtype mask_dtype = variant ? FLOATS[random_below(f, 3)] : TW_BOOL;
                 if (kind != UNMASKED) p.mask = make_mask(f, kind, mask_dtype, p.size);
                 p.causal = kind == UNMASKED ? variant : random_below(f, 4) == 0;
+                p.softcap = random_below(f, 3) == 0 ? 1.5F : 0;
+                p.blind_is_nan = p.size.keys > 0 && random_below(f, 3) == 0;
                 check(f, &p);
                 release(f);
             }
@@ -191,12 +197,27 @@ static void extreme_scores(void **state) {
     check(f, &p);
 }
 
+/* Some rows have nothing else, or under `causal` nothing else in sight, and then it is a score. */
+static void the_lowest_float_masks(void **state) {
+    fixture *f = *state;
+    for (int i = 0; i < 8; i++) {
+        problem p = make_problem(f, TW_F32, (sizes){1, 2, 1, i & 1 ? 24 : 5, 700, 4, 4});
+        p.mask = make_mask(f, i & 2 ? SCATTERED : WINDOW, TW_F32, p.size);
+        p.causal = i & 4;
+        for (int64_t e = 0; e < tw_tensor_elements(&p.mask); e++)
+            if (tw_tensor_get(&p.mask, e) == -INFINITY) tw_tensor_set(&p.mask, e, -FLT_MAX);
+        check(f, &p);
+        release(f);
+    }
+}
+
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(sizes_around_each_tile),
         cmocka_unit_test(unseen_keys_have_no_effect),
         cmocka_unit_test(a_longer_cache_changes_no_bit),
         cmocka_unit_test(extreme_scores),
+        cmocka_unit_test(the_lowest_float_masks),
     };
     return run_on_every_set(tests, COUNT(tests));
 }

@@ -15,12 +15,16 @@ static tw_tensor with_special_values(tw_tensor tensor) {
     return tensor;
 }
 
-static tw_tensor unfused_inverse_rms(fixture *f, tw_tensor x, float eps) {
-    tw_tensor squares = apply(f, TW_SCALAR_MUL, TW_F32, x, x);
+static tw_tensor mean_of(fixture *f, tw_tensor x) {
     shape sizes = shape_of(&x);
     sizes.sizes[sizes.rank - 1] = 1;
     tw_tensor mean = blank_tensor(f, TW_F32, sizes, DENSE);
-    tw_rowwise(&f->machine, TW_ROW_MEAN, &mean, &squares);
+    tw_rowwise(&f->machine, TW_ROW_MEAN, &mean, &x);
+    return mean;
+}
+
+static tw_tensor unfused_inverse_rms(fixture *f, tw_tensor x, float eps) {
+    tw_tensor mean = mean_of(f, apply(f, TW_SCALAR_MUL, TW_F32, x, x));
     mean = apply(f, TW_SCALAR_ADD, TW_F32, mean, scalar(f, eps));
     return apply(f, TW_SCALAR_RSQRT, TW_F32, mean, mean);
 }
@@ -101,6 +105,43 @@ static void norm_is_its_sequence(void **state) {
     }
     check_norm(*state, TW_BF16, 0, 8, WEIGHT);
     check_norm(*state, TW_BF16, 67, 300, RESIDUAL | SUM | WEIGHT | BIAS);
+}
+
+static void check_layer_norm(fixture *f, tw_dtype dtype, int64_t rows, int64_t width,
+                             int64_t options) {
+    shape sizes = SHAPE(rows, 1, width);
+    tw_tensor x = with_special_values(random_tensor(f, dtype, sizes, PADDED));
+    tw_tensor residual = random_tensor(f, dtype, sizes, REPEAT_FIRST);
+    tw_tensor out = blank_tensor(f, dtype, sizes, DENSE),
+              sum = blank_tensor(f, dtype, sizes, DENSE);
+    tw_norm_args args = {.x = &x,
+                         .residual = options & RESIDUAL ? &residual : NULL,
+                         .stage = random_stage(f, FLOATS[random_below(f, 3)], width, options),
+                         .out = options & NO_OUT ? NULL : &out,
+                         .sum = options & RESIDUAL && options & SUM ? &sum : NULL};
+    for (trial t = TRIAL(f, args.out, args.sum); next_trial(&t);)
+        tw_layer_norm(&t.machine, &args);
+
+    tw_tensor input = args.residual ? apply(f, TW_SCALAR_ADD, dtype, x, residual) : x;
+    if (args.sum) assert_same_bits(&sum, &input);
+    input = apply(f, TW_SCALAR_SUB, TW_F32, input, mean_of(f, cast(f, input, TW_F32)));
+    input = apply(f, TW_SCALAR_MUL, TW_F32, input, unfused_inverse_rms(f, input, args.stage.eps));
+    if (args.stage.weight) input = apply(f, TW_SCALAR_MUL, TW_F32, input, *args.stage.weight);
+    if (args.stage.bias) input = apply(f, TW_SCALAR_ADD, TW_F32, input, *args.stage.bias);
+    if (args.out) assert_same_bits(&out, kept(f, cast(f, input, dtype)));
+    release(f);
+}
+
+static void layer_norm_is_its_sequence(void **state) {
+    static const int64_t WIDTHS[] = {0, 1, 15, 16, 17, 31, 32, 33, 1023, 1024, 1025, 2100};
+    for (size_t d = 0; d < COUNT(FLOATS); d++) {
+        for (int64_t options = 0; options <= ALL_OPTIONS; options++)
+            if (!(options & (CAST_FIRST | OFFSET)))
+                check_layer_norm(*state, FLOATS[d], 3, 37, options);
+        for (size_t w = 0; w < COUNT(WIDTHS); w++)
+            check_layer_norm(*state, FLOATS[d], 2, WIDTHS[w], RESIDUAL | WEIGHT | BIAS);
+    }
+    check_layer_norm(*state, TW_BF16, 67, 300, RESIDUAL | SUM | WEIGHT | BIAS);
 }
 
 /* The first, or second, of each pair among the first 2 * `pairs` columns. */
@@ -220,6 +261,7 @@ static void swiglu_and_muls_add_are_their_sequences(void **state) {
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(norm_is_its_sequence),
+        cmocka_unit_test(layer_norm_is_its_sequence),
         cmocka_unit_test(rope_is_its_sequence),
         cmocka_unit_test(qkv_is_its_sequence),
         cmocka_unit_test(swiglu_and_muls_add_are_their_sequences),

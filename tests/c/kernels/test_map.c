@@ -11,19 +11,32 @@ static const domain DOMAINS[] = {
 #undef DOMAIN_OF
 };
 
+/* By bisecting its logarithm, so that a tiny root is found as well as any. */
+static double inverse_erf(double y) {
+    if (y == 0 || !(fabs(y) < 1)) return y == 0 ? y : fabs(y) == 1 ? y * INFINITY : NAN;
+    double low = 1e-50, high = 8;
+    for (int step = 0; step < 40; step++)
+        *(erf(sqrt(low * high)) < fabs(y) ? &low : &high) = sqrt(low * high);
+    return copysign(low, y);
+}
+
 static double real_formula(tw_scalar_op op, double a, double b, double c) {
     switch (op) {
     case TW_SCALAR_NEG: return -a;
     case TW_SCALAR_ABS: return fabs(a);
     case TW_SCALAR_FLOOR: return floor(a);
+    case TW_SCALAR_ROUND: return nearbyint(a);
     case TW_SCALAR_SQRT: return sqrt(a);
     case TW_SCALAR_RSQRT: return 1.0 / (float)sqrt(a);
     case TW_SCALAR_EXP: return exp(a);
+    case TW_SCALAR_EXPM1: return expm1(a);
     case TW_SCALAR_LOG: return log(a);
+    case TW_SCALAR_LOG1P: return log1p(a);
     case TW_SCALAR_SIN: return sin(a);
     case TW_SCALAR_COS: return cos(a);
     case TW_SCALAR_TANH: return tanh(a);
     case TW_SCALAR_ERF: return erf(a);
+    case TW_SCALAR_ERFINV: return inverse_erf(a);
     case TW_SCALAR_SIGMOID: return 1 / (1 + exp(-a));
     case TW_SCALAR_SILU: return a / (1 + exp(-a));
     case TW_SCALAR_GELU: return a / 2 * (1 + erf(a / sqrt(2)));
@@ -48,10 +61,13 @@ static double real_formula(tw_scalar_op op, double a, double b, double c) {
 static double allowed_ulps(tw_scalar_op op) {
     switch (op) {
     case TW_SCALAR_EXP:
+    case TW_SCALAR_EXPM1:
     case TW_SCALAR_LOG:
+    case TW_SCALAR_LOG1P:
     case TW_SCALAR_SIN:
     case TW_SCALAR_COS:
     case TW_SCALAR_ERF:
+    case TW_SCALAR_ERFINV:
     case TW_SCALAR_POW:
     case TW_SCALAR_GELU:
     case TW_SCALAR_GELU_TANH: return 2;
@@ -106,8 +122,9 @@ static void floats_take_any_width_layout_and_dtype(void **state) {
 }
 
 static void floats_take_special_values(void **state) {
-    static const float SPECIAL[] = {0,     0x1p-149F, FLT_MIN, 1e-20F, 0.625F,  1,        2,  4,
-                                    87.4F, 88.7F,     88.8F,   104,    FLT_MAX, INFINITY, NAN};
+    static const float SPECIAL[] = {
+        0, 0x1.fffffep-1F, 0x1p-149F, FLT_MIN, 1e-20F, 0.625F,  1,        2,
+        4, 87.4F,          88.7F,     88.8F,   104,    FLT_MAX, INFINITY, NAN};
     const int64_t count = 2 * COUNT(SPECIAL);
     fixture *f = *state;
     for (tw_scalar_op op = 0; op < TW_SCALAR_OP_COUNT; op++) {
@@ -195,12 +212,59 @@ static void integers_wrap(void **state) {
     check_integers(f, TW_SCALAR_LE, positions, swap_axes(positions, 0, 1));
 }
 
+static tw_tensor link_alone(fixture *f, const tw_link *link, const tw_tensor *values) {
+    tw_tensor out = blank_tensor(f, link->dtype, shape_of(values), DENSE), in[TW_MOST_OPERANDS];
+    for (int i = 0; i < TW_MOST_OPERANDS; i++)
+        in[i] = values[link->operands[i]];
+    if (link->kind == TW_LINK_MAP) tw_map(&f->machine, link->op, &out, in);
+    if (link->kind == TW_LINK_COPY) tw_copy(&f->machine, &out, in);
+    if (link->kind == TW_LINK_WHERE) tw_where(&f->machine, &out, &in[0], &in[1], &in[2]);
+    return out;
+}
+
+static void a_chain_is_its_links(void **state) {
+    enum { X, Y, I, J, INPUTS, LINK = TW_CHAIN_INPUTS };
+    static const tw_dtype DTYPES[INPUTS] = {TW_BF16, TW_F32, TW_I32, TW_I64};
+    static const int64_t WIDTHS[] = {0, 1, 63, 257, 3001};
+    tw_chain chain = {INPUTS,
+                      0,
+                      {{TW_LINK_MAP, TW_SCALAR_MUL, TW_BF16, 2, {X, Y}},
+                       {TW_LINK_MAP, TW_SCALAR_TANH, TW_F16, 1, {LINK}},
+                       {TW_LINK_MAP, TW_SCALAR_ADD, TW_I16, 2, {I, J}},
+                       {TW_LINK_MAP, TW_SCALAR_LT, TW_BOOL, 2, {LINK + 2, J}},
+                       {TW_LINK_MAP, TW_SCALAR_LE, TW_BOOL, 2, {LINK + 1, Y}},
+                       {TW_LINK_MAP, TW_SCALAR_BITWISE_XOR, TW_BOOL, 2, {LINK + 3, LINK + 4}},
+                       {TW_LINK_COPY, 0, TW_F64, 1, {LINK + 2}},
+                       {TW_LINK_COPY, 0, TW_BF16, 1, {LINK + 6}},
+                       {TW_LINK_WHERE, 0, TW_BF16, 3, {LINK + 5, LINK + 7, LINK}},
+                       {TW_LINK_MAP, TW_SCALAR_FMA, TW_F32, 3, {LINK + 8, LINK + 1, X}}}};
+    fixture *f = *state;
+    for (chain.link_count = 1; chain.links[chain.link_count - 1].operand_count;
+         chain.link_count++) {
+        for (size_t w = 0; w < COUNT(WIDTHS); w++) {
+            tw_tensor values[LINK + TW_CHAIN_LINKS];
+            for (int i = 0; i < INPUTS; i++)
+                values[i] =
+                    random_tensor(f, DTYPES[i], SHAPE(3, WIDTHS[w]), random_below(f, LAYOUT_COUNT));
+            for (int i = 0; i < chain.link_count; i++)
+                values[LINK + i] = link_alone(f, &chain.links[i], values);
+            const tw_tensor *expected = &values[LINK + chain.link_count - 1];
+            tw_tensor out = blank_tensor(f, expected->dtype, shape_of(expected), DENSE);
+            for (trial t = TRIAL(f, &out); next_trial(&t);)
+                tw_map_chain(&t.machine, &chain, &out, values);
+            assert_same_bits(&out, expected);
+            release(f);
+        }
+    }
+}
+
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(floats_take_any_width_layout_and_dtype),
         cmocka_unit_test(floats_take_special_values),
         cmocka_unit_test(approximations_hold_over_the_whole_range),
         cmocka_unit_test(integers_wrap),
+        cmocka_unit_test(a_chain_is_its_links),
     };
     return run_on_every_set(tests, COUNT(tests));
 }
