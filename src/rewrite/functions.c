@@ -215,6 +215,15 @@ static tw_arg arithmetic(const tw_application *call) {
     }
 }
 
+/* None counts as 1, so that a factor of an optional statement may be absent. */
+static tw_arg ratio(const tw_application *call) {
+    double terms[2] = {1, 1};
+    for (int i = 0; i < 2; i++)
+        if (call->args[i].kind != TW_ARG_NONE && !tw_arg_number(call->args[i], &terms[i]))
+            return UNDEFINED;
+    return terms[1] != 0 ? TW_FLOAT(terms[0] / terms[1]) : UNDEFINED;
+}
+
 static tw_arg equality(const tw_application *call) {
     return TW_FLAG(tw_arg_equal(call->args[0], call->args[1]) == (bool)call->variant);
 }
@@ -261,6 +270,7 @@ static const tw_function FUNCTIONS[] = {
     {"position", 2, 0, position, 0},
     {"is_block", 1, 0, is_block, 0},
     {"may_divide", 2, 0, may_divide, 0},
+    {"ratio", 2, 0, ratio, 0},
     {"min", 2, 0, arithmetic, TW_SIZE_MIN},
     {"max", 2, 0, arithmetic, TW_SIZE_MAX},
     {"or", 2, 1, connective, 1},
