@@ -97,6 +97,27 @@ def add_rms_norm_bias(
 
 
 @operator
+def layer_norm(x: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float) -> Tensor:
+    weight, bias = (None if each is None else each.float() for each in (weight, bias))
+    return functional.layer_norm(x.float(), x.shape[-1:], weight, bias, eps).to(x.dtype)
+
+
+@operator
+def add_layer_norm(
+    x: Tensor, residual: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float
+) -> Tensor:
+    return layer_norm(x + residual, weight, bias, eps)
+
+
+@operator
+def add_layer_norm2(
+    x: Tensor, residual: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float
+) -> tuple[Tensor, Tensor]:
+    total = x + residual
+    return layer_norm(total, weight, bias, eps), total
+
+
+@operator
 def rope(x: Tensor, cos: Tensor, sin: Tensor, *, interleaved: bool = False) -> Tensor:
     width = cos.shape[-1]
     turned, kept = x[..., :width], x[..., width:]
@@ -135,13 +156,26 @@ def attention(
     *,
     causal: bool = False,
     scale: float | None = None,
+    softcap: float | None = None,
+    safe: bool = True,
 ) -> Tensor:
-    if causal and mask is not None:  # PyTorch takes only one of the two
+    plain = softcap is None and safe
+    if causal and not (plain and mask is None):  # PyTorch takes only one of the two
         past = torch.ones(q.shape[-2], k.shape[-2], dtype=torch.bool, device=q.device).tril()
-        mask = torch.where(past, mask, False if mask.dtype == torch.bool else -torch.inf)
-    return functional.scaled_dot_product_attention(
-        q, k, v, mask, is_causal=causal and mask is None, scale=scale, enable_gqa=True
-    )
+        hidden = -torch.inf if mask is not None and mask.is_floating_point() else False
+        mask, causal = past if mask is None else torch.where(past, mask, hidden), False
+    if plain:
+        return functional.scaled_dot_product_attention(
+            q, k, v, mask, is_causal=causal, scale=scale, enable_gqa=True
+        )
+    k, v = (each.float().repeat_interleave(q.shape[1] // k.shape[1], 1) for each in (k, v))
+    scores = q.float() @ k.mT * (q.shape[-1] ** -0.5 if scale is None else scale)
+    if softcap is not None:
+        scores = softcap * torch.tanh(scores / softcap)
+    if mask is not None:
+        scores = scores + mask if mask.is_floating_point() else scores.where(mask, -torch.inf)
+    weights = torch._safe_softmax(scores, -1) if safe else scores.softmax(-1)
+    return (weights @ v).to(q.dtype)
 
 
 @operator

@@ -15,8 +15,8 @@ aten = torch.ops.aten
 Emit = Callable[..., Node]
 
 _DEFAULT_OVERLOADS = (
-    "neg abs floor sqrt rsqrt exp log sin cos tanh erf sigmoid silu gelu bitwise_not "
-    "minimum maximum"
+    "neg abs floor round sqrt rsqrt exp expm1 log log1p sin cos tanh erf sigmoid silu gelu "
+    "erfinv bitwise_not minimum maximum"
 )
 _TENSOR_OVERLOADS = "add sub mul div bitwise_and bitwise_or bitwise_xor eq ne lt le"
 _ELEMENTWISE = {

@@ -3,6 +3,7 @@
  *
  * What depends on the values of symbols (a reshape's element count, a slice's bounds) is checked
  * here where it is constant, and otherwise by the runtime. */
+#include <float.h>
 #include <inttypes.h>
 
 #include "ir/shape_rule.h"
@@ -210,6 +211,8 @@ static bool infer_reduce(const call *c) {
     tw_opcode code = c->op->code;
     bool counts = x->dtype == TW_I64 && code != TW_OP_MEAN && code != TW_OP_SOFTMAX;
     c->results[0] = *x;
+    if (code == TW_OP_AMAX && tw_size_is(x->dims[axis_of(c, x)], 0))
+        return REFUSE(c, "an empty axis has no maximum");
     if (code != TW_OP_CUMSUM && code != TW_OP_SOFTMAX)
         c->results[0].dims[axis_of(c, x)] = tw_size_of(1);
     return counts || expect_floats(c, "x", 1);
@@ -248,6 +251,9 @@ static bool infer_attention(const call *c) {
     if (!tw_size_is_valid(spare) || (tw_size_is_constant(spare) && spare.constant != 0))
         return REFUSE(c, "%s query heads cannot share %s key heads", tw_show_size(q->dims[1]).text,
                       tw_show_size(k->dims[1]).text);
+    tw_arg cap = arg(c, "softcap");
+    if (tw_arg_is_given(cap) && !(cap.number >= FLT_MIN && cap.number <= FLT_MAX))
+        return REFUSE(c, "softcap is %s, not positive and finite", tw_show_arg(cap).text);
     c->results[0] = with_width(*q, v->dims[3]);
 
     const tw_value *mask = tw_arg_value(arg(c, "mask"));
@@ -303,8 +309,9 @@ static bool infer_norm(const call *c) {
         c->results[statistic] = with_width(*x, tw_size_of(1));
         c->results[statistic].dtype = TW_F32;
     }
-    return expect_type(c, "residual", x) && expect_weight(c, "weight", tw_dim(x, -1)) &&
-           expect_vector(c, "bias", x->dtype, tw_dim(x, -1)) && tw_infer_quantiser(c, x);
+    if (!expect_type(c, "residual", x) || !expect_weight(c, "weight", tw_dim(x, -1))) return false;
+    if (tw_op_is_layer_norm(c->op)) return expect_weight(c, "bias", tw_dim(x, -1));
+    return expect_vector(c, "bias", x->dtype, tw_dim(x, -1)) && tw_infer_quantiser(c, x);
 }
 
 static bool infer_qkv(const call *c) {

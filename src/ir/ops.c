@@ -53,7 +53,8 @@ const tw_op TW_OPS[TW_OP_COUNT] = {
 /* clang-format on */
 
 static bool is_callable(const tw_op *op) {
-    return op->family != TW_FAMILY_EDGE && op->family != TW_FAMILY_FOREIGN;
+    return op->family != TW_FAMILY_EDGE && op->family != TW_FAMILY_FOREIGN &&
+           op->code != TW_OP_CHAIN;
 }
 
 const tw_op *tw_op_find(const char *name, size_t length) {
@@ -115,6 +116,11 @@ const tw_op *tw_op_activation(const char *name) {
     bool gates =
         op && (op->code == TW_OP_SILU || op->code == TW_OP_GELU || op->code == TW_OP_GELU_TANH);
     return gates ? op : NULL;
+}
+
+bool tw_op_is_layer_norm(const tw_op *op) {
+    return op->code == TW_OP_LAYER_NORM || op->code == TW_OP_ADD_LAYER_NORM ||
+           op->code == TW_OP_ADD_LAYER_NORM2;
 }
 
 tw_opcode tw_op_quantiser(const tw_op *op) {

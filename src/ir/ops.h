@@ -127,6 +127,9 @@ int tw_op_place(const tw_op *op, int position, const char *keyword, tw_error *er
 /* The elementwise operator that swiglu's `activation` names, or NULL. */
 const tw_op *tw_op_activation(const char *name);
 
+/* Whether a norm subtracts the mean first. */
+bool tw_op_is_layer_norm(const tw_op *op);
+
 /* The quantiser that an operator is or ends with, or TW_OP_COUNT. */
 tw_opcode tw_op_quantiser(const tw_op *op);
 

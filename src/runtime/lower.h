@@ -9,6 +9,8 @@
 #include "runtime/schedule.h"
 #include "runtime/views.h"
 
+typedef struct tw_chain_plan tw_chain_plan;
+
 typedef struct tw_lowering {
     tw_schedule *schedule;
     const tw_graph *graph;
@@ -17,6 +19,7 @@ typedef struct tw_lowering {
     const tw_node *node;
     tw_place *places; /* by value id; before a value is lowered, where it had best be put */
     tw_error *error;
+    tw_chain_plan **chains; /* by value id; NULL unless tw_find_chains has run */
 } tw_lowering;
 
 typedef void tw_lower(tw_lowering *l);
@@ -32,6 +35,11 @@ tw_lower tw_lower_order, tw_lower_histogram, tw_lower_quotient, tw_lower_true_po
 
 /* Lowers `node` by its family's function. */
 void tw_lower_node(tw_lowering *l, const tw_node *node);
+
+/* Chains of elementwise operators. The second is false for a node that is in none, and otherwise
+ * lowers the whole chain if the node is its last. */
+void tw_find_chains(tw_lowering *l);
+bool tw_lower_in_chain(tw_lowering *l, const tw_node *node);
 
 /* Adds the quantiser that the node ends with, as further places of a step whose `x` it takes.
  * Returns how many that is: 0 without one, else TW_QUANTISER_PLACES. */

@@ -1,41 +1,8 @@
-/* Lowering elementwise operators, reductions, matrix products and attention. */
+/* Lowering reductions, matrix products and attention. */
 #include <math.h>
 
 #include "ir/concrete.h"
 #include "runtime/lower.h"
-
-static bool run_map(const tw_step *step, tw_run *run) {
-    tw_map(&run->machine, (tw_scalar_op)step->node->op->code, &step->tensors[0], &step->tensors[1]);
-    return true;
-}
-
-/* PyTorch gives a few exponents the bits of other operators, and so does canonicalisation. */
-static bool run_power(const tw_step *step, tw_run *run) {
-    const tw_tensor *out = &step->tensors[0], *x = &step->tensors[1];
-    const double exponent = step->node->args[1].number;
-    if (exponent == 3 && x->dtype != TW_F16) {
-        tw_map(&run->machine, TW_SCALAR_MUL, out, (tw_tensor[]){*x, *x});
-        tw_map(&run->machine, TW_SCALAR_MUL, out, (tw_tensor[]){*out, *x});
-    } else if (exponent == -0.5 || (exponent == 0.5 && x->dtype == TW_F32)) {
-        tw_map(&run->machine, exponent < 0 ? TW_SCALAR_RSQRT : TW_SCALAR_SQRT, out, x);
-    } else {
-        run_map(step, run);
-    }
-    return true;
-}
-
-void tw_lower_elementwise(tw_lowering *l) {
-    const tw_node *node = l->node;
-    tw_dtype numbers = tw_dtype_is_float(tw_operand(node, 0)->type.dtype) ? TW_F32 : TW_I64;
-    tw_place places[4] = {tw_result(l, node->results)};
-    for (int i = 0; i < node->arg_count; i++) {
-        const tw_value *value = tw_arg_value(node->args[i]);
-        tw_place operand = value ? l->places[value->id] : tw_constant(l, node->args[i], numbers);
-        places[1 + i] = tw_repeated(operand, &places[0].tensor);
-    }
-    bool is_power = tw_node_is(node, TW_OP_POW) && node->args[1].kind == TW_ARG_FLOAT;
-    tw_add_step(l, is_power ? run_power : run_map, places, 1 + node->arg_count);
-}
 
 /* Reductions */
 
@@ -87,7 +54,7 @@ enum { ATTENTION_OUT, ATTENTION_Q, ATTENTION_K, ATTENTION_V, ATTENTION_MASK, ATT
 
 static tw_attention_args attention_args(const tw_step *step) {
     const tw_tensor *t = step->tensors;
-    tw_arg scale = tw_node_arg(step->node, "scale");
+    tw_arg scale = tw_node_arg(step->node, "scale"), softcap = tw_node_arg(step->node, "softcap");
     return (tw_attention_args){
         .q = &t[ATTENTION_Q],
         .k = &t[ATTENTION_K],
@@ -97,6 +64,8 @@ static tw_attention_args attention_args(const tw_step *step) {
         .scale = (float)(tw_arg_is_given(scale) ? scale.number
                                                 : 1 / sqrt((double)t[ATTENTION_Q].shape[3])),
         .out = &t[ATTENTION_OUT],
+        .softcap = tw_arg_is_given(softcap) ? (float)softcap.number : 0,
+        .blind_is_nan = !tw_node_arg(step->node, "safe").flag,
     };
 }
 

@@ -81,10 +81,6 @@ void tw_lower_arange(tw_lowering *l) {
 
 /* Moving */
 
-void tw_lower_cast(tw_lowering *l) {
-    tw_add_copy(l, tw_result(l, l->node->results), tw_argument(l, "x"));
-}
-
 bool tw_is_folded(const tw_node *node) {
     if (!tw_node_is(node, TW_OP_CAT) || !tw_value_is_weight(node->results) ||
         !tw_size_is(node->args[1].size, -2))
@@ -124,19 +120,6 @@ void tw_lower_cat(tw_lowering *l) {
         tw_add_copy(l, transposed(part, flips), transposed(piece, flips));
         start += piece.tensor.shape[axis];
     }
-}
-
-static bool run_where(const tw_step *step, tw_run *run) {
-    const tw_tensor *t = step->tensors;
-    tw_where(&run->machine, &t[0], &t[1], &t[2], &t[3]);
-    return true;
-}
-
-void tw_lower_where(tw_lowering *l) {
-    tw_place places[4] = {tw_result(l, l->node->results)};
-    for (int i = 0; i < 3; i++)
-        places[1 + i] = tw_repeated(l->places[tw_operand(l->node, i)->id], &places[0].tensor);
-    tw_add_step(l, run_where, places, 4);
 }
 
 /* Indexing */

@@ -197,10 +197,10 @@ static bool schedule_packing(void *context) {
     first_packing *job = context;
     const narrow_step *linear = job->step->detail;
     tw_arena *arena = &job->schedule.arena;
-    tw_lowering l = {&job->schedule,     linear->graph,
-                     &job->run->machine, job->run->operands,
-                     linear->node,       TW_NEW(arena, tw_place, linear->graph->value_count),
-                     job->run->error};
+    tw_lowering l = {
+        &job->schedule,          linear->graph, &job->run->machine,
+        job->run->operands,      linear->node,  TW_NEW(arena, tw_place, linear->graph->value_count),
+        .error = job->run->error};
     for (int i = KEYS; i < job->step->count; i++) {
         const tw_place *key = &job->step->places[i];
         l.places[linear->graph->inputs.items[key->buffer->index]->id] = *key;
@@ -221,7 +221,7 @@ static bool pack_from_parameters(const tw_weight_key *key, void *packed, void *c
     run.workspace = workspace.data;
     run.watcher = NULL;
     run.operands = &(tw_operands){run.operands->symbols, run.operands->inputs,
-                                  &(tw_tensor){.data = packed}, NULL};
+                                  &(tw_tensor){.data = packed}, .role = NULL};
     done = done &&
            (workspace.data ? tw_schedule_run(&job->schedule, &run) : tw_fail_memory(run.error));
     tw_pages_free(&workspace);

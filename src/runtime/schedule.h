@@ -32,6 +32,7 @@ typedef struct tw_operands {
     const int64_t *symbols;
     const tw_tensor *inputs, *outputs;
     const tw_role *role; /* may be NULL; the same for all calls of a schedule */
+    bool fuses_chains;   /* of elementwise operators; the same for all calls too */
 } tw_operands;
 
 static inline bool tw_is_follower(const tw_operands *operands) {
