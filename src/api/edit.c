@@ -77,7 +77,7 @@ static void study_import(editing *e) {
     find_weights(graph);
     TW_FOR_NODES (node, graph) { /* PyTorch's own norm is one more spelling that is recognised */
         const tw_node *call = node->provenance.call;
-        if (tw_node_is(node, TW_OP_RMS_NORM) && call && !strncmp(call->foreign->name, "aten.", 5))
+        if (node->op->family == TW_FAMILY_NORM && call && !strncmp(call->foreign->name, "aten.", 5))
             node->provenance.maker = "import";
     }
     if (e->pipeline->parallelism.tp > 1 && !tw_has_collectives(graph))
@@ -151,7 +151,7 @@ static void ban_unspelled(editing *e, int first_export_miss) {
     TW_FOR_NODES (node, graph) {
         if (!node->provenance.maker || !tw_is_unspelled(&e->originals, node)) continue;
         if (tw_node_is(node, TW_OP_RMS_NORM) || tw_node_is(node, TW_OP_ROPE) ||
-            tw_node_is(node, TW_OP_SWIGLU)) {
+            tw_node_is(node, TW_OP_SWIGLU) || tw_node_is(node, TW_OP_LAYER_NORM)) {
             graph->formed[node->op->code]--;
             continue;
         }

@@ -273,7 +273,8 @@ static const known_option OPTIONS[] = {
     {"compile_ranges", set_ranges, NULL, true},
     {"fuse", set_switch,
      "rms_norm rope swiglu merge_projections norm_quant add_norm qkv_rmsnorm_rope muls_add "
-     "quantize_before_gather sequence_parallel allreduce_rms matmul_allreduce user",
+     "quantize_before_gather sequence_parallel allreduce_rms matmul_allreduce user "
+     "layer_norm elementwise",
      false},
     {"enable_rms_norm", set_switch, "rms_norm", false},
     {"enable_add_rms_norm", set_switch, "add_norm", false},

@@ -136,6 +136,7 @@ static bool disable(void *context) {
     tw_nearest nearest = {.word = tw_arena_string(arena, request->name, request->length)};
     for (int i = 0; tw_pass_name(i); i++)
         tw_nearest_offer(&nearest, tw_pass_name(i));
+    tw_nearest_offer(&nearest, TW_OPS[TW_OP_CHAIN].name); /* the schedule's own fusion */
     for (int i = 0; i < pipeline->rules.rules.count; i++) {
         const char *name = pipeline->rules.rules.items[i].name;
         tw_nearest_offer(&nearest, tw_arena_string(arena, name, strcspn(name, ".")));

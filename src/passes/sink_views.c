@@ -10,6 +10,7 @@ static int row_arguments(const tw_node *node) {
     case TW_OP_LINEAR:
     case TW_OP_ALL_REDUCE:
     case TW_OP_INVERSE_RMS:
+    case TW_OP_LAYER_NORM:
     case TW_OP_RMS_NORM: return 1;
     case TW_OP_SUM:
     case TW_OP_MEAN: return tw_size_is(node->args[1].size, -1);
