@@ -1,10 +1,11 @@
 #include "import/aten.h"
 
-#include "import/call.h"
+#include "import/composite.h"
 
-static const tw_aten_row *const TABLES[] = {TW_ATEN_VIEWS,   TW_ATEN_MOVEMENT,  TW_ATEN_ELEMENTWISE,
-                                            TW_ATEN_COMPUTE, TW_ATEN_COMPOSITE, TW_ATEN_COLLECTIVES,
-                                            TW_ATEN_ROUTING, TW_ATEN_COMPLEX};
+static const tw_aten_row *const TABLES[] = {
+    TW_ATEN_VIEWS,     TW_ATEN_MOVEMENT,    TW_ATEN_ELEMENTWISE, TW_ATEN_COMPUTE,
+    TW_ATEN_COMPOSITE, TW_ATEN_COLLECTIVES, TW_ATEN_ROUTING,     TW_ATEN_COMPLEX,
+    TW_ATEN_FUNCTIONS, TW_ATEN_ARRANGEMENTS};
 
 static void index_rows(tw_arena *arena, tw_table *rows) {
     for (int i = 0; i < TW_COUNT_OF(TABLES); i++) {

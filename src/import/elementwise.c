@@ -12,10 +12,23 @@ static bool holds_integer(tw_dtype dtype, int64_t value) {
     return tw_load_integer(&stored, dtype) == value;
 }
 
+/* A trace may call one size by two names, having noted elsewhere that they are equal. A reshape
+ * gives an operand the result's, and is checked as it runs. */
+static tw_value *aligned(const tw_aten_call *call, tw_value *x) {
+    tw_type type = x->type;
+    for (int back = 1; back <= type.rank && back <= call->out->rank; back++) {
+        const tw_size own = tw_dim(&type, -back), wanted = tw_dim(call->out, -back);
+        if (!tw_size_is(own, 1) && !(tw_size_is_constant(own) && tw_size_is_constant(wanted)))
+            type.dims[type.rank - back] = wanted;
+    }
+    return tw_emit_reshape(call->builder, x, &type);
+}
+
 /* An argument as PyTorch hands it to a kernel that computes in `dtype`. */
 static tw_arg operand(const tw_aten_call *call, tw_arg arg, tw_dtype dtype) {
     double number;
-    if (arg.kind == TW_ARG_TENSOR) return TW_TENSOR(tw_emit_cast(call->builder, arg.value, dtype));
+    if (arg.kind == TW_ARG_TENSOR)
+        return TW_TENSOR(tw_emit_cast(call->builder, aligned(call, arg.value), dtype));
     if (is_narrow_float(dtype))
         return tw_arg_number(arg, &number) ? TW_FLOAT(tw_round_to(dtype, (float)number))
                                            : TW_TENSOR(tw_aten_as_tensor(call, arg, dtype));
@@ -161,6 +174,10 @@ static tw_value *compare_reversed(tw_aten_call *call) {
 
 static tw_value *choose(const tw_aten_call *call, tw_arg condition, tw_arg chosen,
                         tw_arg otherwise) {
+    tw_arg *const operands[] = {&condition, &chosen, &otherwise};
+    for (int i = 0; i < TW_COUNT_OF(operands); i++)
+        if (operands[i]->kind == TW_ARG_TENSOR)
+            operands[i]->value = aligned(call, operands[i]->value);
     tw_value *first = tw_aten_as_tensor(call, chosen, call->out->dtype);
     tw_value *second = tw_aten_as_tensor(call, otherwise, call->out->dtype);
     return tw_emit(call->builder, TW_OP_WHERE, condition, TW_TENSOR(first), TW_TENSOR(second));
@@ -180,6 +197,9 @@ const tw_aten_row TW_ATEN_ELEMENTWISE[] = {
     {"neg", unary, TW_OP_NEG},
     {"abs", unary, TW_OP_ABS},
     {"floor", unary, TW_OP_FLOOR},
+    {"round", unary, TW_OP_ROUND},
+    {"expm1", unary, TW_OP_EXPM1},
+    {"log1p", unary, TW_OP_LOG1P},
     {"sqrt", unary, TW_OP_SQRT},
     {"rsqrt", unary, TW_OP_RSQRT},
     {"exp", unary, TW_OP_EXP},
@@ -188,6 +208,7 @@ const tw_aten_row TW_ATEN_ELEMENTWISE[] = {
     {"cos", unary, TW_OP_COS},
     {"tanh", unary, TW_OP_TANH},
     {"erf", unary, TW_OP_ERF},
+    {"erfinv", unary, TW_OP_ERFINV},
     {"sigmoid", unary, TW_OP_SIGMOID},
     {"silu", unary, TW_OP_SILU},
     {"bitwise_not logical_not", unary, TW_OP_BITWISE_NOT},
@@ -202,8 +223,8 @@ const tw_aten_row TW_ATEN_ELEMENTWISE[] = {
     {"mul.Tensor mul.Scalar multiply.Tensor", multiply_or_divide, TW_OP_MUL},
     {"div.Tensor div.Scalar div.Tensor_mode true_divide.Tensor", multiply_or_divide, TW_OP_DIV},
     {"pow.Tensor_Scalar pow.Tensor_Tensor pow.Scalar", binary, TW_OP_POW},
-    {"minimum min.other clamp_max", binary, TW_OP_MINIMUM},
-    {"maximum max.other clamp_min", binary, TW_OP_MAXIMUM},
+    {"minimum min.other clamp_max clamp_max.Tensor", binary, TW_OP_MINIMUM},
+    {"maximum max.other clamp_min clamp_min.Tensor", binary, TW_OP_MAXIMUM},
     {"bitwise_and.Tensor bitwise_and.Scalar __and__.Tensor __and__.Scalar logical_and", binary,
      TW_OP_BITWISE_AND},
     {"bitwise_or.Tensor bitwise_or.Scalar __or__.Tensor __or__.Scalar logical_or", binary,

@@ -18,7 +18,8 @@ def arithmetic(x, y):
         x.relu(), x.clamp(-ODD, 0.3), x.clamp(min=y), x.clamp_max(0.1), torch.minimum(x, y),
         x == y, x != 0, x < ODD, x <= y, x > y.float(), x >= 1, x > wide,
         torch.where(x > 0, x, y), torch.where(x > 0, ODD, y), x.masked_fill(y < 0, -torch.inf),
-        x.to(torch.float16), x.double().float(), x.bool(), (10 * y).to(torch.int32),
+        x.ceil(), x.trunc(), x.round(), x.sign(), x.isnan(), x.isinf(), x.isfinite(),
+        x.nan_to_num(), x.to(torch.float16), x.double().float(), x.bool(), (10 * y).to(torch.int32),
     )  # fmt: skip
 
 
@@ -35,6 +36,8 @@ def transcendental(x):
         x.exp(), x.sin(), x.cos(), x.tanh(), x.erf(), x.sigmoid(), functional.silu(x),
         functional.gelu(x), functional.gelu(x, approximate="tanh"), 2**x,
         positive.log(), positive.sqrt(), positive.rsqrt(), positive**1.7, positive**-0.5,
+        x.expm1(), x.exp2(), positive.log1p(), positive.log2(), positive.log10(), (x / 9).erfinv(),
+        functional.mish(x), functional.logsigmoid(x), torch.addcdiv(x, x, positive, value=0.5),
     )  # fmt: skip
 
 
@@ -109,6 +112,18 @@ def test_empty_and_single(shape):
         return x.sum(0), x.sum(1), x @ x.T, x.T @ x, torch.cat((x, x)), x.softmax(-1), x.T + 1
 
     assert not check(function, rand(*shape, dtype=F32)).fallbacks
+
+
+def test_statistics_of_an_empty_axis():
+    with pytest.warns(UserWarning, match="degrees of freedom"):
+        check(lambda x: (x.var(1), x.logsumexp(1), x.log_softmax(1)), rand(3, 0, dtype=F32))
+
+
+def test_a_size_that_the_trace_calls_by_two_names():
+    def function(x, table):
+        return x + table[max(0, 20 - x.shape[1]) :]
+
+    assert not check(function, rand(3, 7), rand(20), exact=True, dynamic=True).fallbacks
 
 
 @pytest.mark.parametrize(
