@@ -28,6 +28,9 @@ def cases(dtype):
         ("add_rms_norm2", (x[:, :0], y[:, :0], w, 1e-5), {}),
         ("add_rms_norm_bias", (x, y, w, b, 1e-5), {}),
         ("add_rms_norm_bias", (x, y, w, None, 1e-5), {}),
+        ("layer_norm", (x, w.float(), b.float(), 1e-5), {}),
+        ("add_layer_norm", (x, y, None, b, 1e-2), {}),
+        ("add_layer_norm2", (x, y, w, None, 1e-5), {}),
         ("rope", (x, r(5, 72), r(5, 72)), {}),
         ("rope", (x, r(2, 1, 10), r(2, 1, 10)), {"interleaved": True}),
         ("swiglu", (x, y), {}),
@@ -38,6 +41,8 @@ def cases(dtype):
         ("attention", heads, {"scale": 0.1}),
         ("attention", (*heads, torch.rand(5, 37) < 0.8), {"causal": True}),
         ("attention", (*heads, r(2, 1, 1, 37)), {}),
+        ("attention", heads, {"causal": True, "softcap": 0.5}),
+        ("attention", (*heads, torch.arange(5)[:, None] > torch.arange(37)), {"safe": False}),
         ("qkv_rmsnorm_rope", (x, *norms, r(5, 12), r(5, 12), 2, 2, 1e-6), gemma),
         ("qkv_rmsnorm_rope", (x, *norms, r(2, 5, 1, 6), r(2, 5, 1, 6), 4, 1, 1e-6, *norms), {}),
     ]
