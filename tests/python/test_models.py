@@ -1,8 +1,11 @@
 """Whole Transformers models, against eager PyTorch."""
 
 import copy
+import re
 from contextlib import nullcontext
+from pathlib import Path
 
+import architectures
 import pytest
 import tensorweld
 import torch
@@ -133,10 +136,7 @@ def test_a_model_that_writes_to_its_own_tensors_is_not_traced():
 @pytest.mark.parametrize(
     ("name", "changes"),
     [
-        ("gpt2", {}),
         ("granite", {"residual_multiplier": 0.22}),
-        ("cohere", {}),
-        ("gpt_neox", {}),
         ("llama", {"attn_implementation": "eager", "num_key_value_heads": 1}),
     ],
 )
@@ -144,6 +144,30 @@ def test_other_architectures_match_in_fp32(name, changes):
     model, ids = build(name, F32, **changes), tokens(2, 14)
     ours, eager = (logits_by_step(each, ids, 10) for each in (tensorweld.compile(model), model))
     torch.testing.assert_close(ours, eager, rtol=1e-4, atol=1e-5)
+
+
+def test_gpt2_fuses_its_layer_norms():
+    model = build("gpt2")
+    fast = tensorweld.compile(model)
+    with tensorweld._report.recording() as report:
+        assert_no_worse_than_eager(model, fast, tokens(2, 48), 24)
+    assert not report.fallbacks and not report.misses, report
+    formed = [report.formed[op] for op in ("layer_norm", "add_layer_norm2", "add_layer_norm")]
+    assert formed == [7, 6, 1]
+
+
+@pytest.mark.parametrize("name", ["bloom", "cohere", "gemma2", "gpt_neox"])
+def test_further_architectures_run_natively(name):
+    outcome = architectures.measure(name)
+    assert outcome.matches and not outcome.fallbacks, outcome
+    assert (outcome.graphs, outcome.formed["attention"]) == (1, 2)
+
+
+def test_the_page_of_models_lists_every_miniature():
+    page = (Path(__file__).parents[2] / "docs/models.md").read_text("utf-8")
+    assert re.findall(r"^\| `(.+?)` \| yes", page, re.MULTILINE) == list(
+        architectures.ARCHITECTURES
+    )
 
 
 def test_a_model_that_branches_on_data_falls_back_with_a_warning():

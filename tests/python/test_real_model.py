@@ -1,4 +1,4 @@
-"""Real weights: SmolLM2-135M-Instruct, which these tests download (270 MB)."""
+"""Real weights, which these tests download: SmolLM2-135M-Instruct, GPT-2 and MiniLM (910 MB)."""
 
 import subprocess
 import sys
@@ -6,8 +6,9 @@ import sys
 import pytest
 import tensorweld
 import torch
+from architectures import SAME_IN_FP32
 from models import logits_by_step, rms_error
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoModel, AutoModelForCausalLM, AutoTokenizer
 
 NAME = "HuggingFaceTB/SmolLM2-135M-Instruct"
 QUESTION = "Why is the sky blue?"
@@ -52,3 +53,28 @@ def test_the_command_answers_without_fallbacks():
     assert done.returncode == 0, done.stderr
     assert "light" in done.stdout and "<|im_" not in done.stdout
     assert "fallbacks: none" in done.stderr and "59 add_rms_norm2" in done.stderr
+
+
+def test_gpt2_gives_eagers_logits_and_tokens():
+    name = "openai-community/gpt2"
+    model = AutoModelForCausalLM.from_pretrained(name).requires_grad_(False)
+    prompt = AutoTokenizer.from_pretrained(name)(QUESTION, return_tensors="pt")
+    with tensorweld._report.recording() as report:
+        ours = tensorweld.compile(model).generate(
+            **prompt, max_new_tokens=16, output_logits=True, return_dict_in_generate=True
+        )
+    eager = model(ours.sequences[:, :-1]).logits[:, -16:]
+    assert torch.equal(ours.sequences[:, -16:], eager.argmax(-1))
+    assert (torch.stack(ours.logits, 1) - eager).abs().max() <= SAME_IN_FP32 * eager.abs().max()
+    assert not report.fallbacks and report.fired["gelu.tanh"] == 12, report
+
+
+def test_minilm_gives_eagers_embeddings():
+    name = "sentence-transformers/all-MiniLM-L6-v2"
+    model = AutoModel.from_pretrained(name).requires_grad_(False)
+    texts = [QUESTION, "Air scatters short wavelengths of light more than long ones."]
+    batch = AutoTokenizer.from_pretrained(name)(texts, padding=True, return_tensors="pt")
+    with tensorweld._report.recording() as report:
+        ours = tensorweld.compile(model)(**batch)
+    torch.testing.assert_close(ours.to_tuple(), model(**batch).to_tuple(), rtol=1e-5, atol=1e-5)
+    assert not report.fallbacks and report.formed["add_layer_norm"] >= 12, report
