@@ -109,12 +109,22 @@ static tw_value *subtract_from(tw_aten_call *call) {
     return scaled_sum(call, TW_OP_SUB, result_operand(call, 1, "other"), self);
 }
 
+/* Of integers, by a positive constant. The variant is DIV, or SUB for the remainder. */
+static tw_value *divide_whole(tw_aten_call *call) {
+    tw_arg x = result_operand(call, 0, "self"), divisor = result_operand(call, 1, "other");
+    tw_value *quotient = tw_emit(call->builder, TW_OP_QUOTIENT, x, divisor);
+    if (call->variant == TW_OP_DIV) return quotient;
+    tw_value *multiple = tw_emit(call->builder, TW_OP_MUL, TW_TENSOR(quotient), divisor);
+    return tw_emit(call->builder, TW_OP_SUB, x, TW_TENSOR(multiple));
+}
+
 /* A second operand that is a single number keeps fp32's precision. */
 static tw_value *multiply_or_divide(tw_aten_call *call) {
     tw_dtype dtype = call->out->dtype;
     tw_arg self = result_operand(call, 0, "self"), other = tw_aten_arg(call, 1, "other");
-    if (tw_arg_is_given(tw_aten_arg(call, TW_KEYWORD_ONLY, "rounding_mode")))
-        return tw_aten_refuse(call);
+    tw_arg mode = tw_aten_arg(call, TW_KEYWORD_ONLY, "rounding_mode");
+    if (tw_arg_identical(mode, TW_STRING("floor"))) return divide_whole(call);
+    if (tw_arg_is_given(mode)) return tw_aten_refuse(call);
     if (dtype == TW_BOOL)
         return tw_emit(call->builder, TW_OP_BITWISE_AND, self, operand(call, other, dtype));
     if (!is_narrow_float(dtype))
@@ -222,6 +232,8 @@ const tw_aten_row TW_ATEN_ELEMENTWISE[] = {
     {"rsub.Tensor rsub.Scalar", subtract_from, 0},
     {"mul.Tensor mul.Scalar multiply.Tensor", multiply_or_divide, TW_OP_MUL},
     {"div.Tensor div.Scalar div.Tensor_mode true_divide.Tensor", multiply_or_divide, TW_OP_DIV},
+    {"remainder.Scalar", divide_whole, TW_OP_SUB},
+    {"floor_divide floor_divide.Scalar", divide_whole, TW_OP_DIV},
     {"pow.Tensor_Scalar pow.Tensor_Tensor pow.Scalar", binary, TW_OP_POW},
     {"minimum min.other clamp_max clamp_max.Tensor", binary, TW_OP_MINIMUM},
     {"maximum max.other clamp_min clamp_min.Tensor", binary, TW_OP_MAXIMUM},

@@ -63,16 +63,6 @@ static tw_value *histc(tw_aten_call *call) {
     return tw_emit_cast(call->builder, counts, call->out->dtype);
 }
 
-static tw_value *floor_divide(tw_aten_call *call) {
-    const tw_arg divisor = tw_aten_arg(call, 1, "other");
-    /* PyTorch would wrap a divisor that a narrower dtype does not hold. */
-    const int64_t most = call->out->dtype == TW_I64   ? INT64_MAX
-                         : call->out->dtype == TW_I32 ? INT32_MAX
-                                                      : INT8_MAX;
-    if (!tw_arg_is_int(divisor) || divisor.size.constant > most) return tw_aten_refuse(call);
-    return tw_emit(call->builder, TW_OP_QUOTIENT, TW_TENSOR(tw_aten_self(call)), divisor);
-}
-
 /* The variant says whether it is ATen's, which has more arguments. */
 static tw_value *grouped_mm(tw_aten_call *call) {
     tw_value *weight = tw_aten_tensor(call, 1, call->variant ? "mat2" : "weight");
@@ -90,7 +80,6 @@ const tw_aten_row TW_ATEN_ROUTING[] = {
     {"max.dim", extreme, false},
     {"min.dim", extreme, true},
     {"histc", histc, 0},
-    {"floor_divide floor_divide.Scalar", floor_divide, 0},
     {"_grouped_mm", grouped_mm, true},
     {"transformers.grouped_mm_fallback", grouped_mm, false},
     {0},

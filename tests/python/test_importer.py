@@ -54,6 +54,7 @@ def integers(a, b):
         some & more, some | more, ~some, some + more, some * more, some * a, torch.logical_not(a),
         torch.logical_and(a, b), a.sum(), a.sum(0), some.sum(1), a.cumsum(1), a.amax(0), a.max(),
         some.any(), some.all(1), more.any(0, keepdim=True), a.to(torch.bfloat16),
+        a // 7, a % 5, torch.div(a, 3, rounding_mode="floor"), a.amin(1), a.argmin(0),
     )  # fmt: skip
 
 
