@@ -6,6 +6,7 @@ prints a row for each, or for all, and with --table puts those rows into that pa
 """
 
 import argparse
+import gc
 import re
 import sys
 import warnings
@@ -29,6 +30,11 @@ MAMBA = dict(mamba_n_heads=8, mamba_d_head=32, mamba_d_state=8, mamba_chunk_size
 PER_LAYER = HEAD | ALTERNATING | dict(
     vocab_size_per_layer_input=509, hidden_size_per_layer_input=16, num_kv_shared_layers=0
 )  # fmt: skip
+LOCAL_EXPERTS = dict(num_local_experts=4, num_experts_per_tok=2)
+ROUTED = dict(
+    n_routed_experts=4, num_experts_per_tok=2, moe_intermediate_size=64, first_k_dense_replace=1
+)
+LATENT = dict(q_lora_rank=64, kv_lora_rank=32, qk_rope_head_dim=16, qk_nope_head_dim=32)
 EAGER = dict(attn_implementation="eager")
 
 # What each changes in TINY. A name is the model type, and after a space, which variant it is.
@@ -84,14 +90,27 @@ ARCHITECTURES = {
     "starcoder2": WINDOW,
     "vaultgemma": HEAD | ALTERNATING,
     "xglm": dict(ffn_dim=352),
+    # Mixtures of experts
+    "deepseek_v2": MHA | ROUTED | LATENT,
+    "dots1": ROUTED | dict(n_shared_experts=1, n_group=1, topk_group=1),
+    "ernie4_5_moe": dict(moe_num_experts=4, moe_k=2, moe_intermediate_size=64),
+    "glm4_moe": HEAD | ROUTED,
+    "granitemoe": LOCAL_EXPERTS,
+    "hunyuan_v1_moe": HEAD | dict(num_experts=4, moe_topk=2),
+    "jetmoe": LOCAL_EXPERTS | dict(kv_channels=32, num_attention_heads=None),
+    "llama4_text": HEAD | LOCAL_EXPERTS | dict(
+        intermediate_size_mlp=352, no_rope_layer_interval=2, attention_chunk_size=6),
+    "minimax_m2": HEAD | LOCAL_EXPERTS,
+    "mixtral": LOCAL_EXPERTS,
+    "olmoe": dict(num_experts=4, num_experts_per_tok=2),
+    "phimoe": LOCAL_EXPERTS,
+    "qwen2_moe": dict(
+        num_experts=4, num_experts_per_tok=2, moe_intermediate_size=64,
+        shared_expert_intermediate_size=64),
     # With recurrent layers
     "bamba": MAMBA | dict(attn_layer_indices=[1]),
-    "jamba": dict(attn_layer_period=2, attn_layer_offset=1, num_experts=1, num_experts_per_tok=1),
     "lfm2": dict(layer_types=["conv", "full_attention"]),
     "mamba": {},
-    "qwen3_5_text": HEAD | dict(
-        layer_types=["linear_attention", "full_attention"], linear_key_head_dim=16,
-        linear_value_head_dim=16, linear_num_key_heads=2, linear_num_value_heads=4),
 }  # fmt: skip
 
 FUSIONS = {
@@ -100,6 +119,7 @@ FUSIONS = {
     "RoPE": ("rope",),
     "attention": ("attention",),
     "gate": ("swiglu",),
+    "experts": ("grouped_linear",),
 }
 
 
@@ -178,6 +198,8 @@ def main():
         parser.error(f"no miniature is called {', '.join(sorted(unknown))}")
     transformers.logging.set_verbosity_error()
     warnings.filterwarnings("ignore", "tensorweld cannot trace")  # the count of graphs shows it
+    gc.freeze()  # or each collection would walk all that PyTorch has imported
+    gc.set_threshold(50_000)
     rows, all_match = {}, True
     for name in arguments.names:
         outcome = measure(name)

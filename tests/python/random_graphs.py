@@ -92,8 +92,8 @@ WHOLES = ["torch.int64", "torch.int32", "torch.int8", "torch.uint8", "torch.bool
 SCOPE = dict(torch=torch, F=functional, inf=math.inf, tensor=tensor, indices=indices, attend=attend)
 MOST_ELEMENTS = 40_000
 
-# In a line, {x} is any value, and {f} any float one. The other fields are Writer's methods, which
-# suit that operand.
+# In a line, {x} is any value, {f} any of floats and {w} of integers. The other fields are
+# Writer's methods, which suit that operand.
 TABLE = {
     Kind.VIEW: """
         {x}.reshape({regrouped}) | {x}.view({regrouped}) | {x}.flatten() | {x}.unsqueeze({axis})
@@ -118,7 +118,10 @@ TABLE = {
         F.pad({x}, ({small}, {small}), value={number}) | {x}.tril({small}) | {x}.triu({small})
         {x}[{rows}] | {x}[..., {columns}] | {x}.index_select(0, {rows}.abs()) | {x}.diff(dim={axis})
         torch.full_like({x}, {number}) | {x} * torch.arange({width}) | {x} + torch.eye({width})
-        {x}.argmax({axis}) | {x}.argmin({axis}) | {x}.any({axis}) | {x}.all()""",
+        {x}.argmax({axis}) | {x}.argmin({axis}) | {x}.any({axis}) | {x}.all()
+        {w} // {count} | {w} % {count} | {x}.argsort(dim={axis}, stable=True)
+        {x}.gather(-1, {x}.argsort(dim=-1, stable=True)) | {x}.max({axis})[1]
+        {x}.scatter(-1, {x}.argsort(dim=-1, stable=True), {twin})""",
     Kind.WRITE: """
         {target}.add_({other}) | {target}.mul_({number}) | {target}.sub_({number})
         {target}.copy_({other}) | {target}.fill_({number}) | {target}.zero_() | {target}.neg_()
@@ -129,7 +132,7 @@ TABLE = {
         {x}.relu() | torch.maximum({x}, {partner}) | torch.minimum({x}, {partner})
         {x}.clamp({number}, {number}) | {x}.clamp(min={partner}) | {x}.clamp_max({number})
         {x}.amax({axis}, {flag}) | {x}.amin({axis}, {flag}) | {x}.max() | {x}.min()
-        F.hardtanh({f}) | F.leaky_relu({f})""",
+        F.hardtanh({f}) | F.leaky_relu({f}) | {x}.sort({axis})[0] | {x}.topk({count})[0]""",
     Kind.FUNCTION: """
         {x}.exp() | {x}.expm1() | {x}.exp2() | {x}.log() | {x}.log1p() | {x}.log2() | {x}.sqrt()
         {x}.rsqrt() | {x}.sin() | {x}.cos() | {x}.tan() | {x}.tanh() | {x}.erf() | {x}.sigmoid()
@@ -211,17 +214,20 @@ class Writer:
         names = [name for name in self.pool if suits(name, self.values[name])]
         return self.pick(names[-2:] if self.chance(0.7) else names) if names else None
 
-    def operand(self, suits):
-        self.x = self.existing(suits) or self.new([self.size(), self.size()], self.dtype)
+    def operand(self, suits, dtype=None):
+        self.x = self.existing(suits) or self.new([self.size(), self.size()], dtype or self.dtype)
         return self.x
 
     def __getitem__(self, field):
         operands = {
             "x": lambda name, value: True,
             "f": lambda name, value: value.is_floating_point(),
+            "w": lambda name, value: not value.is_floating_point(),
             "target": lambda name, value: name not in self.read_only,
         }
-        return self.operand(operands[field]) if field in operands else getattr(self, field)()
+        if field in operands:
+            return self.operand(operands[field], self.whole() if field == "w" else None)
+        return getattr(self, field)()
 
     # Fields: settings
 
@@ -406,7 +412,7 @@ class Writer:
                 return
             kind = self.pick([Kind.VIEW] * 4 + [Kind.WRITE] * 2 + [None] * 10)
             kind, line = self.pick([each for each in LINES if kind in (None, each[0])])
-            subject = re.search(r"{(x|f|target)}", line)
+            subject = re.search(r"{(x|f|w|target)}", line)
             line = line.replace(subject[0], self[subject[1]])
             self.add(line.format_map(self), kind, shared=kind is not Kind.WRITE)
         except (RuntimeError, IndexError, TypeError, ValueError):
