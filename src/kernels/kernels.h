@@ -84,20 +84,20 @@ void tw_map(const tw_machine *machine, tw_scalar_op op, const tw_tensor *out,
 
 enum { TW_MOST_OPERANDS = 3, TW_CHAIN_INPUTS = 9, TW_CHAIN_LINKS = 16 };
 
-typedef enum tw_link_kind { TW_LINK_MAP, TW_LINK_COPY, TW_LINK_WHERE } tw_link_kind;
+typedef enum tw_chain_link_kind { TW_LINK_MAP, TW_LINK_COPY, TW_LINK_WHERE } tw_chain_link_kind;
 
 /* A call of tw_map, tw_copy or tw_where. An operand is the number of one of the chain's inputs, or
  * TW_CHAIN_INPUTS more than that of an earlier link. */
-typedef struct tw_link {
-    tw_link_kind kind;
+typedef struct tw_chain_link {
+    tw_chain_link_kind kind;
     tw_scalar_op op; /* of a map */
     tw_dtype dtype;  /* of the result */
     int operand_count, operands[TW_MOST_OPERANDS];
-} tw_link;
+} tw_chain_link;
 
 typedef struct tw_chain {
     int input_count, link_count;
-    tw_link links[TW_CHAIN_LINKS];
+    tw_chain_link links[TW_CHAIN_LINKS];
 } tw_chain;
 
 /* Gives the last link's result in one pass over the inputs, which have the output's shape. */

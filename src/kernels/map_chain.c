@@ -21,7 +21,7 @@ typedef struct strips {
 } strips;
 
 static void run_link(chain_job *job, const strips *at, int index, int64_t length) {
-    const tw_link *link = &job->chain->links[index];
+    const tw_chain_link *link = &job->chain->links[index];
     tw_run run; /* not cleared: few of its tensors are in use */
     run.length = length;
     for (int i = 0; i <= link->operand_count; i++) {
@@ -52,8 +52,8 @@ static void visit_chain(void *context, const tw_run *run) {
     }
 }
 
-static tw_mapping plan_link(const tw_kernel_set *set, const tw_chain *chain, const tw_link *link,
-                            const tw_tensor *inputs) {
+static tw_mapping plan_link(const tw_kernel_set *set, const tw_chain *chain,
+                            const tw_chain_link *link, const tw_tensor *inputs) {
     static void (*const PLANS[])(tw_mapping *) = {[TW_LINK_MAP] = tw_plan_map,
                                                   [TW_LINK_COPY] = tw_plan_copy,
                                                   [TW_LINK_WHERE] = tw_plan_where};

@@ -115,7 +115,7 @@ typedef struct chain_inputs {
     int count;
 } chain_inputs;
 
-/* The number by which a link names `arg`; see tw_link. A new input is added. */
+/* The number by which a link names `arg`; see tw_chain_link. A new input is added. */
 static int operand_number(const tw_chain_plan *plan, chain_inputs *inputs, const tw_node *taker,
                           tw_arg arg) {
     for (int i = 0; arg.kind == TW_ARG_TENSOR && i < plan->count; i++)
@@ -134,12 +134,12 @@ static tw_chain chain_of(const tw_chain_plan *plan, chain_inputs *inputs) {
     tw_chain chain = {.link_count = plan->count};
     for (int i = 0; i < plan->count; i++) {
         const tw_node *node = plan->nodes[plan->count - 1 - i];
-        tw_link *link = &chain.links[i];
-        *link = (tw_link){.kind = tw_node_is(node, TW_OP_CAST)    ? TW_LINK_COPY
-                                  : tw_node_is(node, TW_OP_WHERE) ? TW_LINK_WHERE
-                                                                  : TW_LINK_MAP,
-                          .dtype = node->results->type.dtype,
-                          .operand_count = operand_count(node)};
+        tw_chain_link *link = &chain.links[i];
+        *link = (tw_chain_link){.kind = tw_node_is(node, TW_OP_CAST)    ? TW_LINK_COPY
+                                        : tw_node_is(node, TW_OP_WHERE) ? TW_LINK_WHERE
+                                                                        : TW_LINK_MAP,
+                                .dtype = node->results->type.dtype,
+                                .operand_count = operand_count(node)};
         if (link->kind == TW_LINK_MAP) link->op = (tw_scalar_op)node->op->code;
         for (int j = 0; j < link->operand_count; j++)
             link->operands[j] = operand_number(plan, inputs, node, node->args[j]);

@@ -212,7 +212,7 @@ static void integers_wrap(void **state) {
     check_integers(f, TW_SCALAR_LE, positions, swap_axes(positions, 0, 1));
 }
 
-static tw_tensor link_alone(fixture *f, const tw_link *link, const tw_tensor *values) {
+static tw_tensor link_alone(fixture *f, const tw_chain_link *link, const tw_tensor *values) {
     tw_tensor out = blank_tensor(f, link->dtype, shape_of(values), DENSE), in[TW_MOST_OPERANDS];
     for (int i = 0; i < TW_MOST_OPERANDS; i++)
         in[i] = values[link->operands[i]];
