@@ -311,6 +311,26 @@ def test_functional_collectives(count, fusion):
     assert node.args[-2:] == (1, [0, 1]) and "c10d_functional.all_reduce" not in module.code
 
 
+def test_auto_thresholds_follow_the_device(tmp_path):
+    import torch.distributed as dist
+    from torch.distributed._functional_collectives import all_reduce
+    from torch.testing._internal.distributed.fake_pg import FakeStore
+
+    def layer(x, w, residual, weight):
+        return rms(all_reduce(x @ w.t(), "sum", dist.group.WORLD) + residual, weight)
+
+    def splits(figures):
+        (device := tmp_path / "mine.device").write_text(f'like = "h200" {figures}')
+        module = trace(layer, rand(6, 16), rand(8, 16), rand(6, 8), rand(8))
+        return PassManager(sp_threshold="auto", device=device)(module).formed["reduce_scatter"]
+
+    dist.init_process_group("fake", rank=1, world_size=2, store=FakeStore())
+    try:
+        assert (splits("vector_top_s = 1e-9"), splits("")) == (1, 0)
+    finally:
+        dist.destroy_process_group()
+
+
 # Passes, ranges and Inductor
 
 
