@@ -1,6 +1,6 @@
 """Transformers' experts with weights that stay quantised, spelt in `torch.ops.tensorweld`."""
 
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -34,9 +34,8 @@ class NarrowExperts(torch.nn.Module):
             weight = projection.mT if self.experts.is_transposed else projection
             x = torch.ops.tensorweld.grouped_linear(x, weight, ends)
         if self.experts.has_bias:
-            biases: Tensor = getattr(self.experts, f"{name}_bias")
-            x = x + biases[chosen]
-        return x
+            x = x + getattr(self.experts, f"{name}_bias")[chosen]
+        return cast(Tensor, x)
 
     def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
         experts, (tokens, each) = self.experts, top_k_index.shape
