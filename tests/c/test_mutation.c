@@ -13,12 +13,14 @@
 
 enum { LONGEST_TEXT = 32768, MOST_CASES = 256 };
 
+#define WRITTEN_OUT "attention.written_out attention.biased_products"
+
 static const char ALL_BUT_IMPORT[] =
-    "canonicalise recognise merge_projections add_norm qkv_rmsnorm_rope muls_add";
-/* These change the order of a sum or a last bit, which a mutated graph can magnify without bound.
- */
+    "canonicalise recognise merge_projections add_norm qkv_rmsnorm_rope muls_add elementwise";
+/* These change the order of a sum or a last bit, which a mutated graph can magnify without end. */
 static const char INEXACT_RULES[] =
-    "power linear attention.spelled_out attention.casts rms_norm.by_quotient swiglu.sigmoid";
+    "power linear attention.spelled_out attention.casts rms_norm.by_quotient swiglu.sigmoid "
+    "layer_norm.by_quotient gelu.erf gelu.tanh " WRITTEN_OUT;
 
 typedef struct corpus {
     int count;
@@ -176,9 +178,14 @@ static void all_passes_together_keep_the_meaning(void **state) {
     const corpus *cases = ir_cases();
     tw_engine *rewriting = ENGINE({"threads", "1"}),
               *plain = ENGINE({"threads", "1"}, {"disable", ALL_BUT_IMPORT});
+    /* Attention does not round its scores to bf16. `tensorweld check` holds those rules to that. */
+    tw_engine *narrow = ENGINE({"threads", "1"}, {"disable", WRITTEN_OUT});
     int ran = 0;
-    for (int i = 0; i < cases->count; i++)
-        ran += check_graph(cases->texts[i], rewriting, plain, 0x1p-20);
+    for (int i = 0; i < cases->count; i++) {
+        const char *text = cases->texts[i];
+        ran += check_graph(text, strstr(text, "bf16") ? narrow : rewriting, plain, 0x1p-20);
+    }
+    tw_engine_free(narrow);
     assert_true(ran > cases->count * 3 / 4);
     tw_engine_free(rewriting);
     tw_engine_free(plain);
