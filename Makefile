@@ -99,6 +99,10 @@ bench: all test-build package
 	$(BIN)/python benchmarks/all_reduce.py build/test/all_reduce
 	$(BIN)/python benchmarks/parallel.py
 	$(BIN)/python benchmarks/rewriting.py
+	$(BIN)/python benchmarks/experts.py
+	$(BIN)/python benchmarks/fit_devices.py
+	$(BIN)/python benchmarks/estimates.py host
+	$(BIN)/python benchmarks/estimates.py speed
 
 clean:
 	rm -rf build .venv
