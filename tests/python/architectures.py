@@ -181,12 +181,12 @@ def row(name, outcome):
 
 
 def update_table(page, rows):
-    """The table's rows are the page's only lines that start with a name in backquotes."""
+    """In the page's first table. Rows that were not measured again stay."""
     text = page.read_text("utf-8")
-    old = list(re.finditer(r"^\| `([^`]+)` \|.*$", text, re.MULTILINE))
-    rows = {found[1]: found[0] for found in old} | rows
-    table = "\n".join(rows[name] for name in ARCHITECTURES if name in rows)
-    page.write_text(text[: old[0].start()] + table + text[old[-1].end() :], "utf-8")
+    old = re.search(r"(^\| `.*\n)+", text, re.MULTILINE)
+    rows = {line.split("`")[1]: line for line in old[0].splitlines()} | rows
+    table = "".join(f"{rows[name]}\n" for name in ARCHITECTURES if name in rows)
+    page.write_text(text[: old.start()] + table + text[old.end() :], "utf-8")
 
 
 def main():
