@@ -19,8 +19,7 @@ static bool is_special_power(const tw_node *node) {
     if (!tw_node_is(node, TW_OP_POW) || node->args[1].kind != TW_ARG_FLOAT) return false;
     const double exponent = node->args[1].number;
     const tw_dtype dtype = node->results->type.dtype;
-    return (exponent == 3 && dtype != TW_F16) || exponent == -0.5 ||
-           (exponent == 0.5 && dtype == TW_F32);
+    return exponent == -0.5 || ((exponent == 3 || exponent == 0.5) && dtype != TW_F16);
 }
 
 static bool run_special_power(const tw_step *step, tw_run *run) {

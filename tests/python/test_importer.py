@@ -115,6 +115,11 @@ def test_empty_and_single(shape):
     assert not check(function, rand(*shape, dtype=F32)).fallbacks
 
 
+@pytest.mark.parametrize("dtype", FLOATS)
+def test_a_power_of_one_half_treats_minus_infinity_as_eager_does(dtype):
+    check(lambda x: x**0.5, torch.tensor([-torch.inf, -1, 4], dtype=dtype), exact=True)
+
+
 def test_statistics_of_an_empty_axis():
     with pytest.warns(UserWarning, match="degrees of freedom"):
         check(lambda x: (x.var(1), x.logsumexp(1), x.log_softmax(1)), rand(3, 0, dtype=F32))
