@@ -59,7 +59,7 @@ def _key(value: Any) -> object:
 
 
 class RememberingMode(FakeTensorMode):
-    """Results do not share storage as views would, so this is for traces without mutation."""
+    """Results do not share storage as views would, so only schemas tell what aliases what."""
 
     def __init__(self, **settings: Any) -> None:
         super().__init__(**settings)

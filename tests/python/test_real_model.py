@@ -6,7 +6,6 @@ import sys
 import pytest
 import tensorweld
 import torch
-from architectures import SAME_IN_FP32
 from models import logits_by_step, rms_error
 from transformers import AutoModel, AutoModelForCausalLM, AutoTokenizer
 
@@ -63,9 +62,13 @@ def test_gpt2_gives_eagers_logits_and_tokens():
         ours = tensorweld.compile(model).generate(
             **prompt, max_new_tokens=16, output_logits=True, return_dict_in_generate=True
         )
-    eager = model(ours.sequences[:, :-1]).logits[:, -16:]
-    assert torch.equal(ours.sequences[:, -16:], eager.argmax(-1))
-    assert (torch.stack(ours.logits, 1) - eager).abs().max() <= SAME_IN_FP32 * eager.abs().max()
+    eager = model.generate(
+        **prompt, max_new_tokens=16, output_logits=True, return_dict_in_generate=True
+    )
+    assert torch.equal(ours.sequences, eager.sequences)
+    exact = model.double()(ours.sequences[:, :-1]).logits[:, -16:]
+    errors = [rms_error(torch.stack(each.logits, 1), exact) for each in (ours, eager)]
+    assert errors[0] <= 1.5 * errors[1]
     assert not report.fallbacks and report.fired["gelu.tanh"] == 12, report
 
 
