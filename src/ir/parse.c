@@ -310,8 +310,8 @@ static void parse_labels(tw_lexer *lexer, tw_node *node) {
 
 static void clear_scratch(scratch *s, int depth) {
     s->results.count = s->types.count = s->keywords.count = s->items[depth].count = 0;
-    while (++depth <= TW_MAX_NESTING && s->items[depth].count > 0)
-        s->items[depth].count = 0;
+    for (int i = depth + 1; i <= TW_MAX_NESTING && s->items[i].count > 0; i++)
+        s->items[i].count = 0;
 }
 
 static void parse_assignment(parser *p) {

@@ -46,7 +46,7 @@ static void apply_muls_add(const tw_mapping *job, tw_span out, const tw_span *op
 
 static void map_run(applier *apply, const tw_mapping *job, const tw_run *run) {
     _Alignas(TW_CACHE_LINE) float gathered[TW_MOST_OPERANDS][TW_CHUNK];
-    tw_span operands[TW_MOST_OPERANDS];
+    tw_span operands[TW_MOST_OPERANDS] = {0};
     for (int64_t done = 0; done < run->length; done += TW_CHUNK) {
         int64_t count = tw_min(TW_CHUNK, run->length - done);
         for (int i = 0; i < job->count; i++) {
@@ -128,9 +128,9 @@ void tw_walk_mapping(const tw_machine *machine, tw_mapping *mapping, void (*plan
 void tw_map(const tw_machine *machine, tw_scalar_op op, const tw_tensor *out,
             const tw_tensor *operands) {
     tw_mapping mapping = {.op = op, .count = OPERAND_COUNTS[op]};
-    const tw_tensor *each[TW_MOST_OPERANDS] = {0};
-    for (int i = 0; i < mapping.count; i++)
-        each[i] = &operands[i];
+    const tw_tensor *each[TW_MOST_OPERANDS];
+    for (int i = 0; i < TW_MOST_OPERANDS; i++)
+        each[i] = &operands[i < mapping.count ? i : 0];
     tw_walk_mapping(machine, &mapping, tw_plan_map, out, each);
 }
 

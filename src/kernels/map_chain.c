@@ -4,7 +4,7 @@
 
 enum { STRIP_BYTES = 20 << 10 }; /* for all links together */
 
-_Static_assert(1 + (int)TW_CHAIN_INPUTS <= (int)TW_WALK_TENSORS, "one walk takes them all");
+_Static_assert(TW_WALK_TENSORS - TW_CHAIN_INPUTS >= 1, "one walk takes them all");
 _Static_assert(STRIP_BYTES >= sizeof(double) * TW_CHAIN_LINKS * TW_CACHE_LINE, "a strip has room");
 
 typedef struct chain_job {

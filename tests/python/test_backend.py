@@ -98,11 +98,12 @@ def test_inputs_of_any_strides():
 
 def test_one_graph_serves_every_token_count():
     def function(x, w, eps):
-        return rms(x + x.flip(0), w, eps)[: x.shape[0] // 2] * x.shape[0], x.shape[0] * 2
+        return rms(x + x.cummax(0)[0], w, eps)[: x.shape[0] // 2] * x.shape[0], x.shape[0] * 2
 
     for tokens in (6, 9, 40):
         report = check(function, rand(tokens, 32), rand(32), 1e-5, dynamic=True)
-        assert report.formed["add_rms_norm"] == 1 and report.fallbacks == {"aten.flip.default": 1}
+        assert report.formed["add_rms_norm"] == 1
+        assert report.fallbacks == {"aten.cummax.default": 1}
     assert torch._dynamo.utils.counters["stats"]["unique_graphs"] == 1
 
 

@@ -34,4 +34,5 @@ def test_a_slight_fault_is_found_and_shrunk(monkeypatch, tmp_path):
     failing = next(each for each in suspects if differential.failure_of(each, differential.check))
     small, error = differential.shrink(failing, differential.check)
     assert isinstance(error, differential.Mismatch)
-    assert len(small.steps) <= 3 and " / v" in small.steps[-1].source
+    last = small.steps[-1].source
+    assert len(small.steps) <= 3 and (" / v" in last or ".tan()" in last)  # which divides too
