@@ -95,8 +95,10 @@ static void study_import(editing *e) {
 /* Supervising */
 
 static const ban *find_ban(const editing *e, const char *maker, int position) {
-    for (const ban *each = e->bans.items; each < e->bans.items + e->bans.count; each++)
+    for (int i = 0; i < e->bans.count; i++) {
+        const ban *each = &e->bans.items[i];
         if (each->position == position && !strcmp(each->maker, maker)) return each;
+    }
     return NULL;
 }
 
