@@ -1,8 +1,8 @@
 /* The layer norm. A row is one thread's work, and is read three times while it is in the cache: for
- * its mean, for its deviations from that, and for the result. Means are taken as in tw_rowwise. */
+ * its mean, for its deviations from that, and for the result. */
 #include <math.h>
 
-#include "kernels/set.h"
+#include "kernels/row_sum.h"
 #include "kernels/walk.h"
 
 enum { X, RESIDUAL, SUM, OUT, TENSORS };
@@ -13,13 +13,6 @@ typedef struct norm_job {
     tw_dtype dtype;
     int64_t width;
 } norm_job;
-
-static float mean_of(const norm_job *job, tw_span row) {
-    double total = 0;
-    for (int64_t done = 0; done < job->width; done += TW_SUM_BLOCK)
-        total += job->kernels->sum(tw_span_at(row, done), tw_min(TW_SUM_BLOCK, job->width - done));
-    return (float)total / (float)job->width;
-}
 
 static float variance_of(const norm_job *job, tw_span row, float mean) {
     double total = 0;
@@ -37,7 +30,7 @@ static void visit_row(void *context, char *const *rows) {
         job->kernels->sum_parts(in, (const char *[]){rows[X], rows[RESIDUAL]}, 2, job->width);
     }
     if (!rows[OUT]) return;
-    const float mean = mean_of(job, in);
+    const float mean = tw_row_sum(job->kernels, in, job->width) / (float)job->width;
     const tw_standardising how = {mean, 1 / sqrtf(variance_of(job, in, mean) + job->stage->eps),
                                   tw_span_of(job->stage->weight), tw_span_of(job->stage->bias)};
     job->kernels->standardise((tw_span){rows[OUT], job->dtype}, in, &how, job->width);

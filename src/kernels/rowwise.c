@@ -3,7 +3,7 @@
  * A float row is summed a block at a time, and the blocks' sums are added in f64, so the error does
  * not grow with the row's length. */
 #include "kernels/elements.h"
-#include "kernels/set.h"
+#include "kernels/row_sum.h"
 #include "kernels/walk.h"
 
 enum { OUT, IN };
@@ -14,13 +14,6 @@ typedef struct row_job {
     tw_dtype dtype;
     int64_t width;
 } row_job;
-
-static float sum_row(const row_job *job, tw_span in) {
-    double total = 0;
-    for (int64_t done = 0; done < job->width; done += TW_SUM_BLOCK)
-        total += job->set->rows->sum(tw_span_at(in, done), tw_min(TW_SUM_BLOCK, job->width - done));
-    return (float)total;
-}
 
 static void cumsum_row(const row_job *job, tw_span out, tw_span in) {
     float values[TW_CHUNK];
@@ -68,9 +61,12 @@ static void float_row(void *context, char *const *rows) {
     const row_job *job = context;
     tw_span out = {rows[OUT], job->dtype}, in = {rows[IN], job->dtype};
     switch (job->op) {
-    case TW_ROW_SUM: tw_store_double(out.data, out.dtype, sum_row(job, in)); break;
+    case TW_ROW_SUM:
+        tw_store_double(out.data, out.dtype, tw_row_sum(job->set->rows, in, job->width));
+        break;
     case TW_ROW_MEAN:
-        tw_store_double(out.data, out.dtype, sum_row(job, in) / (float)job->width);
+        tw_store_double(out.data, out.dtype,
+                        tw_row_sum(job->set->rows, in, job->width) / (float)job->width);
         break;
     case TW_ROW_MAX:
         tw_store_double(out.data, out.dtype, job->set->rows->max(in, job->width));
