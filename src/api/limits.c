@@ -1,9 +1,9 @@
 /* Measuring the machine, on an engine's number of threads. Each figure is the best of several
  * tries. */
 #include <math.h>
-#include <time.h>
 
 #include "api/objects.h"
+#include "base/clock.h"
 #include "cost/probes.h"
 
 /* Far more memory than the largest caches hold. */
@@ -36,12 +36,9 @@ static void multiply(void *argument, int64_t task, int thread) {
 static double best_rate(const tw_machine *machine, int64_t tasks, tw_task *task, probing *job) {
     double best = 0;
     for (int i = 0; i < TRIES; i++) {
-        struct timespec start, end;
-        clock_gettime(CLOCK_MONOTONIC, &start);
+        const double start = tw_now_ms();
         machine->parallel(machine->team, tasks, task, job);
-        clock_gettime(CLOCK_MONOTONIC, &end);
-        double seconds =
-            (double)(end.tv_sec - start.tv_sec) + 1e-9 * (double)(end.tv_nsec - start.tv_nsec);
+        const double seconds = 1e-3 * (tw_now_ms() - start);
         best = fmax(best, (double)tasks * job->amount / seconds);
     }
     return best;

@@ -7,6 +7,7 @@
 
 #include "api/objects.h"
 #include "base/clock.h"
+#include "base/median.h"
 #include "cost/step.h"
 
 enum { LEAST_ROUNDS = 5, MOST_ROUNDS = 99, TIME_BUDGET_MS = 5000 };
@@ -146,10 +147,6 @@ static uint16_t *make_noise(tw_error *error) {
     return noise;
 }
 
-static int ascending(const void *a, const void *b) {
-    return (*(const double *)a > *(const double *)b) - (*(const double *)a < *(const double *)b);
-}
-
 /* A prefill keeps its threads awake and its activations at hand, so those probes run twice and are
  * timed the second time. A decode step finds nothing in the caches. */
 static bool time_once(bench *b, double *ms, tw_error *error) {
@@ -162,10 +159,8 @@ static bool time_in_turns(bench *benches, tw_error *error) {
     for (; rounds < LEAST_ROUNDS || (rounds < MOST_ROUNDS && tw_now_ms() < end); rounds++)
         for (int i = 0; i < PROBE_COUNT; i++)
             if (!time_once(&benches[i], &benches[i].ms[rounds], error)) return false;
-    for (bench *b = benches; b < benches + PROBE_COUNT; b++) {
-        qsort(b->ms, rounds, sizeof *b->ms, ascending);
-        b->median_ms = b->ms[rounds / 2];
-    }
+    for (bench *b = benches; b < benches + PROBE_COUNT; b++)
+        b->median_ms = tw_median(b->ms, rounds);
     return true;
 }
 

@@ -1,9 +1,10 @@
 /* Timing a program's steps, and adding them up by operator. */
 #include <math.h>
 #include <stdlib.h>
-#include <time.h>
 
 #include "api/objects.h"
+#include "base/clock.h"
+#include "base/median.h"
 #include "cost/work.h"
 
 enum { MOST_RUNS = 100000 };
@@ -24,12 +25,6 @@ typedef struct stopwatch {
     const tw_node *last_node;
     double last_ms;
 } stopwatch;
-
-static double now_ms(void) {
-    struct timespec now;
-    clock_gettime(CLOCK_MONOTONIC, &now);
-    return 1e3 * (double)now.tv_sec + 1e-6 * (double)now.tv_nsec;
-}
 
 static double peak_of(const tw_limits *limits, tw_dtype dtype) {
     return dtype == TW_I8     ? limits->int8_ops
@@ -55,7 +50,7 @@ static void count_node(stopwatch *watch, const tw_node *node, const int64_t *sym
 
 static void watch_step(tw_step_watcher *watcher, const tw_node *node, const int64_t *symbols) {
     stopwatch *watch = (stopwatch *)watcher;
-    double now = now_ms();
+    double now = tw_now_ms();
     if (node && watch->run >= 0)
         watch->times[(int)node->op->code * watch->request->runs + watch->run] +=
             now - watch->last_ms;
@@ -74,12 +69,8 @@ static bool run_watched(tw_program *program, tw_step_watcher *watcher, const tw_
     return ran;
 }
 
-static int ascending(const void *a, const void *b) {
-    return (*(const double *)a > *(const double *)b) - (*(const double *)a < *(const double *)b);
-}
-
 static int slowest_first(const void *a, const void *b) {
-    return ascending(&((const tw_operator_time *)b)->ms, &((const tw_operator_time *)a)->ms);
+    return tw_ascending(&((const tw_operator_time *)b)->ms, &((const tw_operator_time *)a)->ms);
 }
 
 static void summarise(const stopwatch *watch) {
@@ -87,8 +78,7 @@ static void summarise(const stopwatch *watch) {
     size_t runs = (size_t)watch->request->runs;
     for (size_t code = 0; code < TW_OP_COUNT; code++) {
         if (profile->rows[code].count == 0) continue;
-        qsort(watch->times + code * runs, runs, sizeof *watch->times, ascending);
-        profile->rows[code].ms = watch->times[code * runs + runs / 2];
+        profile->rows[code].ms = tw_median(watch->times + code * runs, runs);
         profile->rows[profile->count++] = profile->rows[code];
     }
     qsort(profile->rows, (size_t)profile->count, sizeof *profile->rows, slowest_first);

@@ -1,0 +1,17 @@
+#ifndef TW_BASE_MEDIAN_H
+#define TW_BASE_MEDIAN_H
+
+#include <stdlib.h>
+
+/* Compares two doubles, for qsort. */
+static inline int tw_ascending(const void *a, const void *b) {
+    return (*(const double *)a > *(const double *)b) - (*(const double *)a < *(const double *)b);
+}
+
+/* Sorts the values, of which there is at least one. Of two in the middle, it takes the greater. */
+static inline double tw_median(double *values, size_t count) {
+    qsort(values, count, sizeof *values, tw_ascending);
+    return values[count / 2];
+}
+
+#endif
