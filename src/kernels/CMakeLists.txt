@@ -39,8 +39,9 @@ function(tw_add_vector_kernels name)
   cmake_parse_arguments(ARG "" SIMD "FLAGS;SOURCES" ${ARGN})
   add_library(${name} OBJECT ${ARG_SOURCES})
   target_compile_options(${name} PRIVATE ${ARG_FLAGS})
-  if(TW_SANITIZE)
+  if(TW_SANITIZE OR CMAKE_BUILD_TYPE STREQUAL "Debug")
     # With a check on every access, the inlined and unrolled loops would take minutes to compile.
+    # At -O0, GCC 12 crashes on them.
     target_compile_options(${name} PRIVATE -O1 -DTW_KEEP_LOOPS)
   endif()
   target_include_directories(${name} PRIVATE ${ARG_SIMD})
