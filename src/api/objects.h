@@ -24,6 +24,7 @@ struct tw_engine {
     bool automatic[TW_THRESHOLD_COUNT]; /* each graph gets its own, from the cost model */
     tw_device device;                   /* that those are for */
     const tw_kernel_set *kernel_set;
+    tw_switches switches;
     int threads;
     bool shared_memory;
     int64_t timeout;      /* in seconds, of a wait for a rank in another process */

@@ -207,6 +207,10 @@ static bool set_timeout(const setting *s) {
            refuse(s, "a whole number of seconds, from 1 to 1000000");
 }
 
+static bool set_compact_weights(const setting *s) {
+    return read_flag(s, &s->engine->switches.compacts_weights);
+}
+
 static bool set_shared_memory(const setting *s) {
     return read_flag(s, &s->engine->shared_memory);
 }
@@ -267,6 +271,7 @@ static bool set_dialect(const setting *s) {
 /* In the order in which they are applied: rules are loaded before any is disabled. */
 static const known_option OPTIONS[] = {
     {"threads", set_threads, NULL, false},
+    {"compact_weights", set_compact_weights, NULL, false},
     {"dialect", set_dialect, NULL, false},
     {"rules", load_rules, NULL, true},
     {"disable", disable, NULL, true},
@@ -343,6 +348,7 @@ bool tw_apply_options(tw_engine *engine, const tw_option *options, int count, tw
         if (!check_key(&options[i], error)) return false;
     engine->timeout = DEFAULT_TIMEOUT;
     engine->shared_memory = true;
+    engine->switches.compacts_weights = true;
     engine->threads = tw_available_processors();
     if (engine->threads > MAX_THREADS) engine->threads = MAX_THREADS;
     if (!tw_pipeline_init(&engine->pipeline, error)) return false;
@@ -354,5 +360,7 @@ bool tw_apply_options(tw_engine *engine, const tw_option *options, int count, tw
             if (!known->apply(&(setting){engine, known, options[i].value, error})) return false;
         }
     }
+    engine->switches.fuses_chains =
+        tw_pipeline_is_enabled(&engine->pipeline, TW_OPS[TW_OP_CHAIN].name);
     return tw_pipeline_finish(&engine->pipeline, error);
 }

@@ -65,9 +65,9 @@ static bool run_rank(const call *c, int position, tw_error *error) {
     tw_rank *rank = &engine->crew->ranks[position];
     tw_variant *variant = &c->variants[position];
     const tw_graph *graph = variant->rewriter.graph;
-    const tw_operands operands = {
-        program->symbols, c->inputs, c->outputs, variant->role.group.count ? &variant->role : NULL,
-        tw_pipeline_is_enabled(&engine->pipeline, TW_OPS[TW_OP_CHAIN].name)};
+    const tw_operands operands = {program->symbols, c->inputs, c->outputs,
+                                  variant->role.group.count ? &variant->role : NULL,
+                                  engine->switches};
     tw_run run = {.machine.set = engine->kernel_set,
                   .operands = &operands,
                   .weights = &rank->weights,

@@ -1,5 +1,7 @@
 add_library(tw_kernels STATIC
   attention.c
+  compact.c
+  compact_pack.c
   copy.c
   elements.c
   grouped.c
@@ -51,6 +53,7 @@ endfunction()
 
 set(vector_sources
   vector/attention.c
+  vector/compaction.c
   vector/decoding.c
   vector/dots.c
   vector/products.c

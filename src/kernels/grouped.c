@@ -132,7 +132,7 @@ static void run_groups(grouped_job job) {
 /* Floats */
 
 static int64_t float_scratch(const tw_machine *worker, const grouped_job *job, int64_t rows) {
-    return tw_linear_scratch_for(worker, job->x->dtype, rows, tw_row_width(job->x));
+    return tw_linear_scratch_for(worker, job->args, rows);
 }
 
 static void multiply_floats(const tw_machine *worker, const grouped_job *job, size_t weight_offset,

@@ -187,11 +187,21 @@ void tw_muls_add(const tw_machine *machine, const tw_tensor *out, const tw_tenso
 size_t tw_packed_size(const tw_machine *machine, tw_dtype dtype, int64_t n, int64_t k);
 void tw_pack_weight(const tw_machine *machine, void *packed, const tw_tensor *pieces, int count);
 
+/* Some weights can instead be packed compactly: in about 12 bits a number, with the same products.
+ * That takes longer, and so is for weights that are kept. Parts that do not shrink put their other
+ * 4 bits at `spill`, in the same allocation; the packer returns how many bytes they took. */
+bool tw_can_compact(const tw_machine *machine, tw_dtype dtype, int64_t k);
+size_t tw_compact_size(int64_t n, int64_t k);
+size_t tw_largest_spill(int64_t n, int64_t k);
+size_t tw_pack_compact(const tw_machine *machine, void *packed, void *spill,
+                       const tw_tensor *pieces, int count);
+
 typedef struct tw_linear_args {
     const tw_tensor *x;    /* rows [..., K] */
     const void *packed;    /* from [N, K] */
     const tw_tensor *bias; /* optional; rows [N], of the output's dtype */
     const tw_tensor *out;  /* [..., N] */
+    bool is_compact;
 } tw_linear_args;
 
 size_t tw_linear_scratch(const tw_machine *machine, const tw_linear_args *args);

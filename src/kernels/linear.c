@@ -9,9 +9,11 @@
  *         for each tile of rows       its sums in registers
  *
  * Between slices the sums rest in fp32, so no blocking changes their bits. When one tile holds all
- * rows, as in decoding, the weight is read just once and the only concern is to keep it coming. */
+ * rows, as in decoding, the weight is read just once and the only concern is to keep it coming.
+ * A compact weight is expanded a slice at a time, or for few rows in the registers. */
 #include "kernels/linear.h"
 
+#include "kernels/compact.h"
 #include "kernels/walk.h"
 
 enum {
@@ -19,6 +21,8 @@ enum {
     MANY_TILES_SLICE_BYTES = 128 << 10, /* in the second */
     SLICE_UNIT = 32,         /* slices start at multiples of this k, which are whole cache lines */
     MAX_PREFETCH_SHARES = 4, /* how many tiles share the prefetching of one panel */
+    /* Up to so many rows, restoring a compact weight for each tile costs less than storing it. */
+    MAX_STREAMED_ROWS = 2 * TW_COMPACT_ROWS,
 };
 
 typedef struct linear_plan {
@@ -27,15 +31,16 @@ typedef struct linear_plan {
     int64_t depth;
     int64_t blocks, block_rows;
     int64_t slices, slice_depth;
-    bool widens;
+    bool widens, streams_compact;
 
     /* The scratch: the staged rows [slices, block_rows, left_stride], then each thread's part. */
     int64_t left_stride, threads_offset;
-    int64_t sums_offset, widened_offset, thread_bytes;
+    int64_t sums_offset, rewritten_offset, thread_bytes;
 } linear_plan;
 
-static linear_plan make_plan(const tw_kernel_set *set, tw_dtype dtype, int64_t rows,
-                             int64_t depth) {
+static linear_plan make_plan(const tw_kernel_set *set, const tw_linear_args *args, int64_t rows) {
+    const tw_dtype dtype = args->x->dtype;
+    const int64_t depth = tw_row_width(args->x);
     linear_plan plan = {
         .multiplier = tw_multiplier_for(set, dtype), .dtype = dtype, .depth = depth};
     int64_t left_size = tw_float_size(plan.multiplier->left_dtype);
@@ -45,11 +50,14 @@ static linear_plan make_plan(const tw_kernel_set *set, tw_dtype dtype, int64_t r
     plan.block_rows = tw_ceil_div(rows, plan.blocks);
     int64_t tiles = tw_ceil_div(plan.block_rows, TW_TILE_ROWS);
     plan.widens = plan.multiplier->widen && tiles >= TW_WIDEN_FROM_TILES;
+    plan.streams_compact = args->is_compact && plan.block_rows <= MAX_STREAMED_ROWS;
 
     int64_t bytes_per_k = TW_TILE_COLUMNS * tw_float_size(plan.widens ? TW_F32 : dtype);
     int64_t slice_bytes =
         tiles < TW_WIDEN_FROM_TILES ? FEW_TILES_SLICE_BYTES : MANY_TILES_SLICE_BYTES;
-    int64_t slices = tiles == 1 ? 1 : tw_ceil_div(nonzero_depth * bytes_per_k, slice_bytes);
+    int64_t slices = tiles == 1 || plan.streams_compact
+                         ? 1
+                         : tw_ceil_div(nonzero_depth * bytes_per_k, slice_bytes);
     plan.slice_depth = tw_round_up(tw_ceil_div(nonzero_depth, slices), SLICE_UNIT);
     plan.slices = tw_ceil_div(nonzero_depth, plan.slice_depth);
 
@@ -59,22 +67,21 @@ static linear_plan make_plan(const tw_kernel_set *set, tw_dtype dtype, int64_t r
     int64_t sums_rows = plan.slices > 1 ? plan.block_rows : TW_TILE_ROWS;
     plan.sums_offset =
         tw_reserve(&plan.thread_bytes, sums_rows * TW_TILE_COLUMNS * (int64_t)sizeof(float));
-    plan.widened_offset =
-        tw_reserve(&plan.thread_bytes, plan.widens ? plan.slice_depth * bytes_per_k : 0);
+    bool rewrites = plan.widens || (args->is_compact && !plan.streams_compact);
+    plan.rewritten_offset =
+        tw_reserve(&plan.thread_bytes, rewrites ? plan.slice_depth * bytes_per_k : 0);
     return plan;
 }
 
-int64_t tw_linear_scratch_for(const tw_machine *machine, tw_dtype dtype, int64_t rows,
-                              int64_t depth) {
+int64_t tw_linear_scratch_for(const tw_machine *machine, const tw_linear_args *args, int64_t rows) {
     if (rows == 0) return 0;
-    linear_plan plan = make_plan(machine->set, dtype, rows, depth);
+    linear_plan plan = make_plan(machine->set, args, rows);
     return plan.threads_offset + machine->threads * plan.thread_bytes;
 }
 
 size_t tw_linear_scratch(const tw_machine *machine, const tw_linear_args *args) {
     const tw_tensor *x = args->x;
-    return (size_t)tw_linear_scratch_for(machine, x->dtype, tw_position_count(x, x->rank - 1),
-                                         tw_row_width(x));
+    return (size_t)tw_linear_scratch_for(machine, args, tw_position_count(x, x->rank - 1));
 }
 
 typedef struct linear_job {
@@ -82,7 +89,7 @@ typedef struct linear_job {
     const tw_linear_args *args;
     linear_plan plan;
     int64_t columns, out_stride;
-    int64_t panel_bytes;
+    int64_t panel_bytes, header_bytes, line_bytes; /* as they are packed */
 
     /* The current block of rows, and how its staging is shared out. */
     int64_t first_row, rows, tiles, stage_tasks;
@@ -135,15 +142,37 @@ static char *workspace_of(const linear_job *job, int thread) {
 /* Where a slice starts in the packed weight, in bytes. */
 static int64_t slice_offset(const linear_job *job, int64_t panel, int64_t slice) {
     int64_t line = tw_panel_lines(job->plan.dtype, slice * job->plan.slice_depth);
-    return panel * job->panel_bytes + line * TW_CACHE_LINE;
+    return panel * job->panel_bytes + (slice > 0 ? job->header_bytes + line * job->line_bytes : 0);
 }
 
-static void widen_slice(const linear_job *job, tw_tile *tile, char *widened) {
-    int64_t lines = tile->lines * tw_line_depth(job->plan.dtype);
-    for (int64_t panel = 0; panel < tile->panels; panel++)
-        job->plan.multiplier->widen((float *)(widened + panel * lines * TW_CACHE_LINE),
-                                    tile->right + panel * tile->panel_stride, tile->lines);
-    tile->right = widened;
+/* Through a buffer that stays in the first cache. */
+static void widen_compact(const linear_job *job, float *out, tw_compact_cursor *reader,
+                          int64_t blocks) {
+    _Alignas(TW_CACHE_LINE) char lines[TW_CHUNK_BLOCKS * TW_PLAIN_BLOCK_BYTES];
+    for (int64_t block = 0; block < blocks; block += TW_CHUNK_BLOCKS) {
+        const int64_t count = tw_min(TW_CHUNK_BLOCKS, blocks - block);
+        tw_read_compact(job->machine->set, lines, reader, count);
+        job->plan.multiplier->widen(out + block * TW_BLOCK_WEIGHTS, lines, count * TW_BLOCK_LINES);
+    }
+}
+
+/* Widens the tile's panels, or expands them if there are `readers`, or both. */
+static void rewrite_slice(const linear_job *job, tw_tile *tile, tw_compact_cursor *readers,
+                          char *rewritten) {
+    const linear_plan *plan = &job->plan;
+    const int64_t lines = tile->lines * (plan->widens ? tw_line_depth(plan->dtype) : 1);
+    const int64_t blocks = tile->lines / TW_BLOCK_LINES;
+    for (int64_t panel = 0; panel < tile->panels; panel++) {
+        char *out = rewritten + panel * lines * TW_CACHE_LINE;
+        if (!readers)
+            plan->multiplier->widen((float *)out, tile->right + panel * tile->panel_stride,
+                                    tile->lines);
+        else if (plan->widens)
+            widen_compact(job, (float *)out, &readers[panel], blocks);
+        else
+            tw_read_compact(job->machine->set, out, &readers[panel], blocks);
+    }
+    tile->right = rewritten;
     tile->lines = lines;
     tile->panel_stride = lines * TW_CACHE_LINE;
 }
@@ -158,7 +187,7 @@ static void set_hints(const linear_job *job, const tw_strip *work, int64_t slice
     uintptr_t next = (uintptr_t)job->args->packed +
                      (uintptr_t)(wraps ? slice_offset(job, work->panels.end, 0)
                                        : slice_offset(job, work->panels.begin, slice + 1));
-    int64_t step = plan->widens ? TW_CACHE_LINE / tw_line_depth(plan->dtype) : TW_CACHE_LINE;
+    int64_t step = job->line_bytes / (plan->widens ? tw_line_depth(plan->dtype) : 1);
     int64_t shares = (work->tiles.end - work->tiles.begin) / TW_TILE_PANELS;
     int64_t from_last = work->tiles.end - 1 - index;
 
@@ -191,29 +220,37 @@ static void finish_tile(const linear_job *job, const tw_strip *work, int64_t row
                                         tile->rows, columns);
 }
 
-static void multiply_slice(const linear_job *job, const tw_strip *work, int64_t slice) {
+/* For the first rows. */
+static tw_tile tile_of_slice(const linear_job *job, const tw_strip *work, int64_t slice) {
     const linear_plan *plan = &job->plan;
-    const tw_multiplier *multiplier = plan->multiplier;
-    tw_tile tile = {.panels = (int)(work->panels.end - work->panels.begin),
+    tw_tile tile = {.panels = (int)tw_length(work->panels),
                     .lines = tw_panel_lines(plan->dtype, depth_of_slice(plan, slice)),
                     .left_stride = plan->left_stride,
                     .right = job->args->packed,
                     .panel_stride = job->panel_bytes,
+                    .sums = workspace_of(job, work->thread) + plan->sums_offset,
                     .sums_stride = TW_TILE_COLUMNS * sizeof(float),
                     .resume = slice > 0,
                     .streams = job->tiles == 1};
     if (tile.lines > 0) tile.right += slice_offset(job, work->panels.begin, slice);
-    if (plan->widens && tile.lines > 0) {
-        widen_slice(job, &tile, workspace_of(job, work->thread) + plan->widened_offset);
-        multiplier = job->machine->set->f32;
-    }
+    return tile;
+}
+
+static void multiply_slice(const linear_job *job, const tw_strip *work, int64_t slice,
+                           tw_compact_cursor *readers) {
+    const linear_plan *plan = &job->plan;
+    const tw_multiplier *multiplier = plan->widens ? job->machine->set->f32 : plan->multiplier;
+    tw_tile tile = tile_of_slice(job, work, slice);
+    char *const sums = tile.sums;
+    if ((plan->widens || readers) && tile.lines > 0)
+        rewrite_slice(job, &tile, readers,
+                      workspace_of(job, work->thread) + plan->rewritten_offset);
 
     for (int64_t index = work->tiles.begin; index < work->tiles.end; index++) {
         tw_interval rows = tw_share(job->rows, job->tiles, index);
-        tile.rows = (int)(rows.end - rows.begin);
+        tile.rows = (int)tw_length(rows);
         tile.left = staged_row(job, slice, rows.begin);
-        tile.sums = workspace_of(job, work->thread) + plan->sums_offset;
-        if (plan->slices > 1) tile.sums += rows.begin * tile.sums_stride;
+        if (plan->slices > 1) tile.sums = sums + rows.begin * tile.sums_stride;
         if (!tile.streams) set_hints(job, work, slice, index, &tile);
         multiplier->multiply(&tile);
         if (slice == plan->slices - 1) finish_tile(job, work, rows.begin, &tile);
@@ -222,8 +259,27 @@ static void multiply_slice(const linear_job *job, const tw_strip *work, int64_t 
 
 static void multiply_strip(const void *context, const tw_strip *work) {
     const linear_job *job = context;
+    const bool is_compact = job->args->is_compact;
+    tw_compact_cursor readers[TW_TILE_PANELS];
+    for (int64_t i = 0; is_compact && i < tw_length(work->panels); i++)
+        readers[i] = tw_open_compact((const char *)job->args->packed +
+                                         slice_offset(job, work->panels.begin + i, 0),
+                                     job->plan.depth);
     for (int64_t slice = 0; slice < job->plan.slices; slice++)
-        multiply_slice(job, work, slice);
+        multiply_slice(job, work, slice, is_compact ? readers : NULL);
+}
+
+static void stream_strip(const void *context, const tw_strip *work) {
+    const linear_job *job = context;
+    const int64_t end = tw_share(job->rows, job->tiles, work->tiles.end).begin;
+    tw_tile tile = tile_of_slice(job, work, 0);
+    for (int64_t row = tw_share(job->rows, job->tiles, work->tiles.begin).begin; row < end;
+         row += tile.rows) {
+        tile.rows = (int)tw_min(TW_COMPACT_ROWS, end - row);
+        tile.left = staged_row(job, 0, row);
+        tw_stream_compact(job->machine->set, &tile);
+        finish_tile(job, work, row, &tile);
+    }
 }
 
 static void multiply_block(linear_job *job, tw_interval panels) {
@@ -237,7 +293,7 @@ static void multiply_block(linear_job *job, tw_interval panels) {
                         .rows = job->rows,
                         .depth = depth,
                         .panel_bytes = job->panel_bytes,
-                        .multiply = multiply_strip,
+                        .multiply = job->plan.streams_compact ? stream_strip : multiply_strip,
                         .context = job};
     tw_run_strips(machine, &strips);
 }
@@ -245,14 +301,17 @@ static void multiply_block(linear_job *job, tw_interval panels) {
 void tw_linear_part(const tw_machine *machine, const tw_linear_args *args, tw_product_part part,
                     int64_t out_stride) {
     const tw_tensor *x = args->x;
-    int64_t rows = tw_length(part.rows), columns = tw_row_width(args->out);
+    int64_t rows = tw_length(part.rows), columns = tw_row_width(args->out), depth = tw_row_width(x);
     if (rows == 0 || columns == 0) return;
     linear_job job = {.machine = machine,
                       .args = args,
-                      .plan = make_plan(machine->set, x->dtype, rows, tw_row_width(x)),
+                      .plan = make_plan(machine->set, args, rows),
                       .columns = columns,
                       .out_stride = out_stride,
-                      .panel_bytes = tw_panel_lines(x->dtype, tw_row_width(x)) * TW_CACHE_LINE};
+                      .header_bytes = args->is_compact ? tw_compact_header_bytes(depth) : 0,
+                      .line_bytes =
+                          args->is_compact ? TW_BLOCK_BYTES / TW_BLOCK_LINES : TW_CACHE_LINE};
+    job.panel_bytes = job.header_bytes + tw_panel_lines(x->dtype, depth) * job.line_bytes;
     for (int64_t block = 0; block < job.plan.blocks; block++) {
         tw_interval share = tw_share(rows, job.plan.blocks, block);
         job.first_row = part.rows.begin + share.begin;

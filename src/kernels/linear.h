@@ -14,8 +14,7 @@ void tw_stage_left_row(const tw_kernel_set *set, void *out, tw_span in, int64_t 
 void tw_linear_part(const tw_machine *machine, const tw_linear_args *args, tw_product_part part,
                     int64_t out_stride);
 
-/* Scratch that is enough for x of this size, whatever the weight's N. */
-int64_t tw_linear_scratch_for(const tw_machine *machine, tw_dtype dtype, int64_t rows,
-                              int64_t depth);
+/* The scratch for a part of that many rows, whatever the weight's N. */
+int64_t tw_linear_scratch_for(const tw_machine *machine, const tw_linear_args *args, int64_t rows);
 
 #endif

@@ -38,7 +38,7 @@ static matmul_job make_job(const tw_machine *machine, const tw_tensor *a, const 
     job.worker = apart ? tw_one_thread(machine) : *machine;
     job.packed_bytes = (int64_t)tw_packed_size(machine, a->dtype, job.block_columns, job.depth);
     job.worker_bytes =
-        job.packed_bytes + tw_linear_scratch_for(&job.worker, a->dtype, job.rows, job.depth);
+        job.packed_bytes + tw_linear_scratch_for(&job.worker, &(tw_linear_args){.x = a}, job.rows);
     return job;
 }
 

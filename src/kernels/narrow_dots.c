@@ -8,6 +8,7 @@
 enum {
     MAX_STRETCH_DEPTH = INT32_MAX / (128 * 128),
     WIDEN_FROM_TILES = 6,
+    RUN_DEPTH = 8 * TW_RUN_LINES,
     MIN_PREFETCH_STEP = 16, /* bytes for each line; with less, most prefetches would be repeats */
 };
 
@@ -42,17 +43,20 @@ static void plan(tw_narrow_job *job) {
     const tw_dot_kernels *kernels = job->machine->set->dots;
     tw_dots_plan *own = &job->dots;
     bool nibbles = tw_is_nibble(job->weight.shape.format), x_has_offsets = job->args->x.offset;
-    own->wide_left = kernels->wide_left && !nibbles;
+    own->in_runs = kernels->in_shorts && nibbles;
+    own->wide_left = kernels->in_shorts && !nibbles;
     own->widens =
         kernels->widen && nibbles && tw_ceil_div(job->block_rows, TW_TILE_ROWS) >= WIDEN_FROM_TILES;
     own->stretch_depth = stretch_depth_of(job);
     own->stretches = tw_ceil_div(job->weight.depth, own->stretch_depth);
 
     int64_t *row = &job->left_stride, *thread = &job->thread_bytes;
-    tw_reserve(row, padded_depth(job) * (own->wide_left ? 2 : 1));
+    tw_reserve(row, padded_depth(job) * (own->wide_left ? 3 : 1));
     own->stretches_at = tw_reserve(row, own->stretches * (int64_t)sizeof(tw_stretch));
     own->x_offsets_at =
         tw_reserve(row, x_has_offsets ? own->stretches * (int64_t)sizeof(float) : 0);
+    int64_t runs = own->in_runs ? tw_ceil_div(own->stretch_depth, RUN_DEPTH) : 0;
+    own->runs_at = tw_reserve(row, own->stretches * runs * (int64_t)sizeof(uint32_t));
     job->shared_bytes = x_has_offsets ? job->left_stride : 0;
 
     int64_t dots_row_bytes = own->stretches * TW_SUMS_ROW_BYTES;
@@ -68,51 +72,75 @@ static void plan(tw_narrow_job *job) {
 
 /* Staging */
 
-/* Eight at a time, made unsigned, in the four 16-bit lanes of a word. */
-static int32_t sum_bytes(const int8_t *bytes, int64_t count) {
-    enum { RUN = 256 }; /* whose sum fits one lane */
+/* The sums of the bytes whose k % 4 is below 2, and of the others. */
+typedef struct lane_sums {
+    int32_t first, second;
+} lane_sums;
+
+/* Of up to RUN_DEPTH bytes: eight at a time, made unsigned, in the four 16-bit lanes of a word. */
+static lane_sums sum_run(const int8_t *bytes, int64_t count) {
     const uint64_t lanes = 0x0001000100010001, low_bytes = 0xff * lanes;
-    int32_t sum = 0;
-    int64_t i = 0, whole = count & ~7;
-    while (i < whole) {
-        uint64_t sums = 0;
-        for (int64_t end = tw_min(i + RUN, whole); i < end; i += 8) {
-            uint64_t word;
-            memcpy(&word, bytes + i, sizeof word);
-            word ^= 0x8080 * lanes;
-            sums += (word & low_bytes) + (word >> 8 & low_bytes);
-        }
-        sum += (int32_t)(sums * lanes >> 48);
+    const int64_t whole = count & ~7;
+    uint64_t sums = 0;
+    for (int64_t k = 0; k < whole; k += 8) {
+        uint64_t word;
+        memcpy(&word, bytes + k, sizeof word);
+        word ^= 0x8080 * lanes;
+        sums += (word & low_bytes) + (word >> 8 & low_bytes);
     }
-    for (; i < count; i++)
-        sum += bytes[i];
-    return sum - 128 * (int32_t)whole;
+    sums += sums >> 32;
+    lane_sums run = {(uint16_t)sums - 64 * (int32_t)whole,
+                     (uint16_t)(sums >> 16) - 64 * (int32_t)whole};
+    for (int64_t k = whole; k < count; k++)
+        *(k % 4 < 2 ? &run.first : &run.second) += bytes[k];
+    return run;
 }
 
-/* In place, and so from the end. */
-static void widen_left(char *row, int64_t depth) {
-    for (int64_t k = depth - 4; k >= 0; k -= 4) {
-        const int8_t *bytes = (const int8_t *)row + k;
-        int16_t wide[] = {bytes[0], bytes[2], bytes[1], bytes[3]};
-        memcpy(row + 2 * k, wide, sizeof wide);
+/* Returns what cancels the bias in a stretch. With `runs`, it writes their starts and moves on. */
+static int32_t start_stretch(const int8_t *bytes, int64_t count, int bias, uint32_t **runs) {
+    int32_t sum = 0;
+    for (int64_t k = 0; k < count; k += RUN_DEPTH) {
+        const lane_sums run = sum_run(bytes + k, tw_min(RUN_DEPTH, count - k));
+        sum += run.first + run.second;
+        if (runs) *(*runs)++ = (uint16_t)(bias * run.first) | (uint32_t)(bias * run.second) << 16;
     }
+    return -bias * sum;
+}
+
+static void widen_left(int16_t *restrict wide, const int8_t *restrict bytes, int64_t depth) {
+    for (int64_t k = 0; k < depth; k += 4) {
+        wide[k] = bytes[k];
+        wide[k + 1] = bytes[k + 2];
+        wide[k + 2] = bytes[k + 1];
+        wide[k + 3] = bytes[k + 3];
+    }
+}
+
+/* Where a staged row is given its K bytes. A wide one has them behind its 16-bit numbers. */
+static int8_t *bytes_of_row(const tw_narrow_job *job, char *row) {
+    return (int8_t *)row + (job->dots.wide_left ? 2 * padded_depth(job) : 0);
 }
 
 /* Completes a staged row that has its K bytes, but for the scales and offsets. */
 static void complete_row(const tw_narrow_job *job, char *row) {
     const tw_dots_plan *own = &job->dots;
-    tw_stretch *stretches = (tw_stretch *)(row + own->stretches_at);
-    int64_t depth = job->weight.depth, stretch_depth = own->stretch_depth;
-    int bias = tw_format_bias(job->weight.shape.format);
-    memset(row + depth, 0, (size_t)(padded_depth(job) - depth));
-    for (int64_t k = 0; k < depth; k += stretch_depth)
-        stretches++->start = -bias * sum_bytes((int8_t *)row + k, tw_min(stretch_depth, depth - k));
-    if (own->wide_left) widen_left(row, padded_depth(job));
+    int8_t *bytes = bytes_of_row(job, row);
+    tw_stretch *stretch = (tw_stretch *)(row + own->stretches_at);
+    uint32_t *runs = (uint32_t *)(row + own->runs_at);
+    const int64_t depth = job->weight.depth;
+    const int bias = tw_format_bias(job->weight.shape.format);
+    memset(bytes + depth, 0, (size_t)(padded_depth(job) - depth));
+    for (int64_t k = 0; k < depth; k += own->stretch_depth, stretch++) {
+        const int64_t count = tw_min(own->stretch_depth, depth - k);
+        stretch->start = start_stretch(bytes + k, count, bias, own->in_runs ? &runs : NULL);
+    }
+    if (own->wide_left) widen_left((int16_t *)row, bytes, padded_depth(job));
 }
 
 static void stage_ones(const tw_narrow_job *job) {
     if (!job->args->x.offset) return;
-    complete_row(job, memset(tw_shared_scratch(job), 1, (size_t)job->weight.depth));
+    memset(bytes_of_row(job, tw_shared_scratch(job)), 1, (size_t)job->weight.depth);
+    complete_row(job, tw_shared_scratch(job));
 }
 
 static void stage(const tw_narrow_job *job, int64_t index, const tw_narrow_row *x) {
@@ -126,7 +154,7 @@ static void stage(const tw_narrow_job *job, int64_t index, const tw_narrow_row *
             memcpy(row + 2 * i, pair, sizeof pair);
         }
     } else {
-        memcpy(row, x->values, (size_t)job->weight.depth);
+        memcpy(bytes_of_row(job, row), x->values, (size_t)job->weight.depth);
     }
     complete_row(job, row);
 
@@ -210,6 +238,7 @@ static void multiply(const tw_narrow_job *job, const tw_strip *strip) {
         .left_stride = job->left_stride,
         .stretches_at = own->stretches_at,
         .offsets_at = own->x_offsets_at,
+        .runs_at = own->runs_at,
         .right = tw_narrow_panels_at(&job->weight, job->args->packed, strip->panels),
         .bias = tw_format_bias(format),
         .stretch_depth = own->stretch_depth,

@@ -120,6 +120,9 @@ typedef struct tw_multiplier {
     /* Optional: rewrites lines as f32 lines, for which the f32 multiplier gives the same bits in
      * less time. It pays when many tiles share the panels. */
     void (*widen)(float *out, const void *panel, int64_t lines);
+    /* For bf16, in a set that compacts: streams whole compact panels of which none is spilled, for
+     * up to TW_COMPACT_ROWS rows. */
+    void (*multiply_compact)(const tw_tile *tile);
 } tw_multiplier;
 
 typedef struct tw_product_kernels {
@@ -200,6 +203,7 @@ struct tw_kernel_set {
     const tw_product_kernels *products;
     const tw_multiplier *f16, *bf16, *f32;
     const tw_attention_kernels *attention;
+    const struct tw_compaction_kernels *compaction; /* optional; see set_compact.h */
 
     /* See set_quantised.h. Without `dots`, integers are multiplied in portable C. */
     const struct tw_quantiser_kernels *quantisers;

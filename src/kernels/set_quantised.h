@@ -106,6 +106,12 @@ typedef struct tw_stretch {
     float scale;
 } tw_stretch;
 
+/* A set without a dot-product instruction sums the products of nibbles in 16 bits, over *runs* of
+ * up to so many lines of a stretch. A word has two sums, for k % 4 below 2 and from 2 on. They
+ * count down from the bias times the sum of the row's bytes there, and so end within -32768..32512.
+ */
+enum { TW_RUN_LINES = 8 };
+
 /* How a stretch's dot product meets its two scales. */
 typedef enum tw_scaling_order {
     /* It is multiplied by their product. */
@@ -122,15 +128,17 @@ typedef struct tw_dot_tile {
     int rows;         /* 1 to TW_TILE_ROWS */
     const char *left; /* padded along K with zeros */
     int64_t left_stride;
-    /* Where, from its start, a left row has its tw_stretch and its float offset for each. */
-    int64_t stretches_at, offsets_at;
+    /* Where, from its start, a left row has its tw_stretch and its float offset for each, and the
+     * word that each run starts from. */
+    int64_t stretches_at, offsets_at, runs_at;
     tw_narrow_panels right;
     const float *scales, *offsets; /* its tables, widened; the offsets are optional */
     int bias;                      /* of the codes, which widening keeps */
     int64_t stretch_depth, stretch_lines, stretches_per_group;
     tw_scaling_order order;
     float *sums;
-    /* If not NULL, the bare dot products go here instead: [stretches, rows, TW_TILE_COLUMNS]. */
+    /* If not NULL, the bare dot products go here instead: [stretches, TW_TILE_ROWS,
+     * TW_TILE_COLUMNS]. */
     int32_t *dots;
 
     bool streams; /* these two as in tw_tile */
@@ -147,8 +155,9 @@ typedef struct tw_dot_kernels {
     /* Optional: rewrites lines of nibbles as twice as many lines of biased int8, with the bias
      * that they had. It pays when many tiles share the panels. */
     void (*widen)(char *out, const char *codes, tw_format format, int64_t lines);
-    /* Whether biased int8 wants a left of int16_t, with each four k in the order 0 2 1 3. */
-    bool wide_left;
+    /* Whether it has no dot-product instruction. Nibbles then want the starts of runs, and biased
+     * int8 a left of int16_t, with each four k in the order 0 2 1 3. */
+    bool in_shorts;
 } tw_dot_kernels;
 
 #define TW_DECLARE_QUANTISED_KERNELS(folder)                                                       \

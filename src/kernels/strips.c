@@ -12,6 +12,7 @@ enum {
     MIN_TASK_PANELS = 2 * TW_TILE_PANELS,
     MIN_TASK_STRIPS = 3,
     MIN_TASK_TILES = 40,
+    FEW_TILES = 2,
 };
 
 int64_t tw_row_blocks(int64_t rows, int64_t row_bytes) {
@@ -30,13 +31,13 @@ typedef struct strips_job {
     tw_taper taper;
 } strips_job;
 
-/* For one tile of rows, where reading the weight takes the time: tasks share out the panels. */
+/* For few tiles of rows, where reading the weight takes the time: tasks share out the panels. */
 static void panels_task(void *argument, int64_t task, int thread) {
     const strips_job *job = argument;
     const tw_interval share = tw_taper_share(&job->taper, task), all = job->strips->panels;
     const tw_interval panels = {all.begin + share.begin, all.begin + share.end};
     for (int64_t panel = panels.begin; panel < panels.end; panel += TW_TILE_PANELS) {
-        tw_strip strip = {.tiles = {0, 1},
+        tw_strip strip = {.tiles = {0, job->tiles},
                           .panels = {panel, tw_min(panel + TW_TILE_PANELS, panels.end)},
                           .thread = thread};
         job->strips->multiply(job->strips->context, &strip);
@@ -66,7 +67,7 @@ void tw_run_strips(const tw_machine *machine, const tw_strips *strips) {
                       .panels = tw_length(strips->panels)};
     int64_t work = job.panels * TW_PANEL_COLUMNS * tw_max(strips->depth, 1) *
                    tw_ceil_div(strips->rows, PRODUCTS_PER_WORK);
-    if (job.tiles == 1) {
+    if (job.tiles <= FEW_TILES) {
         int64_t least = tw_ceil_div(MIN_TASK_BYTES, tw_max(strips->panel_bytes, 1));
         job.taper = tw_make_taper(machine, work, job.panels, tw_max(least, MIN_TASK_PANELS));
         tw_run_tasks(machine, job.taper.tasks, panels_task, &job);

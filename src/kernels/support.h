@@ -17,6 +17,12 @@
 
 enum { TW_CACHE_LINE = 64 };
 
+/* Into the second-level cache, which can have more misses outstanding than the first. */
+TW_INLINE void tw_prefetch(uintptr_t address) {
+    /* NOLINTNEXTLINE(performance-no-int-to-ptr): as a pointer, it could be out of bounds */
+    __builtin_prefetch((const void *)address, 0, 2);
+}
+
 /* One of `parts` consecutive intervals that cover `count` items and differ by at most one. */
 static inline tw_interval tw_share(int64_t count, int64_t parts, int64_t part) {
     return (tw_interval){count * part / parts, count * (part + 1) / parts};

@@ -212,7 +212,7 @@ static bool schedule_packing(void *context) {
     return !tw_failed(l.error);
 }
 
-static bool pack_from_parameters(const tw_weight_key *key, void *packed, void *context) {
+static bool pack_from_parameters(const tw_weight_key *key, tw_pages *packed, void *context) {
     (void)key;
     first_packing *job = context;
     tw_run run = *job->run;
@@ -221,7 +221,7 @@ static bool pack_from_parameters(const tw_weight_key *key, void *packed, void *c
     run.workspace = workspace.data;
     run.watcher = NULL;
     run.operands = &(tw_operands){run.operands->symbols, run.operands->inputs,
-                                  &(tw_tensor){.data = packed}, .role = NULL};
+                                  &(tw_tensor){.data = packed->data}, .role = NULL};
     done = done &&
            (workspace.data ? tw_schedule_run(&job->schedule, &run) : tw_fail_memory(run.error));
     tw_pages_free(&workspace);

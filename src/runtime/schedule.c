@@ -143,7 +143,7 @@ static bool lower_graph(void *context) {
     for (int i = 0; i < written; i++)
         suggest_place(l, tw_operand(graph->last, i), outputs[i]);
 
-    if (given->fuses_chains) tw_find_chains(l);
+    if (given->switches.fuses_chains) tw_find_chains(l);
     TW_FOR_NODES (node, graph) {
         if (!tw_is_deferred(node) && !tw_lower_in_chain(l, node)) tw_lower_node(l, node);
         if (tw_failed(l->error)) return blame(node, l->error);
@@ -163,7 +163,7 @@ static bool lower_graph(void *context) {
         keep(arena, given->inputs, graph->inputs.count, sizeof(tw_tensor)),
         keep(arena, given->outputs, output_count, sizeof(tw_tensor)),
         given->role,
-        given->fuses_chains,
+        given->switches,
     };
     return true;
 }

@@ -27,12 +27,18 @@ typedef struct tw_role {
     const tw_store_duty *duties;
 } tw_role;
 
+/* What a schedule does beyond the graph, unless the options say otherwise. */
+typedef struct tw_switches {
+    bool fuses_chains; /* of elementwise operators */
+    bool compacts_weights;
+} tw_switches;
+
 /* The tensors of one call. They have been checked against the graph. */
 typedef struct tw_operands {
     const int64_t *symbols;
     const tw_tensor *inputs, *outputs;
-    const tw_role *role; /* may be NULL; the same for all calls of a schedule */
-    bool fuses_chains;   /* of elementwise operators; the same for all calls too */
+    const tw_role *role;  /* may be NULL; the same for all calls of a schedule */
+    tw_switches switches; /* the same for all calls too */
 } tw_operands;
 
 static inline bool tw_is_follower(const tw_operands *operands) {

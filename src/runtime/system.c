@@ -23,6 +23,13 @@ void tw_pages_free(tw_pages *pages) {
     *pages = (tw_pages){0};
 }
 
+void tw_pages_trim(tw_pages *pages, size_t bytes) {
+    const size_t page = (size_t)sysconf(_SC_PAGESIZE), kept = (bytes + page - 1) / page * page;
+    if (bytes == 0) return;
+    if (kept < pages->bytes) munmap((char *)pages->data + kept, pages->bytes - kept);
+    pages->bytes = bytes;
+}
+
 void tw_pages_unload(void *data, size_t bytes) {
     size_t lead = (uintptr_t)data % (size_t)sysconf(_SC_PAGESIZE);
     madvise((char *)data - lead, lead + bytes, MADV_DONTNEED);

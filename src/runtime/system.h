@@ -12,6 +12,8 @@ typedef struct tw_pages {
 
 tw_pages tw_pages_allocate(size_t bytes);
 void tw_pages_free(tw_pages *pages);
+/* Keeps only the first `bytes`. */
+void tw_pages_trim(tw_pages *pages, size_t bytes);
 
 /* Takes the pages of a read-only mapping of a file out of this process's memory. */
 void tw_pages_unload(void *data, size_t bytes);

@@ -3,7 +3,6 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "runtime/system.h"
 #include "runtime/views.h"
 
 typedef struct tw_packed_weight {
@@ -43,16 +42,21 @@ static void remove_entry(tw_weights *weights, packed_weight **link) {
     free(entry);
 }
 
-/* Puts a new entry at `link`, which ends its bucket. */
+/* Puts a new entry before `link`. */
 static bool add_entry(tw_weights *weights, packed_weight **link, const tw_weight_key *key,
-                      tw_error *error) {
+                      tw_packer *pack, void *context, tw_error *error) {
     size_t pieces = (size_t)key->count * sizeof(tw_tensor);
     packed_weight *entry = malloc(sizeof *entry + pieces);
     if (!entry) return tw_fail_memory(error);
-    *entry = (packed_weight){NULL, tw_pages_allocate(key->bytes), key->recipe, key->count};
+    *entry = (packed_weight){*link, tw_pages_allocate(key->bytes), key->recipe, key->count};
+    memcpy(entry->pieces, key->pieces, pieces);
+    const bool is_packed = entry->pages.data
+                               ? pack(key, &entry->pages, context)
+                               : tw_fail(error, TW_ERROR_MEMORY, "out of memory for a weight");
     weights->bytes += entry->pages.bytes;
     *link = entry;
-    return entry->pages.data || tw_fail(error, TW_ERROR_MEMORY, "out of memory for a weight");
+    if (!is_packed) remove_entry(weights, link);
+    return is_packed;
 }
 
 static bool has_data(const tw_weight_key *key, tw_error *error) {
@@ -81,14 +85,12 @@ const void *tw_weights_lock(tw_weights *weights, const tw_weight_key *key, tw_pa
     if (*link && !is_stale(*link, key->pieces)) return (*link)->pages.data;
 
     if (has_data(key, error)) {
-        if ((*link || add_entry(weights, link, key, error)) &&
-            pack(key, (*link)->pages.data, context)) {
-            memcpy((*link)->pieces, key->pieces, (size_t)key->count * sizeof(tw_tensor));
+        if (*link) remove_entry(weights, link);
+        if (add_entry(weights, link, key, pack, context, error)) {
             for (int i = 0; i < key->count; i++)
                 tw_unload_if_mapped(&key->pieces[i]);
             return (*link)->pages.data;
         }
-        if (*link) remove_entry(weights, link);
     }
     tw_weights_unlock(weights);
     return NULL;

@@ -9,6 +9,7 @@
 #include <pthread.h>
 
 #include "base/error.h"
+#include "runtime/system.h"
 #include "tensorweld/tensor.h"
 
 enum { TW_WEIGHT_BUCKETS = 509 };
@@ -30,8 +31,8 @@ typedef struct tw_weight_key {
     size_t bytes;
 } tw_weight_key;
 
-/* Fills `packed`, or sets the error that tw_weights_lock was given. */
-typedef bool tw_packer(const tw_weight_key *key, void *packed, void *context);
+/* Fills `packed`, which it may trim, or sets the error that tw_weights_lock was given. */
+typedef bool tw_packer(const tw_weight_key *key, tw_pages *packed, void *context);
 
 /* The packed weight, valid until tw_weights_unlock. On failure NULL, and there is no lock. */
 const void *tw_weights_lock(tw_weights *weights, const tw_weight_key *key, tw_packer *pack,

@@ -27,6 +27,10 @@ TW_INLINE vec vec_load(const void *data) {
     return _mm256_loadu_ps(data);
 }
 
+TW_INLINE vec_words vec_load_words(const void *data) {
+    return (vec_words)_mm256_loadu_si256(data);
+}
+
 TW_INLINE void vec_store(void *data, vec value) {
     _mm256_storeu_ps(data, value);
 }
@@ -80,6 +84,11 @@ TW_INLINE vec_halves vec_to_f16(vec value) {
 
 TW_INLINE vec vec_fma(vec a, vec b, vec c) {
     return _mm256_fmadd_ps(a, b, c);
+}
+
+TW_INLINE vec vec_fma_into(vec sums, vec a, vec b) {
+    __asm__ volatile("vfmadd231ps %2, %1, %0" : "+x"(sums) : "x"(a), "x"(b));
+    return sums;
 }
 
 TW_INLINE vec vec_min(vec a, vec b) {
@@ -210,6 +219,25 @@ TW_INLINE vec vec_look_up(const float *table, vec_words indices) {
 TW_INLINE vec_words vec_look_up_bytes(const void *table, vec_words indices) {
     return (vec_words)_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(_mm_loadu_si128(table)),
                                           (__m256i)indices);
+}
+
+TW_INLINE vec_words vec_zip_bytes(vec_words low, vec_words high, int half) {
+    return (vec_words)(half == 0 ? _mm256_unpacklo_epi8((__m256i)low, (__m256i)high)
+                                 : _mm256_unpackhi_epi8((__m256i)low, (__m256i)high));
+}
+
+TW_INLINE vec_words vec_unzip_bytes(vec_words first, vec_words second) {
+    return (vec_words)_mm256_packus_epi16((__m256i)first, (__m256i)second);
+}
+
+TW_INLINE vec_words vec_add_words_into(vec_words sums, vec_words terms) {
+    __asm__ volatile("vpaddd %1, %0, %0" : "+x"(sums) : "x"(terms));
+    return sums;
+}
+
+TW_INLINE vec_words vec_subtract_shorts_into(vec_words sums, vec_words terms) {
+    __asm__ volatile("vpsubw %1, %0, %0" : "+x"(sums) : "x"(terms));
+    return sums;
 }
 
 TW_INLINE vec_words vec_dot_byte_pairs(vec_words a, vec_words b) {

@@ -5,27 +5,49 @@ TW_INLINE bool widens_nibbles(void) {
     return true;
 }
 
-TW_INLINE int byte_steps(void) {
-    return 1;
-}
-
-TW_INLINE vec_words bytes_of_step(vec_words words, int step) {
-    (void)step;
-    return words;
-}
-
 /* Around the intrinsic, GCC copies the sums from register to register, and spills them. */
-TW_INLINE vec_words accumulate(tw_format format, vec_words sums, vec_words left, vec_words right) {
-    (void)format;
+TW_INLINE vec_words accumulate(vec_words sums, vec_words left, vec_words right) {
     __asm__("vpdpbusd %2, %1, %0" : "+v"(sums) : "v"(right), "v"(left));
     return sums;
 }
 
+/* A line of bytes meets one word of each left row, and one of nibbles two. */
+TW_INLINE void multiply_line(tw_format format, int rows, int panels, pass *state) {
+    const int words = tw_is_nibble(format) ? 2 : 1;
+    UNROLLED
+    for (int word = 0; word < words; word++) {
+        if (word > 0) forget_line(rows, panels);
+        vec_words right[TILE_VECTORS];
+        UNROLLED
+        for (int v = 0; v < panels; v++)
+            right[v] = tw_is_nibble(format) ? codes_of_nibbles(format, load_codes(state, v), word)
+                                            : load_codes(state, v);
+        UNROLLED
+        for (int row = 0; row < rows; row++) {
+            const vec_words left = load_left(state, row, word);
+            UNROLLED
+            for (int v = 0; v < panels; v++)
+                state->dots[row][v] = accumulate(state->dots[row][v], left, right[v]);
+        }
+    }
+    end_line(state, words);
+}
+
+TW_INLINE void multiply_stretch(tw_format format, bool streams, int rows, int panels, pass *state,
+                                int64_t end) {
+    start_dots(rows, panels, state, state->stretch + offsetof(tw_stretch, start));
+    do {
+        begin_line(streams, panels, state);
+        multiply_line(format, rows, panels, state);
+    } while (state->offset != end);
+}
+
 TW_INLINE void widen_as(tw_format format, char *out, const char *codes, int64_t lines) {
     for (int64_t line = 0; line < lines; line++) {
+        const vec_words words = vec_load_words(codes + line * TW_CACHE_LINE);
         UNROLLED
-        for (int step = 0; step < 2; step++, out += TW_CACHE_LINE)
-            vec_store(out, (vec)codes_of_step(format, codes + line * TW_CACHE_LINE, step));
+        for (int half = 0; half < 2; half++, out += TW_CACHE_LINE)
+            vec_store(out, (vec)codes_of_nibbles(format, words, half));
     }
 }
 

@@ -27,6 +27,10 @@ TW_INLINE vec vec_load(const void *data) {
     return _mm512_loadu_ps(data);
 }
 
+TW_INLINE vec_words vec_load_words(const void *data) {
+    return (vec_words)_mm512_loadu_si512(data);
+}
+
 TW_INLINE void vec_store(void *data, vec value) {
     _mm512_storeu_ps(data, value);
 }
@@ -81,6 +85,11 @@ TW_INLINE vec_halves vec_to_f16(vec value) {
 
 TW_INLINE vec vec_fma(vec a, vec b, vec c) {
     return _mm512_fmadd_ps(a, b, c);
+}
+
+TW_INLINE vec vec_fma_into(vec sums, vec a, vec b) {
+    __asm__ volatile("vfmadd231ps %2, %1, %0" : "+v"(sums) : "v"(a), "v"(b));
+    return sums;
 }
 
 TW_INLINE vec vec_min(vec a, vec b) {
@@ -209,6 +218,25 @@ TW_INLINE vec vec_look_up(const float *table, vec_words indices) {
 TW_INLINE vec_words vec_look_up_bytes(const void *table, vec_words indices) {
     return (vec_words)_mm512_shuffle_epi8(_mm512_broadcast_i32x4(_mm_loadu_si128(table)),
                                           (__m512i)indices);
+}
+
+TW_INLINE vec_words vec_zip_bytes(vec_words low, vec_words high, int half) {
+    return (vec_words)(half == 0 ? _mm512_unpacklo_epi8((__m512i)low, (__m512i)high)
+                                 : _mm512_unpackhi_epi8((__m512i)low, (__m512i)high));
+}
+
+TW_INLINE vec_words vec_unzip_bytes(vec_words first, vec_words second) {
+    return (vec_words)_mm512_packus_epi16((__m512i)first, (__m512i)second);
+}
+
+TW_INLINE vec_words vec_add_words_into(vec_words sums, vec_words terms) {
+    __asm__ volatile("vpaddd %1, %0, %0" : "+v"(sums) : "v"(terms));
+    return sums;
+}
+
+TW_INLINE vec_words vec_subtract_shorts_into(vec_words sums, vec_words terms) {
+    __asm__ volatile("vpsubw %1, %0, %0" : "+v"(sums) : "v"(terms));
+    return sums;
 }
 
 TW_INLINE vec_words vec_dot_byte_pairs(vec_words a, vec_words b) {

@@ -96,6 +96,6 @@ static void multiply_f32(const tw_tile *tile) {
 }
 
 const tw_product_kernels tw_reference_products = {.pack = pack, .finish = finish};
-const tw_multiplier tw_reference_f16 = {multiply_f16, TW_F32, widen_f16};
-const tw_multiplier tw_reference_bf16 = {multiply_bf16, TW_F32, widen_bf16};
-const tw_multiplier tw_reference_f32 = {multiply_f32, TW_F32, NULL};
+const tw_multiplier tw_reference_f16 = {multiply_f16, TW_F32, widen_f16, NULL};
+const tw_multiplier tw_reference_bf16 = {multiply_bf16, TW_F32, widen_bf16, NULL};
+const tw_multiplier tw_reference_f32 = {multiply_f32, TW_F32, NULL, NULL};

@@ -133,7 +133,7 @@ TW_INLINE tw_span cache_row(tw_dtype dtype, const tw_cache_tile *tile, int64_t k
 TW_INLINE vec load_cache(const tw_cache_tile *tile, tw_span span, int64_t index, int64_t count) {
     int64_t offset = index * VEC_LANES * tw_float_size(span.dtype);
     if (offset % TW_CACHE_LINE == 0)
-        prefetch((uintptr_t)span.data + (uintptr_t)offset + tile->ahead);
+        tw_prefetch((uintptr_t)span.data + (uintptr_t)offset + tile->ahead);
     return span_load(span, index * VEC_LANES, count);
 }
 

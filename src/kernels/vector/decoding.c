@@ -42,10 +42,10 @@ TW_INLINE void widen_group(tw_format format, float *out, const tw_narrow_panels 
     }
     /* The same place in the next strip. */
     uintptr_t ahead = (uintptr_t)(TW_TILE_PANELS * right->stride);
-    prefetch((uintptr_t)entry + (uintptr_t)(TW_TILE_PANELS * right->scales.panel_stride));
+    tw_prefetch((uintptr_t)entry + (uintptr_t)(TW_TILE_PANELS * right->scales.panel_stride));
     for (int64_t index = lines.begin; index < lines.end; index++) {
         const char *line = codes + index * TW_CACHE_LINE;
-        prefetch((uintptr_t)line + ahead);
+        tw_prefetch((uintptr_t)line + ahead);
         UNROLLED
         for (int i = 0; i < tw_narrow_line_depth(format) * LINE_VECTORS; i++, out += VEC_LANES) {
             int v = i % LINE_VECTORS;
@@ -91,7 +91,8 @@ TW_INLINE void prefetch_scales(int panels, const pass_panels *located, int64_t p
                                int64_t offset) {
     UNROLLED
     for (int panel = 0; panel < panels; panel++)
-        prefetch((uintptr_t)located->scales[panel] + (uintptr_t)(offset + panels * panel_stride));
+        tw_prefetch((uintptr_t)located->scales[panel] +
+                    (uintptr_t)(offset + panels * panel_stride));
 }
 
 typedef struct product {
@@ -155,7 +156,7 @@ TW_INLINE void multiply_pass(tw_format format, int rows, int panels, const produ
                   state.sums[i % rows][i / rows]);
 }
 
-TW_INLINE void multiply_rows(tw_format format, int rows, const product *work) {
+TW_INLINE void multiply_rows(int rows, tw_format format, const product *work) {
     int panels = fitting_panels(rows + 2, 4);
     for (int first = 0; first < TW_TILE_PANELS && first < work->right->count; first += panels)
         multiply_pass(format, rows, panels, work, first);
@@ -163,12 +164,7 @@ TW_INLINE void multiply_rows(tw_format format, int rows, const product *work) {
 
 TW_INLINE void multiply_as(tw_format format, int rows, const product *work) {
     _Static_assert(TW_DECODING_ROWS == 4, "there is a case for each number of rows");
-    switch (rows) {
-    case 1: multiply_rows(format, 1, work); break;
-    case 2: multiply_rows(format, 2, work); break;
-    case 3: multiply_rows(format, 3, work); break;
-    default: multiply_rows(format, 4, work); break;
-    }
+    WITH_FEW_ROWS(rows, multiply_rows, format, work)
 }
 
 /* NOLINTNEXTLINE(readability-non-const-parameter): `sums` is written through `work` */

@@ -1,7 +1,7 @@
 /* The register tile of a product of integers, and the application of offsets after it.
  *
- * A line is taken in steps. In each, a word of each left row is broadcast, and meets a vector of
- * codes for every VEC_LANES columns. The including file defines the four functions below. */
+ * A word of each left row is broadcast, and meets a vector of codes for every VEC_LANES columns.
+ * The including file defines the two functions below. */
 #ifndef TW_KERNELS_VECTOR_DOT_TILE_H
 #define TW_KERNELS_VECTOR_DOT_TILE_H
 
@@ -9,60 +9,72 @@
 
 #include "kernels/vector/panels.h"
 
+/* The part of a tile that is in registers: all its rows, by as many panels as fit. */
+typedef struct pass {
+    pass_panels right;
+    pass_hints hints;
+    int64_t left_stride, stride;
+    /* What comes next: in the panels, and in the first left row. */
+    int64_t offset;
+    const char *left, *stretch, *run;
+    vec_words dots[TW_TILE_ROWS][TILE_VECTORS];
+} pass;
+
 /* Whether it offers `widen`, after which MXFP4 comes as biased int8. */
 TW_INLINE bool widens_nibbles(void);
-/* How many steps a line of biased int8 takes, and what of its words each multiplies. */
-TW_INLINE int byte_steps(void);
-TW_INLINE vec_words bytes_of_step(vec_words words, int step);
-/* Adds the products within each word. The sums wrap. */
-TW_INLINE vec_words accumulate(tw_format format, vec_words sums, vec_words left, vec_words right);
+/* Sets `dots` to the products of the lines up to the offset `end`, and moves past them. */
+TW_INLINE void multiply_stretch(tw_format format, bool streams, int rows, int panels, pass *state,
+                                int64_t end);
 
-TW_INLINE int line_steps(tw_format format) {
-    return tw_is_nibble(format) ? 2 : byte_steps();
-}
-
-TW_INLINE vec_words codes_of_step(tw_format format, const char *vector, int step) {
+/* The low or the high nibbles, as unsigned codes. */
+TW_INLINE vec_words codes_of_nibbles(tw_format format, vec_words words, int half) {
     static const uint8_t BIASED_E2M1[16] = {12, 13, 14, 15, 16, 18, 20, 24,
                                             12, 11, 10, 9,  8,  6,  4,  0};
-    vec_words words = (vec_words)vec_load(vector);
-    if (!tw_is_nibble(format)) return bytes_of_step(words, step);
-    vec_words nibbles = words >> 4 * step & 0x0f0f0f0f;
+    vec_words nibbles = words >> 4 * half & 0x0f0f0f0f;
     return format == TW_FORMAT_E2M1 ? vec_look_up_bytes(BIASED_E2M1, nibbles) : nibbles;
 }
 
 TW_INLINE vec_words splat_word(const void *data) {
-    uint32_t word;
+    float word; /* whose broadcast takes only a load, on every processor */
     memcpy(&word, data, sizeof word);
-    return (vec_words){0} + word;
+    return (vec_words)vec_splat(word);
 }
 
-/* The part of a tile that is in registers: all its rows, by as many panels as fit. */
-typedef struct pass {
-    pass_panels right;
-    vec_words dots[TW_TILE_ROWS][TILE_VECTORS];
-} pass;
+TW_INLINE vec_words load_codes(const pass *state, int64_t vector) {
+    return vec_load_words(state->right.codes[vector / LINE_VECTORS] + state->offset +
+                          vector % LINE_VECTORS * VEC_BYTES);
+}
 
-TW_INLINE void multiply_line(tw_format format, int rows, int panels, pass *state, const char *left,
-                             int64_t left_stride, int64_t offset) {
+TW_INLINE vec_words load_left(const pass *state, int64_t row, int64_t word) {
+    return splat_word(state->left + row * state->left_stride + word * (int64_t)sizeof(uint32_t));
+}
+
+/* Sets each row's dots to the word that it has at `start`. */
+TW_INLINE void start_dots(int rows, int panels, pass *state, const char *start) {
     UNROLLED
-    for (int step = 0; step < line_steps(format); step++) {
-        /* Makes the compiler load the line again: keeping it in registers would spill sums. */
-        if (step > 0 && (rows + 2) * panels * LINE_VECTORS + 4 > VEC_REGISTERS)
-            __asm__ volatile("" ::: "memory");
-        vec_words right[TILE_VECTORS];
+    for (int row = 0; row < rows; row++) {
+        vec_words word = splat_word(start + row * state->left_stride);
         UNROLLED
-        for (int64_t v = 0; v < (int64_t)panels * LINE_VECTORS; v++)
-            right[v] = codes_of_step(
-                format,
-                state->right.codes[v / LINE_VECTORS] + offset + v % LINE_VECTORS * VEC_BYTES, step);
-        UNROLLED
-        for (int row = 0; row < rows; row++) {
-            vec_words word = splat_word(left + row * left_stride + step * sizeof(uint32_t));
-            UNROLLED
-            for (int v = 0; v < panels * LINE_VECTORS; v++)
-                state->dots[row][v] = accumulate(format, state->dots[row][v], word, right[v]);
-        }
+        for (int v = 0; v < panels * LINE_VECTORS; v++)
+            state->dots[row][v] = word;
     }
+}
+
+TW_INLINE void begin_line(bool streams, int panels, pass *state) {
+    if (streams)
+        prefetch_codes(panels, &state->right, state->stride, state->offset);
+    else
+        follow_hints(&state->hints, panels, state->offset);
+}
+
+TW_INLINE void end_line(pass *state, int64_t left_words) {
+    state->left += left_words * (int64_t)sizeof(uint32_t);
+    state->offset += TW_CACHE_LINE;
+}
+
+/* Between the halves of a line. Keeping the line in registers could spill sums. */
+TW_INLINE void forget_line(int rows, int panels) {
+    if ((rows + 2) * panels * LINE_VECTORS + 4 > VEC_REGISTERS) __asm__ volatile("" ::: "memory");
 }
 
 TW_INLINE void add_scaled(tw_scaling_order order, int rows, int panels, const pass *state,
@@ -96,49 +108,32 @@ TW_INLINE void store_dots(int rows, int panels, const pass *state, int32_t *dots
     }
 }
 
-TW_INLINE void start_stretch(int rows, int panels, pass *state, const char *stretch,
-                             int64_t left_stride) {
-    UNROLLED
-    for (int row = 0; row < rows; row++) {
-        vec_words start = splat_word(&((const tw_stretch *)(stretch + row * left_stride))->start);
-        UNROLLED
-        for (int v = 0; v < panels * LINE_VECTORS; v++)
-            state->dots[row][v] = start;
-    }
-}
-
 TW_INLINE void multiply_pass(tw_format format, tw_scaling_order order, bool streams, int rows,
                              int panels, const tw_dot_tile *tile, int first_panel) {
+    const int64_t column = (int64_t)first_panel * TW_PANEL_COLUMNS;
+    const int64_t stretch_bytes = tile->stretch_lines * TW_CACHE_LINE;
     pass state;
     state.right = locate_panels(panels, &tile->right, first_panel);
-    pass_hints hints = share_hints(tile->hints, tile->right.lines, panels, first_panel);
-    int64_t left_stride = tile->left_stride, stride = tile->right.stride;
-    int64_t column = (int64_t)first_panel * TW_PANEL_COLUMNS;
-    int64_t stretch_bytes = tile->stretch_lines * TW_CACHE_LINE;
+    state.hints = share_hints(tile->hints, tile->right.lines, first_panel);
+    state.left_stride = tile->left_stride;
+    state.stride = tile->right.stride;
+    state.offset = 0;
+    state.left = tile->left;
+    state.stretch = tile->left + tile->stretches_at;
+    state.run = tile->left + tile->runs_at;
     int64_t group_left = tile->stretches_per_group;
-    const char *left = tile->left, *stretch = left + tile->stretches_at;
     const float *scales = tile->scales + column;
     float *sums = tile->sums + column;
     int32_t *dots = tile->dots ? tile->dots + column : NULL;
 
-    for (int64_t offset = 0; offset != stride; stretch += sizeof(tw_stretch)) {
-        start_stretch(rows, panels, &state, stretch, left_stride);
-        int64_t end = tw_min(offset + stretch_bytes, stride);
-        do {
-            if (streams)
-                prefetch_codes(panels, &state.right, stride, offset);
-            else
-                follow_hints(&hints);
-            multiply_line(format, rows, panels, &state, left, left_stride, offset);
-            left += line_steps(format) * sizeof(uint32_t);
-            offset += TW_CACHE_LINE;
-        } while (offset != end);
-
+    for (; state.offset != state.stride; state.stretch += sizeof(tw_stretch)) {
+        multiply_stretch(format, streams, rows, panels, &state,
+                         tw_min(state.offset + stretch_bytes, state.stride));
         if (dots) {
             store_dots(rows, panels, &state, dots);
             dots += (int64_t)rows * TW_TILE_COLUMNS;
         } else {
-            add_scaled(order, rows, panels, &state, scales, stretch, left_stride, sums);
+            add_scaled(order, rows, panels, &state, scales, state.stretch, state.left_stride, sums);
         }
         if (--group_left == 0) {
             group_left = tile->stretches_per_group;
@@ -149,15 +144,15 @@ TW_INLINE void multiply_pass(tw_format format, tw_scaling_order order, bool stre
 
 TW_INLINE void multiply_rows(int rows, tw_format format, tw_scaling_order order,
                              const tw_dot_tile *tile) {
-    int panels = fitting_panels(rows + 1, 3);
-    /* One of several tiles has at least half a tile's rows. */
-    bool streams = rows < TW_TILE_ROWS / 2 || tile->streams;
     UNROLLED
     for (int64_t row = 0; row < rows; row++) {
         UNROLLED
         for (int64_t v = 0; v < TILE_VECTORS; v++)
             vec_store(tile->sums + row * TW_TILE_COLUMNS + v * VEC_LANES, vec_zero());
     }
+    const int panels = fitting_panels(rows + 1, 3);
+    /* One of several tiles has at least half a tile's rows. */
+    const bool streams = rows < TW_TILE_ROWS / 2 || tile->streams;
     for (int first = 0; first < TW_TILE_PANELS && first < tile->right.count; first += panels) {
         if (streams)
             multiply_pass(format, order, true, rows, panels, tile, first);
@@ -208,7 +203,7 @@ TW_INLINE void widen_table_as(tw_dtype dtype, float *out, tw_group_table table, 
             const char *entry =
                 tw_table_entry(&table, tw_min(v / LINE_VECTORS, panels - 1), 0) + offset;
             if (v % LINE_VECTORS == 0)
-                prefetch((uintptr_t)entry + (uintptr_t)(TW_TILE_PANELS * table.panel_stride));
+                tw_prefetch((uintptr_t)entry + (uintptr_t)(TW_TILE_PANELS * table.panel_stride));
             vec_store(out, load_table_vector(dtype, entry, v % LINE_VECTORS));
         }
     }

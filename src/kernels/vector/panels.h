@@ -30,14 +30,12 @@ TW_INLINE pass_panels locate_panels(int panels, const tw_narrow_panels *right, i
     return located;
 }
 
-/* Near its end, each panel's prefetching moves on to the panel that will take its place. */
 TW_INLINE void prefetch_codes(int panels, const pass_panels *located, int64_t stride,
                               int64_t offset) {
-    int64_t target = offset + (int64_t)STREAM_AHEAD_LINES / panels * TW_CACHE_LINE;
-    if (target >= stride) target += (panels - 1) * stride;
+    const int64_t target = stream_ahead(panels, stride, offset);
     UNROLLED
     for (int panel = 0; panel < panels; panel++)
-        prefetch((uintptr_t)located->codes[panel] + (uintptr_t)target);
+        tw_prefetch((uintptr_t)located->codes[panel] + (uintptr_t)target);
 }
 
 #endif

@@ -18,30 +18,39 @@ TW_INLINE int fitting_panels(int registers, int spare) {
     return fitting >= TW_TILE_PANELS ? TW_TILE_PANELS : fitting >= 2 ? 2 : 1;
 }
 
+/* What to prefetch, from a panel's start, when `offset` is read in `panels` side by side. Near its
+ * end, that moves on to the panel that will take its place. */
+TW_INLINE int64_t stream_ahead(int panels, int64_t stride, int64_t offset) {
+    const int64_t target = offset + (int64_t)STREAM_AHEAD_LINES / panels * TW_CACHE_LINE;
+    return target < stride ? target : target + (panels - 1) * stride;
+}
+
 typedef struct pass_hints {
     uintptr_t addresses[2], steps[2];
 } pass_hints;
 
 /* Each of a tile's passes takes its share of the hints. */
-TW_INLINE pass_hints share_hints(const tw_hint *hints, int64_t lines, int panels, int first_panel) {
+TW_INLINE pass_hints share_hints(const tw_hint *hints, int64_t lines, int first_panel) {
     pass_hints share;
     UNROLLED
     for (int i = 0; i < 2; i++) {
-        uintptr_t step = (uintptr_t)hints[i].step;
-        share.steps[i] = step / (uintptr_t)(TW_TILE_PANELS / panels);
+        share.steps[i] = (uintptr_t)hints[i].step;
         share.addresses[i] =
-            hints[i].address + step * (uintptr_t)(lines * first_panel) / TW_TILE_PANELS;
+            hints[i].address + share.steps[i] * (uintptr_t)(lines * first_panel) / TW_TILE_PANELS;
         /* Prefetching an address that is not mapped would walk the page tables each time. */
-        if (step == 0) share.addresses[i] = (uintptr_t)hints;
+        static const char MAPPED;
+        if (hints[i].step == 0) share.addresses[i] = (uintptr_t)&MAPPED;
     }
     return share;
 }
 
-/* Once for each line. */
-TW_INLINE void follow_hints(pass_hints *hints) {
+/* For the line at `offset`. A narrow pass skips lines and keeps the step, since a prefetch that
+ * repeats another is not free. */
+TW_INLINE void follow_hints(pass_hints *hints, int panels, int64_t offset) {
+    if (offset % ((int64_t)TW_TILE_PANELS / panels * TW_CACHE_LINE) != 0) return;
     UNROLLED
     for (int i = 0; i < 2; i++) {
-        prefetch(hints->addresses[i]);
+        tw_prefetch(hints->addresses[i]);
         hints->addresses[i] += hints->steps[i];
     }
 }

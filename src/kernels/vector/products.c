@@ -1,8 +1,8 @@
 /* Matrix products with fp32 fused multiply-adds, and the packing and storing around them. */
-#include "kernels/vector/tile.h"
+#include "kernels/vector/compact_tile.h"
 
 TW_INLINE vec accumulate(vec sums, vec left, vec right) {
-    return vec_fma(left, right, sums);
+    return vec_fma_into(sums, left, right);
 }
 
 static void multiply_f16(const tw_tile *tile) {
@@ -11,6 +11,10 @@ static void multiply_f16(const tw_tile *tile) {
 
 static void multiply_bf16(const tw_tile *tile) {
     multiply_tile(TW_BF16, tile);
+}
+
+static void multiply_compact(const tw_tile *tile) {
+    multiply_compact_tile(TW_BF16, tile);
 }
 
 static void multiply_f32(const tw_tile *tile) {
@@ -98,6 +102,6 @@ static void finish(tw_span out, int64_t out_stride, const float *sums, const voi
 }
 
 const tw_product_kernels VEC_EXPORT(products) = {.pack = pack, .finish = finish};
-const tw_multiplier VEC_EXPORT(f16) = {multiply_f16, TW_F32, widen_f16};
-const tw_multiplier VEC_EXPORT(bf16) = {multiply_bf16, TW_F32, widen_bf16};
-const tw_multiplier VEC_EXPORT(f32) = {multiply_f32, TW_F32, NULL};
+const tw_multiplier VEC_EXPORT(f16) = {multiply_f16, TW_F32, widen_f16, NULL};
+const tw_multiplier VEC_EXPORT(bf16) = {multiply_bf16, TW_F32, widen_bf16, multiply_compact};
+const tw_multiplier VEC_EXPORT(f32) = {multiply_f32, TW_F32, NULL, NULL};

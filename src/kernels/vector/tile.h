@@ -9,13 +9,17 @@
 
 TW_INLINE vec accumulate(vec sums, vec left, vec right);
 
-/* The values at a line's `k`, for one vector of its columns. */
+/* The values at a line's `k`, from a vector of its words. */
+TW_INLINE vec right_of_words(tw_dtype dtype, vec_words words, int64_t k) {
+    if (dtype == TW_BF16) words = k == 0 ? words << 16 : words & 0xffff0000;
+    return (vec)words;
+}
+
+/* The same from the line, for one vector of its columns. */
 TW_INLINE vec load_right(tw_dtype dtype, const char *line, int64_t k, int64_t vector) {
     if (dtype == TW_F16)
         return vec_from_f16(vec_load_halves(line + (k * LINE_VECTORS + vector) * (VEC_BYTES / 2)));
-    vec_words words = (vec_words)vec_load(line + vector * VEC_BYTES);
-    if (dtype == TW_BF16) words = k == 0 ? words << 16 : words & 0xffff0000;
-    return (vec)words;
+    return right_of_words(dtype, vec_load_words(line + vector * VEC_BYTES), k);
 }
 
 /* The part of a tile that is in registers: all its rows, by as many panels as fit. Those two
@@ -47,18 +51,15 @@ TW_INLINE void multiply_line(tw_dtype dtype, int rows, int panels, pass *state, 
     }
 }
 
-/* Near its end, each panel's prefetching moves on to the panel that will take its place. */
 TW_INLINE void multiply_streaming(tw_dtype dtype, int rows, int panels, pass *state,
                                   const tw_tile *tile) {
     int64_t end = tile->lines * TW_CACHE_LINE;
-    int64_t ahead = (int64_t)STREAM_AHEAD_LINES / panels * TW_CACHE_LINE;
-    int64_t next_ahead = ahead + (panels - 1) * tile->panel_stride;
     const char *left = tile->left;
     for (int64_t offset = 0; offset < end; offset += TW_CACHE_LINE) {
-        int64_t target = offset + (offset + ahead < end ? ahead : next_ahead);
+        int64_t target = stream_ahead(panels, tile->panel_stride, offset);
         UNROLLED
         for (int panel = 0; panel < panels; panel++)
-            prefetch((uintptr_t)state->right[panel] + (uintptr_t)target);
+            tw_prefetch((uintptr_t)state->right[panel] + (uintptr_t)target);
         multiply_line(dtype, rows, panels, state, left, tile->left_stride, offset);
         left += (int64_t)tw_line_depth(dtype) * 4;
     }
@@ -66,11 +67,11 @@ TW_INLINE void multiply_streaming(tw_dtype dtype, int rows, int panels, pass *st
 
 TW_INLINE void multiply_cached(tw_dtype dtype, int rows, int panels, pass *state,
                                const tw_tile *tile, int first_panel) {
-    pass_hints hints = share_hints(tile->hints, tile->lines, panels, first_panel);
+    pass_hints hints = share_hints(tile->hints, tile->lines, first_panel);
     int64_t end = tile->lines * TW_CACHE_LINE;
     const char *left = tile->left;
     for (int64_t offset = 0; offset < end; offset += TW_CACHE_LINE) {
-        follow_hints(&hints);
+        follow_hints(&hints, panels, offset);
         multiply_line(dtype, rows, panels, state, left, tile->left_stride, offset);
         left += (int64_t)tw_line_depth(dtype) * 4;
     }
@@ -115,8 +116,9 @@ TW_INLINE void multiply_rows(int rows, tw_dtype dtype, const tw_tile *tile) {
 }
 
 /* With TW_F32, the panels' words reach `accumulate` as they are. */
-TW_INLINE void multiply_tile(tw_dtype dtype, const tw_tile *tile) {
-    WITH_ROWS(tile->rows, multiply_rows, dtype, tile)
+TW_INLINE void multiply_tile(tw_dtype dtype, const tw_tile *shared) {
+    const tw_tile tile = *shared; /* which need not be loaded again */
+    WITH_ROWS(tile.rows, multiply_rows, dtype, &tile)
 }
 
 #endif

@@ -6,12 +6,13 @@
  *   VEC_REGISTERS                 how many the processor has
  *   vec, vec_words                floats and uint32_t, with C's operators and casts of their bits
  *   vec_halves, vec_mask          as many 16-bit values, and as many truths
- *   vec_splat, vec_load, vec_store, vec_load_halves, vec_store_halves     at any alignment
+ *   vec_splat, vec_load, vec_load_words, vec_store, vec_load_halves, vec_store_halves  unaligned
  *   vec_load_bytes, vec_store_bytes       less than a vector, touching no more; the rest reads as 0
  *   vec_low_bytes, vec_from_low_bytes     between halves and the first half of a vector's bytes
  *   vec_extend, vec_truncate              between halves and words below 2^16
  *   vec_from_f16, vec_to_f16
  *   vec_fma, vec_sqrt, vec_floor
+ *   vec_fma_into(sums, a, b)      in place and in order: a compiler left to itself spills a tile
  *   vec_min, vec_max              the second operand if they are equal or either is NaN
  *   vec_ldexp                     for whole exponents up to 200 in magnitude, rounding once
  *   vec_less, vec_less_equal, vec_equal, vec_is_nan, vec_select
@@ -28,6 +29,9 @@
  *   vec_gather_bytes(v, n)        the low byte of every nth word, side by side; n is 1 or 2
  *   vec_look_up(table, v)         one of 16 floats, by the low four bits of each word
  *   vec_look_up_bytes(table, v)   one of 16 bytes, by each byte, which is below 16
+ *   vec_zip_bytes(low, high, h)   half of their bytes, paired as 16-bit numbers; h is 0 or 1
+ *   vec_unzip_bytes(a, b)         the inverse, from both halves, where the high bytes are 0
+ *   vec_add_words_into, vec_subtract_shorts_into      like vec_fma_into; they wrap
  *   vec_dot_byte_pairs(a, b)      unsigned times signed bytes, each pair summed to 16 bits
  *   vec_dot_shorts(a, b)          signed 16-bit products, each pair summed to a word */
 #ifndef TW_KERNELS_VECTOR_VECTOR_H
@@ -45,16 +49,12 @@
 #define UNROLLED _Pragma("GCC unroll 16")
 #endif
 
+typedef uint16_t vec_pairs __attribute__((vector_size(sizeof(vec)))); /* of bytes */
+
 enum {
     VEC_BYTES = sizeof(vec),
     LINE_VECTORS = TW_PANEL_COLUMNS / VEC_LANES,
 };
-
-/* Into the second-level cache, which can have more misses outstanding than the first. */
-TW_INLINE void prefetch(uintptr_t address) {
-    /* NOLINTNEXTLINE(performance-no-int-to-ptr): as a pointer, it could be out of bounds */
-    __builtin_prefetch((const void *)address, 0, 2);
-}
 
 TW_INLINE vec vec_zero(void) {
     return vec_splat(0);
@@ -147,6 +147,15 @@ TW_INLINE void span_store(tw_span span, int64_t index, int64_t end, vec value) {
     case 4: loop(4, __VA_ARGS__); break;                                                           \
     case 5: loop(5, __VA_ARGS__); break;                                                           \
     default: loop(6, __VA_ARGS__); break;                                                          \
+    }
+
+/* And with at most four. */
+#define WITH_FEW_ROWS(rows, loop, ...)                                                             \
+    switch (rows) {                                                                                \
+    case 1: loop(1, __VA_ARGS__); break;                                                           \
+    case 2: loop(2, __VA_ARGS__); break;                                                           \
+    case 3: loop(3, __VA_ARGS__); break;                                                           \
+    default: loop(4, __VA_ARGS__); break;                                                          \
     }
 _Static_assert(TW_TILE_ROWS == 6, "WITH_ROWS has a case for each number of rows");
 

@@ -254,9 +254,10 @@ static void set_scales(fixture *f, operand *o, double scale) {
     o->scale = filled_tensor(f, o->scale.dtype, shape_of(&o->scale), scale);
 }
 
-/* Row 0 is the least code under the greatest offset, and row 1 the opposite. Row 2 stays random. */
-static operand extreme_operand(fixture *f, form how, int64_t depth) {
-    operand o = random_operand(f, how, 3, depth, DENSE);
+/* Row 0 is the least code under the greatest offset, and row 1 the opposite. The rest stay random.
+ */
+static operand extreme_operand(fixture *f, form how, int64_t rows, int64_t depth) {
+    operand o = random_operand(f, how, rows, depth, DENSE);
     size_t bytes = (size_t)o.values.shape[1];
     memset(o.values.data, how.kind == INT4 ? 0x00 : 0x80, bytes);
     memset((char *)o.values.data + bytes, how.kind == INT4 ? 0xff : 0x7f, bytes);
@@ -273,17 +274,19 @@ static void integer_sums_are_exact(void **state) {
         int64_t depth;
         kind weight;
         offsets x_offsets, weight_offsets;
-    } CASES[] = {{64, INT8, NONE, NONE},       {64, INT4, NONE, NONE},    {341, INT8, WHOLE, WHOLE},
-                 {343, INT8, WHOLE, WHOLE},    {1500, INT4, WHOLE, NONE}, {1501, INT8, NONE, WHOLE},
-                 {131071, INT8, WHOLE, WHOLE}, {131072, INT8, NONE, NONE}};
+    } CASES[] = {
+        {64, INT8, NONE, NONE},    {64, INT4, NONE, NONE},       {1030, INT4, NONE, NONE},
+        {341, INT8, WHOLE, WHOLE}, {343, INT8, WHOLE, WHOLE},    {1500, INT4, WHOLE, NONE},
+        {1501, INT8, NONE, WHOLE}, {131071, INT8, WHOLE, WHOLE}, {131072, INT8, NONE, NONE}};
     fixture *f = *state;
-    for (size_t c = 0; c < COUNT(CASES); c++) {
-        int64_t depth = CASES[c].depth;
-        operand x = extreme_operand(f, (form){INT8, 0, CASES[c].x_offsets}, depth);
+    for (size_t i = 0; i < 2 * COUNT(CASES); i++) {
+        const size_t c = i / 2;
+        const int64_t depth = CASES[c].depth, rows = i % 2 ? 11 : 3; /* several tiles, or one */
+        operand x = extreme_operand(f, (form){INT8, 0, CASES[c].x_offsets}, rows, depth);
         operand weight =
-            extreme_operand(f, (form){CASES[c].weight, 0, CASES[c].weight_offsets}, depth);
+            extreme_operand(f, (form){CASES[c].weight, 0, CASES[c].weight_offsets}, 3, depth);
         if (depth > 100000) {
-            x = rows_of(x, 0, 1);
+            x = rows_of(x, 0, i % 2 ? 7 : 1);
             weight = rows_of(weight, 0, 1);
         }
         tw_tensor out = linear(f, &x, &weight);

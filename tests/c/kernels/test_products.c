@@ -2,6 +2,7 @@
 #include <float.h>
 
 #include "harness.h"
+#include "kernels/compact.h"
 
 typedef struct product_case {
     int64_t m, n, k;
@@ -134,9 +135,95 @@ static void special_values_stay_in_their_row_and_column(void **state) {
     }
 }
 
+/* Returns how many bytes were spilled. */
+static size_t check_compact(fixture *f, const tw_tensor *pieces, int count, int64_t rows) {
+    const int64_t k = pieces->shape[1];
+    const tw_tensor x = random_tensor(f, TW_BF16, SHAPE(rows, k), PADDED);
+    const tw_tensor expected = linear(f, x, pieces, count, NULL);
+    const int64_t n = expected.shape[1];
+    const tw_tensor out = blank_tensor(f, TW_BF16, SHAPE(rows, n), DENSE);
+    size_t spilled = 0;
+    for (trial t = TRIAL(f, &out); next_trial(&t);) {
+        char *packed = allocate(f, tw_compact_size(n, k) + tw_largest_spill(n, k), 64);
+        spilled =
+            tw_pack_compact(&t.machine, packed, packed + tw_compact_size(n, k), pieces, count);
+        char *trimmed = allocate(f, tw_compact_size(n, k) + spilled, 64);
+        memcpy(trimmed, packed, tw_compact_size(n, k) + spilled);
+        tw_linear_args args = {.x = &x, .packed = trimmed, .out = &out, .is_compact = true};
+        t.machine.scratch = allocate(f, tw_linear_scratch(&t.machine, &args), 64);
+        tw_linear(&t.machine, &args);
+    }
+    assert_same_bits(&out, &expected);
+    return spilled;
+}
+
+/* Gives weights of some columns any finite high byte, about one in `rarity`. */
+static void scatter_magnitudes(fixture *f, tw_tensor columns, int64_t rarity) {
+    for (int64_t i = 0; i < tw_tensor_elements(&columns); i += 1 + random_below(f, 2 * rarity - 1))
+        *(uint16_t *)element(&columns, i) =
+            (uint16_t)(random_below(f, 2) << 15 | random_below(f, 0x4800));
+}
+
+static void compact_weights_give_the_same_bits(void **state) {
+    static const product_case CASES[] = {
+        {1, 150, 128}, {2, 70, 136},  {3, 65, 200},   {4, 49, 1024}, {5, 64, 328},
+        {8, 130, 192}, {41, 50, 264}, {44, 50, 1096}, {97, 66, 128},
+    };
+    fixture *f = *state;
+    for (size_t c = 0; c < COUNT(CASES) && tw_can_compact(&f->machine, TW_BF16, CASES[c].k); c++) {
+        const int64_t m = CASES[c].m, n = CASES[c].n, k = CASES[c].k;
+        const tw_tensor weight =
+            random_tensor(f, TW_BF16, SHAPE(n, k), c % 2 ? TRANSPOSED : PADDED);
+        const tw_tensor pieces[] = {slice(weight, 0, 0, 21), slice(weight, 0, 21, n - 21)};
+        scatter_magnitudes(f, slice(weight, 0, 0, 48), 700);
+        assert_int_equal(check_compact(f, pieces, 2, m), 0);
+        scatter_magnitudes(f, slice(weight, 0, 16, 16), 1);
+        assert_int_equal(check_compact(f, pieces, 2, m), tw_largest_spill(16, k));
+        release(f);
+    }
+}
+
+/* A sum could hide a wrong weight, so here the lines themselves are compared. The first panels have
+ * each high byte once, as patches, and the last has nothing in common. */
+static void compact_panels_expand_to_the_plain_ones(void **state) {
+    enum { DEPTH = 2048, PANELS = 9, COLUMNS = PANELS * TW_PANEL_COLUMNS };
+    enum { PANEL_WEIGHTS = DEPTH * TW_PANEL_COLUMNS, HALF = DEPTH / TW_BLOCK_DEPTH / 2 };
+    fixture *f = *state;
+    if (!tw_can_compact(&f->machine, TW_BF16, DEPTH)) return;
+    const tw_tensor weight = random_tensor(f, TW_BF16, SHAPE(COLUMNS, DEPTH), DENSE);
+    uint16_t *bits = weight.data, *last = bits + (int64_t)(PANELS - 1) * PANEL_WEIGHTS;
+    for (int64_t high = 0; high < 256; high++)
+        bits[high % 8 * PANEL_WEIGHTS + high / 8 * 1023] = (uint16_t)(high << 8 | (high * 7 & 255));
+    for (int64_t i = 0; i < PANEL_WEIGHTS; i++)
+        last[i] = (uint16_t)random_below(f, 1 << 16);
+
+    const size_t size = tw_compact_size(COLUMNS, DEPTH), spill = tw_largest_spill(16, DEPTH);
+    char *packed = allocate(f, size + spill, 64);
+    uint16_t *plain = allocate(f, sizeof *plain * COLUMNS * DEPTH, 64);
+    char *lines = allocate(f, sizeof *plain * PANEL_WEIGHTS, 64);
+    assert_int_equal(tw_pack_compact(&f->machine, packed, packed + size, &weight, 1), spill);
+    tw_pack_weight(&f->machine, plain, &weight, 1);
+    for (size_t panel = 0; panel < PANELS; panel++) {
+        tw_compact_cursor cursor = tw_open_compact(packed + panel * size / PANELS, DEPTH);
+        tw_read_compact(f->set, lines, &cursor, HALF);
+        tw_read_compact(f->set, lines + PANEL_WEIGHTS, &cursor, HALF);
+        assert_memory_equal(lines, plain + panel * PANEL_WEIGHTS, sizeof *plain * PANEL_WEIGHTS);
+    }
+}
+
+static void zeros_and_outliers_do_not_spill(void **state) {
+    fixture *f = *state;
+    if (!tw_can_compact(&f->machine, TW_BF16, 512)) return;
+    const tw_tensor weight = filled_tensor(f, TW_BF16, SHAPE(48, 512), 0);
+    for (int64_t i = 16 * 512L; i < 48 * 512L; i += 2)
+        tw_tensor_set(&weight, i, i % 512 == 2 ? 1e6 : (double)(random_below(f, 401) - 200) / 1e3);
+    assert_int_equal(check_compact(f, &weight, 1, 1), 0);
+}
+
 static void memory_stays_small(void **state) {
     fixture *f = *state;
     assert_int_equal(tw_packed_size(&f->machine, TW_BF16, 151936, 1024), 151936 * 1024 * 2);
+    assert_in_range(tw_compact_size(151936, 1024), 1, 151936L * 1024 * 122 / 80);
     for (int64_t depth = 64; depth <= 16384; depth *= 4) {
         tw_tensor x = tw_tensor_dense(NULL, TW_BF16, 2, (int64_t[]){1 << 20, depth});
         tw_tensor out = tw_tensor_dense(NULL, TW_BF16, 2, (int64_t[]){1 << 20, 4096});
@@ -191,6 +278,9 @@ int main(void) {
         cmocka_unit_test(linear_bits_depend_on_k_alone),
         cmocka_unit_test(pieces_stand_for_their_concatenation),
         cmocka_unit_test(special_values_stay_in_their_row_and_column),
+        cmocka_unit_test(compact_weights_give_the_same_bits),
+        cmocka_unit_test(compact_panels_expand_to_the_plain_ones),
+        cmocka_unit_test(zeros_and_outliers_do_not_spill),
         cmocka_unit_test(memory_stays_small),
         cmocka_unit_test(matmul_takes_batches_and_strides),
     };

@@ -126,12 +126,12 @@ static void check_floats(fixture *f, tw_dtype dtype, const int64_t *loads) {
                        (tw_tensor[]){random_tensor(f, dtype, SHAPE(COLUMNS, DEPTH), DENSE)}, 1);
         const tw_tensor in = slice(x, 0, first, loads[group]);
         const tw_tensor out = slice(expected, 0, first, loads[group]);
-        const tw_linear_args args = {&in, own, NULL, &out};
+        const tw_linear_args args = {.x = &in, .packed = own, .out = &out};
         f->machine.scratch = allocate(f, tw_linear_scratch(&f->machine, &args), 64);
         tw_linear(&f->machine, &args);
     }
     tw_tensor out = blank_tensor(f, dtype, SHAPE(rows, COLUMNS), DENSE);
-    const tw_linear_args args = {&x, packed, NULL, &out};
+    const tw_linear_args args = {.x = &x, .packed = packed, .out = &out};
     for (trial t = TRIAL(f, &out); next_trial(&t);) {
         t.machine.scratch = allocate(f, tw_grouped_linear_scratch(&t.machine, &args, &groups), 64);
         tw_grouped_linear(&t.machine, &args, &groups);
