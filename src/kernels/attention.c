@@ -170,7 +170,7 @@ static tw_interval begin_sweep(sweep *state) {
         tw_span q = row_at(job->args->q, block->batch, at.head, at.token);
         char *staged = state->workspace + row * plan->query_stride;
         if (plan->in_place)
-            job->set->rows->convert((tw_span){staged, TW_F32}, q, plan->depth);
+            job->set->attention->stage_query((float *)staged, q, plan->depth);
         else
             tw_stage_left_row(job->set, staged, q, plan->depth);
         state->result.softmaxes[row] = (tw_running_softmax){.max = -INFINITY};

@@ -189,9 +189,10 @@ typedef struct tw_attention_kernels {
     void (*pack_values)(float *panels, tw_span values, int64_t stride, uint64_t seen, int64_t keys,
                         int64_t width);
 
-    /* Optional, for so few queries that packing would take longer than multiplying. The first sets
-     * scores = queries times keys, and the second adds scores times the seen values to the outputs.
-     */
+    /* Optional, for so few queries that packing would take longer than multiplying. The first
+     * writes a query of the keys' dtype in the order that the second wants, which sets scores =
+     * queries times keys. The third adds scores times the seen values to the outputs. */
+    void (*stage_query)(float *out, tw_span query, int64_t count);
     void (*score_keys)(const tw_cache_tile *tile);
     void (*add_values)(const tw_cache_tile *tile);
 } tw_attention_kernels;

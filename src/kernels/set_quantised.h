@@ -137,8 +137,7 @@ typedef struct tw_dot_tile {
     int64_t stretch_depth, stretch_lines, stretches_per_group;
     tw_scaling_order order;
     float *sums;
-    /* If not NULL, the bare dot products go here instead: [stretches, TW_TILE_ROWS,
-     * TW_TILE_COLUMNS]. */
+    /* If not NULL, the bare dot products go here instead: [stretches, rows, TW_TILE_COLUMNS]. */
     int32_t *dots;
 
     bool streams; /* these two as in tw_tile */

@@ -178,6 +178,12 @@ TW_INLINE void vec_exchange(vec *a, vec *b, int distance) {
     }
 }
 
+TW_INLINE vec vec_zip(vec even, vec odd, int half) {
+    vec low = _mm256_unpacklo_ps(even, odd), high = _mm256_unpackhi_ps(even, odd);
+    vec_exchange(&low, &high, 4);
+    return half == 0 ? low : high;
+}
+
 /* Narrow numbers */
 
 TW_INLINE vec vec_round(vec value) {

@@ -179,6 +179,11 @@ TW_INLINE void vec_exchange(vec *a, vec *b, int distance) {
     }
 }
 
+TW_INLINE vec vec_zip(vec even, vec odd, int half) {
+    const vec_ints lanes = {0, 16, 1, 17, 2, 18, 3, 19, 4, 20, 5, 21, 6, 22, 7, 23};
+    return _mm512_permutex2var_ps(even, (__m512i)(lanes + 8 * half), odd);
+}
+
 /* Narrow numbers */
 
 TW_INLINE vec vec_round(vec value) {

@@ -2,6 +2,7 @@
 #include <float.h>
 
 #include "kernels/vector/functions.h"
+#include "kernels/vector/twins.h"
 
 enum { BLOCK_VECTORS = TW_KEY_BLOCK / VEC_LANES };
 
@@ -70,13 +71,18 @@ TW_INLINE vec load_scores(const tw_score_tile *tile, int64_t row, vec *scores) {
 TW_INLINE void weigh_row(const tw_score_tile *tile, int64_t row) {
     tw_running_softmax *softmax = &tile->softmaxes[row];
     vec scores[BLOCK_VECTORS];
-    vec old_max = vec_splat(softmax->max);
-    vec max = vec_max(load_scores(tile, row, scores), old_max);
-    softmax->max = max[0];
-
-    vec shift = vec_max(max, vec_splat(-FLT_MAX)); /* -inf less -inf would be NaN */
-    vec correction = weight_of(old_max - shift);
-    vec total = vec_load(softmax->totals) * correction;
+    const vec old_max = vec_splat(softmax->max);
+    const vec max = vec_max(load_scores(tile, row, scores), old_max);
+    const vec shift = vec_max(max, vec_splat(-FLT_MAX)); /* -inf less -inf would be NaN */
+    vec total = vec_load(softmax->totals);
+    if (max[0] != softmax->max) {
+        const vec correction = weight_of(old_max - shift);
+        float *outputs = tile->outputs + row * tile->width;
+        for (int64_t column = 0; column < tile->width; column += VEC_LANES)
+            vec_store(outputs + column, vec_load(outputs + column) * correction);
+        total *= correction;
+        softmax->max = max[0];
+    }
     UNROLLED
     for (int64_t v = 0; v < BLOCK_VECTORS; v++) {
         vec weights = weight_of(scores[v] - shift);
@@ -84,10 +90,6 @@ TW_INLINE void weigh_row(const tw_score_tile *tile, int64_t row) {
         total += weights;
     }
     vec_store(softmax->totals, total);
-
-    float *outputs = tile->outputs + row * tile->width;
-    for (int64_t column = 0; column < tile->width; column += VEC_LANES)
-        vec_store(outputs + column, vec_load(outputs + column) * correction);
 }
 
 static void weigh(const tw_score_tile *tile) {
@@ -120,31 +122,45 @@ static void pack_values(float *panels, tw_span values, int64_t stride, uint64_t 
     WITH_DTYPE(values.dtype, pack_values_as, panels, values.data, stride, seen, keys, width)
 }
 
-/* Products with the cache as it lies. Each row of a tile has this many sums in registers: for as
- * many keys, or for as many vectors of a value. */
-enum { ROW_SUMS = VEC_REGISTERS / 8 };
+/* Products with the cache as it lies: in twins, and what is left of a row in single vectors. */
 
-TW_INLINE tw_span cache_row(tw_dtype dtype, const tw_cache_tile *tile, int64_t key,
-                            int64_t column) {
-    return tw_span_at((tw_span){tile->cache.data, dtype}, key * tile->cache_stride + column);
+enum { MOST_SUMS = 4, LINE_ELEMENTS = TW_CACHE_LINE / sizeof(uint16_t) };
+
+/* How many sums each row of a tile has in registers: for as many keys, or vectors of a value. */
+TW_INLINE int row_sums(int rows) {
+    return rows <= 2 || VEC_REGISTERS >= 32 ? MOST_SUMS : MOST_SUMS / 2;
 }
 
-/* The vector `index` of `count` elements. The first in each cache line's worth prefetches. */
-TW_INLINE vec load_cache(const tw_cache_tile *tile, tw_span span, int64_t index, int64_t count) {
-    int64_t offset = index * VEC_LANES * tw_float_size(span.dtype);
-    if (offset % TW_CACHE_LINE == 0)
-        tw_prefetch((uintptr_t)span.data + (uintptr_t)offset + tile->ahead);
-    return span_load(span, index * VEC_LANES, count);
+TW_INLINE tw_span cache_row(tw_dtype dtype, const tw_cache_tile *tile, int64_t key) {
+    return tw_span_at((tw_span){tile->cache.data, dtype}, key * tile->cache_stride);
 }
 
-/* Lane i of the result is the sum of the lanes of sums[i], for i below ROW_SUMS. */
-TW_INLINE vec fold_each(vec *sums) {
+/* The twins `index` after `column`, where a step starts. Each cache line's worth prefetches. */
+TW_INLINE twins load_cache(const tw_cache_tile *tile, tw_span row, int64_t column, int64_t index) {
+    const int64_t size = tw_float_size(row.dtype), bytes = TWIN_LANES * size;
+    const uintptr_t ahead = (uintptr_t)row.data + (uintptr_t)(column * size) + tile->ahead;
+    UNROLLED
+    for (int64_t offset = index * bytes; offset < (index + 1) * bytes; offset += VEC_BYTES)
+        if (offset % TW_CACHE_LINE == 0) tw_prefetch(ahead + (uintptr_t)offset);
+    return twins_load(row.dtype, row.data, column + index * TWIN_LANES);
+}
+
+static void stage_query(float *out, tw_span query, int64_t count) {
+    int64_t i = 0;
+    for (; i < count - count % LINE_ELEMENTS; i += TWIN_LANES)
+        twins_store(TW_F32, out, i, twins_load(query.dtype, query.data, i));
+    for (; i < count; i += VEC_LANES)
+        span_store((tw_span){out, TW_F32}, i, count, span_load(query, i, count));
+}
+
+/* Lane i of the result is the sum of the lanes of sums[i], for i below `count`. */
+TW_INLINE vec fold_each(int count, vec *sums) {
     UNROLLED
     for (int distance = 1; distance < VEC_LANES; distance *= 2) {
-        if (distance >= ROW_SUMS) sums[0] += vec_swap(sums[0], distance);
+        if (distance >= count) sums[0] += vec_swap(sums[0], distance);
         UNROLLED
-        for (int i = 0; i < ROW_SUMS; i++) {
-            if (i % (2 * distance) != 0 || i + distance >= ROW_SUMS) continue;
+        for (int i = 0; i < count; i++) {
+            if (i % (2 * distance) != 0 || i + distance >= count) continue;
             vec_exchange(&sums[i], &sums[i + distance], distance);
             sums[i] += sums[i + distance];
         }
@@ -152,49 +168,64 @@ TW_INLINE vec fold_each(vec *sums) {
     return sums[0];
 }
 
-/* Adds the products over `count` columns, which fill at most `vectors`. */
-TW_INLINE void score_columns(int rows, int vectors, const tw_cache_tile *tile, const tw_span *keys,
-                             int64_t column, int64_t count, vec (*sums)[ROW_SUMS]) {
+/* Adds the products over `count` twins from `column` on. */
+TW_INLINE void score_twins(int rows, int count, const tw_cache_tile *tile, const tw_span *keys,
+                           int64_t column, vec (*sums)[MOST_SUMS]) {
     UNROLLED
-    for (int64_t v = 0; v < vectors; v++) {
-        vec cached[ROW_SUMS];
+    for (int64_t index = 0; index < count; index++) {
+        twins queries[TW_TILE_ROWS];
         UNROLLED
-        for (int i = 0; i < ROW_SUMS; i++)
-            cached[i] = load_cache(tile, tw_span_at(keys[i], column), v, count);
+        for (int row = 0; row < rows; row++)
+            queries[row] = twins_load(TW_F32, tile->vectors + row * tile->vectors_stride,
+                                      column + index * TWIN_LANES);
+        UNROLLED
+        for (int i = 0; i < row_sums(rows); i++) {
+            const twins key = load_cache(tile, keys[i], column, index);
+            UNROLLED
+            for (int row = 0; row < rows; row++)
+                sums[row][i] = vec_fma(queries[row].second, key.second,
+                                       vec_fma(queries[row].first, key.first, sums[row][i]));
+        }
+    }
+}
+
+TW_INLINE void score_vector(int rows, const tw_cache_tile *tile, const tw_span *keys,
+                            int64_t column, vec (*sums)[MOST_SUMS]) {
+    UNROLLED
+    for (int i = 0; i < row_sums(rows); i++) {
+        const vec key = span_load(keys[i], column, tile->width);
         UNROLLED
         for (int row = 0; row < rows; row++) {
-            tw_span queries = {tile->vectors + row * tile->vectors_stride + column, TW_F32};
-            vec query = span_load(queries, v * VEC_LANES, count);
-            UNROLLED
-            for (int i = 0; i < ROW_SUMS; i++)
-                sums[row][i] = vec_fma(query, cached[i], sums[row][i]);
+            const tw_span query = {tile->vectors + row * tile->vectors_stride, TW_F32};
+            sums[row][i] = vec_fma(span_load(query, column, tile->width), key, sums[row][i]);
         }
     }
 }
 
 /* Past the last key that is seen, that key is scored again. */
 TW_INLINE void score_rows(int rows, tw_dtype dtype, const tw_cache_tile *tile) {
-    enum { STEP = 2 * VEC_LANES };
-    int64_t end = tw_seen_end(tile->seen);
-    for (int64_t first = 0; first < end; first += ROW_SUMS) {
-        tw_span keys[ROW_SUMS];
-        vec sums[TW_TILE_ROWS][ROW_SUMS];
+    const int64_t end = tw_seen_end(tile->seen);
+    const int count = row_sums(rows);
+    for (int64_t first = 0; first < end; first += count) {
+        tw_span keys[MOST_SUMS];
+        vec sums[TW_TILE_ROWS][MOST_SUMS];
         UNROLLED
-        for (int i = 0; i < ROW_SUMS; i++) {
-            keys[i] = cache_row(dtype, tile, tw_min(first + i, end - 1), 0);
+        for (int i = 0; i < count; i++) {
+            keys[i] = cache_row(dtype, tile, tw_min(first + i, end - 1));
             UNROLLED
             for (int row = 0; row < rows; row++)
                 sums[row][i] = vec_zero();
         }
         int64_t column = 0;
-        for (; column + STEP <= tile->width; column += STEP)
-            score_columns(rows, STEP / VEC_LANES, tile, keys, column, STEP, sums);
+        for (; column + LINE_ELEMENTS <= tile->width; column += LINE_ELEMENTS)
+            score_twins(rows, LINE_ELEMENTS / TWIN_LANES, tile, keys, column, sums);
         for (; column < tile->width; column += VEC_LANES)
-            score_columns(rows, 1, tile, keys, column, tile->width - column, sums);
+            score_vector(rows, tile, keys, column, sums);
         UNROLLED
         for (int64_t row = 0; row < rows; row++) {
-            vec scores = fold_each(sums[row]);
-            memcpy(tile->scores + row * TW_KEY_BLOCK + first, &scores, ROW_SUMS * sizeof(float));
+            vec scores = fold_each(count, sums[row]);
+            memcpy(tile->scores + row * TW_KEY_BLOCK + first, &scores,
+                   (size_t)count * sizeof(float));
         }
     }
 }
@@ -208,41 +239,55 @@ static void score_keys(const tw_cache_tile *tile) {
     WITH_DTYPE(copy.cache.dtype, score_keys_as, &copy)
 }
 
-/* Takes `count` columns of each value, which fill at most `vectors`. */
-TW_INLINE void add_columns(int rows, int vectors, tw_dtype dtype, const tw_cache_tile *tile,
-                           int64_t column, int64_t count) {
-    vec sums[TW_TILE_ROWS][ROW_SUMS] = {0};
+/* Takes `count` twins of each value, from `column` on. */
+TW_INLINE void add_twins(int rows, int count, tw_dtype dtype, const tw_cache_tile *tile,
+                         int64_t column) {
+    twins sums[TW_TILE_ROWS][MOST_SUMS / 2] = {0};
     for (uint64_t left = tile->seen; left != 0; left &= left - 1) {
-        int64_t key = __builtin_ctzll(left);
-        vec cached[ROW_SUMS];
+        const int64_t key = __builtin_ctzll(left);
         UNROLLED
-        for (int v = 0; v < vectors; v++)
-            cached[v] = load_cache(tile, cache_row(dtype, tile, key, column), v, count);
-        UNROLLED
-        for (int64_t row = 0; row < rows; row++) {
-            vec weight = vec_splat(tile->scores[row * TW_KEY_BLOCK + key]);
+        for (int i = 0; i < count; i++) {
+            const twins value = load_cache(tile, cache_row(dtype, tile, key), column, i);
             UNROLLED
-            for (int v = 0; v < vectors; v++)
-                sums[row][v] = vec_fma(weight, cached[v], sums[row][v]);
+            for (int64_t row = 0; row < rows; row++) {
+                const vec weight = vec_splat(tile->scores[row * TW_KEY_BLOCK + key]);
+                sums[row][i] = (twins){vec_fma_into(sums[row][i].first, weight, value.first),
+                                       vec_fma_into(sums[row][i].second, weight, value.second)};
+            }
         }
     }
     UNROLLED
-    for (int row = 0; row < rows; row++) {
-        tw_span outputs = {tile->vectors + row * tile->vectors_stride + column, TW_F32};
-        UNROLLED
-        for (int64_t v = 0; v < vectors; v++)
-            span_store(outputs, v * VEC_LANES, count,
-                       span_load(outputs, v * VEC_LANES, count) + sums[row][v]);
+    for (int64_t i = 0; i < (int64_t)rows * count; i++) {
+        float *out =
+            tile->vectors + i / count * tile->vectors_stride + column + i % count * TWIN_LANES;
+        twins_store(TW_F32, out, 0,
+                    twins_add(twins_load(TW_F32, out, 0),
+                              twins_in_order(dtype, sums[i / count][i % count])));
+    }
+}
+
+static void add_vector(const tw_cache_tile *tile, int64_t column) {
+    for (int64_t row = 0; row < tile->rows; row++) {
+        const tw_span outputs = {tile->vectors + row * tile->vectors_stride, TW_F32};
+        vec sum = vec_zero();
+        for (uint64_t left = tile->seen; left != 0; left &= left - 1) {
+            const int64_t key = __builtin_ctzll(left);
+            sum = vec_fma(vec_splat(tile->scores[row * TW_KEY_BLOCK + key]),
+                          span_load(cache_row(tile->cache.dtype, tile, key), column, tile->width),
+                          sum);
+        }
+        span_store(outputs, column, tile->width, span_load(outputs, column, tile->width) + sum);
     }
 }
 
 TW_INLINE void add_rows(int rows, tw_dtype dtype, const tw_cache_tile *tile) {
-    enum { STEP = ROW_SUMS * VEC_LANES };
+    const int count = row_sums(rows) / 2;
     int64_t column = 0;
-    for (; column + STEP <= tile->width; column += STEP)
-        add_columns(rows, ROW_SUMS, dtype, tile, column, STEP);
-    for (; column < tile->width; column += VEC_LANES)
-        add_columns(rows, 1, dtype, tile, column, tile->width - column);
+    for (; column + (int64_t)count * TWIN_LANES <= tile->width;
+         column += (int64_t)count * TWIN_LANES)
+        add_twins(rows, count, dtype, tile, column);
+    for (; count > 1 && column + TWIN_LANES <= tile->width; column += TWIN_LANES)
+        add_twins(rows, 1, dtype, tile, column);
 }
 
 TW_INLINE void add_values_as(tw_dtype dtype, const tw_cache_tile *tile) {
@@ -252,12 +297,16 @@ TW_INLINE void add_values_as(tw_dtype dtype, const tw_cache_tile *tile) {
 static void add_values(const tw_cache_tile *tile) {
     const tw_cache_tile copy = *tile;
     WITH_DTYPE(copy.cache.dtype, add_values_as, &copy)
+    for (int64_t column = tile->width - tile->width % TWIN_LANES; column < tile->width;
+         column += VEC_LANES)
+        add_vector(tile, column);
 }
 
 const tw_attention_kernels VEC_EXPORT(attention) = {
     .seen_keys = seen_keys,
     .weigh = weigh,
     .pack_values = pack_values,
+    .stage_query = stage_query,
     .score_keys = score_keys,
     .add_values = add_values,
 };

@@ -20,25 +20,45 @@ TW_INLINE vec vec_horner(vec x, const float *coefficients, size_t count) {
 #define POLYNOMIAL(x, coefficients)                                                                \
     vec_horner(x, coefficients, sizeof(coefficients) / sizeof((coefficients)[0]))
 
-/* For x within 128 of zero, or NaN: 2^n * exp(r), where x = n ln 2 + r and |r| <= ln 2 / 2. */
-TW_INLINE vec vec_exp_bounded(vec x) {
-    static const float EXP[] = {
-        0.00138144335F, 0.00836879667F, 0.0416683964F, 0.166665196F, 0.49999994F, 1, 1};
+/* exp(x) = 2^n * exp(r), where x = n ln 2 + r and |r| <= ln 2 / 2. */
+typedef struct exp_parts {
+    vec n, doubled; /* 2 exp(r) */
+    vec power;      /* 2^(n - 1), for x from -86 to 89 */
+} exp_parts;
+
+/* For x within 128 of zero, or NaN. */
+TW_INLINE exp_parts vec_split_exp(vec x) {
+    static const float DOUBLED_EXP[] = {2 * 0.00138144335F,
+                                        2 * 0.00836879667F,
+                                        2 * 0.0416683964F,
+                                        2 * 0.166665196F,
+                                        2 * 0.49999994F,
+                                        2,
+                                        2};
     const float ln2_high = (float)M_LN2, ln2_low = (float)(M_LN2 - ln2_high);
-    const vec rounder = vec_splat(0x1.8p23F); /* beside it, a float has no fraction */
-    vec n = vec_fma(x, vec_splat((float)M_LOG2E), rounder) - rounder;
-    vec r = vec_fma(n, vec_splat(-ln2_low), vec_fma(n, vec_splat(-ln2_high), x));
-    return vec_ldexp(POLYNOMIAL(r, EXP), n);
+    /* Beside it a float has no fraction, and its low bits are the exponent of a half. */
+    const vec rounder = vec_splat(0x1.8p23F + 126);
+    const vec rounded = vec_fma(x, vec_splat((float)M_LOG2E), rounder), n = rounded - rounder;
+    const vec r = vec_fma(n, vec_splat(-ln2_low), vec_fma(n, vec_splat(-ln2_high), x));
+    return (exp_parts){n, POLYNOMIAL(r, DOUBLED_EXP), (vec)((vec_words)rounded << 23)};
+}
+
+/* For x from -86 to 89, or NaN. */
+TW_INLINE vec vec_exp_bounded(vec x) {
+    const exp_parts parts = vec_split_exp(x);
+    return parts.doubled * parts.power;
 }
 
 /* At the bounds, the result has already become 0 or infinite. */
 TW_INLINE vec vec_exp(vec x) {
-    return vec_exp_bounded(vec_min(vec_splat(89), vec_max(vec_splat(-105), x)));
+    const exp_parts parts = vec_split_exp(vec_min(vec_splat(89), vec_max(vec_splat(-105), x)));
+    return vec_ldexp(parts.doubled, parts.n - 1);
 }
 
-/* 1 + exp(x). The lower bound changes no result, and spares the slow subnormal numbers. */
+/* 1 + exp(x). The lower bound changes no result. */
 TW_INLINE vec vec_one_plus_exp(vec x) {
-    return 1 + vec_exp_bounded(vec_min(vec_splat(89), vec_max(vec_splat(-20), x)));
+    const exp_parts parts = vec_split_exp(vec_min(vec_splat(89), vec_max(vec_splat(-20), x)));
+    return vec_fma(parts.doubled, parts.power, vec_splat(1));
 }
 
 TW_INLINE vec vec_tanh(vec x) {

@@ -3,10 +3,22 @@
  * A span's last, partial vector goes through the same code as the others. Where dtypes may differ,
  * they are tested at each load and store, which spares a loop for each combination. */
 #include "kernels/vector/functions.h"
+#include "kernels/vector/twins.h"
 
-static void convert(tw_span out, tw_span in, int64_t count) {
+TW_INLINE tw_span typed(tw_dtype dtype, tw_span span) {
+    return (tw_span){span.data, dtype};
+}
+
+TW_INLINE void convert_spans(tw_span out, tw_span in, int64_t count) {
     for (int64_t i = 0; i < count; i += VEC_LANES)
         span_store(out, i, count, span_load(in, i, count));
+}
+
+static void convert(tw_span out, tw_span in, int64_t count) {
+    if (out.dtype == TW_F32 && in.dtype == TW_BF16)
+        convert_spans(typed(TW_F32, out), typed(TW_BF16, in), count);
+    else
+        convert_spans(out, in, count);
 }
 
 TW_INLINE vec minimum(vec a, vec b) {
@@ -57,10 +69,6 @@ TW_INLINE vec truth(vec_mask mask) {
     }
 FLOAT_OPS(DEFINE_MAP)
 
-TW_INLINE tw_span typed(tw_dtype dtype, tw_span span) {
-    return (tw_span){span.data, dtype};
-}
-
 /* Arithmetic is so quick that testing dtypes would take longer. So there is a loop for each dtype,
  * with a second operand of that one too, or of f32 as a number is. */
 #define ARITHMETIC_OPS(X) X(ADD, 2, a + b) X(SUB, 2, a - b) X(MUL, 2, a *b) X(DIV, 2, a / b)
@@ -91,7 +99,7 @@ ARITHMETIC_OPS(DEFINE_ARITHMETIC)
 
 /* Sums */
 
-enum { SUM_VECTORS = TW_SUM_LANES / VEC_LANES };
+enum { SUM_VECTORS = TW_SUM_LANES / VEC_LANES, SUM_TWINS = SUM_VECTORS / 2 };
 
 TW_INLINE float fold_lanes(vec *lanes) {
     UNROLLED
@@ -103,6 +111,15 @@ TW_INLINE float fold_lanes(vec *lanes) {
     return vec_fold_sum(lanes[0]);
 }
 
+TW_INLINE void lanes_of_twins(tw_dtype dtype, vec *lanes, const twins *sums) {
+    UNROLLED
+    for (int64_t j = 0; j < SUM_TWINS; j++) {
+        const twins ordered = twins_in_order(dtype, sums[j]);
+        lanes[2 * j] = ordered.first;
+        lanes[2 * j + 1] = ordered.second;
+    }
+}
+
 /* `value` in the lanes before `end`, and `filler` in the others. */
 TW_INLINE vec up_to(int64_t end, vec value, vec filler) {
     return end < VEC_LANES ? vec_select(vec_mask_from_bits((1U << end) - 1), value, filler) : value;
@@ -112,17 +129,26 @@ typedef enum terms { VALUES, SQUARES, DEVIATIONS } terms;
 
 TW_INLINE void sum_in_lanes(tw_dtype dtype, float *total, tw_span in, int64_t count, terms kind,
                             float centre) {
-    vec lanes[SUM_VECTORS] = {0};
-    for (int64_t first = 0; first < count; first += TW_SUM_LANES) {
+    twins sums[SUM_TWINS] = {0};
+    int64_t first = 0;
+    for (; first + TW_SUM_LANES <= count; first += TW_SUM_LANES) {
         UNROLLED
-        for (int64_t j = 0; j < SUM_VECTORS; j++) {
-            const int64_t index = first + j * VEC_LANES;
-            if (index >= count) break;
-            vec value = span_load(typed(dtype, in), index, count);
-            if (kind == DEVIATIONS) value = up_to(count - index, value - centre, vec_zero());
-            if (kind != VALUES) value *= value;
-            lanes[j] += value;
+        for (int64_t j = 0; j < SUM_TWINS; j++) {
+            twins value = twins_load(dtype, in.data, first + j * TWIN_LANES);
+            if (kind == DEVIATIONS) value = twins_subtract(value, twins_splat(centre));
+            sums[j] = twins_add(sums[j], kind == VALUES ? value : twins_multiply(value, value));
         }
+    }
+    vec lanes[SUM_VECTORS];
+    lanes_of_twins(dtype, lanes, sums);
+    UNROLLED
+    for (int64_t j = 0; j < SUM_VECTORS; j++) {
+        const int64_t index = first + j * VEC_LANES;
+        if (index >= count) break;
+        vec value = span_load(typed(dtype, in), index, count);
+        if (kind == DEVIATIONS) value = up_to(count - index, value - centre, vec_zero());
+        if (kind != VALUES) value *= value;
+        lanes[j] += value;
     }
     *total = fold_lanes(lanes);
 }
@@ -188,16 +214,33 @@ TW_INLINE vec add_vector(tw_dtype dtype, tw_span out, addends parts, const void 
     return value * value;
 }
 
+TW_INLINE twins add_twins(tw_dtype dtype, tw_span out, addends parts, const void *residual,
+                          int64_t index) {
+    twins value = twins_load(dtype, parts.first, index);
+    if (parts.count > 1) {
+        value = twins_add(value, twins_load(dtype, parts.second, index));
+        for (int part = 2; part < parts.count; part++)
+            value = twins_add(value, twins_load(dtype, parts.all[part], index));
+        value = twins_round(dtype, value);
+    }
+    value = twins_add(value, twins_load(dtype, residual, index));
+    twins_store(dtype, out.data, index, value);
+    value = twins_round(dtype, value);
+    return twins_multiply(value, value);
+}
+
 TW_INLINE void add_residual_as(tw_dtype dtype, float *squares, tw_span out, addends parts,
                                const void *residual, int64_t count) {
-    vec lanes[SUM_VECTORS] = {0};
+    twins sums[SUM_TWINS] = {0};
     int64_t first = 0;
     for (; first + TW_SUM_LANES <= count; first += TW_SUM_LANES) {
         UNROLLED
-        for (int64_t j = 0; j < SUM_VECTORS; j++)
-            lanes[j] += add_vector(dtype, out, parts, residual, first + j * VEC_LANES,
-                                   first + TW_SUM_LANES);
+        for (int64_t j = 0; j < SUM_TWINS; j++)
+            sums[j] =
+                twins_add(sums[j], add_twins(dtype, out, parts, residual, first + j * TWIN_LANES));
     }
+    vec lanes[SUM_VECTORS];
+    lanes_of_twins(dtype, lanes, sums);
     UNROLLED
     for (int64_t j = 0; j < SUM_VECTORS; j++)
         if (first + j * VEC_LANES < count)
@@ -224,12 +267,13 @@ static float max(tw_span in, int64_t count) {
     return nans ? NAN : vec_spread_max(greatest)[0];
 }
 
-/* Fused operators. Where the operands have one dtype, there is a loop for each. */
+/* Fused operators. Where the operands have one dtype, there is a loop for each, which takes twins
+ * as far as they go. */
 
-TW_INLINE void scale_spans(tw_span out, tw_span in, tw_scaling how, int64_t count) {
+TW_INLINE void scale_spans(tw_span out, tw_span in, tw_scaling how, int64_t first, int64_t count) {
     /* Adding -0 changes no value, not even the sign of a zero. */
     float offset = how.weight_offset != 0 ? how.weight_offset : -0.0F;
-    for (int64_t i = 0; i < count; i += VEC_LANES) {
+    for (int64_t i = first; i < count; i += VEC_LANES) {
         vec value = span_load(in, i, count) * how.factor;
         if (how.weight.data) {
             if (how.cast_first) value = vec_round_to(out.dtype, value);
@@ -241,9 +285,18 @@ TW_INLINE void scale_spans(tw_span out, tw_span in, tw_scaling how, int64_t coun
 }
 
 TW_INLINE void scale_as(tw_dtype dtype, tw_span out, tw_span in, tw_scaling how, int64_t count) {
+    const twins factor = twins_splat(how.factor), offset = twins_splat(how.weight_offset);
+    int64_t i = 0;
+    for (; i + TWIN_LANES <= count; i += TWIN_LANES) {
+        twins value = twins_multiply(twins_load(dtype, in.data, i), factor);
+        twins weight = twins_load(dtype, how.weight.data, i);
+        if (how.cast_first) value = twins_round(dtype, value);
+        if (how.weight_offset != 0) weight = twins_add(weight, offset);
+        twins_store(dtype, out.data, i, twins_multiply(value, weight));
+    }
     how.weight.dtype = dtype;
     how.bias.data = NULL;
-    scale_spans(typed(dtype, out), typed(dtype, in), how, count);
+    scale_spans(typed(dtype, out), typed(dtype, in), how, i, count);
 }
 
 static void scale(tw_span out, tw_span in, const tw_scaling *scaling, int64_t count) {
@@ -252,7 +305,7 @@ static void scale(tw_span out, tw_span in, const tw_scaling *scaling, int64_t co
         how.weight.dtype == out.dtype) {
         WITH_DTYPE(out.dtype, scale_as, out, in, how, count)
     } else {
-        scale_spans(out, in, how, count);
+        scale_spans(out, in, how, 0, count);
     }
 }
 
@@ -289,8 +342,22 @@ TW_INLINE void rope_neighbours(tw_dtype dtype, rope_row row, tw_span x, int64_t 
     }
 }
 
+TW_INLINE twins rounded_product(tw_dtype dtype, twins x, tw_span table, int64_t index) {
+    return twins_round(dtype, twins_multiply(x, twins_load(dtype, table.data, index)));
+}
+
 TW_INLINE void rope_halves(tw_dtype dtype, rope_row row, tw_span x, int64_t half) {
-    for (int64_t i = 0; i < half; i += VEC_LANES) {
+    int64_t i = 0;
+    for (; i + TWIN_LANES <= half; i += TWIN_LANES) {
+        const twins a = twins_load(dtype, x.data, i), b = twins_load(dtype, x.data, half + i);
+        twins_store(dtype, row.out.data, i,
+                    twins_subtract(rounded_product(dtype, a, row.cos, i),
+                                   rounded_product(dtype, b, row.sin, i)));
+        twins_store(dtype, row.out.data, half + i,
+                    twins_add(rounded_product(dtype, b, row.cos, half + i),
+                              rounded_product(dtype, a, row.sin, half + i)));
+    }
+    for (; i < half; i += VEC_LANES) {
         vec a = span_load(typed(dtype, x), i, half);
         vec b = span_load(typed(dtype, x), half + i, 2 * half);
         rotate(dtype, row, i, half, a, -b);
@@ -315,7 +382,13 @@ TW_INLINE vec activate(tw_scalar_op activation, vec x) {
 
 TW_INLINE void swiglu_as(tw_dtype dtype, tw_scalar_op activation, tw_span out, tw_span gate,
                          tw_span up, int64_t count) {
-    for (int64_t i = 0; i < count; i += VEC_LANES) {
+    int64_t i = 0;
+    for (; activation == TW_SCALAR_SILU && i + TWIN_LANES <= count; i += TWIN_LANES) {
+        const twins x = twins_load(dtype, gate.data, i);
+        const twins active = twins_round(dtype, (twins){vec_silu(x.first), vec_silu(x.second)});
+        twins_store(dtype, out.data, i, twins_multiply(active, twins_load(dtype, up.data, i)));
+    }
+    for (; i < count; i += VEC_LANES) {
         vec active = activate(activation, span_load(typed(dtype, gate), i, count));
         span_store(typed(dtype, out), i, count,
                    vec_round_to(dtype, active) * span_load(typed(dtype, up), i, count));

@@ -19,6 +19,7 @@
  *   vec_mask_from_bits, vec_mask_bits, vec_nonzero_bytes      bit i is for lane, or byte, i
  *   vec_swap(v, d)                lane i takes lane i ^ d, d being a power of two
  *   vec_exchange(a, b, d)         swaps a's lane i + d with b's lane i, where i & d is 0
+ *   vec_zip(even, odd, h)         the first or the second half of their lanes, taken in turns
  *
  * and for narrow numbers:
  *
