@@ -1,7 +1,9 @@
 """The C library's engines and programs, on PyTorch's tensors."""
 
+import contextlib
 import functools
 import itertools
+import operator
 import os
 import re
 import weakref
@@ -26,10 +28,13 @@ RELEASED = (
 _PACKED = 1  # TW_INPUT_PACKED
 _WHOLE = "_tensorweld_whole"
 _COLLECTIVE = re.compile("all_reduce|all_gather|reduce_scatter")
+_has_parts = False  # whether note_part has ever been called
 
 
 def note_part(part: torch.Tensor, whole: torch.Tensor) -> None:
     """A DTensor counts its changes on itself, and not on its local part."""
+    global _has_parts
+    _has_parts = True
     vars(part)[_WHOLE] = weakref.ref(whole)
 
 
@@ -42,6 +47,14 @@ def _version(tensor: torch.Tensor) -> int:
     owner = vars(tensor).get(_WHOLE)
     whole = owner and owner()
     return own if whole is None else own + _version(whole)
+
+
+def _versions(tensors: Sequence[torch.Tensor]) -> list[int]:
+    """As _version, but this runs for every weight at every step."""
+    if not _has_parts:
+        with contextlib.suppress(RuntimeError):  # an inference tensor has none
+            return list(map(operator.attrgetter("_version"), tensors))
+    return list(map(_version, tensors))
 
 
 def _describe(tensor: torch.Tensor, address: int, identity: int = 0, version: int = 0) -> bytes:
@@ -184,17 +197,17 @@ class Program:
         self._handle, self._output_count, self.calls_back = _native.compile(engine.handle, text)
         self._weight_count = weight_count
         # How the weights stood at the last run, and their descriptions.
-        self._weights: tuple[tuple[int, list[Any]], bytes] = (
-            (-1, []),
-            b"",
-        )
+        self._weights: tuple[tuple[Any, ...], bytes] = (([],), b"")
         engine.programs.add(self)
         engine.graphs += 1
 
     def _describe_weights(self, weights: Sequence[torch.Tensor]) -> bytes:
         state = (
+            list(map(id, weights)),
+            list(map(torch.Tensor.data_ptr, weights)),
+            list(map(torch.Tensor.stride, weights)),
+            _versions(weights),
             self._engine.epoch,
-            [(id(w), w.data_ptr(), _version(w), w.stride()) for w in weights],
         )
         known, described = self._weights
         if state != known:
@@ -204,8 +217,8 @@ class Program:
 
     def weight_uses(self) -> list[tuple[int, int]]:
         """For each weight of the last run, its id and its tw_input_use."""
-        weights = self._weights[0][1]
-        return [(key, _native.input_use(self._handle, i)) for i, (key, *_) in enumerate(weights)]
+        keys = self._weights[0][0]
+        return [(key, _native.input_use(self._handle, i)) for i, key in enumerate(keys)]
 
     def text_after(self, pass_name: str) -> str:
         return _native.print_program(self._handle, pass_name)

@@ -59,10 +59,22 @@ static int64_t narrow_down(tw_candidate *candidates, int64_t count, float best,
     return count;
 }
 
-int64_t tw_sample(const float *logits, int64_t vocabulary, const int64_t *history, int64_t length,
-                  tw_sampling *sampling, tw_candidate *room, tw_error *error) {
-    if (!check_settings(sampling, error)) return TW_NO_TOKEN;
-    const float penalty = (float)sampling->repetition_penalty;
+/* The first of the greatest, or -1 if there is a NaN. Few scores beat all before them. */
+static int64_t likeliest(const float *scores, size_t step, int64_t count) {
+    int64_t best = 0;
+    float greatest = -INFINITY;
+    for (int64_t i = 0; i < count; i++) {
+        const float score = *(const float *)((const char *)scores + (size_t)i * step);
+        if (__builtin_expect(score <= greatest, true)) continue;
+        if (isnan(score)) return -1;
+        best = i;
+        greatest = score;
+    }
+    return best;
+}
+
+static void list_candidates(tw_candidate *room, const float *logits, int64_t vocabulary,
+                            const int64_t *history, int64_t length, float penalty) {
     for (int64_t i = 0; i < vocabulary; i++)
         room[i] = (tw_candidate){logits[i], (int32_t)i};
     for (int64_t i = 0; penalty > 0 && i < length; i++) {
@@ -70,13 +82,18 @@ int64_t tw_sample(const float *logits, int64_t vocabulary, const int64_t *histor
         float logit = logits[history[i]];
         room[history[i]].score = logit < 0 ? logit * penalty : logit / penalty;
     }
-    int64_t best = 0;
-    for (int64_t i = 0; i < vocabulary; i++) {
-        if (isnan(room[i].score))
-            return (void)tw_fail(error, TW_ERROR_INPUT, "the model's logits hold a NaN"),
-                   TW_NO_TOKEN;
-        if (room[i].score > room[best].score) best = i;
-    }
+}
+
+int64_t tw_sample(const float *logits, int64_t vocabulary, const int64_t *history, int64_t length,
+                  tw_sampling *sampling, tw_candidate *room, tw_error *error) {
+    if (!check_settings(sampling, error)) return TW_NO_TOKEN;
+    const float penalty = (float)sampling->repetition_penalty;
+    const bool is_plain = sampling->temperature == 0 && (penalty == 0 || penalty == 1);
+    if (!is_plain) list_candidates(room, logits, vocabulary, history, length, penalty);
+    const int64_t best = is_plain ? likeliest(logits, sizeof *logits, vocabulary)
+                                  : likeliest(&room->score, sizeof *room, vocabulary);
+    if (best < 0)
+        return (void)tw_fail(error, TW_ERROR_INPUT, "the model's logits hold a NaN"), TW_NO_TOKEN;
     if (sampling->temperature == 0 || isinf(room[best].score)) return best;
 
     int64_t count = narrow_down(room, vocabulary, room[best].score, sampling), chosen = 0;

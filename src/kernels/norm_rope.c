@@ -44,11 +44,13 @@ static float normalize(const tw_kernel_set *set, const tw_norm_stage *stage, con
     bool present = !row->residual.data || row->sum.data || row->width <= TW_SUM_BLOCK;
     for (int64_t done = 0; done < row->width; done += TW_SUM_BLOCK) {
         int64_t count = tw_min(TW_SUM_BLOCK, row->width - done);
-        tw_scaling scaling = {.factor = inverse_rms,
-                              .weight = tw_span_skip(tw_span_of(stage->weight), done),
-                              .bias = tw_span_skip(tw_span_of(stage->bias), done),
-                              .weight_offset = stage->weight_offset,
-                              .cast_first = stage->cast_first};
+        tw_scaling scaling = {
+            .factor = inverse_rms,
+            .weight = tw_span_skip(tw_span_of(stage->weight), done),
+            .bias = tw_span_skip(tw_span_of(stage->bias), done),
+            .weight_offset = stage->weight_offset,
+            .cast_first = stage->cast_first,
+            .ahead = row->residual.data ? 0 : row->width * tw_float_size(row->x.dtype)};
         if (!present) prepare_block(set, row, done, count, buffer);
         set->rows->scale(tw_span_skip(row->out, done), input_block(row, done, buffer), &scaling,
                          count);

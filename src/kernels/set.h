@@ -23,6 +23,7 @@ typedef struct tw_scaling {
     tw_span weight, bias; /* absent if their data is NULL */
     float weight_offset;
     bool cast_first;
+    int64_t ahead; /* as each element is read, what lies this many bytes on may be prefetched */
 } tw_scaling;
 
 /* The same for a layer norm: r((in - centre) * factor * weight + bias). */

@@ -216,6 +216,13 @@ TW_INLINE vec vec_gather_bytes(vec_words words, int every) {
     return vec_from_low_bytes(_mm_packus_epi16(halves, halves));
 }
 
+TW_INLINE vec vec_saturate_bytes(const vec_ints *four) {
+    const __m256i bytes =
+        _mm256_packs_epi16(_mm256_packs_epi32((__m256i)four[0], (__m256i)four[1]),
+                           _mm256_packs_epi32((__m256i)four[2], (__m256i)four[3]));
+    return (vec)_mm256_permutevar8x32_epi32(bytes, (__m256i)(vec_ints){0, 4, 1, 5, 2, 6, 3, 7});
+}
+
 TW_INLINE vec vec_look_up(const float *table, vec_words indices) {
     return vec_select((vec_mask)(indices << 28),
                       _mm256_permutevar8x32_ps(vec_load(table + 8), (__m256i)indices),

@@ -216,6 +216,14 @@ TW_INLINE vec vec_gather_bytes(vec_words words, int every) {
     return (vec)_mm512_castsi128_si512(bytes);
 }
 
+TW_INLINE vec vec_saturate_bytes(const vec_ints *four) {
+    const vec_ints order = {0, 4, 8, 12, 1, 5, 9, 13, 2, 6, 10, 14, 3, 7, 11, 15};
+    const __m512i bytes =
+        _mm512_packs_epi16(_mm512_packs_epi32((__m512i)four[0], (__m512i)four[1]),
+                           _mm512_packs_epi32((__m512i)four[2], (__m512i)four[3]));
+    return (vec)_mm512_permutexvar_epi32((__m512i)order, bytes);
+}
+
 TW_INLINE vec vec_look_up(const float *table, vec_words indices) {
     return _mm512_permutexvar_ps((__m512i)indices, vec_load(table));
 }

@@ -1,6 +1,6 @@
 /* The quantisers' loops, in vectors. Each step rounds as the reference's does. */
 #include "kernels/set_quantised.h"
-#include "kernels/vector/vector.h"
+#include "kernels/vector/twins.h"
 
 TW_INLINE vec load_values(const float *values, int64_t index, int64_t end) {
     return span_load((tw_span){(void *)values, TW_F32}, index, end);
@@ -13,15 +13,30 @@ TW_INLINE int32_t fold_max_ints(vec_ints value) {
     return value[0];
 }
 
-static void find_peaks(float *peaks, const tw_groups *x, tw_side side) {
-    const tw_groups row = *x;
+TW_INLINE vec_ints peak_keys(vec values, tw_side side) {
+    return (vec_ints)TW_PEAK_KEY((vec_words)values, side);
+}
+
+TW_INLINE void find_peaks_on(tw_side side, float *peaks, tw_groups row) {
     for (int64_t first = 0; first < row.count; first += row.size) {
         vec_ints peak = {0};
-        for (int64_t i = first, end = tw_min(first + row.size, row.count); i < end; i += VEC_LANES)
+        int64_t i = first, end = tw_min(first + row.size, row.count);
+        for (; i + TWIN_LANES <= end; i += TWIN_LANES) {
+            const twins values = twins_load(TW_F32, row.values, i);
             peak = vec_max_ints(
-                peak, (vec_ints)TW_PEAK_KEY((vec_words)load_values(row.values, i, end), side));
+                peak, vec_max_ints(peak_keys(values.first, side), peak_keys(values.second, side)));
+        }
+        for (; i < end; i += VEC_LANES)
+            peak = vec_max_ints(peak, peak_keys(load_values(row.values, i, end), side));
         *peaks++ = tw_float_from_bits((uint32_t)fold_max_ints(peak));
     }
+}
+
+static void find_peaks(float *peaks, const tw_groups *x, tw_side side) {
+    if (side == TW_EITHER_SIDE)
+        find_peaks_on(TW_EITHER_SIDE, peaks, *x);
+    else
+        find_peaks_on(side, peaks, *x);
 }
 
 /* A NaN gives `low`. */
@@ -108,6 +123,19 @@ TW_INLINE void store_codes(tw_format format, uint8_t *q, int64_t index, int64_t 
         vec_store_bytes(q + index / per_byte, bytes, (end - index) / per_byte);
 }
 
+/* A vector's bytes of int8 codes without an offset. Whatever is too low for an int becomes the
+ * lowest, so only the top needs a bound. */
+TW_INLINE void encode_bytes(uint8_t *q, const float *values, vec scale) {
+    vec_ints codes[4];
+    UNROLLED
+    for (int64_t v = 0; v < 4; v++) {
+        const vec quotient = vec_load(values + v * VEC_LANES) / scale;
+        codes[v] = vec_round_to_ints(
+            vec_select(vec_is_nan(quotient), vec_zero(), vec_min(quotient, vec_splat(127))));
+    }
+    vec_store(q, vec_saturate_bytes(codes));
+}
+
 TW_INLINE void encode_as(tw_format format, uint8_t *q, tw_groups x, const float *scales,
                          const float *offsets) {
     bool has_offsets = format == TW_FORMAT_INT8;
@@ -121,7 +149,10 @@ TW_INLINE void encode_as(tw_format format, uint8_t *q, tw_groups x, const float 
     }
     for (int64_t first = 0, group = 0; first < x.count; first += x.size, group++) {
         vec scale = vec_splat(scales[group]), offset = vec_splat(has_offsets ? offsets[group] : 0);
-        for (int64_t i = first, end = tw_min(first + x.size, x.count); i < end; i += VEC_LANES)
+        int64_t i = first, end = tw_min(first + x.size, x.count);
+        for (; has_offsets && offset[0] == 0 && i + VEC_BYTES <= end; i += VEC_BYTES)
+            encode_bytes(q + i, x.values + i, scale);
+        for (; i < end; i += VEC_LANES)
             store_codes(format, q, i, end,
                         codes_of(format, load_values(x.values, i, end) / scale, offset));
     }

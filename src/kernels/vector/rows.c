@@ -288,6 +288,8 @@ TW_INLINE void scale_as(tw_dtype dtype, tw_span out, tw_span in, tw_scaling how,
     const twins factor = twins_splat(how.factor), offset = twins_splat(how.weight_offset);
     int64_t i = 0;
     for (; i + TWIN_LANES <= count; i += TWIN_LANES) {
+        if (how.ahead && i * tw_float_size(dtype) % TW_CACHE_LINE == 0)
+            tw_prefetch((uintptr_t)in.data + (uintptr_t)(i * tw_float_size(dtype) + how.ahead));
         twins value = twins_multiply(twins_load(dtype, in.data, i), factor);
         twins weight = twins_load(dtype, how.weight.data, i);
         if (how.cast_first) value = twins_round(dtype, value);

@@ -28,6 +28,7 @@
  *   vec_from_ints, vec_max_ints
  *   vec_load_signed_bytes, vec_load_signed_bytes_as_shorts    VEC_LANES of them
  *   vec_gather_bytes(v, n)        the low byte of every nth word, side by side; n is 1 or 2
+ *   vec_saturate_bytes(four)      four vec_ints as signed bytes, in order
  *   vec_look_up(table, v)         one of 16 floats, by the low four bits of each word
  *   vec_look_up_bytes(table, v)   one of 16 bytes, by each byte, which is below 16
  *   vec_zip_bytes(low, high, h)   half of their bytes, paired as 16-bit numbers; h is 0 or 1
