@@ -40,7 +40,8 @@ typedef struct probe {
 static const probe PROBES[] = {
     {FIGURE(launch), 1e-3, 1e-8, NORM, "bf16", 256, 1, 64, "none", "1"},
     {FIGURE(vector_rate), 1e7, 1e15, GATE, "bf16", 32, 192, 1024, "none", "1"},
-    {FIGURE(bandwidth), 1e7, 1e13, LINEAR, "bf16", 16, 1, 2048, "none", "1"},
+    {FIGURE(bandwidth), 1e7, 1e13, LINEAR, "f16", 16, 1, 2048, "none", "1"},
+    {FIGURE(bf16_weight_share), 4, 0.25, LINEAR, "bf16", 16, 1, 2048, "none", "1"},
     {FIGURE(matrix_extra), 1e-3, 1e-9, LINEAR, "bf16", 256, 1, 512, "none", "1"},
     {RATE(BF16), LINEAR, "bf16", 8, 192, 1024, "none", "1"},
     {FIGURE(half_rows), 64, 1e-2, LINEAR, "bf16", 32, 24, 1024, "none", "1"},

@@ -18,6 +18,7 @@ struct tw_profile {
 typedef struct stopwatch {
     tw_step_watcher watcher;
     const tw_profile_request *request;
+    const tw_engine *engine;
     tw_profile *profile;
     double memory_ms[TW_OP_COUNT]; /* the part of least_ms that memory decides */
     double *times;                 /* [opcode, run] */
@@ -32,10 +33,22 @@ static double peak_of(const tw_limits *limits, tw_dtype dtype) {
                               : limits->f32_ops;
 }
 
+/* What compaction spares a product of its weight's bytes. */
+static double spared_bytes(const tw_engine *engine, const tw_work *work) {
+    const int64_t columns = (int64_t)work->columns, depth = (int64_t)work->depth;
+    if (!work->has_bf16_weight || !engine->switches.compacts_weights || columns == 0 ||
+        !tw_can_compact(&(tw_machine){.set = engine->kernel_set}, TW_BF16, depth))
+        return 0;
+    const double share =
+        (double)tw_compact_size(columns, depth) / (2 * work->columns * work->depth);
+    return work->right_bytes * (1 - share);
+}
+
 static void count_node(stopwatch *watch, const tw_node *node, const int64_t *symbols) {
     const tw_limits *limits = watch->request->limits;
     tw_operator_time *row = &watch->profile->rows[node->op->code];
     tw_work work = tw_node_work(node, symbols, watch->request->context);
+    work.bytes -= spared_bytes(watch->engine, &work);
     row->name = node->op->name;
     row->count++;
     row->ops += work.ops;
@@ -90,7 +103,8 @@ tw_profile *tw_program_profile(tw_program *program, const tw_profile_request *re
     if (request->runs < 1 || request->runs > MOST_RUNS)
         return (void)tw_fail(error, TW_ERROR_OPTION, "a profile takes 1 to %d runs", MOST_RUNS),
                NULL;
-    stopwatch watch = {{watch_step}, request, calloc(1, sizeof(tw_profile)), .run = -1};
+    stopwatch watch = {
+        {watch_step}, request, program->engine, calloc(1, sizeof(tw_profile)), .run = -1};
     watch.times = calloc((size_t)request->runs * TW_OP_COUNT, sizeof *watch.times);
     bool ran = (watch.profile && watch.times) || tw_fail_memory(error);
     for (; ran && watch.run < request->runs; watch.run++)

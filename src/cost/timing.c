@@ -111,7 +111,8 @@ static double widening_seconds(const tw_device *device, const tw_work *work, dou
 static void add_kernel(const tw_timer *timer, const tw_work *work, double tiles, tw_timing *t) {
     const tw_device *device = timer->scenario->device;
     if (work->kind == TW_WORK_NONE) return;
-    const double bytes = work->bytes + (tiles - 1) * work->right_bytes;
+    const double readings = tiles * (work->has_bf16_weight ? device->bf16_weight_share : 1);
+    const double bytes = work->bytes + (readings - 1) * work->right_bytes;
     const double memory = timer->sharing * bytes / memory_rate(device);
     const double arithmetic = timer->sharing * arithmetic_seconds(device, work, tiles);
     const double widening = timer->sharing * widening_seconds(device, work, tiles);

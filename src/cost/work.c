@@ -90,6 +90,8 @@ static tw_work product_work(const tw_node *node, const int64_t *symbols) {
     work.ops = 2 * results * work.depth;
     work.right_elements = work.columns * work.depth;
     work.rows = ratio(results, work.columns);
+    work.has_bf16_weight =
+        weight->type.dtype == TW_BF16 && node->op->code != TW_OP_MATMUL && tw_is_prepared(weight);
     if (node->op->traits & TW_TRAIT_GROUPED)
         route(&work, node, symbols);
     else if (weight->type.rank > 2)

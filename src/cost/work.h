@@ -20,7 +20,8 @@ typedef struct tw_work {
     /* Of one of the products that make up the work, for the efficiency of its shape. */
     double rows, columns, depth;
     double left_elements, right_elements, right_bytes;
-    bool is_mixed; /* the second factor must be widened to the first one's dtype */
+    bool is_mixed;        /* the second factor must be widened to the first one's dtype */
+    bool has_bf16_weight; /* that factor is one, and is prepared beforehand */
 } tw_work;
 
 /* The elements and the bytes of a value, as it is seen and not as it is stored. */

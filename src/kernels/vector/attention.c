@@ -135,14 +135,14 @@ TW_INLINE tw_span cache_row(tw_dtype dtype, const tw_cache_tile *tile, int64_t k
     return tw_span_at((tw_span){tile->cache.data, dtype}, key * tile->cache_stride);
 }
 
-/* The twins `index` after `column`, where a step starts. Each cache line's worth prefetches. */
-TW_INLINE twins load_cache(const tw_cache_tile *tile, tw_span row, int64_t column, int64_t index) {
+/* For the twins `index` after `column`, where a step starts: once for each cache line's worth. */
+TW_INLINE void prefetch_cache(const tw_cache_tile *tile, tw_span row, int64_t column,
+                              int64_t index) {
     const int64_t size = tw_float_size(row.dtype), bytes = TWIN_LANES * size;
     const uintptr_t ahead = (uintptr_t)row.data + (uintptr_t)(column * size) + tile->ahead;
     UNROLLED
     for (int64_t offset = index * bytes; offset < (index + 1) * bytes; offset += VEC_BYTES)
         if (offset % TW_CACHE_LINE == 0) tw_prefetch(ahead + (uintptr_t)offset);
-    return twins_load(row.dtype, row.data, column + index * TWIN_LANES);
 }
 
 static void stage_query(float *out, tw_span query, int64_t count) {
@@ -153,52 +153,60 @@ static void stage_query(float *out, tw_span query, int64_t count) {
         span_store((tw_span){out, TW_F32}, i, count, span_load(query, i, count));
 }
 
-/* Lane i of the result is the sum of the lanes of sums[i], for i below `count`. */
-TW_INLINE vec fold_each(int count, vec *sums) {
-    UNROLLED
-    for (int distance = 1; distance < VEC_LANES; distance *= 2) {
-        if (distance >= count) sums[0] += vec_swap(sums[0], distance);
-        UNROLLED
-        for (int i = 0; i < count; i++) {
-            if (i % (2 * distance) != 0 || i + distance >= count) continue;
-            vec_exchange(&sums[i], &sums[i + distance], distance);
-            sums[i] += sums[i + distance];
-        }
-    }
-    return sums[0];
+TW_INLINE vec fold_pair(vec a, vec b, int distance) {
+    vec_exchange(&a, &b, distance);
+    return a + b;
 }
 
-/* Adds the products over `count` twins from `column` on. */
-TW_INLINE void score_twins(int rows, int count, const tw_cache_tile *tile, const tw_span *keys,
-                           int64_t column, vec (*sums)[MOST_SUMS]) {
+/* Lane i of the result is the sum of the lanes of sums[i], for i below `count`, which is 2 or 4. */
+TW_INLINE vec fold_each(int count, const vec *sums) {
+    const vec low = fold_pair(sums[0], sums[1], 1);
+    vec all = fold_pair(low, count > 2 ? fold_pair(sums[2], sums[3], 1) : low, 2);
     UNROLLED
-    for (int64_t index = 0; index < count; index++) {
-        twins queries[TW_TILE_ROWS];
+    for (int level = 2; 1 << level < VEC_LANES; level++)
+        all += vec_swap(all, 1 << level);
+    return all;
+}
+
+/* Adds the products with each key's vector that meets the queries' `column`. */
+TW_INLINE void score_vector(int rows, const tw_cache_tile *tile, const vec *keys, int64_t column,
+                            int64_t end, vec (*sums)[MOST_SUMS]) {
+    UNROLLED
+    for (int row = 0; row < rows; row++) {
+        const vec query =
+            span_load((tw_span){tile->vectors + row * tile->vectors_stride, TW_F32}, column, end);
         UNROLLED
-        for (int row = 0; row < rows; row++)
-            queries[row] = twins_load(TW_F32, tile->vectors + row * tile->vectors_stride,
-                                      column + index * TWIN_LANES);
+        for (int i = 0; i < row_sums(rows); i++)
+            sums[row][i] = vec_fma_into(sums[row][i], query, keys[i]);
+    }
+}
+
+/* Over LINE_ELEMENTS columns. */
+TW_INLINE void score_line(int rows, const tw_cache_tile *tile, const tw_span *keys, int64_t column,
+                          vec (*sums)[MOST_SUMS]) {
+    UNROLLED
+    for (int64_t v = 0; v < LINE_ELEMENTS / VEC_LANES; v++) {
+        /* Makes the compiler load the twins again: keeping them in registers would spill sums. */
+        __asm__ volatile("" ::: "memory");
+        vec cached[MOST_SUMS];
         UNROLLED
         for (int i = 0; i < row_sums(rows); i++) {
-            const twins key = load_cache(tile, keys[i], column, index);
-            UNROLLED
-            for (int row = 0; row < rows; row++)
-                sums[row][i] = vec_fma(queries[row].second, key.second,
-                                       vec_fma(queries[row].first, key.first, sums[row][i]));
+            if (v % 2 == 0) prefetch_cache(tile, keys[i], column, v / 2);
+            const twins both = twins_load(keys[i].dtype, keys[i].data, column + v / 2 * TWIN_LANES);
+            cached[i] = v % 2 == 0 ? both.first : both.second;
         }
+        score_vector(rows, tile, cached, column + v * VEC_LANES, column + LINE_ELEMENTS, sums);
     }
 }
 
-TW_INLINE void score_vector(int rows, const tw_cache_tile *tile, const tw_span *keys,
-                            int64_t column, vec (*sums)[MOST_SUMS]) {
-    UNROLLED
-    for (int i = 0; i < row_sums(rows); i++) {
-        const vec key = span_load(keys[i], column, tile->width);
+TW_INLINE void score_rest(int rows, const tw_cache_tile *tile, const tw_span *keys, int64_t column,
+                          vec (*sums)[MOST_SUMS]) {
+    for (; column < tile->width; column += VEC_LANES) {
+        vec cached[MOST_SUMS];
         UNROLLED
-        for (int row = 0; row < rows; row++) {
-            const tw_span query = {tile->vectors + row * tile->vectors_stride, TW_F32};
-            sums[row][i] = vec_fma(span_load(query, column, tile->width), key, sums[row][i]);
-        }
+        for (int i = 0; i < row_sums(rows); i++)
+            cached[i] = span_load(keys[i], column, tile->width);
+        score_vector(rows, tile, cached, column, tile->width, sums);
     }
 }
 
@@ -218,9 +226,8 @@ TW_INLINE void score_rows(int rows, tw_dtype dtype, const tw_cache_tile *tile) {
         }
         int64_t column = 0;
         for (; column + LINE_ELEMENTS <= tile->width; column += LINE_ELEMENTS)
-            score_twins(rows, LINE_ELEMENTS / TWIN_LANES, tile, keys, column, sums);
-        for (; column < tile->width; column += VEC_LANES)
-            score_vector(rows, tile, keys, column, sums);
+            score_line(rows, tile, keys, column, sums);
+        score_rest(rows, tile, keys, column, sums);
         UNROLLED
         for (int64_t row = 0; row < rows; row++) {
             vec scores = fold_each(count, sums[row]);
@@ -247,7 +254,9 @@ TW_INLINE void add_twins(int rows, int count, tw_dtype dtype, const tw_cache_til
         const int64_t key = __builtin_ctzll(left);
         UNROLLED
         for (int i = 0; i < count; i++) {
-            const twins value = load_cache(tile, cache_row(dtype, tile, key), column, i);
+            const tw_span cached = cache_row(dtype, tile, key);
+            prefetch_cache(tile, cached, column, i);
+            const twins value = twins_load(dtype, cached.data, column + (int64_t)i * TWIN_LANES);
             UNROLLED
             for (int64_t row = 0; row < rows; row++) {
                 const vec weight = vec_splat(tile->scores[row * TW_KEY_BLOCK + key]);

@@ -28,6 +28,16 @@ static void a_product_takes_the_longer_of_memory_and_arithmetic(void **state) {
     tw_estimate_free(many);
 }
 
+static void a_device_may_keep_bf16_weights_smaller(void **state) {
+    (void)state;
+    const char *device = ROUND_DEVICE ANY_SHAPE "bf16_weight_share = 0.75";
+    assert_close(step_ms(LINEAR, "", device, CASE(.tokens = 1)),
+                 LAUNCH_MS + (1.5 * 16e6 + 2 * 8000) * MS_PER_BYTE);
+    const char *given = "graph { input x: bf16[1, 4000]  input w: bf16[4000, 4000] "
+                        "y = linear(x, w)  return y }";
+    assert_close(step_ms(given, "", device, CASE(0)), LAUNCH_MS + 2 * (16e6 + 8000) * MS_PER_BYTE);
+}
+
 static void small_shapes_are_less_efficient(void **state) {
     (void)state;
     const char *device = ARITHMETIC_DEVICE "half_rows = 10  half_width = 400";
@@ -163,6 +173,7 @@ static void overlap_is_imperfect_so_a_fusion_can_lose(void **state) {
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(a_product_takes_the_longer_of_memory_and_arithmetic),
+        cmocka_unit_test(a_device_may_keep_bf16_weights_smaller),
         cmocka_unit_test(small_shapes_are_less_efficient),
         cmocka_unit_test(the_host_overlaps_the_device),
         cmocka_unit_test(attention_sees_the_context_and_half_of_the_new_tokens),
