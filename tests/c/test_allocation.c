@@ -45,12 +45,19 @@ WRAP(void, free, void *block) {
     real_free(block);
 }
 
+/* Each counts as a block, since a mapping may be given back in parts. */
+static int pages_of(size_t bytes) {
+    const size_t page = (size_t)sysconf(_SC_PAGESIZE);
+    return (int)((bytes + page - 1) / page);
+}
+
 WRAP(void *, mmap, void *at, size_t bytes, int protection, int flags, int file, off_t offset) {
-    return grant(1) ? real_mmap(at, bytes, protection, flags, file, offset) : MAP_FAILED;
+    return grant(pages_of(bytes)) ? real_mmap(at, bytes, protection, flags, file, offset)
+                                  : MAP_FAILED;
 }
 
 WRAP(int, munmap, void *at, size_t bytes) {
-    heap.live--;
+    heap.live -= pages_of(bytes);
     return real_munmap(at, bytes);
 }
 

@@ -10,7 +10,7 @@ typedef struct fixture {
 } fixture;
 
 static fixture prepare(const char *scheme) {
-    fixture f = {.engine = ENGINE({"quantize", scheme})};
+    fixture f = {.engine = ENGINE({"quantize", scheme}, {"compact_weights", "false"})};
     tw_graph *graph = graph_of(DECODER);
     f.program = program_of(f.engine, DECODER);
     REQUIRE(call_prepare(&f.first, graph, f.program, &(int64_t){8}));

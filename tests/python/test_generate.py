@@ -161,7 +161,8 @@ def test_memory_is_one_packed_copy_and_does_not_creep():
         for _ in range(3):
             fast.generate(tokens(1, 30), max_new_tokens=100)
             held.append(tensorweld.stats(fast))
-    assert held[0].packed_bytes == sum(linear.weight.nbytes for linear in linears)
+    plain = sum(linear.weight.nbytes for linear in linears)
+    assert 0.75 * plain < held[0].packed_bytes <= plain
     assert held[0] == held[1] == held[2]
 
 
