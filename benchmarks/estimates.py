@@ -3,8 +3,6 @@
 import argparse
 import json
 import statistics
-import subprocess
-import sys
 import tempfile
 import time
 from collections import defaultdict
@@ -12,9 +10,9 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
+from exported import command
 from tensorweld import Estimator
 
-COMMAND = Path(sys.executable).with_name("tensorweld")
 QWEN3_32B = dict(
     model_type="qwen3", hidden_size=5120, intermediate_size=25600, num_hidden_layers=64,
     num_attention_heads=64, num_key_value_heads=8, head_dim=128, vocab_size=151936,
@@ -23,11 +21,6 @@ SWEEP: dict[str, list[Any]] = dict(
     tp=[1, 2, 4, 8], quantize=["none", "w8a16", "w8a8", "fp8", "w4a16"],
     tokens=[1, 16, 128, 600, 2048],
 )  # fmt: skip
-
-
-def run(*words: object) -> str:
-    line = [str(COMMAND), *map(str, words)]
-    return subprocess.run(line, check=True, stdout=subprocess.PIPE, text=True).stdout
 
 
 def default_shapes(folder: Path) -> list[Path]:
@@ -42,10 +35,10 @@ def default_shapes(folder: Path) -> list[Path]:
 
 def one_round(graph: Path, tokens: str, host: Path) -> Iterator[tuple[str, float, float]]:
     """The machine's speed drifts, so each pair of benches follows a calibration of its own."""
-    run("calibrate", "--output", host)
+    command("calibrate", "--output", host)
     estimator = Estimator(graph)
     for scheme in ("none", "w8a8"):
-        timed = run("bench", graph, "--json", "--quantize", scheme, "--tokens", tokens)
+        timed = command("bench", graph, "--json", "--quantize", scheme, "--tokens", tokens)
         for row in json.loads(timed)["runs"]:
             case = {key: row[key] for key in ("tokens", "context")}
             name = f"{scheme.replace('none', 'bf16')} | {row['phase']} of {row['tokens']}"
@@ -84,7 +77,7 @@ def speed(graph: Path) -> None:
         "Then one estimate in bf16, with each fusion's gain": lambda e: e.estimate("h100-80gb"),
         "The same at `tp=8` in `w8a8`": lambda e: e.estimate("h100-80gb", **case),
         "Or a sweep of 100 cases": lambda e: e.sweep("h100-80gb", **SWEEP),
-        "The command, for that sweep": lambda _: run(
+        "The command, for that sweep": lambda _: command(
             "estimate", graph, "--device=h100-80gb", *flags
         ),
     }
@@ -108,7 +101,7 @@ def main() -> None:
             return
         if not arguments.graphs:
             (folder / "config.json").write_text(json.dumps(QWEN3_32B))
-            run("export", folder, "--no-weights", "-o", folder / "qwen3-32b.pt2")
+            command("export", folder, "--no-weights", "-o", folder / "qwen3-32b.pt2")
         for graph in arguments.graphs or [folder / "qwen3-32b.pt2"]:
             speed(graph)
 

@@ -13,7 +13,7 @@ import tensorweld._decoder
 import torch
 from footprint import MB, resident_bytes
 from shapes import build
-from timing import Contender, decode_speed, in_turns, median_ratio, prefill_speed, processor
+from timing import Contender, decode_speed, in_turns, median_ratio, prefill_speed, processor, title
 from transformers import AutoModelForCausalLM, AutoTokenizer, DynamicCache
 
 REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -36,24 +36,22 @@ SETTINGS: list[dict[str, Any]] = [
 ]
 
 
-def title(options: dict[str, Any]) -> str:
-    others = [f"`{key}={value}`" for key, value in options.items() if key != "quantize"]
-    return ", ".join([f"`{options['quantize']}`", *others]) if options else "bf16"
-
-
 def speeds_of(models: dict[str, Any], rounds: int) -> list[dict[str, list[float]]]:
     engines = {name: Contender(model, lambda _: DynamicCache()) for name, model in models.items()}
     return [in_turns(engines, measure, rounds) for measure in (prefill_speed, decode_speed)]
 
 
-def accuracy(model: Any, windows: torch.Tensor, exact: list[torch.Tensor]) -> list[float]:
-    """The mean KL divergence from fp32, the share of equal top tokens, and the perplexity."""
+def accuracy(
+    model: Any, windows: torch.Tensor, exact: list[torch.Tensor], first: int = 0
+) -> list[float]:
+    """From each window's position `first` on: the mean KL divergence from fp32, the share of equal
+    top tokens, and the perplexity."""
     rows = []
-    for ids, wanted in zip(windows, exact, strict=True):
-        got = model(ids[None]).logits[0].float().log_softmax(-1)
+    for ids, whole in zip(windows, exact, strict=True):
+        got, wanted = model(ids[None]).logits[0, first:].float().log_softmax(-1), whole[first:]
         divergence = (wanted.exp() * (wanted - got)).sum(-1).mean()
         agreement = (got.argmax(-1) == wanted.argmax(-1)).float().mean()
-        rows.append([divergence, agreement, -got[:-1].gather(1, ids[1:, None]).mean()])
+        rows.append([divergence, agreement, -got[:-1].gather(1, ids[first + 1 :, None]).mean()])
     divergence, agreement, loss = torch.tensor(rows).mean(0)
     return [divergence.item(), agreement.item(), loss.exp().item()]
 
@@ -118,6 +116,18 @@ def against_bf16(shape: str, rounds: int) -> None:
     )
 
 
+def sharing_traces() -> Any:
+    """The settings of one model have the same traces, which take far longer than all the rest."""
+    traces: dict[object, Any] = {}
+    trace_step = tensorweld._decoder.trace_step
+
+    def trace_once(model: Any, form: Any, *rest: Any) -> Any:
+        key = model.config.model_type, form
+        return traces.get(key) or traces.setdefault(key, trace_step(model, form, *rest))
+
+    return mock.patch.object(tensorweld._decoder, "trace_step", trace_once)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", choices=["accuracy", "speed"])
@@ -127,16 +137,8 @@ def main() -> None:
     arguments = parser.parse_args()
     text = arguments.text.read_text() if arguments.text else "\n".join(topics.values())
 
-    # The settings of one model have the same traces, which take far longer than all the rest.
-    traces: dict[object, Any] = {}
-    trace_step = tensorweld._decoder.trace_step
-
-    def trace_once(model: Any, form: Any, *rest: Any) -> Any:
-        key = model.config.model_type, form
-        return traces.get(key) or traces.setdefault(key, trace_step(model, form, *rest))
-
     print(f"{processor()}, {tensorweld.kernel_sets()[0]} kernels")
-    with torch.no_grad(), mock.patch.object(tensorweld._decoder, "trace_step", trace_once):
+    with torch.no_grad(), sharing_traces():
         if arguments.only != "accuracy":
             against_bf16("qwen3-0.6b", arguments.rounds)
         if arguments.only != "speed":

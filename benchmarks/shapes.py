@@ -13,10 +13,11 @@ SHAPES = {
     "smollm2-135m": ("llama", 576, 1536, 30, 9, 3, 64, 49152, 1e-5),
     "qwen3-0.6b": ("qwen3", 1024, 3072, 28, 16, 8, 128, 151936, 1e-6),
 }
+ALL_SHAPES = SHAPES | {"qwen3-4b": ("qwen3", 2560, 9728, 36, 32, 8, 128, 151936, 1e-6)}
 
 
 def build(shape: str, **changes: Any) -> Any:
-    model_type, *values = SHAPES[shape]
+    model_type, *values = ALL_SHAPES[shape]
     fields: dict[str, Any] = dict(zip(_FIELDS.split(), values, strict=True)) | changes
     config = AutoConfig.for_model(
         model_type, **fields, tie_word_embeddings=True, max_position_embeddings=32768

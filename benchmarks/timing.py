@@ -65,6 +65,15 @@ def median_ratio(ours: list[float], theirs: list[float]) -> float:
     return statistics.median(a / b for a, b in zip(ours, theirs, strict=True))
 
 
+def figure(value: float) -> str:
+    return f"{value:.3g}" if value < 100 else f"{value:.0f}"
+
+
+def title(options: dict[str, Any]) -> str:
+    others = [f"`{key}={value}`" for key, value in options.items() if key != "quantize"]
+    return ", ".join([f"`{options['quantize']}`", *others]) if options else "bf16"
+
+
 def processor() -> str:
     lines = Path("/proc/cpuinfo").read_text().splitlines()
     names = [line.partition(":")[2].strip() for line in lines if line.startswith("model name")]

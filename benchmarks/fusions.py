@@ -1,0 +1,92 @@
+"""What each fusion gives, and what the kernels give without any. Prints a Markdown table.
+
+The model is a quarter of Qwen3-0.6B, in layers and in vocabulary, so that many rounds fit.
+"""
+
+import argparse
+import functools
+from collections import defaultdict
+from collections.abc import Callable
+from typing import Any
+
+import tensorweld
+import torch
+from exported import export, file_for, speeds
+from shapes import build
+from timing import Contender, decode_speed, median_ratio, prefill_speed, processor
+from transformers import DynamicCache
+
+PREFILL_TOKENS = 128
+SCHEMES = ("none", "w8a8")
+PASSES = (
+    "rms_norm", "rope", "swiglu", "merge_projections", "norm_quant", "add_norm",
+    "qkv_rmsnorm_rope", "elementwise",
+)  # fmt: skip
+
+# By the name of each row, the settings that it holds against each other.
+FUSED, UNFUSED, PLAIN, EAGER = "fused", "unfused", "plain", "eager"
+ROWS = {f"`{name}`": (FUSED, name) for name in PASSES} | {
+    "All fusions": (FUSED, UNFUSED),
+    "Compact weights": (FUSED, PLAIN),
+    "The kernels and the runtime, unfused, over eager PyTorch in fp32": (UNFUSED, EAGER),
+}
+SETTINGS: dict[str, dict[str, Any]] = {
+    FUSED: {},
+    UNFUSED: {"fuse": False},
+    PLAIN: {"compact_weights": False},
+    **{name: {"disable": name} for name in PASSES},
+}
+
+Measure = Callable[[], tuple[float, float]]
+
+
+def ours(model: tensorweld.ExportedModel) -> tuple[float, float]:
+    return speeds(model, PREFILL_TOKENS, 1)[0], speeds(model, 1, 16)[1]
+
+
+@torch.no_grad()
+def eager(engine: Contender) -> tuple[float, float]:
+    return prefill_speed(engine, PREFILL_TOKENS), decode_speed(engine)
+
+
+def columns(measures: dict[str, Measure], rounds: int) -> dict[str, list[str]]:
+    """For each row, its gains in prefill and in decode."""
+    found = defaultdict(list)
+    for _ in range(1 + rounds):
+        for name, measure in measures.items():
+            found[name].append(measure())
+    cells = defaultdict(list)
+    for row, sides in ROWS.items():
+        for work in range(2):
+            first, second = ([each[work] for each in found[side][1:]] for side in sides)
+            cells[row].append(f"{median_ratio(first, second):.2f}")
+    return cells
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--rounds", type=int, default=15)
+    rounds = parser.parse_args().rounds
+    model, path = (
+        build("qwen3-0.6b", num_hidden_layers=7, vocab_size=37984),
+        file_for("quarter.pt2"),
+    )
+    if not path.exists():
+        export(model, path)
+    engine = Contender(model.float(), lambda _: DynamicCache())
+
+    parts = []
+    for scheme in SCHEMES:
+        measures: dict[str, Measure] = {
+            name: functools.partial(ours, tensorweld.load(path, quantize=scheme, **options))
+            for name, options in SETTINGS.items()
+        }
+        parts.append(columns(measures | {EAGER: functools.partial(eager, engine)}, rounds))
+    print(f"{processor()}, {tensorweld.kernel_sets()[0]} kernels\n")
+    print("| Gain from | bf16 prefill | decode | `w8a8` prefill | decode |\n|---|--:|--:|--:|--:|")
+    for row in ROWS:
+        print(f"| {row} | {' | '.join(cell for part in parts for cell in part[row])} |")
+
+
+if __name__ == "__main__":
+    main()

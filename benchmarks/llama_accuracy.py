@@ -1,0 +1,91 @@
+"""The accuracy of the settings that against_llama.py times, ours and the peer's, on real weights.
+
+Each engine is held against its own results in fp32, on the same text. As `llama-perplexity` does,
+only the second half of each window counts.
+"""
+
+import argparse
+import copy
+import re
+import subprocess
+import tempfile
+from pathlib import Path
+from pydoc_data.topics import topics
+from typing import Any
+
+import tensorweld
+import torch
+from against_llama import MATCHES, settings_of
+from gguf_files import write_gguf
+from quantised import REAL_MODEL, WINDOW, accuracy, sharing_traces
+from timing import title
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+_FIGURES = (r"Mean +KLD: *(\S+)", r"Same top p: *(\S+)", r"Mean PPL\(Q\) *: *(\S+)")
+
+
+def print_row(engine: str, setting: str, figures: list[float], exact_perplexity: float) -> None:
+    divergence, agreement, perplexity = figures
+    cells = f"{divergence:.4f} | {agreement:.1%} | {perplexity / exact_perplexity - 1:+.1%}"
+    print(f"| {engine} | {setting} | {cells} |", flush=True)
+
+
+class Peer:
+    def __init__(self, program: Path, model: Any, tokenizer: Any, text: str, folder: Path) -> None:
+        self._model, self._tokenizer, self._folder = model, tokenizer, folder
+        (folder / "text").write_text(text)
+        self._start = [program, "-t", torch.get_num_threads(), "-c", WINDOW, "-b", WINDOW]
+        self._start += ["-f", folder / "text", "--kl-divergence-base", folder / "exact"]
+        self.exact_perplexity = _find(
+            r"Final estimate: PPL[^=]*=(?:\d+ =)? *(\S+)", self._run("F32")
+        )
+
+    def _run(self, file_type: str, *flags: str) -> str:
+        path = write_gguf(self._model, file_type, self._folder / "model.gguf", self._tokenizer)
+        line = [*map(str, self._start), "-m", str(path), *flags]
+        done = subprocess.run(line, capture_output=True, text=True, errors="replace", check=True)
+        return done.stdout + done.stderr
+
+    def accuracy(self, file_type: str) -> list[float]:
+        log = self._run(file_type, "--kl-divergence")
+        divergence, percent, perplexity = (_find(pattern, log) for pattern in _FIGURES)
+        return [divergence, percent / 100, perplexity]
+
+
+def _find(pattern: str, log: str) -> float:
+    if not (found := re.search(pattern, log)):
+        raise RuntimeError(f"llama-perplexity printed nothing like {pattern}:\n{log[-2000:]}")
+    return float(found[1])
+
+
+def compare(program: Path, window_count: int, folder: Path) -> None:
+    tokenizer: Any = AutoTokenizer.from_pretrained(REAL_MODEL)
+    ids = tokenizer("\n".join(topics.values()), return_tensors="pt", verbose=False)["input_ids"][0]
+    ids = ids[: window_count * WINDOW + WINDOW // 2]  # the end may be split in another way
+    windows = ids[: window_count * WINDOW].view(-1, WINDOW)
+    model = AutoModelForCausalLM.from_pretrained(REAL_MODEL, dtype=torch.bfloat16)
+    wide = copy.deepcopy(model).float()
+    exact = [wide(each[None]).logits[0].log_softmax(-1) for each in windows]
+    perplexity = accuracy(wide, windows, exact, WINDOW // 2)[2]
+    peer = Peer(program, model, tokenizer, tokenizer.decode(ids), folder)
+
+    print(f"fp32 perplexity: PyTorch {perplexity:.3f}, the peer {peer.exact_perplexity:.3f}\n")
+    print("| Engine | Setting | KL | Top-1 | Perplexity |\n|---|---|--:|--:|--:|")
+    for match in MATCHES:
+        for options in settings_of(match):
+            figures = accuracy(tensorweld.compile(model, **options), windows, exact, WINDOW // 2)
+            print_row("tensorweld", title(options), figures, perplexity)
+        print_row("peer", match.file_type, peer.accuracy(match.file_type), peer.exact_perplexity)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("llama_perplexity", type=Path, help="the path of the program")
+    parser.add_argument("--windows", type=int, default=8, help=f"of {WINDOW} tokens")
+    arguments = parser.parse_args()
+    with torch.no_grad(), sharing_traces(), tempfile.TemporaryDirectory() as folder:
+        compare(arguments.llama_perplexity, arguments.windows, Path(folder))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,43 @@
+"""Runs a `llama-bench` program, of llama.cpp or of a fork."""
+
+import json
+import re
+import subprocess
+from pathlib import Path
+from typing import Any
+
+from timing import DECODE_TOKENS
+
+_PROMPT_TIME = re.compile(r"prompt eval time = *([\d.]+) ms / *(\d+) tokens")
+
+
+class LlamaBench:
+    def __init__(self, program: Path, threads: int) -> None:
+        self._start = [str(program), "-t", str(threads), "-r", "1", "-o", "json"]
+        usage = subprocess.run([program, "--help"], capture_output=True, text=True).stdout
+        # ik_llama.cpp can repack its weights as it loads them, which may or may not pay.
+        self.variants = [["-rtr", "0"], ["-rtr", "1"]] if "-rtr" in usage else [[]]
+        self._has_depth = "--n-depth" in usage
+
+    def _run(self, *words: object) -> tuple[list[Any], str]:
+        done = subprocess.run([*self._start, *map(str, words)], capture_output=True, text=True)
+        if done.returncode != 0:
+            raise RuntimeError(f"{self._start[0]} failed:\n{done.stderr[-2000:]}")
+        return json.loads(done.stdout[done.stdout.index("[") :]), done.stderr
+
+    def speeds(self, model: Path, variant: list[str], prompt: int) -> tuple[float, float]:
+        """Tokens per second of a prefill, and of a decode from an empty cache."""
+        tests = self._run("-m", model, *variant, "-p", prompt, "-n", DECODE_TOKENS)[0]
+        return tests[0]["avg_ts"], tests[1]["avg_ts"]
+
+    def long_speeds(self, model: Path, variant: list[str], prompt: int) -> tuple[float, float]:
+        """The same, with the decode after the prompt. The log may spare a second prefill."""
+        if self._has_depth:
+            decode = ["-n", DECODE_TOKENS, "-d", prompt]
+        else:
+            decode = ["-n", 0, "-gp", f"{prompt},{DECODE_TOKENS}", "-v"]
+        tests, log = self._run("-m", model, *variant, "-p", 0, *decode)
+        logged = _PROMPT_TIME.search(log)
+        if logged and int(logged[2]) == prompt:
+            return 1e3 * prompt / float(logged[1]), tests[0]["avg_ts"]
+        return self.speeds(model, variant, prompt)[0], tests[0]["avg_ts"]
