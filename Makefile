@@ -2,7 +2,7 @@
 # make test   every test: C (plain and sanitized), IR files and Python
 # make test-arm  the C tests for aarch64, under qemu-user (Debian only)
 # make lint   formatters, linters, type checks, and a build with warnings as errors
-# make bench  the benchmarks of docs/performance.md
+# make bench  the benchmarks of docs/performance.md; LLAMA_BENCH=PATH adds those against llama.cpp
 # Each installs what it needs.
 
 PYTHON ?= python3
@@ -92,6 +92,17 @@ format: .venv/installed
 
 bench: all test-build package
 	@scripts/require cxx
+	$(BIN)/pip install -q -r benchmarks/requirements.txt
+	$(BIN)/python benchmarks/against_llama.py $(if $(LLAMA_BENCH),"$$LLAMA_BENCH")
+ifdef LLAMA_BENCH
+	$(BIN)/python benchmarks/against_llama.py "$$LLAMA_BENCH" --shape qwen3-4b --work short --rounds 1
+	$(BIN)/python benchmarks/llama_accuracy.py "$$(dirname "$$LLAMA_BENCH")/llama-perplexity"
+endif
+	$(BIN)/python benchmarks/from_python.py generate
+	$(BIN)/python benchmarks/from_python.py avx2
+	$(BIN)/python benchmarks/results.py
+	$(BIN)/python benchmarks/norms.py
+	$(BIN)/python benchmarks/fusions.py
 	$(BIN)/python benchmarks/against_pytorch.py
 	$(BIN)/python benchmarks/footprint.py
 	$(BIN)/python benchmarks/quantised.py

@@ -34,7 +34,7 @@ class Peer:
     def __init__(self, program: Path, model: Any, tokenizer: Any, text: str, folder: Path) -> None:
         self._model, self._tokenizer, self._folder = model, tokenizer, folder
         (folder / "text").write_text(text)
-        self._start = [program, "-t", torch.get_num_threads(), "-c", WINDOW, "-b", WINDOW]
+        self._start = [program.resolve(), "-t", torch.get_num_threads(), "-c", WINDOW, "-b", WINDOW]
         self._start += ["-f", folder / "text", "--kl-divergence-base", folder / "exact"]
         self.exact_perplexity = _find(
             r"Final estimate: PPL[^=]*=(?:\d+ =)? *(\S+)", self._run("F32")
@@ -43,7 +43,9 @@ class Peer:
     def _run(self, file_type: str, *flags: str) -> str:
         path = write_gguf(self._model, file_type, self._folder / "model.gguf", self._tokenizer)
         line = [*map(str, self._start), "-m", str(path), *flags]
-        done = subprocess.run(line, capture_output=True, text=True, errors="replace", check=True)
+        done = subprocess.run(
+            line, cwd=self._folder, capture_output=True, text=True, errors="replace", check=True
+        )
         return done.stdout + done.stderr
 
     def accuracy(self, file_type: str) -> list[float]:

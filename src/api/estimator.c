@@ -177,10 +177,7 @@ static bool choose_rank(tw_sample *sample, tw_prepared_case *prepared, tw_error 
 
 /* As for a program, rewriting is for the start of the range. */
 static void choose_range(const tw_sample *sample, tw_prepared_case *prepared) {
-    const tw_pipeline *pipeline = &prepared->pipeline;
-    const tw_token_ranges *ranges = pipeline->parallelism.tp > 1 || sample->communicates
-                                        ? &pipeline->parallel_ranges
-                                        : &pipeline->ranges;
+    const tw_token_ranges *ranges = tw_pipeline_ranges(&prepared->pipeline, sample->communicates);
     const int64_t tokens = prepared->sizes.batch * prepared->sizes.tokens;
     prepared->trial.tokens = ranges->starts[tw_token_range(ranges, tokens)];
 }

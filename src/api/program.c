@@ -26,8 +26,7 @@ static bool study_graph(void *context) {
     const tw_pipeline *pipeline = program->pipeline;
     bool communicates = tw_has_collectives(program->edges);
     program->sharded = pipeline->parallelism.tp > 1 && !communicates;
-    program->ranges =
-        program->sharded || communicates ? &pipeline->parallel_ranges : &pipeline->ranges;
+    program->ranges = tw_pipeline_ranges(pipeline, communicates);
     program->tokens = tw_token_count(program->edges);
     return true;
 }

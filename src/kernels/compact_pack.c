@@ -1,5 +1,4 @@
-/* Packs bf16 weights into compact panels. A poor table costs patches, and never a bit of a weight.
- */
+/* Packs bf16 weights into compact panels. A poor table costs patches, and loses nothing. */
 #include <stdatomic.h>
 
 #include "kernels/pack.h"

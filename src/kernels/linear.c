@@ -146,31 +146,31 @@ static int64_t slice_offset(const linear_job *job, int64_t panel, int64_t slice)
 }
 
 /* Through a buffer that stays in the first cache. */
-static void widen_compact(const linear_job *job, float *out, tw_compact_cursor *reader,
+static void widen_compact(const linear_job *job, float *out, tw_compact_cursor *cursor,
                           int64_t blocks) {
     _Alignas(TW_CACHE_LINE) char lines[TW_CHUNK_BLOCKS * TW_PLAIN_BLOCK_BYTES];
     for (int64_t block = 0; block < blocks; block += TW_CHUNK_BLOCKS) {
         const int64_t count = tw_min(TW_CHUNK_BLOCKS, blocks - block);
-        tw_read_compact(job->machine->set, lines, reader, count);
+        tw_read_compact(job->machine->set, lines, cursor, count);
         job->plan.multiplier->widen(out + block * TW_BLOCK_WEIGHTS, lines, count * TW_BLOCK_LINES);
     }
 }
 
-/* Widens the tile's panels, or expands them if there are `readers`, or both. */
-static void rewrite_slice(const linear_job *job, tw_tile *tile, tw_compact_cursor *readers,
+/* Widens the tile's panels, or expands them if there are `cursors`, or both. */
+static void rewrite_slice(const linear_job *job, tw_tile *tile, tw_compact_cursor *cursors,
                           char *rewritten) {
     const linear_plan *plan = &job->plan;
     const int64_t lines = tile->lines * (plan->widens ? tw_line_depth(plan->dtype) : 1);
     const int64_t blocks = tile->lines / TW_BLOCK_LINES;
     for (int64_t panel = 0; panel < tile->panels; panel++) {
         char *out = rewritten + panel * lines * TW_CACHE_LINE;
-        if (!readers)
+        if (!cursors)
             plan->multiplier->widen((float *)out, tile->right + panel * tile->panel_stride,
                                     tile->lines);
         else if (plan->widens)
-            widen_compact(job, (float *)out, &readers[panel], blocks);
+            widen_compact(job, (float *)out, &cursors[panel], blocks);
         else
-            tw_read_compact(job->machine->set, out, &readers[panel], blocks);
+            tw_read_compact(job->machine->set, out, &cursors[panel], blocks);
     }
     tile->right = rewritten;
     tile->lines = lines;
@@ -237,13 +237,13 @@ static tw_tile tile_of_slice(const linear_job *job, const tw_strip *work, int64_
 }
 
 static void multiply_slice(const linear_job *job, const tw_strip *work, int64_t slice,
-                           tw_compact_cursor *readers) {
+                           tw_compact_cursor *cursors) {
     const linear_plan *plan = &job->plan;
     const tw_multiplier *multiplier = plan->widens ? job->machine->set->f32 : plan->multiplier;
     tw_tile tile = tile_of_slice(job, work, slice);
     char *const sums = tile.sums;
-    if ((plan->widens || readers) && tile.lines > 0)
-        rewrite_slice(job, &tile, readers,
+    if ((plan->widens || cursors) && tile.lines > 0)
+        rewrite_slice(job, &tile, cursors,
                       workspace_of(job, work->thread) + plan->rewritten_offset);
 
     for (int64_t index = work->tiles.begin; index < work->tiles.end; index++) {
@@ -260,13 +260,13 @@ static void multiply_slice(const linear_job *job, const tw_strip *work, int64_t 
 static void multiply_strip(const void *context, const tw_strip *work) {
     const linear_job *job = context;
     const bool is_compact = job->args->is_compact;
-    tw_compact_cursor readers[TW_TILE_PANELS];
+    tw_compact_cursor cursors[TW_TILE_PANELS];
     for (int64_t i = 0; is_compact && i < tw_length(work->panels); i++)
-        readers[i] = tw_open_compact((const char *)job->args->packed +
+        cursors[i] = tw_open_compact((const char *)job->args->packed +
                                          slice_offset(job, work->panels.begin + i, 0),
                                      job->plan.depth);
     for (int64_t slice = 0; slice < job->plan.slices; slice++)
-        multiply_slice(job, work, slice, is_compact ? readers : NULL);
+        multiply_slice(job, work, slice, is_compact ? cursors : NULL);
 }
 
 static void stream_strip(const void *context, const tw_strip *work) {

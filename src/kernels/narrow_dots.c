@@ -51,13 +51,13 @@ static void plan(tw_narrow_job *job) {
     own->stretches = tw_ceil_div(job->weight.depth, own->stretch_depth);
 
     int64_t *row = &job->left_stride, *thread = &job->thread_bytes;
-    tw_reserve(row, padded_depth(job) * (own->wide_left ? 3 : 1));
+    tw_reserve(row, padded_depth(job) * (own->wide_left ? 2 : 1));
     own->stretches_at = tw_reserve(row, own->stretches * (int64_t)sizeof(tw_stretch));
     own->x_offsets_at =
         tw_reserve(row, x_has_offsets ? own->stretches * (int64_t)sizeof(float) : 0);
     int64_t runs = own->in_runs ? tw_ceil_div(own->stretch_depth, RUN_DEPTH) : 0;
     own->runs_at = tw_reserve(row, own->stretches * runs * (int64_t)sizeof(uint32_t));
-    job->shared_bytes = x_has_offsets ? job->left_stride : 0;
+    job->shared_bytes = x_has_offsets ? 2 * job->left_stride : 0;
 
     int64_t dots_row_bytes = own->stretches * TW_SUMS_ROW_BYTES;
     int64_t tile_rows = tw_min(job->block_rows, TW_TILE_ROWS);
@@ -107,40 +107,47 @@ static int32_t start_stretch(const int8_t *bytes, int64_t count, int bias, uint3
     return -bias * sum;
 }
 
+TW_INLINE void widen_four(int16_t *restrict wide, const int8_t *restrict bytes) {
+    wide[0] = (int16_t)bytes[0];
+    wide[1] = (int16_t)bytes[2];
+    wide[2] = (int16_t)bytes[1];
+    wide[3] = (int16_t)bytes[3];
+}
+
 static void widen_left(int16_t *restrict wide, const int8_t *restrict bytes, int64_t depth) {
-    for (int64_t k = 0; k < depth; k += 4) {
-        wide[k] = bytes[k];
-        wide[k + 1] = bytes[k + 2];
-        wide[k + 2] = bytes[k + 1];
-        wide[k + 3] = bytes[k + 3];
-    }
+    const int64_t whole = depth - depth % 4;
+    for (int64_t k = 0; k < whole; k += 4)
+        widen_four(wide + k, bytes + k);
+    if (whole == depth) return;
+    int8_t rest[4] = {0};
+    memcpy(rest, bytes + whole, (size_t)(depth - whole));
+    widen_four(wide + whole, rest);
 }
 
-/* Where a staged row is given its K bytes. A wide one has them behind its 16-bit numbers. */
-static int8_t *bytes_of_row(const tw_narrow_job *job, char *row) {
-    return (int8_t *)row + (job->dots.wide_left ? 2 * padded_depth(job) : 0);
-}
-
-/* Completes a staged row that has its K bytes, but for the scales and offsets. */
-static void complete_row(const tw_narrow_job *job, char *row) {
+/* Writes all of a staged row but the scales and offsets. Unless the row is wide, its K `bytes` may
+ * be in it already. */
+static void stage_bytes(const tw_narrow_job *job, char *row, const int8_t *bytes) {
     const tw_dots_plan *own = &job->dots;
-    int8_t *bytes = bytes_of_row(job, row);
     tw_stretch *stretch = (tw_stretch *)(row + own->stretches_at);
     uint32_t *runs = (uint32_t *)(row + own->runs_at);
     const int64_t depth = job->weight.depth;
     const int bias = tw_format_bias(job->weight.shape.format);
-    memset(bytes + depth, 0, (size_t)(padded_depth(job) - depth));
-    for (int64_t k = 0; k < depth; k += own->stretch_depth, stretch++) {
-        const int64_t count = tw_min(own->stretch_depth, depth - k);
-        stretch->start = start_stretch(bytes + k, count, bias, own->in_runs ? &runs : NULL);
+    for (int64_t k = 0; k < depth; k += own->stretch_depth, stretch++)
+        stretch->start = start_stretch(bytes + k, tw_min(own->stretch_depth, depth - k), bias,
+                                       own->in_runs ? &runs : NULL);
+    if (own->wide_left) {
+        widen_left((int16_t *)row, bytes, depth);
+    } else {
+        memmove(row, bytes, (size_t)depth);
+        memset(row + depth, 0, (size_t)(padded_depth(job) - depth));
     }
-    if (own->wide_left) widen_left((int16_t *)row, bytes, padded_depth(job));
 }
 
+/* The threads share this row, and behind it are the bytes that it is made from. */
 static void stage_ones(const tw_narrow_job *job) {
     if (!job->args->x.offset) return;
-    memset(bytes_of_row(job, tw_shared_scratch(job)), 1, (size_t)job->weight.depth);
-    complete_row(job, tw_shared_scratch(job));
+    char *row = tw_shared_scratch(job);
+    stage_bytes(job, row, memset(row + job->left_stride, 1, (size_t)job->weight.depth));
 }
 
 static void stage(const tw_narrow_job *job, int64_t index, const tw_narrow_row *x) {
@@ -153,10 +160,8 @@ static void stage(const tw_narrow_job *job, int64_t index, const tw_narrow_row *
             int8_t pair[] = {QUADRUPLED_E2M1[pairs[i] & 15], QUADRUPLED_E2M1[pairs[i] >> 4]};
             memcpy(row + 2 * i, pair, sizeof pair);
         }
-    } else {
-        memcpy(bytes_of_row(job, row), x->values, (size_t)job->weight.depth);
     }
-    complete_row(job, row);
+    stage_bytes(job, row, is_mxfp4 ? (const int8_t *)row : (const int8_t *)x->values);
 
     tw_stretch *stretches = (tw_stretch *)(row + own->stretches_at);
     float *offsets = (float *)(row + own->x_offsets_at);

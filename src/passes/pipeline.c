@@ -232,6 +232,11 @@ int tw_token_range(const tw_token_ranges *ranges, int64_t tokens) {
     return range;
 }
 
+const tw_token_ranges *tw_pipeline_ranges(const tw_pipeline *pipeline, bool communicates) {
+    return pipeline->parallelism.tp > 1 || communicates ? &pipeline->parallel_ranges
+                                                        : &pipeline->ranges;
+}
+
 static bool start_range(tw_token_ranges *ranges, int64_t tokens, tw_error *error) {
     int64_t *holder = &ranges->starts[tw_token_range(ranges, tokens)];
     if (tokens <= *holder) return true;

@@ -43,6 +43,9 @@ typedef struct tw_pipeline {
     bool is_borrowed;
 } tw_pipeline;
 
+/* For a graph that comes with collectives, or without. */
+const tw_token_ranges *tw_pipeline_ranges(const tw_pipeline *pipeline, bool communicates);
+
 /* Loads the built-in rules. Whatever any of these returns, the pipeline is to be freed. */
 bool tw_pipeline_init(tw_pipeline *pipeline, tw_error *error);
 
