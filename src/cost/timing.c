@@ -72,18 +72,21 @@ static double matrix_rate(const tw_device *device, tw_precision precision) {
     return device->vector_rate;
 }
 
-/* A side of length `half` takes twice its share of the time. Kernels change their tiles for a
- * shorter one, so that none takes more. */
-static double slowdown(double side, double half) {
-    return side > half ? 1 + half / side : 1 + (half > 0);
+/* Each side has a cost that the others share, such as loading a weight for the rows that meet it.
+ * At a length of `half`, it is as great as the products' own. Kernels change their tiles for a
+ * shorter side, so that it is never greater. */
+static double overhead(double side, double half) {
+    return side > half ? half / side : half > 0;
 }
 
 static double arithmetic_seconds(const tw_device *device, const tw_work *work, double tiles) {
     if (work->kind == TW_WORK_VECTOR) return work->ops / device->vector_rate;
     const double rate = matrix_rate(device, precision_of(work->dtype)) * device->matrix_efficiency *
                         (work->kind == TW_WORK_ATTENTION ? device->attention_efficiency : 1);
-    return work->ops / rate * slowdown(work->rows / tiles, device->half_rows) *
-           slowdown(work->columns, device->half_width) * slowdown(work->depth, device->half_width);
+    return work->ops / rate *
+           (1 + overhead(work->rows / tiles, device->half_rows) +
+            overhead(work->columns, device->half_width) +
+            overhead(work->depth, device->half_width));
 }
 
 static double memory_rate(const tw_device *device) {

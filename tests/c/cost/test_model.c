@@ -42,9 +42,9 @@ static void small_shapes_are_less_efficient(void **state) {
     (void)state;
     const char *device = ARITHMETIC_DEVICE "half_rows = 10  half_width = 400";
     assert_close(step_ms(LINEAR, "", device, CASE(.tokens = 40)),
-                 LAUNCH_MS + 2 * 40 * 16e6 * 1.25 * 1.1 * 1.1 * MS_PER_OP);
+                 LAUNCH_MS + 2 * 40 * 16e6 * (1.25 + 0.1 + 0.1) * MS_PER_OP);
     assert_close(step_ms(LINEAR, "", device, CASE(.tokens = 1)),
-                 LAUNCH_MS + 2 * 16e6 * 2 * 1.1 * 1.1 * MS_PER_OP);
+                 LAUNCH_MS + 2 * 16e6 * (2 + 0.1 + 0.1) * MS_PER_OP);
 }
 
 static void the_host_overlaps_the_device(void **state) {
