@@ -1,8 +1,11 @@
 """bf16 weights in 12 bits: less memory, and not one bit of a result changed."""
 
+import json
+
 import pytest
 import tensorweld
 import torch
+from exporting import command
 from models import build, logits_by_step, tokens
 
 pytestmark = pytest.mark.skipif(
@@ -33,3 +36,13 @@ def test_a_weight_may_stop_and_start_being_compressible():
         for each in pair:
             assert torch.equal(each(picker), layer.weight.T)
         assert least < shrinkage(*pair) < most
+
+
+def test_a_profile_counts_the_bytes_that_are_read(tmp_path):
+    graph = tmp_path / "linear.tw"
+    graph.write_text(
+        "graph { input x: bf16[1, 512]  param w: bf16[64, 512]  y = linear(x, w)  return y }"
+    )
+    report = json.loads(command("bench", graph, "--json", "--profile", "--runs=1").stdout)
+    weight_bytes = report["runs"][0]["profile"][0]["bytes"] - 2 * (512 + 64)
+    assert 0.75 < weight_bytes / (2 * 64 * 512) < 0.77
