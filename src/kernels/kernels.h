@@ -38,8 +38,9 @@ typedef void tw_task(void *argument, int64_t task, int thread);
 typedef struct tw_machine {
     const tw_kernel_set *set;
     int threads;
-    /* Runs tasks 0 to count - 1, handed out in order to whichever thread is free, and returns when
-     * all are done. It costs about a microsecond, so small work should not use it. */
+    /* Runs tasks 0 to count - 1, and returns when all are done. Each thread takes a block of them
+     * in order, and then helps with the others'. So kernels that split their rows alike find them
+     * in the same caches. It costs about a microsecond, so small work should not use it. */
     void (*parallel)(void *team, int64_t count, tw_task *task, void *argument);
     void *team;
     /* Aligned to 64 bytes, uninitialised, and as large as the kernel's _scratch function asks.

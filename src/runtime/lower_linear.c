@@ -56,8 +56,7 @@ static bool multiply(const tw_step *step, tw_run *run, const tw_tensor *x, const
     const tw_tensor *fresh = tw_step_tensor(step, PACKED);
     tw_linear_args args = {x, NULL, tw_step_tensor(step, BIAS), out, linear->is_compact};
     args.packed = fresh ? fresh->data
-                        : tw_weights_lock(run->weights, &linear->key, pack_to_keep,
-                                          &(product){step, run}, run->error);
+                        : tw_lock_weight(run, &linear->key, pack_to_keep, &(product){step, run});
     if (!args.packed) return false;
     const bool done = run->only_packs || run_kernel(step, run, &args);
     if (!fresh) tw_weights_unlock(run->weights);

@@ -268,10 +268,9 @@ static bool multiply(const tw_step *step, tw_run *run, tw_narrow_linear_args arg
     const narrow_step *linear = step->detail;
     tw_weight_key key = {&step->tensors[KEYS], step->key_count, linear->recipe,
                          linear->packed_bytes};
-    args.packed = key.count
-                      ? tw_weights_lock(run->weights, &key, pack_from_parameters,
-                                        &(first_packing){.step = step, .run = run}, run->error)
-                      : step->tensors[PACKED].data;
+    args.packed = key.count ? tw_lock_weight(run, &key, pack_from_parameters,
+                                             &(first_packing){.step = step, .run = run})
+                            : step->tensors[PACKED].data;
     if (!args.packed) return false;
     run->machine.scratch = step->tensors[SCRATCH].data;
     const bool done = run->only_packs || run_kernel(step, run, &args);

@@ -1,6 +1,7 @@
 #include "runtime/schedule.h"
 
 #include "runtime/lower.h"
+#include "runtime/team.h"
 
 /* Inputs and stores are the graph's edges, and are dealt with below. */
 static tw_lower *const LOWERINGS[TW_FAMILY_COUNT] = {
@@ -223,6 +224,13 @@ static bool run_step(const tw_step *step, tw_run *run) {
         if (step->places[i].buffer)
             resolve(&step->tensors[i], &step->places[i], run->operands, run->workspace);
     return step->action(step, run) || blame(step->node, run->error);
+}
+
+const void *tw_lock_weight(const tw_run *run, const tw_weight_key *key, tw_packer *pack,
+                           void *context) {
+    const void *packed = tw_weights_lock(run->weights, key, pack, context, run->error);
+    if (packed) tw_team_expect(run->machine.team, tw_weights_successor(run->weights));
+    return packed;
 }
 
 /* A weight and its copy are both in memory while it is packed, so the largest goes first. */

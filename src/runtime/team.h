@@ -4,6 +4,7 @@
 #define TW_RUNTIME_TEAM_H
 
 #include "kernels/kernels.h"
+#include "runtime/system.h"
 #include "tensorweld/engine.h"
 
 typedef struct tw_team tw_team;
@@ -17,6 +18,10 @@ void tw_team_enlist(tw_team *team, const tw_host *host, tw_machine *machine);
 
 /* Starts the workers of an enlisted team, and says whether the system gave all of them. */
 bool tw_team_is_complete(tw_team *team);
+
+/* Names memory that a later job is likely to read, each thread its block. Workers with nothing to
+ * do then prefetch the start of theirs. It is never read, and so need not exist. */
+void tw_team_expect(tw_team *team, tw_pages memory);
 
 /* One round of waiting for another thread. `*waits` starts at 0. */
 void tw_team_pause(int *waits);

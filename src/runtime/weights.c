@@ -10,6 +10,7 @@ typedef struct tw_packed_weight {
     tw_pages pages;
     uint64_t recipe;
     int count;
+    tw_pages successor;
     tw_tensor pieces[];
 } packed_weight;
 
@@ -37,6 +38,7 @@ static bool is_stale(const packed_weight *entry, const tw_tensor *pieces) {
 static void remove_entry(tw_weights *weights, packed_weight **link) {
     packed_weight *entry = *link;
     *link = entry->next;
+    if (weights->latest == entry) weights->latest = NULL;
     weights->bytes -= entry->pages.bytes;
     tw_pages_free(&entry->pages);
     free(entry);
@@ -48,7 +50,7 @@ static bool add_entry(tw_weights *weights, packed_weight **link, const tw_weight
     size_t pieces = (size_t)key->count * sizeof(tw_tensor);
     packed_weight *entry = malloc(sizeof *entry + pieces);
     if (!entry) return tw_fail_memory(error);
-    *entry = (packed_weight){*link, tw_pages_allocate(key->bytes), key->recipe, key->count};
+    *entry = (packed_weight){*link, tw_pages_allocate(key->bytes), key->recipe, key->count, {0}};
     memcpy(entry->pieces, key->pieces, pieces);
     const bool is_packed = entry->pages.data
                                ? pack(key, &entry->pages, context)
@@ -76,20 +78,28 @@ void tw_unload_if_mapped(const tw_tensor *tensor) {
     tw_pages_unload(tensor->data, (size_t)span * tw_dtype_size(tensor->dtype));
 }
 
+/* Of a stack of experts, nobody knows which will be read. */
+static const void *note_use(tw_weights *weights, packed_weight *entry) {
+    if (weights->latest && weights->latest != entry)
+        weights->latest->successor = entry->pieces->rank < 3 ? entry->pages : (tw_pages){0};
+    weights->latest = entry;
+    return entry->pages.data;
+}
+
 const void *tw_weights_lock(tw_weights *weights, const tw_weight_key *key, tw_packer *pack,
                             void *context, tw_error *error) {
     pthread_mutex_lock(&weights->mutex);
     packed_weight **link = &weights->buckets[key->pieces->identity % TW_WEIGHT_BUCKETS];
     while (*link && !is_made_of(*link, key))
         link = &(*link)->next;
-    if (*link && !is_stale(*link, key->pieces)) return (*link)->pages.data;
+    if (*link && !is_stale(*link, key->pieces)) return note_use(weights, *link);
 
     if (has_data(key, error)) {
         if (*link) remove_entry(weights, link);
         if (add_entry(weights, link, key, pack, context, error)) {
             for (int i = 0; i < key->count; i++)
                 tw_unload_if_mapped(&key->pieces[i]);
-            return (*link)->pages.data;
+            return note_use(weights, *link);
         }
     }
     tw_weights_unlock(weights);
@@ -98,6 +108,10 @@ const void *tw_weights_lock(tw_weights *weights, const tw_weight_key *key, tw_pa
 
 void tw_weights_unlock(tw_weights *weights) {
     pthread_mutex_unlock(&weights->mutex);
+}
+
+tw_pages tw_weights_successor(const tw_weights *weights) {
+    return weights->latest->successor;
 }
 
 static bool has_piece(const packed_weight *entry, uint64_t identity) {

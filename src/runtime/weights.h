@@ -17,6 +17,7 @@ enum { TW_WEIGHT_BUCKETS = 509 };
 typedef struct tw_weights {
     pthread_mutex_t mutex;
     struct tw_packed_weight *buckets[TW_WEIGHT_BUCKETS];
+    struct tw_packed_weight *latest; /* the one that was locked last, or NULL */
     size_t bytes;
 } tw_weights;
 
@@ -38,6 +39,8 @@ typedef bool tw_packer(const tw_weight_key *key, tw_pages *packed, void *context
 const void *tw_weights_lock(tw_weights *weights, const tw_weight_key *key, tw_packer *pack,
                             void *context, tw_error *error);
 void tw_weights_unlock(tw_weights *weights);
+/* Under the lock: the matrix that last followed this weight. It may since have been freed. */
+tw_pages tw_weights_successor(const tw_weights *weights);
 
 /* Frees the copies that have a piece of that identity, or with 0, all. */
 void tw_weights_release(tw_weights *weights, uint64_t identity);

@@ -66,6 +66,48 @@ static void every_task_runs_once(void **state) {
     }
 }
 
+typedef struct starts {
+    pthread_barrier_t barrier;
+    int64_t first_tasks[MOST_THREADS];
+    bool has_started[MOST_THREADS];
+} starts;
+
+static void note_start(void *argument, int64_t task, int thread) {
+    starts *s = argument;
+    if (s->has_started[thread]) return;
+    s->has_started[thread] = true;
+    s->first_tasks[thread] = task;
+    pthread_barrier_wait(&s->barrier);
+}
+
+static void each_thread_starts_on_its_own_block(void **state) {
+    (void)state;
+    enum { THREADS = 3, BLOCK = 5 };
+    tw_team *team = tw_team_create(THREADS);
+    tw_machine machine = {0};
+    tw_team_enlist(team, NULL, &machine);
+    starts s = {0};
+    pthread_barrier_init(&s.barrier, NULL, THREADS);
+    machine.parallel(machine.team, (int64_t)THREADS * BLOCK, note_start, &s);
+    for (int thread = 0; thread < THREADS; thread++)
+        assert_int_equal(s.first_tasks[thread], thread * BLOCK);
+    pthread_barrier_destroy(&s.barrier);
+    tw_team_free(team);
+}
+
+static void expected_memory_need_not_exist(void **state) {
+    (void)state;
+    tw_team *team = tw_team_create(3);
+    tw_pages pages = tw_pages_allocate(1 << 20);
+    const tw_pages gone = pages;
+    gather_all_threads(team);
+    tw_pages_free(&pages);
+    tw_team_expect(team, gone);
+    usleep(3000); /* while they are idle */
+    assert_true(does_jobs_right(team, NULL));
+    tw_team_free(team);
+}
+
 static void workers_come_back_after_a_pause(void **state) {
     (void)state;
     tw_team *team = tw_team_create(3);
@@ -149,6 +191,8 @@ static void a_forked_child_can_use_and_free_the_team(void **state) {
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(every_task_runs_once),
+        cmocka_unit_test(each_thread_starts_on_its_own_block),
+        cmocka_unit_test(expected_memory_need_not_exist),
         cmocka_unit_test(workers_come_back_after_a_pause),
         cmocka_unit_test(a_host_may_bring_fewer_threads_or_more),
         cmocka_unit_test(own_workers_never_work_beside_a_host),
