@@ -63,7 +63,7 @@ set(vector_sources
 # ThreadSanitizer looks at the loops that share out work, which all kernel sets have in common.
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "^(x86_64|amd64|AMD64)$" AND CMAKE_SIZEOF_VOID_P EQUAL 8
    AND NOT TW_SANITIZE STREQUAL "thread")
-  set(avx2_flags -mavx2 -mfma -mf16c)
+  set(avx2_flags -mavx2 -mfma -mf16c -mprfchw) # PREFETCHW is a no-op where it is not supported
   set(avx512_flags ${avx2_flags} -mavx512f -mavx512bw -mavx512vl -mavx512dq)
   tw_add_vector_kernels(tw_kernels_avx2 SIMD avx2 FLAGS ${avx2_flags} SOURCES ${vector_sources})
   tw_add_vector_kernels(tw_kernels_avx512

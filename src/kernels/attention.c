@@ -108,12 +108,12 @@ typedef struct row_block {
     int64_t batch, kv_head, first_row, rows;
 } row_block;
 
-/* The later tokens come first: under a causal mask they take longest. */
+/* A head's later tokens come first: under a causal mask they take longest. */
 static row_block block_at(const attention_job *job, int64_t index) {
     const attention_plan *plan = &job->plan;
-    int64_t head = index % plan->heads, kv_heads = job->args->k->shape[1];
+    int64_t head = index / plan->blocks_per_head, kv_heads = job->args->k->shape[1];
     tw_interval rows = tw_share(plan->head_rows, plan->blocks_per_head,
-                                plan->blocks_per_head - 1 - index / plan->heads);
+                                plan->blocks_per_head - 1 - index % plan->blocks_per_head);
     return (row_block){head / kv_heads, head % kv_heads, rows.begin, rows.end - rows.begin};
 }
 

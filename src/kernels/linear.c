@@ -184,9 +184,10 @@ static void set_hints(const linear_job *job, const tw_strip *work, int64_t slice
                       tw_tile *tile) {
     const linear_plan *plan = &job->plan;
     bool wraps = slice == plan->slices - 1;
+    int64_t next_panel = work->panels.first + (wraps ? tw_panel_advance(work->panels) : 0);
     uintptr_t next = (uintptr_t)job->args->packed +
-                     (uintptr_t)(wraps ? slice_offset(job, work->panels.end, 0)
-                                       : slice_offset(job, work->panels.begin, slice + 1));
+                     (uintptr_t)slice_offset(job, next_panel, wraps ? 0 : slice + 1);
+    int64_t panel_stride = work->panels.spacing * job->panel_bytes;
     int64_t step = job->line_bytes / (plan->widens ? tw_line_depth(plan->dtype) : 1);
     int64_t shares = (work->tiles.end - work->tiles.begin) / TW_TILE_PANELS;
     int64_t from_last = work->tiles.end - 1 - index;
@@ -194,7 +195,7 @@ static void set_hints(const linear_job *job, const tw_strip *work, int64_t slice
     if (shares == 0) {
         for (int i = 0; i < 2; i++) {
             int64_t panel = (2 * from_last + i) % TW_TILE_PANELS;
-            tile->hints[i] = (tw_hint){next + (uintptr_t)(panel * job->panel_bytes), step};
+            tile->hints[i] = (tw_hint){next + (uintptr_t)(panel * panel_stride), step};
         }
         return;
     }
@@ -204,35 +205,31 @@ static void set_hints(const linear_job *job, const tw_strip *work, int64_t slice
 
     shares = shares >= MAX_PREFETCH_SHARES ? MAX_PREFETCH_SHARES : tw_min(shares, 2);
     int64_t share = from_last / TW_TILE_PANELS, panel = from_last % TW_TILE_PANELS;
-    int64_t offset = panel * job->panel_bytes + share * tile->lines * (step / shares);
+    int64_t offset = panel * panel_stride + share * tile->lines * (step / shares);
     tile->hints[1] =
         share < shares ? (tw_hint){next + (uintptr_t)offset, step / shares} : (tw_hint){0};
 }
 
-static void finish_tile(const linear_job *job, const tw_strip *work, int64_t row,
-                        const tw_tile *tile) {
-    int64_t column = work->panels.begin * TW_PANEL_COLUMNS;
-    int64_t columns = tw_min(work->panels.end * TW_PANEL_COLUMNS, job->columns) - column;
-    tw_span out =
-        tw_span_skip(tw_span_of(job->args->out), (job->first_row + row) * job->out_stride + column);
-    tw_span bias = tw_span_skip(tw_span_of(job->args->bias), column);
-    job->machine->set->products->finish(out, job->out_stride, (const float *)tile->sums, bias.data,
-                                        tile->rows, columns);
+/* `first` is within the block. */
+static tw_product_rows result_rows(const linear_job *job, int64_t first, int64_t count) {
+    return (tw_product_rows){
+        tw_span_at(tw_span_of(job->args->out), (job->first_row + first) * job->out_stride), count,
+        job->columns, job->out_stride, tw_span_of(job->args->bias).data};
 }
 
 /* For the first rows. */
 static tw_tile tile_of_slice(const linear_job *job, const tw_strip *work, int64_t slice) {
     const linear_plan *plan = &job->plan;
-    tw_tile tile = {.panels = (int)tw_length(work->panels),
+    tw_tile tile = {.panels = work->panels.count,
                     .lines = tw_panel_lines(plan->dtype, depth_of_slice(plan, slice)),
                     .left_stride = plan->left_stride,
                     .right = job->args->packed,
-                    .panel_stride = job->panel_bytes,
+                    .panel_stride = work->panels.spacing * job->panel_bytes,
                     .sums = workspace_of(job, work->thread) + plan->sums_offset,
                     .sums_stride = TW_TILE_COLUMNS * sizeof(float),
                     .resume = slice > 0,
                     .streams = job->tiles == 1};
-    if (tile.lines > 0) tile.right += slice_offset(job, work->panels.begin, slice);
+    if (tile.lines > 0) tile.right += slice_offset(job, work->panels.first, slice);
     return tile;
 }
 
@@ -242,6 +239,7 @@ static void multiply_slice(const linear_job *job, const tw_strip *work, int64_t 
     const tw_multiplier *multiplier = plan->widens ? job->machine->set->f32 : plan->multiplier;
     tw_tile tile = tile_of_slice(job, work, slice);
     char *const sums = tile.sums;
+    const bool is_last = slice == plan->slices - 1;
     if ((plan->widens || cursors) && tile.lines > 0)
         rewrite_slice(job, &tile, cursors,
                       workspace_of(job, work->thread) + plan->rewritten_offset);
@@ -252,8 +250,10 @@ static void multiply_slice(const linear_job *job, const tw_strip *work, int64_t 
         tile.left = staged_row(job, slice, rows.begin);
         if (plan->slices > 1) tile.sums = sums + rows.begin * tile.sums_stride;
         if (!tile.streams) set_hints(job, work, slice, index, &tile);
+        const tw_product_rows to = result_rows(job, rows.begin, tile.rows);
+        if (is_last) job->machine->set->products->claim(&to, work->panels);
         multiplier->multiply(&tile);
-        if (slice == plan->slices - 1) finish_tile(job, work, rows.begin, &tile);
+        if (is_last) job->machine->set->products->finish(&to, work->panels, (float *)tile.sums);
     }
 }
 
@@ -261,9 +261,9 @@ static void multiply_strip(const void *context, const tw_strip *work) {
     const linear_job *job = context;
     const bool is_compact = job->args->is_compact;
     tw_compact_cursor cursors[TW_TILE_PANELS];
-    for (int64_t i = 0; is_compact && i < tw_length(work->panels); i++)
+    for (int64_t i = 0; is_compact && i < work->panels.count; i++)
         cursors[i] = tw_open_compact((const char *)job->args->packed +
-                                         slice_offset(job, work->panels.begin + i, 0),
+                                         slice_offset(job, tw_panel_at(work->panels, i), 0),
                                      job->plan.depth);
     for (int64_t slice = 0; slice < job->plan.slices; slice++)
         multiply_slice(job, work, slice, is_compact ? cursors : NULL);
@@ -277,8 +277,10 @@ static void stream_strip(const void *context, const tw_strip *work) {
          row += tile.rows) {
         tile.rows = (int)tw_min(TW_COMPACT_ROWS, end - row);
         tile.left = staged_row(job, 0, row);
+        const tw_product_rows to = result_rows(job, row, tile.rows);
+        job->machine->set->products->claim(&to, work->panels);
         tw_stream_compact(job->machine->set, &tile);
-        finish_tile(job, work, row, &tile);
+        job->machine->set->products->finish(&to, work->panels, (float *)tile.sums);
     }
 }
 

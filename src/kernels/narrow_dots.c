@@ -187,14 +187,15 @@ static const float *widen_table(const tw_narrow_job *job, const tw_group_table *
 
 static void widen_panels(const tw_narrow_job *job, tw_dot_tile *tile, char *widened) {
     tw_narrow_panels *right = &tile->right;
+    const int64_t stride = 2 * right->lines * TW_CACHE_LINE;
     for (int64_t panel = 0; panel < right->count; panel++)
-        job->machine->set->dots->widen(widened + 2 * panel * right->stride,
+        job->machine->set->dots->widen(widened + panel * stride,
                                        right->codes + panel * right->stride, right->format,
                                        right->lines);
     right->format = TW_FORMAT_BIASED_INT8;
     right->codes = widened;
     right->lines *= 2;
-    right->stride *= 2;
+    right->stride = stride;
     tile->stretch_lines *= 2;
 }
 
@@ -204,7 +205,8 @@ static void widen_panels(const tw_narrow_job *job, tw_dot_tile *tile, char *wide
 static void set_hints(const tw_narrow_job *job, const tw_strip *strip, int64_t index,
                       tw_dot_tile *tile) {
     int64_t stride = job->weight.shape.stride, lines = tile->right.lines;
-    uintptr_t next = (uintptr_t)job->args->packed + (uintptr_t)(strip->panels.end * stride);
+    uintptr_t next = (uintptr_t)job->args->packed +
+                     (uintptr_t)((strip->panels.first + tw_panel_advance(strip->panels)) * stride);
     int64_t line_bytes = TW_TILE_PANELS * stride / lines;
     int64_t tiles = strip->tiles.end - strip->tiles.begin, from_last = strip->tiles.end - 1 - index;
     int hints = tiles < TW_TILE_PANELS ? 2 : 1;
@@ -214,8 +216,9 @@ static void set_hints(const tw_narrow_job *job, const tw_strip *strip, int64_t i
     tile->hints[1] = (tw_hint){(uintptr_t)(tile->left + left_bytes), left_bytes / lines};
     for (int i = 0; i < hints; i++) {
         int64_t share = shares - 1 - (from_last * hints + i);
-        tile->hints[i] =
-            share < 0 ? (tw_hint){0} : (tw_hint){next + (uintptr_t)(share * step * lines), step};
+        /* Panels are spaced only for two tiles at most, whose shares are whole panels. */
+        int64_t offset = share * step * lines * strip->panels.spacing;
+        tile->hints[i] = share < 0 ? (tw_hint){0} : (tw_hint){next + (uintptr_t)offset, step};
     }
 }
 
@@ -265,6 +268,8 @@ static void multiply(const tw_narrow_job *job, const tw_strip *strip) {
         tile.rows = (int)(rows.end - rows.begin);
         tile.left = tw_staged_row(job, 0, rows.begin);
         if (!tile.streams) set_hints(job, strip, index, &tile);
+        const tw_product_rows to = tw_narrow_result(job, rows);
+        job->machine->set->products->claim(&to, strip->panels);
         kernels->multiply(&tile);
         if (tile.dots) kernels->apply_offsets(&tile, column_sums);
         tw_finish_narrow_tile(job, strip, rows, tile.sums);

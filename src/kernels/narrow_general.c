@@ -78,10 +78,10 @@ static void multiply(const tw_narrow_job *job, const tw_strip *strip) {
     for (int64_t index = strip->tiles.begin; index < strip->tiles.end; index++) {
         panel_tile tile = {.job = job, .rows = tw_share(job->rows, job->tiles, index)};
         memset(sums, 0, (size_t)TW_TILE_ROWS * TW_SUMS_ROW_BYTES);
-        for (int64_t panel = strip->panels.begin; panel < strip->panels.end; panel++) {
+        for (int64_t i = 0; i < strip->panels.count; i++) {
             tile.right = tw_narrow_panels_at(&job->weight, job->args->packed,
-                                             (tw_interval){panel, panel + 1});
-            tile.sums = sums + (panel - strip->panels.begin) * TW_PANEL_COLUMNS;
+                                             (tw_tile_panels){tw_panel_at(strip->panels, i), 1, 1});
+            tile.sums = sums + i * TW_PANEL_COLUMNS;
             multiply_panel(&tile);
         }
         tw_finish_narrow_tile(job, strip, tile.rows, sums);

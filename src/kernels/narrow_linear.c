@@ -74,19 +74,21 @@ static void stage_task(void *argument, int64_t task, int thread) {
 void tw_finish_narrow_tile(const tw_narrow_job *job, const tw_strip *strip, tw_interval rows,
                            const float *sums) {
     const tw_kernel_set *set = job->machine->set;
-    int64_t width = job->weight.columns, column = strip->panels.begin * TW_PANEL_COLUMNS;
-    int64_t columns = tw_min(strip->panels.end * TW_PANEL_COLUMNS, width) - column;
-    int count = (int)(rows.end - rows.begin);
-    tw_span out =
-        tw_span_at(tw_span_of(job->args->out), (job->first_row + rows.begin) * width + column);
-    tw_span bias = tw_span_skip(tw_span_of(job->args->bias), column);
-    if (!bias.data || bias.dtype == out.dtype) {
-        set->products->finish(out, width, sums, bias.data, count, columns);
+    const tw_product_rows to = tw_narrow_result(job, rows);
+    const tw_span bias = tw_span_of(job->args->bias);
+    if (!bias.data || bias.dtype == to.out.dtype) {
+        set->products->finish(&to, strip->panels, sums);
         return;
     }
-    for (int64_t row = 0; row < count; row++) {
-        tw_span operands[] = {{(float *)sums + row * TW_TILE_COLUMNS, TW_F32}, bias};
-        tw_map_kernel_for(set, TW_SCALAR_ADD)(tw_span_at(out, row * width), operands, columns);
+    for (int64_t i = 0; i < strip->panels.count; i++, sums += TW_PANEL_COLUMNS) {
+        const int64_t column = tw_panel_at(strip->panels, i) * TW_PANEL_COLUMNS;
+        for (int64_t row = 0; row < to.rows; row++) {
+            tw_span operands[] = {{(float *)sums + row * TW_TILE_COLUMNS, TW_F32},
+                                  tw_span_at(bias, column)};
+            tw_map_kernel_for(set, TW_SCALAR_ADD)(tw_span_at(to.out, row * to.stride + column),
+                                                  operands,
+                                                  tw_min(TW_PANEL_COLUMNS, to.columns - column));
+        }
     }
 }
 

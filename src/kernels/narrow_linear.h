@@ -86,7 +86,15 @@ static inline char *tw_strip_workspace(const tw_narrow_job *job, const tw_strip 
     return tw_shared_scratch(job) + job->shared_bytes + strip->thread * job->thread_bytes;
 }
 
-/* Adds the bias to a tile's sums, and stores them. `rows` are within the block. */
+/* `rows` are within the block. */
+static inline tw_product_rows tw_narrow_result(const tw_narrow_job *job, tw_interval rows) {
+    const int64_t width = job->weight.columns;
+    return (tw_product_rows){
+        tw_span_at(tw_span_of(job->args->out), (job->first_row + rows.begin) * width),
+        tw_length(rows), width, width, tw_span_of(job->args->bias).data};
+}
+
+/* Adds the bias to a tile's sums, and stores them. */
 void tw_finish_narrow_tile(const tw_narrow_job *job, const tw_strip *strip, tw_interval rows,
                            const float *sums);
 

@@ -18,7 +18,7 @@ static tw_format format_of(const tw_narrow *x, const tw_narrow *weight) {
 
 static tw_group_table table_of(tw_dtype dtype, int64_t groups) {
     int64_t group_stride = TW_PANEL_COLUMNS * (int64_t)tw_dtype_size(dtype);
-    return (tw_group_table){NULL, dtype, groups * group_stride, group_stride};
+    return (tw_group_table){NULL, dtype, groups, groups * group_stride, group_stride, 0};
 }
 
 tw_narrow_layout tw_narrow_layout_of(const tw_narrow *x, const tw_narrow *weight) {
@@ -44,16 +44,22 @@ tw_narrow_layout tw_narrow_layout_of(const tw_narrow *x, const tw_narrow *weight
     return layout;
 }
 
+static void place_table(tw_group_table *table, const char *data, tw_tile_panels panels) {
+    table->data = data + panels.first * table->panel_stride;
+    table->ahead = tw_max(tw_panel_advance(panels) * table->panel_stride, 2L * TW_CACHE_LINE);
+    table->panel_stride *= panels.spacing;
+}
+
 tw_narrow_panels tw_narrow_panels_at(const tw_narrow_layout *layout, const void *packed,
-                                     tw_interval panels) {
+                                     tw_tile_panels panels) {
     const char *base = packed;
     tw_narrow_panels result = layout->shape;
-    result.count = (int)(panels.end - panels.begin);
-    result.codes = base + panels.begin * result.stride;
-    result.scales.data = base + layout->scales_at + panels.begin * result.scales.panel_stride;
-    if (layout->has_offsets)
-        result.offsets.data =
-            base + layout->offsets_at + panels.begin * result.offsets.panel_stride;
+    result.count = panels.count;
+    result.codes = base + panels.first * result.stride;
+    result.ahead = tw_panel_advance(panels) * result.stride;
+    result.stride *= panels.spacing;
+    place_table(&result.scales, base + layout->scales_at, panels);
+    if (layout->has_offsets) place_table(&result.offsets, base + layout->offsets_at, panels);
     return result;
 }
 
@@ -71,7 +77,7 @@ typedef struct pack_job {
 } pack_job;
 
 static tw_narrow_panels panel_at(const pack_job *job, int64_t panel) {
-    return tw_narrow_panels_at(&job->layout, job->packed, (tw_interval){panel, panel + 1});
+    return tw_narrow_panels_at(&job->layout, job->packed, (tw_tile_panels){panel, 1, 1});
 }
 
 /* The last column also fills the rest of the last panel. */

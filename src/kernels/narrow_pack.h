@@ -14,7 +14,7 @@ typedef struct tw_narrow_layout {
 
 tw_narrow_layout tw_narrow_layout_of(const tw_narrow *x, const tw_narrow *weight);
 tw_narrow_panels tw_narrow_panels_at(const tw_narrow_layout *layout, const void *packed,
-                                     tw_interval panels);
+                                     tw_tile_panels panels);
 
 /* A group's size, within 1 and `depth`. */
 static inline int64_t tw_group_size(const tw_narrow *narrow, int64_t depth) {

@@ -72,6 +72,21 @@ enum {
     TW_TILE_COLUMNS = TW_TILE_PANELS * TW_PANEL_COLUMNS,
 };
 
+/* The panels of one tile: first, first + spacing, and so on. */
+typedef struct tw_tile_panels {
+    int64_t first, spacing;
+    int count; /* 1 to TW_TILE_PANELS */
+} tw_tile_panels;
+
+static inline int64_t tw_panel_at(tw_tile_panels panels, int64_t index) {
+    return panels.first + index * panels.spacing;
+}
+
+/* How many panels on, each one's successor lies. Spaced ones are followed by their neighbours. */
+static inline int64_t tw_panel_advance(tw_tile_panels panels) {
+    return panels.spacing > 1 ? 1 : TW_TILE_PANELS;
+}
+
 /* How many values along K a line holds. */
 static inline int tw_line_depth(tw_dtype dtype) {
     return dtype == TW_F32 ? 1 : 2;
@@ -108,7 +123,7 @@ typedef struct tw_tile {
     int64_t sums_stride;
     bool resume; /* whether to start from `sums`, and not from zero */
 
-    /* Whether these are whole panels that no cache holds, and the ones behind them are read next.
+    /* Whether these are whole panels that no cache holds, and the one behind each is read next.
      * The tile then prefetches along the panels, and ignores the hints. */
     bool streams;
     tw_hint hints[2];
@@ -126,13 +141,20 @@ typedef struct tw_multiplier {
     void (*multiply_compact)(const tw_tile *tile);
 } tw_multiplier;
 
+/* Some whole rows of a product's result. */
+typedef struct tw_product_rows {
+    tw_span out;
+    int64_t rows, columns, stride; /* which is in elements */
+    const void *bias;              /* optional; of the output's dtype */
+} tw_product_rows;
+
 typedef struct tw_product_kernels {
     /* Packs a panel from TW_PANEL_COLUMNS columns, each of `depth` adjacent elements. */
     void (*pack)(void *panel, const char *const *columns, tw_dtype dtype, int64_t depth);
-    /* Stores r(sums + bias) from rows of TW_TILE_COLUMNS sums. `out_stride` is in elements, and
-     * `bias` is optional and of the output's dtype. */
-    void (*finish)(tw_span out, int64_t out_stride, const float *sums, const void *bias, int rows,
-                   int64_t columns);
+    /* May prefetch what `finish` will store to, which would otherwise wait for those lines. */
+    void (*claim)(const tw_product_rows *to, tw_tile_panels panels);
+    /* Stores r(sums + bias), from rows of TW_TILE_COLUMNS sums, in those panels' columns. */
+    void (*finish)(const tw_product_rows *to, tw_tile_panels panels, const float *sums);
 } tw_product_kernels;
 
 /* Attention. It takes keys a block at a time, and names those of a block by the bits of a word. */

@@ -64,7 +64,8 @@ static inline int tw_narrow_line_depth(tw_format format) {
 typedef struct tw_group_table {
     const char *data;
     tw_dtype dtype; /* a float, or u8 for MXFP4's scales */
-    int64_t panel_stride, group_stride;
+    int64_t groups, panel_stride, group_stride;
+    int64_t ahead; /* as in tw_narrow_panels */
 } tw_group_table;
 
 static inline const char *tw_table_entry(const tw_group_table *table, int64_t panel,
@@ -72,13 +73,14 @@ static inline const char *tw_table_entry(const tw_group_table *table, int64_t pa
     return table->data + panel * table->panel_stride + group * table->group_stride;
 }
 
-/* Neighbouring panels, whole. Strides are in bytes. */
+/* The panels of one tile, whole. Strides are in bytes. */
 typedef struct tw_narrow_panels {
     tw_format format;
     int count; /* 1 to TW_TILE_PANELS */
     int64_t lines, group_size;
     const char *codes;
     int64_t stride;
+    int64_t ahead; /* what lies this many bytes on is for a later tile, and may be prefetched */
     tw_group_table scales, offsets; /* the offsets are absent if their data is NULL */
 } tw_narrow_panels;
 

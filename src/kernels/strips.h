@@ -6,7 +6,8 @@
 
 /* Some tiles of rows by up to TW_TILE_PANELS panels, for one thread. */
 typedef struct tw_strip {
-    tw_interval tiles, panels;
+    tw_interval tiles;
+    tw_tile_panels panels;
     int thread;
 } tw_strip;
 

@@ -25,20 +25,27 @@ void tw_run_tasks(const tw_machine *machine, int64_t count, tw_task *task, void 
 }
 
 tw_taper tw_make_taper(const tw_machine *machine, int64_t work, int64_t items, int64_t least) {
-    int64_t round_tasks = tw_min(tw_min(tw_task_count(machine, work), machine->threads), items);
+    int64_t shares = tw_min(tw_min(tw_task_count(machine, work), machine->threads), items);
     int64_t rounds = 1;
-    while (round_tasks > 1 && rounds < MAX_ROUNDS && items >> rounds >= least * round_tasks &&
-           work >> rounds >= MIN_TASK_WORK * round_tasks)
+    while (shares > 1 && rounds < MAX_ROUNDS && items >> rounds >= least * shares &&
+           work >> rounds >= MIN_TASK_WORK * shares)
         rounds++;
-    return (tw_taper){items, rounds * round_tasks, round_tasks};
+    return (tw_taper){items, rounds * shares, rounds};
+}
+
+tw_interval tw_taper_block(const tw_taper *taper, int64_t task) {
+    return tw_share(taper->items, taper->tasks / taper->rounds, task / taper->rounds);
+}
+
+tw_interval tw_taper_part(const tw_taper *taper, int64_t task, int64_t count) {
+    const int64_t round = task % taper->rounds, left = count >> round;
+    return (tw_interval){count - left, round + 1 == taper->rounds ? count : count - left / 2};
 }
 
 tw_interval tw_taper_share(const tw_taper *taper, int64_t task) {
-    int64_t round = task / taper->round_tasks, left = taper->items >> round;
-    bool last = (round + 1) * taper->round_tasks == taper->tasks;
-    tw_interval share =
-        tw_share(last ? left : left - left / 2, taper->round_tasks, task % taper->round_tasks);
-    return (tw_interval){taper->items - left + share.begin, taper->items - left + share.end};
+    const tw_interval block = tw_taper_block(taper, task);
+    const tw_interval part = tw_taper_part(taper, task, tw_length(block));
+    return (tw_interval){block.begin + part.begin, block.begin + part.end};
 }
 
 int64_t tw_position_count(const tw_tensor *tensor, int axes) {

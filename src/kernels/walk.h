@@ -13,15 +13,19 @@ int64_t tw_task_count(const tw_machine *machine, int64_t work);
 /* As tw_machine.parallel, but a lone task or a lone thread does not involve the team. */
 void tw_run_tasks(const tw_machine *machine, int64_t count, tw_task *task, void *argument);
 
-/* Shares out items in rounds of one task for each thread. Each round takes half of what is left,
- * and the last one all. So there are few tasks, and yet threads of unequal speed end together. */
+/* Gives each thread a block of the items, in tasks that each take half of what is left, and the
+ * last one all. So there are few tasks, and yet threads of unequal speed end together. */
 typedef struct tw_taper {
-    int64_t items, tasks, round_tasks;
+    int64_t items, tasks, rounds;
 } tw_taper;
 
 /* Tasks get at least `least` items, if that leaves one for each thread. `work` is that of all. */
 tw_taper tw_make_taper(const tw_machine *machine, int64_t work, int64_t items, int64_t least);
+/* A task's items. */
 tw_interval tw_taper_share(const tw_taper *taper, int64_t task);
+/* The same in two steps: its thread's block of them, and its part of one that has `count`. */
+tw_interval tw_taper_block(const tw_taper *taper, int64_t task);
+tw_interval tw_taper_part(const tw_taper *taper, int64_t task, int64_t count);
 
 /* The same machine, with the calling thread only. */
 static inline tw_machine tw_one_thread(const tw_machine *machine) {

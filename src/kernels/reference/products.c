@@ -22,13 +22,18 @@ static void pack(void *panel, const char *const *columns, tw_dtype dtype, int64_
     }
 }
 
-static void finish(tw_span out, int64_t out_stride, const float *sums, const void *bias, int rows,
-                   int64_t columns) {
-    for (int64_t row = 0; row < rows; row++) {
-        for (int64_t column = 0; column < columns; column++) {
-            float sum = sums[row * TW_TILE_COLUMNS + column];
-            if (bias) sum += load_element(bias, out.dtype, column);
-            store(out, row * out_stride + column, sum);
+static void claim(const tw_product_rows *to, tw_tile_panels panels) {
+    (void)to, (void)panels;
+}
+
+static void finish(const tw_product_rows *to, tw_tile_panels panels, const float *sums) {
+    for (int64_t i = 0; i < (int64_t)panels.count * TW_PANEL_COLUMNS; i++) {
+        const int64_t column =
+            tw_panel_at(panels, i / TW_PANEL_COLUMNS) * TW_PANEL_COLUMNS + i % TW_PANEL_COLUMNS;
+        for (int64_t row = 0; row < to->rows && column < to->columns; row++) {
+            float sum = sums[row * TW_TILE_COLUMNS + i];
+            if (to->bias) sum += load_element(to->bias, to->out.dtype, column);
+            store(to->out, row * to->stride + column, sum);
         }
     }
 }
@@ -95,7 +100,7 @@ static void multiply_f32(const tw_tile *tile) {
         multiply_panel(TW_F32, tile, panel);
 }
 
-const tw_product_kernels tw_reference_products = {.pack = pack, .finish = finish};
+const tw_product_kernels tw_reference_products = {.pack = pack, .claim = claim, .finish = finish};
 const tw_multiplier tw_reference_f16 = {multiply_f16, TW_F32, widen_f16, NULL};
 const tw_multiplier tw_reference_bf16 = {multiply_bf16, TW_F32, widen_bf16, NULL};
 const tw_multiplier tw_reference_f32 = {multiply_f32, TW_F32, NULL, NULL};

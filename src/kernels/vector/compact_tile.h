@@ -66,8 +66,9 @@ TW_INLINE void multiply_compact_pass(tw_dtype dtype, int rows, int panels, const
         state.sums[i % rows][i / rows] = vec_zero();
 
     int64_t offset = tw_compact_header_bytes(2 * tile->lines);
-    for (int64_t number = 0; offset < tile->panel_stride; number++, offset += TW_BLOCK_BYTES) {
-        const int64_t ahead = stream_ahead(panels, tile->panel_stride, offset);
+    const int64_t blocks = tile->lines / TW_BLOCK_LINES;
+    for (int64_t number = 0; number < blocks; number++, offset += TW_BLOCK_BYTES) {
+        const int64_t ahead = stream_ahead(panels, offset);
         UNROLLED
         for (int64_t i = 0; i < panels * TW_BLOCK_BYTES / TW_CACHE_LINE; i++)
             tw_prefetch((uintptr_t)state.panels[i % panels] +

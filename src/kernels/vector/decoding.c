@@ -41,8 +41,8 @@ TW_INLINE void widen_group(tw_format format, float *out, const tw_narrow_panels 
                                            tw_table_entry(&right->offsets, panel, group), v);
     }
     /* The same place in the next strip. */
-    uintptr_t ahead = (uintptr_t)(TW_TILE_PANELS * right->stride);
-    tw_prefetch((uintptr_t)entry + (uintptr_t)(TW_TILE_PANELS * right->scales.panel_stride));
+    uintptr_t ahead = (uintptr_t)right->ahead;
+    tw_prefetch((uintptr_t)entry + (uintptr_t)right->scales.ahead);
     for (int64_t index = lines.begin; index < lines.end; index++) {
         const char *line = codes + index * TW_CACHE_LINE;
         tw_prefetch((uintptr_t)line + ahead);
@@ -86,13 +86,10 @@ TW_INLINE void load_scales(tw_dtype dtype, int panels, vec *scales, const pass_p
         WITH_DTYPE(dtype, load_scales_as, panels, scales, located, offset);
 }
 
-/* The same group's scales, of the panels that come next. */
-TW_INLINE void prefetch_scales(int panels, const pass_panels *located, int64_t panel_stride,
-                               int64_t offset) {
+TW_INLINE void prefetch_scales(int panels, const pass_panels *located, int64_t offset) {
     UNROLLED
     for (int panel = 0; panel < panels; panel++)
-        tw_prefetch((uintptr_t)located->scales[panel] +
-                    (uintptr_t)(offset + panels * panel_stride));
+        tw_prefetch((uintptr_t)located->scales[panel] + (uintptr_t)offset);
 }
 
 typedef struct product {
@@ -135,16 +132,17 @@ TW_INLINE void multiply_pass(tw_format format, int rows, int panels, const produ
         state.sums[i % rows][i / rows] = vec_zero();
 
     const char *left = work->left;
-    int64_t stride = right->stride, group_bytes = lines_per_group(format, right) * TW_CACHE_LINE;
-    for (int64_t offset = 0, entry = 0; offset < stride; entry += right->scales.group_stride) {
-        prefetch_scales(panels, &state.right, right->scales.panel_stride, entry);
+    const int64_t bytes = right->lines * TW_CACHE_LINE;
+    const int64_t group_bytes = lines_per_group(format, right) * TW_CACHE_LINE;
+    for (int64_t offset = 0, entry = 0; offset < bytes; entry += right->scales.group_stride) {
+        prefetch_scales(panels, &state.right, entry + right->scales.ahead);
         load_scales(right->scales.dtype, panels, state.scales, &state.right, entry);
         UNROLLED
         for (int v = 0; v < panels * LINE_VECTORS; v++)
             state.scales[v] = adjust_scale(format, state.scales[v]);
-        for (int64_t end = tw_min(offset + group_bytes, stride); offset < end;
+        for (int64_t end = tw_min(offset + group_bytes, bytes); offset < end;
              offset += TW_CACHE_LINE) {
-            prefetch_codes(panels, &state.right, stride, offset);
+            prefetch_codes(panels, &state.right, offset);
             multiply_line(format, rows, panels, &state, left, work->left_stride, offset);
             left += tw_narrow_line_depth(format) * sizeof(float);
         }

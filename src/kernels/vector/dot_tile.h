@@ -13,7 +13,7 @@
 typedef struct pass {
     pass_panels right;
     pass_hints hints;
-    int64_t left_stride, stride;
+    int64_t left_stride;
     /* What comes next: in the panels, and in the first left row. */
     int64_t offset;
     const char *left, *stretch, *run;
@@ -62,7 +62,7 @@ TW_INLINE void start_dots(int rows, int panels, pass *state, const char *start) 
 
 TW_INLINE void begin_line(bool streams, int panels, pass *state) {
     if (streams)
-        prefetch_codes(panels, &state->right, state->stride, state->offset);
+        prefetch_codes(panels, &state->right, state->offset);
     else
         follow_hints(&state->hints, panels, state->offset);
 }
@@ -111,12 +111,12 @@ TW_INLINE void store_dots(int rows, int panels, const pass *state, int32_t *dots
 TW_INLINE void multiply_pass(tw_format format, tw_scaling_order order, bool streams, int rows,
                              int panels, const tw_dot_tile *tile, int first_panel) {
     const int64_t column = (int64_t)first_panel * TW_PANEL_COLUMNS;
+    const int64_t bytes = tile->right.lines * TW_CACHE_LINE;
     const int64_t stretch_bytes = tile->stretch_lines * TW_CACHE_LINE;
     pass state;
     state.right = locate_panels(panels, &tile->right, first_panel);
     state.hints = share_hints(tile->hints, tile->right.lines, first_panel);
     state.left_stride = tile->left_stride;
-    state.stride = tile->right.stride;
     state.offset = 0;
     state.left = tile->left;
     state.stretch = tile->left + tile->stretches_at;
@@ -126,9 +126,9 @@ TW_INLINE void multiply_pass(tw_format format, tw_scaling_order order, bool stre
     float *sums = tile->sums + column;
     int32_t *dots = tile->dots ? tile->dots + column : NULL;
 
-    for (; state.offset != state.stride; state.stretch += sizeof(tw_stretch)) {
+    for (; state.offset != bytes; state.stretch += sizeof(tw_stretch)) {
         multiply_stretch(format, streams, rows, panels, &state,
-                         tw_min(state.offset + stretch_bytes, state.stride));
+                         tw_min(state.offset + stretch_bytes, bytes));
         if (dots) {
             store_dots(rows, panels, &state, dots);
             dots += (int64_t)rows * TW_TILE_COLUMNS;
@@ -197,13 +197,11 @@ static void multiply(const tw_dot_tile *tile) {
 }
 
 TW_INLINE void widen_table_as(tw_dtype dtype, float *out, tw_group_table table, int panels) {
-    for (int64_t offset = 0; offset < table.panel_stride; offset += table.group_stride) {
+    for (int64_t group = 0; group < table.groups; group++) {
         UNROLLED
         for (int64_t v = 0; v < TILE_VECTORS; v++, out += VEC_LANES) {
-            const char *entry =
-                tw_table_entry(&table, tw_min(v / LINE_VECTORS, panels - 1), 0) + offset;
-            if (v % LINE_VECTORS == 0)
-                tw_prefetch((uintptr_t)entry + (uintptr_t)(TW_TILE_PANELS * table.panel_stride));
+            const char *entry = tw_table_entry(&table, tw_min(v / LINE_VECTORS, panels - 1), group);
+            if (v % LINE_VECTORS == 0) tw_prefetch((uintptr_t)entry + (uintptr_t)table.ahead);
             vec_store(out, load_table_vector(dtype, entry, v % LINE_VECTORS));
         }
     }

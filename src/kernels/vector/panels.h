@@ -30,9 +30,8 @@ TW_INLINE pass_panels locate_panels(int panels, const tw_narrow_panels *right, i
     return located;
 }
 
-TW_INLINE void prefetch_codes(int panels, const pass_panels *located, int64_t stride,
-                              int64_t offset) {
-    const int64_t target = stream_ahead(panels, stride, offset);
+TW_INLINE void prefetch_codes(int panels, const pass_panels *located, int64_t offset) {
+    const int64_t target = stream_ahead(panels, offset);
     UNROLLED
     for (int panel = 0; panel < panels; panel++)
         tw_prefetch((uintptr_t)located->codes[panel] + (uintptr_t)target);

@@ -8,7 +8,7 @@
 enum {
     TILE_VECTORS = TW_TILE_COLUMNS / VEC_LANES,
     /* In flight, over all the panels that are read side by side. Zen 3 is slower with more. */
-    STREAM_AHEAD_LINES = VEC_BYTES == 32 ? 32 : 64,
+    STREAM_AHEAD_LINES = VEC_BYTES == 32 ? 32 : 128,
 };
 
 /* How many panels a pass takes, if each vector of columns needs `registers` and `spare` more are
@@ -18,11 +18,9 @@ TW_INLINE int fitting_panels(int registers, int spare) {
     return fitting >= TW_TILE_PANELS ? TW_TILE_PANELS : fitting >= 2 ? 2 : 1;
 }
 
-/* What to prefetch, from a panel's start, when `offset` is read in `panels` side by side. Near its
- * end, that moves on to the panel that will take its place. */
-TW_INLINE int64_t stream_ahead(int panels, int64_t stride, int64_t offset) {
-    const int64_t target = offset + (int64_t)STREAM_AHEAD_LINES / panels * TW_CACHE_LINE;
-    return target < stride ? target : target + (panels - 1) * stride;
+/* What to prefetch, from a panel's start, when `offset` is read in `panels` side by side. */
+TW_INLINE int64_t stream_ahead(int panels, int64_t offset) {
+    return offset + (int64_t)STREAM_AHEAD_LINES / panels * TW_CACHE_LINE;
 }
 
 typedef struct pass_hints {

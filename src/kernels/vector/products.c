@@ -84,24 +84,35 @@ static void pack(void *panel, const char *const *columns, tw_dtype dtype, int64_
         pack_square(panel, columns, dtype, vector, bytes - rest, rest);
 }
 
-TW_INLINE void finish_as(tw_dtype dtype, void *out, int64_t out_stride, const float *sums,
-                         const void *bias, int rows, int64_t columns) {
-    for (int64_t column = 0; column < columns; column += VEC_LANES) {
-        /* Adding -0 changes no value. */
-        vec addend =
-            bias ? span_load((tw_span){(void *)bias, dtype}, column, columns) : vec_splat(-0.0F);
-        for (int64_t row = 0; row < rows; row++)
-            span_store(tw_span_at((tw_span){out, dtype}, row * out_stride), column, columns,
-                       vec_load(sums + row * TW_TILE_COLUMNS + column) + addend);
+static void claim(const tw_product_rows *to, tw_tile_panels panels) {
+    for (int i = 0; i < panels.count; i++) {
+        const int64_t column = tw_panel_at(panels, i) * TW_PANEL_COLUMNS;
+        for (int64_t row = 0; row < to->rows; row++)
+            __builtin_prefetch(tw_span_at(to->out, row * to->stride + column).data, 1);
     }
 }
 
-static void finish(tw_span out, int64_t out_stride, const float *sums, const void *bias, int rows,
-                   int64_t columns) {
-    WITH_DTYPE(out.dtype, finish_as, out.data, out_stride, sums, bias, rows, columns)
+TW_INLINE void finish_as(tw_dtype dtype, tw_product_rows to, tw_tile_panels panels,
+                         const float *sums) {
+    for (int64_t v = 0; v < (int64_t)panels.count * LINE_VECTORS; v++, sums += VEC_LANES) {
+        const int64_t column =
+            tw_panel_at(panels, v / LINE_VECTORS) * TW_PANEL_COLUMNS + v % LINE_VECTORS * VEC_LANES;
+        if (column >= to.columns) break;
+        /* Adding -0 changes no value. */
+        const vec addend = to.bias
+                               ? span_load((tw_span){(void *)to.bias, dtype}, column, to.columns)
+                               : vec_splat(-0.0F);
+        for (int64_t row = 0; row < to.rows; row++)
+            span_store(tw_span_at((tw_span){to.out.data, dtype}, row * to.stride), column,
+                       to.columns, vec_load(sums + row * TW_TILE_COLUMNS) + addend);
+    }
 }
 
-const tw_product_kernels VEC_EXPORT(products) = {.pack = pack, .finish = finish};
+static void finish(const tw_product_rows *to, tw_tile_panels panels, const float *sums) {
+    WITH_DTYPE(to->out.dtype, finish_as, *to, panels, sums)
+}
+
+const tw_product_kernels VEC_EXPORT(products) = {.pack = pack, .claim = claim, .finish = finish};
 const tw_multiplier VEC_EXPORT(f16) = {multiply_f16, TW_F32, widen_f16, NULL};
 const tw_multiplier VEC_EXPORT(bf16) = {multiply_bf16, TW_F32, widen_bf16, multiply_compact};
 const tw_multiplier VEC_EXPORT(f32) = {multiply_f32, TW_F32, NULL, NULL};

@@ -56,7 +56,7 @@ TW_INLINE void multiply_streaming(tw_dtype dtype, int rows, int panels, pass *st
     int64_t end = tile->lines * TW_CACHE_LINE;
     const char *left = tile->left;
     for (int64_t offset = 0; offset < end; offset += TW_CACHE_LINE) {
-        int64_t target = stream_ahead(panels, tile->panel_stride, offset);
+        int64_t target = stream_ahead(panels, offset);
         UNROLLED
         for (int panel = 0; panel < panels; panel++)
             tw_prefetch((uintptr_t)state->right[panel] + (uintptr_t)target);

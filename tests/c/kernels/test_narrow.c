@@ -204,7 +204,7 @@ static void linears_take_sizes_around_each_tile(void **state) {
 }
 
 static void linears_take_any_groups_and_offsets(void **state) {
-    static const int64_t SIZES[][3] = {{1, 70, 2}, {3, 17, 1}, {7, 50, 1}, {43, 5, 2}};
+    static const int64_t SIZES[][3] = {{1, 70, 2}, {3, 17, 1}, {7, 83, 1}, {43, 5, 2}};
     for (size_t p = 0; p < COUNT(GROUPED); p++) {
         for (size_t s = 0; s < COUNT(SIZES); s++)
             check_linear(*state, GROUPED[p], SIZES[s][0], SIZES[s][1], SIZES[s][2] * GROUPED_DEPTH,
@@ -237,7 +237,7 @@ static void bits_depend_on_no_thread_count(void **state) {
                                     {FORM(INT8, 32), FORM(INT8, 0)},
                                     {FORM(INT8, 32), FORM(INT8, 48)},
                                     {FORM(FLOAT, 0), FORM(INT4, 32)}};
-    static const int64_t SIZES[][3] = {{1, 200, 192}, {37, 75, 96}, {350, 3, 96}};
+    static const int64_t SIZES[][3] = {{1, 200, 192}, {9, 345, 96}, {37, 75, 96}, {401, 70, 96}};
     fixture *f = *state;
     for (size_t i = 0; i < COUNT(PAIRS) * COUNT(SIZES); i++) {
         const int64_t *size = SIZES[i % COUNT(SIZES)];

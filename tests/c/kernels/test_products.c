@@ -77,6 +77,8 @@ static void linear_blocks_large_sizes(void **state) {
         {1, 530, 1030}, /* rounds of tasks, over panels */
         {61, 1100, 20}, /* and over tiles */
         {580, 66, 3},   /* blocks of rows */
+        {401, 200, 37}, /* bands of them */
+        {11, 345, 150}, /* spaced panels, of which the last is partial */
     };
     for (size_t d = 0; d < COUNT(FLOATS); d++) {
         for (size_t c = 0; c < COUNT(CASES); c++)
