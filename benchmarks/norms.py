@@ -170,7 +170,7 @@ def compare(operator: Operator, dtype: torch.dtype, rounds: int) -> list[str]:
     empty_calls = [engine(operator, operator.inputs(dtype, 1, TINY_WIDTH)) for engine in engines]
     cells = []
     for tokens in TOKENS:
-        inputs, runs = operator.inputs(dtype, tokens, WIDTH), max(1000 // tokens, 5)
+        inputs, runs = operator.inputs(dtype, tokens, WIDTH), max(3000 // tokens, 9)
         measures: list[Any] = [ours(operator, inputs, runs)]
         for engine, empty in zip(engines, empty_calls, strict=True):
             measures.append(

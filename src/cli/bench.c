@@ -78,18 +78,22 @@ static int ascending(const void *a, const void *b) {
     return (*(const double *)a > *(const double *)b) - (*(const double *)a < *(const double *)b);
 }
 
-/* Medians of runs taken in turns, so that a busy machine slows both sides alike. */
+/* Medians of runs taken in turns, so that a busy machine slows both sides alike. The turns grow, so
+ * that most short runs find the caches as their own side left them. */
 static bool time_sides(const compiled *sides, const workload *work, int asked, measurement *result,
                        tw_error *error) {
     size_t capacity = asked ? (size_t)asked : MOST_RUNS, runs = 0;
     double *times = calloc(SIDES * capacity, sizeof *times), start = now_ms();
     if (!times) return fail(error, TW_ERROR_MEMORY, "out of memory");
     bool ran = true;
-    for (; ran && runs < capacity; runs++) {
+    while (ran && runs < capacity) {
         if (!asked && runs >= LEAST_RUNS && follow_first_rank(now_ms() - start > TIME_BUDGET_MS))
             break;
-        for (size_t side = 0; ran && side < SIDES; side++)
-            ran = run_once(&sides[side], work, &times[side * capacity + runs], error);
+        const size_t end = runs + 1 + runs / 2 < capacity ? runs + 1 + runs / 2 : capacity;
+        for (size_t side = 0; side < SIDES; side++)
+            for (size_t run = runs; ran && run < end; run++)
+                ran = run_once(&sides[side], work, &times[side * capacity + run], error);
+        runs = end;
     }
     for (size_t side = 0; side < SIDES; side++) {
         qsort(times + side * capacity, runs, sizeof *times, ascending);

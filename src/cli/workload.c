@@ -6,11 +6,13 @@
 
 #include "cli/step.h"
 
-enum { SMALLEST_VOCABULARY = 128 };
+enum { SMALLEST_VOCABULARY = 128, ALIGNMENT = 64 };
 
+/* Aligned as PyTorch's tensors are, so that no vector straddles two cache lines. */
 static bool allocate(void **memory, size_t bytes, tw_error *error) {
     free(*memory);
-    *memory = calloc(1, bytes + 1);
+    *memory = aligned_alloc(ALIGNMENT, (bytes / ALIGNMENT + 1) * ALIGNMENT);
+    if (*memory) memset(*memory, 0, bytes);
     return *memory || fail(error, TW_ERROR_MEMORY, "out of memory for %zu bytes", bytes);
 }
 
