@@ -1,4 +1,6 @@
 /* The quantisers' loops, in vectors. Each step rounds as the reference's does. */
+#include <math.h>
+
 #include "kernels/set_quantised.h"
 #include "kernels/vector/twins.h"
 
@@ -136,6 +138,22 @@ TW_INLINE void encode_bytes(uint8_t *q, const float *values, vec scale) {
     vec_store(q, vec_saturate_bytes(codes));
 }
 
+/* The same by a product, which is far quicker. Within the codes' range it is less than
+ * 2^-15 from the quotient, and so rounds alike unless it is that near to a tie. Returns false if
+ * any is, or is not finite. */
+TW_INLINE bool encode_clear_bytes(uint8_t *q, const float *values, vec reciprocal) {
+    vec_ints codes[4], farthest = {0};
+    UNROLLED
+    for (int64_t v = 0; v < 4; v++) {
+        const vec product = vec_load(values + v * VEC_LANES) * reciprocal;
+        codes[v] = vec_round_to_ints(product);
+        farthest = vec_max_ints(farthest, (vec_ints)vec_abs(product - vec_from_ints(codes[v])));
+    }
+    vec_store(q, vec_saturate_bytes(codes));
+    const vec_mask is_clear = vec_less((vec)farthest, vec_splat(0.5F - 0x1p-15F));
+    return vec_mask_bits(is_clear) == (1U << VEC_LANES) - 1;
+}
+
 TW_INLINE void encode_as(tw_format format, uint8_t *q, tw_groups x, const float *scales,
                          const float *offsets) {
     bool has_offsets = format == TW_FORMAT_INT8;
@@ -150,8 +168,10 @@ TW_INLINE void encode_as(tw_format format, uint8_t *q, tw_groups x, const float 
     for (int64_t first = 0, group = 0; first < x.count; first += x.size, group++) {
         vec scale = vec_splat(scales[group]), offset = vec_splat(has_offsets ? offsets[group] : 0);
         int64_t i = first, end = tw_min(first + x.size, x.count);
+        const float reciprocal = isnormal(1 / scales[group]) ? 1 / scales[group] : NAN;
         for (; has_offsets && offset[0] == 0 && i + VEC_BYTES <= end; i += VEC_BYTES)
-            encode_bytes(q + i, x.values + i, scale);
+            if (!encode_clear_bytes(q + i, x.values + i, vec_splat(reciprocal)))
+                encode_bytes(q + i, x.values + i, scale);
         for (; i < end; i += VEC_LANES)
             store_codes(format, q, i, end,
                         codes_of(format, load_values(x.values, i, end) / scale, offset));

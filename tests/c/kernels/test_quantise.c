@@ -258,6 +258,23 @@ static void ties_go_to_even_codes(void **state) {
     }
 }
 
+/* Each row has one value beside a tie, where a product with the reciprocal can fall on the other
+ * side. The last rows' scales are so small that they have no reciprocal. */
+static void codes_near_ties_are_those_of_the_quotient(void **state) {
+    enum { ROWS = 1000, WIDTH = 64 };
+    fixture *f = *state;
+    tw_tensor x = filled_tensor(f, TW_F32, SHAPE(ROWS, WIDTH), 0);
+    for (int64_t row = 0; row < ROWS; row++) {
+        const float unit = row < ROWS - 20 ? 0x1p-10F : 0x1p-145F;
+        const float peak = (float)(1 + random_below(f, 1 << 20)) * unit;
+        const float tie = ((float)random_below(f, 254) - 126.5F) * (peak / 127);
+        tw_tensor_set(&x, row * WIDTH, peak);
+        tw_tensor_set(&x, row * WIDTH + 1 + row % (WIDTH - 1),
+                      nextafterf(tie, tie * (float)(row % 3)));
+    }
+    check_quantiser(f, (recipe){TW_QUANTISE_SYMMETRIC, TW_I8, false, 0}, &x, TW_F32);
+}
+
 static void int4_search_beats_the_plain_scale(void **state) {
     enum { GROUPS = 200, SIZE = 32 };
     fixture *f = *state;
@@ -344,6 +361,7 @@ int main(void) {
         cmocka_unit_test(quantisers_take_any_size),
         cmocka_unit_test(special_values_touch_only_their_scale),
         cmocka_unit_test(ties_go_to_even_codes),
+        cmocka_unit_test(codes_near_ties_are_those_of_the_quotient),
         cmocka_unit_test(int4_search_beats_the_plain_scale),
         cmocka_unit_test(fusing_changes_no_bits),
     };
