@@ -2,6 +2,7 @@
  * its mean, for its deviations from that, and for the result. */
 #include <math.h>
 
+#include "kernels/norm.h"
 #include "kernels/row_sum.h"
 #include "kernels/walk.h"
 
@@ -12,6 +13,7 @@ typedef struct norm_job {
     const tw_norm_stage *stage;
     tw_dtype dtype;
     int64_t width;
+    bool streams;
 } norm_job;
 
 static float variance_of(const norm_job *job, tw_span row, float mean) {
@@ -31,13 +33,17 @@ static void visit_row(void *context, char *const *rows) {
     }
     if (!rows[OUT]) return;
     const float mean = tw_row_sum(job->kernels, in, job->width) / (float)job->width;
-    const tw_standardising how = {mean, 1 / sqrtf(variance_of(job, in, mean) + job->stage->eps),
-                                  tw_span_of(job->stage->weight), tw_span_of(job->stage->bias)};
+    tw_standardising how = {.centre = mean,
+                            .factor = 1 / sqrtf(variance_of(job, in, mean) + job->stage->eps),
+                            .weight = tw_span_of(job->stage->weight),
+                            .bias = tw_span_of(job->stage->bias)};
+    if (job->streams) how.next = tw_rows_after(rows, job->width * tw_float_size(job->dtype));
     job->kernels->standardise((tw_span){rows[OUT], job->dtype}, in, &how, job->width);
 }
 
 void tw_layer_norm(const tw_machine *machine, const tw_norm_args *args) {
-    norm_job job = {machine->set->rows, &args->stage, args->x->dtype, tw_row_width(args->x)};
+    norm_job job = {machine->set->rows, &args->stage, args->x->dtype, tw_row_width(args->x),
+                    tw_norm_streams(args->x)};
     if (job.width == 0 || !(args->out || args->sum)) return;
     tw_walk walk = {.tensors = {args->x, args->residual, args->sum, args->out},
                     .count = TENSORS,

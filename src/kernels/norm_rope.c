@@ -11,6 +11,7 @@ typedef struct norm_row {
     int64_t width;
     const char *const *parts; /* with a residual, whose sum stands for x if there are any */
     int part_count;
+    tw_next_rows next;
 } norm_row;
 
 /* Where a block of what is normed is. With a residual, in the sum's row or else in `buffer`. */
@@ -20,8 +21,8 @@ static tw_span input_block(const norm_row *row, int64_t first, void *buffer) {
 }
 
 /* Puts a block there, and returns the sum of its squares. */
-static float prepare_block(const tw_kernel_set *set, const norm_row *row, int64_t first,
-                           int64_t count, void *buffer) {
+TW_INLINE float prepare_block(const tw_kernel_set *set, const norm_row *row, int64_t first,
+                              int64_t count, void *buffer) {
     const tw_span block = input_block(row, first, buffer);
     if (!row->residual.data) return set->rows->sum_squares(block, count);
     const char *parts[TW_MAX_GROUP];
@@ -32,26 +33,36 @@ static float prepare_block(const tw_kernel_set *set, const norm_row *row, int64_
                                    tw_span_skip(row->residual, first).data, count);
 }
 
-/* Returns the rsqrt term. The mean is taken as tw_rowwise takes it. */
-static float normalize(const tw_kernel_set *set, const tw_norm_stage *stage, const norm_row *row) {
-    _Alignas(TW_CACHE_LINE) float buffer[TW_SUM_BLOCK];
+/* The mean is taken as tw_rowwise takes it. */
+TW_INLINE float inverse_rms_of(const tw_kernel_set *set, const tw_norm_stage *stage,
+                               const norm_row *row, void *buffer) {
     double squares = 0;
     for (int64_t done = 0; done < row->width; done += TW_SUM_BLOCK)
         squares += prepare_block(set, row, done, tw_min(TW_SUM_BLOCK, row->width - done), buffer);
-    float inverse_rms = 1 / sqrtf((float)squares / (float)row->width + stage->eps);
-    if (!row->out.data) return inverse_rms;
+    return 1 / sqrtf((float)squares / (float)row->width + stage->eps);
+}
 
-    bool present = !row->residual.data || row->sum.data || row->width <= TW_SUM_BLOCK;
-    for (int64_t done = 0; done < row->width; done += TW_SUM_BLOCK) {
-        int64_t count = tw_min(TW_SUM_BLOCK, row->width - done);
-        tw_scaling scaling = {
-            .factor = inverse_rms,
-            .weight = tw_span_skip(tw_span_of(stage->weight), done),
-            .bias = tw_span_skip(tw_span_of(stage->bias), done),
-            .weight_offset = stage->weight_offset,
-            .cast_first = stage->cast_first,
-            .ahead = row->residual.data ? 0 : row->width * tw_float_size(row->x.dtype)};
-        if (!present) prepare_block(set, row, done, count, buffer);
+TW_INLINE tw_scaling scaling_from(const tw_norm_stage *stage, int64_t first) {
+    return (tw_scaling){.weight = tw_span_skip(tw_span_of(stage->weight), first),
+                        .bias = tw_span_skip(tw_span_of(stage->bias), first),
+                        .weight_offset = stage->weight_offset,
+                        .cast_first = stage->cast_first};
+}
+
+/* Returns the rsqrt term. A sum that is not kept is made again, a block at a time. */
+static float normalize(const tw_kernel_set *set, const tw_norm_stage *stage, const norm_row *row) {
+    _Alignas(TW_CACHE_LINE) float buffer[TW_SUM_BLOCK];
+    const float inverse_rms = inverse_rms_of(set, stage, row, buffer);
+    const bool present = !row->residual.data || row->sum.data || row->width <= TW_SUM_BLOCK;
+    const int64_t step = present ? row->width : TW_SUM_BLOCK;
+    for (int64_t done = 0; row->out.data && done < row->width; done += step) {
+        const int64_t count = tw_min(step, row->width - done);
+        tw_scaling scaling = scaling_from(stage, done);
+        scaling.factor = inverse_rms;
+        if (present)
+            scaling.next = row->next;
+        else
+            prepare_block(set, row, done, count, buffer);
         set->rows->scale(tw_span_skip(row->out, done), input_block(row, done, buffer), &scaling,
                          count);
     }
@@ -65,6 +76,7 @@ static tw_span row_of(const tw_tensor *tensor, void *row) {
 typedef struct norm_job {
     const tw_kernel_set *set;
     const tw_norm_args *args;
+    bool streams;
 } norm_job;
 
 enum { NORM_X, NORM_RESIDUAL, NORM_SUM, NORM_OUT, NORM_INVERSE_RMS, NORM_TENSORS };
@@ -78,6 +90,7 @@ static void visit_norm(void *context, char *const *rows) {
                     .sum = row_of(args->sum, rows[NORM_SUM]),
                     .out = {rows[NORM_OUT], args->out ? args->out->dtype : dtype},
                     .width = tw_row_width(args->x)};
+    if (job->streams) row.next = tw_rows_after(rows, row.width * tw_float_size(dtype));
     float inverse_rms = normalize(job->set, &args->stage, &row);
     if (rows[NORM_INVERSE_RMS]) *(float *)rows[NORM_INVERSE_RMS] = inverse_rms;
 }
@@ -90,7 +103,7 @@ tw_span tw_norm_row(const tw_kernel_set *set, const tw_norm_args *args, int64_t 
     for (int i = 0; i < NORM_TENSORS; i++)
         rows[i] = tensors[i] ? tw_position_address(tensors[i], axes, position) : NULL;
     if (!args->out) rows[NORM_OUT] = spare;
-    visit_norm(&(norm_job){set, args}, rows);
+    visit_norm(&(norm_job){set, args, tw_norm_streams(args->x)}, rows);
     return (tw_span){rows[NORM_OUT], (args->out ? args->out : args->x)->dtype};
 }
 
@@ -112,7 +125,7 @@ void tw_norm_summed_row(const tw_kernel_set *set, const tw_norm_args *args, int6
 
 void tw_norm(const tw_machine *machine, const tw_norm_args *args) {
     if (tw_row_width(args->x) == 0 && !args->inverse_rms) return;
-    norm_job job = {machine->set, args};
+    norm_job job = {machine->set, args, tw_norm_streams(args->x)};
     tw_walk walk = {.tensors = {args->x, args->residual, args->sum, args->out, args->inverse_rms},
                     .count = NORM_TENSORS,
                     .work = 3 * tw_row_width(args->x),
@@ -153,28 +166,46 @@ void tw_rope(const tw_machine *machine, const tw_tensor *out, const tw_tensor *x
 typedef struct qkv_job {
     const tw_kernel_set *set;
     const tw_qkv_args *args;
+    bool streams;
 } qkv_job;
 
 enum { QKV, QKV_COS, QKV_SIN, QKV_Q, QKV_K, QKV_V, QKV_TENSORS };
+enum { HEADS_AT_ONCE = 8 };
 
 static int64_t head_count(const tw_tensor *heads) {
     return heads->shape[heads->rank - 2];
 }
 
-/* Norms and rotates as many heads of `in` as `heads` has, and returns what follows them. */
+/* Norms and rotates as many heads of `in` as `heads` has, and returns what follows them. A head is
+ * short, and each of its stages waits for the one before. So each stage takes several heads. */
 static tw_span norm_and_rotate(const qkv_job *job, char *const *rows, const tw_norm_stage *stage,
                                const tw_tensor *heads, tw_span out, tw_span in) {
+    const tw_row_kernels *kernels = job->set->rows;
     const tw_rope_stage *rope = &job->args->rope;
-    tw_span cos = {rows[QKV_COS], in.dtype}, sin = {rows[QKV_SIN], in.dtype};
-    norm_row row = {.x = in, .out = out, .width = tw_row_width(heads)};
-    for (int64_t head = 0; head < head_count(heads); head++) {
-        normalize(job->set, stage, &row);
-        job->set->rows->rope(row.out, row.out, cos, sin, rope->interleaved,
-                             tw_row_width(rope->cos));
-        row.x = tw_span_skip(row.x, row.width);
-        row.out = tw_span_skip(row.out, row.width);
+    const tw_span cos = {rows[QKV_COS], in.dtype}, sin = {rows[QKV_SIN], in.dtype};
+    const int64_t width = tw_row_width(heads), size = tw_float_size(in.dtype);
+    tw_scaling scaling = scaling_from(stage, 0);
+    for (int64_t left = head_count(heads); left > 0; left -= HEADS_AT_ONCE) {
+        const int64_t count = tw_min(left, HEADS_AT_ONCE);
+        float factors[HEADS_AT_ONCE];
+        for (int64_t i = 0; i < count; i++) {
+            const norm_row row = {.x = tw_span_skip(in, i * width), .width = width};
+            factors[i] = inverse_rms_of(job->set, stage, &row, NULL);
+        }
+        for (int64_t i = 0; i < count; i++, in = tw_span_skip(in, width)) {
+            const tw_span head = tw_span_skip(out, i * width);
+            scaling.factor = factors[i];
+            if (job->streams)
+                scaling.next = (tw_next_rows){
+                    2,
+                    {(uintptr_t)in.data + (uintptr_t)(tw_row_width(job->args->qkv) * size),
+                     (uintptr_t)head.data + (uintptr_t)(head_count(heads) * width * size)}};
+            kernels->scale(head, in, &scaling, width);
+        }
+        for (int64_t i = 0; i < count; i++, out = tw_span_skip(out, width))
+            kernels->rope(out, out, cos, sin, rope->interleaved, tw_row_width(rope->cos));
     }
-    return row.x;
+    return in;
 }
 
 static void visit_qkv(void *context, char *const *rows) {
@@ -189,7 +220,7 @@ static void visit_qkv(void *context, char *const *rows) {
 
 void tw_qkv_norm_rope(const tw_machine *machine, const tw_qkv_args *args) {
     if (tw_row_width(args->qkv) == 0) return;
-    qkv_job job = {machine->set, args};
+    qkv_job job = {machine->set, args, tw_norm_streams(args->qkv)};
     tw_walk walk = {
         .tensors = {args->qkv, args->rope.cos, args->rope.sin, args->q, args->k, args->v},
         .count = QKV_TENSORS,

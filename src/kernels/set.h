@@ -17,19 +17,26 @@ enum { TW_SUM_LANES = 32, TW_SUM_BLOCK = 1024 };
 /* A comparison gives 1 or 0. */
 typedef void tw_map_kernel(tw_span out, const tw_span *operands, int64_t count);
 
+/* Rows that are used next. As a kernel goes along its own, it may prefetch as far along these. */
+typedef struct tw_next_rows {
+    int count;
+    uintptr_t starts[4];
+} tw_next_rows;
+
 /* The part of a norm that follows its reduction. See tw_norm_stage. */
 typedef struct tw_scaling {
     float factor;
     tw_span weight, bias; /* absent if their data is NULL */
     float weight_offset;
     bool cast_first;
-    int64_t ahead; /* as each element is read, what lies this many bytes on may be prefetched */
+    tw_next_rows next;
 } tw_scaling;
 
 /* The same for a layer norm: r((in - centre) * factor * weight + bias). */
 typedef struct tw_standardising {
     float centre, factor;
     tw_span weight, bias; /* absent if their data is NULL */
+    tw_next_rows next;
 } tw_standardising;
 
 typedef struct tw_row_kernels {

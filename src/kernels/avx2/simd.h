@@ -80,6 +80,11 @@ TW_INLINE vec_halves vec_to_f16(vec value) {
     return _mm256_cvtps_ph(value, _MM_FROUND_TO_NEAREST_INT);
 }
 
+TW_INLINE vec_words vec_round_upper_halves(vec value) {
+    const vec_words bits = (vec_words)value;
+    return bits + 0x7fff + (bits >> 16 & 1);
+}
+
 /* Arithmetic */
 
 TW_INLINE vec vec_fma(vec a, vec b, vec c) {

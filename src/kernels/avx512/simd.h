@@ -81,6 +81,12 @@ TW_INLINE vec_halves vec_to_f16(vec value) {
     return _mm512_maskz_cvtps_ph(0xffff, value, _MM_FROUND_TO_NEAREST_INT | _MM_FROUND_NO_EXC);
 }
 
+TW_INLINE vec_words vec_round_upper_halves(vec value) {
+    const __m512i bits = (__m512i)value, even = (__m512i)((vec_words)value + 0x7fff);
+    const __mmask16 is_odd = _mm512_test_epi32_mask(bits, _mm512_set1_epi32(0x10000));
+    return (vec_words)_mm512_mask_add_epi32(even, is_odd, bits, _mm512_set1_epi32(0x8000));
+}
+
 /* Arithmetic */
 
 TW_INLINE vec vec_fma(vec a, vec b, vec c) {

@@ -194,7 +194,12 @@ TW_INLINE vec add_up(tw_dtype dtype, addends parts, int64_t index, int64_t end) 
 }
 
 TW_INLINE void sum_parts_as(tw_dtype dtype, tw_span out, addends parts, int64_t count) {
-    for (int64_t i = 0; i < count; i += VEC_LANES)
+    int64_t i = 0;
+    for (; parts.count == 2 && i + TWIN_LANES <= count; i += TWIN_LANES)
+        twins_store(
+            dtype, out.data, i,
+            twins_add(twins_load(dtype, parts.first, i), twins_load(dtype, parts.second, i)));
+    for (; i < count; i += VEC_LANES)
         span_store(typed(dtype, out), i, count, add_up(dtype, parts, i, count));
 }
 
@@ -270,60 +275,80 @@ static float max(tw_span in, int64_t count) {
 /* Fused operators. Where the operands have one dtype, there is a loop for each, which takes twins
  * as far as they go. */
 
-TW_INLINE void scale_spans(tw_span out, tw_span in, tw_scaling how, int64_t first, int64_t count) {
+/* For the twins at `index`. */
+TW_INLINE void prefetch_next(tw_dtype dtype, const tw_next_rows *next, int64_t index) {
+    const int64_t size = tw_float_size(dtype);
+    if (next->count == 0 || index * size % TW_CACHE_LINE != 0) return;
+    for (int row = 0; row < next->count; row++) {
+        UNROLLED
+        for (int64_t offset = 0; offset < TWIN_LANES * size; offset += TW_CACHE_LINE)
+            tw_prefetch(next->starts[row] + (uintptr_t)(index * size + offset));
+    }
+}
+
+static void scale_spans(tw_span out, tw_span in, const tw_scaling *how, int64_t first,
+                        int64_t count) {
+    const tw_span weight = how->weight, bias = how->bias;
+    const bool cast_first = how->cast_first;
     /* Adding -0 changes no value, not even the sign of a zero. */
-    float offset = how.weight_offset != 0 ? how.weight_offset : -0.0F;
+    const float factor = how->factor, offset = how->weight_offset != 0 ? how->weight_offset : -0.0F;
     for (int64_t i = first; i < count; i += VEC_LANES) {
-        vec value = span_load(in, i, count) * how.factor;
-        if (how.weight.data) {
-            if (how.cast_first) value = vec_round_to(out.dtype, value);
-            value *= span_load(how.weight, i, count) + offset;
+        vec value = span_load(in, i, count) * factor;
+        if (weight.data) {
+            if (cast_first) value = vec_round_to(out.dtype, value);
+            value *= span_load(weight, i, count) + offset;
         }
-        if (how.bias.data) value = vec_round_to(out.dtype, value) + span_load(how.bias, i, count);
+        if (bias.data) value = vec_round_to(out.dtype, value) + span_load(bias, i, count);
         span_store(out, i, count, value);
     }
 }
 
-TW_INLINE void scale_as(tw_dtype dtype, tw_span out, tw_span in, tw_scaling how, int64_t count) {
-    const twins factor = twins_splat(how.factor), offset = twins_splat(how.weight_offset);
-    int64_t i = 0;
-    for (; i + TWIN_LANES <= count; i += TWIN_LANES) {
-        if (how.ahead && i * tw_float_size(dtype) % TW_CACHE_LINE == 0)
-            tw_prefetch((uintptr_t)in.data + (uintptr_t)(i * tw_float_size(dtype) + how.ahead));
-        twins value = twins_multiply(twins_load(dtype, in.data, i), factor);
-        twins weight = twins_load(dtype, how.weight.data, i);
-        if (how.cast_first) value = twins_round(dtype, value);
-        if (how.weight_offset != 0) weight = twins_add(weight, offset);
-        twins_store(dtype, out.data, i, twins_multiply(value, weight));
-    }
-    how.weight.dtype = dtype;
-    how.bias.data = NULL;
-    scale_spans(typed(dtype, out), typed(dtype, in), how, i, count);
-}
-
-static void scale(tw_span out, tw_span in, const tw_scaling *scaling, int64_t count) {
-    const tw_scaling how = *scaling;
-    if (how.weight.data && !how.bias.data && in.dtype == out.dtype &&
-        how.weight.dtype == out.dtype) {
-        WITH_DTYPE(out.dtype, scale_as, out, in, how, count)
-    } else {
-        scale_spans(out, in, how, 0, count);
+TW_INLINE void scale_twins(tw_dtype dtype, void *out, const void *in, const tw_scaling *how,
+                           int64_t count) {
+    const twins factor = twins_splat(how->factor), offset = twins_splat(how->weight_offset);
+    const bool cast_first = how->cast_first, has_offset = how->weight_offset != 0;
+    const void *weights = how->weight.data;
+    for (int64_t i = 0; i < count; i += TWIN_LANES) {
+        prefetch_next(dtype, &how->next, i);
+        twins value = twins_multiply(twins_load(dtype, in, i), factor);
+        twins weight = twins_load(dtype, weights, i);
+        if (cast_first) value = twins_round(dtype, value);
+        if (has_offset) weight = twins_add(weight, offset);
+        twins_store(dtype, out, i, twins_multiply(value, weight));
     }
 }
 
-TW_INLINE void standardise_as(tw_dtype dtype, tw_span out, tw_span in, tw_standardising how,
+static void scale(tw_span out, tw_span in, const tw_scaling *how, int64_t count) {
+    const bool alike = how->weight.data && !how->bias.data && in.dtype == out.dtype &&
+                       how->weight.dtype == out.dtype;
+    const int64_t whole = alike ? count - count % TWIN_LANES : 0;
+    WITH_DTYPE(out.dtype, scale_twins, out.data, in.data, how, whole)
+    if (whole < count) scale_spans(out, in, how, whole, count);
+}
+
+TW_INLINE void standardise_as(tw_dtype dtype, tw_span out, tw_span in, const tw_standardising *how,
                               int64_t count) {
-    for (int64_t i = 0; i < count; i += VEC_LANES) {
-        vec value = (span_load(typed(dtype, in), i, count) - how.centre) * how.factor;
-        if (how.weight.data) value *= span_load(how.weight, i, count);
-        if (how.bias.data) value += span_load(how.bias, i, count);
+    const tw_span weight = how->weight, bias = how->bias;
+    const float centre = how->centre, factor = how->factor;
+    const bool alike = weight.data && bias.data && weight.dtype == dtype && bias.dtype == dtype;
+    int64_t i = 0;
+    for (; alike && i + TWIN_LANES <= count; i += TWIN_LANES) {
+        prefetch_next(dtype, &how->next, i);
+        twins value = twins_subtract(twins_load(dtype, in.data, i), twins_splat(centre));
+        value = twins_multiply(value, twins_splat(factor));
+        value = twins_multiply(value, twins_load(dtype, weight.data, i));
+        twins_store(dtype, out.data, i, twins_add(value, twins_load(dtype, bias.data, i)));
+    }
+    for (; i < count; i += VEC_LANES) {
+        vec value = (span_load(typed(dtype, in), i, count) - centre) * factor;
+        if (weight.data) value *= span_load(weight, i, count);
+        if (bias.data) value += span_load(bias, i, count);
         span_store(typed(dtype, out), i, count, value);
     }
 }
 
 static void standardise(tw_span out, tw_span in, const tw_standardising *how, int64_t count) {
-    const tw_standardising copy = *how; /* which no store can change */
-    WITH_DTYPE(out.dtype, standardise_as, out, in, copy, count)
+    WITH_DTYPE(out.dtype, standardise_as, out, in, how, count)
 }
 
 typedef struct rope_row {

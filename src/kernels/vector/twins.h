@@ -21,27 +21,21 @@ TW_INLINE twins twins_load(tw_dtype dtype, const void *data, int64_t index) {
     return (twins){(vec)(words << 16), (vec)(words & 0xffff0000)};
 }
 
-/* As vec_round_to_bf16_words, for what was computed from bf16 numbers alone. A NaN then has no bits
- * in its lower half, and stays one without a test. */
-TW_INLINE vec_words rounded_words(vec value) {
-    const vec_words bits = (vec_words)value;
-    return bits + 0x7fff + (bits >> 16 & 1);
-}
-
-/* These two have the same condition. */
+/* These two are for what was computed from bf16 numbers alone. A NaN then has no bits in its lower
+ * half, and stays one without a test. */
 
 TW_INLINE twins twins_round(tw_dtype dtype, twins value) {
     if (dtype != TW_BF16)
         return (twins){vec_round_to(dtype, value.first), vec_round_to(dtype, value.second)};
-    return (twins){(vec)(rounded_words(value.first) & 0xffff0000),
-                   (vec)(rounded_words(value.second) & 0xffff0000)};
+    return (twins){(vec)(vec_round_upper_halves(value.first) & 0xffff0000),
+                   (vec)(vec_round_upper_halves(value.second) & 0xffff0000)};
 }
 
 TW_INLINE void twins_store(tw_dtype dtype, void *data, int64_t index, twins value) {
     const tw_span span = tw_span_at((tw_span){data, dtype}, index);
     if (dtype == TW_BF16) {
-        vec_store(span.data, (vec)(rounded_words(value.first) >> 16 |
-                                   (rounded_words(value.second) & 0xffff0000)));
+        vec_store(span.data, (vec)(vec_round_upper_halves(value.first) >> 16 |
+                                   (vec_round_upper_halves(value.second) & 0xffff0000)));
     } else {
         span_store(span, 0, TWIN_LANES, value.first);
         span_store(span, VEC_LANES, TWIN_LANES, value.second);

@@ -11,6 +11,7 @@
  *   vec_low_bytes, vec_from_low_bytes     between halves and the first half of a vector's bytes
  *   vec_extend, vec_truncate              between halves and words below 2^16
  *   vec_from_f16, vec_to_f16
+ *   vec_round_upper_halves        of the words, to nearest even; the lower halves get any bits
  *   vec_fma, vec_sqrt, vec_floor
  *   vec_fma_into(sums, a, b)      in place and in order: a compiler left to itself spills a tile
  *   vec_min, vec_max              the second operand if they are equal or either is NaN
@@ -90,8 +91,7 @@ TW_INLINE vec vec_spread_max(vec value) {
 /* tw_bf16_from_float in each word's upper half. The processors' own conversion would flush
  * subnormal numbers. */
 TW_INLINE vec_words vec_round_to_bf16_words(vec value) {
-    vec_words bits = (vec_words)value;
-    vec rounded = (vec)(bits + 0x7fff + ((bits >> 16) & 1));
+    const vec rounded = (vec)vec_round_upper_halves(value);
     return (vec_words)vec_select(vec_is_nan(value), vec_splat(tw_bf16_to_float(0x7fc0)), rounded);
 }
 

@@ -103,6 +103,7 @@ static void norm_is_its_sequence(void **state) {
             check_norm(*state, FLOATS[d], 2, WIDTHS[w / COUNT(OPTIONS)],
                        OPTIONS[w % COUNT(OPTIONS)]);
     }
+    check_norm(*state, TW_F32, 67, 1000, RESIDUAL | SUM | WEIGHT); /* which prefetches */
     check_norm(*state, TW_BF16, 0, 8, WEIGHT);
     check_norm(*state, TW_BF16, 67, 300, RESIDUAL | SUM | WEIGHT | BIAS);
 }
@@ -204,7 +205,7 @@ static tw_tensor split_heads(tw_tensor rows, int64_t heads, int64_t width) {
 }
 
 static void qkv_is_its_sequence(void **state) {
-    enum { Q_HEADS = 3, KV_HEADS = 2, ALL_HEADS = Q_HEADS + 2 * KV_HEADS };
+    enum { Q_HEADS = 11, KV_HEADS = 2, ALL_HEADS = Q_HEADS + 2 * KV_HEADS };
     fixture *f = *state;
     for (size_t i = 0; i < COUNT(HEADS) * COUNT(FLOATS); i++) {
         tw_dtype dtype = FLOATS[i % COUNT(FLOATS)];
