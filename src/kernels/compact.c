@@ -29,9 +29,14 @@ static void multiply_in_chunks(const tw_kernel_set *set, const tw_tile *whole) {
         tile.lines = tw_min((int64_t)TW_CHUNK_BLOCKS * TW_BLOCK_LINES, whole->lines - line);
         for (int panel = 0; panel < whole->panels; panel++)
             tw_read_compact(set, chunk[panel], &cursors[panel], tile.lines / TW_BLOCK_LINES);
-        tile.left = whole->left + 2 * line * tw_float_size(set->bf16->left_dtype);
+        const char *left = whole->left + 2 * line * tw_float_size(set->bf16->left_dtype);
         tile.resume = line > 0;
-        set->bf16->multiply(&tile);
+        for (int row = 0; row < whole->rows; row += tile.rows) {
+            tile.rows = (int)tw_min(TW_TILE_ROWS, whole->rows - row);
+            tile.left = left + row * tile.left_stride;
+            tile.sums = whole->sums + row * tile.sums_stride;
+            set->bf16->multiply(&tile);
+        }
     }
 }
 

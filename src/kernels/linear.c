@@ -21,8 +21,6 @@ enum {
     MANY_TILES_SLICE_BYTES = 128 << 10, /* in the second */
     SLICE_UNIT = 32,         /* slices start at multiples of this k, which are whole cache lines */
     MAX_PREFETCH_SHARES = 4, /* how many tiles share the prefetching of one panel */
-    /* Up to so many rows, restoring a compact weight for each tile costs less than storing it. */
-    MAX_STREAMED_ROWS = 2 * TW_COMPACT_ROWS,
 };
 
 typedef struct linear_plan {
@@ -50,7 +48,7 @@ static linear_plan make_plan(const tw_kernel_set *set, const tw_linear_args *arg
     plan.block_rows = tw_ceil_div(rows, plan.blocks);
     int64_t tiles = tw_ceil_div(plan.block_rows, TW_TILE_ROWS);
     plan.widens = plan.multiplier->widen && tiles >= TW_WIDEN_FROM_TILES;
-    plan.streams_compact = args->is_compact && plan.block_rows <= MAX_STREAMED_ROWS;
+    plan.streams_compact = args->is_compact && plan.block_rows <= TW_COMPACT_ROWS;
 
     int64_t bytes_per_k = TW_TILE_COLUMNS * tw_float_size(plan.widens ? TW_F32 : dtype);
     int64_t slice_bytes =
@@ -64,7 +62,7 @@ static linear_plan make_plan(const tw_kernel_set *set, const tw_linear_args *arg
     /* The extra line keeps a tile's rows out of each other's cache sets. */
     plan.left_stride = plan.slice_depth * left_size + TW_CACHE_LINE;
     plan.threads_offset = plan.slices * plan.block_rows * plan.left_stride;
-    int64_t sums_rows = plan.slices > 1 ? plan.block_rows : TW_TILE_ROWS;
+    int64_t sums_rows = plan.slices > 1 || plan.streams_compact ? plan.block_rows : TW_TILE_ROWS;
     plan.sums_offset =
         tw_reserve(&plan.thread_bytes, sums_rows * TW_TILE_COLUMNS * (int64_t)sizeof(float));
     bool rewrites = plan.widens || (args->is_compact && !plan.streams_compact);
@@ -270,18 +268,15 @@ static void multiply_strip(const void *context, const tw_strip *work) {
 }
 
 static void stream_strip(const void *context, const tw_strip *work) {
+    _Static_assert(TW_COMPACT_ROWS <= TW_FEW_TILES * TW_TILE_ROWS, "a strip has all the rows");
     const linear_job *job = context;
-    const int64_t end = tw_share(job->rows, job->tiles, work->tiles.end).begin;
+    const tw_product_rows to = result_rows(job, 0, job->rows);
     tw_tile tile = tile_of_slice(job, work, 0);
-    for (int64_t row = tw_share(job->rows, job->tiles, work->tiles.begin).begin; row < end;
-         row += tile.rows) {
-        tile.rows = (int)tw_min(TW_COMPACT_ROWS, end - row);
-        tile.left = staged_row(job, 0, row);
-        const tw_product_rows to = result_rows(job, row, tile.rows);
-        job->machine->set->products->claim(&to, work->panels);
-        tw_stream_compact(job->machine->set, &tile);
-        job->machine->set->products->finish(&to, work->panels, (float *)tile.sums);
-    }
+    tile.rows = (int)job->rows;
+    tile.left = staged_row(job, 0, 0);
+    job->machine->set->products->claim(&to, work->panels);
+    tw_stream_compact(job->machine->set, &tile);
+    job->machine->set->products->finish(&to, work->panels, (float *)tile.sums);
 }
 
 static void multiply_block(linear_job *job, tw_interval panels) {

@@ -23,7 +23,8 @@ enum {
     TW_BLOCK_BYTES = TW_PLAIN_BLOCK_BYTES * 3 / 4,
     TW_HIGH_BYTES = 16,
     TW_WEIGHTS_PER_PATCH = 512, /* a header has room for at least one patch in so many */
-    TW_COMPACT_ROWS = 4,
+    /* Up to so many rows, restoring a weight in registers costs less than storing it. */
+    TW_COMPACT_ROWS = 8,
 };
 
 typedef struct tw_patch {

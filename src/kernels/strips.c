@@ -13,7 +13,6 @@ enum {
     MIN_TASK_STRIPS = 3,
     MIN_TASK_TILES = 40,
     MIN_BAND_TILES = 32,
-    FEW_TILES = 2,
 };
 
 int64_t tw_row_blocks(int64_t rows, int64_t row_bytes) {
@@ -77,7 +76,7 @@ void tw_run_strips(const tw_machine *machine, const tw_strips *strips) {
                       .panels = tw_length(strips->panels)};
     int64_t work = job.panels * TW_PANEL_COLUMNS * tw_max(strips->depth, 1) *
                    tw_ceil_div(strips->rows, PRODUCTS_PER_WORK);
-    if (job.tiles <= FEW_TILES) {
+    if (job.tiles <= TW_FEW_TILES) {
         int64_t least = tw_ceil_div(MIN_TASK_BYTES, tw_max(strips->panel_bytes, 1));
         job.taper = tw_make_taper(machine, work, job.panels, tw_max(least, TW_TILE_PANELS));
         tw_run_tasks(machine, job.taper.tasks, panels_task, &job);

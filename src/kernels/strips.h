@@ -4,6 +4,9 @@
 
 #include "kernels/set.h"
 
+/* Up to so many tiles of rows, every strip has them all. */
+enum { TW_FEW_TILES = 2 };
+
 /* Some tiles of rows by up to TW_TILE_PANELS panels, for one thread. */
 typedef struct tw_strip {
     tw_interval tiles;

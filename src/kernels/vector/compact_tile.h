@@ -5,10 +5,12 @@
 #include "kernels/vector/compact_lines.h"
 #include "kernels/vector/tile.h"
 
+enum { PASS_ROWS = VEC_REGISTERS < 32 ? TW_COMPACT_ROWS / 2 : TW_COMPACT_ROWS };
+
 typedef struct compact_pass {
     const char *panels[TW_TILE_PANELS];
     tw_patch *patches[TW_TILE_PANELS];
-    vec sums[TW_COMPACT_ROWS][TILE_VECTORS];
+    vec sums[PASS_ROWS][TILE_VECTORS];
 } compact_pass;
 
 TW_INLINE void multiply_words(tw_dtype dtype, int rows, int panels, compact_pass *state,
@@ -89,11 +91,23 @@ TW_INLINE void multiply_compact_rows(int rows, tw_dtype dtype, const tw_tile *ti
         multiply_compact_pass(dtype, rows, panels, tile, first);
 }
 
+TW_INLINE void multiply_more_rows(int beyond_four, tw_dtype dtype, const tw_tile *tile) {
+    multiply_compact_rows(PASS_ROWS - 4 + beyond_four, dtype, tile);
+}
+
 /* With TW_F32, the panels' words reach `accumulate` as they are. */
 TW_INLINE void multiply_compact_tile(tw_dtype dtype, const tw_tile *shared) {
-    const tw_tile tile = *shared; /* which need not be loaded again */
-    _Static_assert(TW_COMPACT_ROWS == 4, "there is a case for each number of rows");
-    WITH_FEW_ROWS(tile.rows, multiply_compact_rows, dtype, &tile)
+    _Static_assert(TW_COMPACT_ROWS == 8, "there is a case for each number of rows");
+    for (tw_tile tile = *shared;; tile.rows -= PASS_ROWS) {
+        if (PASS_ROWS > 4 && tile.rows > 4) {
+            WITH_FEW_ROWS(tile.rows - 4, multiply_more_rows, dtype, &tile)
+        } else {
+            WITH_FEW_ROWS(tile.rows, multiply_compact_rows, dtype, &tile)
+        }
+        if (tile.rows <= PASS_ROWS) break;
+        tile.left += PASS_ROWS * tile.left_stride;
+        tile.sums += PASS_ROWS * tile.sums_stride;
+    }
 }
 
 #endif

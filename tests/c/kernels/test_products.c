@@ -168,8 +168,8 @@ static void scatter_magnitudes(fixture *f, tw_tensor columns, int64_t rarity) {
 
 static void compact_weights_give_the_same_bits(void **state) {
     static const product_case CASES[] = {
-        {1, 150, 128}, {2, 70, 136},  {3, 65, 200},   {4, 49, 1024}, {5, 64, 328},
-        {8, 130, 192}, {41, 50, 264}, {44, 50, 1096}, {97, 66, 128},
+        {1, 150, 128}, {2, 70, 136},  {3, 65, 200}, {4, 49, 1024}, {5, 64, 328},   {6, 49, 128},
+        {7, 81, 144},  {8, 130, 192}, {9, 50, 128}, {41, 50, 264}, {44, 50, 1096}, {97, 66, 128},
     };
     fixture *f = *state;
     for (size_t c = 0; c < COUNT(CASES) && tw_can_compact(&f->machine, TW_BF16, CASES[c].k); c++) {
