@@ -19,6 +19,11 @@ typedef __m256 vec_mask;
 
 /* Memory */
 
+/* Zen 3 streams slower with more. */
+TW_INLINE int64_t vec_lines_in_flight(void) {
+    return 32;
+}
+
 TW_INLINE vec vec_splat(float value) {
     return _mm256_set1_ps(value);
 }

@@ -19,6 +19,11 @@ typedef __mmask16 vec_mask;
 
 /* Memory */
 
+/* Ice Lake streams 5% slower with more, and Zen 4 slower with fewer. */
+TW_INLINE int64_t vec_lines_in_flight(void) {
+    return __builtin_cpu_is("intel") ? 64 : 128;
+}
+
 TW_INLINE vec vec_splat(float value) {
     return _mm512_set1_ps(value);
 }

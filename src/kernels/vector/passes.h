@@ -5,11 +5,7 @@
 
 #include "kernels/vector/vector.h"
 
-enum {
-    TILE_VECTORS = TW_TILE_COLUMNS / VEC_LANES,
-    /* In flight, over all the panels that are read side by side. Zen 3 is slower with more. */
-    STREAM_AHEAD_LINES = VEC_BYTES == 32 ? 32 : 128,
-};
+enum { TILE_VECTORS = TW_TILE_COLUMNS / VEC_LANES };
 
 /* How many panels a pass takes, if each vector of columns needs `registers` and `spare` more are
  * needed besides. */
@@ -20,7 +16,7 @@ TW_INLINE int fitting_panels(int registers, int spare) {
 
 /* What to prefetch, from a panel's start, when `offset` is read in `panels` side by side. */
 TW_INLINE int64_t stream_ahead(int panels, int64_t offset) {
-    return offset + (int64_t)STREAM_AHEAD_LINES / panels * TW_CACHE_LINE;
+    return offset + vec_lines_in_flight() * (TW_CACHE_LINE / panels);
 }
 
 typedef struct pass_hints {
