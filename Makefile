@@ -93,6 +93,7 @@ format: .venv/installed
 bench: all test-build package
 	@scripts/require cxx
 	$(BIN)/pip install -q -r benchmarks/requirements.txt
+	rm -f build/bench/results.jsonl
 	$(BIN)/python benchmarks/against_llama.py $(if $(LLAMA_BENCH),"$$LLAMA_BENCH")
 ifdef LLAMA_BENCH
 	$(BIN)/python benchmarks/against_llama.py "$$LLAMA_BENCH" --shape qwen3-4b --work short --rounds 1

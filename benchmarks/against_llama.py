@@ -109,7 +109,7 @@ class Contest:
     def alone(self) -> None:
         together, single, memory = [], [], []
         for _ in range(self._rounds):
-            together.append(batch_speed(self._model, BATCH, 16))
+            together.append(batch_speed(self._model, BATCH))
             single.append(batch_speed(self._model, 1))
             memory.append(memory_speed())
         work = f"{self._name} decode"

@@ -4,6 +4,7 @@ The model is a quarter of Qwen3-0.6B, in layers and in vocabulary, so that many 
 """
 
 import argparse
+import copy
 import functools
 from collections import defaultdict
 from collections.abc import Callable
@@ -24,11 +25,11 @@ PASSES = (
 )  # fmt: skip
 
 # By the name of each row, the settings that it holds against each other.
-FUSED, UNFUSED, PLAIN, EAGER = "fused", "unfused", "plain", "eager"
+FUSED, UNFUSED, PLAIN, EAGER, COMPILED = "fused", "unfused", "plain", "eager", "compiled"
 ROWS = {f"`{name}`": (FUSED, name) for name in PASSES} | {
     "All fusions": (FUSED, UNFUSED),
     "Compact weights": (FUSED, PLAIN),
-    "The kernels and the runtime, unfused, over eager PyTorch in fp32": (UNFUSED, EAGER),
+    "The kernels and the runtime, unfused, over eager PyTorch in fp32": (COMPILED, EAGER),
 }
 SETTINGS: dict[str, dict[str, Any]] = {
     FUSED: {},
@@ -45,7 +46,7 @@ def ours(model: tensorweld.ExportedModel) -> tuple[float, float]:
 
 
 @torch.no_grad()
-def eager(engine: Contender) -> tuple[float, float]:
+def from_python(engine: Contender) -> tuple[float, float]:
     return prefill_speed(engine, PREFILL_TOKENS), decode_speed(engine)
 
 
@@ -73,7 +74,7 @@ def main() -> None:
     )
     if not path.exists():
         export(model, path)
-    engine = Contender(model.float(), lambda _: DynamicCache())
+    eager = copy.deepcopy(model).float()
 
     parts = []
     for scheme in SCHEMES:
@@ -81,7 +82,11 @@ def main() -> None:
             name: functools.partial(ours, tensorweld.load(path, quantize=scheme, **options))
             for name, options in SETTINGS.items()
         }
-        parts.append(columns(measures | {EAGER: functools.partial(eager, engine)}, rounds))
+        compiled = tensorweld.compile(copy.deepcopy(model), quantize=scheme, fuse=False)
+        for name, each in ((EAGER, eager), (COMPILED, compiled)):
+            engine = Contender(each, lambda _: DynamicCache())
+            measures[name] = functools.partial(from_python, engine)
+        parts.append(columns(measures, rounds))
     print(f"{processor()}, {tensorweld.kernel_sets()[0]} kernels\n")
     print("| Gain from | bf16 prefill | decode | `w8a8` prefill | decode |\n|---|--:|--:|--:|--:|")
     for row in ROWS:

@@ -1,4 +1,7 @@
-"""Prints the speeds that the other benchmarks have stored as one table, and plots them."""
+"""Prints the speeds that the other benchmarks have stored as one table, and plots them.
+
+A later result replaces an earlier one of the same work. `make bench` starts without any.
+"""
 
 import argparse
 import json
