@@ -4,7 +4,7 @@
 TW_INLINE void widen_as(tw_format format, float *out, const tw_narrow_panels *right, int panel,
                         tw_interval lines) {
     int64_t depth = tw_narrow_line_depth(format), k = lines.begin * depth, end = lines.end * depth;
-    int64_t groups = right->scales.panel_stride / right->scales.group_stride;
+    const int64_t groups = right->scales.groups;
     for (int64_t group = k / right->group_size; k < end && group < groups; group++) {
         float scales[TW_PANEL_COLUMNS], offsets[TW_PANEL_COLUMNS];
         load_table_entry(scales, &right->scales, panel, group);
