@@ -8,9 +8,12 @@
  *       for each slice of K           of the strip: in a near cache, widened if that pays
  *         for each tile of rows       its sums in registers
  *
- * Between slices the sums rest in fp32, so no blocking changes their bits. When one tile holds all
- * rows, as in decoding, the weight is read just once and the only concern is to keep it coming.
- * A compact weight is expanded a slice at a time, or for few rows in the registers. */
+ * Between slices the sums rest in fp32, so no blocking changes their bits. An f32 result would show
+ * the error of one long sum, so there the slices are of a fixed depth, and summed apart.
+ *
+ * When one tile holds all rows, as in decoding, the weight is read just once and the only concern
+ * is to keep it coming. A compact weight is expanded a slice at a time, or for few rows in the
+ * registers. */
 #include "kernels/linear.h"
 
 #include "kernels/compact.h"
@@ -19,7 +22,8 @@
 enum {
     FEW_TILES_SLICE_BYTES = 32 << 10,   /* in the first cache, as their rows leave room there */
     MANY_TILES_SLICE_BYTES = 128 << 10, /* in the second */
-    SLICE_UNIT = 32,         /* slices start at multiples of this k, which are whole cache lines */
+    SLICE_UNIT = 32, /* slices start at multiples of this k, which are whole cache lines */
+    F32_SLICE_DEPTH = 128,
     MAX_PREFETCH_SHARES = 4, /* how many tiles share the prefetching of one panel */
 };
 
@@ -57,6 +61,8 @@ static linear_plan make_plan(const tw_kernel_set *set, const tw_linear_args *arg
                          ? 1
                          : tw_ceil_div(nonzero_depth * bytes_per_k, slice_bytes);
     plan.slice_depth = tw_round_up(tw_ceil_div(nonzero_depth, slices), SLICE_UNIT);
+    if (dtype == TW_F32)
+        plan.slice_depth = tw_min(tw_round_up(nonzero_depth, SLICE_UNIT), F32_SLICE_DEPTH);
     plan.slices = tw_ceil_div(nonzero_depth, plan.slice_depth);
 
     /* The extra line keeps a tile's rows out of each other's cache sets. */
@@ -225,7 +231,8 @@ static tw_tile tile_of_slice(const linear_job *job, const tw_strip *work, int64_
                     .panel_stride = work->panels.spacing * job->panel_bytes,
                     .sums = workspace_of(job, work->thread) + plan->sums_offset,
                     .sums_stride = TW_TILE_COLUMNS * sizeof(float),
-                    .resume = slice > 0,
+                    .resume = slice > 0 && plan->dtype != TW_F32,
+                    .adds = slice > 0 && plan->dtype == TW_F32,
                     .streams = job->tiles == 1};
     if (tile.lines > 0) tile.right += slice_offset(job, work->panels.first, slice);
     return tile;

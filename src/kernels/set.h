@@ -129,6 +129,7 @@ typedef struct tw_tile {
     char *sums; /* f32 */
     int64_t sums_stride;
     bool resume; /* whether to start from `sums`, and not from zero */
+    bool adds;   /* for f32: whether to add the result to `sums`, and not replace them */
 
     /* Whether these are whole panels that no cache holds, and the one behind each is read next.
      * The tile then prefetches along the panels, and ignores the hints. */

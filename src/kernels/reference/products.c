@@ -70,8 +70,9 @@ TW_INLINE void multiply_panel(tw_dtype dtype, const tw_tile *tile, int64_t panel
     float widened[CHUNK_LINES * 2 * TW_PANEL_COLUMNS];
     int64_t depth = tw_line_depth(dtype);
     char *sums = tile->sums + panel * TW_PANEL_COLUMNS * (int64_t)sizeof(float);
-    for (int row = 0; row < tile->rows && !tile->resume; row++)
-        memset(sums + row * tile->sums_stride, 0, TW_PANEL_COLUMNS * sizeof(float));
+    float own[TW_TILE_ROWS][TW_PANEL_COLUMNS] = {0};
+    for (int row = 0; row < tile->rows && tile->resume; row++)
+        memcpy(own[row], sums + row * tile->sums_stride, sizeof own[row]);
 
     for (int64_t line = 0; line < tile->lines; line += CHUNK_LINES) {
         int64_t lines = tw_min(CHUNK_LINES, tile->lines - line);
@@ -79,9 +80,14 @@ TW_INLINE void multiply_panel(tw_dtype dtype, const tw_tile *tile, int64_t panel
         if (dtype != TW_F32) widen_lines(dtype, widened, right, lines);
         for (int row = 0; row < tile->rows; row++) {
             const float *left = (const float *)(tile->left + row * tile->left_stride);
-            accumulate((float *)(sums + row * tile->sums_stride), left + line * depth,
+            accumulate(own[row], left + line * depth,
                        dtype == TW_F32 ? (const float *)right : widened, lines * depth);
         }
+    }
+    for (int row = 0; row < tile->rows; row++) {
+        float *kept = (float *)(sums + row * tile->sums_stride);
+        for (int column = 0; column < TW_PANEL_COLUMNS; column++)
+            kept[column] = tile->adds ? kept[column] + own[row][column] : own[row][column];
     }
 }
 

@@ -102,8 +102,11 @@ TW_INLINE void multiply_pass(tw_dtype dtype, int rows, int panels, const tw_tile
     UNROLLED
     for (int row = 0; row < rows; row++) {
         UNROLLED
-        for (int64_t v = 0; v < (int64_t)panels * LINE_VECTORS; v++)
-            vec_store(sums + row * sums_stride + v * VEC_BYTES, state.sums[row][v]);
+        for (int64_t v = 0; v < (int64_t)panels * LINE_VECTORS; v++) {
+            char *sum = sums + row * sums_stride + v * VEC_BYTES;
+            if (dtype == TW_F32 && tile->adds) state.sums[row][v] += vec_load(sum);
+            vec_store(sum, state.sums[row][v]);
+        }
     }
 }
 

@@ -102,6 +102,17 @@ static void linear_bits_depend_on_k_alone(void **state) {
     }
 }
 
+/* One sum in order would round each of the small terms away. */
+static void f32_sums_keep_small_terms_after_a_large_one(void **state) {
+    enum { DEPTH = 1024, SLICE = 128 };
+    fixture *f = *state;
+    const tw_tensor x = filled_tensor(f, TW_F32, SHAPE(1, DEPTH), 1);
+    const tw_tensor weight = filled_tensor(f, TW_F32, SHAPE(1, DEPTH), 1);
+    tw_tensor_set(&weight, 0, 0x1p24);
+    const tw_tensor out = linear(f, x, &weight, 1, NULL);
+    assert_true(tw_tensor_get(&out, 0) == 0x1p24 + DEPTH - SLICE);
+}
+
 static void pieces_stand_for_their_concatenation(void **state) {
     static const int64_t CUTS[] = {0, 0, 5, 37, 37, 38, 300};
     enum { PIECES = COUNT(CUTS) - 1, DEPTH = 71 };
@@ -278,6 +289,7 @@ int main(void) {
         cmocka_unit_test(linear_takes_sizes_around_each_tile),
         cmocka_unit_test(linear_blocks_large_sizes),
         cmocka_unit_test(linear_bits_depend_on_k_alone),
+        cmocka_unit_test(f32_sums_keep_small_terms_after_a_large_one),
         cmocka_unit_test(pieces_stand_for_their_concatenation),
         cmocka_unit_test(special_values_stay_in_their_row_and_column),
         cmocka_unit_test(compact_weights_give_the_same_bits),
