@@ -12,6 +12,7 @@ import torch
 from . import _native
 from ._compiled import Compiled
 from ._engine import Engine
+from ._hub import HUB_KEYWORDS, Checkpoint
 from ._options import Options
 from ._report import Report, recording
 
@@ -61,23 +62,11 @@ def from_pretrained(
     A compressed-tensors checkpoint keeps its narrow weights. Unless `keep_weights` is set, the
     first call is followed by `release_weights`, so that there is one copy of them.
     """
-    import transformers
+    from ._loading import load_model  # Transformers takes seconds to import
 
-    from ._checkpoint import is_quantised, load_quantised
-
+    hub = {key: options.pop(key) for key in HUB_KEYWORDS if key in options}
     Engine({key: value for key, value in options.items() if key != "calibration"})  # fail early
-    config = transformers.AutoConfig.from_pretrained(name_or_folder)
-    if is_quantised(config):
-        model = load_quantised(name_or_folder, dtype)
-    elif type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING or not hasattr(
-        config, "vision_config"
-    ):
-        model = transformers.AutoModelForCausalLM.from_pretrained(name_or_folder, dtype=dtype)
-    else:
-        model = transformers.AutoModelForImageTextToText.from_pretrained(
-            name_or_folder, dtype=dtype
-        )
-    model = compile(model.eval().requires_grad_(False), **options)
+    model = compile(load_model(Checkpoint(os.fspath(name_or_folder), **hub), dtype), **options)
     _require_compiled(model).releases_weights = not keep_weights
     return model
 

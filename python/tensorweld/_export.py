@@ -9,6 +9,7 @@ from typing import Any
 
 from ._exported import GENERATION_CONFIG
 from ._flags import add_dtype, clean_text, parse, torch_dtype_name
+from ._hub import add_hub_flags, checkpoint_of
 from ._tokenizer import SPECIAL_TOKENS, TEMPLATE, TOKENIZER
 
 # Calibration text is cut into prompts of this many tokens.
@@ -39,6 +40,7 @@ def _parser() -> argparse.ArgumentParser:
     add_dtype(parser)
     add("--all-logits", action="store_true", help="give each token's logits, not only the last's")
     add("--calibration", metavar="FILE", help="typical text, which --quantize w8a8_static needs")
+    add_hub_flags(parser)
     return parser
 
 
@@ -69,36 +71,6 @@ class _Progress:
     def count(self, done: int, total: int) -> None:
         if done * 5 // total > (done - 1) * 5 // total:
             self.say(f"quantised {done} of {total} linears")
-
-
-def _load_model(arguments: argparse.Namespace) -> Any:
-    import torch
-    from transformers import AutoConfig, AutoModelForCausalLM
-
-    from ._checkpoint import is_quantised, load_quantised
-    from ._model_text import weightless_model
-
-    name = torch_dtype_name(arguments.dtype)
-    dtype = name if name == "auto" else getattr(torch, name)
-    if arguments.no_weights:
-        return weightless_model(arguments.model, dtype)
-    if is_quantised(AutoConfig.from_pretrained(arguments.model)):
-        model = load_quantised(arguments.model, dtype)
-    else:
-        model = AutoModelForCausalLM.from_pretrained(arguments.model, dtype=dtype)
-    return model.eval().requires_grad_(False)
-
-
-def _load_tokenizer(name_or_folder: str) -> Any:
-    """None if there is none. From a bare config, Transformers makes one of special tokens only."""
-    from transformers import AutoTokenizer
-
-    try:
-        tokenizer: Any = AutoTokenizer.from_pretrained(name_or_folder)
-    except (OSError, ValueError, TypeError, ImportError):
-        return None
-    is_real = len(tokenizer) > len(tokenizer.added_tokens_decoder) + 1
-    return tokenizer if is_real and hasattr(tokenizer, "backend_tokenizer") else None
 
 
 def _text_files(tokenizer: Any) -> dict[str, str]:
@@ -138,16 +110,22 @@ def export(words: list[str]) -> int:
     progress = _Progress()
     progress.say(f"loading {arguments.model}")
 
-    import transformers  # only now, so that help and mistakes of usage come at once
+    import torch  # only now, so that help and mistakes of usage come at once
+    import transformers
 
     from . import _archive
+    from ._loading import load_model, load_tokenizer, weightless_model
     from ._model_text import Step
     from ._narrowing import narrow
 
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
-    model = _load_model(arguments)
-    tokenizer = None if arguments.no_weights else _load_tokenizer(arguments.model)
+    checkpoint = checkpoint_of(arguments.model, arguments)
+    load = weightless_model if arguments.no_weights else load_model
+    name = torch_dtype_name(arguments.dtype)
+    model = load(checkpoint, getattr(torch, name, name))
+    tokenizer = None if arguments.no_weights else load_tokenizer(checkpoint)
+    tokenizer = tokenizer if hasattr(tokenizer, "backend_tokenizer") else None
     if tokenizer is None and not arguments.no_weights:
         progress.say("found no tokenizer, so the file will take token ids only")
     if options.get("quantize", ["none"])[-1] != "none":

@@ -4,21 +4,14 @@ from typing import Any
 
 import torch
 from torch.fx import Node
-from transformers import AutoConfig, AutoModelForCausalLM
 
 from ._graph import Partition
+from ._hub import Checkpoint
+from ._loading import weightless_model
 from ._trace import SIZE_NAMES, TRACED_SIZES, StepForm, find_cache_layout, named_tensors, trace_step
 from ._translate import Known
 
 EXAMPLE_SIZES = (1, 128, 1024)
-
-
-def weightless_model(name_or_folder: str, dtype: torch.dtype | str = "auto") -> Any:
-    config = AutoConfig.from_pretrained(name_or_folder)
-    chosen = (config.dtype or torch.bfloat16) if dtype == "auto" else dtype
-    with torch.device("meta"):
-        model = AutoModelForCausalLM.from_config(config, dtype=chosen)
-    return model.eval().requires_grad_(False)
 
 
 class Step:
@@ -49,9 +42,9 @@ class Step:
         return inputs + [torch.zeros(shape, dtype=dtype) for shape, dtype in shapes]
 
 
-def model_text(name_or_folder: str, dtype: str = "auto") -> str:
+def model_text(checkpoint: Checkpoint, dtype: str = "auto") -> str:
     """No weights are read or made."""
-    step = Step(weightless_model(name_or_folder, getattr(torch, dtype, dtype)))
+    step = Step(weightless_model(checkpoint, getattr(torch, dtype, dtype)))
     partition = Partition(step.trace.module.graph, Known(step.trace.weights, labels=step.labels))
     partition.finish()
     if len(partition.steps) != 1 or not partition.segments:
