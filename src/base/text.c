@@ -144,3 +144,10 @@ void tw_nearest_offer(tw_nearest *nearest, const char *candidate) {
     nearest->best = candidate;
     nearest->distance = distance;
 }
+
+tw_phrase tw_suggest(const char *word, const char *best) {
+    tw_phrase phrase = {""};
+    if (best && edit_distance(word, best) <= (strnlen(word, LONGEST_COMPARED) + 2) / 3)
+        snprintf(phrase.text, sizeof phrase.text, "; did you mean '%s'?", best);
+    return phrase;
+}

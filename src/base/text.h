@@ -49,4 +49,8 @@ typedef struct tw_nearest {
 
 void tw_nearest_offer(tw_nearest *nearest, const char *candidate);
 
+/* A message's last words, "; did you mean 'best'?". They are empty unless `best` is a near spelling
+ * of `word`: about a third of its letters may differ. */
+tw_phrase tw_suggest(const char *word, const char *best);
+
 #endif

@@ -98,8 +98,8 @@ int tw_op_place(const tw_op *op, int position, const char *keyword, tw_error *er
         tw_nearest nearest = {.word = keyword};
         for (int i = 0; i < op->param_count; i++)
             tw_nearest_offer(&nearest, op->params[i].name);
-        tw_error_set(error, TW_ERROR_INPUT, "%s has no parameter '%s'; did you mean '%s'?",
-                     op->name, keyword, nearest.best);
+        tw_error_set(error, TW_ERROR_INPUT, "%s has no parameter '%s'%s", op->name, keyword,
+                     tw_suggest(nearest.word, nearest.best).text);
         return -1;
     }
     int positional = 0;

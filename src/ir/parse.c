@@ -271,12 +271,13 @@ static tw_node *parse_call(parser *p) {
     if (memchr(name.start, '.', (size_t)name.length)) return parse_foreign_call(p, name, ordered);
 
     const tw_op *op = tw_op_find(name.start, (size_t)name.length);
-    if (!op)
-        tw_syntax_error(lexer, name, "unknown operator '%.*s'; did you mean '%s'?", name.length,
-                        name.start, tw_op_nearest(tw_token_text(lexer, name)));
-    else if (ordered)
+    if (!op) {
+        const char *word = tw_token_text(lexer, name);
+        tw_syntax_error(lexer, name, "unknown operator '%s'%s", word,
+                        tw_suggest(word, tw_op_nearest(word)).text);
+    } else if (ordered) {
         tw_syntax_error(lexer, at, "only a foreign call can be ordered");
-    else if (tw_op_result_count(op) != p->scratch.results.count)
+    } else if (tw_op_result_count(op) != p->scratch.results.count)
         tw_syntax_error(lexer, name, "%s has %d result%s, not %d", op->name, tw_op_result_count(op),
                         tw_op_result_count(op) == 1 ? "" : "s", p->scratch.results.count);
     else
