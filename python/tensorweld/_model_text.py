@@ -1,17 +1,63 @@
 """A model's step as `export` writes it, and as IR text from its configuration alone."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
-from torch.fx import Node
+from torch.fx import Graph, Node
 
 from ._graph import Partition
 from ._hub import Checkpoint
 from ._loading import weightless_model
+from ._rope import make_rope_traceable
 from ._trace import SIZE_NAMES, TRACED_SIZES, StepForm, find_cache_layout, named_tensors, trace_step
 from ._translate import Known
 
 EXAMPLE_SIZES = (1, 128, 1024)
+
+_FURTHER_OUTPUTS = ("output_attentions", "output_hidden_states", "output_router_logits")
+
+aten = torch.ops.aten
+
+
+@contextmanager
+def _logits_only(model: Any) -> Iterator[None]:
+    """A config may still ask for what training needed, such as `output_router_logits`."""
+    configs = {id(each.config): each.config for each in model.modules() if hasattr(each, "config")}
+    states = [vars(config) for config in configs.values() if hasattr(config, "return_dict")]
+    saved = [dict(state) for state in states]
+    for state in states:
+        asked = [key for key in state if key.lstrip("_") in _FURTHER_OUTPUTS]
+        state.update(dict.fromkeys(asked, False), return_dict=True)
+    try:
+        yield
+    finally:
+        for state, old in zip(states, saved, strict=True):
+            state.update(old)
+
+
+def _is_view_of(node: Any, source: Node) -> bool:
+    while node is not source and getattr(node.target, "is_view", False):
+        node = node.args[0]
+    return node is source
+
+
+def _take_length_from_mask(graph: Graph, mask: Node, positions: Node) -> None:
+    """The largest position chooses the frequencies of some RoPEs. A long prompt is run in pieces,
+    which must all choose alike, and only the mask shows where the whole of it ends."""
+
+    def call(target: Any, *arguments: Any) -> Node:
+        made = graph.call_function(target, arguments)
+        made.meta["val"] = target(*torch.fx.map_arg(arguments, lambda each: each.meta["val"]))
+        return made
+
+    for node in graph.find_nodes(op="call_function", target=aten.max.default):
+        if _is_view_of(node.args[0], positions):
+            with graph.inserting_before(node):
+                longest = call(aten.max.default, call(aten.sum.dim_IntList, mask, [1]))
+                last = call(aten.sub.Tensor, longest, 1)
+                node.args = (call(aten.maximum.default, node.args[0], last),)
 
 
 class Step:
@@ -19,9 +65,10 @@ class Step:
 
     def __init__(self, model: Any, *, all_logits: bool = False, with_sources: bool = True) -> None:
         form = StepForm("input_ids", torch.int64, (), True, last_logits_only=not all_logits)
-        with torch.no_grad():
+        make_rope_traceable(model.modules())
+        with torch.no_grad(), _logits_only(model):
             self._layout = find_cache_layout(model, form)
-        self.trace = trace_step(model, form, self._layout, TRACED_SIZES, with_sources)
+            self.trace = trace_step(model, form, self._layout, TRACED_SIZES, with_sources)
         self.held = [table[name] for table, name in named_tensors(model)]
         self.placeholders: list[Node] = self.trace.module.graph.find_nodes(op="placeholder")
         names = ["input_ids", "attention_mask", "past_length", "position_ids"]
@@ -29,6 +76,9 @@ class Step:
         names += [f"{kind}_{layer}" for layer in layers for kind in ("keys", "values")]
         for node, name in zip(self.placeholders[len(self.held) :], names, strict=True):
             node.name = node.target = node.meta["tensorweld_label"] = name
+        _, mask, _, positions, *_ = self.placeholders[len(self.held) :]
+        _take_length_from_mask(self.trace.module.graph, mask, positions)
+        self.trace.module.recompile()
         labels = zip(SIZE_NAMES, EXAMPLE_SIZES, strict=True)
         self.labels = dict(zip(self.trace.facts.symbols, labels, strict=True))
 

@@ -222,12 +222,11 @@ static bool reserve(tw_decoder *d, int64_t length, tw_error *error) {
 static void fill_piece(tw_decoder *d, int64_t count, int64_t *ids, int64_t *positions) {
     for (int64_t row = 0; row < d->batch; row++) {
         const int64_t *tokens = d->history + row * d->capacity;
-        bool *mask = d->mask + row * d->capacity;
+        const bool *mask = d->mask + row * d->capacity;
         int64_t position = 0;
         for (int64_t i = 0; i < d->length; i++)
             position += mask[i];
         for (int64_t i = d->length; i < d->length + count; i++) {
-            mask[i] = tokens[i] != TW_NO_TOKEN;
             *ids++ = mask[i] ? tokens[i] : 0;
             *positions++ = mask[i] ? position++ : 0;
         }
@@ -297,12 +296,21 @@ bool tw_decoder_step(tw_decoder *decoder, const int64_t *tokens, int64_t count, 
     tw_error_clear(error);
     if (!check_tokens(d, tokens, count, error) || !reserve(d, start + count, error)) return false;
     copy_rows(d->history + start, d->capacity, tokens, count, d->batch, count, sizeof *tokens);
+    /* Each piece sees how long the whole step is, since some RoPEs depend on that. */
+    for (int64_t row = 0; row < d->batch; row++)
+        for (int64_t i = 0; i < count; i++)
+            d->mask[row * d->capacity + start + i] = tokens[row * count + i] != TW_NO_TOKEN;
     for (int64_t left = count, piece; left > 0; left -= piece, d->length += piece) {
         piece = left < LONGEST_PIECE ? left : LONGEST_PIECE;
         if (run_piece(d, piece, piece == left, error)) continue;
         for (int64_t row = 0; row < d->batch; row++)
             memset(d->mask + row * d->capacity + start, 0, (size_t)count);
         d->length = start;
+        const int64_t most = d->model->decoder.max_length;
+        if (error->status == TW_ERROR_INDEX && most > 0 && start + count > most)
+            tw_error_prefix(error,
+                            "the model has positions for %" PRId64 " tokens, not for %" PRId64 ": ",
+                            most, start + count);
         return false;
     }
     return d->has_logits = true;
