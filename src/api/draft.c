@@ -192,7 +192,8 @@ static void make_call(request *r) {
     if (make_size(r)) return;
     const tw_op *op = tw_op_find(r->name, strlen(r->name));
     if (!op) {
-        REFUSE(r, "unknown operator '%s'; did you mean '%s'?", r->name, tw_op_nearest(r->name));
+        REFUSE(r, "unknown operator '%s'%s", r->name,
+               tw_suggest(r->name, tw_op_nearest(r->name)).text);
         return;
     }
     tw_arg args[TW_MAX_PARAMS] = {0};

@@ -147,8 +147,8 @@ static void read_figure(reader *r, tw_token at, tw_nearest *nearest, const key *
         read_number(r, each, owner);
         return;
     }
-    tw_syntax_error(&r->lexer, at, "unknown key '%s'; did you mean '%s'?", nearest->word,
-                    nearest->best);
+    tw_syntax_error(&r->lexer, at, "unknown key '%s'%s", nearest->word,
+                    tw_suggest(nearest->word, nearest->best).text);
 }
 
 static tw_link_kind read_kind(reader *r) {
