@@ -34,6 +34,11 @@ TW_API const char *tw_engine_kernel_set(const tw_engine *engine);
  * them. Whatever a later run needs, it packs again. */
 TW_API void tw_engine_release_weights(tw_engine *engine, uint64_t identity);
 
+/* Says that the allocation `identity`, whose bytes lay at `from`, now has them unchanged at `to`.
+ * Its packed copies are kept, and serve the runs that give the new address. */
+TW_API void tw_engine_move_weights(tw_engine *engine, uint64_t identity, const void *from,
+                                   void *to);
+
 /* While an engine calibrates, its programs run in floats, and note the range of each linear's input
  * under the identity of its weight. The scheme w8a8_static takes its scales from those. */
 TW_API bool tw_engine_calibrate(tw_engine *engine, bool calibrating, tw_error *error);

@@ -90,6 +90,11 @@ void tw_engine_release_weights(tw_engine *engine, uint64_t identity) {
         tw_weights_release(&engine->crew->ranks[i].weights, identity);
 }
 
+void tw_engine_move_weights(tw_engine *engine, uint64_t identity, const void *from, void *to) {
+    for (int i = 0; i < engine->crew->count; i++)
+        tw_weights_move(&engine->crew->ranks[i].weights, identity, from, to);
+}
+
 size_t tw_engine_packed_bytes(tw_engine *engine) {
     size_t bytes = 0;
     for (int i = 0; i < engine->crew->count; i++)

@@ -133,6 +133,17 @@ void tw_weights_release(tw_weights *weights, uint64_t identity) {
     tw_weights_unlock(weights);
 }
 
+void tw_weights_move(tw_weights *weights, uint64_t identity, const void *from, void *to) {
+    pthread_mutex_lock(&weights->mutex);
+    for (int i = 0; i < TW_WEIGHT_BUCKETS; i++)
+        for (packed_weight *entry = weights->buckets[i]; entry; entry = entry->next)
+            for (tw_tensor *piece = entry->pieces; piece < entry->pieces + entry->count; piece++)
+                if (piece->identity == identity && piece->data)
+                    piece->data =
+                        (char *)to + (ptrdiff_t)((uintptr_t)piece->data - (uintptr_t)from);
+    tw_weights_unlock(weights);
+}
+
 size_t tw_weights_bytes(tw_weights *weights) {
     pthread_mutex_lock(&weights->mutex);
     size_t bytes = weights->bytes;

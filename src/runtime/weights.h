@@ -44,6 +44,8 @@ tw_pages tw_weights_successor(const tw_weights *weights);
 
 /* Frees the copies that have a piece of that identity, or with 0, all. */
 void tw_weights_release(tw_weights *weights, uint64_t identity);
+/* Has the pieces of that identity lie as far from `to` as they lay from `from`. */
+void tw_weights_move(tw_weights *weights, uint64_t identity, const void *from, void *to);
 size_t tw_weights_bytes(tw_weights *weights);
 
 /* Gives the pages of a tensor in a mapped file back to the system. */

@@ -1,4 +1,4 @@
-/* What the store of packed weights remembers of their order. */
+/* What the store of packed weights remembers of their order and their addresses. */
 #include "helpers.h"
 
 #include "runtime/weights.h"
@@ -53,10 +53,42 @@ static void a_released_weight_gets_no_successor(void **state) {
     tw_weights_release(&weights, 0);
 }
 
+static bool count_packing(const tw_weight_key *key, tw_pages *packed, void *count) {
+    (void)key, (void)packed;
+    ++*(int *)count;
+    return true;
+}
+
+/* How often a weight of two pieces, of the identities 1 and 2, had to be packed. */
+static int packings_for(tw_weights *weights, float *first, float *second) {
+    tw_tensor pieces[] = {tw_tensor_dense(first, TW_F32, 2, (int64_t[]){1, 1}),
+                          tw_tensor_dense(second, TW_F32, 2, (int64_t[]){1, 1})};
+    pieces[0].identity = 1;
+    pieces[1].identity = 2;
+    int count = 0;
+    const tw_weight_key key = {pieces, 2, 0, PACKED_BYTES};
+    REQUIRE(tw_weights_lock(weights, &key, count_packing, &count, &(tw_error){0}));
+    tw_weights_unlock(weights);
+    return count;
+}
+
+static void a_moved_weight_is_not_packed_again(void **state) {
+    (void)state;
+    float fixed[1], before[4], after[4];
+    tw_weights weights = {0};
+    tw_weights_init(&weights);
+    assert_int_equal(packings_for(&weights, fixed, before + 3), 1);
+    tw_weights_move(&weights, 2, before, after);
+    assert_int_equal(packings_for(&weights, fixed, after + 3), 0);
+    assert_int_equal(packings_for(&weights, fixed, before + 3), 1);
+    tw_weights_release(&weights, 0);
+}
+
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(the_successor_is_what_came_next_the_last_time),
         cmocka_unit_test(a_released_weight_gets_no_successor),
+        cmocka_unit_test(a_moved_weight_is_not_packed_again),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }
