@@ -55,6 +55,10 @@ TW_API void tw_program_free(tw_program *program);
 /* Whether the graph has foreign calls that the importer does not know. */
 TW_API bool tw_program_needs_host(const tw_program *program);
 
+/* The operators of PyTorch that the importer knows, one on each line, for the caller to free(). The
+ * names lack "aten.", "prims." and ".default", as in "add.Tensor" and "exp". NULL on failure. */
+TW_API char *tw_imported_operators(tw_error *error);
+
 /* The token count of a call in which the graph's symbols have these values, or -1. */
 TW_API int64_t tw_program_tokens(const tw_program *program, const int64_t *symbols);
 

@@ -174,6 +174,13 @@ bool tw_program_needs_host(const tw_program *program) {
     return program->needs_host;
 }
 
+char *tw_imported_operators(tw_error *error) {
+    tw_error_clear(error);
+    tw_text text = {0};
+    tw_aten_list_operators(&text);
+    return tw_text_finish(&text, error);
+}
+
 int64_t tw_program_tokens(const tw_program *program, const int64_t *symbols) {
     int64_t tokens;
     return tw_size_evaluate(program->tokens, symbols, &tokens) && tokens >= 0 ? tokens : -1;

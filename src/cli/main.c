@@ -98,8 +98,8 @@ static void print_usage(FILE *stream) {
     for (int i = 0; i < COMMAND_COUNT; i++)
         fprintf(stream, "  %-9s %s\n", COMMANDS[i].name, COMMANDS[i].summary);
     fputs("\nGRAPH is a .pt2 file, a file of IR text or, with the Python package, a MODEL: a\n"
-          "hub name or a folder. See also 'tensorweld COMMAND --help' and\n"
-          "'tensorweld --version'.\n",
+          "hub name or a folder. See also 'tensorweld COMMAND --help',\n"
+          "'tensorweld --operators' and 'tensorweld --version'.\n",
           stream);
 }
 
@@ -114,6 +114,17 @@ static void print_version(void) {
     printf(" safetensors");
 #endif
     puts(has_mpi() ? " mpi" : "");
+}
+
+static int print_operators(void) {
+    tw_error error;
+    char *names = tw_imported_operators(&error);
+    if (names)
+        fputs(names, stdout);
+    else
+        fprintf(stderr, "tensorweld: %s\n", error.message);
+    free(names);
+    return error.status ? EXIT_BAD_INPUT : EXIT_SUCCESS;
 }
 
 bool parse_count(const char *text, int64_t *count) {
@@ -251,6 +262,7 @@ int main(int argc, char **argv) {
         print_version();
         return EXIT_SUCCESS;
     }
+    if (argc == 2 && !strcmp(argv[1], "--operators")) return print_operators();
     if (argc == 2 && asks_for_help(argv + 1)) {
         print_usage(stdout);
         return EXIT_SUCCESS;

@@ -58,6 +58,13 @@ bool tw_aten_is_known(const char *full_name) {
     return short_name(full_name, "tensorweld.", &length) != NULL;
 }
 
+void tw_aten_list_operators(tw_text *text) {
+    for (int i = 0; i < TW_COUNT_OF(TABLES); i++)
+        for (const tw_aten_row *row = TABLES[i]; row->names; row++)
+            for (const char *at = row->names; *at; at += strcspn(at, " "), at += strspn(at, " "))
+                tw_text_printf(text, "%.*s\n", (int)strcspn(at, " "), at);
+}
+
 static tw_aten_row find_row(tw_graph *graph, tw_table *rows, const char *full_name) {
     size_t length = 0;
     const char *name = short_name(full_name, "aten.", &length);

@@ -12,4 +12,7 @@ bool tw_import_aten(tw_graph *graph);
 /* Whether the importer has a translation for an operator such as "aten.add.Tensor". */
 bool tw_aten_is_known(const char *full_name);
 
+/* Adds a line for each operator of the importer's tables, named as they name it. */
+void tw_aten_list_operators(tw_text *text);
+
 #endif
