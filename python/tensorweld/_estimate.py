@@ -11,6 +11,7 @@ from typing import Any
 
 from . import _native
 from ._graph_cache import graph_of_config, graph_of_model
+from ._hub import HUB_KEYWORDS, Checkpoint
 from ._options import is_model, option_pairs
 from ._report import Report, parse_report
 
@@ -73,11 +74,14 @@ class Estimate:
         return self._text.rstrip()
 
 
-def _file_of(graph: Any, dtype: str) -> AbstractContextManager[Any]:
-    if not isinstance(graph, str | os.PathLike):
+def _file_of(graph: Any, dtype: str, hub: Mapping[str, Any]) -> AbstractContextManager[Any]:
+    name = os.fspath(graph) if isinstance(graph, str | os.PathLike) else None
+    if name is not None and is_model(name):
+        return graph_of_model(Checkpoint(name, **hub), dtype)
+    if hub:
+        raise _native.OptionError(f"{min(hub)} is for a model's name or folder")
+    if name is None:
         return graph_of_config(getattr(graph, "config", graph).to_json_string(), dtype)
-    if is_model(name := os.fspath(graph)):
-        return graph_of_model(name, dtype)
     if dtype != "auto":
         raise _native.OptionError("dtype is for a model: a graph's file keeps its own")
     os.stat(name)  # for the usual FileNotFoundError
@@ -97,12 +101,14 @@ def _count(name: str, value: int | None) -> int:
 
 class Estimator:
     """A graph, loaded once for any number of cases. It is a .pt2 file, a file of IR text, or a
-    model: a hub name, a folder with a config.json, or a Transformers model or config."""
+    model: a hub name, a folder with a config.json, or a Transformers model or config. A name
+    takes the hub's keywords, as in `from_pretrained`."""
 
     def __init__(self, graph: Any, *, dtype: str = "auto", **options: Any) -> None:
+        hub = {key: options.pop(key) for key in HUB_KEYWORDS if key in options}
         pairs = option_pairs(options)
         _native.create_engine(pairs)  # a mistake in these should not wait for a trace
-        with _file_of(graph, str(dtype).removeprefix("torch.")) as path:
+        with _file_of(graph, str(dtype).removeprefix("torch."), hub) as path:
             self._handle = _native.create_estimator(os.fsencode(path), pairs)
         self._lock = threading.Lock()
 

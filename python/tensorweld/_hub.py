@@ -1,9 +1,22 @@
 """Where a checkpoint is: a folder, or a name on the Hugging Face hub. It needs no PyTorch."""
 
 import argparse
+import json
 import os
 from dataclasses import asdict, dataclass, field, fields
 from typing import Any
+
+CONFIG = "config.json"
+
+_WEIGHT_FILES = (
+    "model.safetensors", "model.safetensors.index.json",
+    "pytorch_model.bin", "pytorch_model.bin.index.json",
+)  # fmt: skip
+_LFS_POINTER = b"version https://git-lfs"
+
+
+class _MissingFileError(FileNotFoundError):
+    """The checkpoint may well be there, but one of its files is not."""
 
 
 @dataclass(frozen=True)
@@ -18,24 +31,115 @@ class Checkpoint:
     subfolder: str = ""
     trust_remote_code: bool = False  # never None, at which Transformers asks on standard input
 
+    def __post_init__(self) -> None:
+        if not isinstance(self.trust_remote_code, bool | None):
+            raise TypeError(f"trust_remote_code is True or False, not {self.trust_remote_code!r}")
+        object.__setattr__(self, "trust_remote_code", bool(self.trust_remote_code))
+        object.__setattr__(self, "subfolder", os.fspath(self.subfolder or ""))
+
+    def __str__(self) -> str:
+        return os.path.join(self.name, self.subfolder) if self.subfolder else self.name
+
     def keywords(self) -> dict[str, Any]:
         """For Transformers' `from_pretrained`."""
         return {key: value for key, value in asdict(self).items() if key != "name"}
 
     def find(self, file: str) -> str | None:
         """The path of one of its files, which is downloaded if need be; None if it has none."""
-        if os.path.isdir(self.name):
-            path = os.path.join(self.name, self.subfolder, file)
-            return path if os.path.isfile(path) else None
-        from huggingface_hub import hf_hub_download
-        from huggingface_hub.errors import EntryNotFoundError
+        try:
+            return self.require(file)
+        except _MissingFileError:
+            return None
 
+    def require(self, file: str) -> str:
+        if not os.path.isdir(self.name):
+            return self._download(file)
+        path = os.path.join(str(self), file)
+        if os.path.isfile(path):
+            return path
+        if os.path.islink(path):  # as in a copy of a snapshot from the hub's cache
+            raise OSError(f"{path} is a link to {os.readlink(path)}, which is not there")
+        raise _MissingFileError(f"{path} is missing")
+
+    def _download(self, file: str) -> str:
+        from huggingface_hub import errors, hf_hub_download
+
+        if os.path.exists(self.name):
+            raise NotADirectoryError(f"{self.name} is a file: give the folder that has {CONFIG}")
         keywords = self.keywords()
         del keywords["trust_remote_code"]
         try:
             return str(hf_hub_download(self.name, file, **keywords))
-        except EntryNotFoundError:
-            return None
+        except errors.HFValidationError:
+            raise FileNotFoundError(f"{self.name} is neither a folder nor a hub name") from None
+        except errors.LocalEntryNotFoundError as error:
+            cause = one_line(error.__cause__ or "downloads are switched off")
+            raise _MissingFileError(
+                f"{self}: {file} is not in a folder or the hub's cache, and was not downloaded: "
+                f"{cause}"
+            ) from None
+        except errors.EntryNotFoundError:
+            raise _MissingFileError(f"{self}: {file} is missing") from None
+        except errors.GatedRepoError:
+            raise PermissionError(
+                f"{self.name} is gated: ask for access on the hub, and give a token"
+            ) from None
+        except errors.RepositoryNotFoundError:
+            raise FileNotFoundError(
+                f"{self.name} is neither a folder nor a model on the hub; a private one needs a "
+                "token"
+            ) from None
+        except errors.RevisionNotFoundError:
+            raise FileNotFoundError(f"{self.name} has no revision {self.revision!r}") from None
+        except errors.HfHubHTTPError as error:
+            raise OSError(f"{self}: cannot download {file}: {one_line(error)}") from None
+
+    def weight_files(self, named: str | None = None) -> list[str]:
+        """The paths that Transformers would read: a single file, or the shards of an index.
+        `named` is a config's `transformers_weights`."""
+        for file in [named] if named else _WEIGHT_FILES:
+            if path := self.require(file) if named else self.find(file):
+                return self._shards(path) if file.endswith(".json") else [path]
+        raise FileNotFoundError(f"{self}: found neither {_WEIGHT_FILES[0]} nor {_WEIGHT_FILES[1]}")
+
+    def _shards(self, index: str) -> list[str]:
+        refuse_pointer(index)
+        try:
+            names = sorted(set(read_json(index)["weight_map"].values()))
+        except (ValueError, KeyError, TypeError, AttributeError) as error:
+            raise OSError(f"{index} is not an index of shards: {error!r}") from None
+        paths = []
+        for name in names:
+            if not isinstance(name, str) or os.path.basename(name) != name:
+                raise OSError(f"{index}: the shard {name!r} is not a file beside the index")
+            path = self.find(name)
+            if path is None:
+                raise FileNotFoundError(f"{self}: the shard {name} is missing")
+            paths.append(path)
+        return paths
+
+
+def one_line(error: object) -> str:
+    return " ".join(str(error).split())
+
+
+def refuse_pointer(path: str) -> None:
+    """A clone without Git LFS has a few lines of text in place of each large file."""
+    with open(path, "rb") as file:
+        if file.read(len(_LFS_POINTER)) == _LFS_POINTER:
+            raise OSError(f"{path} is a Git LFS pointer, not the file itself: run 'git lfs pull'")
+
+
+def read_json(path: str) -> dict[str, Any]:
+    refuse_pointer(path)
+    try:
+        with open(path, "rb") as file:
+            value = json.load(file)
+    except (ValueError, RecursionError) as error:
+        raise ValueError(f"{path} is not JSON: {error}") from None
+    if not isinstance(value, dict):
+        raise ValueError(f"{path} is not a JSON object")
+    return value
 
 
 HUB_KEYWORDS = [each.name for each in fields(Checkpoint)[1:]]

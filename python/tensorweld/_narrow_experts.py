@@ -15,6 +15,11 @@ def projections_of(experts: Any) -> tuple[str, ...]:
     return ("gate_up_proj" if experts.has_gate else "up_proj", "down_proj")
 
 
+def parts_of(projection: str) -> tuple[str, ...]:
+    """The linear layers that each expert has in a checkpoint, for one of those stacks."""
+    return ("gate_proj", "up_proj") if projection == "gate_up_proj" else (projection,)
+
+
 class NarrowExperts(torch.nn.Module):
     """Takes over a module of experts, whose projections can then be replaced one by one."""
 
