@@ -6,15 +6,14 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
-from torch._ops import OpOverload
 from torch.fx import Node
 from torch.fx.node import map_aggregate
-from torch.fx.passes.shape_prop import _extract_tensor_metadata
 
 from . import _calls, _effects, _fake, _fx
 from ._sizes import work_out
 from ._spellings import aten, spell
 from ._text import DTYPE_CODES, DTYPES_BY_NAME, expression
+from ._torch import OpOverload, is_erased, schema, tensor_metadata
 from ._writer import GraphText, only_observes
 
 # What a new node takes over from the one that it is made for. The rest describes that one's value.
@@ -118,9 +117,7 @@ class Editor:
         node.meta.update({key: known[key] for key in _INHERITED if key in known}, val=value)
         if "tensor_meta" in known and isinstance(value, torch.Tensor):
             same = known.get("val") is value
-            node.meta["tensor_meta"] = (
-                known["tensor_meta"] if same else _extract_tensor_metadata(value)
-            )
+            node.meta["tensor_meta"] = known["tensor_meta"] if same else tensor_metadata(value)
         return node
 
     def _emit(self, target: Callable[..., Any], *args: Any, **kwargs: Any) -> Node:
@@ -160,8 +157,8 @@ class Editor:
         args, kwargs = _calls.split(target, given)
         if (
             target.is_view
-            and len(target._schema.returns) == 1
-            and "List" not in str(target._schema.returns[0].type)
+            and len(schema(target).returns) == 1
+            and "List" not in str(schema(target).returns[0].type)
         ):
             return [self._emit(target, *args, **kwargs)]
         return self._call(target, args, kwargs)
@@ -195,7 +192,7 @@ class Editor:
             return
         target = _calls.require_operator(name if "." in name else f"tensorweld.{name}")
         declared = step["results"]
-        if "." not in name and len(declared) > len(target._schema.returns):
+        if "." not in name and len(declared) > len(schema(target).returns):
             if len(declared) - 1 in used:  # a quantising norm gives the norm only on request
                 target = target.overloadpacket.with_norm
                 arguments.append(("return_norm", True))
@@ -298,7 +295,7 @@ class Editor:
         pinned = self._written.pinned
         while pending:
             node = pending.pop()
-            if node._erased or node.op != "call_function" or node in pinned:
+            if is_erased(node) or node.op != "call_function" or node in pinned:
                 continue
             if not node.users or self._release(node):
                 pending += node.all_input_nodes

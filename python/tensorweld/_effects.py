@@ -5,11 +5,10 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
-from torch._ops import HigherOrderOperator, OpOverload
 from torch.fx import Node
-from torch.utils._pytree import tree_leaves
 
 from ._calls import by_name, written_parameters
+from ._torch import HigherOrderOperator, OpOverload, pytree, schema, storage_id
 
 _STREAM_NAMESPACES = ("streams", "air")  # PyTorch's, and TorchAir's
 _UNDECLARED_VIEWS = ("aten::_unsafe_view", "aten::_reshape_alias", "_c10d_functional::wait_tensor")
@@ -26,7 +25,7 @@ def _is_unknown(target: Any) -> bool:
 
 def may_write(target: Any) -> bool:
     if isinstance(target, OpOverload):
-        return bool(target._schema.is_mutable) or "as_strided" in target.name()
+        return bool(schema(target).is_mutable) or "as_strided" in target.name()
     return _is_unknown(target)
 
 
@@ -47,7 +46,7 @@ def _holds_tensors(node: Node) -> bool:
 
 
 def _nodes_in(arguments: Iterable[Any]) -> list[Node]:
-    leaves = tree_leaves(list(arguments))
+    leaves = pytree.tree_leaves(list(arguments))
     return [each for each in leaves if isinstance(each, Node) and _holds_tensors(each)]
 
 
@@ -58,7 +57,7 @@ def writes_of(node: Node) -> list[Node]:
         return []
     if not isinstance(target, OpOverload):
         return _nodes_in(node.all_input_nodes) if _is_unknown(target) else []
-    if not target._schema.is_mutable:
+    if not schema(target).is_mutable:
         return []
     given = by_name(target, node.args, dict(node.kwargs))
     return _nodes_in(given.get(name) for name in written_parameters(target))
@@ -81,10 +80,10 @@ def aliases_of(node: Node) -> list[Node]:
         return node.all_input_nodes[:1]
     if target.name().startswith("aten::to.") and _changes_dtype(node):
         return []
-    if not any(result.alias_info for result in target._schema.returns):
+    if not any(result.alias_info for result in schema(target).returns):
         return []
     given = by_name(target, node.args, dict(node.kwargs))
-    return _nodes_in(given.get(each.name) for each in target._schema.arguments if each.alias_info)
+    return _nodes_in(given.get(each.name) for each in schema(target).arguments if each.alias_info)
 
 
 def exposed_memories(nodes: Sequence[Node]) -> dict[Node, list[Node]]:
@@ -97,7 +96,7 @@ def exposed_memories(nodes: Sequence[Node]) -> dict[Node, list[Node]]:
         value = node.meta.get("val")
         is_input = node.op in ("placeholder", "get_attr")
         if is_input and isinstance(value, torch.Tensor) and value.layout == torch.strided:
-            shared = [inputs.setdefault(value.untyped_storage()._cdata, node)]
+            shared = [inputs.setdefault(storage_id(value), node)]
         for other in shared:
             small, large = sorted((memory, memories[other]), key=len)
             if small is not large:

@@ -5,12 +5,10 @@ from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
 import torch
-from torch._dispatch.python import enable_python_dispatcher
-from torch._ops import OpOverload
-from torch._subclasses import FakeTensor, FakeTensorMode
 from torch.fx import Node
 from torch.fx.node import map_aggregate, map_arg
-from torch.utils._python_dispatch import _disable_current_modes
+
+from ._torch import FakeTensor, FakeTensorMode, OpOverload, enable_python_dispatcher, without_modes
 
 
 def mode_of(nodes: list[Node]) -> FakeTensorMode:
@@ -24,7 +22,7 @@ def mode_of(nodes: list[Node]) -> FakeTensorMode:
 def faking(mode: FakeTensorMode) -> Iterator[None]:
     """What is asked of sizes in here adds no guard to the user's graph."""
     with ExitStack() as stack:
-        for context in (_disable_current_modes(), mode, torch.no_grad()):
+        for context in (without_modes(), mode, torch.no_grad()):
             stack.enter_context(context)
         if mode.shape_env is not None:
             stack.enter_context(enable_python_dispatcher())

@@ -6,11 +6,10 @@ import re
 from typing import Any
 
 import torch
-from torch._ops import OpOverload
-from torch._subclasses import FakeTensor
 from torch.fx import Node
 
 from ._text import DTYPE_CODES, MAX_RANK, expression
+from ._torch import FakeTensor, OpOverload, schema, size_hint
 
 _FRAME = re.compile(r'File "(.*)", line (\d+)')
 _LIBRARIES = tuple(os.path.dirname(path) + os.sep for path in (torch.__file__, __file__))
@@ -77,7 +76,7 @@ def divided_symbols(node: Node) -> set[Any]:
 
 def mutates(node: Node) -> bool:
     """Other than by storing to an input, as a functional graph does at its end."""
-    is_mutable = isinstance(node.target, OpOverload) and node.target._schema.is_mutable
+    is_mutable = isinstance(node.target, OpOverload) and schema(node.target).is_mutable
     return is_mutable and not is_store(node)
 
 
@@ -119,7 +118,7 @@ def source_of(node: Node) -> str | None:
 
 def _hint(size: int | torch.SymInt) -> int:
     """A typical value, without adding a guard."""
-    hint = size.node.hint if isinstance(size, torch.SymInt) else size
+    hint = size_hint(size) if isinstance(size, torch.SymInt) else size
     return 2 if hint is None else int(hint)
 
 

@@ -7,6 +7,7 @@ from typing import Any
 import torch.distributed as dist
 
 from ._calls import DEFAULT, Arguments
+from ._torch import process_group
 
 _MOST_RANKS = 64
 
@@ -17,7 +18,7 @@ def _look_up(name: str) -> tuple[int, int] | None:
     if group := name in known and known[name]():
         return group.rank_in_group, group.world_size
     try:
-        group = dist.distributed_c10d._resolve_process_group(name)  # type: ignore[arg-type]
+        group = process_group(name)
         return dist.get_rank(group), dist.get_world_size(group)
     except (AttributeError, RuntimeError, ValueError):
         return None

@@ -8,12 +8,10 @@ import json
 import math
 import os
 import re
-import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from torch._inductor.custom_graph_pass import CustomGraphPass
 from torch.fx import Graph, GraphModule
 
 from . import _native
@@ -21,8 +19,9 @@ from ._check import Check, check_function, check_rules
 from ._edits import Editor
 from ._groups import Groups
 from ._options import option_pairs
-from ._replacement import Replacement, current_graph, inductors_decompositions
+from ._replacement import Replacement, current_graph
 from ._report import Report, parse_report
+from ._torch import CustomGraphPass, inductors_decompositions, is_inductor_loaded
 from ._writer import GraphText
 
 
@@ -202,7 +201,7 @@ class PassManager(CustomGraphPass):
 
     def _follow_inductor(self) -> None:
         """Its graphs are decomposed, so the patterns must be too. One may not survive that."""
-        while self._undecomposed and "torch._inductor.compile_fx" in sys.modules:
+        while self._undecomposed and is_inductor_loaded():
             with contextlib.suppress(ValueError):
                 self._undecomposed.pop(0)(inductors_decompositions())
 

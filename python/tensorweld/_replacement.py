@@ -2,28 +2,31 @@
 
 import inspect
 import json
-import logging
 import re
-import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch._dynamo.source import ConstantSource
-from torch._subclasses import FakeTensorMode
-from torch._subclasses.functional_tensor import dispatch_functionalize
 from torch.fx import Graph, Node
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
-from torch.utils._python_dispatch import _disable_current_modes
-from torch.utils._pytree import tree_leaves
 
 from ._calls import decode
 from ._sizes import symbols_in, work_out
 from ._text import DTYPES_BY_NAME, constant_text
+from ._torch import (
+    ConstantSource,
+    FakeTensorMode,
+    dispatch_functionalize,
+    inductors_decompositions,
+    is_inside_inductor,
+    outside_tracing,
+    pytree,
+    without_fake_errors,
+    without_modes,
+)
 from ._writer import RESERVED, GraphText
 
 # The graph that C is at work on, for the functions that it calls back.
@@ -78,29 +81,6 @@ def _bind_examples(
         raise TypeError(f"there are {len(inputs)} example inputs for the parameters {others}")
     signature.bind(**given)
     return {name: given[name] for name in names if name in given}
-
-
-def inductors_decompositions() -> Any:
-    return sys.modules["torch._inductor.decomposition"].select_decomp_table()
-
-
-def _is_inside_inductor() -> bool:
-    """There, a replacement may call only what Inductor can lower."""
-    virtualized = sys.modules.get("torch._inductor.virtualized")
-    if virtualized is None or "torch._inductor.decomposition" not in sys.modules:
-        return False
-    return isinstance(virtualized.V.fake_mode, FakeTensorMode)
-
-
-@contextmanager
-def _quietly() -> Iterator[None]:
-    """PyTorch logs an error for types that an operator refuses, and here that is expected."""
-    log = logging.getLogger("torch._subclasses.fake_tensor")
-    was_disabled, log.disabled = log.disabled, True
-    try:
-        yield
-    finally:
-        log.disabled = was_disabled
 
 
 def _first_line(error: Exception) -> str:
@@ -158,11 +138,11 @@ class Replacement:
             values = given | dict(zip(self._tensors, tensors, strict=True))
             bound.arguments.update((name, values[name]) for name in parameters if name in values)
             returned = function(*bound.args, **bound.kwargs)
-            return [each for each in tree_leaves(returned) if isinstance(each, torch.Tensor)]
+            return [each for each in pytree.tree_leaves(returned) if isinstance(each, torch.Tensor)]
 
-        lowered = function is self._replacement and _is_inside_inductor()
+        lowered = function is self._replacement and is_inside_inductor()
         table = inductors_decompositions() if lowered else self._decompositions
-        with torch._guards.tracing(None), _disable_current_modes(), torch.no_grad():
+        with outside_tracing(), without_modes(), torch.no_grad():
             trace = make_fx(dispatch_functionalize(call), table, "symbolic")
             graph = trace(*(given[name] for name in self._tensors)).graph
         graph.eliminate_dead_code(lambda node: node.op in ("placeholder", "output"))
@@ -177,7 +157,7 @@ class Replacement:
     def _on_examples(self, function: Callable[..., Any], dtype: torch.dtype | None) -> str:
         first = next((self._examples[name].dtype for name in self._tensors), None)
         given: dict[str, Any] = self._examples | self._numbers
-        with _disable_current_modes(), FakeTensorMode(shape_env=ShapeEnv()):
+        with without_modes(), FakeTensorMode(shape_env=ShapeEnv()):
             for name in self._tensors:
                 own = given[name].dtype
                 chosen = dtype if dtype and own == first and own in _FLOATS else own
@@ -214,7 +194,7 @@ class Replacement:
             text = size["size"]
             return symbols[text] if text in symbols else work_out(text, symbols.__getitem__)
 
-        with _disable_current_modes(), FakeTensorMode(shape_env=shapes):
+        with without_modes(), FakeTensorMode(shape_env=shapes):
             for name, each in types.items():
                 shape, dtype = list(map(size_of, each["shape"])), DTYPES_BY_NAME[each["dtype"]]
                 given[name] = torch.empty(shape, dtype=dtype, device=device)
@@ -241,9 +221,9 @@ class Replacement:
     def trace(self, arguments: str) -> tuple[str, str] | str | None:
         written = current_graph.get()
         device = written.device if written else torch.device("cpu")
-        key = arguments, device, _is_inside_inductor()
+        key = arguments, device, is_inside_inductor()
         if key not in self._traces:
-            with _quietly():
+            with without_fake_errors():
                 self._traces[key] = self._trace(arguments, device)
         return self._traces[key]
 

@@ -12,8 +12,6 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch._ops import OpOverload
-from torch._subclasses import FakeTensor
 from torch.fx import Graph, Node
 
 from . import _effects, _fx
@@ -32,6 +30,7 @@ from ._text import (
     size_text,
     type_text,
 )
+from ._torch import FakeTensor, OpOverload, schema
 
 RESERVED = frozenset({*DTYPES_BY_NAME, "none", "true", "false", "inf", "nan", "_"})
 
@@ -57,7 +56,7 @@ def _study(target: Any) -> _Operator:
     if not isinstance(target, OpOverload):
         name = re.sub(r"\W", "_", str(getattr(target, "__name__", target)), flags=re.ASCII)
         return _Operator(f"call.{name}", False, name not in WRAPPERS)
-    effect = target._schema.is_mutable or torch.Tag.nondeterministic_seeded in target.tags
+    effect = schema(target).is_mutable or torch.Tag.nondeterministic_seeded in target.tags
     special = effect or is_custom(target) or target.namespace == "_c10d_functional"
     special = special or target.name().split("::")[1].split(".")[0] in _COPIES
     return _Operator(str(target), not special, effect or _effects.synchronises(target))
