@@ -101,16 +101,23 @@ bool safetensors_parse(const char *data, size_t bytes, tensor_file *file, tw_err
 
 enum { WIDEST_DTYPE = 8 };
 
+static json_t *list_of(const int64_t *integers, int count) {
+    json_t *list = json_array();
+    for (int i = 0; i < count; i++)
+        if (json_array_append_new(list, json_integer(integers[i])) != 0)
+            return json_decref(list), NULL;
+    return list;
+}
+
 static bool describe(json_t *header, const named_tensor *named, size_t *offset) {
-    json_t *shape = json_array();
-    bool made = true;
-    for (int axis = 0; axis < named->tensor.rank; axis++)
-        made &= json_array_append_new(shape, json_integer(named->tensor.shape[axis])) == 0;
-    json_int_t start = (json_int_t)*offset;
-    *offset += bytes_of(&named->tensor);
-    json_t *entry = json_pack("{s:s, s:o, s:[I,I]}", "dtype", DTYPE_NAMES[named->tensor.dtype],
-                              "shape", shape, "data_offsets", start, (json_int_t)*offset);
-    return json_object_set_new(header, named->name, entry) == 0 && made;
+    const tw_tensor *tensor = &named->tensor;
+    const int64_t ends[] = {(int64_t)*offset, (int64_t)(*offset + bytes_of(tensor))};
+    *offset = (size_t)ends[1];
+    json_t *entry = json_object();
+    return json_object_set_new(header, named->name, entry) == 0 &&
+           json_object_set_new(entry, "dtype", json_string(DTYPE_NAMES[tensor->dtype])) == 0 &&
+           json_object_set_new(entry, "shape", list_of(tensor->shape, tensor->rank)) == 0 &&
+           json_object_set_new(entry, "data_offsets", list_of(ends, 2)) == 0;
 }
 
 static char *header_text(const named_tensor *tensors, int count) {
