@@ -181,6 +181,6 @@ const tw_aten_row TW_ATEN_COMPUTE[] = {
     {"addmm", addmm, 0},
     {"_scaled_dot_product_flash_attention_for_cpu", attention, false},
     {"scaled_dot_product_attention", attention, true},
-    {"rms_norm", rms_norm, 0},
+    {"rms_norm _fused_rms_norm", rms_norm, 0},
     {0},
 };

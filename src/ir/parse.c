@@ -255,7 +255,8 @@ static tw_node *parse_foreign_call(parser *p, tw_token name, bool ordered) {
     for (int i = 0; i < args.count; i++)
         keywords[i] = s->keywords.items[i];
     tw_foreign *foreign = TW_NEW(p->arena, tw_foreign, 1);
-    *foreign = (tw_foreign){tw_token_text(lexer, name), keywords, p->foreign_calls++, ordered};
+    *foreign =
+        (tw_foreign){tw_token_text(lexer, name), keywords, p->foreign_calls++, .ordered = ordered};
     tw_node *node = tw_graph_insert(p->graph, NULL, &TW_OPS[TW_OP_FOREIGN], args.items, args.count,
                                     s->types.items, s->types.count);
     node->foreign = foreign;
