@@ -1,5 +1,6 @@
 # The libraries that reading files needs. Each is a target that is empty if it was not found, so that
-# a build with only a C compiler succeeds, and names the package when the feature is used.
+# a build with only a C compiler succeeds. The Python package then uses Python's own modules, and any
+# other build names the package when the feature is used.
 
 function(find_optional_library name header loss)
   string(TOUPPER ${name} upper)
@@ -13,7 +14,7 @@ function(find_optional_library name header loss)
     target_link_libraries(tw_${name} INTERFACE ${${upper}_LIBRARY})
     target_compile_definitions(tw_${name} INTERFACE TW_HAVE_${upper})
     set(TW_HAVE_${upper} ON PARENT_SCOPE)
-  elseif(TW_WITH_PT2)
+  elseif(TW_WITH_PT2 AND NOT TW_BUILD_PYTHON)
     message(WARNING "lib${name} was not found, so ${loss}")
   endif()
 endfunction()
@@ -22,3 +23,6 @@ find_optional_library(jansson jansson.h "this build will not read .pt2 and safet
 find_optional_library(zip zip.h "this build will not read .pt2 files")
 find_optional_library(z zlib.h "this build will not read .pt2 files")
 find_optional_library(deflate libdeflate.h "the checksums of .pt2 files will take longer")
+if(TW_HAVE_JANSSON AND TW_HAVE_ZIP AND TW_HAVE_Z)
+  set(TW_HAVE_PT2 ON)
+endif()

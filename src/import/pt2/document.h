@@ -53,9 +53,10 @@ static inline const char *tw_json_text(const json_t *object, const char *key) {
 
 /* PyTorch writes a union as an object of one member. Gives its key, or "". */
 static inline const char *tw_json_union(json_t *object, json_t **value) {
-    void *member = json_object_iter(object);
-    *value = member ? json_object_iter_value(member) : NULL;
-    return member ? json_object_iter_key(member) : "";
+    const char *key;
+    json_t *member;
+    json_object_foreach(object, key, member) return *value = member, key;
+    return *value = NULL, "";
 }
 
 #endif

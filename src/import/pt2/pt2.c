@@ -31,9 +31,13 @@ bool tw_reader_try(tw_reader *r, bool (*step)(tw_reader *r)) {
     return tw_arena_try(&r->model->graph->arena, run_with_scratch, &(attempt){r, step}, r->error);
 }
 
-void tw_reader_free(tw_reader *r) {
+static void free_documents(tw_reader *r) {
     for (int i = 0; i < TW_PT2_DOCUMENTS; i++)
         tw_document_free(&r->documents[i]);
+}
+
+void tw_reader_free(tw_reader *r) {
+    free_documents(r);
     tw_arena_free(&r->scratch);
 }
 
@@ -139,6 +143,7 @@ static bool read_with_weights(tw_reader *r, int threads) {
         tw_start_checking(r->model->archive, r->members.items, r->members.count, threads, r->error);
     if (!checking) return false;
     tw_reader_try(r, tw_read_program);
+    free_documents(r); /* where they are Python's, they hold a lock that the checksums need */
     return tw_finish_checking(checking, r->error);
 }
 

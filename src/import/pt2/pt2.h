@@ -1,7 +1,8 @@
 /* Reading the archives of torch.export.save. Nodes become the foreign calls that the bridge to
  * PyTorch writes, so the ATen importer serves both. docs/files.md says what is supported.
  *
- * A build without Jansson and libzip has absent.c in place of the rest of this folder. */
+ * Without Jansson and libzip, the Python package has python/stdlib in their place, and any other
+ * build has absent.c in place of the rest of this folder. */
 #ifndef TW_IMPORT_PT2_PT2_H
 #define TW_IMPORT_PT2_PT2_H
 
