@@ -5,15 +5,13 @@
 
 #include "tensorweld/engine.h"
 #include "tensorweld/model.h"
+#include "tensorweld/sampler.h"
 
 #ifdef __cplusplus
 extern "C" {
 #endif
 
 typedef struct tw_decoder tw_decoder;
-
-/* Stands among a step's tokens where a sequence has none. Put it before the sequence's own. */
-enum { TW_NO_TOKEN = -1 };
 
 /* Compiles the model, for one empty sequence. The engine and the model must outlive the decoder.
  * NULL on failure. */
@@ -27,8 +25,8 @@ TW_API bool tw_decoder_reset(tw_decoder *decoder, int64_t batch, tw_error *error
  */
 TW_API void tw_decoder_set_host(tw_decoder *decoder, const tw_host *host);
 
-/* Appends `count` tokens to each sequence; `tokens` has a row for each. The cache grows as it must.
- * After a failure the sequences are as they were. */
+/* Appends `count` tokens to each sequence; `tokens` has a row for each, in which TW_NO_TOKEN pads.
+ * The cache grows as it must. After a failure the sequences are as they were. */
 TW_API bool tw_decoder_step(tw_decoder *decoder, const int64_t *tokens, int64_t count,
                             tw_error *error);
 
@@ -37,7 +35,7 @@ TW_API bool tw_decoder_step(tw_decoder *decoder, const int64_t *tokens, int64_t 
 TW_API const float *tw_decoder_logits(const tw_decoder *decoder, int64_t sequence);
 
 /* Zero-initialised, it is greedy. The settings mean what they do in Transformers, and 0 turns each
- * off. */
+ * off. A tw_sampler has the rest of a generation config. */
 typedef struct tw_sampling {
     double temperature;
     int64_t top_k;

@@ -28,7 +28,7 @@ struct tw_decoder {
     bool *mask;       /* the same */
     float *logits;    /* [batch, vocabulary] */
     bool has_logits;
-    tw_candidate *candidates;
+    tw_sampler *sampler;
 };
 
 static bool is_cache(const tw_decoder *d, int input) {
@@ -99,8 +99,8 @@ static bool take_weights(tw_decoder *d, tw_error *error) {
     const tw_model *model = d->model;
     d->inputs = calloc((size_t)model->inputs.count, sizeof *d->inputs);
     d->caches = calloc((size_t)model->inputs.count, sizeof *d->caches);
-    d->candidates = calloc((size_t)d->vocabulary, sizeof *d->candidates);
-    if (!d->inputs || !d->caches || !d->candidates) return tw_fail_memory(error);
+    d->sampler = tw_sampler_create(d->vocabulary, 0, error);
+    if (!d->inputs || !d->caches || !d->sampler) return tw_fail_memory(error);
     for (int i = 0; i < model->inputs.count; i++) {
         const tw_model_input *input = &model->inputs.items[i];
         d->inputs[i] = input->tensor;
@@ -143,7 +143,7 @@ void tw_decoder_free(tw_decoder *decoder) {
     free(decoder->inputs);
     free(decoder->caches);
     free(decoder->logits);
-    free(decoder->candidates);
+    tw_sampler_free(decoder->sampler);
     free(decoder);
 }
 
@@ -325,12 +325,17 @@ int64_t tw_decoder_sample(tw_decoder *decoder, int64_t sequence, tw_sampling *sa
                           tw_error *error) {
     tw_error_clear(error);
     const float *logits = tw_decoder_logits(decoder, sequence);
-    if (logits)
-        return tw_sample(logits, decoder->vocabulary,
-                         decoder->history + sequence * decoder->capacity, decoder->length,
-                         sampling ? sampling : &(tw_sampling){0}, decoder->candidates, error);
-    tw_error_set(error, TW_ERROR_INPUT, "no step has given logits for sequence %" PRId64, sequence);
-    return TW_NO_TOKEN;
+    if (!logits) {
+        tw_error_set(error, TW_ERROR_INPUT, "no step has given logits for sequence %" PRId64,
+                     sequence);
+        return TW_NO_TOKEN;
+    }
+    if (!tw_sampler_adopt(decoder->sampler, sampling ? sampling : &(tw_sampling){0}, error))
+        return TW_NO_TOKEN;
+    const int64_t *tokens = decoder->history + sequence * decoder->capacity;
+    int64_t token = tw_sampler_choose(decoder->sampler, logits, tokens, decoder->length, 0, error);
+    if (sampling) sampling->seed = decoder->sampler->seed;
+    return token;
 }
 
 /* Questions */

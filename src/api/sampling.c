@@ -1,104 +1,191 @@
+/* Drawing a token: the cuts that leave the candidates, and the draw among them.
+ *
+ * Each cut is defined on the sorted vocabulary, but needs only the place where it falls. A
+ * quickselect finds that in linear time, so nothing is sorted. */
 #include "api/sampling.h"
 
 #include <math.h>
-#include <stdlib.h>
+#include <string.h>
 
-/* Less likely than this, beside the likeliest, a token is left out, which spares sorting it. */
+/* Less likely than this, beside the likeliest, a token is left out. */
 static const double NEGLIGIBLE = 1e-12;
 
-static bool check_settings(const tw_sampling *s, tw_error *error) {
-    const char *wrong = !(s->temperature >= 0 && isfinite(s->temperature)) ? "temperature"
-                        : s->top_k < 0                                     ? "top_k"
-                        : !(s->top_p >= 0 && s->top_p <= 1)                ? "top_p"
-                        : !(s->min_p >= 0 && s->min_p <= 1)                ? "min_p"
-                        : !(s->repetition_penalty >= 0)                    ? "repetition_penalty"
-                                                                           : NULL;
-    return !wrong || tw_fail(error, TW_ERROR_OPTION, "%s is out of its range", wrong);
-}
+enum { TOP_H_CANDIDATES = 100 }; /* as in Transformers */
 
-/* SplitMix64, as a number from 0 up to 1. */
-static double draw(uint64_t *seed) {
+/* SplitMix64. */
+static uint64_t random_bits(uint64_t *seed) {
     uint64_t bits = *seed += 0x9e3779b97f4a7c15;
     bits = (bits ^ bits >> 30) * 0xbf58476d1ce4e5b9;
     bits = (bits ^ bits >> 27) * 0x94d049bb133111eb;
-    return (double)((bits ^ bits >> 31) >> 11) * 0x1p-53;
+    return bits ^ bits >> 31;
 }
 
-static int likeliest_first(const void *left, const void *right) {
-    const tw_candidate *a = left, *b = right;
-    return a->score != b->score ? (a->score < b->score) - (a->score > b->score)
-                                : a->token - b->token;
-}
-
-static double total_of(const tw_candidate *candidates, int64_t count) {
+static double total_weight(const tw_sampler *s) {
     double total = 0;
-    for (int64_t i = 0; i < count; i++)
-        total += candidates[i].score;
+    for (int64_t i = 0; i < s->kept; i++)
+        total += s->candidates[i].weight;
     return total;
 }
 
-/* Turns scores into weights, the likeliest's being 1, and keeps those that the settings allow. */
-static int64_t narrow_down(tw_candidate *candidates, int64_t count, float best,
-                           const tw_sampling *s) {
-    const double least = best + s->temperature * log(NEGLIGIBLE);
+/* Selection */
+
+static bool precedes(tw_candidate a, tw_candidate b) {
+    return a.key != b.key ? a.key > b.key : a.token < b.token;
+}
+
+static void swap(tw_candidate *a, tw_candidate *b) {
+    const tw_candidate held = *a;
+    *a = *b;
+    *b = held;
+}
+
+typedef enum measure { BY_COUNT, BY_WEIGHT } measure;
+
+/* The place, in sorted order, of the candidate with which the measure reaches `wanted`; or the
+ * last. That candidate is moved there, and those that precede it to the front. */
+static int64_t select_place(tw_sampler *s, measure by, double wanted) {
+    tw_candidate *c = s->candidates;
+    uint64_t pivots = 0;
+    int64_t first = 0, last = s->kept - 1;
+    while (first < last) {
+        swap(&c[first + (int64_t)(random_bits(&pivots) % (uint64_t)(last - first + 1))], &c[last]);
+        int64_t place = first;
+        double before = 0;
+        for (int64_t i = first; i < last; i++) {
+            if (!precedes(c[i], c[last])) continue;
+            before += by == BY_WEIGHT ? c[i].weight : 1;
+            swap(&c[i], &c[place++]);
+        }
+        swap(&c[place], &c[last]);
+        const double with_pivot = before + (by == BY_WEIGHT ? c[place].weight : 1);
+        if (place > first && before >= wanted) {
+            last = place - 1;
+        } else if (place < last && with_pivot < wanted) {
+            first = place + 1;
+            wanted -= with_pivot;
+        } else {
+            return place;
+        }
+    }
+    return first;
+}
+
+/* Keeps the candidates up to that place, and those that tie with it. Gives their least key. */
+static float keep_with_ties(tw_sampler *s, int64_t place) {
+    const float key = s->candidates[place].key;
+    for (int64_t i = place + 1; i < s->kept; i++)
+        if (s->candidates[i].key == key) s->candidates[++place] = s->candidates[i];
+    s->kept = place + 1;
+    return key;
+}
+
+static float keep_top(tw_sampler *s, double k) {
+    return keep_with_ties(s, select_place(s, BY_COUNT, k));
+}
+
+/* The likeliest stay in any case. */
+static void keep_from_weight(tw_sampler *s, double least) {
+    float greatest = 0;
+    for (int64_t i = 0; i < s->kept; i++)
+        greatest = s->candidates[i].weight > greatest ? s->candidates[i].weight : greatest;
+    least = fmin(least, greatest);
     int64_t kept = 0;
-    for (int64_t i = 0; i < count; i++)
-        if (candidates[i].score >= least)
-            candidates[kept++] = (tw_candidate){
-                expf((float)((candidates[i].score - best) / s->temperature)), candidates[i].token};
-    bool has_nucleus = s->top_p > 0 && s->top_p < 1;
-    if (!has_nucleus && s->top_k == 0 && s->min_p == 0) return kept;
-
-    qsort(candidates, (size_t)kept, sizeof *candidates, likeliest_first);
-    while (s->top_k > 0 && kept > s->top_k &&
-           candidates[kept - 1].score < candidates[s->top_k - 1].score)
-        kept--;
-    double wanted = has_nucleus ? s->top_p * total_of(candidates, kept) : INFINITY;
-    for (count = 0; count < kept && wanted > 0 && candidates[count].score >= s->min_p; count++)
-        wanted -= candidates[count].score;
-    return count;
-}
-
-/* The first of the greatest, or -1 if there is a NaN. Few scores beat all before them. */
-static int64_t likeliest(const float *scores, size_t step, int64_t count) {
-    int64_t best = 0;
-    float greatest = -INFINITY;
-    for (int64_t i = 0; i < count; i++) {
-        const float score = *(const float *)((const char *)scores + (size_t)i * step);
-        if (__builtin_expect(score <= greatest, true)) continue;
-        if (isnan(score)) return -1;
-        best = i;
-        greatest = score;
+    for (int64_t i = 0; i < s->kept; i++) {
+        s->candidates[kept] = s->candidates[i];
+        kept += s->candidates[i].weight >= least;
     }
-    return best;
+    s->kept = kept;
 }
 
-static void list_candidates(tw_candidate *room, const float *logits, int64_t vocabulary,
-                            const int64_t *history, int64_t length, float penalty) {
-    for (int64_t i = 0; i < vocabulary; i++)
-        room[i] = (tw_candidate){logits[i], (int32_t)i};
-    for (int64_t i = 0; penalty > 0 && i < length; i++) {
-        if (history[i] == TW_NO_TOKEN) continue;
-        float logit = logits[history[i]];
-        room[history[i]].score = logit < 0 ? logit * penalty : logit / penalty;
+/* The cuts */
+
+/* Lists the `k` likeliest, or all if it is 0, with weights of which the greatest is 1. The bar
+ * rises as the list fills, so that most scores cost one comparison. */
+static void list_candidates(tw_sampler *s, float best, double k) {
+    double bar = best + s->temperature * log(NEGLIGIBLE), room = k > 0 ? 4 * k : INFINITY;
+    for (int64_t i = 0; i < s->vocabulary; i++) {
+        if (s->scores[i] < bar) continue;
+        s->candidates[s->kept++] = (tw_candidate){s->scores[i], 0, (int32_t)i};
+        if ((double)s->kept < room) continue;
+        bar = keep_top(s, k);
+        room = 4 * (double)s->kept;
+    }
+    if (k > 0 && (double)s->kept > k) keep_top(s, k);
+    for (int64_t i = 0; i < s->kept; i++)
+        s->candidates[i].weight = expf((float)((s->candidates[i].key - best) / s->temperature));
+}
+
+static double entropy_term(double probability) {
+    return probability > 0 ? -probability * log(probability) : 0;
+}
+
+static double entropy(const tw_sampler *s, double total) {
+    double sum = 0;
+    for (int64_t i = 0; i < s->kept; i++)
+        sum += entropy_term(s->candidates[i].weight / total);
+    return sum;
+}
+
+/* The likeliest whose terms of the entropy stay within a share of it. */
+static void cut_top_h(tw_sampler *s) {
+    s->kept = select_place(s, BY_COUNT, TOP_H_CANDIDATES) + 1;
+    const double total = total_weight(s);
+    double excess = (1 - s->top_h) * entropy(s, total);
+    for (; s->kept > 1 && excess > 0; s->kept--) {
+        const int64_t last = select_place(s, BY_COUNT, (double)s->kept);
+        excess -= entropy_term(s->candidates[last].weight / total);
     }
 }
 
-int64_t tw_sample(const float *logits, int64_t vocabulary, const int64_t *history, int64_t length,
-                  tw_sampling *sampling, tw_candidate *room, tw_error *error) {
-    if (!check_settings(sampling, error)) return TW_NO_TOKEN;
-    const float penalty = (float)sampling->repetition_penalty;
-    const bool is_plain = sampling->temperature == 0 && (penalty == 0 || penalty == 1);
-    if (!is_plain) list_candidates(room, logits, vocabulary, history, length, penalty);
-    const int64_t best = is_plain ? likeliest(logits, sizeof *logits, vocabulary)
-                                  : likeliest(&room->score, sizeof *room, vocabulary);
-    if (best < 0)
-        return (void)tw_fail(error, TW_ERROR_INPUT, "the model's logits hold a NaN"), TW_NO_TOKEN;
-    if (sampling->temperature == 0 || isinf(room[best].score)) return best;
+static void cut_top_p(tw_sampler *s) {
+    const double total = total_weight(s);
+    /* All that weigh less than this cannot together make up what is cut. */
+    keep_from_weight(s, (1 - s->top_p) * total / (double)s->kept);
+    s->kept = select_place(s, BY_WEIGHT, s->top_p * total) + 1;
+}
 
-    int64_t count = narrow_down(room, vocabulary, room[best].score, sampling), chosen = 0;
-    double rest = draw(&sampling->seed) * total_of(room, count);
-    while (chosen + 1 < count && (rest -= room[chosen].score) >= 0)
+/* Those whose surprise is nearest to the entropy. */
+static void cut_typical(tw_sampler *s) {
+    const double total = total_weight(s), expected = entropy(s, total);
+    for (int64_t i = 0; i < s->kept; i++)
+        s->candidates[i].key = (float)-fabs(log(s->candidates[i].weight / total) + expected);
+    keep_with_ties(s, select_place(s, BY_WEIGHT, s->typical_p * total));
+}
+
+static void cut_eta(tw_sampler *s) {
+    const double total = total_weight(s), epsilon = s->eta_cutoff;
+    keep_from_weight(s, fmin(epsilon, sqrt(epsilon) * exp(-entropy(s, total))) * total);
+}
+
+static bool is_fraction(double value) {
+    return value > 0 && value < 1;
+}
+
+int64_t tw_draw_token(tw_sampler *sampler, float best) {
+    tw_sampler *s = sampler;
+    list_candidates(s, best, s->top_h > 0 ? TOP_H_CANDIDATES : s->top_k);
+    if (s->top_h > 0) cut_top_h(s);
+    if (s->top_h > 0 && s->top_k > 0) keep_top(s, s->top_k);
+    if (s->top_p < 1) cut_top_p(s);
+    if (s->min_p > 0) keep_from_weight(s, s->min_p);
+    if (s->typical_p < 1) cut_typical(s);
+    if (is_fraction(s->epsilon_cutoff)) keep_from_weight(s, s->epsilon_cutoff * total_weight(s));
+    if (is_fraction(s->eta_cutoff)) cut_eta(s);
+
+    double rest = (double)(random_bits(&s->seed) >> 11) * 0x1p-53 * total_weight(s);
+    /* A seed's tokens must not depend on the order that a cut happened to leave. */
+    if (s->top_k > 0 || s->top_p < 1 || s->min_p > 0 || s->top_h > 0 || s->typical_p < 1)
+        return s->candidates[select_place(s, BY_WEIGHT, rest)].token;
+    int64_t chosen = 0;
+    while (chosen + 1 < s->kept && (rest -= s->candidates[chosen].weight) >= 0)
         chosen++;
-    return room[chosen].token;
+    return s->candidates[chosen].token;
+}
+
+void tw_sampler_probabilities(const tw_sampler *sampler, float *probabilities) {
+    const double total = total_weight(sampler);
+    memset(probabilities, 0, (size_t)sampler->vocabulary * sizeof *probabilities);
+    for (int64_t i = 0; i < sampler->kept; i++)
+        probabilities[sampler->candidates[i].token] =
+            (float)(sampler->candidates[i].weight / total);
 }
