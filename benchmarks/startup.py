@@ -1,4 +1,5 @@
-"""An exported model from a cold process: the time to its first token, and its peak memory."""
+"""From a cold process, the time to the first token and the peak memory: of an exported model, and
+of its checkpoint at a later start."""
 
 import argparse
 import os
@@ -48,15 +49,16 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=7)
     arguments = parser.parse_args()
 
-    files = arguments.files
+    # Each file, with the words that give the same model from its checkpoint.
+    files: dict[str, list[str]] = {file: [] for file in arguments.files}
     for scheme in [] if files else ["none", "w8a8"]:
-        files.append(str(ROOT / "build" / f"smollm2-{scheme}.pt2"))
-        if not os.path.exists(files[-1]):
-            flags = ["-o", files[-1], "--quantize", scheme]
-            subprocess.run([SCRIPT, "export", MODEL, *flags], check=True)
+        file = str(ROOT / "build" / f"smollm2-{scheme}.pt2")
+        files[file] = [MODEL, "--quantize", scheme]
+        if not os.path.exists(file):
+            subprocess.run([SCRIPT, "export", *files[file], "-o", file], check=True)
 
     print(f"{tensorweld.kernel_sets()[0]} kernels, {len(os.sched_getaffinity(0))} processors")
-    for file in files:
+    for file, checkpoint in files.items():
         count = str(arguments.tokens)
         facts = subprocess.check_output([sys.executable, "-c", _FACTS, file, QUESTION, count])
         packed, cache, *prompt = facts.decode().split()
@@ -64,10 +66,14 @@ def main() -> None:
             f"{os.path.basename(file)}: packed {int(packed) / MB:.1f} MB, cache "
             f"{int(cache) / MB:.1f} MB, a prompt of {len(prompt)} tokens"
         )
+        generate = [SCRIPT, "generate", "--max-new-tokens", count]
         commands = {
             "the C example": [arguments.example, file, count, *prompt],
-            "generate": [SCRIPT, "generate", file, QUESTION, "--max-new-tokens", count],
+            "generate FILE": [*generate, file, QUESTION],
         }
+        if checkpoint:
+            commands["generate NAME"] = [*generate, *checkpoint, QUESTION]
+            measure(commands["generate NAME"])  # the first start, which traces
         rounds = [list(map(measure, commands.values())) for _ in range(arguments.rounds)]
         for name, results in zip(commands, zip(*rounds, strict=True), strict=True):
             seconds, peak = [each[0] for each in results], max(each[1] for each in results)

@@ -1,6 +1,6 @@
 /* Models: a graph from a file, with the weights and the names that the file gives it.
- * docs/files.md describes the files. A model never changes once it is loaded, but for the buffers
- * that its graph writes, so any number of threads and engines may use it. */
+ * docs/files.md describes the files. A model never changes once it has its weights, but for the
+ * buffers that its graph writes, so any number of threads and engines may use it. */
 #ifndef TENSORWELD_MODEL_H
 #define TENSORWELD_MODEL_H
 
@@ -27,6 +27,12 @@ TW_API const char *tw_model_output_name(const tw_model *model, int index);
  * input. Its data is NULL if the model was exported without weights. A buffer that the graph writes
  * is a copy in memory, which keeps its state from run to run. */
 TW_API const tw_tensor *tw_model_tensor(const tw_model *model, int index);
+
+/* Gives a weight that the file left out its values, before the model is used: those of the
+ * row-major `pieces`, one after another, cast if they are floats of another dtype. A single aligned
+ * piece of the weight's dtype is used where it lies, and must outlive the model. */
+TW_API bool tw_model_set_weight(tw_model *model, const char *name, const tw_tensor *pieces,
+                                int count, tw_error *error);
 
 /* A model holds only for the ranges of sizes, and under the guards, that it was exported with. A
  * run does not know those, so check the symbols' values, or the inputs that give them, first. */

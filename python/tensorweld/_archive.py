@@ -1,12 +1,14 @@
-"""A traced step as a torch.export archive, with what tensorweld adds to one."""
+"""A traced step as a torch.export archive."""
 
+import functools
 import io
-import json
 import os
-from collections.abc import Mapping
+import shutil
+import sys
+from collections.abc import Collection, Mapping
+from pathlib import Path
 from typing import Any, BinaryIO, cast
 
-import sympy  # type: ignore[import-untyped]
 import torch
 from torch._export.verifier import TrainingIRVerifier
 from torch._subclasses import FakeTensorMode
@@ -26,15 +28,12 @@ from torch.utils._sympy.value_ranges import ValueRanges
 
 from . import _fx
 from ._model_text import Step
+from ._storage import replacing
 from ._trace import SIZE_NAMES
 
-METADATA, METADATA_VERSION = "tensorweld.json", 1
 
-
-def _stored(tensor: torch.Tensor, fakes: FakeTensorMode) -> torch.Tensor:
+def _described(tensor: torch.Tensor, fakes: FakeTensorMode) -> torch.Tensor:
     """PyTorch saves a fake tensor as a description, with an empty member."""
-    if not tensor.is_meta:
-        return tensor
     with fakes:
         fake = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu")
         is_parameter = isinstance(tensor, torch.nn.Parameter)
@@ -54,17 +53,25 @@ def _lift_constants(step: Step, before: Node) -> dict[str, tuple[Node, torch.Ten
     return lifted
 
 
+@functools.cache
+def _as_imported(path: str) -> str:
+    """From its package on, so that a file says nothing of the machine that made it."""
+    roots = [root for root in sys.path if os.path.isabs(root) and Path(path).is_relative_to(root)]
+    return os.path.relpath(path, max(roots, key=len)) if roots else os.path.basename(path)
+
+
 def _keep_only_sources(step: Step) -> None:
     """Whole stack traces would be most of the file's JSON."""
     for node in step.trace.module.graph.nodes:
         path, _, line = (_fx.source_of(node) or "").rpartition(":")
         node.meta = {"val": _fx.value(node)} if "val" in node.meta else {}
         if path:
-            node.meta["stack_trace"] = f'File "{path}", line {line}'
+            node.meta["stack_trace"] = f'File "{_as_imported(path)}", line {line}'
 
 
-def exported_program(model: Any, step: Step) -> ExportedProgram:
-    """The step's graph is one already, but for its signature, so nothing is traced again."""
+def exported_program(model: Any, step: Step, left_out: Collection[str] = ()) -> ExportedProgram:
+    """The step's graph is one already, but for its signature, so nothing is traced again. The
+    weights that are `left_out` are only described."""
     facts, graph = step.trace.facts, step.trace.module.graph
     for name, symbol in zip(SIZE_NAMES, facts.symbols, strict=True):
         if not symbol.is_Symbol or any(g.is_Equality and g.has(symbol) for g in facts.guards):
@@ -72,20 +79,19 @@ def exported_program(model: Any, step: Step) -> ExportedProgram:
     if facts.output_fields != ["logits"]:
         raise ValueError(f"the model returns more than logits: {', '.join(facts.output_fields)}")
 
-    names = [
-        f"{path}.{name}".lstrip(".")
-        for path, each in model.named_modules()
-        for name, tensor in [*each._parameters.items(), *each._buffers.items()]
-        if tensor is not None
-    ]
-    given = step.placeholders[len(names) :]
+    given = step.placeholders[len(step.held) :]
     fakes, twins = FakeTensorMode(), dict[int, torch.Tensor]()
+
+    def stored(name: str, tensor: torch.Tensor) -> torch.Tensor:
+        is_described = tensor.is_meta or name in left_out
+        return twins.setdefault(id(tensor), _described(tensor, fakes) if is_described else tensor)
+
     state, specs = {}, []
     # A signature lists the parameters first, and then the buffers and the constants.
-    held = zip(step.placeholders, names, step.held, strict=False)
+    held = zip(step.placeholders, step.names, step.held, strict=False)
     for node, name, tensor in sorted(held, key=lambda each: each[0] not in step.trace.weights):
         given[0].prepend(node)
-        state[name] = twins.setdefault(id(tensor), _stored(tensor, fakes))
+        state[name] = stored(name, tensor)
         kind = InputKind.PARAMETER if node in step.trace.weights else InputKind.BUFFER
         persistent = True if kind == InputKind.BUFFER else None
         specs.append(InputSpec(kind, TensorArgument(node.name), name, persistent))
@@ -105,6 +111,7 @@ def exported_program(model: Any, step: Step) -> ExportedProgram:
         out_spec=pytree.tree_structure({"logits": logits}),
         forward_arg_names=[node.name for node in given],
     )
+    example = tuple(step.first_inputs(torch.zeros(1, 1, dtype=torch.int64))), {}
     return ExportedProgram(
         root={},
         graph=graph,
@@ -112,23 +119,10 @@ def exported_program(model: Any, step: Step) -> ExportedProgram:
         state_dict=state,
         range_constraints={symbol: ValueRanges(1, int_oo) for symbol in facts.symbols},
         module_call_graph=[ModuleCallEntry("", call)],
-        example_inputs=(tuple(step.first_inputs(torch.zeros(1, 1, dtype=torch.int64))), {}),
-        constants={name: _stored(tensor, fakes) for name, (_, tensor) in lifted.items()},
+        example_inputs=None if left_out else example,  # a pickle, which only PyTorch reads
+        constants={name: stored(name, tensor) for name, (_, tensor) in lifted.items()},
         verifiers=[TrainingIRVerifier],  # as torch.export has it: it allows the writes to the cache
     )
-
-
-def metadata(model: Any, step: Step) -> str:
-    stops = model.generation_config.eos_token_id
-    fields = {
-        "version": METADATA_VERSION,
-        "kind": "decoder",
-        "symbols": {str(s): {"name": name, "example": n} for s, (name, n) in step.labels.items()},
-        "conditions": [sympy.srepr(guard) for guard in step.trace.facts.guards],
-        "stop_tokens": [stops] if isinstance(stops, int) else stops or [],
-        "max_length": getattr(model.config.get_text_config(), "max_position_embeddings", 0),
-    }
-    return json.dumps(fields, indent=2)
 
 
 class _GuardedFile(io.RawIOBase):
@@ -162,18 +156,13 @@ class _GuardedFile(io.RawIOBase):
 
 def save(program: ExportedProgram, extra_files: Mapping[str, str], path: str) -> None:
     """The file is replaced whole, or not at all. Whoever has the old one mapped keeps it."""
-    target = os.path.realpath(path)
-    partial = os.path.join(os.path.dirname(target), f".tensorweld-{os.getpid()}.partial")
+    target = Path(path).resolve()
     try:
-        with open(partial, "xb") as file:
+        with replacing(target) as partial, open(partial, "xb") as file:
+            if target.exists():
+                shutil.copymode(target, partial)
             guarded = _GuardedFile(file)
             torch.export.save(program, cast(BinaryIO, guarded), extra_files=dict(extra_files))
             guarded.raise_failure()
-            file.flush()
-            os.fsync(file.fileno())
-        os.replace(partial, target)
     except OSError as error:
         raise OSError(f"cannot write {path}: {error.strerror}") from None
-    finally:
-        if os.path.exists(partial):
-            os.unlink(partial)

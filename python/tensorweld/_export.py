@@ -1,16 +1,15 @@
 """`tensorweld export`: writes a decoder's step as a .pt2 file, with all that `generate` needs."""
 
 import argparse
-import json
 import os
 import sys
 import time
+import warnings
 from typing import Any
 
-from ._exported import GENERATION_CONFIG
 from ._flags import add_dtype, clean_text, parse, torch_dtype_name
 from ._hub import add_hub_flags, checkpoint_of
-from ._tokenizer import SPECIAL_TOKENS, TEMPLATE, TOKENIZER
+from ._versions import require_for_models
 
 # Calibration text is cut into prompts of this many tokens.
 _CALIBRATION_LENGTH = 512
@@ -44,12 +43,17 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
+def needs_calibration(options: dict[str, Any]) -> bool:
+    """Of flags, each of which is a list in which the last counts."""
+    return any(options.get(key, [""])[-1] == "w8a8_static" for key in ("quantize", "quantize_head"))
+
+
 def _check_usage(
     parser: argparse.ArgumentParser, arguments: argparse.Namespace, options: dict[str, Any]
 ) -> None:
     for key in sorted(options.keys() - _STORED_OPTIONS):
         parser.error(f"--{key.replace('_', '-')} is not stored: give it when the file is run")
-    is_static = "w8a8_static" in options.get("quantize", [])[-1:] + options.get("quantize_head", [])
+    is_static = needs_calibration(options)
     if is_static and arguments.no_weights:
         parser.error("w8a8_static needs weights to calibrate; give it when the file is run")
     if is_static != bool(arguments.calibration):
@@ -73,14 +77,6 @@ class _Progress:
             self.say(f"quantised {done} of {total} linears")
 
 
-def _text_files(tokenizer: Any) -> dict[str, str]:
-    files = {
-        TOKENIZER: tokenizer.backend_tokenizer.to_str(),
-        SPECIAL_TOKENS: json.dumps(tokenizer.special_tokens_map),
-    }
-    return files | ({TEMPLATE: tokenizer.get_chat_template()} if tokenizer.chat_template else {})
-
-
 def _calibration_prompts(text: str, tokenizer: Any, model: Any) -> list[Any]:
     if tokenizer is None:
         raise ValueError("--calibration needs a tokenizer, and the model has none")
@@ -102,6 +98,14 @@ def _read_calibration(path: str) -> str:
     return text
 
 
+def quieten_transformers() -> None:
+    require_for_models()
+    import transformers
+
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+
+
 def export(words: list[str]) -> int:
     parser = _parser()
     arguments, options = parse(parser, words)
@@ -110,35 +114,27 @@ def export(words: list[str]) -> int:
     progress = _Progress()
     progress.say(f"loading {arguments.model}")
 
-    import torch  # only now, so that help and mistakes of usage come at once
-    import transformers
-
-    from . import _archive
-    from ._loading import load_model, load_tokenizer, weightless_model
+    quieten_transformers()  # imported only now, so that help and mistakes of usage come at once
+    from . import _archive, _extra_files
+    from ._loading import load_decoder, load_tokenizer, weightless_model
     from ._model_text import Step
     from ._narrowing import narrow
 
-    transformers.logging.set_verbosity_error()
-    transformers.logging.disable_progress_bar()
     checkpoint = checkpoint_of(arguments.model, arguments)
-    load = weightless_model if arguments.no_weights else load_model
-    name = torch_dtype_name(arguments.dtype)
-    model = load(checkpoint, getattr(torch, name, name))
+    load = weightless_model if arguments.no_weights else load_decoder
+    model = load(checkpoint, torch_dtype_name(arguments.dtype))
     tokenizer = None if arguments.no_weights else load_tokenizer(checkpoint)
-    tokenizer = tokenizer if hasattr(tokenizer, "backend_tokenizer") else None
     if tokenizer is None and not arguments.no_weights:
         progress.say("found no tokenizer, so the file will take token ids only")
+    for line in _extra_files.differences(model, tokenizer):
+        warnings.warn(line, stacklevel=1)
     if options.get("quantize", ["none"])[-1] != "none":
         progress.say("calibrating and quantising" if text else "quantising")
         prompts = _calibration_prompts(text, tokenizer, model) if text else []
         narrow(model, options, prompts, progress.count)
     progress.say("tracing")
     step = Step(model, all_logits=arguments.all_logits)
-    files = {
-        _archive.METADATA: _archive.metadata(model, step),
-        "config.json": model.config.to_json_string(),
-        GENERATION_CONFIG: model.generation_config.to_json_string(),
-    } | (_text_files(tokenizer) if tokenizer else {})
+    files = _extra_files.extra_files(model, step, tokenizer)
     progress.say(f"writing {len(step.trace.module.graph.nodes)} nodes")
     _archive.save(_archive.exported_program(model, step), files, arguments.output)
     progress.say(f"wrote {arguments.output}, {os.path.getsize(arguments.output) / 1e6:.1f} MB")

@@ -7,12 +7,16 @@ import os
 import sys
 import threading
 import time
+import warnings
 import zlib
 from collections.abc import Iterator
 from typing import Any
 
+from ._export import needs_calibration, quieten_transformers
 from ._exported import ExportedModel, load
 from ._flags import add_dtype, clean_text, number_in, parse, torch_dtype_name
+from ._generation_config import Generation
+from ._hub import Checkpoint, add_hub_flags, checkpoint_of
 from ._report import Report, recording
 
 _SAMPLING = ("temperature", "top_k", "top_p", "min_p")
@@ -31,7 +35,9 @@ def _parser() -> argparse.ArgumentParser:
     add = parser.add_argument
     add("model", help="a name on the Hugging Face hub, a folder, or a file from export")
     add("prompt", help="the user's message; - reads it from standard input")
-    add("--max-new-tokens", type=number_in(int, 1), default=256, metavar="N", help="default: 256")
+    add(
+        "--max-new-tokens", type=number_in(int, 1), metavar="N", help="default: the model's, or 256"
+    )
     add_dtype(parser)
     add("--system", metavar="TEXT", help="a system message, for the chat template")
     add("--raw", action="store_true", help="continue the prompt, without the chat template")
@@ -41,27 +47,42 @@ def _parser() -> argparse.ArgumentParser:
     add("--min-p", type=number_in(float, 0, 1), metavar="P")
     add("--repetition-penalty", type=number_in(float, 0.01), metavar="R")
     add("--seed", type=number_in(int, 0, 2**63), metavar="N", help="makes sampling repeatable")
+    add_hub_flags(parser)
     return parser
+
+
+def _read_text(arguments: argparse.Namespace) -> None:
+    """First of all, so that nothing else can take the prompt for its own input."""
+    what = "the prompt"
+    try:
+        if arguments.prompt == "-":
+            arguments.prompt = clean_text(sys.stdin.read())
+        arguments.prompt.encode()
+        what = "the system message"
+        (arguments.system or "").encode()
+    except UnicodeError:
+        raise ValueError(f"{what} is not UTF-8 text") from None
 
 
 def _prompt(arguments: argparse.Namespace, has_template: bool) -> str | list[dict[str, str]]:
     """Text to continue, or messages for the chat template."""
-    text = clean_text(sys.stdin.read()) if arguments.prompt == "-" else str(arguments.prompt)
     if arguments.raw or not has_template:
         if arguments.system:
             raise ValueError("--system needs a chat template, and none is in use")
-        return text
+        return str(arguments.prompt)
     system = [{"role": "system", "content": arguments.system}] if arguments.system else []
-    return [*system, {"role": "user", "content": text}]
+    return [*system, {"role": "user", "content": arguments.prompt}]
 
 
-def _encode(tokenizer: Any, arguments: argparse.Namespace) -> Any:
-    prompt = _prompt(arguments, bool(tokenizer.chat_template))
-    if isinstance(prompt, str):
-        return tokenizer(prompt, return_tensors="pt", return_token_type_ids=False)
-    return tokenizer.apply_chat_template(
-        prompt, add_generation_prompt=True, return_tensors="pt", return_dict=True
-    )
+def _new_tokens(
+    arguments: argparse.Namespace, config: dict[str, Any], prompt: int, positions: int
+) -> int:
+    """An old config's `max_length` of 20 or so should not leave a question unanswered."""
+    new, most = arguments.max_new_tokens or config.get("max_new_tokens"), config.get("max_length")
+    if new is None and isinstance(most, int) and most <= prompt:
+        warnings.warn(f"the prompt fills max_length={most}, so that is set aside", stacklevel=1)
+        most = None
+    return Generation({"max_new_tokens": new, "max_length": most}, {}, prompt, positions).new_tokens
 
 
 def _decoding(arguments: argparse.Namespace) -> dict[str, Any]:
@@ -69,7 +90,7 @@ def _decoding(arguments: argparse.Namespace) -> dict[str, Any]:
     settings = {"do_sample": True, **given} if given and arguments.temperature != 0 else {}
     if arguments.repetition_penalty is not None:
         settings["repetition_penalty"] = arguments.repetition_penalty
-    return {"do_sample": False, "num_beams": 1, **settings}
+    return {"do_sample": False, "num_beams": 1, "num_return_sequences": 1, **settings}
 
 
 def _print_summary(prompt_tokens: int, times: list[float], report: Report) -> None:
@@ -83,37 +104,22 @@ def _print_summary(prompt_tokens: int, times: list[float], report: Report) -> No
     )
 
 
-def _is_static(options: dict[str, Any]) -> bool:
-    return bool(options.get("quantize", [""])[-1] == "w8a8_static")
-
-
 def _import_text_packages() -> None:
     with contextlib.suppress(ImportError):  # the code that needs them says so
         importlib.import_module("tokenizers")
-        importlib.import_module("jinja2.sandbox")
+        importlib.import_module("._chat", __package__)
 
 
-def _pack(model: ExportedModel) -> None:
-    """A first step, which rewrites the graph and packs the weights as the tokenizer is parsed."""
-    with contextlib.suppress(Exception):  # the prompt's own step meets it again
-        model.generate([0], max_new_tokens=1, num_beams=1)
-
-
-def _generate_from_file(arguments: argparse.Namespace, options: dict[str, Any]) -> None:
-    threading.Thread(target=_import_text_packages).start()  # while C loads the file
-    model = load(arguments.model, **options)
-    packing = threading.Thread(target=_pack, args=[model])
-    packing.start()
-    tokens = model.tokenizer.encode(_prompt(arguments, bool(model.tokenizer.chat_template)))
-    packing.join()
-    if _is_static(options):
+def _answer(model: ExportedModel, arguments: argparse.Namespace, options: dict[str, Any]) -> None:
+    tokens = model.tokenizer.encode(_prompt(arguments, model.tokenizer.has_template))
+    if needs_calibration(options):
         model._calibrate([tokens])
-
+    count = _new_tokens(arguments, model.generation_config, len(tokens), model._positions)
+    settings = _decoding(arguments) | {"max_new_tokens": count, "seed": arguments.seed}
     times = [time.perf_counter()]
 
     def timed_tokens() -> Iterator[int]:
-        limits = {"max_new_tokens": arguments.max_new_tokens, "seed": arguments.seed}
-        for token in model.stream(tokens, **limits, **_decoding(arguments)):
+        for token in model.stream(tokens, [1] * len(tokens), **settings):
             times.append(time.perf_counter())
             yield token
 
@@ -123,40 +129,62 @@ def _generate_from_file(arguments: argparse.Namespace, options: dict[str, Any]) 
     _print_summary(len(tokens), times, model.report())
 
 
-def _generate_from_checkpoint(arguments: argparse.Namespace, options: dict[str, Any]) -> None:
-    import torch  # only now, so that help and mistakes of usage come at once
+def _answer_through_pytorch(
+    checkpoint: Checkpoint, arguments: argparse.Namespace, options: dict[str, Any]
+) -> None:
+    quieten_transformers()
+    import torch
     import transformers
 
     from ._api import from_pretrained
+    from ._keeping import require_tokenizer
 
     class TimedStreamer(transformers.TextStreamer):
         def put(self, value: Any) -> None:
             times.append(time.perf_counter())
             super().put(value)
 
-    transformers.logging.set_verbosity_error()
-    tokenizer = transformers.AutoTokenizer.from_pretrained(arguments.model)
-    inputs = _encode(tokenizer, arguments)
-    prompt_tokens = inputs["input_ids"].shape[1]
-    if prompt_tokens == 0:
+    tokenizer = require_tokenizer(checkpoint)
+    prompt = _prompt(arguments, bool(tokenizer.chat_template))
+    if isinstance(prompt, str):
+        tokens = tokenizer.encode(prompt)
+    else:
+        tokens = tokenizer.apply_chat_template(prompt, add_generation_prompt=True)["input_ids"]
+    if not tokens:
         raise ValueError("the prompt is empty")
-    if _is_static(options):
-        options["calibration"] = [inputs["input_ids"]]
-    model = from_pretrained(arguments.model, dtype=torch_dtype_name(arguments.dtype), **options)
+    ids = torch.tensor([tokens])
+    if needs_calibration(options):
+        options["calibration"] = [ids]
+    dtype = torch_dtype_name(arguments.dtype)
+    model = from_pretrained(checkpoint.name, dtype=dtype, **checkpoint.keywords(), **options)
+    if model.config.is_encoder_decoder or not model.can_generate():
+        raise ValueError(f"{checkpoint} is not a decoder-only language model")
 
     print("compiling ...", file=sys.stderr, flush=True)
-    settings = {"pad_token_id": tokenizer.pad_token_id or tokenizer.eos_token_id or 0}
-    settings |= _decoding(arguments)
+    config = model.generation_config.to_dict()
+    positions = getattr(model.config.get_text_config(), "max_position_embeddings", None) or 0
+    count = _new_tokens(arguments, config, len(tokens), positions)
+    settings = _decoding(arguments) | {"tokenizer": tokenizer}
     times: list[float] = []
     with recording() as report:
-        model.generate(inputs["input_ids"][:, :1], max_new_tokens=1, **settings)
+        model.generate(ids[:, :1], max_new_tokens=1, **settings | {"token_healing": False})
         if arguments.seed is not None:
             torch.manual_seed(arguments.seed)
-        streamer = TimedStreamer(tokenizer, skip_prompt=True, skip_special_tokens=True)
-        model.generate(
-            **inputs, max_new_tokens=arguments.max_new_tokens, streamer=streamer, **settings
-        )
-    _print_summary(prompt_tokens, times, report)
+        settings["streamer"] = TimedStreamer(tokenizer, skip_prompt=True, skip_special_tokens=True)
+        model.generate(ids, attention_mask=torch.ones_like(ids), max_new_tokens=count, **settings)
+    _print_summary(len(tokens), times, report)
+
+
+def _without_pytorch(
+    checkpoint: Checkpoint, dtype: str, options: dict[str, Any]
+) -> ExportedModel | None:
+    from ._kept_model import NeedsPyTorch, kept_model
+
+    try:
+        return kept_model(checkpoint, dtype, options)
+    except NeedsPyTorch as reason:
+        print(f"each start of this model needs PyTorch: {reason}", file=sys.stderr, flush=True)
+        return None
 
 
 def _act_as_rank(arguments: argparse.Namespace) -> None:
@@ -171,12 +199,25 @@ def _act_as_rank(arguments: argparse.Namespace) -> None:
 def generate(words: list[str]) -> int:
     parser = _parser()
     arguments, options = parse(parser, words)
-    if "tp" in options and "TORCHELASTIC_RUN_ID" in os.environ:
-        _act_as_rank(arguments)
-    if not arguments.model.endswith(".pt2") and not os.path.isfile(arguments.model):
-        _generate_from_checkpoint(arguments, options)
-    elif arguments.dtype == "auto":
-        _generate_from_file(arguments, options)
-    else:
+    is_file = arguments.model.endswith(".pt2") or os.path.isfile(arguments.model)
+    checkpoint = checkpoint_of(arguments.model, arguments)
+    if is_file and arguments.dtype != "auto":
         parser.error("an exported file keeps its dtype: give --dtype to 'tensorweld export'")
+    if is_file and checkpoint != Checkpoint(arguments.model):
+        parser.error("the flags for finding a checkpoint are not for an exported file")
+    _read_text(arguments)
+    is_rank = "tp" in options and "TORCHELASTIC_RUN_ID" in os.environ
+    if is_rank:
+        _act_as_rank(arguments)
+    threading.Thread(target=_import_text_packages).start()  # while C loads the graph
+    model = None
+    if is_file:
+        model = load(arguments.model, **options)
+        model._warm_up()
+    elif not is_rank:  # whose collectives go through torch.distributed
+        model = _without_pytorch(checkpoint, torch_dtype_name(arguments.dtype), options)
+    if model:
+        _answer(model, arguments, options)
+    else:
+        _answer_through_pytorch(checkpoint, arguments, options)
     return 0

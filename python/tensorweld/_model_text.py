@@ -70,6 +70,12 @@ class Step:
             self._layout = find_cache_layout(model, form)
             self.trace = trace_step(model, form, self._layout, TRACED_SIZES, with_sources)
         self.held = [table[name] for table, name in named_tensors(model)]
+        self.names = [
+            f"{path}.{name}".lstrip(".")
+            for path, each in model.named_modules()
+            for name, tensor in [*each._parameters.items(), *each._buffers.items()]
+            if tensor is not None
+        ]
         self.placeholders: list[Node] = self.trace.module.graph.find_nodes(op="placeholder")
         names = ["input_ids", "attention_mask", "past_length", "position_ids"]
         layers = range(sum(token is not None for token in self._layout))

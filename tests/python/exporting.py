@@ -43,7 +43,10 @@ def refusal(path, inputs, *flags):
 
 def save_with_tokenizer(model, folder):
     """Token i is the word `wi`."""
-    words = Tokenizer(models.WordLevel({f"w{i}": i for i in range(509)}, unk_token="w0"))
+    vocabulary = {f"w{i}": i for i in range(509)} | {
+        "abcdef": 509
+    }  # for Transformers' stop strings
+    words = Tokenizer(models.WordLevel(vocabulary, unk_token="w0"))
     words.pre_tokenizer = pre_tokenizers.Whitespace()
     tokenizer = PreTrainedTokenizerFast(tokenizer_object=words)
     tokenizer.chat_template = "{% for m in messages %}w9 {{ m.content }} {% endfor %}w8"

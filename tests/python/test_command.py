@@ -46,7 +46,9 @@ def test_a_model_is_traced_for_it(folder, tmp_path, monkeypatch):
     assert [(run["tokens"], run["difference"]) for run in report["runs"]] == [(1, 0), (9, 0)]
 
 
-def test_generate_flags(folder, capsys):
+def test_generate_flags(folder, capsys, tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+
     def answer(*flags):
         assert generate([folder, "w5 w6", "--max-new-tokens", "8", *flags]) == 0
         return capsys.readouterr()

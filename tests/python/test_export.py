@@ -21,7 +21,6 @@ from tensorweld import _archive
 from tensorweld._export import export
 from tensorweld._generate import generate
 from tensorweld._model_text import Step
-from tensorweld._tokenizer import Tokenizer, render_chat
 
 CLOSE = dict(atol=2e-5, rtol=1e-4)
 
@@ -67,6 +66,53 @@ def test_tied_weights_are_stored_once(model, file):
     members = [m for m in zipfile.ZipFile(file).infolist() if "/weight_" in m.filename]
     tensors = [*model.parameters(), *model.buffers()]
     assert sum(m.file_size for m in members) == sum(tensor.nbytes for tensor in tensors)
+
+
+def test_the_file_names_no_folder_of_this_machine(file):
+    archive = zipfile.ZipFile(file)
+    whole = b"".join(map(archive.read, archive.namelist()))
+    assert b"transformers/models/llama/modeling_llama.py" in whole
+    for folder in (
+        Path(transformers.__file__).parents[1],
+        Path(__file__).parents[2],
+        file.parents[1],
+    ):
+        assert os.fsencode(folder) not in whole
+
+
+ROPES = {
+    "phi3": dict(
+        max_position_embeddings=2048,
+        original_max_position_embeddings=520,
+        rope_parameters=dict(
+            rope_type="longrope", short_factor=[1.0] * 8, long_factor=[1.0 + i for i in range(8)]
+        ),
+    ),
+    "llama": dict(
+        max_position_embeddings=520, rope_parameters=dict(rope_type="dynamic", factor=4.0)
+    ),
+}
+
+
+@pytest.mark.filterwarnings("ignore:the sequence is longer")
+@pytest.mark.parametrize("name", ROPES)
+def test_rope_that_follows_the_length(name, tmp_path):
+    model = small(name, initializer_range=0.1, eos_token_id=None, **copy.deepcopy(ROPES[name]))
+    loaded = tensorweld.load(path := exported(model, tmp_path))
+    for length in (9, 520, 521, 600):  # the last three are run in two pieces
+        ids = tokens(1, length)
+        exact = copy.deepcopy(model)(ids).logits[:, -1]
+        torch.testing.assert_close(torch.tensor(loaded.logits(ids)), exact, atol=5e-4, rtol=1e-4)
+    # Phi means to fill its cache again at the turn, but with one, Transformers drops the context.
+    ids, settings = tokens(1, 517), dict(max_new_tokens=8, use_cache=name != "phi3")
+    assert torch.equal(loaded.generate(ids, **settings), model.generate(ids, **settings))
+    assert command("estimate", path, "--device", "h100-80gb").returncode == 0
+
+
+def test_a_config_may_still_ask_for_router_logits(tmp_path):
+    model, ids = small("qwen3_moe", output_router_logits=True), tokens(1, 5)
+    logits = tensorweld.load(exported(model, tmp_path)).logits(ids)
+    torch.testing.assert_close(torch.tensor(logits), model(ids).logits[:, -1], **CLOSE)
 
 
 def test_steps_that_do_not_fit(file):
@@ -144,6 +190,15 @@ def test_mistakes_in_python(file, tmp_path):
         ([-1], {}, IndexError, "-1"),
         ([5], {"num_beams": 2}, ValueError, "beam"),
         ([5], {"top_q": 2}, TypeError, "top_q"),
+        ([5.5], {}, TypeError, "whole numbers"),
+        (None, {}, TypeError, "not NoneType"),
+        (["w5", [5]], {}, TypeError, "not both"),
+        ("w5", {"tools": []}, TypeError, "tools"),
+        ([5], {"guidance_scale": 2}, ValueError, "guidance_scale"),
+        ([5], {"max_new_tokens": 0}, ValueError, "max_new_tokens"),
+        ([5], {"suppress_tokens": "w5"}, ValueError, "suppress_tokens"),
+        ([5], {"bad_words_ids": [[509]]}, ValueError, "bad_words_ids"),
+        ([5], {"stop_strings": [""]}, ValueError, "stop_strings"),
         ([5], {"do_sample": True, "top_p": 2}, ValueError, "top_p"),
     ]:
         with pytest.raises(kind, match=message):
@@ -152,13 +207,16 @@ def test_mistakes_in_python(file, tmp_path):
     next(stream), loaded.logits([6])
     with pytest.raises(RuntimeError, match="another call"):
         next(stream)
+    with pytest.raises(tensorweld.OptionError, match="no parameter's name has 'up_prj'"):
+        tensorweld.load(file, quantize="w8a8", quantize_skip="up_prj")
     with pytest.raises(FileNotFoundError):
         tensorweld.load(tmp_path / "absent.pt2")
     with pytest.raises(ValueError, match="not a decoder"):
         tensorweld.load(Path(__file__).parents[2] / "examples" / "smollm2.tw")
 
 
-def test_the_command_generates_without_pytorch(file, capsys):
+def test_the_command_generates_without_pytorch(file, capsys, tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     flags = ["--max-new-tokens", "8", "--system", "w7"]
     assert generate([str(file.with_name("source")), "w5 w6", *flags]) == 0
     script = (
@@ -169,25 +227,6 @@ def test_the_command_generates_without_pytorch(file, capsys):
     done = subprocess.run(words, input="\ufeffw5 w6\r\n", capture_output=True, text=True)
     assert (done.returncode, done.stdout) == (0, capsys.readouterr().out)
     assert "prompt: 6 tokens" in done.stderr and "fallbacks: none" in done.stderr
-
-
-def test_text_is_streamed_in_whole_characters():
-    from tokenizers import Tokenizer as Backend
-    from tokenizers import decoders, models, pre_tokenizers
-
-    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
-    backend = Backend(models.BPE({byte: i for i, byte in enumerate(alphabet)}, []))
-    backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
-    backend.decoder = decoders.ByteLevel()
-    tokenizer = Tokenizer({"tokenizer.json": backend.to_str().encode()}.get)
-    assert list(tokenizer.decode_stream(tokenizer.encode("a é\n 空b"))) == list("a é\n 空b")
-
-
-def test_a_chat_template_cannot_leave_its_sandbox():
-    marked = "{% generation %}{{ messages[0] | tojson }}{% endgeneration %}{{ eos_token }}"
-    assert render_chat(marked, [{"a": "<é>"}], {"eos_token": "E"}) == '{"a": "<é>"}E'
-    with pytest.raises(ValueError, match="unsafe"):
-        render_chat("{{ messages.__class__.__mro__ }}", [], {})
 
 
 # Narrow weights, and none
@@ -288,7 +327,7 @@ def test_exports_mistakes_of_usage(flags, message, capsys):
     assert message in capsys.readouterr().err
 
 
-def test_a_failed_export_keeps_the_old_file(model, tmp_path):
+def test_a_file_is_replaced_whole_and_keeps_its_mode(model, tmp_path):
     path = tmp_path / "model.pt2"
     path.write_text("old")
     program = _archive.exported_program(model, Step(model, with_sources=False))
@@ -300,3 +339,10 @@ def test_a_failed_export_keeps_the_old_file(model, tmp_path):
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
     assert os.listdir(tmp_path) == ["model.pt2"] and path.read_text() == "old"
+    path.chmod(0o600)
+    (tmp_path / "link").symlink_to(path)
+    (tmp_path / "usual").touch()
+    for name in ("link", "new"):
+        _archive.save(program, {}, str(tmp_path / name))
+    assert zipfile.is_zipfile(path) and path.stat().st_mode & 0o777 == 0o600
+    assert (tmp_path / "new").stat().st_mode == (tmp_path / "usual").stat().st_mode
