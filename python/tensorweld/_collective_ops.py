@@ -12,7 +12,7 @@ from torch._subclasses import FakeTensor
 
 from . import _quantised_ops
 from ._operator import run_declared, run_on_cpu, with_fresh_results
-from ._ops import add_rms_norm2, operator
+from ._ops import add_rms_norm2, opaque
 
 
 @functools.cache
@@ -45,13 +45,13 @@ def _block(size: int, count: int, index: int) -> tuple[int, int]:
     return start, (size + count - 1 - index) // count
 
 
-@operator
+@opaque
 def all_reduce(x: Tensor, rank: int, rank_group: Sequence[int]) -> Tensor:
     first, *others = _parts(x, rank, rank_group)
     return sum(others, first.float()).to(x.dtype)
 
 
-@operator
+@opaque
 def reduce_scatter(x: Tensor, dim: int, rank: int, rank_group: Sequence[int]) -> Tensor:
     start, length = _block(x.shape[dim], len(rank_group), _position(rank, rank_group))
     total = all_reduce(x, rank, rank_group)
@@ -90,7 +90,7 @@ _gather.register_fake(with_fresh_results(all_gather))
 _gather.register_kernel("cpu", _gather_on_cpu)
 
 
-@operator
+@opaque
 def all_reduce_add_rms_norm(
     x: Tensor,
     residual: Tensor,
@@ -110,14 +110,14 @@ def _product(mat1: Tensor, mat2: Tensor, bias: Tensor | None) -> Tensor:
     return torch.nn.functional.linear(mat1, mat2.t(), bias)
 
 
-@operator
+@opaque
 def matmul_all_reduce(
     mat1: Tensor, mat2: Tensor, bias: Tensor | None, rank: int, rank_group: Sequence[int]
 ) -> Tensor:
     return all_reduce(_product(mat1, mat2, bias), rank, rank_group)
 
 
-@operator
+@opaque
 def matmul_all_reduce_add_rms_norm(
     mat1: Tensor,
     mat2: Tensor,
@@ -152,7 +152,7 @@ def _register_summed(linear: Any) -> None:
     summed.__name__ = f"{linear.__name__}_all_reduce"
     parameters = [*positional, *group, *own[len(positional) :]]
     vars(summed)["__signature__"] = signature.replace(parameters=parameters)
-    operator(summed)
+    opaque(summed)
 
 
 for _name in ("static_quant_linear", "static_quant_linear_int4", "fp8_linear", "mxfp4_linear"):

@@ -1,6 +1,7 @@
 """`torch.ops.tensorweld`: the linears of experts, with a weight for each group of rows.
 
-As in _ops.py, these definitions in plain PyTorch serve off the CPU.
+As in _ops.py, these definitions in plain PyTorch serve off the CPU. They do not decompose for
+Inductor, whose graph would grow with the number of experts.
 """
 
 from collections.abc import Callable
@@ -10,7 +11,7 @@ import torch
 from torch import Tensor
 
 from . import _ops, _quantised_ops
-from ._ops import operator
+from ._ops import opaque
 from ._quantised_ops import fake_linear
 
 
@@ -33,12 +34,12 @@ def _by_group(
     return result
 
 
-@operator
+@opaque
 def grouped_linear(x: Tensor, weight: Tensor, ends: Tensor) -> Tensor:
     return _by_group(_ops.linear, ends, {"x": x}, {"weight": weight})
 
 
-@operator
+@opaque
 def grouped_static_quant_linear(
     x: Tensor,
     w: Tensor,
@@ -54,7 +55,7 @@ def grouped_static_quant_linear(
     return _by_group(_quantised_ops.static_quant_linear, ends, rows, stacks, out_dtype=out_dtype)
 
 
-@operator
+@opaque
 def grouped_static_quant_linear_int4(
     x: Tensor,
     w: Tensor,
@@ -71,7 +72,7 @@ def grouped_static_quant_linear_int4(
     )
 
 
-@operator
+@opaque
 def grouped_fp8_linear(
     x: Tensor,
     w: Tensor,
@@ -84,7 +85,7 @@ def grouped_fp8_linear(
     return _by_group(linear, ends, rows, {"w": w, "w_scale": w_scale}, out_dtype=out_dtype)
 
 
-@operator
+@opaque
 def grouped_mxfp4_linear(
     x: Tensor,
     w: Tensor,

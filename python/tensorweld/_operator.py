@@ -4,13 +4,23 @@ import functools
 import os
 import re
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from ._engine import Engine, Program
 from ._text import HEADER, constant_text, type_text
+
+
+class Decomposition(NamedTuple):
+    """An operator in plain PyTorch, for a compiler that can fuse it with its neighbours."""
+
+    definition: Callable[..., Any]
+    on_cpu: bool  # whether that is better than a call of our kernel
+
+
+DECOMPOSITIONS: dict[str, Decomposition] = {}  # by the name of an operator or of its overload
 
 
 @functools.cache

@@ -12,13 +12,13 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from ._operator import run_on_cpu, with_fresh_results
+from ._operator import DECOMPOSITIONS, Decomposition, run_on_cpu, with_fresh_results
 
 Definition = TypeVar("Definition", bound=Callable[..., Any])
 
 
-def operator(definition: Definition) -> Definition:
-    """Registers an operator whose schema is its definition's signature."""
+def opaque(definition: Definition) -> Definition:
+    """Registers an operator whose schema is its definition's signature, and that stays a call."""
     name, signature = definition.__name__, inspect.signature(definition)
     count = len(getattr(signature.return_annotation, "__args__", [Tensor]))
 
@@ -31,6 +31,17 @@ def operator(definition: Definition) -> Definition:
     registered.register_fake(anywhere)
     registered.register_kernel("cpu", on_cpu)
     return definition
+
+
+def operator(definition: Definition, on_cpu: bool = True) -> Definition:
+    """Registers one that decomposes for Inductor."""
+    DECOMPOSITIONS[definition.__name__] = Decomposition(with_fresh_results(definition), on_cpu)
+    return opaque(definition)
+
+
+def product(definition: Definition) -> Definition:
+    """Registers one that decomposes only where we have no kernel."""
+    return operator(definition, on_cpu=False)
 
 
 def _inverse_rms(x: Tensor, eps: float) -> Tensor:
@@ -142,12 +153,12 @@ def muls_add(x: Tensor, y: Tensor, scale: float) -> Tensor:
     return x * scale + y
 
 
-@operator
+@product
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     return functional.linear(x, weight, bias)
 
 
-@operator
+@product
 def attention(
     q: Tensor,
     k: Tensor,

@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from ._operator import run_on_cpu, with_fresh_results
-from ._ops import operator, rms_norm, swiglu
+from ._operator import DECOMPOSITIONS, Decomposition, run_on_cpu, with_fresh_results
+from ._ops import operator, product, rms_norm, swiglu
 
 _E2M1 = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
 
@@ -110,8 +110,10 @@ def _dequantise_weight(w: Tensor, scale: Tensor, offset: Tensor | None = None) -
 
 
 def _dequantise_mxfp4(q: Tensor, scale: Tensor, group_size: int) -> Tensor:
-    table = torch.tensor([*_E2M1, *(-size for size in _E2M1)], device=q.device)
-    values = table[torch.stack((q & 15, q >> 4), -1).flatten(-2).long()]
+    codes = torch.stack((q & 15, q >> 4), -1).flatten(-2)
+    exponent, half = (codes >> 1 & 3).float(), (codes & 1) * 0.5
+    sizes = torch.where(exponent == 0, half, (1 + half) * torch.exp2(exponent - 1))
+    values = torch.where(codes < 8, sizes, -sizes).float()
     factors = torch.exp2(scale.float() - 127).masked_fill(scale == 255, torch.nan)
     return values * factors.repeat_interleave(group_size, -1)[..., : values.shape[-1]]
 
@@ -131,7 +133,7 @@ def _product(x: Tensor, rows: Tensor, w: Tensor, bias: Tensor | None, dtype: Any
     )
 
 
-@operator
+@product
 def static_quant_linear(
     x: Tensor,
     w: Tensor,
@@ -146,7 +148,7 @@ def static_quant_linear(
     return _product(x, _dequantise(x, x_scale, x_offset), weight, bias, out_dtype)
 
 
-@operator
+@product
 def static_quant_linear_int4(
     x: Tensor,
     w: Tensor,
@@ -161,7 +163,7 @@ def static_quant_linear_int4(
     return static_quant_linear(x, steps, w_scale, w_offset, x_scale, x_offset, bias, out_dtype)
 
 
-@operator
+@product
 def fp8_linear(
     x: Tensor,
     w: Tensor,
@@ -173,7 +175,7 @@ def fp8_linear(
     return _product(x, _dequantise(x, x_scale), _dequantise_weight(w, w_scale), bias, out_dtype)
 
 
-@operator
+@product
 def mxfp4_linear(
     x: Tensor,
     w: Tensor,
@@ -278,6 +280,7 @@ def _define(name: str, parameters: str, quantiser: Callable[..., Any], count: in
         _library.impl(overload, anywhere, "CompositeExplicitAutograd")
         _library.impl(overload, on_cpu, "CPU")
         torch.library.register_fake(f"tensorweld::{overload}", anywhere, lib=_library)
+        DECOMPOSITIONS[overload] = Decomposition(anywhere, on_cpu=True)
 
 
 def _define_fusions() -> None:
