@@ -48,9 +48,12 @@ def _cause(error: Exception, fields: dict[str, Any]) -> str:
         for key, value in _settings(fields):
             if isinstance(value, str) and value == unknown:
                 return f"Transformers does not know the {key} {value!r}"
-    sizes = (key for key, value in _settings(fields) if type(value) is int and value == 0)
-    if isinstance(error, ZeroDivisionError):
-        return f"a size is 0: {', '.join(key for key in sizes if not key.endswith('_id'))}"
+    sizes = {key: x for key, x in _settings(fields) if type(x) is int and not key.endswith("_id")}
+    if isinstance(error, ZeroDivisionError) or "negative dimension" in str(error):
+        is_zero = isinstance(error, ZeroDivisionError)
+        wrong = [f"{key} is {x}" for key, x in sizes.items() if (x == 0 if is_zero else x < 0)]
+        if wrong:
+            return f"a size must be positive, and {', '.join(wrong)}"
     return one_line(error if isinstance(error, ValueError) else f"{type(error).__name__}: {error}")
 
 
@@ -69,6 +72,8 @@ def blaming(checkpoint: Checkpoint, file: str = CONFIG) -> Iterator[dict[str, An
 
 def _check_model_type(checkpoint: Checkpoint, fields: dict[str, Any]) -> None:
     kind, known = fields.get("model_type"), transformers.CONFIG_MAPPING
+    if not isinstance(kind, str | None):
+        raise ValueError(f"the model_type is {kind!r}, not a string")
     if kind in known:
         return
     if "AutoConfig" in fields.get("auto_map", {}):
