@@ -4,8 +4,8 @@ add_library(tw_test_helpers STATIC helpers.c)
 target_link_libraries(tw_test_helpers PUBLIC tw_api ${CMOCKA_LIBRARY})
 target_compile_definitions(tw_test_helpers PUBLIC SOURCE_FOLDER="${PROJECT_SOURCE_DIR}")
 
-foreach(subject allocation chains draft dtype engine extend host layout mutation quantised run sizes
-                stores system team text verify weights without_libraries)
+foreach(subject allocation chains draft dtype engine extend host layout mutation quantised run sampler
+                sizes stores system team text verify weights without_libraries)
   add_executable(test_${subject} test_${subject}.c)
   target_link_libraries(test_${subject} PRIVATE tw_test_helpers)
   add_test(NAME ${subject} COMMAND test_${subject})
