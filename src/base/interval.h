@@ -22,6 +22,10 @@ static inline int64_t tw_round_up(int64_t count, int64_t unit) {
     return tw_ceil_div(count, unit) * unit;
 }
 
+static inline int64_t tw_gcd(int64_t a, int64_t b) {
+    return b ? tw_gcd(b, a % b) : a;
+}
+
 /* The items from `begin` up to, and without, `end`. */
 typedef struct tw_interval {
     int64_t begin, end;

@@ -12,9 +12,9 @@ static void plan(tw_narrow_job *job) {
     tw_decoded_plan *own = &job->decoded;
     int64_t line_depth = tw_narrow_line_depth(weight->shape.format), depth = weight->depth;
     bool groups_are_lines = weight->groups == 1 || weight->shape.group_size % line_depth == 0;
-    own->kernels = groups_are_lines ? job->machine->set->decoding : &tw_reference_decoding;
+    own->kernels = job->machine->set->decoding;
     own->in_registers = own->kernels->multiply && job->block_rows <= TW_DECODING_ROWS &&
-                        depth % line_depth == 0 && !weight->has_offsets;
+                        depth % line_depth == 0 && groups_are_lines && !weight->has_offsets;
 
     bool few_tiles = tw_ceil_div(job->block_rows, TW_TILE_ROWS) < TW_WIDEN_FROM_TILES;
     int64_t slices = tw_ceil_div(depth, few_tiles ? FEW_TILES_SLICE_DEPTH : MANY_TILES_SLICE_DEPTH);

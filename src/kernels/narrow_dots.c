@@ -18,25 +18,30 @@ static const int8_t QUADRUPLED_E2M1[16] = {0, 2,  4,  6,  8,  12,  16,  24,
                                            0, -2, -4, -6, -8, -12, -16, -24};
 #define E2M1_PRODUCT_SCALE 0.125F
 
+/* All stretches but the last are as long, and none crosses the end of a group on either side. */
 static int64_t stretch_depth_of(const tw_narrow_job *job) {
-    return tw_min(job->x_group_size, job->weight.shape.group_size);
+    const int64_t left = job->x_group_size, right = job->weight.shape.group_size;
+    return tw_max(left, right) >= job->weight.depth ? tw_min(left, right) : tw_gcd(left, right);
 }
 
 bool tw_dots_apply(const tw_narrow_job *job) {
-    int64_t stretch = stretch_depth_of(job), depth = job->weight.depth;
-    int64_t longer = tw_max(job->x_group_size, job->weight.shape.group_size);
-    if (!job->machine->set->dots || stretch > MAX_STRETCH_DEPTH) return false;
-    if (stretch == depth) return true;
-    return stretch % tw_narrow_line_depth(job->weight.shape.format) == 0 &&
-           (longer == depth || longer % stretch == 0);
+    return job->machine->set->dots && stretch_depth_of(job) <= MAX_STRETCH_DEPTH;
 }
 
 static bool has_offsets(const tw_narrow_job *job) {
     return job->args->x.offset || job->weight.has_offsets;
 }
 
-static int64_t padded_depth(const tw_narrow_job *job) {
-    return job->weight.shape.lines * tw_narrow_line_depth(job->weight.shape.format);
+/* Of the lines that the kernel reads. */
+static int64_t line_depth_of(const tw_narrow_job *job) {
+    return tw_narrow_line_depth(job->dots.widens ? TW_FORMAT_BIASED_INT8
+                                                 : job->weight.shape.format);
+}
+
+/* The most that the lines of one stretch can cover. */
+static int64_t stretch_span(const tw_narrow_job *job) {
+    const int64_t depth = job->dots.stretch_depth, line = line_depth_of(job);
+    return tw_round_up(depth + (job->dots.shares_lines ? line - tw_gcd(depth, line) : 0), line);
 }
 
 static void plan(tw_narrow_job *job) {
@@ -49,13 +54,17 @@ static void plan(tw_narrow_job *job) {
         kernels->widen && nibbles && tw_ceil_div(job->block_rows, TW_TILE_ROWS) >= WIDEN_FROM_TILES;
     own->stretch_depth = stretch_depth_of(job);
     own->stretches = tw_ceil_div(job->weight.depth, own->stretch_depth);
+    own->shares_lines = own->stretches > 1 && own->stretch_depth % line_depth_of(job) != 0;
 
     int64_t *row = &job->left_stride, *thread = &job->thread_bytes;
-    tw_reserve(row, padded_depth(job) * (own->wide_left ? 2 : 1));
+    const int64_t staged = own->stretches * stretch_span(job);
+    tw_reserve(row, staged * (own->wide_left ? 2 : 1));
+    /* Bytes that cannot be made in their place: spread ones before widening, or MXFP4's. */
+    own->spare_at = tw_reserve(row, own->shares_lines ? staged : 0);
     own->stretches_at = tw_reserve(row, own->stretches * (int64_t)sizeof(tw_stretch));
     own->x_offsets_at =
         tw_reserve(row, x_has_offsets ? own->stretches * (int64_t)sizeof(float) : 0);
-    int64_t runs = own->in_runs ? tw_ceil_div(own->stretch_depth, RUN_DEPTH) : 0;
+    int64_t runs = own->in_runs ? tw_ceil_div(stretch_span(job), RUN_DEPTH) : 0;
     own->runs_at = tw_reserve(row, own->stretches * runs * (int64_t)sizeof(uint32_t));
     job->shared_bytes = x_has_offsets ? 2 * job->left_stride : 0;
 
@@ -65,7 +74,8 @@ static void plan(tw_narrow_job *job) {
     int64_t table_bytes = job->weight.groups * TW_SUMS_ROW_BYTES;
     own->scales_at = tw_reserve(thread, table_bytes);
     own->offsets_at = tw_reserve(thread, job->weight.has_offsets ? table_bytes : 0);
-    own->widened_at = tw_reserve(thread, own->widens ? padded_depth(job) * TW_TILE_COLUMNS : 0);
+    own->widened_at =
+        tw_reserve(thread, own->widens ? 2 * TW_TILE_PANELS * job->weight.shape.stride : 0);
     own->dots_at = tw_reserve(thread, has_offsets(job) ? tile_rows * dots_row_bytes : 0);
     own->column_sums_at = tw_reserve(thread, x_has_offsets ? dots_row_bytes : 0);
 }
@@ -124,10 +134,37 @@ static void widen_left(int16_t *restrict wide, const int8_t *restrict bytes, int
     widen_four(wide + whole, rest);
 }
 
+/* Gives each stretch whole lines of its own, with zeros for what its neighbours have in them.
+ * Returns how many bytes that makes. */
+static int64_t spread_stretches(const tw_narrow_job *job, char *row, int8_t *out,
+                                const int8_t *bytes) {
+    const tw_dots_plan *own = &job->dots;
+    tw_stretch *stretch = (tw_stretch *)(row + own->stretches_at);
+    uint32_t *runs = (uint32_t *)(row + own->runs_at);
+    const int64_t depth = job->weight.depth, line = line_depth_of(job);
+    const int bias = tw_format_bias(job->weight.shape.format);
+    int64_t length = 0;
+    memset(out, 0, (size_t)(own->stretches * stretch_span(job)));
+    for (int64_t k = 0; k < depth; k += own->stretch_depth, stretch++) {
+        const int64_t count = tw_min(own->stretch_depth, depth - k), lead = k & (line - 1);
+        memcpy(out + length + lead, bytes + k, (size_t)count);
+        stretch->start =
+            start_stretch(out + length, lead + count, bias, own->in_runs ? &runs : NULL);
+        length += (lead + count + line - 1) & -line;
+    }
+    return length;
+}
+
 /* Writes all of a staged row but the scales and offsets. Unless the row is wide, its K `bytes` may
- * be in it already. */
+ * be at `spare_at` if stretches share lines, and otherwise at its start. */
 static void stage_bytes(const tw_narrow_job *job, char *row, const int8_t *bytes) {
     const tw_dots_plan *own = &job->dots;
+    if (own->shares_lines) {
+        int8_t *spread = (int8_t *)row + (own->wide_left ? own->spare_at : 0);
+        const int64_t length = spread_stretches(job, row, spread, bytes);
+        if (own->wide_left) widen_left((int16_t *)row, spread, length);
+        return;
+    }
     tw_stretch *stretch = (tw_stretch *)(row + own->stretches_at);
     uint32_t *runs = (uint32_t *)(row + own->runs_at);
     const int64_t depth = job->weight.depth;
@@ -139,7 +176,7 @@ static void stage_bytes(const tw_narrow_job *job, char *row, const int8_t *bytes
         widen_left((int16_t *)row, bytes, depth);
     } else {
         memmove(row, bytes, (size_t)depth);
-        memset(row + depth, 0, (size_t)(padded_depth(job) - depth));
+        memset(row + depth, 0, (size_t)(-depth & (line_depth_of(job) - 1)));
     }
 }
 
@@ -154,14 +191,15 @@ static void stage(const tw_narrow_job *job, int64_t index, const tw_narrow_row *
     const tw_dots_plan *own = &job->dots;
     char *row = tw_staged_row(job, 0, index);
     bool is_mxfp4 = job->args->x.encoding == TW_ENCODING_MXFP4;
+    char *unpacked = row + (own->shares_lines ? own->spare_at : 0);
     if (is_mxfp4) {
         const uint8_t *pairs = x->values;
         for (int64_t i = 0, count = job->weight.depth / 2; i < count; i++) {
             int8_t pair[] = {QUADRUPLED_E2M1[pairs[i] & 15], QUADRUPLED_E2M1[pairs[i] >> 4]};
-            memcpy(row + 2 * i, pair, sizeof pair);
+            memcpy(unpacked + 2 * i, pair, sizeof pair);
         }
     }
-    stage_bytes(job, row, is_mxfp4 ? (const int8_t *)row : (const int8_t *)x->values);
+    stage_bytes(job, row, is_mxfp4 ? (const int8_t *)unpacked : (const int8_t *)x->values);
 
     tw_stretch *stretches = (tw_stretch *)(row + own->stretches_at);
     float *offsets = (float *)(row + own->x_offsets_at);
@@ -196,7 +234,6 @@ static void widen_panels(const tw_narrow_job *job, tw_dot_tile *tile, char *wide
     right->codes = widened;
     right->lines *= 2;
     right->stride = stride;
-    tile->stretch_lines *= 2;
 }
 
 /* Has a strip's last tiles bring in the next strip, each a share, and every tile the rows of the
@@ -250,7 +287,7 @@ static void multiply(const tw_narrow_job *job, const tw_strip *strip) {
         .right = tw_narrow_panels_at(&job->weight, job->args->packed, strip->panels),
         .bias = tw_format_bias(format),
         .stretch_depth = own->stretch_depth,
-        .stretch_lines = tw_ceil_div(own->stretch_depth, tw_narrow_line_depth(format)),
+        .depth = job->weight.depth,
         .stretches_per_group = tw_ceil_div(job->weight.shape.group_size, own->stretch_depth),
         .order = scaling_order(job),
         .sums = (float *)workspace,

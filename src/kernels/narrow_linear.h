@@ -16,9 +16,9 @@ typedef struct tw_decoded_plan {
 } tw_decoded_plan;
 
 typedef struct tw_dots_plan {
-    bool in_runs, wide_left, widens;
+    bool in_runs, wide_left, widens, shares_lines;
     int64_t stretch_depth, stretches;
-    int64_t stretches_at, x_offsets_at, runs_at;                        /* in a staged row */
+    int64_t spare_at, stretches_at, x_offsets_at, runs_at;              /* in a staged row */
     int64_t scales_at, offsets_at, widened_at, dots_at, column_sums_at; /* in a workspace */
 } tw_dots_plan;
 

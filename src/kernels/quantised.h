@@ -56,7 +56,8 @@ void tw_swiglu_quantise(const tw_machine *machine, tw_scalar_op activation, cons
 /* Quantised linears: r(dequant(x) @ dequant(w)^T + bias), where dequant(q) = (q - offset) * scale.
  *
  * Nothing is rounded below fp32 before r(). Where both sides are integers or MXFP4, the sum over
- * each stretch of K that has one pair of scales is exact, offsets included, however long it is. As
+ * each stretch of K is exact, offsets included, however long it is. A stretch has one pair of
+ * scales, and is at least as long as the greatest common divisor of the two sides' groups. As
  * with tw_linear, an element's bits depend on neither the other rows nor the other columns. */
 
 typedef enum tw_encoding {

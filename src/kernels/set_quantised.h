@@ -88,19 +88,19 @@ typedef struct tw_narrow_panels {
 
 enum { TW_DECODING_ROWS = 4 };
 
-/* Only the reference's take a group that ends within a line, other than the last. */
 typedef struct tw_decoding_kernels {
     /* Writes some of a panel's lines as f32 lines. */
     void (*widen)(float *out, const tw_narrow_panels *right, int panel, tw_interval lines);
     /* Optional: the bits of `widen` and the f32 multiplier, for up to TW_DECODING_ROWS rows of
-     * whole lines and no offsets. It streams, as a tw_tile may. `left_stride` is in bytes. */
+     * whole lines, groups of whole lines and no offsets. It streams, as a tw_tile may.
+     * `left_stride` is in bytes. */
     void (*multiply)(float *sums, const char *left, int64_t left_stride, int rows,
                      const tw_narrow_panels *right);
 } tw_decoding_kernels;
 
 /* Products of integers: signed bytes on the left, and on the right codes that are unsigned because
- * tw_format_bias was added. K is cut into stretches of whole lines, each with one pair of scales.
- */
+ * tw_format_bias was added. K is cut into stretches, each with one pair of scales. A line that two
+ * stretches share is read for each: the left has it twice, with zeros for the other's part. */
 
 /* What a left row has for each stretch. */
 typedef struct tw_stretch {
@@ -136,7 +136,7 @@ typedef struct tw_dot_tile {
     tw_narrow_panels right;
     const float *scales, *offsets; /* its tables, widened; the offsets are optional */
     int bias;                      /* of the codes, which widening keeps */
-    int64_t stretch_depth, stretch_lines, stretches_per_group;
+    int64_t depth, stretch_depth, stretches_per_group;
     tw_scaling_order order;
     float *sums;
     /* If not NULL, the bare dot products go here instead: [stretches, rows, TW_TILE_COLUMNS]. */

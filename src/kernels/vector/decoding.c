@@ -27,8 +27,16 @@ TW_INLINE int64_t lines_per_group(tw_format format, const tw_narrow_panels *righ
     return tw_ceil_div(right->group_size, tw_narrow_line_depth(format));
 }
 
+TW_INLINE void widen_one(tw_format format, float *out, const char *line, int64_t k,
+                         const vec *offsets, const vec *scales) {
+    UNROLLED
+    for (int64_t v = 0; v < LINE_VECTORS; v++)
+        vec_store(out + v * VEC_LANES, (decode(format, line, k, v) - offsets[v]) * scales[v]);
+}
+
+/* Writes the f32 lines of some of a group's k. */
 TW_INLINE void widen_group(tw_format format, float *out, const tw_narrow_panels *right, int panel,
-                           int64_t group, tw_interval lines) {
+                           int64_t group, tw_interval depths) {
     bool is_integer = format == TW_FORMAT_INT8 || format == TW_FORMAT_INT4;
     const char *codes = right->codes + panel * right->stride;
     const char *entry = tw_table_entry(&right->scales, panel, group);
@@ -43,25 +51,32 @@ TW_INLINE void widen_group(tw_format format, float *out, const tw_narrow_panels 
     /* The same place in the next strip. */
     uintptr_t ahead = (uintptr_t)right->ahead;
     tw_prefetch((uintptr_t)entry + (uintptr_t)right->scales.ahead);
-    for (int64_t index = lines.begin; index < lines.end; index++) {
-        const char *line = codes + index * TW_CACHE_LINE;
+    const int64_t depth = tw_narrow_line_depth(format);
+    for (int64_t k = depths.begin; k < depths.end;) {
+        const char *line = codes + (uint64_t)k / depth * TW_CACHE_LINE;
+        const int64_t first = k & (depth - 1), end = tw_min(first + depths.end - k, depth);
         tw_prefetch((uintptr_t)line + ahead);
-        UNROLLED
-        for (int i = 0; i < tw_narrow_line_depth(format) * LINE_VECTORS; i++, out += VEC_LANES) {
-            int v = i % LINE_VECTORS;
-            vec_store(out, (decode(format, line, i / LINE_VECTORS, v) - offsets[v]) * scales[v]);
+        if (__builtin_expect(end - first == depth, true)) {
+            UNROLLED
+            for (int i = 0; i < depth; i++, out += TW_PANEL_COLUMNS)
+                widen_one(format, out, line, i, offsets, scales);
+        } else {
+            for (int64_t i = first; i < end; i++, out += TW_PANEL_COLUMNS)
+                widen_one(format, out, line, i, offsets, scales);
         }
+        k += end - first;
     }
 }
 
 TW_INLINE void widen_as(tw_format format, float *out, const tw_narrow_panels *right, int panel,
                         tw_interval lines) {
-    int64_t group_lines = lines_per_group(format, right);
-    for (int64_t group = lines.begin / group_lines; lines.begin < lines.end; group++) {
-        int64_t end = tw_min((group + 1) * group_lines, lines.end);
-        widen_group(format, out, right, panel, group, (tw_interval){lines.begin, end});
-        out += (end - lines.begin) * tw_narrow_line_depth(format) * TW_PANEL_COLUMNS;
-        lines.begin = end;
+    const int64_t depth = tw_narrow_line_depth(format), size = right->group_size;
+    const int64_t last = tw_min(lines.end * depth, right->scales.groups * size);
+    for (int64_t k = lines.begin * depth, group = k / size; k < last; group++) {
+        const int64_t end = tw_min((group + 1) * size, last);
+        widen_group(format, out, right, panel, group, (tw_interval){k, end});
+        out += (end - k) * TW_PANEL_COLUMNS;
+        k = end;
     }
 }
 

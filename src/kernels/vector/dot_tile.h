@@ -111,13 +111,13 @@ TW_INLINE void store_dots(int rows, int panels, const pass *state, int32_t *dots
 TW_INLINE void multiply_pass(tw_format format, tw_scaling_order order, bool streams, int rows,
                              int panels, const tw_dot_tile *tile, int first_panel) {
     const int64_t column = (int64_t)first_panel * TW_PANEL_COLUMNS;
-    const int64_t bytes = tile->right.lines * TW_CACHE_LINE;
-    const int64_t stretch_bytes = tile->stretch_lines * TW_CACHE_LINE;
+    /* Places along K are in bytes of a panel, though they may lie within a line. */
+    const int64_t unit = TW_CACHE_LINE / tw_narrow_line_depth(format);
+    const int64_t bytes = tile->depth * unit, stretch_bytes = tile->stretch_depth * unit;
     pass state;
     state.right = locate_panels(panels, &tile->right, first_panel);
     state.hints = share_hints(tile->hints, tile->right.lines, first_panel);
     state.left_stride = tile->left_stride;
-    state.offset = 0;
     state.left = tile->left;
     state.stretch = tile->left + tile->stretches_at;
     state.run = tile->left + tile->runs_at;
@@ -126,9 +126,11 @@ TW_INLINE void multiply_pass(tw_format format, tw_scaling_order order, bool stre
     float *sums = tile->sums + column;
     int32_t *dots = tile->dots ? tile->dots + column : NULL;
 
-    for (; state.offset != bytes; state.stretch += sizeof(tw_stretch)) {
+    for (int64_t at = 0; at != bytes; state.stretch += sizeof(tw_stretch)) {
+        state.offset = at & -TW_CACHE_LINE;
+        at = tw_min(at + stretch_bytes, bytes);
         multiply_stretch(format, streams, rows, panels, &state,
-                         tw_min(state.offset + stretch_bytes, bytes));
+                         (at + TW_CACHE_LINE - 1) & -TW_CACHE_LINE);
         if (dots) {
             store_dots(rows, panels, &state, dots);
             dots += (int64_t)rows * TW_TILE_COLUMNS;
@@ -267,7 +269,7 @@ TW_INLINE void add_with_offsets(bool in_f64, const tw_dot_tile *tile, const int3
 
 static void apply_offsets(const tw_dot_tile *shared, const int32_t *column_sums) {
     const tw_dot_tile tile = *shared; /* for all the compiler knows, a store could change it */
-    int64_t stretches = tw_ceil_div(tile.right.lines, tile.stretch_lines);
+    int64_t stretches = tw_ceil_div(tile.depth, tile.stretch_depth);
     for (int64_t stretch = 0, group = 0; stretch < stretches; group++) {
         for (int64_t i = 0; i < tile.stretches_per_group; i++, stretch++) {
             if (tile.stretch_depth > MAX_FP32_STRETCH)
