@@ -1,4 +1,6 @@
 /* Lowering a quantiser, alone or as the last stage of another operator. */
+#include <math.h>
+
 #include "runtime/lower.h"
 
 enum { Q, SCALE, OFFSET, SCRATCH };
@@ -57,13 +59,53 @@ tw_quantise_stage tw_quantiser_stage(const tw_step *step, int first, tw_run *run
                       tw_step_tensor(step, first + OFFSET));
 }
 
+static double largest_magnitude(const tw_tensor *tensor) {
+    double largest = 0;
+    for (int64_t i = 0, count = tw_tensor_elements(tensor); i < count; i++)
+        largest = fmax(largest, fabs(tw_tensor_get(tensor, i)));
+    return largest;
+}
+
+/* A weight's groups have f16 scales, which no scale may overflow and not all may underflow. One
+ * that was rounded to 0 is stored as 1. */
+static bool check_f16_scales(const tw_node *node, const tw_tensor *weight, const tw_tensor *scale,
+                             tw_error *error) {
+    enum { INFINITE = 0x7c00, ONE = 0x3c00, LEAST_USEFUL = 4 };
+    bool overflows = false, may_underflow = true;
+    for (int64_t i = 0, count = tw_tensor_elements(scale); i < count; i++) {
+        const int bits = ((const uint16_t *)scale->data)[i] & 0x7fff;
+        overflows |= bits == INFINITE;
+        may_underflow &= bits < LEAST_USEFUL || bits == ONE;
+    }
+    if (!overflows && !may_underflow) return true;
+    const double largest = largest_magnitude(weight);
+    if (!overflows && (largest == 0 || largest >= 1)) return true;
+    return tw_fail(
+        error, TW_ERROR_INPUT,
+        "the largest element of the weight '%s' is %g, which is too %s for the f16 scales "
+        "of groups: name it in quantize_skip, or use 8 bits without a group_size",
+        tw_value_base(tw_operand(node, 0))->name, largest, overflows ? "large" : "small");
+}
+
 static bool run_quantise(const tw_step *step, tw_run *run) {
     tw_quantise_stage stage = tw_quantiser_stage(step, 1, run);
     tw_quantise(&run->machine, &step->tensors[0], &stage);
     return true;
 }
 
+static bool run_quantise_weight(const tw_step *step, tw_run *run) {
+    return run_quantise(step, run) &&
+           check_f16_scales(step->node, &step->tensors[0], &step->tensors[1 + SCALE], run->error);
+}
+
+static bool gives_f16_scales_to_weight(const tw_node *node) {
+    const tw_value *x = tw_operand(node, 0), *scale = tw_node_result(node, "scale");
+    return scale && scale->type.dtype == TW_F16 && tw_value_is_weight(x) &&
+           !tw_node_is(x->node, TW_OP_CAT) && tw_arg_is_given(tw_node_arg(node, "group_size"));
+}
+
 void tw_lower_quantise(tw_lowering *l) {
     tw_place places[1 + TW_QUANTISER_PLACES] = {tw_rows(l, tw_argument(l, "x"))};
-    tw_add_step(l, run_quantise, places, 1 + tw_quantiser_places(l, &places[0].tensor, places + 1));
+    tw_add_step(l, gives_f16_scales_to_weight(l->node) ? run_quantise_weight : run_quantise, places,
+                1 + tw_quantiser_places(l, &places[0].tensor, places + 1));
 }

@@ -4,7 +4,7 @@ import itertools
 import math
 
 import pytest
-import tensorweld  # noqa: F401  (registers the operators)
+import tensorweld
 import torch
 from checks import BF16, F16, F32, FLOATS
 from torch.nn import functional
@@ -391,3 +391,12 @@ def test_a_nan_reaches_only_its_row_of_a_linear():
     for got, x, w in each_linear(floats):
         assert got[2].isnan().all()
         assert_is_product(got[others], x[others], w, None, BF16)
+
+
+@pytest.mark.parametrize("options", [{"quantize": "w4a16"}, {"quantize": "w8a8", "group_size": 32}])
+@pytest.mark.parametrize(("factor", "outlier", "word"), [(1, 1e8, "large"), (1e-8, 0, "small")])
+def test_a_weight_beyond_f16_scales_is_refused(options, factor, outlier, word):
+    layer = torch.nn.Linear(128, 32, bias=False).requires_grad_(False)
+    layer.weight.mul_(factor)[-1, 5] = outlier
+    with pytest.raises(ValueError, match=f"weight.*too {word} for the f16 scales"):
+        tensorweld.compile(layer, **options)(torch.randn(4, 128))
