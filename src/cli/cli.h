@@ -20,6 +20,7 @@ typedef struct invocation {
     int64_t tokens[MAX_ARGUMENTS];
     tw_option sizes[MAX_ARGUMENTS];
     tw_option options[MAX_ARGUMENTS + 2]; /* with room for mpirun's and a command's own */
+    char ranks[12];                       /* the value of mpirun's option */
     struct own_flag {
         const char *flag;
         char *value;

@@ -7,11 +7,12 @@
 /* Whether this build can. */
 bool has_mpi(void);
 
-/* Starts MPI if mpirun has started several of this process. `tp` then defaults to their number, and
+/* Starts MPI if a launcher has started several of this process, and fails if
+ * that is another MPI's. `tp` then defaults to their number, and
  * only the first keeps its standard output. */
 bool start_ranks(invocation *call, tw_error *error);
 
-/* These do what is right for a single process too. */
+/* These do what is right for a single process too. They come after start_ranks. */
 bool has_other_ranks(void);
 bool join_ranks(tw_engine *engine, tw_error *error);
 bool is_first_rank(void);

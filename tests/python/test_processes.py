@@ -86,6 +86,14 @@ def test_run_under_mpirun_gives_the_threads_outputs_and_no_part_of_a_cache(bench
     assert want.keys() - got.keys() == {"state"} and torch.equal(got["logits"], want["logits"])
 
 
+def test_another_launcher_does_not_leave_ranks_apart(bench):
+    """MPICH's sets these. Open MPI then starts a world of one."""
+    for rank in "01":
+        launched = os.environ | {"PMI_RANK": rank, "PMI_SIZE": "2"}
+        result = subprocess.run(bench, env=launched, capture_output=True, text=True, timeout=120)
+        assert (result.returncode, result.stdout) == (1, "") and "cannot meet" in result.stderr
+
+
 def test_a_rank_with_other_options_fails_the_run(bench):
     result = mpirun("-n", "1", *bench, ":", "-n", "1", *bench, "--quantize", "w8a8")
     assert result.returncode == 1 and "has other options" in result.stderr
