@@ -97,15 +97,32 @@ void tw_text_add_rounded(tw_text *text, double value, int digits) {
     leave_c_locale(previous);
 }
 
+int tw_utf8_length(const char *string) {
+    const unsigned char *bytes = (const unsigned char *)string, lead = *bytes;
+    if (lead < 0xc2 || lead > 0xf4) return lead < 0x80;
+    /* The second byte's range excludes overlong forms, surrogates and what lies past U+10FFFF. */
+    const int least = lead == 0xe0 ? 0xa0 : lead == 0xf0 ? 0x90 : 0x80;
+    const int most = lead == 0xed ? 0x9f : lead == 0xf4 ? 0x8f : 0xbf;
+    const int length = 2 + (lead >= 0xe0) + (lead >= 0xf0);
+    if (bytes[1] < least || bytes[1] > most) return 0;
+    for (int i = 2; i < length; i++)
+        if ((bytes[i] & 0xc0) != 0x80) return 0;
+    return length;
+}
+
 void tw_text_add_quoted(tw_text *text, const char *string) {
     tw_text_add(text, "\"");
-    for (const char *at = string; *at; at++) {
-        if (*at == '"' || *at == '\\')
+    for (const char *at = string; *at;) {
+        const int length = tw_utf8_length(at);
+        if (length == 0)
+            tw_text_add(text, "\xef\xbf\xbd");
+        else if (*at == '"' || *at == '\\')
             tw_text_printf(text, "\\%c", *at);
         else if ((unsigned char)*at < ' ' || *at == 0x7f)
             tw_text_printf(text, "\\u%04x", (unsigned)*at);
         else
-            add_bytes(text, at, 1);
+            add_bytes(text, at, (size_t)length);
+        at += length ? length : 1;
     }
     tw_text_add(text, "\"");
 }

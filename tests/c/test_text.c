@@ -124,8 +124,27 @@ static void unreadable_files_are_named(void **state) {
     assert_error(&error, TW_ERROR_INPUT, "rules: Is a directory");
 }
 
+static void quoted_text_is_always_utf8(void **state) {
+    (void)state;
+#define BAD "\xef\xbf\xbd"
+    static const char *const CASES[][2] = {
+        {"caf\xe9.py", "\"caf" BAD ".py\""},
+        {"\xc3\xa9\xe2\x82\xac\xf0\x9f\x98\x80", "\"\xc3\xa9\xe2\x82\xac\xf0\x9f\x98\x80\""},
+        {"\xe2\x82", "\"" BAD BAD "\""},                 /* cut short */
+        {"\xe0\x80\xaf", "\"" BAD BAD BAD "\""},         /* overlong */
+        {"\xed\xa0\x80", "\"" BAD BAD BAD "\""},         /* a surrogate */
+        {"\xf4\x90\x80\x80", "\"" BAD BAD BAD BAD "\""}, /* past the last character */
+    };
+    for (int i = 0; i < TW_COUNT_OF(CASES); i++) {
+        char quoted[64];
+        tw_text_add_quoted((tw_text[]){tw_text_over(quoted, sizeof quoted)}, CASES[i][0]);
+        assert_string_equal(quoted, CASES[i][1]);
+    }
+}
+
 int main(void) {
     const struct CMUnitTest tests[] = {
+        cmocka_unit_test(quoted_text_is_always_utf8),
         cmocka_unit_test(every_way_of_saving_reads_the_same),
         cmocka_unit_test(rule_files_read_the_same_way),
         cmocka_unit_test(places_count_lines_and_characters),
