@@ -98,6 +98,14 @@ static tw_arg *adopt_args(tw_graph *graph, tw_node *node, const tw_arg *args, in
     return copy;
 }
 
+/* This spares tw_input_store a walk over all the uses of a weight. */
+static void note_store(tw_value *target) {
+    for (target->may_be_stored = true; target->node->op->traits & TW_TRAIT_VIEW;) {
+        target = tw_operand(target->node, 0);
+        target->may_be_stored = true;
+    }
+}
+
 tw_node *tw_graph_insert(tw_graph *graph, tw_node *before, const tw_op *op, const tw_arg *args,
                          int arg_count, const tw_type *results, int result_count) {
     if (graph->spare_count == 0) {
@@ -118,6 +126,7 @@ tw_node *tw_graph_insert(tw_graph *graph, tw_node *before, const tw_op *op, cons
         node->results[i].id = graph->value_count++;
         node->results[i].type = results[i];
     }
+    if (op->code == TW_OP_STORE) note_store(tw_operand(node, 0));
     link_node(graph, node, before);
     graph->node_count++;
     graph->op_counts[op->code]++;
@@ -180,6 +189,7 @@ void tw_value_replace(tw_value *old, tw_value *replacement) {
     if (old == replacement) return;
     if (!replacement->name) replacement->name = old->name;
     replacement->has_original |= old->has_original;
+    if (old->may_be_stored) note_store(replacement);
     old->successor = replacement;
     while (old->uses) {
         tw_use *use = old->uses;
@@ -240,6 +250,7 @@ const tw_value *tw_value_base(const tw_value *value) {
 }
 
 const tw_node *tw_input_store(const tw_value *input) {
+    if (!input->may_be_stored) return NULL;
     TW_FOR_USES (use, input) {
         const tw_node *user = use->user;
         if (tw_node_is(user, TW_OP_STORE) && use == user->operands) return user;
@@ -250,9 +261,13 @@ const tw_node *tw_input_store(const tw_value *input) {
     return NULL;
 }
 
+/* It bounds the walks below; no weight takes more nodes to prepare. */
+enum { MOST_PREPARING_NODES = 1024 };
+
 static bool is_view_of_param(const tw_value *value) {
-    const tw_value *base = tw_value_base(value);
-    return tw_node_is(base->node, TW_OP_PARAM) && !tw_input_store(base);
+    for (int i = 0; i < MOST_PREPARING_NODES && (value->node->op->traits & TW_TRAIT_VIEW); i++)
+        value = tw_operand(value->node, 0);
+    return tw_node_is(value->node, TW_OP_PARAM) && !tw_input_store(value);
 }
 
 bool tw_value_is_weight(const tw_value *value) {
@@ -263,7 +278,6 @@ bool tw_value_is_weight(const tw_value *value) {
     return true;
 }
 
-/* `visits` bounds the walk; no weight takes more nodes to prepare. */
 static bool is_constant(const tw_value *value, int *visits) {
     const tw_node *node = value->node;
     tw_family family = node->op->family;
@@ -277,5 +291,5 @@ static bool is_constant(const tw_value *value, int *visits) {
 }
 
 bool tw_value_is_constant(const tw_value *value) {
-    return is_constant(value, &(int){1024});
+    return is_constant(value, &(int){MOST_PREPARING_NODES});
 }

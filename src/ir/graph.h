@@ -25,6 +25,7 @@ struct tw_value {
     int id;                /* below the graph's value_count */
     bool replaced_by_user; /* one of the user's rules chose the successor */
     bool has_original;     /* a host's graph has it, or a value whose place it took */
+    bool may_be_stored;    /* if not, no store goes to it or to a view of it */
     tw_type type;
 };
 
@@ -68,11 +69,18 @@ struct tw_node {
     tw_provenance provenance;
 };
 
+/* A graph is valid only for the sizes at which `holds` is not 0. */
+typedef struct tw_size_guard {
+    tw_size holds;
+    const char *text; /* for messages; may be NULL */
+} tw_size_guard;
+
 typedef struct tw_graph {
     tw_arena arena;
     tw_sizes sizes;
     tw_node *first, *last; /* the last of a finished graph is its return */
     TW_VECTOR(tw_value *) inputs;
+    TW_VECTOR(tw_size_guard) guards;
     int node_count, value_count;
     int op_counts[TW_OP_COUNT];
     tw_node *spare_nodes; /* nodes lie together, apart from their values, so that sweeps are fast */
