@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 import pytest
+import tensorweld  # noqa: F401  (registers the operators)
 import torch
 from checks import F16, F32, check, full, rand, rms, rotate_half
 
@@ -16,6 +17,7 @@ class Probe:
     inputs: Callable
     forms: str | None = None
     exact: bool = False
+    fallbacks: int = 0  # what PyTorch runs proves nothing
 
 
 def add_norm(x, r, w):
@@ -94,13 +96,8 @@ PROBES = {
     "partial_rotary": Probe(
         partial_rope, lambda: (rand(1, 4, 7, 128), rand(1, 1, 7, 32), rand(1, 1, 7, 32)), "rope"
     ),
-    "int8_extremes": Probe(
-        torch._int_mm,
-        lambda: (full(-128, 17, 64, dtype=torch.int8), full(-128, 64, 32, dtype=torch.int8)),
-        exact=True,
-    ),
     "unknown_operator": Probe(
-        lambda x, r, w: add_norm(torch.special.i0e(x), r, w), xrw, "add_rms_norm2"
+        lambda x, r, w: add_norm(torch.special.i0e(x), r, w), xrw, "add_rms_norm2", fallbacks=1
     ),
 }
 
@@ -110,3 +107,13 @@ def test_probe(name, kernel_set):
     probe = PROBES[name]
     report = check(probe.function, *probe.inputs(), exact=probe.exact)
     assert probe.forms is None or report.formed[probe.forms] > 0, report
+    assert sum(report.fallbacks.values()) == probe.fallbacks, report
+
+
+@pytest.mark.parametrize("rows", [1, 17])
+@pytest.mark.parametrize(("left", "right"), [(-128, -128), (-128, 127), (127, 127)])
+def test_int8_extremes_do_not_saturate(rows, left, right, kernel_set):
+    x, w = full(left, rows, 64, dtype=torch.int8), full(right, 64, 32, dtype=torch.int8)
+    one = torch.ones(())
+    got = torch.ops.tensorweld.static_quant_linear(x, w, one, x_scale=one, out_dtype=F32)
+    assert torch.equal(got, full(64 * left * right, rows, 32, dtype=F32))
