@@ -21,8 +21,11 @@
     X(EXPM1, expm1, 1, REAL, false)                                                                \
     X(LOG, log, 1, REAL, false)                                                                    \
     X(LOG1P, log1p, 1, REAL, false)                                                                \
+    X(LOG2, log2, 1, REAL, false)                                                                  \
+    X(LOG10, log10, 1, REAL, false)                                                                \
     X(SIN, sin, 1, REAL, false)                                                                    \
     X(COS, cos, 1, REAL, false)                                                                    \
+    X(TAN, tan, 1, REAL, false)                                                                    \
     X(TANH, tanh, 1, REAL, false)                                                                  \
     X(ERF, erf, 1, REAL, false)                                                                    \
     X(ERFINV, erfinv, 1, REAL, false)                                                              \

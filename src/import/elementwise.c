@@ -166,10 +166,15 @@ tw_dtype tw_aten_promote(tw_arg a, tw_arg b) {
     return low == TW_F16 && high == TW_BF16 ? TW_F32 : high;
 }
 
+/* In place, a truth is written in the tensor's own dtype. */
+static tw_value *as_result(const tw_aten_call *call, tw_value *truth) {
+    return tw_emit_cast(call->builder, truth, call->out->dtype);
+}
+
 static tw_value *compare_args(const tw_aten_call *call, tw_arg a, tw_arg b) {
     tw_dtype dtype = tw_aten_promote(a, b);
     a = operand(call, a, dtype);
-    return tw_emit(call->builder, call->variant, a, operand(call, b, dtype));
+    return as_result(call, tw_emit(call->builder, call->variant, a, operand(call, b, dtype)));
 }
 
 static tw_value *compare(tw_aten_call *call) {
@@ -178,6 +183,14 @@ static tw_value *compare(tw_aten_call *call) {
 
 static tw_value *compare_reversed(tw_aten_call *call) {
     return compare_args(call, tw_aten_arg(call, 1, "other"), tw_aten_arg(call, 0, "self"));
+}
+
+static tw_value *logical(tw_aten_call *call) {
+    const tw_arg self = operand(call, TW_TENSOR(tw_aten_self(call)), TW_BOOL);
+    if (call->variant == TW_OP_BITWISE_NOT)
+        return as_result(call, tw_emit(call->builder, call->variant, self));
+    const tw_arg other = operand(call, TW_TENSOR(tw_aten_tensor(call, 1, "other")), TW_BOOL);
+    return as_result(call, tw_emit(call->builder, call->variant, self, other));
 }
 
 /* Choices */
@@ -214,6 +227,9 @@ const tw_aten_row TW_ATEN_ELEMENTWISE[] = {
     {"rsqrt", unary, TW_OP_RSQRT},
     {"exp", unary, TW_OP_EXP},
     {"log", unary, TW_OP_LOG},
+    {"log2", unary, TW_OP_LOG2},
+    {"log10", unary, TW_OP_LOG10},
+    {"tan", unary, TW_OP_TAN},
     {"sin", unary, TW_OP_SIN},
     {"cos", unary, TW_OP_COS},
     {"tanh", unary, TW_OP_TANH},
@@ -221,7 +237,7 @@ const tw_aten_row TW_ATEN_ELEMENTWISE[] = {
     {"erfinv", unary, TW_OP_ERFINV},
     {"sigmoid", unary, TW_OP_SIGMOID},
     {"silu", unary, TW_OP_SILU},
-    {"bitwise_not logical_not", unary, TW_OP_BITWISE_NOT},
+    {"bitwise_not", unary, TW_OP_BITWISE_NOT},
     {"square", square, 0},
     {"reciprocal", reciprocal, 0},
     {"relu", relu, 0},
@@ -237,11 +253,14 @@ const tw_aten_row TW_ATEN_ELEMENTWISE[] = {
     {"pow.Tensor_Scalar pow.Tensor_Tensor pow.Scalar", binary, TW_OP_POW},
     {"minimum min.other clamp_max clamp_max.Tensor", binary, TW_OP_MINIMUM},
     {"maximum max.other clamp_min clamp_min.Tensor", binary, TW_OP_MAXIMUM},
-    {"bitwise_and.Tensor bitwise_and.Scalar __and__.Tensor __and__.Scalar logical_and", binary,
+    {"bitwise_and.Tensor bitwise_and.Scalar __and__.Tensor __and__.Scalar", binary,
      TW_OP_BITWISE_AND},
-    {"bitwise_or.Tensor bitwise_or.Scalar __or__.Tensor __or__.Scalar logical_or", binary,
-     TW_OP_BITWISE_OR},
-    {"bitwise_xor.Tensor bitwise_xor.Scalar __xor__.Tensor logical_xor", binary, TW_OP_BITWISE_XOR},
+    {"bitwise_or.Tensor bitwise_or.Scalar __or__.Tensor __or__.Scalar", binary, TW_OP_BITWISE_OR},
+    {"bitwise_xor.Tensor bitwise_xor.Scalar __xor__.Tensor", binary, TW_OP_BITWISE_XOR},
+    {"logical_not", logical, TW_OP_BITWISE_NOT},
+    {"logical_and", logical, TW_OP_BITWISE_AND},
+    {"logical_or", logical, TW_OP_BITWISE_OR},
+    {"logical_xor", logical, TW_OP_BITWISE_XOR},
     {"eq.Tensor eq.Scalar", compare, TW_OP_EQ},
     {"ne.Tensor ne.Scalar", compare, TW_OP_NE},
     {"lt.Tensor lt.Scalar", compare, TW_OP_LT},

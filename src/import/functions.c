@@ -71,18 +71,8 @@ static tw_arg real(const tw_aten_call *call, int position, const char *name) {
         call, tw_emit_cast(call->builder, tw_aten_tensor(call, position, name), call->out->dtype));
 }
 
-/* The variant is the base. */
-static tw_value *logarithm(tw_aten_call *call) {
-    return rounded(call, EMIT(DIV, EMIT(LOG, real(call, 0, "self")), TW_FLOAT(log(call->variant))));
-}
-
 static tw_value *power_of_two(tw_aten_call *call) {
     return rounded(call, EMIT(POW, TW_INT(2), real(call, 0, "self")));
-}
-
-static tw_value *tangent(tw_aten_call *call) {
-    tw_arg x = real(call, 0, "self"), sine = EMIT(SIN, x);
-    return rounded(call, EMIT(DIV, sine, EMIT(COS, x)));
 }
 
 /* self + value * tensor1 * tensor2, or with the variant DIV, over tensor2. */
@@ -148,10 +138,7 @@ const tw_aten_row TW_ATEN_FUNCTIONS[] = {
     {"glu", glu, 0},
     {"log_sigmoid log_sigmoid_forward", log_sigmoid, 0},
     {"mish", mish, 0},
-    {"log2", logarithm, 2},
-    {"log10", logarithm, 10},
     {"exp2", power_of_two, 0},
-    {"tan", tangent, 0},
     {"addcmul", add_combined, TW_OP_MUL},
     {"addcdiv", add_combined, TW_OP_DIV},
     {"ceil", ceiling, false},

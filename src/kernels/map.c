@@ -81,8 +81,11 @@ static int64_t work_of(tw_scalar_op op) {
     case TW_SCALAR_EXPM1:
     case TW_SCALAR_LOG:
     case TW_SCALAR_LOG1P:
+    case TW_SCALAR_LOG2:
+    case TW_SCALAR_LOG10:
     case TW_SCALAR_SIN:
     case TW_SCALAR_COS:
+    case TW_SCALAR_TAN:
     case TW_SCALAR_ERFINV:
     case TW_SCALAR_POW: return 64;
     case TW_SCALAR_EXP:

@@ -46,6 +46,11 @@ def test_transcendental_functions(dtype, kernel_set):
     assert not check(transcendental, 2 * rand(5, 77, dtype=dtype)).fallbacks
 
 
+def test_logarithms_are_exact_on_powers_of_their_base():
+    twos, tens = 2.0 ** torch.arange(-126, 128.0), torch.tensor([10.0**i for i in range(11)])
+    assert not check(lambda x, y: (x.log2(), y.log10()), twos, tens, exact=True).fallbacks
+
+
 def integers(a, b):
     some, more = a > 0, b > 0
     return (

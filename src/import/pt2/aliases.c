@@ -27,14 +27,19 @@ static const struct {
      TW_VIEW_ONE_WAY},
 };
 
-tw_view_kind tw_view_kind_of(const char *name) {
+bool tw_is_among(const char *name, const char *words) {
     char word[40];
-    if (strncmp(name, "aten.", 5) != 0) return TW_VIEW_NONE;
-    if (!strcmp(name, "aten.view.dtype")) return TW_VIEW_ONE_WAY;
+    if (strncmp(name, "aten.", 5) != 0) return false;
     tw_text_printf((tw_text[]){tw_text_over(word, sizeof word)}, " %.*s ",
                    (int)strcspn(name + 5, "."), name + 5);
+    return strstr(words, word) != NULL;
+}
+
+tw_view_kind tw_view_kind_of(const char *name) {
+    if (!strcmp(name, "aten.view.dtype")) return TW_VIEW_ONE_WAY;
+    if (!strcmp(name, "prims.squeeze.default")) return TW_VIEW_RESHAPE;
     for (int i = 0; i < TW_COUNT_OF(VIEWS); i++)
-        if (strstr(VIEWS[i].names, word)) return VIEWS[i].kind;
+        if (tw_is_among(name, VIEWS[i].names)) return VIEWS[i].kind;
     return TW_VIEW_NONE;
 }
 

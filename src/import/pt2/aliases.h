@@ -26,7 +26,9 @@ typedef enum tw_view_kind {
     TW_VIEW_IF_UNCHANGED,
 } tw_view_kind;
 
-/* For an operator's full name, such as "aten.view.default". */
+/* These take an operator's full name, such as "aten.view.default". Each of `words` has a space on
+ * either side, and stands for all of an ATen operator's overloads. */
+bool tw_is_among(const char *name, const char *words);
 tw_view_kind tw_view_kind_of(const char *name);
 
 typedef struct tw_alias {

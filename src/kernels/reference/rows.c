@@ -56,8 +56,11 @@ static float maximum(float a, float b) {
     X(EXPM1, expm1f(A))                                                                            \
     X(LOG, logf(A))                                                                                \
     X(LOG1P, log1pf(A))                                                                            \
+    X(LOG2, log2f(A))                                                                              \
+    X(LOG10, log10f(A))                                                                            \
     X(SIN, sinf(A))                                                                                \
     X(COS, cosf(A))                                                                                \
+    X(TAN, tanf(A))                                                                                \
     X(TANH, tanhf(A))                                                                              \
     X(ERF, erff(A))                                                                                \
     X(ERFINV, inverse_erf(A))                                                                      \

@@ -33,7 +33,7 @@ TW_INLINE vec truth(vec_mask mask) {
     return vec_select(mask, vec_splat(1), vec_zero());
 }
 
-/* expm1, log, log1p, sin, cos, erfinv and pow are left to the reference. */
+/* expm1, the logarithms, sin, cos, tan, erfinv and pow are left to the reference. */
 #define FLOAT_OPS(X)                                                                               \
     X(NEG, 1, -x[0])                                                                               \
     X(ABS, 1, vec_abs(x[0]))                                                                       \

@@ -32,6 +32,9 @@ static double real_formula(tw_scalar_op op, double a, double b, double c) {
     case TW_SCALAR_EXPM1: return expm1(a);
     case TW_SCALAR_LOG: return log(a);
     case TW_SCALAR_LOG1P: return log1p(a);
+    case TW_SCALAR_LOG2: return log2(a);
+    case TW_SCALAR_LOG10: return log10(a);
+    case TW_SCALAR_TAN: return tan(a);
     case TW_SCALAR_SIN: return sin(a);
     case TW_SCALAR_COS: return cos(a);
     case TW_SCALAR_TANH: return tanh(a);
@@ -64,8 +67,11 @@ static double allowed_ulps(tw_scalar_op op) {
     case TW_SCALAR_EXPM1:
     case TW_SCALAR_LOG:
     case TW_SCALAR_LOG1P:
+    case TW_SCALAR_LOG2:
+    case TW_SCALAR_LOG10:
     case TW_SCALAR_SIN:
     case TW_SCALAR_COS:
+    case TW_SCALAR_TAN:
     case TW_SCALAR_ERF:
     case TW_SCALAR_ERFINV:
     case TW_SCALAR_POW:
