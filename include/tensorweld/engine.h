@@ -116,7 +116,8 @@ typedef struct tw_host {
     bool (*should_stop)(void *context);
 } tw_host;
 
-/* Outputs are as tw_program_describe says, with any strides. Neither they nor an input that the
+/* Sizes that break one of the graph's guards, such as those of an exported program, are refused.
+ * Outputs are as tw_program_describe says, with any strides. Neither they nor an input that the
  * graph stores to may overlap themselves or any other tensor. `host` may be NULL. After a failure
  * in the middle of a run, outputs and stored inputs may be partly written. */
 TW_API bool tw_program_run(tw_program *program, const tw_tensor *inputs, int input_count,

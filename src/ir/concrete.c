@@ -86,6 +86,42 @@ static bool refuse_sizes(const tw_graph *graph, const tw_value *input, const tw_
                    tw_show_tensor(given).text, tw_show_type(&input->type).text, known);
 }
 
+static void add_origin(tw_text *text, const tw_graph *graph, int symbol) {
+    for (int i = 0; i < graph->inputs.count; i++) {
+        const tw_value *input = graph->inputs.items[i];
+        for (int axis = 0; axis < input->type.rank; axis++) {
+            if (tw_size_symbol(input->type.dims[axis]) != symbol) continue;
+            tw_text_printf(text, " (axis %d of input '%s')", axis, input->name);
+            return;
+        }
+    }
+}
+
+static bool refuse_guard(const tw_graph *graph, const tw_size_guard *guard, const int64_t *symbols,
+                         tw_error *error) {
+    char known[600];
+    tw_text text = tw_text_over(known, sizeof known);
+    for (int i = 0; i < graph->sizes.symbols.count; i++) {
+        tw_text_printf(&text, "%s%s = %" PRId64, i ? ", " : ", but here ",
+                       graph->sizes.symbols.items[i].name, symbols[i]);
+        add_origin(&text, graph, i);
+    }
+    if (guard->text)
+        return tw_fail(error, TW_ERROR_INPUT, "the model was exported for sizes with %s%s",
+                       guard->text, known);
+    return tw_fail(error, TW_ERROR_INPUT, "the graph is only for sizes with %s != 0%s",
+                   tw_show_size(guard->holds).text, known);
+}
+
+bool tw_check_guards(const tw_graph *graph, const int64_t *symbols, tw_error *error) {
+    for (int i = 0; i < graph->guards.count; i++) {
+        int64_t holds;
+        if (!tw_size_evaluate(graph->guards.items[i].holds, symbols, &holds) || !holds)
+            return refuse_guard(graph, &graph->guards.items[i], symbols, error);
+    }
+    return true;
+}
+
 bool tw_bind_symbols(const tw_graph *graph, const tw_tensor *inputs, int input_count,
                      int64_t *symbols, tw_error *error) {
     if (input_count != graph->inputs.count)
@@ -106,7 +142,7 @@ bool tw_bind_symbols(const tw_graph *graph, const tw_tensor *inputs, int input_c
     for (int i = 0; i < input_count; i++)
         if (!visit_sizes(graph->inputs.items[i], &inputs[i], size_agrees, symbols))
             return refuse_sizes(graph, graph->inputs.items[i], &inputs[i], symbols, error);
-    return true;
+    return tw_check_guards(graph, symbols, error);
 }
 
 /* The public view of a graph's edges */

@@ -8,8 +8,10 @@
 bool tw_type_evaluate(const tw_type *type, const int64_t *symbols, tw_tensor *tensor,
                       tw_error *error);
 
+bool tw_check_guards(const tw_graph *graph, const int64_t *symbols, tw_error *error);
+
 /* Reads the values of the graph's symbols off its inputs, and checks every input against its
- * declaration. `symbols` has room for them all. */
+ * declaration, and the guards. `symbols` has room for them all. */
 bool tw_bind_symbols(const tw_graph *graph, const tw_tensor *inputs, int input_count,
                      int64_t *symbols, tw_error *error);
 

@@ -367,6 +367,14 @@ static void parse_input(parser *p, tw_opcode code) {
     define(p, name, TW_TENSOR(input));
 }
 
+static void parse_guard(parser *p) {
+    tw_size_guard guard = {.holds = parse_size(p)};
+    tw_arg text;
+    if (p->lexer.token.kind == TW_TOKEN_STRING && tw_accept_literal(&p->lexer, &text))
+        guard.text = text.string;
+    TW_PUSH(p->arena, p->graph->guards, guard);
+}
+
 static void parse_statement(parser *p);
 
 static void parse_repeat(parser *p) {
@@ -405,6 +413,8 @@ static void parse_statement(parser *p) {
     } else if (accept_opener(p, "symbol")) {
         tw_token name = tw_expect_name(lexer, "the symbol's name");
         define_symbol(p, name, tw_accept(lexer, "=") ? tw_expect_integer(lexer) : -1);
+    } else if (accept_opener(p, "guard")) {
+        parse_guard(p);
     } else if (accept_opener(p, "input")) {
         parse_input(p, TW_OP_INPUT);
     } else if (accept_opener(p, "param")) {

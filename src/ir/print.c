@@ -109,17 +109,30 @@ static void print_input(printer *p, const tw_node *node) {
     tw_text_add(&p->text, "\n");
 }
 
+static void print_guard(printer *p, const tw_size_guard *guard) {
+    tw_text_add(&p->text, "  guard ");
+    tw_size_print(&p->text, guard->holds);
+    if (guard->text) {
+        tw_text_add(&p->text, " ");
+        tw_text_add_quoted(&p->text, guard->text);
+    }
+    tw_text_add(&p->text, "\n");
+}
+
 static bool print_graph(void *context) {
     printer *p = context;
     const tw_graph *graph = p->graph;
     name_values(p);
-    tw_text_printf(&p->text, "tensorweld ir %d\ngraph {\n", TW_IR_VERSION);
+    tw_text_printf(&p->text, "tensorweld ir %d\ngraph {\n",
+                   graph->guards.count ? TW_IR_VERSION : 1);
     for (int i = 0; i < graph->sizes.symbols.count; i++) {
         const tw_symbol *symbol = &graph->sizes.symbols.items[i];
         tw_text_printf(&p->text, "  symbol %s", symbol->name);
         if (symbol->example >= 0) tw_text_printf(&p->text, " = %" PRId64, symbol->example);
         tw_text_add(&p->text, "\n");
     }
+    for (int i = 0; i < graph->guards.count; i++)
+        print_guard(p, &graph->guards.items[i]);
     for (int i = 0; i < graph->inputs.count; i++)
         print_input(p, graph->inputs.items[i]->node);
     TW_FOR_NODES (node, graph) {

@@ -5,6 +5,7 @@
 #include "ir/graph.h"
 #include "tensorweld/graph.h"
 
-enum { TW_IR_VERSION = 1 };
+/* Version 2 added guards. A graph without any is printed as version 1, which older readers take. */
+enum { TW_IR_VERSION = 2 };
 
 #endif

@@ -64,6 +64,23 @@ static void symbols_must_be_given_and_sane(void **state) {
     }
 }
 
+static void a_run_checks_the_guards(void **state) {
+    tw_program *program = program_of(*state, "tensorweld ir 2 graph { input x: f32[n] "
+                                             "guard n % 2 \"an odd n\" guard max(4 - n, 0) "
+                                             "y = neg(x) return y }");
+    static const char *const REFUSALS[] = {[2] = "with an odd n, but here n = 2", [5] = "!= 0"};
+    for (int n = 1; n <= 5; n += n == 3 ? 2 : 1) {
+        float x[5] = {1}, y[5] = {0};
+        tw_error error;
+        const tw_tensor input = TENSOR(x, TW_F32, n), output = TENSOR(y, TW_F32, n);
+        assert_int_equal(tw_program_run(program, &input, 1, &output, 1, NULL, &error),
+                         !REFUSALS[n]);
+        assert_true(y[0] == (REFUSALS[n] ? 0 : -1));
+        if (REFUSALS[n]) assert_error(&error, TW_ERROR_INPUT, REFUSALS[n]);
+    }
+    tw_program_free(program);
+}
+
 static void strides_may_change_from_run_to_run(void **state) {
     tw_program *program = program_of(*state, SUM);
     float x[] = {1, 2, 3, 4}, y[] = {10, 20, 30, 40}, z[8] = {0};
@@ -156,6 +173,7 @@ int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(wrong_tensors_are_refused),
         cmocka_unit_test(symbols_must_be_given_and_sane),
+        cmocka_unit_test(a_run_checks_the_guards),
         cmocka_unit_test(strides_may_change_from_run_to_run),
         cmocka_unit_test(outputs_may_be_inputs_views_constants_and_each_other),
         cmocka_unit_test(a_bad_index_names_its_place),

@@ -12,7 +12,7 @@ from exporting import command, refusal, run, small, try_run
 from models import tokens
 from safetensors.torch import save_file
 from torch import nn
-from torch.export import Dim
+from torch.export import Dim, export
 from torch.nn import functional
 from torch.utils._pytree import tree_leaves
 
@@ -183,6 +183,19 @@ def test_writes_in_place(function, functional, tmp_path):
         check(module, path, torch.randn(rows, 4), atol=0, rtol=0)
 
 
+def test_in_place_operators_compute_in_their_own_dtypes(tmp_path):
+    def function(self, x):
+        other, narrow = x.flip(0), (x / 3).bfloat16()
+        return (
+            x.clone().logical_not_(), x.clone().logical_and_(other + 1), x.clone().logical_or_(other),
+            x.clone().logical_xor_(other), x.clone().lt_(other / 2), narrow.addcmul_(x / 7, x / 0.3),
+            x.to(torch.int8).clamp_max_(other * 200),
+        )  # fmt: skip
+
+    module, x = Function(function), torch.tensor([0, 1, 2, 1, -5, 7])
+    check(module, saved(module, x, tmp_path), x, rtol=0, atol=0)
+
+
 @torch.library.custom_op("tensorweld_test::double_", mutates_args=["x"])
 def double_(x: torch.Tensor) -> None:
     x *= 2
@@ -227,6 +240,50 @@ def test_ranges_guards_and_derived_sizes(tmp_path):
     for shape, message in [((5, 4), ">= 3"), ((23, 4), "<= 10"), ((8, 4), "% 2"), ((9, 6), "% 3")]:
         stderr = refusal(path, {"x": torch.randn(shape)})
         assert message in stderr and f"= {shape[0]} (axis 0 of input 'x')" in stderr
+
+
+@pytest.mark.parametrize(
+    ("branch", "same", "other", "message"),
+    [
+        (lambda n: abs(n - 7) < 2, 8, 12, "abs("),
+        (lambda n: n / 4 < 2.1, 6, 12, "cannot read the guard"),
+        (lambda n: (n & 3) == 2, 6, 12, "exported for sizes"),
+    ],
+)
+def test_no_guard_is_dropped(branch, same, other, message, tmp_path):
+    module = Function(lambda self, x: x * (2 if branch(x.shape[0]) else 3))
+    path = saved(module, torch.ones(6, 3), tmp_path, {0: Dim.AUTO})
+    check(module, path, torch.randn(same, 3))
+    assert message in refusal(path, {"x": torch.ones(other, 3)})
+    (tmp_path / "a.tw").write_text(command("opt", path, check=True).stdout)
+    assert message in refusal(tmp_path / "a.tw", {"x": torch.ones(other, 3)})
+
+
+@pytest.mark.parametrize("strict", [False, True])
+def test_a_guard_finds_a_nested_input(strict, tmp_path):
+    class Nested(nn.Module):
+        def forward(self, factor, parts):
+            x = parts["Left-most"][1]
+            return x * (factor if x.shape[0] % 3 else 0)
+
+    inputs = 2, {"Left-most": [torch.ones(2), torch.ones(4)]}
+    sizes = None, {"Left-most": [None, {0: Dim.AUTO}]}
+    path = tmp_path / "a.pt2"
+    torch.export.save(
+        program := export(Nested(), inputs, dynamic_shapes=sizes, strict=strict), path
+    )
+    fixed, free = program.graph_signature.user_inputs[1:]
+    assert run(path, {fixed: torch.ones(2), free: torch.ones(5)})["output"].tolist() == [2] * 5
+    assert "% 3" in refusal(path, {fixed: torch.ones(2), free: torch.ones(6)})
+
+
+def test_a_branch_on_checked_data_is_refused(tmp_path):
+    def function(self, x):
+        torch._check((count := x[0].item()) > 0)
+        return x * (2 if count > 0 else 3)
+
+    path = saved(Function(function), torch.tensor([1, 2]), tmp_path)
+    assert "depends on data" in refusal(path, {"x": torch.tensor([-1, 2])})
 
 
 # Damage

@@ -90,6 +90,11 @@ tw_size tw_size_at_most(tw_sizes *sizes, tw_size a, tw_size b) {
     return tw_size_apply(sizes, TW_SIZE_MIN, room, tw_size_of(1));
 }
 
+tw_size tw_size_same(tw_sizes *sizes, tw_size a, tw_size b) {
+    const tw_size below = tw_size_at_most(sizes, a, b);
+    return tw_size_apply(sizes, TW_SIZE_MIN, below, tw_size_at_most(sizes, b, a));
+}
+
 static tw_size apply(parser *p, int code, tw_size a, tw_size b) {
     const tw_size zero = tw_size_of(0), one = tw_size_of(1);
     switch (code) {
@@ -104,7 +109,7 @@ static tw_size apply(parser *p, int code, tw_size a, tw_size b) {
     case AT_LEAST: return apply(p, AT_MOST, b, a);
     case LESS: return apply(p, TW_SIZE_SUB, one, apply(p, AT_MOST, b, a));
     case GREATER: return apply(p, LESS, b, a);
-    case EQUAL: return apply(p, TW_SIZE_MIN, apply(p, AT_MOST, a, b), apply(p, AT_MOST, b, a));
+    case EQUAL: return tw_size_same(p->names->sizes, a, b);
     case UNEQUAL: return apply(p, TW_SIZE_SUB, one, apply(p, EQUAL, a, b));
     default: return tw_size_apply(p->names->sizes, (tw_size_op)code, a, b);
     }
@@ -140,11 +145,14 @@ static int64_t take_integer(parser *p) {
     return digits ? value : fail(p).constant;
 }
 
-/* Adds the characters up to one of `stops` to a name, in lower case, as placeholders have them. */
+/* Adds the characters up to one of `stops` to a name, as placeholders have them: in lower case, and
+ * with "_" for what is no letter or digit. */
 static void take_step(parser *p, tw_text *name, const char *stops) {
     if (name->length) tw_text_add(name, "_");
-    for (; *p->at && !strchr(stops, *p->at); p->at++)
-        tw_text_printf(name, "%c", *p->at >= 'A' && *p->at <= 'Z' ? *p->at - 'A' + 'a' : *p->at);
+    for (; *p->at && !strchr(stops, *p->at); p->at++) {
+        const int c = *p->at >= 'A' && *p->at <= 'Z' ? *p->at - 'A' + 'a' : *p->at;
+        tw_text_printf(name, "%c", (c >= 'a' && c <= 'z') || (c >= '0' && c <= '9') ? c : '_');
+    }
 }
 
 /* The grammar */
@@ -197,6 +205,10 @@ static tw_size parse_operand(parser *p) {
         return apply(p, TW_SIZE_SUB, tw_size_of(1), parse_level(p, COMPARISONS));
     if (accept(p, "true") || accept(p, "True")) return tw_size_of(1);
     if (accept(p, "false") || accept(p, "False")) return tw_size_of(0);
+    if (accept(p, "abs(") || accept(p, "Abs(")) {
+        const tw_size size = parse_call(p, &(spelling){"(", TW_SIZE_ADD});
+        return apply(p, TW_SIZE_MAX, size, apply(p, TW_SIZE_SUB, tw_size_of(0), size));
+    }
     if (accept(p, "(")) return parse_call(p, &(spelling){"(", TW_SIZE_ADD});
     const spelling *function = accept_any(p, FUNCTIONS);
     if (function) return parse_call(p, function);
@@ -210,7 +222,10 @@ static tw_size parse_level(parser *p, int level) {
         return size;
     }
     tw_size size = parse_level(p, level + 1);
-    for (const spelling *infix; (infix = accept_any(p, LEVELS[level]));)
+    const spelling *infix = accept_any(p, LEVELS[level]);
+    if (infix) size = apply(p, infix->operation, size, parse_level(p, level + 1));
+    /* Python chains comparisons, and takes powers from the right. PyTorch prints neither. */
+    while (level != COMPARISONS && level != POWERS && (infix = accept_any(p, LEVELS[level])))
         size = apply(p, infix->operation, size, parse_level(p, level + 1));
     return size;
 }

@@ -18,7 +18,8 @@ typedef struct tw_expression_names {
 /* False if the text is malformed, uses a name that is unknown, or needs floats. */
 bool tw_read_expression(const tw_expression_names *names, const char *text, tw_size *size);
 
-/* 1 where a <= b, and 0 elsewhere. */
+/* 1 where a <= b, or where a == b, and 0 elsewhere. */
 tw_size tw_size_at_most(tw_sizes *sizes, tw_size a, tw_size b);
+tw_size tw_size_same(tw_sizes *sizes, tw_size a, tw_size b);
 
 #endif

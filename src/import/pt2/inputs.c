@@ -7,19 +7,6 @@ enum { MAX_SYMBOLS = 256 };
 
 /* Symbols */
 
-static void add_condition(tw_reader *r, tw_size holds, const char *format, ...) TW_PRINTF(3);
-
-static void add_condition(tw_reader *r, tw_size holds, const char *format, ...) {
-    tw_phrase text;
-    va_list arguments;
-    va_start(arguments, format);
-    tw_text_vprintf((tw_text[]){tw_text_over(text.text, sizeof text.text)}, format, arguments);
-    va_end(arguments);
-    if (tw_size_is_valid(holds))
-        TW_PUSH(&r->model->graph->arena, r->model->conditions,
-                ((tw_condition){holds, tw_keep_text(r, text.text)}));
-}
-
 /* PyTorch traces with sizes from 2 up, and lets 0 and 1 pass where that is the only lower bound. */
 static void add_range(tw_reader *r, const char *symbol, tw_size size) {
     tw_sizes *sizes = &r->model->graph->sizes;
@@ -27,11 +14,11 @@ static void add_range(tw_reader *r, const char *symbol, tw_size size) {
     json_t *least = json_object_get(json_object_get(ranges, symbol), "min_val");
     json_t *most = json_object_get(json_object_get(ranges, symbol), "max_val");
     if (json_integer_value(least) > 2)
-        add_condition(r, tw_size_at_most(sizes, tw_size_of(json_integer_value(least)), size),
-                      "%s >= %lld", tw_show_size(size).text, json_integer_value(least));
+        tw_add_guard(r, tw_size_at_most(sizes, tw_size_of(json_integer_value(least)), size),
+                     "%s >= %lld", tw_show_size(size).text, json_integer_value(least));
     if (json_is_integer(most))
-        add_condition(r, tw_size_at_most(sizes, size, tw_size_of(json_integer_value(most))),
-                      "%s <= %lld", tw_show_size(size).text, json_integer_value(most));
+        tw_add_guard(r, tw_size_at_most(sizes, size, tw_size_of(json_integer_value(most))),
+                     "%s <= %lld", tw_show_size(size).text, json_integer_value(most));
 }
 
 /* Our own metadata gives symbols better names and examples. */
@@ -40,6 +27,7 @@ static tw_size declare(tw_reader *r, const char *symbol, int64_t example) {
     json_t *labels = json_object_get(r->documents[TW_PT2_METADATA].root, "symbols");
     json_t *label = json_object_get(labels, symbol);
     const char *name = tw_keep_name(r, label ? tw_json_text(label, "name") : symbol);
+    TW_PUSH(&r->scratch, r->traced_sizes, example);
     if (label) example = json_integer_value(json_object_get(label, "example"));
     for (int i = 0; i < sizes->symbols.count; i++)
         if (!strcmp(sizes->symbols.items[i].name, name))
@@ -81,8 +69,8 @@ static bool learn_symbol(tw_reader *r, json_t *sym_int, bool plain, tw_size *who
     *size = tw_size_apply(sizes, TW_SIZE_SUB, *whole, start);
     if (step.constant > 1) {
         tw_size rest = tw_size_apply(sizes, TW_SIZE_MOD, *size, step);
-        add_condition(r, tw_size_at_most(sizes, rest, tw_size_of(0)), "%s == 0",
-                      tw_show_size(rest).text);
+        tw_add_guard(r, tw_size_at_most(sizes, rest, tw_size_of(0)), "%s == 0",
+                     tw_show_size(rest).text);
         *size = tw_size_apply(sizes, TW_SIZE_DIV, *size, step);
     }
     *tw_table_named(&r->scratch, &r->symbols, symbol, strlen(symbol)) = size;

@@ -145,15 +145,17 @@ static const char *functional_name(tw_reader *r, const char *name) {
 
 /* Arithmetic in place is done in the dtype that its operands promote to, and then rounded. */
 static tw_dtype working_dtype(const call *c, const tw_type *own) {
-    static const char *const MIXING[] = {"aten.add.", "aten.sub.", "aten.mul.", "aten.div.",
-                                         "aten.pow."};
-    const char *other = tw_tensor_name(argument_at(c, 1));
-    for (int i = 0; other && i < TW_COUNT_OF(MIXING); i++) {
-        if (!starts_with(c->name, MIXING[i])) continue;
+    static const char MIXING[] = " add sub subtract mul multiply div true_divide floor_divide "
+                                 "remainder pow clamp clip clamp_min clamp_max addcmul addcdiv ";
+    tw_value promoted = {.type = *own};
+    const size_t count = tw_is_among(c->name, MIXING) ? json_array_size(c->inputs) : 0;
+    for (size_t i = 1; i < count; i++) {
+        const char *other = tw_tensor_name(argument_at(c, i));
+        if (!other) continue;
         tw_value *value = tw_find_alias(c->r, c->scope, other)->value;
-        return tw_aten_promote(TW_TENSOR(&(tw_value){.type = *own}), TW_TENSOR(value));
+        promoted.type.dtype = tw_aten_promote(TW_TENSOR(&promoted), TW_TENSOR(value));
     }
-    return own->dtype;
+    return promoted.type.dtype;
 }
 
 static void write_in_place(const call *c, const char *self, tw_type *types) {
@@ -277,7 +279,8 @@ static bool read_bookkeeping(const call *c) {
         const char *name =
             tw_json_text(json_object_get(argument_at(c, 0), "as_sym_bool"), "as_name");
         json_t *truth = json_object_get(json_object_get(c->scope->graph, "sym_bool_values"), name);
-        tw_add_condition(c->r, tw_json_text(json_object_get(truth, "as_expr"), "expr_str"));
+        json_t *expression = json_object_get(truth, "as_expr");
+        if (expression) tw_read_guard(c->r, tw_json_text(expression, "expr_str"));
     }
     json_t *first = json_array_get(json_object_get(c->node, "outputs"), 0);
     return c->results.count == 0 &&

@@ -74,10 +74,10 @@ static bool read_metadata(tw_reader *r, json_t *metadata) {
     return true;
 }
 
-static void add_conditions(tw_reader *r, json_t *list) {
+static void read_guards(tw_reader *r, json_t *list) {
     for (size_t i = 0; i < json_array_size(list); i++)
         if (json_is_string(json_array_get(list, i)))
-            tw_add_condition(r, json_string_value(json_array_get(list, i)));
+            tw_read_guard(r, json_string_value(json_array_get(list, i)));
 }
 
 bool tw_read_program(tw_reader *r) {
@@ -91,8 +91,8 @@ bool tw_read_program(tw_reader *r) {
     r->top.graph = json_object_get(module, "graph");
     tw_read_inputs(r, json_object_get(json_object_get(module, "signature"), "input_specs"));
     if (tw_failed(r->error)) return false;
-    add_conditions(r, json_object_get(program->root, "guards_code"));
-    add_conditions(r, json_object_get(ours->root, "conditions"));
+    read_guards(r, json_object_get(program->root, "guards_code"));
+    read_guards(r, json_object_get(ours->root, "conditions"));
     tw_read_nodes(r, &r->top);
     if (!tw_failed(r->error)) tw_read_outputs(r, module);
     return !tw_failed(r->error);

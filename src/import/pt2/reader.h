@@ -40,6 +40,8 @@ typedef struct tw_reader {
     tw_table payloads; /* by their dotted names */
     TW_VECTOR(tw_member *) members;
     TW_VECTOR(tw_entrance) entrances;
+    TW_VECTOR(int64_t) traced_sizes; /* of each of the graph's symbols, or -1 */
+    bool is_kept_to_traced_sizes;
     const char *unknown_symbol; /* the last that an expression asked for in vain */
     const tw_size *assumed;     /* what such a symbol then stands for; NULL fails */
 } tw_reader;
@@ -78,8 +80,13 @@ const char *tw_tensor_name(json_t *argument);
 tw_alias *tw_find_alias(tw_reader *r, tw_scope *scope, const char *name);
 tw_arg tw_read_argument(tw_reader *r, tw_scope *scope, json_t *argument);
 
-/* Has the model check `text`, unless it cannot be read or always holds. */
-void tw_add_condition(tw_reader *r, const char *text);
+/* Guards */
+
+/* The format says in words what must hold. */
+void tw_add_guard(tw_reader *r, tw_size holds, const char *format, ...) TW_PRINTF(3);
+
+/* A guard that cannot be read limits the graph to the sizes that it was traced with. */
+void tw_read_guard(tw_reader *r, const char *text);
 
 /* The rest */
 

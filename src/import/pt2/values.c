@@ -1,5 +1,6 @@
 /* Names, sizes, types and arguments, as PyTorch's schema spells them. */
 #include <math.h>
+#include <stdlib.h>
 
 #include "import/pt2/reader.h"
 
@@ -46,11 +47,29 @@ static bool find_symbol(void *context, const char *name, tw_size *size) {
     return known != NULL;
 }
 
+/* A strict export numbers the call's arguments, constants included. */
+static const tw_alias *argument_at(tw_reader *r, const char *number) {
+    json_t *module = json_object_get(r->documents[TW_PT2_PROGRAM].root, "graph_module");
+    json_t *specs = json_object_get(json_object_get(module, "signature"), "input_specs");
+    long before = strtol(number, NULL, 10);
+    for (size_t i = 0; i < json_array_size(specs); i++) {
+        json_t *spec;
+        const char *kind = tw_json_union(json_array_get(specs, i), &spec);
+        if ((strcmp(kind, "user_input") != 0 && strcmp(kind, "constant_input") != 0) ||
+            before-- > 0)
+            continue;
+        const char *name = tw_tensor_name(json_object_get(spec, "arg"));
+        return name ? *tw_alias_slot(r, &r->top, name) : NULL;
+    }
+    return NULL;
+}
+
 /* A placeholder is named after the path to it, but for the steps into *args and **kwargs. */
 static bool find_input_size(void *context, const char *path, int64_t axis, tw_size *size) {
     tw_reader *r = context;
     const tw_alias *input = *tw_alias_slot(r, &r->top, path);
     if (!input && !strncmp(path, "kwargs_", 7)) input = *tw_alias_slot(r, &r->top, path + 7);
+    if (!input && !strncmp(path, "flat_args_", 10)) input = argument_at(r, path + 10);
     if (!input || axis >= input->value->type.rank) return false;
     const tw_node *node = input->value->node;
     if (axis < 0 && !(tw_node_is(node, TW_OP_INPUT) && tw_arg_is_given(node->args[0])))
@@ -79,13 +98,6 @@ tw_size tw_read_size(tw_reader *r, json_t *sym_int) {
     else
         (void)tw_unsupported(r, "tensorweld cannot read the size '%.200s'", text);
     return tw_size_of(0);
-}
-
-void tw_add_condition(tw_reader *r, const char *text) {
-    tw_size holds;
-    if (tw_try_expression(r, text, &holds) && !tw_size_is(holds, 1))
-        TW_PUSH(&r->model->graph->arena, r->model->conditions,
-                ((tw_condition){holds, tw_keep_text(r, text)}));
 }
 
 /* Types */
