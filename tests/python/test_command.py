@@ -38,6 +38,12 @@ def test_a_graph_goes_to_the_c_command():
     assert report["formed"]["add_rms_norm2"] == 59 and report["fallbacks"] == {}
 
 
+def test_builtin_is_no_model_to_check(monkeypatch):
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    done = command("check", "--rule", "add_rms_norm2", "builtin", "--trials=2")
+    assert (done.returncode, done.stderr) == (0, "") and "passed" in done.stdout
+
+
 def test_a_model_is_traced_for_it(folder, tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     done = command("bench", "--tokens", "1,9", folder, "--runs=1", "--json")
