@@ -88,12 +88,8 @@ bool json_is_string(const json_t *json) {
     return json_string_value(json) != NULL;
 }
 
-/* One beyond 64 bits is none. */
 bool json_is_integer(const json_t *json) {
-    if (!json || !PyLong_CheckExact(OBJECT(json))) return false;
-    int overflow;
-    PyLong_AsLongLongAndOverflow(OBJECT(json), &overflow);
-    return !overflow;
+    return json && PyLong_CheckExact(OBJECT(json));
 }
 
 bool json_is_boolean(const json_t *json) {
@@ -111,13 +107,11 @@ bool json_equal(const json_t *a, const json_t *b) {
     return is_equal;
 }
 
-/* One with a zero in it, or half a surrogate pair, is none. */
 const char *json_string_value(const json_t *json) {
     if (!json || !PyUnicode_CheckExact(OBJECT(json))) return NULL;
-    Py_ssize_t length;
-    const char *text = PyUnicode_AsUTF8AndSize(OBJECT(json), &length);
+    const char *text = PyUnicode_AsUTF8AndSize(OBJECT(json), NULL);
     if (!text) take_exception(NULL, 0);
-    return text && strlen(text) == (size_t)length ? text : NULL;
+    return text;
 }
 
 json_int_t json_integer_value(const json_t *json) {

@@ -2,11 +2,12 @@
 
 import io
 import json
+import math
 import os
 import threading
 import zipfile
 import zlib
-from typing import Any, NoReturn
+from typing import Any
 
 crc32 = zlib.crc32
 
@@ -14,8 +15,16 @@ _PIECE = 1 << 20  # bytes that are read at once, so that a large entry is not he
 _UTF8_NAME = 0x800
 
 
-def _refuse_constant(word: str) -> NoReturn:
-    raise ValueError(f"{word} is not JSON")
+def _integer(text: str) -> int:
+    if not -(2**63) <= (value := int(text)) < 2**63:
+        raise ValueError(f"{text:.30} is too big an integer")
+    return value
+
+
+def _real(text: str) -> float:
+    if not math.isfinite(value := float(text)):
+        raise ValueError(f"{text:.30} is not a finite number")
+    return value
 
 
 def _without_duplicates(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
@@ -25,19 +34,25 @@ def _without_duplicates(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 
 
 _DECODERS = [
-    json.JSONDecoder(parse_constant=_refuse_constant, object_pairs_hook=hook)
+    json.JSONDecoder(
+        parse_int=_integer, parse_float=_real, parse_constant=_real, object_pairs_hook=hook
+    )
     for hook in (None, _without_duplicates)
 ]
 
 
 def parse_json(text: str, rejects_duplicates: int) -> Any:
+    """As strict as Jansson: what C cannot hold is refused."""
     value = _DECODERS[rejects_duplicates].decode(text)
+    if "\\u" in text and b"\\u0000" in dump_json(value).replace(b"\\\\", b""):
+        raise ValueError("a string holds a zero")
     if not isinstance(value, dict | list):
         raise ValueError("'[' or '{' expected")
     return value
 
 
 def dump_json(value: Any) -> bytes:
+    """Half a surrogate pair raises."""
     return json.dumps(value, ensure_ascii=False, separators=(",", ":")).encode()
 
 

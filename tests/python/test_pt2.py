@@ -340,6 +340,10 @@ PROGRAM, WEIGHTS = "models/model.json", "data/weights/model_weights_config.json"
         (lambda m: m.pop("data/weights/weight_0"), "weight_0: it is missing"),
         (lambda m: m.pop(PROGRAM), "no models/model.json"),
         (lambda m: m.update({PROGRAM: m[PROGRAM][:900]}), "model.json is not a JSON object"),
+        *(
+            (replacing(WEIGHTS, b"false", value), "config.json is not a JSON object")
+            for value in (b"NaN", b"1e999", b"9" * 20, rb'"\u0000"', rb'"\ud800"', b'"\xff"')
+        ),
         (lambda m: m.update({PROGRAM: b"[" * 10**6}), "nested deeper than 64"),
     ],
 )
