@@ -1,9 +1,14 @@
-# make run    build the command, and fuse, check and time the example decoder
+# make        build the command and the C library, in build/release
+# make run    the same, and fuse, check and time the example decoder
 # make test   every test: C (plain and sanitized), IR files and Python
 # make test-arm  the C tests for aarch64, under qemu-user (Debian only)
+# make test-install  the README after a plain pip install, with the newest Transformers
+# make test-oldest  rewriting on the oldest PyTorch, without Transformers; needs micromamba
+# make test-operators  every imported ATen operator on PyTorch's own samples, which is slow
+# make wheel  a wheel that holds the libraries it needs, in dist
 # make lint   formatters, linters, type checks, and a build with warnings as errors
 # make bench  the benchmarks of docs/performance.md; LLAMA_BENCH=PATH adds those against llama.cpp
-# Each installs what it needs.
+# All but plain `make` install the system packages that they lack.
 
 PYTHON ?= python3
 JOBS ?= $(shell getconf _NPROCESSORS_ONLN)
@@ -19,18 +24,23 @@ build = cmake -S . -B build/$(1) --log-level=WARNING -DCMAKE_RULE_MESSAGES=OFF \
 STRICTNESS = $(if $(WERROR),TW_WERROR=$(WERROR))
 TESTING = -DTW_BUILD_TESTS=ON $(STRICTNESS:%=-D%)
 SANITIZING = $(TESTING) -DCMAKE_BUILD_TYPE=Debug '-DCMAKE_C_FLAGS_DEBUG=-g1 -O1'
+PACKAGING = -q --no-build-isolation --no-deps --config-settings build-dir=build/package \
+            $(STRICTNESS:%=--config-settings cmake.define.%)
 MEMORY_SANITIZERS := address,undefined
 
-.PHONY: all run test test-c test-python test-arm test-build sanitized-builds lint format bench package clean
+.PHONY: all run test test-c test-python test-arm test-install test-oldest test-operators \
+        test-build sanitized-builds lint format bench package wheel clean
 .NOTPARALLEL:
 MAKEFLAGS += --no-print-directory
 
 all:
+	@command -v cmake >/dev/null || { echo "Install CMake, or let 'make run' do it." >&2; exit 1; }
+	$(call build,release,$(STRICTNESS:%=-D%))
+
+run:
 	@scripts/require cc cmake
 	-@scripts/require files
-	$(call build,release)
-
-run: all
+	$(MAKE) all
 	build/release/tensorweld bench examples/smollm2.tw
 
 test: test-c test-python
@@ -63,6 +73,29 @@ test-python: test-c package
 	TENSORWELD_COMMAND=$(CURDIR)/build/sanitize/tensorweld OMP_WAIT_POLICY=passive \
 	    $(BIN)/python -m pytest -q -n $(JOBS) --maxprocesses 4 --dist loadfile $(PYTEST_FLAGS)
 
+test-install: .venv/installed
+	@scripts/require cc git
+	tests/install/run
+
+# PyPI has no CPU build of PyTorch. The tests only read vllm-ascend and torch-npu.
+build/oldest/installed: requirements-dev.txt
+	micromamba create -y -q -p $(CURDIR)/$(@D) -c conda-forge python=3.11 pytorch-cpu=2.10 numpy pip
+	$(@D)/bin/pip install -q --no-compile $$(grep ^pytest== $<)
+	$(@D)/bin/pip install -q --no-compile --no-deps --target $(@D)/stacks \
+	    vllm-ascend==0.23.0 torch-npu==2.10.0
+	touch $@
+
+test-oldest: package build/oldest/installed
+	$(BIN)/pip wheel $(PACKAGING) --wheel-dir build/oldest/wheel .
+	build/oldest/bin/pip install -q --no-deps --force-reinstall build/oldest/wheel/*.whl
+	TENSORWELD_STACKS=$(CURDIR)/build/oldest/stacks OMP_WAIT_POLICY=passive \
+	    build/oldest/bin/python -m pytest -q tests/stacks \
+	    $(patsubst %,tests/python/test_%.py,pass_manager user_rules dialects check)
+
+test-operators: package
+	TENSORWELD_SWEEP=$(or $(SEED),1) OMP_WAIT_POLICY=passive \
+	    $(BIN)/python -m pytest -q -n $(JOBS) tests/python/test_opinfo.py $(PYTEST_FLAGS)
+
 .venv/installed: requirements-dev.txt
 	@scripts/require python
 	$(PYTHON) -m venv .venv
@@ -71,8 +104,18 @@ test-python: test-c package
 
 package: .venv/installed
 	@scripts/require cc cmake files hwloc mpi
-	$(BIN)/pip install -q --no-build-isolation --no-deps --config-settings build-dir=build/package \
-	    $(STRICTNESS:%=--config-settings cmake.define.%) .
+	$(BIN)/pip install $(PACKAGING) .
+
+# Without MPI, whose library works only with the launcher that it came with.
+wheel:
+	@scripts/require cc python files hwloc
+	$(PYTHON) -m venv build/wheel/tools
+	build/wheel/tools/bin/pip install -q auditwheel patchelf
+	rm -f build/wheel/*.whl
+	build/wheel/tools/bin/pip wheel -q --no-deps --wheel-dir build/wheel \
+	    --config-settings build-dir=build/wheel \
+	    --config-settings cmake.define.CMAKE_DISABLE_FIND_PACKAGE_MPI=ON .
+	PATH="$(CURDIR)/build/wheel/tools/bin:$$PATH" auditwheel repair --wheel-dir dist build/wheel/*.whl
 
 # $(call tidy,FOLDER,PATTERN OF ITS FILES)
 tidy = sed -n 's/^ *"file": "\(.*\)",*$$/\1/p' build/$(1)/compile_commands.json | \
@@ -81,16 +124,19 @@ tidy = sed -n 's/^ *"file": "\(.*\)",*$$/\1/p' build/$(1)/compile_commands.json 
 
 lint: WERROR = ON
 lint: test-build package
+	cmake -S . -B build/bare --log-level=WARNING -DTW_BUILD_PYTHON=ON -DTW_WITH_PT2=OFF \
+	    -DPython3_EXECUTABLE=$(CURDIR)/$(BIN)/python
 	$(BIN)/clang-format --dry-run --Werror $(C_FILES)
 	$(BIN)/ruff format --check .
 	$(BIN)/ruff check .
-	$(BIN)/mypy & $(call tidy,test,.) && $(call tidy,package,/python/extension/) && wait $$!
+	$(BIN)/mypy & $(call tidy,test,.) && $(call tidy,package,/python/extension/) && \
+	    $(call tidy,bare,/python/stdlib/) && wait $$!
 
 format: .venv/installed
 	$(BIN)/clang-format -i $(C_FILES)
 	$(BIN)/ruff format .
 
-bench: all test-build package
+bench: test-build package all
 	@scripts/require cxx
 	$(BIN)/pip install -q -r benchmarks/requirements.txt
 	rm -f build/bench/results.jsonl
@@ -117,4 +163,4 @@ endif
 	$(BIN)/python benchmarks/estimates.py speed
 
 clean:
-	rm -rf build .venv
+	rm -rf build dist .venv
