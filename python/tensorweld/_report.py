@@ -24,13 +24,16 @@ class Miss:
 @dataclass
 class Report:
     """`formed` counts an operator even if a later rewrite absorbed it. `fallbacks` counts the
-    operators left to PyTorch, and `fired` the rewrites by rule. What is not there counts 0."""
+    operators left to PyTorch, and `fired` the rewrites by rule. `unknown` counts the calls
+    of custom operators that no rule knows, where a graph is rewritten in place. What is not there
+    counts 0."""
 
     formed: Counter[str] = field(default_factory=Counter)
     fallbacks: Counter[str] = field(default_factory=Counter)
     misses: list[Miss] = field(default_factory=list)
     rewrite_ms: float = 0.0
     fired: Counter[str] = field(default_factory=Counter)
+    unknown: Counter[str] = field(default_factory=Counter, kw_only=True)
     _pages: list[Callable[[], str]] = field(default_factory=list, repr=False, compare=False)
 
     def html(self, graph: int = 0) -> str:
@@ -48,6 +51,8 @@ class Report:
             return ", ".join(f"{count} {name}" for name, count in counts.items()) or "none"
 
         lines = [f"formed: {tallies(self.formed)}", f"fallbacks: {tallies(self.fallbacks)}"]
+        if self.unknown:
+            lines.append(f"unknown: {tallies(self.unknown)}")
         for miss in self.misses:
             place = f" at {json.dumps(miss.source, ensure_ascii=False)}" if miss.source else ""
             lines.append(f"missed: {miss.count} {miss.rule}{place}: {miss.reason}")
@@ -60,15 +65,17 @@ def parse_report(text: str, page: Callable[[], str] | None = None) -> Report:
     fields = json.loads(text)
     formed, fallbacks, fired = (Counter(fields[key]) for key in ("formed", "fallbacks", "fired"))
     misses = [Miss(**miss) for miss in fields["misses"]]
-    return Report(formed, fallbacks, misses, fields["rewrite_ms"], fired, [page] if page else [])
+    pages, unknown = [page] if page else [], Counter(fields.get("unknown", {}))
+    return Report(formed, fallbacks, misses, fields["rewrite_ms"], fired, pages, unknown=unknown)
 
 
-def _add_up(reports: Iterable[Report], total: Report) -> None:
+def add_up(reports: Iterable[Report], total: Report) -> None:
     misses: Counter[Miss] = Counter()
     for report in reports:
         total.formed += report.formed
         total.fallbacks += report.fallbacks
         total.fired += report.fired
+        total.unknown += report.unknown
         total.rewrite_ms += report.rewrite_ms
         total._pages += report._pages
         for miss in report.misses:
@@ -89,7 +96,7 @@ def recording() -> Iterator[Report]:
         yield total
     finally:
         _recorded.reset(token)
-    _add_up(reports.values(), total)
+    add_up(reports.values(), total)
 
 
 def record(graph: Hashable, make_report: Callable[[], Report]) -> None:
