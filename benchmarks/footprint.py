@@ -3,6 +3,8 @@
 import argparse
 import ctypes
 import gc
+import os
+import tempfile
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -10,7 +12,7 @@ from typing import Any
 from unittest import mock
 
 import tensorweld
-import tensorweld._decoder
+import tensorweld._traces
 import torch
 from shapes import SHAPES, build
 from timing import processor
@@ -40,8 +42,12 @@ def first_call(model: Any, prompt: torch.Tensor) -> Any:
     """PyTorch's share is the trace. All the rest, less a later call's time, is tensorweld's."""
     tracing: list[float] = []
     calls: list[float] = []
-    trace_step = timed(tensorweld._decoder.trace_step, tracing)
-    with mock.patch.object(tensorweld._decoder, "trace_step", trace_step):
+    trace_step = timed(tensorweld._traces.trace_step, tracing)
+    with (
+        mock.patch.object(tensorweld._traces, "trace_step", trace_step),
+        tempfile.TemporaryDirectory() as empty,
+        mock.patch.dict(os.environ, XDG_CACHE_HOME=empty),
+    ):
         compiled = timed(tensorweld.compile, calls)(model)
         for _ in range(2):
             timed(compiled.generate, calls)(prompt, max_new_tokens=1)

@@ -17,7 +17,7 @@ import tensorweld
 import torch
 from against_llama import MATCHES, settings_of
 from gguf_files import write_gguf
-from quantised import REAL_MODEL, WINDOW, accuracy, sharing_traces
+from quantised import REAL_MODEL, WINDOW, accuracy
 from timing import title
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
@@ -85,7 +85,7 @@ def main() -> None:
     parser.add_argument("llama_perplexity", type=Path, help="the path of the program")
     parser.add_argument("--windows", type=int, default=8, help=f"of {WINDOW} tokens")
     arguments = parser.parse_args()
-    with torch.no_grad(), sharing_traces(), tempfile.TemporaryDirectory() as folder:
+    with torch.no_grad(), tempfile.TemporaryDirectory() as folder:
         compare(arguments.llama_perplexity, arguments.windows, Path(folder))
 
 

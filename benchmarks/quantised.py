@@ -6,10 +6,8 @@ import statistics
 from pathlib import Path
 from pydoc_data.topics import topics
 from typing import Any
-from unittest import mock
 
 import tensorweld
-import tensorweld._decoder
 import torch
 from footprint import MB, resident_bytes
 from shapes import build
@@ -116,18 +114,6 @@ def against_bf16(shape: str, rounds: int) -> None:
     )
 
 
-def sharing_traces() -> Any:
-    """The settings of one model have the same traces, which take far longer than all the rest."""
-    traces: dict[object, Any] = {}
-    trace_step = tensorweld._decoder.trace_step
-
-    def trace_once(model: Any, form: Any, *rest: Any) -> Any:
-        key = model.config.model_type, form
-        return traces.get(key) or traces.setdefault(key, trace_step(model, form, *rest))
-
-    return mock.patch.object(tensorweld._decoder, "trace_step", trace_once)
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", choices=["accuracy", "speed"])
@@ -138,7 +124,7 @@ def main() -> None:
     text = arguments.text.read_text() if arguments.text else "\n".join(topics.values())
 
     print(f"{processor()}, {tensorweld.kernel_sets()[0]} kernels")
-    with torch.no_grad(), sharing_traces():
+    with torch.no_grad():
         if arguments.only != "accuracy":
             against_bf16("qwen3-0.6b", arguments.rounds)
         if arguments.only != "speed":

@@ -319,7 +319,9 @@ PyMODINIT_FUNC PyInit__native(void) {
     if (PyModule_AddObjectRef(module, "OptionError", type) < 0 ||
         PyModule_AddFunctions(module, EXPORTED_METHODS) < 0 ||
         PyModule_AddFunctions(module, ESTIMATE_METHODS) < 0 ||
-        PyModule_AddFunctions(module, TOOLKIT_METHODS) < 0)
+        PyModule_AddFunctions(module, TOOLKIT_METHODS) < 0 ||
+        PyModule_AddFunctions(module, WATCH_METHODS) < 0 ||
+        PyModule_AddFunctions(module, WEIGHT_METHODS) < 0)
         Py_CLEAR(module);
     Py_XDECREF(type);
     return module;

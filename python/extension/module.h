@@ -27,6 +27,7 @@ PyObject *list_names(const char *(*name_of)(int index));
 /* From a list of pairs of bytes, which they point into. For the caller to free; NULL on failure. */
 tw_option *read_options(PyObject *pairs, int *count);
 
-extern PyMethodDef ESTIMATE_METHODS[], EXPORTED_METHODS[], TOOLKIT_METHODS[];
+extern PyMethodDef ESTIMATE_METHODS[], EXPORTED_METHODS[], TOOLKIT_METHODS[], WATCH_METHODS[],
+    WEIGHT_METHODS[];
 
 #endif

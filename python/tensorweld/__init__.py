@@ -72,7 +72,7 @@ def __dir__() -> list[str]:
 
 
 def _register_operators() -> None:
-    for module in ("._collective_ops", "._grouped_ops"):
+    for module in ("._collective_ops", "._grouped_ops", "._inductor"):
         importlib.import_module(module, __name__)
 
 

@@ -1,7 +1,5 @@
 """The package's functions that need PyTorch."""
 
-import copy
-import functools
 import os
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -15,6 +13,8 @@ from ._engine import Engine
 from ._hub import HUB_KEYWORDS, Checkpoint
 from ._options import Options
 from ._report import Report, recording
+from ._torch import OptimizedModule
+from ._twin import Twin
 
 Target = TypeVar("Target", bound=Callable[..., Any])
 
@@ -34,20 +34,26 @@ def compile(model: Target, **options: Any) -> Target:
         raise TypeError(f"tensorweld compiles a model or a function, not {type(model).__name__}")
     earlier = _compiled_part(model)
     target = earlier.target if earlier else model
-    compiled = Compiled(target, options)
-    if not isinstance(target, torch.nn.Module):
-        return cast(Target, compiled)
-    twin = copy.copy(target)
-    vars(twin).update(forward=compiled, train=functools.partial(_train_both, twin, target))
-    if not hasattr(twin, "refresh"):
-        vars(twin).update(refresh=compiled.refresh)
-    return cast(Target, twin)
+    if earlier and earlier.twin:
+        earlier.twin.follow()
+    twin = Twin(target, cast(Any, model)) if isinstance(target, torch.nn.Module) else None
+    compiled = Compiled(target, options, twin)
+    if twin:
+        own = vars(twin.model)
+        own.update(forward=compiled, train=twin.train)
+        if not hasattr(target, "refresh"):
+            own.update(refresh=compiled.refresh)
+        if _has_own_generate(target):
+            own.update(generate=compiled.generate)
+    compiled.calibrate()
+    return cast(Target, twin.model if twin else compiled)
 
 
-def _train_both(twin: torch.nn.Module, target: torch.nn.Module, mode: bool = True) -> Any:
-    """The mode is the one piece of a module's state that a shallow copy does not share."""
-    twin.training = target.train(mode).training
-    return twin
+def _has_own_generate(model: Any) -> bool:
+    """Transformers' usual one calls nothing but the model that it is called on."""
+    generate = getattr(model, "generate", None)
+    is_usual = getattr(generate, "__module__", None) == "transformers.generation.utils"
+    return callable(generate) and not (is_usual and getattr(generate, "__self__", None) is model)
 
 
 def from_pretrained(
@@ -57,10 +63,12 @@ def from_pretrained(
     keep_weights: bool = False,
     **options: Any,
 ) -> Any:
-    """Loads a language or vision-language model from the hub or a folder, and compiles it.
+    """Loads the class that a checkpoint's `architectures` names, and compiles it.
 
-    A compressed-tensors checkpoint keeps its narrow weights. Unless `keep_weights` is set, the
-    first call is followed by `release_weights`, so that there is one copy of them.
+    It takes the hub's keywords: `revision`, `token`, `cache_dir`, `local_files_only`, `subfolder`
+    and `trust_remote_code`. A compressed-tensors checkpoint keeps its narrow weights. Unless
+    `keep_weights` is set, the first call is followed by `release_weights`, so that memory holds
+    one copy of them.
     """
     from ._loading import load_model  # Transformers takes seconds to import
 
@@ -79,11 +87,13 @@ def explain(
     Without `options`, a model from `compile` keeps its own.
     """
     earlier = _compiled_part(fn_or_model)
+    target, twin = (earlier.target, earlier.twin) if earlier else (fn_or_model, None)
     if earlier and options is None:
-        compiled = Compiled(earlier.target, earlier.options, earlier.engine, explaining=True)
+        earlier.calibrate()
+        compiled = Compiled(target, earlier.options, twin, earlier.engine, explaining=True)
     else:
-        target = earlier.target if earlier else fn_or_model
-        compiled = Compiled(target, options or {}, explaining=True)
+        compiled = Compiled(target, options or {}, twin, explaining=True)
+        compiled.calibrate()
     with torch.no_grad(), recording() as report:
         compiled(*args, **kwargs)
     return report
@@ -99,20 +109,20 @@ def _require_compiled(model: object) -> Compiled:
 def refresh(model: object = None) -> None:
     """Has weights packed again at the next call: those of `model`, or else of all that is compiled.
 
-    A change that PyTorch counts is noticed without this. A write through `.data` or NumPy, or to a
-    weight made under `inference_mode`, is not. Given a decoder, this also has it traced again,
-    which a change to its configuration or to its modules' attributes needs.
+    Nearly every change is noticed without this. What is not is a write to a few scattered elements
+    that PyTorch does not count, as through `.data` or NumPy. Given a decoder, this also has its
+    attributes and code studied again.
     """
-    if isinstance(model, torch._dynamo.OptimizedModule) or model is None:
+    if isinstance(model, OptimizedModule) or model is None:
         for engine in Engine.living():
-            engine.drop_packed()
+            engine.weights.drop_packed()
     else:
         _require_compiled(model).refresh()
 
 
 def release_weights(model: object) -> int:
-    """Frees the weights of which a compiled model's calls so far have needed only packed copies,
-    and returns their bytes. The original model shares them: it can no longer run or be saved."""
+    """Gives back the memory of the weights of which a compiled model's calls so far have needed
+    only packed copies, and returns their bytes. They keep their values, in a file."""
     return _require_compiled(model).release_weights()
 
 
@@ -125,9 +135,11 @@ class Stats:
     packed_bytes: int
     workspace_bytes: int
     graphs: int  # compiled so far
+    left_fast_path: tuple[str, ...] = ()  # each reason for which a decoder's call did
 
 
 def stats(model: object) -> Stats:
     """For a model or function from `compile`."""
-    engine = _require_compiled(model).engine
-    return Stats(*_native.engine_facts(engine.handle), engine.graphs)
+    compiled = _require_compiled(model)
+    engine, reasons = compiled.engine, tuple(compiled.context.departures.reasons)
+    return Stats(*_native.engine_facts(engine.handle), engine.graphs, reasons)

@@ -5,16 +5,17 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch._dynamo.backends.common import aot_autograd
 from torch.fx import GraphModule, Node
 
 from . import _fx
 from ._distributed import local_part
-from ._engine import Engine, is_part_of_parameter, note_part
+from ._engine import Engine
 from ._graph import CompiledGraph
 from ._options import Options
 from ._text import expression
+from ._torch import aot_autograd
 from ._translate import Known
+from ._weights import is_part_of_parameter, note_part
 
 _MOST_CONSTANT_SETS = 8
 

@@ -9,11 +9,10 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
-from torch._ops import OpOverload
 from torch.fx import Node
-from torch.utils._pytree import tree_leaves, tree_map_only
 
 from ._text import DTYPES_BY_NAME
+from ._torch import OpOverload, pytree, schema, without_modes
 
 Arguments = Sequence[tuple[str | None, Any]]  # each with its keyword, if it has one
 
@@ -29,13 +28,13 @@ def is_custom(target: object) -> bool:
 
 
 def written_parameters(operator: OpOverload) -> list[str]:
-    parameters = operator._schema.arguments
+    parameters = schema(operator).arguments
     return [each.name for each in parameters if each.alias_info and each.alias_info.is_write]
 
 
 def by_name(operator: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
     return (
-        dict(zip((each.name for each in operator._schema.arguments), args, strict=False)) | kwargs
+        dict(zip((each.name for each in schema(operator).arguments), args, strict=False)) | kwargs
     )
 
 
@@ -48,7 +47,7 @@ def _without_bases(operator: OpOverload, kwargs: dict[str, Any]) -> dict[str, An
         expected, given[name] = (None, None) if index is None else next(bases, (-2, None))
         if index != expected:
             return None
-    known = {each.name for each in operator._schema.arguments}
+    known = {each.name for each in schema(operator).arguments}
     return given if known.issuperset(given) else None
 
 
@@ -67,7 +66,7 @@ def custom_call(node: Node) -> tuple[OpOverload, Arguments] | None:
     if given is None:
         return None
     arguments = []
-    for parameter in operator._schema.arguments:
+    for parameter in schema(operator).arguments:
         default = _decode_enum(parameter, parameter.default_value)
         value = given.get(parameter.name, default)
         value = list(value) if isinstance(value, tuple) else value
@@ -118,21 +117,21 @@ def _decode_enum(parameter: torch.Argument, value: Any) -> Any:
 
 
 def _dtype_of(number: int) -> torch.dtype:
-    with torch.utils._python_dispatch._disable_current_modes():
+    with without_modes():
         return torch.ops.aten.empty.memory_format([0], dtype=number, device="meta").dtype  # type: ignore[no-any-return]
 
 
 def bind(operator: OpOverload, arguments: Arguments) -> dict[str, Any]:
     """By their parameters' names, in the schema's order."""
-    parameters = {each.name: each for each in operator._schema.arguments}
+    parameters = {each.name: each for each in schema(operator).arguments}
     positional = [name for name, each in parameters.items() if not each.kwarg_only]
     given = {}
     for position, (keyword, value) in enumerate(arguments):
         if keyword is None and position >= len(positional):
-            raise ValueError(f"a rule gives too many arguments to {operator._schema}")
+            raise ValueError(f"a rule gives too many arguments to {schema(operator)}")
         name = positional[position] if keyword is None else keyword.removesuffix(DEFAULT)
         if name not in parameters:
-            raise ValueError(f"a rule gives the argument '{name}' to {operator._schema}")
+            raise ValueError(f"a rule gives the argument '{name}' to {schema(operator)}")
         given[name] = _decode_enum(parameters[name], value)
     return {name: given[name] for name in parameters if name in given}
 
@@ -141,7 +140,7 @@ def split(operator: OpOverload, given: dict[str, Any]) -> tuple[tuple[Any, ...],
     """As a trace would have them: positional where they can be, and no keyword at its default."""
     args: list[Any] = []
     kwargs = {}
-    for position, parameter in enumerate(operator._schema.arguments):
+    for position, parameter in enumerate(schema(operator).arguments):
         if parameter.name not in given:
             continue
         value = given[parameter.name]
@@ -163,13 +162,13 @@ def call_functionally(
     given = bind(operator, arguments)
     written = [name for name in written_parameters(operator) if name in given]
     for name in written:
-        given[name] = tree_map_only(torch.Tensor, torch.clone, given[name])
+        given[name] = pytree.tree_map_only(torch.Tensor, torch.clone, given[name])
     args, kwargs = split(operator, given)
     returned = (function or operator)(*args, **kwargs)
-    aliases = [result.alias_info for result in operator._schema.returns]
+    aliases = [result.alias_info for result in schema(operator).returns]
     in_place = any(alias and alias.is_write for alias in aliases)
     results = [returned, *(given[name] for name in written if not in_place)]
-    return [each for each in tree_leaves(results) if isinstance(each, torch.Tensor)]
+    return [each for each in pytree.tree_leaves(results) if isinstance(each, torch.Tensor)]
 
 
 def lent_arguments(text: str, operands: Sequence[torch.Tensor], sizes: Iterable[int]) -> Arguments:

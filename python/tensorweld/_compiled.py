@@ -1,195 +1,241 @@
-"""A compiled function, or the forward of a compiled module."""
+"""A compiled function, or the forward of a compiled module: it chooses each call's path."""
 
-import fnmatch
 import functools
 import weakref
-from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
-from typing import Any, cast
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from types import MethodType
+from typing import TYPE_CHECKING, Any
 
 import torch
+from torch.nn import Module
 
-from . import _native
-from ._backend import compile_with
-from ._cache_keyword import cache_keyword
-from ._distributed import local_part
-from ._engine import RELEASED, Engine
-from ._multimodal import Multimodal, inner_decoder
-from ._options import Options, option_pairs
+from . import _native, _versions
+from ._distributed import is_sharded
+from ._dynamo_path import DynamoPath
+from ._engine import Engine, continuing_cache
+from ._fast_path import Departures, LeavesFastPath, NeedsEagerMode
+from ._inner_models import (
+    Forwards,
+    Head,
+    generating_models,
+    is_decoder,
+    own_forward,
+    redirecting,
+    text_decoder,
+    wrapped_decoders,
+)
+from ._model_options import engine_options
+from ._options import Options
+from ._twin import Twin
 
-
-def _is_sharded(target: Any) -> bool:
-    weights = target.parameters() if isinstance(target, torch.nn.Module) else []
-    return any(local_part(weight) is not None for weight in weights)
-
-
-def _is_decoder(target: Any) -> bool:
-    """Transformers sets the flag on the models that work with a cache of fixed capacity."""
-    return (
-        getattr(target, "_can_compile_fullgraph", False)
-        and "forward" not in vars(target)
-        and cache_keyword(target) is not None
-        and not target.config.is_encoder_decoder
-    )
-
-
-def _engine_options(target: Any, options: Options) -> Options:
-    """A graph may know a tied weight by any of its names, so the patterns are given them all."""
-    resolved = {key: value for key, value in options.items() if key != "calibration"}
-    if not isinstance(target, torch.nn.Module):
-        return resolved
-    if _is_sharded(target):
-        resolved.pop("tp", None)  # it has its ranks already
-    named = list(target.named_parameters(remove_duplicate=False))
-    inner = inner_decoder(target)  # whose graph knows them by shorter names
-    named += [] if inner is None else inner.named_parameters(remove_duplicate=False)
-
-    def names_of(weights: Iterable[Any]) -> list[str]:
-        wanted = set(map(id, weights))
-        return [name for name, weight in named if id(weight) in wanted]
-
-    skipped = []
-    for _, patterns in option_pairs({"quantize_skip": options.get("quantize_skip")}):
-        for pattern in filter(None, patterns.decode().split(",")):
-            found = [w for name, w in named if fnmatch.fnmatchcase(f".{name}.", f"*.{pattern}.*")]
-            if not found:  # a typo would quantise what it was meant to spare
-                raise _native.OptionError(f"quantize_skip: no parameter's name has '{pattern}'")
-            skipped += names_of(found)
-    head = cast(Any, target).get_output_embeddings() if _is_decoder(target) or inner else None
-    heads = names_of(head.parameters()) if head is not None else []
-    return {"head_name": heads} | resolved | {"quantize_skip": skipped}
+if TYPE_CHECKING:
+    from ._decoder import Decoder
 
 
-def _refuse_released(*_: object) -> None:
-    if not torch.compiler.is_compiling():
-        raise RuntimeError(RELEASED)
+@dataclass
+class Context:
+    """What a compiled model shares with the models inside it."""
+
+    engine: Engine
+    options: Options
+    explaining: bool = False
+    departures: Departures = field(default_factory=Departures)
+    inner: dict[Module, "Forward"] = field(default_factory=dict)
+    calls: int = 0
+
+    @property
+    def is_quantised(self) -> bool:
+        return self.options.get("quantize") not in (None, "none")
+
+    def forwards_of(self, models: Iterable[Module]) -> dict[Module, Callable[..., Any]]:
+        def forward_of(model: Module) -> Forward:
+            if model not in self.inner:
+                self.inner[model] = Forward(model, Twin(model), self)
+            return self.inner[model]
+
+        return {model: forward_of(model) for model in models}
 
 
-class Compiled:
+def _has_cached_tokens(kwargs: dict[str, Any]) -> bool:
+    caches = (each for each in kwargs.values() if hasattr(each, "get_seq_length"))
+    return any(cache.get_seq_length() for cache in caches)
+
+
+class Forward:
+    """Runs `target`, or its twin if it has one."""
+
+    def __init__(self, target: Any, twin: Twin | None, context: Context) -> None:
+        self.target, self.twin, self.context = target, twin, context
+        self._model = twin.model if twin else target
+        self._eager = target
+        self._is_module = isinstance(target, Module)
+        if self._is_module:
+            self._eager = own_forward(target) or MethodType(type(target).forward, self._model)
+        functools.update_wrapper(self, self._eager, updated=())  # generate() reads the signature
+
+        self._is_decoder = is_decoder(target)
+        self._is_sharded = is_sharded(target)  # only Dynamo can trace DTensors
+        self._is_multimodal = not self._is_sharded and text_decoder(target) is not None
+        # A trace would not follow the offsets of multimodal positions.
+        self._keeps_offsets = self._is_multimodal and any(
+            hasattr(module, "rope_deltas") for module in target.modules()
+        )
+        self._is_wrapper = self._is_module and not (self._is_decoder or self._is_sharded)
+        self._heads: dict[Module, Head] = {}
+        # A report should not depend on the sizes of earlier calls, which Dynamo remembers.
+        dynamic = True if self._is_decoder else False if context.explaining else None
+        self._general = DynamoPath(
+            self._eager, target, context.engine, dynamic=dynamic, is_quantised=context.is_quantised
+        )
+
+    @functools.cached_property
+    def _decoder(self) -> "Decoder":
+        _versions.require_for_models()
+        from ._decoder import Decoder  # Transformers takes seconds to import
+
+        return Decoder(self._model, self.context.engine, with_sources=self.context.explaining)
+
+    def _fast_step(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        if own_forward(self.target) is not None and not self._is_decoder:
+            raise LeavesFastPath("its forward was replaced")
+        if not self._is_decoder or self._keeps_offsets:
+            raise LeavesFastPath("it is no decoder that Transformers marks fit for a static cache")
+        if self._is_sharded:
+            raise LeavesFastPath("its weights are DTensors")
+        if self._model.training:
+            raise LeavesFastPath("it is in training mode, which model.eval() ends")
+        if torch.is_autocast_enabled("cpu"):
+            raise LeavesFastPath("autocast is on")
+        return self._decoder.step(args, kwargs)
+
+    def _inner_forwards(self) -> Forwards:
+        """They are looked for at each call, since a model's parts can be replaced."""
+        if torch.is_autocast_enabled("cpu"):
+            return {}
+        if not self._is_multimodal:
+            return self.context.forwards_of(wrapped_decoders(self.target) * self._is_wrapper)
+        decoder, head = text_decoder(self.target), self.target.get_output_embeddings()
+        if decoder is None:
+            return {}
+        if head not in self._heads:
+            paths = (path for path, each in self._model.named_modules() if each is head)
+            engine = self.context.engine
+            self._heads = {head: Head(head, next(paths), engine)} if Head.fits(head) else {}
+        return self.context.forwards_of([decoder]) | self._heads
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        self.context.calls += 1
+        if self.twin:
+            self.twin.follow()
+        departure = None
+        if self._is_decoder or hasattr(type(self.target), "prepare_inputs_for_generation"):
+            try:
+                return self._fast_step(args, kwargs)
+            except LeavesFastPath as error:
+                departure = error.with_traceback(None)
+        with continuing_cache(_has_cached_tokens(kwargs)):
+            if (self._is_multimodal or self._is_wrapper) and (inner := self._inner_forwards()):
+                with redirecting(inner):
+                    return self._eager(*args, **kwargs)
+            return self._depart(departure, args, kwargs)
+
+    def _depart(self, why: Exception | None, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        name, note = type(self.target).__name__, self.context.departures.note
+        if isinstance(why, NeedsEagerMode):
+            if self.context.is_quantised:
+                raise ValueError(f"tensorweld cannot run {name} quantised: {why}")
+            note(str(why), f"runs {name} eagerly")
+            return self._eager(*args, **kwargs)
+        if why is not None:
+            note(str(why), f"falls back to torch.compile for {name}, which compiles more often")
+        return self._general(args, kwargs)
+
+    def forget_traces(self) -> None:
+        vars(self).pop("_decoder", None)
+
+
+class Compiled(Forward):
+    """The outermost forward, which owns the engine unless it is given one."""
+
     def __init__(
         self,
         target: Any,
         options: Options,
+        twin: Twin | None = None,
         engine: Engine | None = None,
         *,
         explaining: bool = False,
     ) -> None:
-        self.target, self.options = target, dict(options)
-        self.engine = engine or Engine(_engine_options(target, options))
-        self._explaining = explaining
-        self.releases_weights = False  # after the next call
-        function = target.forward if isinstance(target, torch.nn.Module) else target
-        functools.update_wrapper(self, function, updated=())  # generate() reads the signature
-        self.decoder = None
-        self._is_decoder = _is_decoder(target)
-        modules = target.modules() if isinstance(target, torch.nn.Module) else []
-        self._hooked = [module for module in modules if module._backward_hooks]
-        self._multimodal = None
-        inner = inner_decoder(target)
-        if inner is not None and _is_decoder(inner) and not _is_sharded(target):
-            self._inner = Compiled(inner, options, self.engine, explaining=explaining)
-            self._multimodal = Multimodal(target, self._inner, self.engine)
-        # Only Dynamo can trace DTensors, and a trace would not follow the offsets of positions.
-        keeps_offsets = self._multimodal and any(
-            hasattr(m, "rope_deltas") for m in target.modules()
-        )
-        if self._is_decoder and not _is_sharded(target) and not keeps_offsets:
-            from ._decoder import Decoder  # Transformers takes seconds to import
-
-            self.decoder = Decoder(target, self.engine, with_sources=explaining)
-        self._function = function
+        self.options = dict(options)
+        self.engine = engine or Engine(engine_options(target, options))
+        super().__init__(target, twin, Context(self.engine, self.options, explaining))
+        self.releases_weights = False  # after each call that may have packed some
+        self._released_at: tuple[int, int] | None = None
+        self._is_calibrated = engine is not None or options.get("calibration") is None
         if engine is None:  # Dynamo's caches may keep the engine alive for longer than this
-            weakref.finalize(self, self.engine.drop_packed).atexit = False
-        if engine is None and options.get("calibration") is not None:
-            self._calibrate(options["calibration"])
+            weakref.finalize(self, self.engine.weights.drop_packed).atexit = False
 
-    @functools.cached_property
-    def _general(self) -> Any:
-        return torch.compile(  # type: ignore[call-overload]
-            self._function,
-            backend=functools.partial(compile_with, self.engine),
-            # A report should not depend on the sizes of earlier calls, which Dynamo remembers.
-            dynamic=True if self._is_decoder else False if self._explaining else None,
-            isolate_recompiles=True,
-        )
-
-    def _dynamo_settings(self) -> Any:
-        """Past its limits Dynamo runs a function eagerly, which would drop the quantisation."""
-        return torch._dynamo.config.patch(
-            specialize_float=self._is_decoder,  # a model's floats do not change
-            recompile_limit=64,
-            accumulated_recompile_limit=2**30,
-            fail_on_recompile_limit_hit=self.options.get("quantize") not in (None, "none"),
-        )
-
-    @contextmanager
-    def _without_backward_hooks(self) -> Iterator[None]:
-        """Each would break the graph, and there is no backward pass for it to see."""
-        hidden = [(module, module._backward_hooks) for module in self._hooked]
-        hidden = [(module, hooks) for module, hooks in hidden if hooks]
-        for module, hooks in hidden:
-            module._backward_hooks = type(hooks)()
-        try:
-            yield
-        finally:
-            for module, hooks in hidden:
-                module._backward_hooks = hooks
-
-    def _calibrate(self, calls: Iterable[Any]) -> None:
+    def calibrate(self) -> None:
         """Each call is a tensor, a tuple of arguments, or a mapping of keywords."""
+        if self._is_calibrated:
+            return
         if self.options.get("quantize") is None:
             raise _native.OptionError("the option calibration needs quantize")
+        calls, run = self.options["calibration"], super().__call__
         _native.calibrate(self.engine.handle, True)
         try:
             with torch.no_grad():
                 for call in [calls] if isinstance(calls, torch.Tensor | Mapping) else calls:
                     if isinstance(call, Mapping):
-                        self(**call)
+                        run(**call)
                     else:
-                        self(*(call if isinstance(call, tuple | list) else [call]))
+                        run(*(call if isinstance(call, tuple | list) else [call]))
         finally:
             _native.calibrate(self.engine.handle, False)
+        self._is_calibrated = True
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        output = None
-        if (self.decoder or self._multimodal) and not (
-            self.target.training or torch.is_autocast_enabled("cpu")
-        ):
-            output = self.decoder.step(args, kwargs) if self.decoder else None
-            if output is None and self._multimodal:
-                output = self._multimodal(args, kwargs)
-        if output is None:
-            with self._dynamo_settings(), self._without_backward_hooks():
-                return self._general(*args, **kwargs)
-        # Only here has one graph shown all uses of the weights, unless it was left to Dynamo.
-        if self.releases_weights and not (self._multimodal and "_general" in vars(self._inner)):
-            self.releases_weights = False
-            self.release_weights()
+        self.calibrate()  # a copy can be calibrated only once it is whole
+        output = super().__call__(*args, **kwargs)
+        self._keep_released()
+        return output
+
+    def generate(self, *args: Any, **kwargs: Any) -> Any:
+        """In the place of a `generate` that may call other models than the twin."""
+        self.calibrate()
+        generate = vars(self.target).get("generate") or self.target.generate
+        if getattr(generate, "__self__", None) is self.target:
+            generate = MethodType(generate.__func__, self._model)
+        if self.twin:
+            self.twin.follow()
+        calls = self.context.calls
+        inner = self.context.forwards_of(generating_models(self.target))
+        with redirecting({self.target: self, **inner}):
+            output = generate(*args, **kwargs)
+        if self.context.calls == calls:
+            reason = "its generate() calls no forward that tensorweld has compiled"
+            self.context.departures.note(reason, f"runs {type(self.target).__name__} eagerly")
+        self._keep_released()
         return output
 
     def __reduce__(self) -> tuple[Any, ...]:
-        if self.engine.has_released:
-            raise RuntimeError(RELEASED)
-        return Compiled, (self.target, self.options)
+        return Compiled, (self.target, self.options, self.twin)
 
     def refresh(self) -> None:
-        self.engine.drop_packed()
-        if self.decoder:
-            self.decoder.refresh()
-        if self._multimodal:
-            self._inner.refresh()
+        self.engine.weights.drop_packed()
+        for forward in (self, *self.context.inner.values()):
+            forward.forget_traces()
 
-    def release_weights(self) -> int:
-        if not isinstance(self.target, torch.nn.Module):
+    def _keep_released(self) -> None:
+        """Packing reads a weight's pages again. One that was written since stays in memory."""
+        engine = self.engine
+        if self.releases_weights and self._released_at != (engine.graphs, engine.weights.epoch):
+            self.release_weights(may_write=self._released_at is None)
+            self._released_at = engine.graphs, engine.weights.epoch
+
+    def release_weights(self, *, may_write: bool = True) -> int:
+        if not isinstance(self.target, Module):
             raise TypeError("only a module's weights can be released")
-        eager = set(map(id, self._multimodal.eager_weights())) if self._multimodal else set()
-        weights = self.engine.only_packed(w for w in self.target.parameters() if id(w) not in eager)
-        released = set(map(id, weights))
-        for weight in weights:
-            self.engine.release(weight)
-        for module in self.target.modules():
-            if released.intersection(map(id, module._parameters.values())):
-                module.register_forward_pre_hook(_refuse_released)
-                module.register_state_dict_pre_hook(_refuse_released)
-                module.register_load_state_dict_pre_hook(_refuse_released)
-        return sum(weight.nbytes for weight in weights)
+        weights = self.engine.only_packed(self.target.parameters())
+        return self.engine.weights.release(weights, may_write=may_write)

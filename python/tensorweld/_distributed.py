@@ -3,12 +3,15 @@
 import datetime
 import os
 import time
+import warnings
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch.fx import Node
+
+from ._torch import OpOverload, process_group, schema
 
 Messages = Sequence[tuple[int, memoryview]]
 
@@ -24,6 +27,21 @@ def start_under_torchrun() -> None:
     launched = dist.is_available() and dist.is_torchelastic_launched()
     if launched and not dist.is_initialized() and os.environ.get("WORLD_SIZE", "1") != "1":
         dist.init_process_group("gloo")
+
+
+def thread_limit(processors: int) -> int:
+    """PyTorch's own count. But torchrun sets that to 1 for every rank, unless it was chosen, and
+    would leave the other processors idle; so a rank takes its share, and says so."""
+    ranks = int(os.environ.get("LOCAL_WORLD_SIZE", "1")) if dist.is_available() else 1
+    share, chosen = processors // max(ranks, 1), torch.get_num_threads()
+    if ranks <= 1 or share <= 1 or chosen > 1 or not dist.is_torchelastic_launched():
+        return chosen
+    warnings.warn(
+        f"under torchrun PyTorch has one thread, and tensorweld takes {share} for each of this "
+        f"host's {ranks} ranks; the option threads chooses another number",
+        stacklevel=1,
+    )
+    return share
 
 
 def _bytes(memory: memoryview) -> torch.Tensor:
@@ -63,8 +81,19 @@ def local_part(value: object) -> torch.Tensor | None:
     return getattr(value, "_local_tensor", None) if isinstance(value, torch.Tensor) else None
 
 
+def is_sharded(target: Any) -> bool:
+    weights = target.parameters() if isinstance(target, torch.nn.Module) else []
+    return any(local_part(weight) is not None for weight in weights)
+
+
 def is_functional_collective(node: Node) -> bool:
     return getattr(node.target, "namespace", None) == "_c10d_functional"
+
+
+def is_collective(node: Node) -> bool:
+    """PyTorch's, or one that takes its group as ours do."""
+    parameters = schema(node.target).arguments if isinstance(node.target, OpOverload) else []
+    return is_functional_collective(node) or any(each.name == "rank_group" for each in parameters)
 
 
 def group_arguments(node: Node) -> dict[str, Any]:
@@ -74,5 +103,5 @@ def group_arguments(node: Node) -> dict[str, Any]:
     name = node.kwargs.get("group_name", node.args[-1])
     if not isinstance(name, str):
         return {}
-    group = dist.distributed_c10d._resolve_process_group(name)  # type: ignore[arg-type]
+    group = process_group(name)
     return {"rank": dist.get_rank(), "rank_group": dist.get_process_group_ranks(group)}

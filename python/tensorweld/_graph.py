@@ -8,22 +8,72 @@ that depend on data for their shape, or lie on another device.
 import operator
 from collections import Counter
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 import torch
-from torch._ops import OpOverload
 from torch.fx import Graph, GraphModule, Node
 from torch.fx.node import map_arg
 
 from . import _fx
+from ._distributed import is_collective
 from ._engine import Engine, Program
 from ._foreign import run_foreign
 from ._report import Report, record
 from ._text import Inexpressible, expression
+from ._torch import OpOverload
 from ._translate import Known, Statement, Symbols, graph_text, label_weights
 
 if TYPE_CHECKING:
     from ._native import LentTensor
+
+
+@dataclass(frozen=True)
+class ProgramText:
+    """A segment, with all that calling it needs but the nodes that PyTorch runs for it."""
+
+    text: str
+    weight_count: int
+    has_collectives: bool
+    size_inputs: list[int]
+    axis_orders: list[list[int]]  # of the outputs
+
+
+class ProgramCall:
+    """Takes a segment's inputs, and returns its outputs. `calls` are its statements' nodes."""
+
+    def __init__(self, source: ProgramText, engine: Engine, calls: Sequence[Node] = ()) -> None:
+        self._program = Program(
+            engine, source.text, source.weight_count, has_collectives=source.has_collectives
+        )
+        self._size_inputs, self._axis_orders = source.size_inputs, source.axis_orders
+        self.needs_nodes = self._program.calls_back
+        # Nodes keep their whole traced graph alive, which is tens of megabytes for a model.
+        self._calls = calls if self.needs_nodes else ()
+
+    def _call_back(
+        self,
+        number: int | tuple[str, str],
+        operands: Sequence["LentTensor"],
+        integers: Sequence[int],
+        results: Sequence["LentTensor"],
+    ) -> None:
+        call = self._calls[number] if isinstance(number, int) else number
+        run_foreign(call, operands, integers, results)
+
+    def run(self, *arguments: Any) -> list[torch.Tensor]:
+        inputs = list(arguments)
+        for index in self._size_inputs:
+            inputs[index] = torch.tensor(inputs[index], dtype=torch.int64, device="cpu")
+        return self._program.run(inputs, self._axis_orders, self._call_back)
+
+    def as_function(self) -> Callable[..., list[torch.Tensor]]:
+        """FX calls only what has a name of its own."""
+
+        def run_program(*arguments: Any) -> list[torch.Tensor]:
+            return self.run(*arguments)
+
+        return run_program
 
 
 class Segment:
@@ -60,30 +110,19 @@ class Segment:
         self._weight_count = sum(node in known.weights for node in self.inputs)
         self.text = graph_text(symbols, used, known, declared, self.statements, self.outputs)
 
-    def compile(self, engine: Engine) -> Callable[..., list[torch.Tensor]]:
-        program = Program(engine, self.text, self._weight_count)
-        # Nodes keep their whole traced graph alive, which is tens of megabytes for a model.
-        calls = [each.node for each in self.statements if each.text and program.calls_back]
+    def program_text(self) -> ProgramText:
         values = [_fx.value(node) for node in self.outputs]
-        orders = [_fx.dense_order(value) or list(range(value.dim())) for value in values]
-        sizes = [i for i, node in enumerate(self.inputs) if not _fx.tensors_of(node)]
+        return ProgramText(
+            self.text,
+            self._weight_count,
+            any(is_collective(statement.node) for statement in self.statements),
+            [index for index, node in enumerate(self.inputs) if not _fx.tensors_of(node)],
+            [_fx.dense_order(value) or list(range(value.dim())) for value in values],
+        )
 
-        def call_back(
-            number: int | tuple[str, str],
-            operands: Sequence["LentTensor"],
-            integers: Sequence[int],
-            results: Sequence["LentTensor"],
-        ) -> None:
-            call = calls[number] if isinstance(number, int) else number
-            run_foreign(call, operands, integers, results)
-
-        def run_program(*arguments: Any) -> list[torch.Tensor]:
-            inputs = list(arguments)
-            for index in sizes:
-                inputs[index] = torch.tensor(inputs[index], dtype=torch.int64, device="cpu")
-            return program.run(inputs, orders, call_back)
-
-        return run_program
+    def compile(self, engine: Engine) -> ProgramCall:
+        calls = [statement.node for statement in self.statements if statement.text]
+        return ProgramCall(self.program_text(), engine, calls)
 
 
 def _depends_on_layout(node: Node) -> bool:
@@ -211,12 +250,18 @@ class Partition:
         return [*needs, node]
 
 
+def partition_of(graph: Graph, known: Known) -> Partition:
+    partition = Partition(graph, known)
+    partition.finish()
+    return partition
+
+
 class CompiledGraph:
     """Takes the graph's inputs, and returns its outputs."""
 
-    def __init__(self, module: GraphModule, known: Known, engine: Engine) -> None:
-        partition = Partition(module.graph, known)
-        partition.finish()
+    def __init__(self, module: GraphModule, known: Known | Partition, engine: Engine) -> None:
+        partition = known if isinstance(known, Partition) else partition_of(module.graph, known)
+        self.needs_nodes = False
         outer = Graph()
         copies: dict[Node, Any] = {}
 
@@ -239,7 +284,9 @@ class CompiledGraph:
             if isinstance(step, Node):
                 copy(step)
                 continue
-            results = outer.call_function(step.compile(engine), tuple(map(copy, step.inputs)))
+            call = step.compile(engine)
+            self.needs_nodes |= call.needs_nodes
+            results = outer.call_function(call.as_function(), tuple(map(copy, step.inputs)))
             for index, node in enumerate(step.outputs):
                 copies[node] = outer.call_function(operator.getitem, (results, index))
         outer.output(map_arg(module.graph.output_node().args[0], copy))

@@ -14,9 +14,9 @@ import torch
 from torch import Tensor
 
 from . import _native
-from ._compiled import _engine_options
 from ._engine import Engine, Program
 from ._graph import CompiledGraph
+from ._model_options import engine_options
 from ._model_text import Step
 from ._narrow_experts import NarrowExperts, projections_of
 from ._narrow_linear import OPERATORS, InputQuantiser, NarrowLinear
@@ -132,7 +132,7 @@ def narrow(
 ) -> None:
     """Replaces linear layers and experts. `progress` is told how many are done, and of how many."""
     step = Step(model, with_sources=False)
-    engine = Engine(_engine_options(model, options))
+    engine = Engine(engine_options(model, options))
     calls = _decisions(step, engine, calibration)
     paths = {value_name(node): name for node, name in step.trace.weights.items()}
     del step  # so that each float weight is freed as it is replaced

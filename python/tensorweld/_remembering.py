@@ -8,8 +8,8 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
-from torch._subclasses import FakeTensor, FakeTensorMode
-from torch._subclasses.fake_impls import fast_detach
+
+from ._torch import FakeTensor, FakeTensorMode, fast_detach, schema, size_expression
 
 _PLAIN = (
     bool,
@@ -46,7 +46,7 @@ def _key(value: Any) -> object:
     if isinstance(value, _PLAIN):
         return type(value), value
     if isinstance(value, torch.SymInt):
-        return value.node._expr
+        return size_expression(value, raw=True)
     if isinstance(value, (list, tuple)):
         return tuple(map(_key, value))
     if not _is_only_layout(value):
@@ -84,7 +84,7 @@ class RememberingMode(FakeTensorMode):
 
     def _key_of(self, func: Any, args: Sequence[object], kwargs: Mapping[str, object]) -> object:
         """None if the call is not to be remembered."""
-        if func.namespace != "aten" or func._schema.is_mutable:
+        if func.namespace != "aten" or schema(func).is_mutable:
             return None
         if _UNREPEATABLE.intersection(func.tags):
             return None

@@ -11,8 +11,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import _disable_current_modes
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
+
+from ._torch import without_modes
 
 
 def _follows_length(kind: object) -> bool:
@@ -22,12 +23,13 @@ def _follows_length(kind: object) -> bool:
 def length_dependent_kinds(module: torch.nn.Module) -> set[str]:
     """Those of a rotary module's types of RoPE; it may have one for each type of layer."""
     kinds = vars(module).get("rope_type")
-    return set(filter(_follows_length, kinds.values() if isinstance(kinds, dict) else [kinds]))
+    listed: Iterable[Any] = kinds.values() if isinstance(kinds, dict) else [kinds]
+    return set(filter(_follows_length, listed))
 
 
 def _longrope(config: Any, layer_type: str | None, length: int) -> Tensor:
     """A constant, and so with PyTorch's own bits: a position multiplies any error in it."""
-    with _disable_current_modes():
+    with without_modes():
         made = ROPE_INIT_FUNCTIONS["longrope"](config, "cpu", seq_len=length, layer_type=layer_type)
         values = made[0].tolist()
     return torch.tensor(values, dtype=torch.float32, device="cpu")

@@ -5,7 +5,7 @@ import json
 import os
 import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 
@@ -34,3 +34,11 @@ def replacing(path: Path) -> Iterator[Path]:
         with open(partial, "rb") as file:
             os.fsync(file.fileno())
         os.replace(partial, path)
+
+
+def keep_newest(folder: Path, count: int) -> None:
+    """Deletes the folder's other files. Another process may be doing the same."""
+    with suppress(FileNotFoundError):
+        files = sorted(filter(Path.is_file, folder.iterdir()), key=os.path.getmtime)
+        for path in files[:-count]:
+            path.unlink()

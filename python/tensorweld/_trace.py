@@ -6,24 +6,30 @@ and would check hundreds of guards at each token.
 
 import copy
 import threading
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import dataclass
+from types import MethodType
 from typing import Any
 
 import torch
-from torch._dynamo.source import ConstantSource
-from torch._subclasses import FakeTensorMode
-from torch._subclasses.functional_tensor import FunctionalTensorMode, dispatch_functionalize
 from torch.fx import GraphModule, Node
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
 from transformers.cache_utils import Cache, DynamicCache, StaticLayer
 
-from ._cache import CacheLayout
+from ._cache import CacheLayout, TokenType
 from ._cache_keyword import cache_keyword
 from ._in_place import NeedsFunctionalising, OnlySimpleWrites, make_functional
 from ._remembering import RememberingMode
+from ._size_guards import Guard, all_hold, guards_of
+from ._torch import (
+    ConstantSource,
+    FunctionalTensorMode,
+    compile_session,
+    dispatch_functionalize,
+    version_counter,
+)
 
 SIZE_NAMES = ("batch", "tokens", "capacity")
 
@@ -53,12 +59,14 @@ class StepForm:
     last_logits_only: bool
     position_axes: tuple[int, ...] = ()  # the positions' sizes before batch and tokens
     feature_count: int = 0
+    position_dtype: torch.dtype = torch.int64
+    feature_dtype: torch.dtype = torch.float32
 
     def further_types(self, batch: Any, tokens: Any, rows: Any) -> list[tuple[torch.dtype, Any]]:
         """Of the inputs that only some forms have: the positions, and features after their mask."""
-        types = [(torch.int64, (*self.position_axes, batch, tokens))] * self.positions
+        types = [(self.position_dtype, (*self.position_axes, batch, tokens))] * self.positions
         types += [(torch.bool, (batch, tokens))] * bool(self.feature_count)
-        return types + [(self.dtype, (rows, *self.trailing))] * self.feature_count
+        return types + [(self.feature_dtype, (rows, *self.trailing))] * self.feature_count
 
     def arguments(self, source: torch.Tensor, further: Sequence[torch.Tensor]) -> dict[str, Any]:
         given: dict[str, Any] = {self.source: source, "use_cache": True, "return_dict": True}
@@ -70,22 +78,24 @@ class StepForm:
 
 
 @dataclass
-class StepFacts:
-    """What a caller needs of a trace once its graph is compiled."""
+class Outputs:
+    """What a step returns: some tensors, and the cache."""
 
-    symbols: list[Any]
-    guards: list[Any]
-    output_type: type
-    output_fields: list[str]
+    type: type
+    shapes: dict[str, tuple[int, ...]]
     cache_fields: list[str]
+
+
+@dataclass
+class StepFacts:
+    symbols: list[Any]
+    guards: list[Any]  # in SymPy
+    size_guards: list[Guard]  # the same, and the sizes that were traced as constants
+    output_fields: list[str]
 
     def holds_for(self, sizes: Sequence[int]) -> bool:
         """Whether the model would take the same branches at these sizes."""
-        values = dict(zip(self.symbols, sizes, strict=True))
-        fixed = zip(self.symbols, sizes, strict=True)
-        return all(symbol == size for symbol, size in fixed if symbol.is_Integer) and all(
-            guard.xreplace(values) for guard in self.guards
-        )
+        return all_hold(self.size_guards, sizes)
 
 
 @dataclass
@@ -108,29 +118,66 @@ def _forward(model: Any, arguments: dict[str, Any], cache: Cache) -> Any:
     return type(model).forward(model, **arguments, **{str(cache_keyword(model)): cache})
 
 
-def find_cache_layout(model: Any, form: StepForm) -> CacheLayout:
-    """Runs one token eagerly, to see the shapes of what the model caches."""
-    cache: Any = DynamicCache()
-    token = torch.zeros(1, 1, *form.trailing, dtype=form.dtype, device=model.device)
-    further = [token.new_zeros(shape, dtype=dtype) for dtype, shape in form.further_types(1, 1, 1)]
-    arguments = replace(form, feature_count=0).arguments(token, further)
-    # Quantised layers would pack their weights for this one call, so those get fake tensors.
-    narrow = any(parameter.element_size() == 1 for parameter in model.parameters())
-    mode = FakeTensorMode(allow_non_fake_inputs=True) if narrow else nullcontext()
-    with _stand_in(model) as twin, _tracing, torch.compiler._compile_session_context(), mode:
-        _forward(twin, arguments, cache)
-    layout = [(each.keys, each.values) if each.get_seq_length() else None for each in cache.layers]
-    tokens = [tensor for pair in layout if pair for tensor in pair]
-    if not tokens or any(tensor.dim() != 4 or tensor.shape[2] != 1 for tensor in tokens):
-        raise Untraceable("it does not keep a plain cache of keys and values")
-    return layout
+def _outputs_of(output: Any, cache: Cache) -> Outputs:
+    results = {name: value for name, value in output.items() if value is not cache}
+    if not all(isinstance(result, torch.Tensor) for result in results.values()):
+        raise Untraceable(f"it returns more than tensors: {', '.join(results)}")
+    shapes = {name: tuple(result.shape) for name, result in results.items()}
+    return Outputs(type(output), shapes, [name for name in output if name not in results])
 
 
 @contextmanager
-def _stand_in(model: Any, tensors: Sequence[torch.Tensor] | None = None) -> Iterator[Any]:
-    """A twin of the model, with other tensors if they are given; other threads may be using the
-    model itself. A step that changes its modules is refused, since a graph would not."""
-    replacements = iter(tensors or [table[name] for table, name in named_tensors(model)])
+def _on_fake_tensors(shapes: ShapeEnv) -> Iterator[None]:
+    with (
+        _tracing,
+        compile_session(),
+        torch.inference_mode(False),
+        torch.no_grad(),
+        RememberingMode(shape_env=shapes, allow_non_fake_inputs=True),
+    ):
+        yield
+
+
+def _empty(types: Sequence[tuple[torch.dtype, Any]]) -> list[torch.Tensor]:
+    return [torch.empty(shape, dtype=dtype, device="cpu") for dtype, shape in types]
+
+
+def dry_run(
+    model: Any,
+    form: StepForm,
+    sizes: Sequence[int],
+    keywords: Mapping[str, Any] | None = None,
+    observing: Callable[[list[torch.Tensor]], AbstractContextManager[object]] = nullcontext,
+) -> tuple[CacheLayout, Outputs]:
+    """Runs a first step on fake tensors, to see what the model caches and returns."""
+    batch, tokens = sizes[:2]
+    rows = min(TRACED_FEATURES, batch * tokens)
+    cache: Any = DynamicCache()
+    held = [table[name] for table, name in named_tensors(model)]
+    with _on_fake_tensors(ShapeEnv()):
+        state = _empty([(tensor.dtype, tensor.shape) for tensor in held])
+        types = [(form.dtype, (batch, tokens, *form.trailing)), (torch.bool, (batch, tokens))]
+        source, mask, *further = _empty(types + form.further_types(batch, tokens, rows))
+        arguments = {**form.arguments(source, further), "attention_mask": mask, **(keywords or {})}
+        with _stand_in(model, state) as twin, observing([*state, source, mask, *further]):
+            output = _forward(twin, arguments, cache)
+    pairs = [(each.keys, each.values) if each.get_seq_length() else () for each in cache.layers]
+    cached = [tensor for pair in pairs for tensor in pair]
+    if not cached or any(t.dim() != 4 or t.shape[::2] != (batch, tokens) for t in cached):
+        raise Untraceable("it does not keep a plain cache of keys and values")
+    layout = [tuple(map(TokenType.of, pair)) or None for pair in pairs]
+    return layout, _outputs_of(output, cache)
+
+
+def find_cache_layout(model: Any, form: StepForm) -> CacheLayout:
+    return dry_run(model, form, TRACED_SIZES)[0]
+
+
+@contextmanager
+def _stand_in(model: Any, tensors: Sequence[torch.Tensor]) -> Iterator[Any]:
+    """A copy of the model with other tensors; other threads may be using the model itself. A step
+    that changes its modules is refused, since a graph would not."""
+    replacements = iter(tensors)
     twins = {module: copy.copy(module) for module in model.modules()}
     for twin in twins.values():
         state = vars(twin)
@@ -138,10 +185,13 @@ def _stand_in(model: Any, tensors: Sequence[torch.Tensor] | None = None) -> Iter
             state[table] = {
                 k: v if v is None else next(replacements) for k, v in state[table].items()
             }
+        state["_forward_hooks"] = state["_forward_hooks"].copy()  # Transformers may add some
         state["_modules"] = {name: twins.get(child) for name, child in state["_modules"].items()}
         for name, value in state.items():
-            if isinstance(owner := getattr(value, "__self__", None), torch.nn.Module):
-                state[name] = value.__func__.__get__(twins.get(owner, owner))
+            if isinstance(value, MethodType) and isinstance(
+                owner := value.__self__, torch.nn.Module
+            ):
+                state[name] = MethodType(value.__func__, twins.get(owner, owner))
 
     def snapshot() -> list[list[object]]:
         return [[*vars(twin).values(), *twin._buffers.values()] for twin in twins.values()]
@@ -176,15 +226,13 @@ class _FunctionalLayer(StaticLayer):
 
 
 class _Step:
-    """The function that is traced. It notes the form of the model's output."""
+    """The function that is traced."""
 
     def __init__(self, model: Any, form: StepForm, layout: CacheLayout) -> None:
         self.model, self.form, self.layout = model, form, layout
         self.held = [table[name] for table, name in named_tensors(model)]
         self.buffer_count = 2 * sum(token is not None for token in layout)
-        self.output_type: type = dict
         self.output_fields: list[str] = []
-        self.cache_fields: list[str] = []
 
     def fake_inputs(
         self, batch: Any, tokens: Any, capacity: Any, rows: Any = 0
@@ -195,7 +243,7 @@ class _Step:
         types += [(torch.int64, ()), *form.further_types(batch, tokens, rows)]
         samples = [tensor for pair in self.layout if pair for tensor in pair]
         types += [(t.dtype, (batch, t.shape[1], capacity, t.shape[3])) for t in samples]
-        return [torch.empty(shape, dtype=dtype, device="cpu") for dtype, shape in types]
+        return _empty(types)
 
     def compute(self, *inputs: torch.Tensor) -> list[Any]:
         """The outputs, and then the cache's new buffers."""
@@ -206,18 +254,14 @@ class _Step:
             for token in self.layout
         ]
         cache = Cache(layers=list(layers))
-        versions = [tensor._version for tensor in inputs]
+        versions = list(map(version_counter, inputs))
         with _stand_in(self.model, state) as twin:
             arguments = self.form.arguments(source, rest) | {"attention_mask": mask}
             output = _forward(twin, arguments, cache)
-        if versions != [tensor._version for tensor in inputs]:
+        if versions != list(map(version_counter, inputs)):
             raise Untraceable("it writes to its own tensors, or to its inputs")
-        self.output_type = type(output)
-        self.output_fields = [name for name, value in output.items() if value is not cache]
-        self.cache_fields = [name for name, value in output.items() if value is cache]
+        self.output_fields = list(_outputs_of(output, cache).shapes)
         results = [output[name] for name in self.output_fields]
-        if not all(isinstance(result, torch.Tensor) for result in results):
-            raise Untraceable(f"it returns more than tensors: {', '.join(self.output_fields)}")
         return results + [
             t for each in layers if each.is_initialized for t in (each.keys, each.values)
         ]
@@ -247,13 +291,7 @@ def trace_step(
     ]
     symbolic = [shapes.create_symintnode(s, hint=n) for s, n in zip(symbols, sizes, strict=True)]
     step = _Step(model, form, layout)
-    with (
-        _tracing,
-        torch.compiler._compile_session_context(),
-        torch.inference_mode(False),
-        torch.no_grad(),
-        RememberingMode(shape_env=shapes, allow_non_fake_inputs=True),
-    ):
+    with _on_fake_tensors(shapes):
         # Functionalising is slow, and few models need it.
         try:
             module = step.trace(step.fake_inputs(*symbolic), False, with_sources)
@@ -261,14 +299,14 @@ def trace_step(
         except NeedsFunctionalising:
             module = step.trace(step.fake_inputs(*symbolic), True, with_sources)
     module.graph.eliminate_dead_code()
-    names = [
+    paths = [
         f"{path}.{name}".lstrip(".")
         for path, each in model.named_modules()
         for name, tensor in [*each._parameters.items(), *each._buffers.items()]
         if tensor is not None
     ]
-    pairs = zip(module.graph.find_nodes(op="placeholder"), names, step.held, strict=False)
-    weights = {node: name for node, name, tensor in pairs if isinstance(tensor, torch.nn.Parameter)}
+    held = zip(module.graph.find_nodes(op="placeholder"), paths, step.held, strict=False)
+    weights = {node: path for node, path, tensor in held if isinstance(tensor, torch.nn.Parameter)}
     guards = [guard.expr for guard in shapes.guards]
-    facts = StepFacts(symbols, guards, step.output_type, step.output_fields, step.cache_fields)
+    facts = StepFacts(symbols, guards, guards_of(guards, symbols, sizes), step.output_fields)
     return Trace(module, weights, facts)

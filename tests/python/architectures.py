@@ -197,7 +197,7 @@ def main():
     if unknown := set(arguments.names) - set(ARCHITECTURES):
         parser.error(f"no miniature is called {', '.join(sorted(unknown))}")
     transformers.logging.set_verbosity_error()
-    warnings.filterwarnings("ignore", "tensorweld cannot trace")  # the count of graphs shows it
+    warnings.filterwarnings("ignore", "tensorweld falls back")  # the count of graphs shows it
     gc.freeze()  # or each collection would walk all that PyTorch has imported
     gc.set_threshold(50_000)
     rows, all_match = {}, True

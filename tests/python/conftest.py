@@ -1,12 +1,11 @@
 import gc
+import os
 
+import huggingface_hub
 import pytest
 import tensorweld
 import torch
 from exporting import exported, small
-from tensorweld import _decoder
-
-_traces = {}
 
 
 def pytest_collection_finish():
@@ -28,30 +27,15 @@ def kernel_set(request, monkeypatch):
     return request.param
 
 
-def _structure(module):
-    """All that a trace sees of one module, which its tensors' values are not."""
-    plain = (bool, int, float, str, tuple)
-    settings = [item for item in vars(module).items() if isinstance(item[1], plain)]
-    tensors = [*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)]
-    return type(module), settings, [(name, type(t), t.dtype, t.shape) for name, t in tensors]
-
-
-@pytest.fixture(autouse=True)
-def shared_traces(monkeypatch):
-    """Tracing takes most of a test's time, so models of one structure are traced once."""
-    trace_step = _decoder.trace_step
-
-    def trace(model, form, layout, sizes, with_sources):
-        modules = [(name, _structure(module)) for name, module in model.named_modules()]
-        config = model.config.to_dict() | {"_name_or_path": None}
-        key = repr(
-            (modules, config, model.config._attn_implementation, form, tuple(sizes), with_sources)
-        )
-        if key not in _traces:
-            _traces[key] = trace_step(model, form, layout, sizes, with_sources)
-        return _traces[key]
-
-    monkeypatch.setattr(_decoder, "trace_step", trace)
+@pytest.fixture(autouse=True, scope="session")
+def own_cache_folder(tmp_path_factory):
+    """Tracing takes most of a test's time, so the workers of one run share the traces on disk."""
+    base = tmp_path_factory.getbasetemp()
+    folder = (base.parent if "PYTEST_XDIST_WORKER" in os.environ else base) / "cache"
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("HF_HOME", huggingface_hub.constants.HF_HOME)  # downloads stay where they are
+        patch.setenv("XDG_CACHE_HOME", str(folder))
+        yield
 
 
 @pytest.fixture(scope="session")

@@ -228,12 +228,19 @@ def test_a_changed_weight_is_noticed(change):
     assert_matches([fast(x)], [model(x)])
 
 
-def test_a_write_that_pytorch_does_not_count_needs_refresh():
+def test_a_write_that_pytorch_does_not_count_is_followed():
     model, x = linear_model(), rand(3, 24, dtype=F32)
     fast = compiled(model)
-    before = fast(x)
-    model[0].weight.data.mul_(2)
-    assert torch.equal(fast(x), before)
+    fast(x)
+    model[0].weight.data[20].mul_(2)
+    assert_matches([fast(x)], [model(x)])
+
+
+def test_refresh_repacks_the_weights_of_every_function():
+    model, x = torch.nn.Linear(256, 256).requires_grad_(False), rand(3, 256, dtype=F32)
+    fast = compiled(model)
+    fast(x)
+    model.weight.data[9, 50] = 7  # no fingerprint reads this element
     tensorweld.refresh()
     assert_matches([fast(x)], [model(x)])
 

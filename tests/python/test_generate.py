@@ -90,6 +90,7 @@ def test_a_cache_passes_between_the_eager_and_the_compiled_model(pair):
             torch.testing.assert_close(got, want[:, start:end], rtol=1e-4, atol=1e-4)
 
 
+@pytest.mark.filterwarnings("ignore:tensorweld falls back")
 def test_the_forms_of_a_call():
     model, fast = small()
     ids = tokens(2, 6)
@@ -107,40 +108,11 @@ def test_the_forms_of_a_call():
     static = [{"past_key_values": StaticCache(model.config, max_cache_len=9)} for _ in range(2)]
     torch.testing.assert_close(fast(ids, **static[0]).logits, model(ids, **static[1]).logits)
     assert isinstance(fast(ids, return_dict=False), tuple)
-
-
-def add_hook(model):
-    model.model.norm.register_forward_hook(lambda module, args, output: output * 2)
-
-
-CHANGES = {
-    "weight": lambda model: model.model.layers[0].self_attn.k_proj.weight.mul_(9),
-    "parameter": lambda model: setattr(model.lm_head, "weight", model.model.embed_tokens.weight),
-    "module": lambda model: setattr(model.model.layers[0].mlp, "act_fn", torch.nn.Tanh()),
-    "dtype": lambda model: model.half().float(),
-    "vocabulary": lambda model: model.resize_token_embeddings(520, mean_resizing=False),
-    "hook": add_hook,
-}
-
-
-@pytest.mark.parametrize("change", CHANGES)
-@torch.no_grad()
-def test_a_change_to_the_model_is_noticed(change):
-    (model, fast), ids = small(), tokens(1, 5)
-    before = fast(ids).logits
-    CHANGES[change](model)
-    want = model(ids).logits
-    assert want.shape != before.shape or not torch.allclose(want, before, rtol=1e-6, atol=1e-5)
-    torch.testing.assert_close(fast(ids).logits, want)
-
-
-def test_refresh_follows_what_cannot_be_noticed():
-    (model, fast), ids = small(), tokens(1, 5)
-    fast(ids)
-    model.lm_head.weight.data.mul_(2)
-    model.model.norm.variance_epsilon = 0.5
-    fast.refresh()
-    torch.testing.assert_close(fast(ids).logits, model(ids).logits)
+    assert tensorweld.stats(fast).left_fast_path == (
+        "its position_ids may mark sequences packed into one row",
+        "the call has the argument labels",
+        "its cache is a StaticCache, no plain DynamicCache",
+    )
 
 
 def test_a_copy_has_weights_of_its_own():
@@ -166,6 +138,7 @@ def test_memory_is_one_packed_copy_and_does_not_creep():
     assert held[0] == held[1] == held[2]
 
 
+@pytest.mark.filterwarnings("ignore:tensorweld falls back")
 def test_packed_weights_go_with_the_compiled_model():
     model, fast = small()
     fast(tokens(1, 5), labels=tokens(1, 5))  # through Dynamo, whose caches outlive it

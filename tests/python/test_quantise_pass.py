@@ -2,15 +2,17 @@
 
 import copy
 import json
+import mmap
 import subprocess
 import sys
 import weakref
+from array import array
 from pathlib import Path
 
 import pytest
 import tensorweld
 import torch
-from checks import F32, rand
+from checks import BF16, F32, rand
 from models import build, logits_by_step, rms_error, tokens
 from tensorweld import _quantised_ops as plain
 
@@ -88,11 +90,12 @@ def test_static_scales_come_from_the_calibration_inputs():
 
 @pytest.fixture(scope="module", params=["llama", "qwen3"])
 def graph(request, tmp_path_factory):
+    from tensorweld._hub import Checkpoint
     from tensorweld._model_text import model_text
 
     folder = tmp_path_factory.mktemp(request.param)
     build(request.param).config.save_pretrained(folder)
-    (folder / "model.tw").write_text(model_text(str(folder)))
+    (folder / "model.tw").write_text(model_text(Checkpoint(str(folder))))
     return folder / "model.tw"
 
 
@@ -175,6 +178,14 @@ def test_a_quantised_model_stays_close_and_calibrates_for_every_graph():
     assert tensorweld.stats(fast).packed_bytes == held  # its graph shares the packed weights
 
 
+def resident_pages(weight):
+    """As the system counts them. A released weight keeps those at its two ends."""
+    with open("/proc/self/pagemap", "rb") as pages:
+        pages.seek(weight.data_ptr() // mmap.PAGESIZE * 8)
+        entries = array("q", pages.read(weight.nbytes // mmap.PAGESIZE * 8))
+    return sum(entry < 0 for entry in entries)
+
+
 @pytest.mark.parametrize("scheme", [None, "w4a8"])
 def test_released_weights_are_freed_and_not_missed(scheme):
     model, ids = build("llama", num_hidden_layers=1, tie_word_embeddings=True), tokens(1, 6)
@@ -186,29 +197,43 @@ def test_released_weights_are_freed_and_not_missed(scheme):
 
     assert tensorweld.release_weights(fast) == sum(weight.nbytes for weight in weights)
     assert not any(storage() for storage in storages)
-    fast.refresh()
     assert torch.equal(fast(ids).logits, before)
     assert torch.equal(fast.generate(ids, max_new_tokens=4), kept.generate(ids, max_new_tokens=4))
-    assert torch.equal(fast(ids, labels=ids).loss, kept(ids, labels=ids).loss)
-    assert not tensorweld.explain(fast, ids).fallbacks
-    for use in (lambda: model(ids), fast.state_dict, lambda: copy.deepcopy(fast)):
-        with pytest.raises(RuntimeError, match="has released this model's weights"):
-            use()
-    with pytest.raises(ValueError, match="released"):
-        tensorweld.compile(model)(ids)
+    assert max(map(resident_pages, weights)) == 2
+
+    torch.testing.assert_close(fast.state_dict(), kept.state_dict(), rtol=0, atol=0)
+    fast.refresh()
+    assert torch.equal(fast(ids).logits, before)
+    assert torch.equal(copy.deepcopy(fast)(ids).logits, before)
 
 
-@pytest.mark.parametrize("change", [torch.nn.Module.half, lambda m: m.lm_head.weight.zero_()])
-def test_a_change_to_a_released_weight_is_refused(change):
-    fast, ids = tensorweld.compile(build("llama", F32, num_hidden_layers=1)), tokens(1, 4)
-    fast(ids)
-    tensorweld.release_weights(fast)
-    change(fast)
-    with pytest.raises(ValueError, match="released"):
-        fast(ids)
+@pytest.mark.parametrize("dtype", [F32, BF16])
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda model: model.half(),
+        lambda model: model.model.layers[0].mlp.up_proj.weight.data[100].fill_(1),
+        lambda model: model.resize_token_embeddings(520, mean_resizing=False),
+    ],
+)
+@torch.no_grad()
+def test_a_released_weight_can_be_read_and_changed(change, dtype, tmp_path):
+    model, ids = build("llama", F32, num_hidden_layers=1), tokens(1, 4)
+    model.save_pretrained(tmp_path)
+    pair = [
+        tensorweld.from_pretrained(tmp_path, dtype=dtype, keep_weights=k) for k in (False, True)
+    ]
+    before = pair[0](ids).logits
+    assert resident_pages(pair[0].lm_head.weight) <= 3
+    for each in pair:
+        torch.manual_seed(1)
+        change(each)
+    got, want = (each(ids).logits for each in pair)
+    assert torch.equal(got, want) and not torch.equal(got, before)
 
 
 @pytest.mark.parametrize("options", [{}, {"quantize_skip": "lm_head"}])
+@pytest.mark.filterwarnings("ignore:tensorweld falls back")
 def test_the_head_is_the_same_in_every_form_of_call(options):
     model, ids = build("llama", num_hidden_layers=1, tie_word_embeddings=True), tokens(1, 4)
     fast = tensorweld.compile(model, quantize="w4a16", **options)

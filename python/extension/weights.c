@@ -1,0 +1,154 @@
+/* The memory of PyTorch's weights: noticing writes that PyTorch does not count, and giving back the
+ * pages that a file can supply again. _native.pyi has the signatures. */
+#include "module.h"
+
+#include <fcntl.h>
+#include <string.h>
+#include <sys/mman.h>
+#include <unistd.h>
+
+/* A weight of up to SMALL bytes is read whole. EDGE bytes are read at each end of any weight. */
+enum { SMALL = 64 << 10, EDGE = 64 };
+
+/* From a tensor's first byte to its last. */
+static size_t span_of(const tw_tensor *tensor) {
+    int64_t span = 1;
+    for (int axis = 0; axis < tensor->rank; axis++) {
+        if (tensor->shape[axis] == 0) return 0;
+        span += (tensor->shape[axis] - 1) * tensor->strides[axis];
+    }
+    return (size_t)span * tw_dtype_size(tensor->dtype);
+}
+
+/* Fingerprints */
+
+static uint64_t mix(uint64_t hash, uint64_t word) {
+    hash = (hash ^ word) * 0x9E3779B97F4A7C15U;
+    return hash ^ hash >> 32;
+}
+
+static uint64_t mix_bytes(uint64_t hash, const char *bytes, size_t count) {
+    uint64_t word = 0;
+    for (; count >= sizeof word; bytes += sizeof word, count -= sizeof word) {
+        memcpy(&word, bytes, sizeof word);
+        hash = mix(hash, word);
+    }
+    while (count-- > 0)
+        hash = mix(hash, (unsigned char)*bytes++);
+    return hash;
+}
+
+static uint64_t mix_edges(uint64_t hash, const tw_tensor *tensor) {
+    const size_t span = span_of(tensor), edge = span < EDGE ? span : EDGE;
+    if (span == 0) return hash;
+    const char *first = tensor->data;
+    return mix_bytes(mix_bytes(hash, first, edge), first + span - edge, edge);
+}
+
+/* People edit whole rows and columns: a token, a neuron, a head. A diagonal that wraps round meets
+ * every one of them, in each matrix of a stack. */
+static uint64_t mix_diagonals(uint64_t hash, const tw_tensor *tensor) {
+    const size_t span = span_of(tensor), size = tw_dtype_size(tensor->dtype);
+    if (span <= SMALL || tensor->rank < 2) return mix_bytes(hash, tensor->data, span);
+    const int last = tensor->rank - 1;
+    const int64_t rows = tensor->shape[last - 1], columns = tensor->shape[last];
+    const int64_t matrices = tw_tensor_elements(tensor) / (rows * columns);
+    for (int64_t matrix = 0; matrix < matrices; matrix++) {
+        int64_t start = 0;
+        for (int64_t axis = last - 2, left = matrix; axis >= 0; left /= tensor->shape[axis--])
+            start += left % tensor->shape[axis] * tensor->strides[axis];
+        for (int64_t i = 0, row = 0, column = 0; i < rows || i < columns; i++) {
+            const int64_t at =
+                start + row * tensor->strides[last - 1] + column * tensor->strides[last];
+            hash = mix_bytes(hash, (const char *)tensor->data + (size_t)at * size, size);
+            row = row + 1 < rows ? row + 1 : 0;
+            column = column + 1 < columns ? column + 1 : 0;
+        }
+    }
+    return hash;
+}
+
+static PyObject *fingerprint(PyObject *Py_UNUSED(module), PyObject *args) {
+    tensor_list tensors;
+    int thorough;
+    if (!PyArg_ParseTuple(args, "O&p", to_tensors, &tensors, &thorough)) return NULL;
+    uint64_t hash = 0;
+    for (int i = 0; i < tensors.count; i++)
+        hash = (thorough ? mix_diagonals : mix_edges)(hash, &tensors.items[i]);
+    return PyLong_FromUnsignedLongLong(hash);
+}
+
+/* Pages */
+
+/* Bits of an entry of /proc/self/pagemap. A private mapping's page stops being the file's when it
+ * is written. */
+#define PRESENT ((uint64_t)1 << 63)
+#define SWAPPED ((uint64_t)1 << 62)
+#define OF_A_FILE ((uint64_t)1 << 61)
+
+static bool has_only_file_pages(int pagemap, const tw_tensor *tensor) {
+    enum { BATCH = 1024 };
+    const size_t page = (size_t)sysconf(_SC_PAGESIZE), start = (uintptr_t)tensor->data;
+    const size_t end = (start + span_of(tensor) + page - 1) / page;
+    uint64_t entries[BATCH];
+    for (size_t next = start / page; next < end; next += BATCH) {
+        const size_t count = end - next < BATCH ? end - next : BATCH;
+        const size_t bytes = count * sizeof *entries;
+        if (pread(pagemap, entries, bytes, (off_t)(next * sizeof *entries)) != (ssize_t)bytes)
+            return false;
+        for (size_t i = 0; i < count; i++)
+            if (entries[i] & (PRESENT | SWAPPED) && !(entries[i] & OF_A_FILE)) return false;
+    }
+    return true;
+}
+
+/* False too where the system does not say. */
+static PyObject *is_file_backed(PyObject *Py_UNUSED(module), PyObject *bytes) {
+    tensor_list tensors;
+    if (!to_tensors(bytes, &tensors)) return NULL;
+    if (tensors.count == 0) Py_RETURN_TRUE;
+    const int pagemap = open("/proc/self/pagemap", O_RDONLY | O_CLOEXEC);
+    bool backed = pagemap >= 0;
+    for (int i = 0; backed && i < tensors.count; i++)
+        backed = has_only_file_pages(pagemap, &tensors.items[i]);
+    if (pagemap >= 0) close(pagemap);
+    return PyBool_FromLong(backed);
+}
+
+/* Only for tensors that are file-backed. Their edges stay, since each step reads those. They are
+ * read first: the system maps the pages round one that it faults in. */
+static PyObject *unload(PyObject *Py_UNUSED(module), PyObject *bytes) {
+    tensor_list tensors;
+    if (!to_tensors(bytes, &tensors)) return NULL;
+    const size_t page = (size_t)sysconf(_SC_PAGESIZE);
+    volatile uint64_t edges = 0;
+    for (int i = 0; i < tensors.count; i++)
+        edges = mix_edges(edges, &tensors.items[i]);
+    for (int i = 0; i < tensors.count; i++) {
+        char *data = tensors.items[i].data;
+        const size_t span = span_of(&tensors.items[i]);
+        const size_t lead = EDGE + -((uintptr_t)data + EDGE) % page;
+        if (span >= lead + page + EDGE)
+            madvise(data + lead, (span - lead - EDGE) / page * page, MADV_DONTNEED);
+    }
+    Py_RETURN_NONE;
+}
+
+static PyObject *move_weights(PyObject *Py_UNUSED(module), PyObject *args) {
+    tw_engine *engine;
+    unsigned long long identity;
+    PyObject *from, *to;
+    if (!PyArg_ParseTuple(args, "O&KO!O!", to_engine, &engine, &identity, &PyLong_Type, &from,
+                          &PyLong_Type, &to))
+        return NULL;
+    tw_engine_move_weights(engine, identity, PyLong_AsVoidPtr(from), PyLong_AsVoidPtr(to));
+    Py_RETURN_NONE;
+}
+
+PyMethodDef WEIGHT_METHODS[] = {
+    {"fingerprint", fingerprint, METH_VARARGS, NULL},
+    {"is_file_backed", is_file_backed, METH_O, NULL},
+    {"unload", unload, METH_O, NULL},
+    {"move_weights", move_weights, METH_VARARGS, NULL},
+    {0},
+};

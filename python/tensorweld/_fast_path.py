@@ -1,0 +1,23 @@
+"""Why a call of a decoder does not run as its one traced graph."""
+
+import warnings
+
+
+class LeavesFastPath(Exception):
+    """The call is for `torch.compile`. The message says why."""
+
+
+class NeedsEagerMode(LeavesFastPath):
+    """Transformers would fail at the call under any compiler, where it builds its masks in full."""
+
+
+class Departures:
+    """The reasons for which one compiled model's calls have left the fast path."""
+
+    def __init__(self) -> None:
+        self.reasons: list[str] = []
+
+    def note(self, reason: str, consequence: str) -> None:
+        if reason not in self.reasons:
+            self.reasons.append(reason)
+            warnings.warn(f"tensorweld {consequence}: {reason}", stacklevel=4)
