@@ -9,6 +9,7 @@ enum { NODES_TOGETHER = 100 };
 
 /* Orders are spread out, so that most insertions fit between their neighbours. */
 static const uint64_t ORDER_GAP = (uint64_t)1 << 36, ORDER_STEP = (uint64_t)1 << 24;
+static const uint64_t LEAST_SPREAD = 1 << 12;
 
 tw_graph *tw_graph_create(tw_error *error) {
     tw_graph *graph = calloc(1, sizeof *graph);
@@ -27,7 +28,7 @@ void tw_graph_free(tw_graph *graph) {
 
 /* The list of nodes */
 
-static void assign_order(tw_graph *graph, tw_node *node) {
+static void assign_order(tw_node *node) {
     uint64_t low = node->previous ? node->previous->order : 0;
     if (!node->next) {
         node->order = low + ORDER_GAP;
@@ -39,10 +40,15 @@ static void assign_order(tw_graph *graph, tw_node *node) {
         node->order = low + (step ? step : 1);
         return;
     }
-    uint64_t order = 0;
-    TW_FOR_NODES (each, graph) {
-        each->order = order += ORDER_GAP;
-    }
+    /* Only the nearest nodes are spread again, as far as a sparse enough run of them reaches. That
+     * keeps many insertions at one place from each costing a walk of the graph. */
+    uint64_t count = 2;
+    const tw_node *end = node->next;
+    for (; end && end->order - low <= count * count * LEAST_SPREAD; count++)
+        end = end->next;
+    const uint64_t step = end ? (end->order - low) / count : ORDER_GAP;
+    for (tw_node *each = node; each != end; each = each->next)
+        each->order = low += step;
 }
 
 static void link_node(tw_graph *graph, tw_node *node, tw_node *before) {
@@ -51,7 +57,7 @@ static void link_node(tw_graph *graph, tw_node *node, tw_node *before) {
     node->previous = before ? before->previous : graph->last;
     *(node->previous ? &node->previous->next : &graph->first) = node;
     *(before ? &before->previous : &graph->last) = node;
-    assign_order(graph, node);
+    assign_order(node);
 }
 
 static void unlink_node(tw_graph *graph, tw_node *node) {

@@ -88,6 +88,17 @@ static void a_missing_return(void **state) {
     assert_caught(graph, "ends with its one return");
 }
 
+static void insertions_at_one_place_stay_in_order(void **state) {
+    (void)state;
+    verifying job = {.graph = sound_graph()};
+    const tw_arg x = TW_TENSOR(job.graph->first->results);
+    for (int i = 0; i < 5000; i++)
+        tw_graph_insert(job.graph, node_at(job.graph, 2), &TW_OPS[TW_OP_NEG], &x, 1, &x.value->type,
+                        1);
+    assert_true(tw_arena_try(&job.graph->arena, verify, &job, &job.error));
+    tw_graph_free(job.graph);
+}
+
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(a_use_before_its_definition),
@@ -97,6 +108,7 @@ int main(void) {
         cmocka_unit_test(an_operand_of_the_wrong_type),
         cmocka_unit_test(a_list_out_of_order),
         cmocka_unit_test(a_missing_return),
+        cmocka_unit_test(insertions_at_one_place_stay_in_order),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }
