@@ -75,7 +75,7 @@ static void plan(tw_narrow_job *job) {
     own->scales_at = tw_reserve(thread, table_bytes);
     own->offsets_at = tw_reserve(thread, job->weight.has_offsets ? table_bytes : 0);
     own->widened_at =
-        tw_reserve(thread, own->widens ? 2 * TW_TILE_PANELS * job->weight.shape.stride : 0);
+        tw_reserve(thread, own->widens ? 2 * job->weight.shape.stride * TW_TILE_PANELS : 0);
     own->dots_at = tw_reserve(thread, has_offsets(job) ? tile_rows * dots_row_bytes : 0);
     own->column_sums_at = tw_reserve(thread, x_has_offsets ? dots_row_bytes : 0);
 }

@@ -4,6 +4,8 @@
  * that do so are left out of the schedule. They run in a small schedule of their own when the
  * weight is first packed, whose memory is then freed. A packed copy is found again by the
  * parameters and by a hash of those nodes, so that all graphs of a model share it. */
+#include <inttypes.h>
+
 #include "runtime/lower.h"
 #include "runtime/system.h"
 
@@ -159,6 +161,34 @@ static tw_narrow describe_weight(const tw_node *node, tw_tensor *parts) {
     }
     return describe_side(node, weight_encoding(node), parts,
                          tw_arg_is_given(tw_node_arg(node, "w_offset")));
+}
+
+/* Whether it can be fast */
+
+/* Of the side whose scale is `name`, with its groups along `axis`. 0 if it has only one. */
+static int64_t group_depth(const tw_node *node, const char *name, int axis) {
+    const tw_value *scale = tw_arg_value(tw_node_arg(node, name));
+    if (!scale || scale->type.rank < -axis) return 0;
+    if (weight_encoding(node) == TW_ENCODING_MXFP4)
+        return tw_node_arg(node, "group_size").size.constant;
+    const tw_size depth = tw_dim(&tw_operand(node, 0)->type, -1),
+                  count = tw_dim(&scale->type, axis);
+    const bool is_known = tw_size_is_constant(depth) && tw_size_is_constant(count);
+    return is_known && count.constant > 1 ? depth.constant / count.constant : 0;
+}
+
+bool tw_is_slow_linear(const tw_node *node, tw_phrase *reason) {
+    enum { SHORTEST_FAST_STRETCH = 16 };
+    if (node->op->family != TW_FAMILY_NARROW_LINEAR) return false;
+    const bool is_decoded = weight_encoding(node) == TW_ENCODING_FP8; /* each side by itself */
+    const int64_t left = group_depth(node, "x_scale", -1), right = group_depth(node, "w_scale", -2);
+    const int64_t stretch = is_decoded && left && right ? tw_min(left, right) : tw_gcd(left, right);
+    if (stretch == 0 || stretch >= SHORTEST_FAST_STRETCH) return false;
+    tw_text_printf((tw_text[]){tw_text_over(reason->text, sizeof reason->text)},
+                   "a scale changes every %" PRId64 " elements, so scaling takes longer than the "
+                   "products; groups with a common divisor of %d or more are fast",
+                   stretch, SHORTEST_FAST_STRETCH);
+    return true;
 }
 
 /* Packing */

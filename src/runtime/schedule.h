@@ -115,6 +115,9 @@ bool tw_schedule_prepare(tw_schedule *schedule, const tw_graph *graph, const tw_
 bool tw_schedule_run(const tw_schedule *schedule, tw_run *run);
 void tw_schedule_free(tw_schedule *schedule);
 
+/* Whether a node is a quantised linear that no kernel can run at speed, and why. */
+bool tw_is_slow_linear(const tw_node *node, tw_phrase *reason);
+
 /* As tw_weights_lock. It also tells the run's threads which weight is likely to come next. */
 const void *tw_lock_weight(const tw_run *run, const tw_weight_key *key, tw_packer *pack,
                            void *context);
