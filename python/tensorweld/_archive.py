@@ -111,7 +111,7 @@ def exported_program(model: Any, step: Step, left_out: Collection[str] = ()) -> 
         out_spec=pytree.tree_structure({"logits": logits}),
         forward_arg_names=[node.name for node in given],
     )
-    example = tuple(step.first_inputs(torch.zeros(1, 1, dtype=torch.int64))), {}
+    example = tuple(step.first_inputs(torch.zeros(1, 1, dtype=torch.int64)))
     return ExportedProgram(
         root={},
         graph=graph,
@@ -119,7 +119,7 @@ def exported_program(model: Any, step: Step, left_out: Collection[str] = ()) -> 
         state_dict=state,
         range_constraints={symbol: ValueRanges(1, int_oo) for symbol in facts.symbols},
         module_call_graph=[ModuleCallEntry("", call)],
-        example_inputs=None if left_out else example,  # a pickle, which only PyTorch reads
+        example_inputs=None if left_out else (example, {}),  # a pickle, which only PyTorch reads
         constants={name: stored(name, tensor) for name, (_, tensor) in lifted.items()},
         verifiers=[TrainingIRVerifier],  # as torch.export has it: it allows the writes to the cache
     )

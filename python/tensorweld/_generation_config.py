@@ -129,7 +129,7 @@ class Generation:
         positions: int = 0,
     ) -> None:
         """`positions` is the longest sequence that the model was made for, if it says."""
-        self._settings = s = _layered(config, given)
+        s = self._settings = _layered(config, given)
         self.stop_tokens = _several(s.get("eos_token_id"))
         self.pad_token: int | None = next(
             iter(_several(s.get("pad_token_id")) + self.stop_tokens), None
@@ -164,7 +164,7 @@ class Generation:
         return self._count("max_new_tokens", min(room, DEFAULT_NEW_TOKENS))
 
     def sampler(self, vocabulary: int) -> "_native.SamplerHandle":
-        s = {"temperature": 1.0} | self._settings | {"max_new_tokens": self.new_tokens}
+        s = {"temperature": 1.0, **self._settings, "max_new_tokens": self.new_tokens}
         seed = s["seed"] if "seed" in s else int.from_bytes(os.urandom(8), "little")
         sampler = _native.create_sampler(vocabulary, seed)
         for key in [*_PROCESSORS, "max_new_tokens", *(_WARPERS if s.get("do_sample") else ())]:
