@@ -152,6 +152,8 @@ def dry_run(
     """Runs a first step on fake tensors, to see what the model caches and returns."""
     batch, tokens = sizes[:2]
     rows = min(TRACED_FEATURES, batch * tokens)
+    if any(hasattr(each, "conv_states") for each in DynamicCache(config=model.config).layers):
+        raise Untraceable("it keeps a recurrent state besides keys and values")
     cache: Any = DynamicCache()
     held = [table[name] for table, name in named_tensors(model)]
     with _on_fake_tensors(ShapeEnv()):

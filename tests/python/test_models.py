@@ -163,6 +163,17 @@ def test_further_architectures_run_natively(name):
     assert (outcome.graphs, outcome.formed["attention"]) == (1, 2)
 
 
+@pytest.mark.filterwarnings("error:tensorweld")
+def test_layers_that_share_keys_and_values_stay_on_the_fast_path():
+    model = build(
+        "gemma4_text", F32, num_hidden_layers=4, num_kv_shared_layers=2, sliding_window=8,
+        layer_types=["sliding_attention", "full_attention"] * 2, head_dim=32, global_head_dim=32,
+        hidden_size_per_layer_input=16, vocab_size_per_layer_input=509,
+    )  # fmt: skip
+    ours, eager = map(architectures.generated, (tensorweld.compile(model), model))
+    torch.testing.assert_close(ours, eager, rtol=1e-4, atol=1e-5)
+
+
 def test_the_page_of_models_lists_every_miniature():
     page = (Path(__file__).parents[2] / "docs/models.md").read_text("utf-8")
     assert re.findall(r"^\| `(.+?)` \| yes", page, re.MULTILINE) == list(
