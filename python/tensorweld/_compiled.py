@@ -57,9 +57,13 @@ class Context:
         return {model: forward_of(model) for model in models}
 
 
-def _has_cached_tokens(kwargs: dict[str, Any]) -> bool:
+def _continues_cache(kwargs: dict[str, Any]) -> bool | None:
+    """None where only the number of tokens can tell."""
     caches = (each for each in kwargs.values() if hasattr(each, "get_seq_length"))
-    return any(cache.get_seq_length() for cache in caches)
+    try:
+        return None if any(cache.get_seq_length() for cache in caches) else False
+    except ValueError:  # it holds only a recurrent state
+        return None
 
 
 class Forward:
@@ -134,7 +138,7 @@ class Forward:
                 return self._fast_step(args, kwargs)
             except LeavesFastPath as error:
                 departure = error.with_traceback(None)
-        with continuing_cache(_has_cached_tokens(kwargs)):
+        with continuing_cache(_continues_cache(kwargs)):
             if (self._is_multimodal or self._is_wrapper) and (inner := self._inner_forwards()):
                 with redirecting(inner):
                     return self._eager(*args, **kwargs)

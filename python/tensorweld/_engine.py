@@ -29,7 +29,7 @@ _STEP_TOKENS, _STEP_BYTES = 8, 1 << 20
 
 
 @contextmanager
-def continuing_cache(continues: bool) -> Iterator[None]:
+def continuing_cache(continues: bool | None) -> Iterator[None]:
     token = _continues_cache.set(continues)
     try:
         yield

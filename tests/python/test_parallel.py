@@ -7,6 +7,7 @@ import pytest
 import tensorweld
 import torch
 from checks import BF16, F32, check, rand, rms
+from tensorweld import _distributed
 from tensorweld._report import recording
 
 TOKENS = [1, 2, 3, 7, 999, 1000, 1001]
@@ -128,3 +129,23 @@ def test_any_function_can_be_sharded():
     inputs = [rand(*shape, dtype=F32) / 4 for shape in [(5, 16), (16, 70), (70, 16), (16,)]]
     report = check(block, *inputs, options={"tp": 3})
     assert report.formed["all_gather"] == 1  # the softmax needs all columns
+
+
+def test_under_torchrun_a_rank_takes_its_share_of_the_processors(monkeypatch):
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 1)
+    assert _distributed.thread_limit(16) == 1
+    monkeypatch.setenv("TORCHELASTIC_RUN_ID", "none")
+    monkeypatch.setenv("LOCAL_WORLD_SIZE", "2")
+    with pytest.warns(UserWarning, match="takes 8 for each of this host's 2 ranks"):
+        assert _distributed.thread_limit(16) == 8
+
+
+def test_a_source_path_is_no_collective(monkeypatch):
+    """Joining would wait for the other ranks, which may never run this graph."""
+    asked, space = [], {}
+    monkeypatch.setattr(_distributed, "is_running", lambda: asked.append(True))
+    exec(compile("def double(x): return x * 2", "/all_reduce/bench.py", "exec"), space)
+    check(space["double"], rand(2, 8))
+    assert not asked
+    check(lambda x: torch.ops.tensorweld.all_reduce(x, 0, [0]), rand(2, 8))
+    assert asked
