@@ -2,13 +2,20 @@
 #include <stdlib.h>
 
 #include "api/reports.h"
+#include "ir/json.h"
 
-typedef TW_VECTOR(tw_tally) tallies;
+/* In the order of their first mention. The index holds each one's position, by its name. */
+typedef struct tallies {
+    tw_tally *items;
+    int count, capacity;
+    tw_table index;
+} tallies;
 
 struct tw_report {
     tw_arena arena;
     tallies formed, fallbacks, fired;
     TW_VECTOR(tw_miss) misses;
+    tw_table miss_index;
     double rewrite_ms;
 };
 
@@ -18,28 +25,33 @@ static const char *keep(tw_report *report, const char *string) {
     return string ? tw_arena_string(&report->arena, string, strlen(string)) : NULL;
 }
 
+/* The position of `key` in a list of `count` items. A new key gets the next. */
+static int position_of(tw_report *report, tw_table *index, const char *key, int count) {
+    int **position = (int **)tw_table_named(&report->arena, index, key, strlen(key));
+    if (!*position) *(*position = TW_NEW(&report->arena, int, 1)) = count;
+    return **position;
+}
+
 static void tally(tw_report *report, tallies *list, const char *name, int count) {
-    int at = 0;
-    while (at < list->count && strcmp(list->items[at].name, name) != 0)
-        at++;
+    if (count == 0) return;
+    const int at = position_of(report, &list->index, name, list->count);
     if (at < list->count)
         list->items[at].count += count;
-    else if (count > 0)
+    else
         TW_PUSH(&report->arena, *list, ((tw_tally){keep(report, name), count}));
 }
 
-static bool same_string(const char *a, const char *b) {
-    return a == b || (a && b && strcmp(a, b) == 0);
+static void write_key(tw_text *text, void *context) {
+    const tw_near_miss *near = context;
+    tw_text_printf(text, "%s\n%s\n%s", near->rule, near->reason, near->source ? near->source : "");
 }
 
 static void add_miss(tw_report *report, const tw_near_miss *near) {
-    for (int i = 0; i < report->misses.count; i++) {
-        tw_miss *miss = &report->misses.items[i];
-        if (same_string(miss->rule, near->rule) && same_string(miss->reason, near->reason) &&
-            same_string(miss->source, near->source)) {
-            miss->count++;
-            return;
-        }
+    const char *key = tw_arena_text(&report->arena, write_key, (void *)near);
+    const int at = position_of(report, &report->miss_index, key, report->misses.count);
+    if (at < report->misses.count) {
+        report->misses.items[at].count++;
+        return;
     }
     tw_miss miss = {keep(report, near->rule),
                     keep(report, near->reason),
@@ -76,6 +88,10 @@ static bool gather(void *context) {
     TW_FOR_NODES (node, graph) {
         if (job->falls_back && node->foreign && strcmp(node->foreign->name, TW_OBSERVER) != 0)
             tally(report, &report->fallbacks, node->foreign->name, 1);
+        tw_phrase slow;
+        if (job->falls_back && tw_is_slow_linear(node, &slow))
+            add_miss(report,
+                     &(tw_near_miss){"fast_kernel", node, slow.text, .source = node->source});
     }
     for (int i = 0; i < rewriter->misses.count; i++)
         add_miss(report, &rewriter->misses.items[i]);

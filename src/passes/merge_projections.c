@@ -61,16 +61,36 @@ static bool is_normed(const tw_value *value, bool through_reshape) {
     return false;
 }
 
-static projections find_siblings(tw_graph *graph, const tw_node *first) {
-    projections found = {0};
-    TW_FOR_USES (use, tw_operand(first, 0)) {
-        tw_node *user = use->user;
-        if (use != user->operands || user->op != first->op || !is_mergeable(user) ||
-            !tw_same_stream(first, user) || !differ_in_columns_only(first, user))
-            continue;
-        int64_t width = tw_dim(&user->results->type, -1).constant;
-        TW_PUSH(&graph->arena, found,
-                ((projection){user, is_normed(user->results, true) ? width : 0}));
+static bool is_sibling(const void *family, const void *node) {
+    const tw_node *a = ((const projections *)family)->items->node, *b = node;
+    return a->op == b->op && tw_same_stream(a, b) && differ_in_columns_only(a, b);
+}
+
+static uint64_t sibling_hash(const tw_node *node) {
+    const char *stream = node->provenance.stream;
+    uint64_t hash = stream ? tw_hash_bytes(stream, strlen(stream)) : 0;
+    for (int i = 0; i < node->arg_count; i++)
+        if (!tw_op_column_axis(node->op, i)) hash = tw_hash_mix(hash, tw_arg_hash(node->args[i]));
+    return hash;
+}
+
+typedef TW_VECTOR(projections *) families;
+
+/* The linears that can be merged with each other, each family in the graph's order. */
+static families find_families(tw_graph *graph) {
+    families found = {0};
+    tw_table table = {0};
+    TW_FOR_NODES (node, graph) {
+        if (!is_mergeable(node)) continue;
+        projections **family = (projections **)tw_table_slot(&graph->arena, &table,
+                                                             sibling_hash(node), is_sibling, node);
+        if (!*family) {
+            *family = TW_NEW(&graph->arena, projections, 1);
+            TW_PUSH(&graph->arena, found, *family);
+        }
+        int64_t width = tw_dim(&node->results->type, -1).constant;
+        TW_PUSH(&graph->arena, **family,
+                ((projection){node, is_normed(node->results, true) ? width : 0}));
     }
     return found;
 }
@@ -125,12 +145,13 @@ static bool merge(tw_graph *graph, tw_node *first, const projections *parts) {
 
 bool tw_merge_projections(tw_graph *graph) {
     bool changed = false;
-    TW_FOR_NODES (node, graph) {
-        if (node->removed || !is_mergeable(node)) continue;
-        projections parts = find_siblings(graph, node);
-        if (parts.count < 2) continue;
-        qsort(parts.items, (size_t)parts.count, sizeof *parts.items, by_column_order);
-        changed |= merge(graph, node, &parts);
+    const families found = find_families(graph);
+    for (int i = 0; i < found.count; i++) {
+        const projections *parts = found.items[i];
+        if (parts->count < 2) continue;
+        tw_node *first = parts->items->node;
+        qsort(parts->items, (size_t)parts->count, sizeof *parts->items, by_column_order);
+        changed |= merge(graph, first, parts);
     }
     return changed;
 }

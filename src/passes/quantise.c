@@ -91,11 +91,24 @@ static int input_number(const tw_graph *graph, const tw_value *input) {
 /* The two sides */
 
 /* The largest multiple of `unit`, which divides `depth`, that divides it too within `wanted`. */
-static int64_t fitting_group(int64_t wanted, int64_t depth, int64_t unit) {
+static int64_t largest_divisor(int64_t wanted, int64_t depth, int64_t unit) {
     int64_t group = wanted < depth ? wanted : depth;
     while (group > unit && (depth % group != 0 || group % unit != 0))
         group--;
     return group > unit ? group : unit;
+}
+
+static int64_t weight_group(const conversion *c) {
+    return c->group_size ? largest_divisor(c->group_size, c->depth, 1 + has_nibbles(c->scheme)) : 0;
+}
+
+/* One that has to shrink is made to nest with the weight's, so that scales change least often. */
+static int64_t activation_group(const conversion *c) {
+    const int64_t wanted = c->settings->activation_group_size, other = weight_group(c);
+    if (!wanted || c->depth % wanted == 0) return wanted;
+    if (!other || other == c->depth) return largest_divisor(wanted, c->depth, 1);
+    return wanted < other ? largest_divisor(wanted, other, 1)
+                          : largest_divisor(wanted, c->depth, other);
 }
 
 static tw_node *add_quantiser(conversion *c, tw_opcode code, const tw_arg *args, int count) {
@@ -106,7 +119,7 @@ static tw_node *add_dynamic_quantiser(conversion *c, tw_opcode code, tw_arg x, i
                                       bool per_tensor, tw_dtype scale_dtype) {
     tw_arg args[] = {x, TW_LIST(&TW_INT(-1), !per_tensor), TW_DTYPE(scale_dtype),
                      TW_DTYPE(c->scheme->linear == TW_OP_FP8_LINEAR ? TW_F8E4M3 : TW_I8),
-                     group ? TW_INT(fitting_group(group, c->depth, 1)) : TW_NONE};
+                     group ? TW_INT(group) : TW_NONE};
     return add_quantiser(c, code, args, TW_COUNT_OF(args));
 }
 
@@ -118,12 +131,11 @@ static void quantise_weight(conversion *c) {
         made = add_quantiser(c, TW_OP_QUANTIZE_MXFP4, (tw_arg[]){weight, TW_INT(c->group_size)}, 2);
         set(c, "group_size", TW_INT(c->group_size));
     } else if (c->scheme->linear == TW_OP_INT4_LINEAR) {
-        tw_arg args[] = {weight, TW_INT(fitting_group(c->group_size, c->depth, 2)),
-                         TW_DTYPE(TW_F16)};
+        tw_arg args[] = {weight, TW_INT(weight_group(c)), TW_DTYPE(TW_F16)};
         made = add_quantiser(c, TW_OP_QUANTIZE_INT4, args, TW_COUNT_OF(args));
     } else {
         bool coarse = !c->group_size || c->scheme->linear == TW_OP_FP8_LINEAR;
-        made = add_dynamic_quantiser(c, TW_OP_QUANTIZE_SYMMETRIC, weight, c->group_size, false,
+        made = add_dynamic_quantiser(c, TW_OP_QUANTIZE_SYMMETRIC, weight, weight_group(c), false,
                                      coarse ? TW_F32 : TW_F16);
     }
     for (int i = 0; made && i < 2; i++) {
@@ -149,7 +161,7 @@ static void quantise_activations(conversion *c, float largest) {
         bool offset = settings->asymmetric && c->scheme->linear != TW_OP_FP8_LINEAR;
         made =
             add_dynamic_quantiser(c, offset ? TW_OP_QUANTIZE_ASYMMETRIC : TW_OP_QUANTIZE_SYMMETRIC,
-                                  x, settings->activation_group_size, settings->per_tensor, TW_F32);
+                                  x, activation_group(c), settings->per_tensor, TW_F32);
     }
     set(c, "x", made ? TW_TENSOR(made->results) : x);
     set(c, "x_scale", made && made->result_count > 1 ? TW_TENSOR(&made->results[1]) : scale);
