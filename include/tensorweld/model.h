@@ -35,7 +35,8 @@ TW_API bool tw_model_set_weight(tw_model *model, const char *name, const tw_tens
                                 int count, tw_error *error);
 
 /* A model holds only for the ranges of sizes, and under the guards, that it was exported with. A
- * run does not know those, so check the symbols' values, or the inputs that give them, first. */
+ * run refuses other sizes; these check the symbols' values, or the inputs that give them,
+ * beforehand. */
 TW_API bool tw_model_check_sizes(const tw_model *model, const int64_t *symbols, tw_error *error);
 TW_API bool tw_model_check_inputs(const tw_model *model, const tw_tensor *inputs, int input_count,
                                   tw_error *error);

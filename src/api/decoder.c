@@ -268,8 +268,6 @@ static bool run_piece(tw_decoder *d, int64_t count, bool is_last, tw_error *erro
         for (int i = 0; i < graph->inputs.count; i++)
             if (d->caches[i].data) d->inputs[i].shape[2] = d->capacity;
         ran =
-            (d->model->conditions.count == 0 ||
-             tw_model_check_inputs(d->model, d->inputs, graph->inputs.count, error)) &&
             tw_program_run(d->program, d->inputs, graph->inputs.count, &output, 1, d->host, error);
     }
     if (ran && is_last) keep_logits(d, &output);

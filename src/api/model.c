@@ -2,7 +2,6 @@
 #include "import/model.h"
 
 #include <fcntl.h>
-#include <inttypes.h>
 #include <stdlib.h>
 #include <sys/stat.h>
 #include <unistd.h>
@@ -139,47 +138,16 @@ const tw_tensor *tw_model_tensor(const tw_model *model, int index) {
     return is_held ? &model->inputs.items[index].tensor : NULL;
 }
 
-static void add_origin(tw_text *text, const tw_model *model, int symbol) {
-    for (int i = 0; i < model->inputs.count; i++) {
-        const tw_type *type = &model->graph->inputs.items[i]->type;
-        for (int axis = 0; axis < type->rank; axis++) {
-            if (tw_size_symbol(type->dims[axis]) != symbol) continue;
-            tw_text_printf(text, " (axis %d of input '%s')", axis, model->inputs.items[i].name);
-            return;
-        }
-    }
-}
-
-static bool refuse_sizes(const tw_model *model, const tw_condition *condition,
-                         const int64_t *symbols, tw_error *error) {
-    char known[600];
-    tw_text text = tw_text_over(known, sizeof known);
-    const tw_graph *graph = model->graph;
-    for (int symbol = 0; symbol < graph->sizes.symbols.count; symbol++) {
-        tw_text_printf(&text, "%s%s = %" PRId64, symbol ? ", " : "",
-                       graph->sizes.symbols.items[symbol].name, symbols[symbol]);
-        add_origin(&text, model, symbol);
-    }
-    return tw_fail(error, TW_ERROR_INPUT, "the model was exported for sizes with %s, but here %s",
-                   condition->text, known);
-}
-
 bool tw_model_check_sizes(const tw_model *model, const int64_t *symbols, tw_error *error) {
     tw_error_clear(error);
-    for (int i = 0; i < model->conditions.count; i++) {
-        int64_t holds;
-        if (!tw_size_evaluate(model->conditions.items[i].holds, symbols, &holds) || !holds)
-            return refuse_sizes(model, &model->conditions.items[i], symbols, error);
-    }
-    return true;
+    return tw_check_guards(model->graph, symbols, error);
 }
 
 bool tw_model_check_inputs(const tw_model *model, const tw_tensor *inputs, int input_count,
                            tw_error *error) {
     tw_error_clear(error);
     int64_t *symbols = calloc((size_t)model->graph->sizes.symbols.count + 1, sizeof *symbols);
-    bool fit = symbols ? tw_bind_symbols(model->graph, inputs, input_count, symbols, error) &&
-                             tw_model_check_sizes(model, symbols, error)
+    bool fit = symbols ? tw_bind_symbols(model->graph, inputs, input_count, symbols, error)
                        : tw_fail_memory(error);
     free(symbols);
     return fit;

@@ -1,4 +1,4 @@
-/* A graph with what its file says about it: weights, names, and the sizes that it holds for. */
+/* A graph with what its file says about it: weights and names. */
 #ifndef TW_IMPORT_MODEL_H
 #define TW_IMPORT_MODEL_H
 
@@ -10,12 +10,6 @@ typedef struct tw_model_input {
     bool is_held;
     tw_tensor tensor;
 } tw_model_input;
-
-/* The graph is valid only where `holds` is not 0. */
-typedef struct tw_condition {
-    tw_size holds;
-    const char *text;
-} tw_condition;
 
 /* What `tensorweld export` adds to an archive. */
 typedef struct tw_decoder_facts {
@@ -31,7 +25,6 @@ struct tw_model {
     struct tw_archive *archive; /* NULL for IR text */
     TW_VECTOR(tw_model_input) inputs;
     TW_VECTOR(const char *) output_names;
-    TW_VECTOR(tw_condition) conditions;
     tw_decoder_facts decoder;
 };
 

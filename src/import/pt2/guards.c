@@ -12,11 +12,8 @@ void tw_add_guard(tw_reader *r, tw_size holds, const char *format, ...) {
     tw_graph *graph = r->model->graph;
     if (!tw_size_is_valid(holds))
         (void)tw_unsupported(r, "tensorweld cannot check that %s", text);
-    else if (!tw_size_is(holds, 1)) {
+    else if (!tw_size_is(holds, 1))
         TW_PUSH(&graph->arena, graph->guards, ((tw_size_guard){holds, tw_keep_text(r, text)}));
-        TW_PUSH(&graph->arena, r->model->conditions,
-                ((tw_condition){holds, tw_keep_text(r, text)}));
-    }
 }
 
 /* Whatever a guard says, it held for the sizes that the program was traced with. */
