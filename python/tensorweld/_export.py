@@ -115,7 +115,9 @@ def export(words: list[str]) -> int:
     progress.say(f"loading {arguments.model}")
 
     quieten_transformers()  # imported only now, so that help and mistakes of usage come at once
-    from . import _archive, _extra_files
+    from . import _archive
+    from ._differences import differences
+    from ._extra_files import extra_files
     from ._loading import load_decoder, load_tokenizer, weightless_model
     from ._model_text import Step
     from ._narrowing import narrow
@@ -126,7 +128,7 @@ def export(words: list[str]) -> int:
     tokenizer = None if arguments.no_weights else load_tokenizer(checkpoint)
     if tokenizer is None and not arguments.no_weights:
         progress.say("found no tokenizer, so the file will take token ids only")
-    for line in _extra_files.differences(model, tokenizer):
+    for line in differences(model, tokenizer):
         warnings.warn(line, stacklevel=1)
     if options.get("quantize", ["none"])[-1] != "none":
         progress.say("calibrating and quantising" if text else "quantising")
@@ -134,7 +136,7 @@ def export(words: list[str]) -> int:
         narrow(model, options, prompts, progress.count)
     progress.say("tracing")
     step = Step(model, all_logits=arguments.all_logits)
-    files = _extra_files.extra_files(model, step, tokenizer)
+    files = extra_files(model, step, tokenizer)
     progress.say(f"writing {len(step.trace.module.graph.nodes)} nodes")
     _archive.save(_archive.exported_program(model, step), files, arguments.output)
     progress.say(f"wrote {arguments.output}, {os.path.getsize(arguments.output) / 1e6:.1f} MB")

@@ -1,23 +1,20 @@
-"""What an exported file holds beside its graph, and where it would differ from its checkpoint."""
+"""What an exported file holds beside its graph."""
 
 import json
 from collections import defaultdict
-from collections.abc import Iterator
 from typing import Any
 
 import sympy  # type: ignore[import-untyped]
 from transformers import GenerationMixin
 
 from ._exported import METADATA
-from ._generation_config import GENERATION_CONFIG, complaints
+from ._generation_config import GENERATION_CONFIG
 from ._hub import CONFIG
 from ._model_text import Step
 from ._rope import length_dependent_kinds
-from ._tokenizer import SPECIAL_TOKENS, TEMPLATE, TOKENIZER, TOKENIZER_CONFIG, Tokenizer
+from ._tokenizer import SPECIAL_TOKENS, TEMPLATE, TOKENIZER, TOKENIZER_CONFIG
 
 _METADATA_VERSION = 1
-
-_PROBE = "  It 's a test , isn't it ?\n\tNa\u00efve \u7a7a 1234 \U0001f600 "
 
 
 def _recompute_after(model: Any) -> int | None:
@@ -59,7 +56,7 @@ def _config(model: Any) -> str:
     return json.dumps(fields, indent=2)
 
 
-def _text_files(tokenizer: Any) -> dict[str, str]:
+def text_files(tokenizer: Any) -> dict[str, str]:
     if not hasattr(tokenizer, "backend_tokenizer"):
         return {}
     templates = tokenizer.chat_template
@@ -87,48 +84,4 @@ def extra_files(model: Any, step: Step, tokenizer: Any) -> dict[str, str]:
         METADATA: _metadata(model, step),
         CONFIG: _config(model),
         GENERATION_CONFIG: model.generation_config.to_json_string(),
-    } | _text_files(tokenizer)
-
-
-def _tokenizer_differences(tokenizer: Any) -> Iterator[str]:
-    """A tokenizer's class may have code of its own, which only trying it shows."""
-    name, files = type(tokenizer).__name__, _text_files(tokenizer)
-    if not files:
-        yield f"{name} has no {TOKENIZER} form, so the file will take token ids only"
-        return
-    ours = Tokenizer({file: text.encode() for file, text in files.items()}.get)
-    added = [str(token) for token in tokenizer.added_tokens_decoder.values()]
-    for text in (_PROBE, f"a {' b'.join(added)} c"):
-        try:
-            ids = tokenizer.encode(text)
-        except Exception:  # a vocabulary need not cover the text, and no narrower kind is raised
-            continue
-        if ours.encode(text) != ids or ours.decode(ids) != tokenizer.decode(ids, True):
-            yield f"{name} has code of its own for some text, which the file does not have"
-            return
-
-
-def token_differences(model: Any, tokenizer: Any) -> Iterator[str]:
-    """What, apart from the generation config, may give an exported file other tokens."""
-    if tokenizer is not None:
-        yield from _tokenizer_differences(tokenizer)
-    config = model.config.get_text_config()
-    for key, looks_ahead in (
-        ("is_causal", [False]),
-        ("use_bidirectional_attention", [True, "all"]),
-    ):
-        if getattr(config, key, None) in looks_ahead:
-            yield f"{CONFIG}: {key} is honoured only within each piece of 512 tokens of a prompt"
-
-
-def differences(model: Any, tokenizer: Any) -> Iterator[str]:
-    """A line for each thing that the checkpoint asks for, and an exported file would not do."""
-    yield from token_differences(model, tokenizer)
-    config = json.loads(model.generation_config.to_json_string())
-    for line in complaints(config, model.config.get_text_config().vocab_size):
-        yield f"{GENERATION_CONFIG}: {line}"
-    if config.get("stop_strings") and not hasattr(tokenizer, "backend_tokenizer"):
-        yield f"{GENERATION_CONFIG}: stop_strings needs a tokenizer, so pass stop_strings=None"
-    for key in ("response_schema", "response_template"):
-        if getattr(tokenizer, key, None):
-            yield f"{TOKENIZER_CONFIG}: {key} is not honoured: an answer is given as plain text"
+    } | text_files(tokenizer)

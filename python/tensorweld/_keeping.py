@@ -5,7 +5,8 @@ from pathlib import Path
 from typing import Any
 
 from . import _archive
-from ._extra_files import extra_files, token_differences
+from ._differences import token_differences
+from ._extra_files import extra_files
 from ._generation_config import only_in_transformers
 from ._hub import CONFIG, Checkpoint, read_json
 from ._kept_model import PLACES, NeedsPyTorch, Piece, open_entry
@@ -37,9 +38,7 @@ def _refuse_differences(model: Any, tokenizer: Any) -> None:
     if keys := only_in_transformers(model.generation_config.to_dict()):
         raise NeedsPyTorch(f"its generation config has {keys[0]}")
     if line := next(token_differences(model, tokenizer), None):
-        raise NeedsPyTorch(f"an exported file would differ: {line}")
-    if not model._can_compile_fullgraph:
-        raise NeedsPyTorch(f"{type(model).__name__} does not take a cache of fixed capacity")
+        raise NeedsPyTorch(line)
 
 
 def _places(checkpoint: Checkpoint, model: Any) -> dict[str, list[Piece]]:
@@ -68,8 +67,7 @@ def write_graph(checkpoint: Checkpoint, dtype: str, path: Path) -> None:
     except (MemoryError, OSError):
         raise
     except Exception as error:  # a model's code may raise anything on symbolic tensors
-        cause = str(error).partition("\n")[0]
-        raise NeedsPyTorch(f"it cannot be exported: {cause}") from None
+        raise NeedsPyTorch(f"it cannot be exported: {error}") from None
     if fallbacks:
         raise NeedsPyTorch(f"there is no kernel for {', '.join(fallbacks)}")
     if not all(map(step.trace.facts.holds_for, _SIZES)):

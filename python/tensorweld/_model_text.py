@@ -11,7 +11,15 @@ from ._graph import Partition
 from ._hub import Checkpoint
 from ._loading import weightless_model
 from ._rope import make_rope_traceable
-from ._trace import SIZE_NAMES, TRACED_SIZES, StepForm, find_cache_layout, named_tensors, trace_step
+from ._trace import (
+    SIZE_NAMES,
+    TRACED_SIZES,
+    StepForm,
+    Untraceable,
+    find_cache_layout,
+    named_tensors,
+    trace_step,
+)
 from ._translate import Known
 
 EXAMPLE_SIZES = (1, 128, 1024)
@@ -66,9 +74,13 @@ class Step:
     def __init__(self, model: Any, *, all_logits: bool = False, with_sources: bool = True) -> None:
         form = StepForm("input_ids", torch.int64, (), True, last_logits_only=not all_logits)
         make_rope_traceable(model.modules())
-        with torch.no_grad(), _logits_only(model):
-            self._layout = find_cache_layout(model, form)
-            self.trace = trace_step(model, form, self._layout, TRACED_SIZES, with_sources)
+        try:
+            with torch.no_grad(), _logits_only(model):
+                self._layout = find_cache_layout(model, form)
+                self.trace = trace_step(model, form, self._layout, TRACED_SIZES, with_sources)
+        except RuntimeError as error:
+            cause = str(error).partition("\n")[0]  # PyTorch adds pages of advice
+            raise Untraceable(f"{type(model).__name__} is not one graph: {cause}") from error
         self.held = [table[name] for table, name in named_tensors(model)]
         self.names = [
             f"{path}.{name}".lstrip(".")
@@ -88,13 +100,13 @@ class Step:
         labels = zip(SIZE_NAMES, EXAMPLE_SIZES, strict=True)
         self.labels = dict(zip(self.trace.facts.symbols, labels, strict=True))
 
-    def first_inputs(self, ids: torch.Tensor) -> list[torch.Tensor]:
-        """All but the model's own tensors, for a prompt on an empty cache."""
+    def first_inputs(self, ids: torch.Tensor, room: int = 1) -> list[torch.Tensor]:
+        """All but the model's own tensors, for a prompt on an empty cache with `room` to spare."""
         batch, tokens = ids.shape
-        mask = (torch.arange(tokens + 1) < tokens).repeat(batch, 1)
+        mask = (torch.arange(tokens + room) < tokens).repeat(batch, 1)
         inputs = [ids, mask, torch.tensor(0), torch.arange(tokens).repeat(batch, 1)]
         samples = [tensor for pair in self._layout if pair for tensor in pair]
-        shapes = [((batch, t.shape[1], tokens + 1, t.shape[3]), t.dtype) for t in samples]
+        shapes = [((batch, t.shape[1], tokens + room, t.shape[3]), t.dtype) for t in samples]
         return inputs + [torch.zeros(shape, dtype=dtype) for shape, dtype in shapes]
 
 

@@ -11,6 +11,7 @@ from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import architectures
 import pytest
 import tensorweld
 import torch
@@ -18,6 +19,7 @@ import transformers
 from exporting import command, exported, refusal, run, small
 from models import tokens
 from tensorweld import _archive
+from tensorweld._differences import differences
 from tensorweld._export import export
 from tensorweld._generate import generate
 from tensorweld._model_text import Step
@@ -113,6 +115,16 @@ def test_a_config_may_still_ask_for_router_logits(tmp_path):
     model, ids = small("qwen3_moe", output_router_logits=True), tokens(1, 5)
     logits = tensorweld.load(exported(model, tmp_path)).logits(ids)
     torch.testing.assert_close(torch.tensor(logits), model(ids).logits[:, -1], **CLOSE)
+
+
+def test_models_that_a_fixed_cache_does_not_suit(tmp_path):
+    with pytest.raises(ValueError, match="GPTNeoForCausalLM gives other logits"):
+        exported(architectures.build("gpt_neo"), tmp_path)
+    with pytest.raises(RuntimeError, match=r"Lfm2ForCausalLM is not one graph: .* recurrent state"):
+        Step(architectures.build("lfm2"))
+    model = architectures.build("ctrl")
+    (line,) = differences(model, None)
+    assert "does not vouch for CTRL" in line
 
 
 def test_steps_that_do_not_fit(file):

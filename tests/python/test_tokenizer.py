@@ -7,7 +7,8 @@ import tensorweld
 import torch
 import transformers
 from tensorweld._chat import render_chat
-from tensorweld._extra_files import _text_files, _tokenizer_differences
+from tensorweld._differences import _tokenizer_differences
+from tensorweld._extra_files import text_files
 from tensorweld._tokenizer import Tokenizer
 from tokenizers import Tokenizer as Backend
 from tokenizers import decoders, models, pre_tokenizers
@@ -36,7 +37,7 @@ def byte_fallback():
 
 def both(backend, kind=transformers.PreTrainedTokenizerFast, **settings):
     theirs = kind(tokenizer_object=backend, eos_token="<end>", **settings)
-    return Tokenizer({k: v.encode() for k, v in _text_files(theirs).items()}.get), theirs
+    return Tokenizer({k: v.encode() for k, v in text_files(theirs).items()}.get), theirs
 
 
 def test_text_is_streamed_in_whole_characters():
