@@ -100,6 +100,8 @@ def _warn_of_misspelt_keys(fields: dict[str, Any], config: Any) -> None:
 def read_config(checkpoint: Checkpoint) -> Any:
     with blaming(checkpoint) as fields:
         _check_model_type(checkpoint, fields)
+        if not isinstance(names := fields.get("architectures"), list | None):
+            raise ValueError(f"architectures is {names!r}, not a list")
         config = transformers.AutoConfig.from_pretrained(checkpoint.name, **checkpoint.keywords())
         _warn_of_misspelt_keys(fields, config)
         return config
