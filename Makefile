@@ -154,6 +154,7 @@ endif
 	$(BIN)/python benchmarks/footprint.py
 	$(BIN)/python benchmarks/quantised.py
 	$(BIN)/python benchmarks/startup.py
+	$(BIN)/python benchmarks/later_start.py
 	$(BIN)/python benchmarks/all_reduce.py build/test/all_reduce
 	$(BIN)/python benchmarks/parallel.py
 	$(BIN)/python benchmarks/rewriting.py
