@@ -78,8 +78,9 @@ static tw_value *power_of_two(tw_aten_call *call) {
 /* self + value * tensor1 * tensor2, or with the variant DIV, over tensor2. */
 static tw_value *add_combined(tw_aten_call *call) {
     tw_arg term = EMIT(MUL, real(call, 1, "tensor1"), number(call, TW_KEYWORD_ONLY, "value", 1));
-    term = TW_TENSOR(tw_emit(call->builder, call->variant, term, real(call, 2, "tensor2")));
-    return rounded(call, EMIT(ADD, real(call, 0, "self"), term));
+    const tw_arg other = real(call, 2, "tensor2"), self = real(call, 0, "self");
+    if (call->variant == TW_OP_MUL) return rounded(call, EMIT(FMA, term, other, self));
+    return rounded(call, EMIT(ADD, self, EMIT(DIV, term, other)));
 }
 
 /* Rounding and classifying, which are exact in any dtype */
