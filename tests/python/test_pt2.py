@@ -187,9 +187,9 @@ def test_in_place_operators_compute_in_their_own_dtypes(tmp_path):
     def function(self, x):
         other, narrow = x.flip(0), (x / 3).bfloat16()
         return (
-            x.clone().logical_not_(), x.clone().logical_and_(other + 1), x.clone().logical_or_(other),
-            x.clone().logical_xor_(other), x.clone().lt_(other / 2), narrow.addcmul_(x / 7, x / 0.3),
-            x.to(torch.int8).clamp_max_(other * 200),
+            x.clone().logical_not_(), x.clone().logical_and_(other + 1),
+            x.clone().logical_or_(other), x.clone().logical_xor_(other), x.clone().lt_(other / 2),
+            narrow.addcmul_(x / 7, x / 0.3), x.to(torch.int8).clamp_max_(other * 200),
         )  # fmt: skip
 
     module, x = Function(function), torch.tensor([0, 1, 2, 1, -5, 7])
