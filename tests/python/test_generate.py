@@ -8,6 +8,7 @@ import tensorweld
 import torch
 from checks import F32
 from models import build, tokens
+from tensorweld._cache_keyword import CACHE_KEYWORDS
 from transformers import DynamicCache, StaticCache
 
 
@@ -103,7 +104,7 @@ def test_the_forms_of_a_call():
     for call in calls:
         got, want = fast(**call), model(**call)
         assert type(got) is type(want) and list(got) == list(want)
-        for key in got.keys() - {"past_key_values"}:
+        for key in got.keys() - set(CACHE_KEYWORDS):
             torch.testing.assert_close(got[key], want[key])
     static = [{"past_key_values": StaticCache(model.config, max_cache_len=9)} for _ in range(2)]
     torch.testing.assert_close(fast(ids, **static[0]).logits, model(ids, **static[1]).logits)
