@@ -34,6 +34,8 @@ TW_API void tw_report_free(tw_report *report);
 TW_API const tw_tally *tw_report_formed(const tw_report *report, int index);
 TW_API const tw_tally *tw_report_fallback(const tw_report *report, int index);
 TW_API const tw_tally *tw_report_fired(const tw_report *report, int index); /* by rule */
+/* Where a graph is rewritten in place, its calls of custom operators that no rule knows. */
+TW_API const tw_tally *tw_report_unknown(const tw_report *report, int index);
 TW_API const tw_miss *tw_report_miss(const tw_report *report, int index);
 TW_API double tw_report_rewrite_ms(const tw_report *report);
 

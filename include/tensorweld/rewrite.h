@@ -9,7 +9,7 @@
 extern "C" {
 #endif
 
-/* The three functions that add to an engine must come before its first program, and before any
+/* The functions that add to an engine must come before its first program, and before any
  * other thread uses it. After a failure the engine is as it was. */
 
 /* Adds the rules of a text, as the option `rules` does for a file. */
@@ -54,6 +54,9 @@ typedef struct tw_replacement {
 /* Copies all but the context. Several may have one name, if they are traced in different ways. */
 TW_API bool tw_engine_add_replacement(tw_engine *engine, const tw_replacement *replacement,
                                       tw_error *error);
+
+/* Says that the kernels which the replacements of that name call take operands of any strides. */
+TW_API bool tw_engine_allow_strides(tw_engine *engine, const char *name, tw_error *error);
 
 /* Passes */
 
@@ -104,6 +107,21 @@ typedef struct tw_edit_request {
 /* Runs the passes, and works out the few changes that give the caller's own graph their fusions, in
  * the operators of the engine's dialect. NULL on failure. */
 TW_API tw_edits *tw_engine_edit(tw_engine *engine, const tw_edit_request *request, tw_error *error);
+
+/* An operator of the dialect's that the host cannot call. */
+typedef struct tw_missing_operator {
+    const char *name, *reason; /* the reason is that of the misses */
+} tw_missing_operator;
+
+typedef struct tw_edit_limits {
+    const tw_missing_operator *missing;
+    int missing_count;
+    bool users_only; /* forms nothing but by the user's rules */
+} tw_edit_limits;
+
+/* As tw_engine_edit, with the next best fusion wherever the limits rule one out. */
+TW_API tw_edits *tw_engine_edit_within(tw_engine *engine, const tw_edit_request *request,
+                                       const tw_edit_limits *limits, tw_error *error);
 TW_API void tw_edits_free(tw_edits *edits);
 
 /* These last as long as the edits. The page is NULL unless it was asked for. */

@@ -89,6 +89,14 @@ static PyObject *add_replacement(PyObject *Py_UNUSED(module), PyObject *args) {
                                                             : raise_error(&error);
 }
 
+static PyObject *allow_strides(PyObject *Py_UNUSED(module), PyObject *args) {
+    tw_engine *engine;
+    const char *name;
+    tw_error error;
+    if (!PyArg_ParseTuple(args, "O&s", to_engine, &engine, &name)) return NULL;
+    return tw_engine_allow_strides(engine, name, &error) ? Py_NewRef(Py_None) : raise_error(&error);
+}
+
 /* Rewriting */
 
 static PyObject *pass_names(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(args)) {
@@ -100,16 +108,26 @@ static PyObject *edit(PyObject *module, PyObject *args) {
     tw_edit_request request = {0};
     Py_ssize_t length;
     long long tokens;
-    int wants_page;
-    if (!PyArg_ParseTuple(args, "O&s#Lzp", to_engine, &engine, &request.text, &length, &tokens,
-                          &request.before_pass, &wants_page))
+    int wants_page, users_only;
+    PyObject *pairs;
+    if (!PyArg_ParseTuple(args, "O&s#LzpO!p", to_engine, &engine, &request.text, &length, &tokens,
+                          &request.before_pass, &wants_page, &PyTuple_Type, &pairs, &users_only))
         return NULL;
+    enum { MOST = 256 };
+    tw_missing_operator missing[MOST];
+    tw_edit_limits limits = {missing, 0, users_only};
+    if (PyTuple_Size(pairs) > MOST)
+        return PyErr_Format(PyExc_ValueError, "at most %d operators can be ruled out", MOST);
+    for (tw_missing_operator *next = missing; limits.missing_count < PyTuple_Size(pairs); next++)
+        if (!PyArg_ParseTuple(PyTuple_GetItem(pairs, limits.missing_count++), "ss", &next->name,
+                              &next->reason))
+            return NULL;
     request.length = (size_t)length;
     request.tokens = tokens;
     request.wants_page = wants_page;
     tw_error error;
     PyThreadState *thread = PyEval_SaveThread();
-    tw_edits *edits = tw_engine_edit(engine, &request, &error);
+    tw_edits *edits = tw_engine_edit_within(engine, &request, &limits, &error);
     char *report = edits ? tw_report_json(tw_edits_report(edits), &error) : NULL;
     PyEval_RestoreThread(thread);
     PyObject *result = NULL;
@@ -248,6 +266,7 @@ static PyObject *check_graph(PyObject *Py_UNUSED(module), PyObject *args) {
 PyMethodDef TOOLKIT_METHODS[] = {
     {"add_rules", add_rules, METH_VARARGS, NULL},
     {"add_replacement", add_replacement, METH_VARARGS, NULL},
+    {"allow_strides", allow_strides, METH_VARARGS, NULL},
     {"pass_names", pass_names, METH_NOARGS, NULL},
     {"edit", edit, METH_VARARGS, NULL},
     {"page", page, METH_VARARGS, NULL},

@@ -10,6 +10,7 @@ from torch.fx import Node
 from torch.fx.node import map_aggregate
 
 from . import _calls, _effects, _fake, _fx
+from ._host import HostOperators, Unfit, is_vendors
 from ._sizes import work_out
 from ._spellings import aten, spell
 from ._text import DTYPE_CODES, DTYPES_BY_NAME, expression
@@ -57,10 +58,11 @@ def _is_returned_view_of_input(node: Node) -> bool:
 
 
 class Editor:
-    def __init__(self, written: GraphText) -> None:
+    def __init__(self, written: GraphText, host: HostOperators) -> None:
+        self._host = host
         self._written = written
         self._graph = written.graph
-        self._mode = _fake.mode_of(written.nodes)
+        self._mode = _fake.mode_of(map(_fx.value, written.nodes))
         self._made: dict[Node, None] = {}  # in their order
         self._results: list[list[Node]] = []  # by step
         self._values: dict[str, Any] = {}  # of earlier calls, by their operands' types
@@ -190,8 +192,23 @@ class Editor:
         if spelled is not None:
             self._results.append(spelled if isinstance(spelled, list) else [spelled])
             return
-        target = _calls.require_operator(name if "." in name else f"tensorweld.{name}")
-        declared = step["results"]
+        try:
+            self._results.append(self._call_fused(step, arguments, used))
+        except Exception as error:
+            if not is_vendors(name):
+                raise
+            reason = (str(error).splitlines() or [type(error).__name__])[0]
+            raise Unfit(name, f"{name} does not fit: {reason}") from error
+
+    def _contiguous(self, operand: Any) -> Any:
+        value = _fx.value(operand) if isinstance(operand, Node) else None
+        if not isinstance(value, torch.Tensor) or _fx.is_contiguous(value):
+            return operand
+        return self._emit(aten.clone.default, operand, memory_format=torch.contiguous_format)
+
+    def _call_fused(self, step: dict[str, Any], arguments: list[Any], used: set[int]) -> list[Node]:
+        name, declared = step["operator"], step["results"]
+        target = self._host.require(name if "." in name else f"tensorweld.{name}")
         if "." not in name and len(declared) > len(schema(target).returns):
             if len(declared) - 1 in used:  # a quantising norm gives the norm only on request
                 target = target.overloadpacket.with_norm
@@ -202,9 +219,12 @@ class Editor:
         if name == "all_gather":  # its blocks may be uneven
             given["size"] = _calls.decode(declared[0]["shape"][given["dim"]], self._operand)
         if self._written.groups:
-            self._written.groups.restore(given)
-        self._results.append(self._call_operator(target, given))
-        _check_results(name, self._results[-1], declared, used)
+            self._written.groups.restore(target, given, self._written.device)
+        if is_vendors(name) and not step.get("strided"):
+            given = {key: map_aggregate(each, self._contiguous) for key, each in given.items()}
+        results = self._call_operator(target, given)
+        _check_results(name, results, declared, used)
+        return results
 
     # References
 

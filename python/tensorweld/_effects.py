@@ -86,6 +86,16 @@ def aliases_of(node: Node) -> list[Node]:
     return _nodes_in(given.get(each.name) for each in schema(target).arguments if each.alias_info)
 
 
+def adds_to_temporary(node: Node) -> bool:
+    """PyTorch's own norm adds its epsilon so. No other node can see that it is done in place."""
+    if node.target is not torch.ops.aten.add_.Scalar:
+        return False
+    target = node.all_input_nodes[0]
+    return (
+        isinstance(target.target, OpOverload) and len(target.users) == 1 and not aliases_of(target)
+    )
+
+
 def exposed_memories(nodes: Sequence[Node]) -> dict[Node, list[Node]]:
     """For each node whose memory is written to, or read by its strides, all that lie in it."""
     memories: dict[Node, list[Node]] = {}

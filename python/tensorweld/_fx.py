@@ -140,3 +140,8 @@ def dense_order(tensor: torch.Tensor) -> list[int] | None:
         else:
             return order
     return None
+
+
+def is_contiguous(tensor: torch.Tensor) -> bool:
+    """Asking the tensor could add a guard."""
+    return dense_order(tensor) == list(range(tensor.dim()))

@@ -1,21 +1,34 @@
 """Groups of ranks that a graph knows only by name, as vLLM's collectives do."""
 
 import sys
-from collections.abc import Sequence
 from typing import Any
 
+import torch
 import torch.distributed as dist
 
 from ._calls import DEFAULT, Arguments
-from ._torch import process_group
+from ._torch import OpOverload, collective_backend, process_group, schema
 
 _MOST_RANKS = 64
 
 
+def _vllms_group(name: str) -> Any:
+    known = getattr(sys.modules.get("vllm.distributed.parallel_state"), "_groups", {})
+    return known[name]() if name in known else None
+
+
+def _communicator(name: str, device: torch.device) -> str:
+    """The name by which HCCL knows the group."""
+    group = _vllms_group(name)
+    if group is None:
+        raise LookupError(f"it needs an HCCL communicator, and vLLM has no group '{name}'")
+    backend = collective_backend(group.device_group, device)
+    return str(backend.get_hccl_comm_name(group.rank_in_group))
+
+
 def _look_up(name: str) -> tuple[int, int] | None:
     """This rank's place in the group, and the group's size."""
-    known = getattr(sys.modules.get("vllm.distributed.parallel_state"), "_groups", {})
-    if group := name in known and known[name]():
+    if group := _vllms_group(name):
         return group.rank_in_group, group.world_size
     try:
         group = process_group(name)
@@ -52,10 +65,16 @@ class Groups:
         )
         return [(f"our_rank{DEFAULT}", rank), (f"our_group{DEFAULT}", ranks)]
 
-    def restore(self, given: dict[str, Any]) -> None:
-        """Gives a new call the name of the group whose ranks it has."""
-        ranks = given.get("group_name")
-        if isinstance(ranks, Sequence) and not isinstance(ranks, str):
+    def restore(self, operator: OpOverload, given: dict[str, Any], device: torch.device) -> None:
+        """Where a new call has a group's ranks for a string, gives it the group's name. A kernel
+        that does not call that `group_name` talks to the group's communicator itself."""
+        for parameter in schema(operator).arguments:
+            ranks = given.get(parameter.name)
+            if not (isinstance(parameter.type, torch.StringType) and isinstance(ranks, list)):
+                continue
             if not self._names:
                 raise NotImplementedError("the graph's collectives are not in this dialect")
-            given["group_name"] = self._names[ranks[0] // _MOST_RANKS]
+            name = self._names[ranks[0] // _MOST_RANKS]
+            given[parameter.name] = (
+                name if parameter.name == "group_name" else _communicator(name, device)
+            )

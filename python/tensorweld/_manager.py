@@ -1,27 +1,28 @@
 """Rewriting FX graphs in place, for any device."""
 
 import contextlib
-import functools
 import hashlib
-import inspect
 import json
 import math
 import os
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from torch.fx import Graph, GraphModule
 
-from . import _native
+from . import _inductor, _native
 from ._check import Check, check_function, check_rules
 from ._edits import Editor
+from ._fake import refresh
 from ._groups import Groups
+from ._host import HostOperators, Unfit
 from ._options import option_pairs
 from ._replacement import Replacement, current_graph
 from ._report import Report, parse_report
 from ._torch import CustomGraphPass, inductors_decompositions, is_inductor_loaded
+from ._traits import traits
 from ._writer import GraphText
 
 
@@ -40,56 +41,23 @@ def _as_range(given: Any) -> Range:
     return chosen
 
 
-def _traits(thing: Any, depth: int = 3) -> Iterator[str]:
-    """What tells one function or pass from another, and is the same in every process."""
-    if isinstance(thing, str | bytes | int | float | None) or type(thing).__module__ == "torch":
-        yield repr(thing)
-    elif callable(getattr(thing, "uuid", None)) and not inspect.isclass(thing):
-        yield repr(thing.uuid())
-    elif inspect.iscode(thing):
-        yield repr((thing.co_code, thing.co_names))
-        yield from (trait for each in thing.co_consts for trait in _traits(each, depth))
-    elif isinstance(thing, set | frozenset):
-        yield from sorted(trait for each in thing for trait in _traits(each, depth))
-    elif depth > 0:
-        for part in _parts(thing):
-            yield from _traits(part, depth - 1)
-
-
-def _parts(thing: Any) -> list[Any]:
-    if isinstance(thing, list | tuple):
-        return list(thing)
-    if isinstance(thing, Mapping):
-        return [part for pair in thing.items() for part in pair]
-    if isinstance(thing, functools.partial):
-        return [thing.func, *thing.args, *_parts(thing.keywords)]
-    if inspect.ismethod(thing):
-        return [thing.__func__, thing.__self__]
-    if inspect.isfunction(thing):
-        seen = inspect.getclosurevars(thing)
-        values = [*seen.nonlocals.values(), *seen.globals.values(), *(thing.__defaults__ or ())]
-        return [thing.__code__, *filter(_is_setting, values)]
-    methods = [each for each in vars(type(thing)).values() if inspect.isfunction(each)]
-    settings = filter(_is_setting, getattr(thing, "__dict__", {}).values())
-    return [type(thing).__qualname__, *methods, *settings]
-
-
-def _is_setting(value: Any) -> bool:
-    """Not a list or another object, in which a pass may keep what it has seen."""
-    plain = isinstance(value, str | int | float | tuple | frozenset) or inspect.isfunction(value)
-    return plain or type(value).__name__ in ("dtype", "device")
-
-
 class PassManager(CustomGraphPass):
     """Runs tensorweld's passes on an FX graph of ATen operators, and changes only what fuses.
 
     It takes the options of `tensorweld.compile`, and can be Inductor's
-    `post_grad_custom_post_pass`. `report` is that of the latest call.
+    `post_grad_custom_post_pass`. With `builtin=False`, only your own rules form anything. `report`
+    is that of the latest call.
     """
 
-    def __init__(self, **options: Any) -> None:
+    def __init__(self, *, builtin: bool = True, **options: Any) -> None:
+        if not isinstance(builtin, bool):
+            raise _native.OptionError(f"builtin takes True or False, not {builtin!r}")
         pairs = option_pairs(options)
-        self._options = options
+        if not builtin and b"quantize" in dict(pairs):
+            raise _native.OptionError("quantize is a built-in pass, which builtin=False turns off")
+        self._options = options | {"builtin": builtin}
+        self._has_dialect = dict(pairs).get(b"dialect", b"tensorweld") != b"tensorweld"
+        self._ruled_out: dict[str, str] = {}
         self._engine = _native.create_engine([*pairs, (b"threads", b"1")])
         self._tp = int(dict(pairs)[b"tp"]) if b"tp" in dict(pairs) else None
         self._names_groups = dict(pairs).get(b"dialect") == b"vllm_ascend"
@@ -100,10 +68,13 @@ class PassManager(CustomGraphPass):
         self._digest = hashlib.sha256(_native.build_facts()[0].encode())
         for key, value in sorted(pairs, key=lambda pair: pair[0]):
             self._note(key, Path(os.fsdecode(value)).read_bytes() if key == b"rules" else value)
+        if not builtin:
+            self._note("builtin", builtin)
+        self._variants: dict[Any, PassManager] = {}  # for Inductor
         self.report = Report()
 
     def _note(self, *things: Any) -> None:
-        self._digest.update(repr([list(_traits(thing)) for thing in things]).encode())
+        self._digest.update(repr([list(traits(thing)) for thing in things]).encode())
 
     def uuid(self) -> str:
         """Changes with the options, the rules and the passes, so that Inductor's caches do too."""
@@ -130,11 +101,13 @@ class PassManager(CustomGraphPass):
         level: int = 0,
         name: str | None = None,
         token_range: Any = None,
+        strided: bool = False,
     ) -> None:
         """Replaces what `pattern` computes with what `replacement` does, at any shape and dtype.
 
         The parameters in `scalar_workaround` match any number. `extra_check` takes a `Match`, or
-        those of the pattern's parameters that it names.
+        those of the pattern's parameters that it names. The replacement's custom operators get
+        contiguous operands, unless `strided` says that they take any.
         """
         given = (pattern, replacement, example_inputs, scalar_workaround, extra_check)
         if name in self._replacements:
@@ -151,6 +124,8 @@ class PassManager(CustomGraphPass):
                 _native.add_replacement(
                     self._engine, made, *settings, made.patterns, made.example, made.scalars
                 )
+                if strided:
+                    _native.allow_strides(self._engine, chosen)
                 self._replacements[chosen] = [*known, made]
             return made
 
@@ -159,8 +134,12 @@ class PassManager(CustomGraphPass):
         except ValueError as error:
             raise ValueError(f"{_place_of(pattern)}{error}") from None
         self._undecomposed.append(add)
-        self._note(settings, plain.patterns, plain.example, pattern, replacement, extra_check)
-        self._additions.append(("register_replacement", (*given, level, chosen, token_range)))
+        self._note(
+            settings, plain.patterns, plain.example, pattern, replacement, extra_check, strided
+        )
+        self._additions.append(
+            ("register_replacement", (*given, level, chosen, token_range, strided))
+        )
 
     def _free_name(self, pattern: Callable[..., Any]) -> str:
         stem = (
@@ -184,20 +163,62 @@ class PassManager(CustomGraphPass):
         self._note(place, graph_pass)
         self._additions.append(("add", (graph_pass, before)))
 
+    def rule_out(self, operator: str, reason: str) -> None:
+        """Keeps the dialect from calling an operator, as where this device lacks its kernel. The
+        misses give the reason."""
+        self._ruled_out[operator.removesuffix(".default")] = reason
+        self._note(operator)
+        self._additions.append(("rule_out", (operator, reason)))
+
     # Running
 
-    def _edit(
-        self, graph: Graph, tokens: int, before: str | None, wants_page: bool = False
-    ) -> tuple[GraphText, dict[str, Any], Report, str | None]:
-        written = GraphText(graph, groups=Groups(self._tp) if self._names_groups else None)
+    def _write(self, graph: Graph) -> GraphText:
+        return GraphText(graph, groups=Groups(self._tp) if self._names_groups else None)
+
+    def _plan(
+        self,
+        written: GraphText,
+        tokens: int,
+        before: str | None,
+        wants_page: bool = False,
+        missing: tuple[tuple[str, str], ...] = (),
+    ) -> tuple[dict[str, Any], Report, str | None]:
+        users_only = not self._options["builtin"]
         token = current_graph.set(written)
         try:
             edits, report, page = _native.edit(
-                self._engine, written.text, tokens, before, wants_page
+                self._engine, written.text, tokens, before, wants_page, missing, users_only
             )
         finally:
             current_graph.reset(token)
-        return written, json.loads(edits), parse_report(report), page
+        return json.loads(edits), parse_report(report), page
+
+    def _edit(
+        self, graph: Graph, tokens: int, before: str | None, wants_page: bool
+    ) -> tuple[Report, str | None]:
+        """Plans again when a plan shows stale metadata, or calls what this process cannot."""
+        host, written = HostOperators(self._ruled_out), self._write(graph)
+        missing: dict[str, str] = {}
+        may_be_stale = True
+        while True:
+            plan = self._plan(written, tokens, before, wants_page, tuple(missing.items()))
+            edits, report, page = plan
+            may_be_stale = may_be_stale and refresh(graph, written.by_signature(edits["opaque"]))
+            if may_be_stale:
+                written = self._write(graph)
+                continue
+            absent = host.missing(edits["steps"]) if self._has_dialect else {}
+            if absent.keys() - missing.keys():
+                missing |= absent
+                continue
+            try:
+                Editor(written, host).carry_out(edits)
+                return report, page
+            except Unfit as unfit:
+                if unfit.operator in missing or not self._has_dialect:  # the user's rule calls it
+                    raise unfit.__cause__ or unfit from None
+                missing[unfit.operator] = str(unfit)
+                written = self._write(graph)
 
     def _follow_inductor(self) -> None:
         """Its graphs are decomposed, so the patterns must be too. One may not survive that."""
@@ -205,9 +226,15 @@ class PassManager(CustomGraphPass):
             with contextlib.suppress(ValueError):
                 self._undecomposed.pop(0)(inductors_decompositions())
 
+    def _variant(self, options: dict[str, Any]) -> "PassManager":
+        key = (*options.items(), len(self._additions))
+        if key not in self._variants:
+            self._variants[key] = _rebuild(self._options | options, self._additions)
+        return self._variants[key]
+
     def _due_passes(self, graph: Graph, tokens: Range | None) -> list[tuple[int, Any]]:
         if tokens is None and any(hasattr(p, "is_applicable_for_range") for _, p in self._passes):
-            count = self._edit(graph, 0, "canonicalise")[1]["tokens"]
+            count = self._plan(self._write(graph), 0, "canonicalise")[0]["tokens"]
             tokens = Range(1, math.inf) if count is None else Range(count, count)
         return [
             (place, each)
@@ -227,21 +254,23 @@ class PassManager(CustomGraphPass):
         module = graph if isinstance(graph, GraphModule) else None
         own = graph.graph if isinstance(graph, GraphModule) else graph
         _require_values(own)
+        if further := _inductor.further_options(own, self._options, bool(self._passes)):
+            self.report = self._variant(further)(graph, compile_range, html=html)
+            return self.report
         self._follow_inductor()
         tokens = None if compile_range is None else _as_range(compile_range)
         passes, names = self._due_passes(own, tokens), _native.pass_names()
         total = Report()
         for stop in sorted({place for place, _ in passes} | {len(names)}):
             is_last = stop == len(names)
-            written, edits, report, page = self._edit(
+            report, page = self._edit(
                 own, max(tokens.start, 1) if tokens else 0, None if is_last else names[stop],
                 is_last and html is not None,
             )  # fmt: skip
-            Editor(written).carry_out(edits)
             total.formed += report.formed
             total.fired += report.fired
             total.rewrite_ms += report.rewrite_ms
-            total.misses = report.misses
+            total.misses, total.unknown = report.misses, report.unknown
             for each in (each for place, each in passes if place == stop):
                 each(own)
         if module is not None:

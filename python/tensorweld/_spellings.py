@@ -16,7 +16,7 @@ Emit = Callable[..., Node]
 
 _DEFAULT_OVERLOADS = (
     "neg abs floor round sqrt rsqrt exp expm1 log log1p sin cos tanh erf sigmoid silu gelu "
-    "erfinv bitwise_not minimum maximum"
+    "erfinv log2 log10 tan bitwise_not minimum maximum"
 )
 _TENSOR_OVERLOADS = "add sub mul div bitwise_and bitwise_or bitwise_xor eq ne lt le"
 _ELEMENTWISE = {

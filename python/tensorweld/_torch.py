@@ -97,6 +97,10 @@ def process_group(name: str) -> Any:
     return torch.distributed.distributed_c10d._resolve_process_group(name)  # type: ignore[arg-type]
 
 
+def collective_backend(group: Any, device: torch.device) -> Any:
+    return group._get_backend(device)
+
+
 # Tracing
 
 

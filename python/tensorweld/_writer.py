@@ -7,7 +7,7 @@ trip's time, so it caches what repeats.
 
 import operator
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -109,6 +109,14 @@ class GraphText:
             return [node]
         items = [user for user in node.users if user.target is operator.getitem]
         return [item for item in items if item.args[1] in (index, index - len(node.meta["val"]))]
+
+    def by_signature(self, positions: Iterable[int]) -> list[list[Node]]:
+        """The nodes at those positions, grouped by their operator and by all their types."""
+        groups: dict[Any, list[Node]] = {}
+        for node in map(self.nodes.__getitem__, positions):
+            tensors = [t for each in (node, *node.all_input_nodes) for t in _fx.tensors_of(each)]
+            groups.setdefault((id(node.target), *map(self._type, tensors)), []).append(node)
+        return list(groups.values())
 
     # Types and arguments
 
@@ -284,6 +292,13 @@ class GraphText:
         if type(value) in (int, torch.SymInt) and is_unbacked:
             self._unbacked.add(node)
         if only_observes(node) or (not results and all(map(self._is_size, inputs)) and inputs):
+            return
+
+        if _effects.adds_to_temporary(node) and node not in self._odd and not node.kwargs:
+            call = f"aten.add.Scalar({', '.join(map(self._argument, node.args))})"
+            self._add(node, f"{results[0]} = {call}{self._labels(node)}")
+            self._overwrite(node, self._living.get(id(self.exposed[node]), []))
+            self._note_living(node)
             return
 
         custom = custom_call(node)

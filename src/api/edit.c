@@ -6,6 +6,7 @@
 #include "api/reports.h"
 #include "base/clock.h"
 #include "ir/json.h"
+#include "passes/dialect.h"
 #include "passes/edits.h"
 #include "passes/passes.h"
 
@@ -22,9 +23,12 @@ typedef struct ban {
     const char *reason; /* NULL where a miss would be noise */
 } ban;
 
+typedef TW_VECTOR(int) positions;
+
 typedef struct editing {
     const tw_pipeline *pipeline;
     const tw_edit_request *request;
+    const tw_edit_limits *limits;
     tw_error *error;
     tw_arena arena;
     TW_VECTOR(ban) bans;
@@ -37,6 +41,7 @@ typedef struct editing {
     tw_originals originals;
     tw_frames frames;
     tw_edit_plan plan;
+    positions opaque; /* of the calls that were not imported */
     bool stopped, again;
 } editing;
 
@@ -79,7 +84,10 @@ static void study_import(editing *e) {
         const tw_node *call = node->provenance.call;
         if (node->op->family == TW_FAMILY_NORM && call && !strncmp(call->foreign->name, "aten.", 5))
             node->provenance.maker = "import";
+        if (node->foreign && node->foreign->call >= 0)
+            TW_PUSH(&graph->arena, e->opaque, node->provenance.position);
     }
+    tw_note_unknown_calls(e->pipeline, &e->rewriter);
     if (e->pipeline->parallelism.tp > 1 && !tw_has_collectives(graph))
         tw_rewriter_note_miss(
             &e->rewriter, "shard", graph->last,
@@ -102,10 +110,38 @@ static const ban *find_ban(const editing *e, const char *maker, int position) {
     return NULL;
 }
 
+/* Only what was formed needs a spelling: the rest goes back as it came. */
+static bool needs_spelling(const editing *e, const tw_match *match) {
+    for (int i = 0; i < match->rule->pattern.count; i++) {
+        const tw_node *node = match->nodes[i];
+        if (node && node->provenance.maker &&
+            (node->provenance.by_user || !e->limits->users_only) &&
+            (i == 0 || (match->nodes[0]->op->traits & TW_TRAIT_CHEAP) || match->nodes[0]->foreign))
+            return true;
+    }
+    return false;
+}
+
+static bool host_has_operators(const editing *e, const tw_rule *rule, tw_error *refusal) {
+    for (int i = 0; i < rule->replacement.count; i++) {
+        const tw_foreign *called = rule->replacement.items[i].foreign;
+        for (int m = 0; called && m < e->limits->missing_count; m++)
+            if (tw_same_plain_name(called->name, e->limits->missing[m].name))
+                return tw_fail(refusal, TW_ERROR_UNSUPPORTED, "%s", e->limits->missing[m].reason);
+    }
+    return true;
+}
+
 static bool permits(void *context, const tw_match *match, tw_outcome *outcome) {
-    const tw_node *root = match->nodes[0];
-    if (!strcmp(match->rule->pass, TW_EXPORT)) return root->provenance.maker != NULL;
-    const ban *found = find_ban(context, match->rule->name, root->provenance.position);
+    const editing *e = context;
+    const tw_rule *rule = match->rule;
+    if (!strcmp(rule->pass, TW_EXPORT))
+        return needs_spelling(e, match) && host_has_operators(e, rule, &outcome->refusal);
+    if (e->limits->users_only && rule->is_builtin && !rule->only_respells &&
+        strcmp(rule->pass, "recognise") != 0)
+        return false;
+    if (rule->in_dialect && !host_has_operators(e, rule, &outcome->refusal)) return false;
+    const ban *found = find_ban(e, rule->name, match->nodes[0]->provenance.position);
     if (found && found->reason)
         tw_error_set(&outcome->refusal, TW_ERROR_UNSUPPORTED, "%s", found->reason);
     return !found;
@@ -114,6 +150,9 @@ static bool permits(void *context, const tw_match *match, tw_outcome *outcome) {
 static bool skips(void *context, const char *pass) {
     editing *e = context;
     e->stopped |= e->request->before_pass && !strcmp(pass, e->request->before_pass);
+    if (e->limits->users_only &&
+        (!strcmp(pass, "merge_projections") || !strcmp(pass, "sequence_parallel")))
+        return true;
     const ban *found = find_ban(e, pass, -1);
     if (found && found->reason && !e->stopped)
         tw_rewriter_note_miss(&e->rewriter, pass, e->rewriter.graph->last, found->reason);
@@ -142,6 +181,9 @@ static void add_ban(editing *e, const tw_node *node, const char *reason) {
     if (!maker || !strcmp(maker, "import")) return;
     int position = is_pass(maker) ? -1 : node->provenance.position;
     if (find_ban(e, maker, position)) return;
+    for (int i = 0; i < e->bans.count && !reason; i++) /* this was the next best after that */
+        if (position >= 0 && e->bans.items[i].position == position)
+            reason = e->bans.items[i].reason;
     ban added = {copy(e, maker), position, copy(e, reason)};
     TW_PUSH(&e->arena, e->bans, added);
     e->again = true;
@@ -178,14 +220,50 @@ static bool is_spelled(const tw_pipeline *pipeline, int code) {
            code != TW_OP_ATTENTION;
 }
 
+/* A host's fused norm is taken apart for its quantiser's sake. Formed again, it is as it came. */
+static void forget_reformed(tw_graph *graph) {
+    TW_FOR_NODES (node, graph) {
+        tw_provenance *origin = &node->provenance;
+        if (node->op->family != TW_FAMILY_NORM || !origin->maker || is_pass(origin->maker) ||
+            origin->by_user || origin->first != origin->last ||
+            strncmp(origin->maker, "add_", 4) != 0)
+            continue;
+        origin->maker = NULL;
+        graph->formed[TW_OP_RMS_NORM] -= graph->formed[TW_OP_RMS_NORM] > 0;
+        graph->formed[node->op->code]--;
+    }
+}
+
+/* The recognisers have run only for the sake of the user's patterns. */
+static void keep_users_part(editing *e) {
+    tw_rewriter *rewriter = &e->rewriter;
+    memset(rewriter->graph->formed, 0, sizeof rewriter->graph->formed);
+    TW_FOR_NODES (node, rewriter->graph) {
+        rewriter->graph->formed[node->op->code] +=
+            node->provenance.by_user && (node->op->traits & TW_TRAIT_FUSED);
+    }
+    for (int i = 0; i < e->pipeline->rules.rules.count; i++) {
+        const tw_rule *rule = &e->pipeline->rules.rules.items[i];
+        if (rule->is_builtin)
+            tw_counts_add(&rewriter->graph->arena, &rewriter->fired, rule->name,
+                          -tw_counts_get(&rewriter->fired, rule->name));
+    }
+    int kept = 0;
+    for (int i = 0; i < rewriter->misses.count; i++)
+        if (rewriter->misses.items[i].is_users)
+            rewriter->misses.items[kept++] = rewriter->misses.items[i];
+    rewriter->misses.count = kept;
+}
+
 static bool run_passes(void *context) {
     editing *e = context;
     tw_graph *graph = e->rewriter.graph;
     const tw_pipeline_job job = {.pipeline = e->pipeline, .rewriter = &e->rewriter, .shard = -1};
-    e->originals = tw_originals_note(graph, *e->pipeline->dialect);
+    e->originals = tw_originals_note(graph, *e->pipeline->dialect || e->limits->users_only);
     if (e->request->wants_page) tw_frames_add(&e->frames, graph, NULL);
     const double start = tw_now_ms();
     if (!tw_pipeline_run(&job)) return false;
+    if (*e->pipeline->dialect) forget_reformed(graph);
     const int first_export_miss = e->rewriter.misses.count;
     if (!tw_pipeline_export(&job)) return false;
     e->rewrite_ms += tw_now_ms() - start;
@@ -204,6 +282,7 @@ static bool run_passes(void *context) {
     graph->merged_linears = 0;
     for (int code = 0; code < TW_OP_COUNT; code++)
         if (graph->formed[code] && !is_spelled(e->pipeline, code)) graph->formed[code] = 0;
+    if (e->limits->users_only) keep_users_part(e);
     return true;
 }
 
@@ -235,7 +314,9 @@ static bool run_until_settled(editing *e) {
             .graph = tw_graph_parse(e->request->text, e->request->length, "<graph>", e->error),
             .tokens = e->tokens > 0 ? e->tokens : 1,
             .error = e->error,
-            .supervisor = {e, permits, skips, after_pass}};
+            .supervisor = {e, permits, skips, after_pass},
+            .users_only = e->limits->users_only};
+        e->opaque = (positions){0};
         e->frames = (tw_frames){0};
         e->stopped = e->again = false;
         if (!e->rewriter.graph || !tw_arena_try(&e->arena, run_guarded, e, e->error)) return false;
@@ -247,11 +328,17 @@ static bool run_until_settled(editing *e) {
 }
 
 tw_edits *tw_engine_edit(tw_engine *engine, const tw_edit_request *request, tw_error *error) {
+    return tw_engine_edit_within(engine, request, &(tw_edit_limits){0}, error);
+}
+
+tw_edits *tw_engine_edit_within(tw_engine *engine, const tw_edit_request *request,
+                                const tw_edit_limits *limits, tw_error *error) {
     tw_error_clear(error);
     tw_pipeline spare = {0};
     editing e = {.pipeline =
                      tw_engine_pipeline_for(engine, request->text, request->length, &spare, error),
                  .request = request,
+                 .limits = limits,
                  .error = error,
                  .tokens = request->tokens};
     tw_edits *edits = calloc(1, sizeof *edits);
@@ -259,7 +346,10 @@ tw_edits *tw_engine_edit(tw_engine *engine, const tw_edit_request *request, tw_e
         tw_text json = {0};
         tw_text_add(&json, "{\"tokens\": ");
         tw_json_arg(&json, e.is_static ? TW_INT(e.tokens) : TW_NONE, NULL, NULL);
-        tw_text_add(&json, ", ");
+        tw_text_add(&json, ", \"opaque\": [");
+        for (int i = 0; i < e.opaque.count; i++)
+            tw_text_printf(&json, "%s%d", i ? ", " : "", e.opaque.items[i]);
+        tw_text_add(&json, "], ");
         tw_print_edits(&json, &e.plan);
         tw_text_add(&json, "}");
         edits->json = tw_text_finish(&json, error);

@@ -46,6 +46,17 @@ bool tw_engine_add_replacement(tw_engine *engine, const tw_replacement *replacem
     return finish(engine, &saved, error);
 }
 
+bool tw_engine_allow_strides(tw_engine *engine, const char *name, tw_error *error) {
+    checkpoint saved;
+    if (!begin(engine, &saved, error)) return false;
+    bool found = false;
+    for (int i = 0; i < saved.rule_count; i++) {
+        tw_rule *rule = &engine->pipeline.rules.rules.items[i];
+        if (rule->traced && !strcmp(rule->name, name)) found = rule->takes_strides = true;
+    }
+    return found || tw_fail(error, TW_ERROR_INPUT, "there is no traced rule called '%s'", name);
+}
+
 bool tw_engine_add_pass(tw_engine *engine, const tw_pass *pass, tw_error *error) {
     checkpoint saved;
     return begin(engine, &saved, error) && tw_pipeline_add_pass(&engine->pipeline, pass, error);

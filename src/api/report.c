@@ -13,7 +13,7 @@ typedef struct tallies {
 
 struct tw_report {
     tw_arena arena;
-    tallies formed, fallbacks, fired;
+    tallies formed, fallbacks, fired, unknown;
     TW_VECTOR(tw_miss) misses;
     tw_table miss_index;
     double rewrite_ms;
@@ -46,6 +46,14 @@ static void write_key(tw_text *text, void *context) {
     tw_text_printf(text, "%s\n%s\n%s", near->rule, near->reason, near->source ? near->source : "");
 }
 
+static void tally_operators(tw_report *report, tallies *list, const tw_counts *counts) {
+    for (int i = 0; i < counts->count; i++) {
+        const char *name = counts->items[i].name;
+        tally(report, list, tw_arena_string(&report->arena, name, tw_plain_length(name)),
+              counts->items[i].count);
+    }
+}
+
 static void add_miss(tw_report *report, const tw_near_miss *near) {
     const char *key = tw_arena_text(&report->arena, write_key, (void *)near);
     const int at = position_of(report, &report->miss_index, key, report->misses.count);
@@ -76,12 +84,8 @@ static bool gather(void *context) {
     for (int code = 0; code < TW_OP_COUNT; code++)
         tally(report, &report->formed, TW_OPS[code].name, graph->formed[code]);
     tally(report, &report->formed, "merged_linear", graph->merged_linears);
-    for (int i = 0; i < rewriter->formed_foreign.count; i++) {
-        const tw_count *formed = &rewriter->formed_foreign.items[i];
-        tally(report, &report->formed,
-              tw_arena_string(&report->arena, formed->name, tw_plain_length(formed->name)),
-              formed->count);
-    }
+    tally_operators(report, &report->formed, &rewriter->formed_foreign);
+    tally_operators(report, &report->unknown, &rewriter->unknown);
     for (int i = 0; i < rewriter->fired.count; i++)
         tally(report, &report->fired, rewriter->fired.items[i].name,
               rewriter->fired.items[i].count);
@@ -142,6 +146,10 @@ const tw_tally *tw_report_fired(const tw_report *report, int index) {
     return ITEM_OR_NULL(report->fired, index);
 }
 
+const tw_tally *tw_report_unknown(const tw_report *report, int index) {
+    return ITEM_OR_NULL(report->unknown, index);
+}
+
 const tw_miss *tw_report_miss(const tw_report *report, int index) {
     return ITEM_OR_NULL(report->misses, index);
 }
@@ -164,6 +172,7 @@ char *tw_report_text(const tw_report *report, tw_error *error) {
     tw_text text = {0};
     print_tallies(&text, "formed", &report->formed);
     print_tallies(&text, "fallbacks", &report->fallbacks);
+    if (report->unknown.count) print_tallies(&text, "unknown", &report->unknown);
     for (int i = 0; i < report->misses.count; i++) {
         const tw_miss *miss = &report->misses.items[i];
         tw_text_printf(&text, "missed: %d %s", miss->count, miss->rule);
@@ -195,6 +204,7 @@ char *tw_report_json(const tw_report *report, tw_error *error) {
     print_json_tallies(&text, "formed", &report->formed);
     print_json_tallies(&text, "fallbacks", &report->fallbacks);
     print_json_tallies(&text, "fired", &report->fired);
+    if (report->unknown.count) print_json_tallies(&text, "unknown", &report->unknown);
     tw_text_add(&text, "\"misses\": [");
     for (int i = 0; i < report->misses.count; i++) {
         const tw_miss *miss = &report->misses.items[i];

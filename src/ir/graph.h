@@ -35,6 +35,7 @@ typedef struct tw_foreign {
     const char *const *keywords; /* for each argument; NULL where it is positional */
     int call;                    /* its number among the foreign calls of the text */
     bool ordered;                /* it has an effect, such as drawing random numbers */
+    bool takes_strides;          /* a rule's call of a kernel that needs no contiguous operands */
 } tw_foreign;
 
 /* Where a node comes from. One that is built on behalf of another inherits this. */

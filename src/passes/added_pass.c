@@ -78,7 +78,7 @@ static const tw_rule_set *parse_once(tw_pass_run *run) {
     *set = TW_NEW(arena, tw_rule_set, 1);
     (*set)->arena = *arena;
     bool parsed = tw_rules_parse(*set, run->text, length, run->pass->name,
-                                 &(tw_rule_homes){&run->pass->name, 1, run->pass->name, NULL},
+                                 &(tw_rule_homes){&run->pass->name, 1, .fallback = run->pass->name},
                                  run->job->rewriter->error);
     *arena = (*set)->arena;
     return parsed ? *set : NULL;

@@ -369,6 +369,8 @@ static void print_step(tw_text *text, const planner *p, const item *step) {
             tw_text_add(text, "}");
         }
         tw_text_add(text, "]");
+        if (node->foreign && (node->foreign->takes_strides || node->foreign->call >= 0))
+            tw_text_add(text, ", \"strided\": true");
     }
     tw_text_add(text, "}");
 }

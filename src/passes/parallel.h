@@ -20,8 +20,19 @@ bool tw_shard(tw_graph *graph, int rank, int tp, tw_error *error);
 /* The tokens from which sequence parallelism applies. Without a graph, for a dense model. */
 int64_t tw_sp_threshold(const tw_parallelism *settings, const tw_graph *graph);
 
+/* The name by which `disable` turns that setting off. */
+#define TW_SEQUENCE_SLICES "sequence_parallel.slices"
+
+typedef struct tw_sequence_settings {
+    int64_t threshold;
+    bool narrow; /* the gather sinks below a norm's quantiser too */
+    bool slices; /* a whole operand gives up this rank's rows; else it ends the sharded part */
+    bool keeps_batch_axis;    /* blocks of [1, T, H] are [1, T/p, H], and not matrices */
+    const tw_rule_set *rules; /* for the foreign operators that work row by row */
+} tw_sequence_settings;
+
 /* Splits each all-reduce that leads to a norm into its two halves, and sinks the gather below the
- * norm; with `narrow`, below its quantiser too. Under the threshold, it notes misses instead. */
-bool tw_split_sequence(tw_rewriter *rewriter, int64_t threshold, bool narrow);
+ * norm. Under the threshold, it notes misses instead. */
+bool tw_split_sequence(tw_rewriter *rewriter, const tw_sequence_settings *settings);
 
 #endif

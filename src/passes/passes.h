@@ -8,6 +8,11 @@
 /* Folds views and casts that change nothing, merges equal nodes, and removes dead ones. */
 bool tw_simplify(tw_graph *graph);
 
+/* The same, but what the graph as it was given computes twice stays so. `disable` chooses this by
+ * the name. */
+bool tw_simplify_keeping_repeats(tw_graph *graph);
+#define TW_MERGE_REPEATS "canonicalise.repeats"
+
 /* Moves a view that keeps rows whole below the operators that work row by row, so that it does not
  * stand between two that would fuse. */
 bool tw_sink_views(tw_graph *graph);

@@ -5,12 +5,21 @@
 
 #include "base/embedded.h"
 #include "import/aten.h"
+#include "passes/dialect.h"
+#include "passes/passes.h"
 
 enum { MOST_PASSES = 32 };
 
 static const char DIALECTS[] = "rules/dialects/";
 
+/* What `disable` takes besides passes and rules. */
+static const char *const PASS_PARTS[] = {TW_MERGE_REPEATS, TW_SEQUENCE_SLICES};
+
 /* Rules and passes */
+
+static bool is_dialect(const char *file_name) {
+    return strncmp(file_name, DIALECTS, strlen(DIALECTS)) == 0;
+}
 
 static bool add_rules(tw_pipeline *pipeline, const char *text, size_t length, const char *file_name,
                       bool is_builtin, tw_error *error) {
@@ -19,12 +28,14 @@ static bool add_rules(tw_pipeline *pipeline, const char *text, size_t length, co
     for (; tw_pass_name(count); count++)
         names[count] = tw_pass_name(count);
     names[count] = TW_EXPORT;
-    tw_rule_homes homes = {names, count + is_builtin, "user", is_builtin ? NULL : tw_aten_is_known};
+    tw_rule_homes homes = {names, count + is_builtin, "user",
+                           .is_imported = is_builtin ? NULL : tw_aten_is_known};
     const int first = pipeline->rules.rules.count;
     if (!tw_rules_parse(&pipeline->rules, text, length, file_name, &homes, error)) return false;
     for (int i = first; is_builtin && i < pipeline->rules.rules.count; i++) {
         tw_rule *rule = &pipeline->rules.rules.items[i];
         rule->is_builtin = true;
+        rule->in_dialect = is_dialect(file_name);
         rule->only_respells = !strcmp(rule->pass, "import") ||
                               !strcmp(rule->pass, "canonicalise") || !strcmp(rule->pass, TW_EXPORT);
     }
@@ -40,14 +51,10 @@ static bool add_file(tw_pipeline *pipeline, const tw_embedded_file *file, tw_err
     return add_rules(pipeline, (const char *)file->text, file->length, file->name, true, error);
 }
 
-static bool is_dialect(const tw_embedded_file *file) {
-    return strncmp(file->name, DIALECTS, strlen(DIALECTS)) == 0;
-}
-
 bool tw_pipeline_init(tw_pipeline *pipeline, tw_error *error) {
     *pipeline = (tw_pipeline){.parallelism.tp = 1, .ranges = {{1}, 1, TW_MAX_RANGES}};
     for (const tw_embedded_file *file = TW_BUILTIN_RULES; file->name; file++)
-        if (!is_dialect(file) && !add_file(pipeline, file, error)) return false;
+        if (!is_dialect(file->name) && !add_file(pipeline, file, error)) return false;
     return true;
 }
 
@@ -79,7 +86,7 @@ bool tw_pipeline_set_dialect(tw_pipeline *pipeline, const char *name, tw_error *
     char known[200];
     tw_text text = tw_text_over(known, sizeof known);
     for (const tw_embedded_file *file = TW_BUILTIN_RULES; file->name; file++) {
-        if (!is_dialect(file)) continue;
+        if (!is_dialect(file->name)) continue;
         const char *own = file->name + strlen(DIALECTS);
         const size_t length = strcspn(own, ".");
         tw_text_printf(&text, "%.*s, ", (int)length, own);
@@ -137,6 +144,8 @@ static bool disable(void *context) {
     for (int i = 0; tw_pass_name(i); i++)
         tw_nearest_offer(&nearest, tw_pass_name(i));
     tw_nearest_offer(&nearest, TW_OPS[TW_OP_CHAIN].name); /* the schedule's own fusion */
+    for (int i = 0; i < TW_COUNT_OF(PASS_PARTS); i++)
+        tw_nearest_offer(&nearest, PASS_PARTS[i]);
     for (int i = 0; i < pipeline->rules.rules.count; i++) {
         const char *name = pipeline->rules.rules.items[i].name;
         tw_nearest_offer(&nearest, tw_arena_string(arena, name, strcspn(name, ".")));
@@ -208,6 +217,8 @@ uint64_t tw_pipeline_fingerprint_at(const tw_pipeline *pipeline, int64_t tokens)
     const int64_t sp_threshold = tw_sp_threshold(&pipeline->parallelism, NULL);
     hash = mix_threshold(hash, sp_threshold, tokens);
     if (tokens) hash = tw_hash_mix(hash, pipeline->parallelism.sp_threshold != 0); /* experts */
+    for (int i = 0; i < TW_COUNT_OF(PASS_PARTS); i++)
+        hash = tw_hash_mix(hash, tw_pipeline_is_enabled(pipeline, PASS_PARTS[i]));
     for (int i = 0; tw_pass_name(i); i++)
         hash = tw_hash_mix(hash, tw_pipeline_is_enabled(pipeline, tw_pass_name(i)));
     for (int i = 0; i < pipeline->rules.rules.count; i++) {
@@ -265,6 +276,7 @@ static void bound_ranges(tw_token_ranges *ranges, const tw_rule *rule, tw_error 
 }
 
 bool tw_pipeline_finish(tw_pipeline *pipeline, tw_error *error) {
+    tw_defer_imports_for_rules(pipeline);
     pipeline->parallel_ranges = pipeline->ranges;
     pipeline->parallel_ranges.limit = 2 * TW_MAX_RANGES;
     for (int i = 0; i < pipeline->rules.rules.count; i++) {

@@ -186,7 +186,7 @@ static bool convert(conversion *c, tw_node *linear, float largest) {
 
 static void add_observer(tw_graph *graph, tw_node *linear, int weight) {
     static const char *const POSITIONAL[2] = {0};
-    static const tw_foreign OBSERVER = {TW_OBSERVER, POSITIONAL, -1, true};
+    static const tw_foreign OBSERVER = {TW_OBSERVER, POSITIONAL, -1, .ordered = true};
     tw_arg args[] = {linear->args[0], TW_INT(weight)};
     tw_graph_insert(graph, linear, &TW_OPS[TW_OP_FOREIGN], args, 2, NULL, 0)->foreign = &OBSERVER;
 }

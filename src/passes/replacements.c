@@ -1,6 +1,7 @@
 /* A traced pattern goes through the passes that the graph has, so that it matches what the graph
  * has become. It is tried three times: as it was written, before a recogniser can take part of it;
  * once recognised, in any spelling; and after the built-in fusions, which it may name. */
+#include "passes/dialect.h"
 #include "passes/users.h"
 #include "rewrite/traced.h"
 
@@ -12,6 +13,7 @@ typedef struct tracing {
     const char *stage;
     tw_graph *pattern, *replacement; /* without a replacement, this makes the outline */
     const char *text;
+    bool takes_strides;
     tw_error *error;
 } tracing;
 
@@ -32,7 +34,7 @@ static bool write_rule(void *context) {
 /* Adds one rule to the set. `replacement` is NULL for an outline. */
 static tw_rule *add_rule(tw_rule_set *set, tracing t, const char *pattern,
                          const char *replacement) {
-    const tw_rule_homes homes = {&t.stage, 1, t.stage, NULL};
+    const tw_rule_homes homes = {&t.stage, 1, t.stage, NULL, t.takes_strides};
     t.pattern = tw_graph_parse(pattern, strlen(pattern), "<pattern>", t.error);
     if (t.pattern && replacement)
         t.replacement = tw_graph_parse(replacement, strlen(replacement), "<replacement>", t.error);
@@ -109,7 +111,13 @@ static bool add_outlines(void *context) {
     const adding *a = context;
     tw_rule_set *set = &a->pipeline->rules;
     const tw_replacement *kept = keep_replacement(&set->arena, a->given);
-    if (!check_example(a, kept)) return false;
+    if (!check_example(a, kept)) { /* a dialect's translation may have dropped an argument */
+        if (a->error->status == TW_ERROR_MEMORY ||
+            !tw_defer_imports_for_text(a->pipeline, kept->patterns[0]))
+            return false;
+        tw_error_clear(a->error);
+        if (!check_example(a, kept)) return false;
+    }
     for (int i = 0; i < kept->pattern_count; i++) {
         for (int stage = 0; stage < TW_COUNT_OF(STAGES); stage++) {
             const int count = set->rules.count;
@@ -155,9 +163,11 @@ static void trace(tw_rewriter *rewriter, specialised *made) {
     tw_error cause = {0};
     if (traced->trace(traced->context, made->arguments, &pattern, &replacement, &cause)) {
         tw_rule_set set = {.arena = rewriter->graph->arena};
-        tw_rule *rule = add_rule(
-            &set, (tracing){rewriter->pipeline, traced, made->outline->pass, .error = &cause},
-            pattern, replacement);
+        tw_rule *rule =
+            add_rule(&set,
+                     (tracing){rewriter->pipeline, traced, made->outline->pass,
+                               .takes_strides = made->outline->takes_strides, .error = &cause},
+                     pattern, replacement);
         rewriter->graph->arena = set.arena;
         if (rule) rule->arguments = made->arguments;
         made->rule = rule;

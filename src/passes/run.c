@@ -21,8 +21,12 @@ static int64_t sp_threshold(const tw_pipeline_job *job) {
 }
 
 static bool split_sequence(const tw_pipeline_job *job) {
-    return tw_split_sequence(job->rewriter, sp_threshold(job),
-                             tw_pipeline_is_enabled(job->pipeline, "quantize_before_gather"));
+    const tw_pipeline *pipeline = job->pipeline;
+    const tw_sequence_settings settings = {
+        sp_threshold(job), tw_pipeline_is_enabled(pipeline, "quantize_before_gather"),
+        .slices = tw_pipeline_is_enabled(pipeline, TW_SEQUENCE_SLICES),
+        .keeps_batch_axis = *pipeline->dialect, .rules = &pipeline->rules};
+    return tw_split_sequence(job->rewriter, &settings);
 }
 
 /* A pass starts with its opening. Then the rules that name it and its function take turns, until
@@ -49,6 +53,7 @@ static const pass PASSES[] = {
     {.name = "quantize_before_gather", .threshold = sp_threshold},
     {.name = "norm_quant"},
     {.name = "add_norm"},
+    {.name = "dialect"}, /* its fusions that have no operator of ours */
     {.name = "qkv_rmsnorm_rope"},
     {.name = "muls_add"},
     {.name = "sequence_parallel", .opening = split_sequence, .forms = true},
@@ -78,12 +83,18 @@ int tw_find_pass(const char *name, tw_error *error) {
 
 typedef TW_VECTOR(const tw_rule *) rule_list;
 
+static bool call(const tw_pipeline_job *job, bool (*function)(tw_graph *graph)) {
+    if (function == tw_simplify && !tw_pipeline_is_enabled(job->pipeline, TW_MERGE_REPEATS))
+        function = tw_simplify_keeping_repeats;
+    return function(job->rewriter->graph);
+}
+
 /* What one step leaves, the next should find in canonical form. A user's may call ATen. */
 static void tidy(const tw_pipeline_job *job, bool by_user) {
     tw_graph *graph = job->rewriter->graph;
     if (by_user && tw_pipeline_is_enabled(job->pipeline, "import")) tw_import_aten(graph);
     if (tw_pipeline_is_enabled(job->pipeline, "canonicalise"))
-        tw_simplify(graph);
+        call(job, tw_simplify);
     else
         tw_graph_prune_all(graph);
 }
@@ -105,7 +116,7 @@ static bool run_rules(const tw_pipeline_job *job, const rule_list *rules, bool t
     bool changed = false;
     for (int level = 0, next; level <= TW_MAX_LEVEL && !tw_failed(rewriter->error); level = next) {
         int count = 0;
-        bool by_user = false;
+        bool by_user = rewriter->contender_count > 0;
         next = TW_MAX_LEVEL + 1;
         for (int i = 0; i < rules->count; i++) {
             const tw_rule *rule = rules->items[i];
@@ -165,7 +176,7 @@ static bool run_pass(const tw_pipeline_job *job, const pass *current, const rule
             fired[i] = tw_counts_get(&rewriter->fired, rules->items[i]->name);
         uint64_t settled = 0;
         bool changed = run_rules(job, rules, !imports, &settled);
-        if (current->function && current->function(graph)) {
+        if (current->function && call(job, current->function)) {
             if (!imports) tidy(job, false);
             changed = true;
         }
@@ -209,6 +220,23 @@ static void note_flaws(const tw_pipeline_job *job, rule_list *rules) {
     tw_note_partial_matches(job->rewriter, rules->items, kept);
 }
 
+/* Traced rules are tried early anyway. */
+static void choose_contenders(const tw_pipeline_job *job, int first_pass) {
+    rule_list later = {0};
+    for (int i = 0; i < job->pipeline->rules.rules.count && !job->builtin_only; i++) {
+        const tw_rule *rule = &job->pipeline->rules.rules.items[i];
+        if (rule->is_builtin || rule->traced || !tw_pipeline_is_live(job->pipeline, rule) ||
+            tw_find_pass(rule->pass, job->rewriter->error) < first_pass)
+            continue;
+        int at = TW_PUSH(&job->rewriter->graph->arena, later, rule);
+        for (; at > 0 && later.items[at - 1]->level > rule->level; at--)
+            later.items[at] = later.items[at - 1];
+        later.items[at] = rule;
+    }
+    job->rewriter->contenders = later.items;
+    job->rewriter->contender_count = later.count;
+}
+
 bool tw_pipeline_run(const tw_pipeline_job *job) {
     tw_rewriter *rewriter = job->rewriter;
     rewriter->pipeline = job->pipeline;
@@ -219,6 +247,7 @@ bool tw_pipeline_run(const tw_pipeline_job *job) {
     for (int i = 0; i <= last; i++) {
         if (!run_added(job, PASSES[i].name)) return false;
         if (!is_due(job, &PASSES[i])) continue;
+        choose_contenders(job, i);
         const int first = tried.count;
         add_rules_of(job, PASSES[i].name, &tried);
         rule_list own = {first < tried.count ? tried.items + first : NULL, tried.count - first, 0};
@@ -226,6 +255,9 @@ bool tw_pipeline_run(const tw_pipeline_job *job) {
         if (i == 0) tried.count = 0; /* their operators are gone from the final graph */
         report_pass(job, PASSES[i].name);
     }
+    rewriter->contender_count = 0;
+    for (int i = 0; i < rewriter->losses.count; i++)
+        tw_rewriter_add_miss(rewriter, rewriter->losses.items[i]);
     if (last < 0 || (!job->last_pass && !run_added(job, NULL))) return false;
     if (!job->last_pass && !job->builtin_only) note_flaws(job, &tried);
     tw_settle_misses(rewriter, 0);

@@ -21,7 +21,7 @@ int64_t tw_sp_threshold(const tw_parallelism *settings, const tw_graph *graph) {
 typedef struct fact {
     bool varies;         /* it is known to differ from rank to rank */
     const tw_node *norm; /* one that it reaches row by row, or that makes it */
-    tw_value *rows;      /* this rank's, as a matrix */
+    tw_value *rows;      /* this rank's, as a block */
     const tw_node *sum;  /* the all-reduce whose ranks share those out */
 } fact;
 
@@ -29,7 +29,8 @@ typedef struct sequence {
     tw_graph *graph;
     fact *facts; /* by value id */
     int fact_count;
-    bool narrow;
+    const tw_sequence_settings *settings;
+    int axis; /* of the rows in a block; any before it has size 1 */
     tw_error *error;
 } sequence;
 
@@ -49,9 +50,24 @@ static bool scales_whole_tensor(const tw_node *node) {
     return dims.kind == TW_ARG_LIST && dims.count == 0;
 }
 
-static bool works_by_row(const tw_node *node) {
+static bool is_declared_rowwise(const sequence *s, const tw_node *node) {
+    if (node->foreign->ordered || node->operand_count > TW_MAX_PARAMS ||
+        node->arg_count > TW_MAX_PARAMS || node->result_count > TW_MAX_RESULTS ||
+        !tw_is_rowwise(s->settings->rules, node->foreign->name))
+        return false;
+    const tw_type *first = &node->results->type;
+    for (int i = 1; i < node->result_count; i++) {
+        const tw_type *other = &node->results[i].type;
+        if (other->rank != first->rank || !tw_same_dims(other->dims, first->dims, first->rank - 1))
+            return false;
+    }
+    return true;
+}
+
+static bool works_by_row(const sequence *s, const tw_node *node) {
     if (node->result_count == 0 || node->results->type.rank < 2) return false;
     switch (node->op->family) {
+    case TW_FAMILY_FOREIGN: return is_declared_rowwise(s, node);
     case TW_FAMILY_ELEMENTWISE:
     case TW_FAMILY_WHERE:
     case TW_FAMILY_CAST:
@@ -87,7 +103,7 @@ static void study(const sequence *s) {
             about(s, &node->results[i])->varies |= varies;
     }
     for (const tw_node *node = s->graph->last; node; node = node->previous) {
-        if (!works_by_row(node) || reads_varying(s, node)) continue;
+        if (!works_by_row(s, node) || reads_varying(s, node)) continue;
         fact *result = about(s, node->results);
         if (node->op->family == TW_FAMILY_NORM) result->norm = node;
         for (int i = 0; result->norm && i < node->operand_count; i++)
@@ -106,11 +122,16 @@ static tw_arg group_of(const tw_node *sum) {
     return tw_node_arg(sum, "rank_group");
 }
 
-static tw_value *as_matrix(tw_builder *builder, tw_value *value) {
-    const tw_type *type = &value->type;
-    return tw_emit_reshape(
-        builder, value,
-        &(tw_type){type->dtype, 2, {row_count(builder->graph, type), tw_dim(type, -1)}});
+static tw_type with_rows(const sequence *s, const tw_type *type, tw_size rows) {
+    tw_type made = {type->dtype, s->axis + 2, {tw_size_of(1)}};
+    made.dims[s->axis] = rows;
+    made.dims[s->axis + 1] = tw_dim(type, -1);
+    return made;
+}
+
+static tw_value *as_rows(const sequence *s, tw_builder *builder, tw_value *value) {
+    const tw_type flat = with_rows(s, &value->type, row_count(s->graph, &value->type));
+    return tw_emit_reshape(builder, value, &flat);
 }
 
 /* A sharded operand with the node's own rows, which shows how to shard the others. */
@@ -142,13 +163,13 @@ static tw_value *rows_of(const sequence *s, tw_builder *builder, const tw_node *
     if (known->rows && tw_arg_identical(group_of(known->sum), group_of(leader->sum)) &&
         tw_size_equal(row_count(s->graph, &operand->type), block.whole))
         return known->rows;
-    return tw_emit_block(builder, as_matrix(builder, tw_emit_broadcast(builder, operand, &shape)),
-                         0, block);
+    return tw_emit_block(builder, as_rows(s, builder, tw_emit_broadcast(builder, operand, &shape)),
+                         s->axis, block);
 }
 
 static tw_value *gather(tw_builder *builder, tw_value *rows, const tw_node *sum,
                         const tw_type *type) {
-    tw_value *whole = tw_emit(builder, TW_OP_ALL_GATHER, TW_TENSOR(rows), TW_INT(0),
+    tw_value *whole = tw_emit(builder, TW_OP_ALL_GATHER, TW_TENSOR(rows), TW_INT(-2),
                               tw_node_arg(sum, "rank"), group_of(sum));
     return tw_emit_reshape(builder, whole, type);
 }
@@ -189,6 +210,15 @@ static void sink_without_quantiser(const sequence *s, tw_builder *builder, tw_no
         tw_value_replace(&node->results[i], &quantiser->results[i]);
 }
 
+static tw_node *build_foreign(const sequence *s, tw_builder *builder, const tw_node *node,
+                              const tw_arg *args, const fact *leader) {
+    tw_type types[TW_MAX_RESULTS];
+    for (int i = 0; i < node->result_count; i++)
+        types[i] = with_rows(s, &node->results[i].type, tw_dim(&leader->rows->type, -2));
+    return tw_build_foreign(builder, node->foreign, args, node->arg_count, types,
+                            node->result_count);
+}
+
 static void sink(const sequence *s, tw_node *node, const fact *leader) {
     if (tw_node_is(node, TW_OP_RESHAPE)) {
         record(s, node->results, leader->rows, leader->sum);
@@ -200,11 +230,13 @@ static void sink(const sequence *s, tw_node *node, const fact *leader) {
     for (int i = 0; i < node->operand_count; i++)
         operands[i] = rows_of(s, &builder, node, i, leader);
     tw_node_arguments(s->graph, node, operands, args);
-    if (tw_op_quantiser(node->op) != TW_OP_COUNT && (!s->narrow || scales_whole_tensor(node))) {
+    if (tw_op_quantiser(node->op) != TW_OP_COUNT &&
+        (!s->settings->narrow || scales_whole_tensor(node))) {
         sink_without_quantiser(s, &builder, node, args, leader->sum);
         return;
     }
-    tw_node *made = tw_build(&builder, node->op, args, node->arg_count);
+    tw_node *made = node->foreign ? build_foreign(s, &builder, node, args, leader)
+                                  : tw_build(&builder, node->op, args, node->arg_count);
     for (int i = 0; made && i < node->result_count; i++)
         record(s, &node->results[i], &made->results[i], leader->sum);
 }
@@ -212,15 +244,36 @@ static void sink(const sequence *s, tw_node *node, const fact *leader) {
 static void scatter(const sequence *s, tw_node *sum) {
     tw_builder builder = {s->graph, sum, sum->source, sum->provenance, .error = s->error};
     tw_value *rows =
-        tw_emit(&builder, TW_OP_REDUCE_SCATTER, TW_TENSOR(as_matrix(&builder, tw_operand(sum, 0))),
-                TW_INT(0), tw_node_arg(sum, "rank"), group_of(sum));
+        tw_emit(&builder, TW_OP_REDUCE_SCATTER, TW_TENSOR(as_rows(s, &builder, tw_operand(sum, 0))),
+                TW_INT(-2), tw_node_arg(sum, "rank"), group_of(sum));
     record(s, sum->results, rows, sum);
 }
 
+/* Whether the node has an operand with rows of its own that is not sharded, `apart` aside. */
+static bool reads_whole(const sequence *s, const tw_node *node, const tw_value *apart) {
+    for (int i = 0; i < node->operand_count; i++) {
+        const tw_value *operand = tw_operand(node, i);
+        if (operand != apart && operand->type.rank > 1 && !about(s, operand)->rows &&
+            !tw_size_is(row_count(s->graph, &operand->type), 1))
+            return true;
+    }
+    return false;
+}
+
+static bool meets_whole(const sequence *s, const tw_value *value) {
+    TW_FOR_USES (use, value) {
+        if (tw_node_is(use->user, TW_OP_RESHAPE) ? meets_whole(s, use->user->results)
+                                                 : reads_whole(s, use->user, value))
+            return true;
+    }
+    return false;
+}
+
 static bool may_sink(const sequence *s, const tw_node *node) {
+    if (!s->settings->slices && reads_whole(s, node, NULL)) return false;
     if (node->op->family == TW_FAMILY_QUANTISE)
-        return s->narrow && !scales_whole_tensor(node) && !reads_varying(s, node);
-    return works_by_row(node) && about(s, node->results)->norm && !reads_varying(s, node);
+        return s->settings->narrow && !scales_whole_tensor(node) && !reads_varying(s, node);
+    return works_by_row(s, node) && about(s, node->results)->norm && !reads_varying(s, node);
 }
 
 /* From the last node up, so that a value is gathered only if a user that stays still needs it. */
@@ -253,20 +306,30 @@ static void note_misses(const sequence *s, tw_rewriter *rewriter, int64_t thresh
     }
 }
 
-bool tw_split_sequence(tw_rewriter *rewriter, int64_t threshold, bool narrow) {
+static bool has_batch_axis(const sequence *s) {
+    TW_FOR_NODES (node, s->graph) {
+        if (starts_sequence(s, node))
+            return node->results->type.rank == 3 && tw_size_is(node->results->type.dims[0], 1);
+    }
+    return false;
+}
+
+bool tw_split_sequence(tw_rewriter *rewriter, const tw_sequence_settings *settings) {
     tw_graph *graph = rewriter->graph;
     if (!tw_has_collectives(graph)) return false;
     const int originals = graph->value_count;
-    const sequence s = {graph, TW_NEW(&graph->arena, fact, originals + 1), originals, narrow,
-                        rewriter->error};
+    sequence s = {graph, TW_NEW(&graph->arena, fact, originals + 1), originals, settings,
+                  .error = rewriter->error};
     study(&s);
-    if (rewriter->tokens < threshold) {
-        note_misses(&s, rewriter, threshold);
+    if (rewriter->tokens < settings->threshold) {
+        note_misses(&s, rewriter, settings->threshold);
         return false;
     }
+    s.axis = settings->keeps_batch_axis && has_batch_axis(&s);
     TW_FOR_NODES (node, graph) {
         const fact *leader = may_sink(&s, node) ? find_leader(&s, node) : NULL;
-        if (starts_sequence(&s, node)) scatter(&s, node);
+        if (starts_sequence(&s, node) && (settings->slices || !meets_whole(&s, node->results)))
+            scatter(&s, node);
         if (leader) sink(&s, node, leader);
         if (tw_failed(s.error)) return false;
     }

@@ -126,21 +126,25 @@ static bool same_computation(const void *item, const void *key) {
 
 /* An earlier node that computes the same, or `node` itself. Foreign calls are never merged, since
  * nothing is known of what they do. */
-static tw_node *find_twin(tw_graph *graph, tw_node *node) {
+static tw_node *find_twin(tw_graph *graph, tw_node *node, bool keeps_repeats) {
     if (node->foreign || (node->op->traits & TW_TRAIT_KEPT)) return node;
     uint64_t hash = tw_hash_mix(node->op->code, tw_arg_hash(TW_LIST(node->args, node->arg_count)));
     void **slot = tw_table_slot(&graph->arena, &graph->twins, hash, same_computation, node);
     tw_node *twin = *slot;
-    if (twin && twin->order <= node->order) return twin;
+    if (twin && twin->order <= node->order) {
+        const bool is_repeat =
+            twin->provenance.call && node->provenance.call && !(node->op->traits & TW_TRAIT_CHEAP);
+        return keeps_repeats && is_repeat ? node : twin;
+    }
     if (twin) twin->is_simple = false; /* the sweep has yet to reach it */
     return *slot = node;
 }
 
 /* Returns whether it replaced the node. */
-static bool simplify(tw_graph *graph, tw_node *node, tw_node **next) {
+static bool simplify(tw_graph *graph, tw_node *node, tw_node **next, bool keeps_repeats) {
     node->is_simple = true;
     tw_value *simpler = try_fold(graph, node, next);
-    if (!simpler) simpler = find_twin(graph, node)->results;
+    if (!simpler) simpler = find_twin(graph, node, keeps_repeats)->results;
     if (simpler == node->results) return false;
     for (int i = 0; i < node->result_count; i++)
         tw_value_replace(&node->results[i], &simpler[i]);
@@ -148,7 +152,7 @@ static bool simplify(tw_graph *graph, tw_node *node, tw_node **next) {
 }
 
 /* The sweep also removes dead nodes, and leaves each the hint that later sweeps fetch by. */
-bool tw_simplify(tw_graph *graph) {
+static bool sweep(tw_graph *graph, bool keeps_repeats) {
     enum { AHEAD = 12 };
     if (graph->simple_version == graph->version) return false;
     bool changed = false;
@@ -159,7 +163,7 @@ bool tw_simplify(tw_graph *graph) {
         if (node->removed) continue;
         if (!node->is_simple) {
             tw_node_fetch(next);
-            changed |= simplify(graph, node, &next);
+            changed |= simplify(graph, node, &next, keeps_repeats);
         }
         if (!node->is_in_use) tw_graph_prune(graph, node);
         if (node->removed) continue;
@@ -170,4 +174,12 @@ bool tw_simplify(tw_graph *graph) {
     }
     graph->simple_version = graph->version;
     return changed;
+}
+
+bool tw_simplify(tw_graph *graph) {
+    return sweep(graph, false);
+}
+
+bool tw_simplify_keeping_repeats(tw_graph *graph) {
+    return sweep(graph, true);
 }

@@ -66,7 +66,7 @@ static bool check_streams_and_effects(const tw_match *match, tw_error *refusal) 
     return true;
 }
 
-static bool is_matched(const tw_match *match, const tw_node *node) {
+bool tw_is_matched(const tw_match *match, const tw_node *node) {
     for (int i = 0; i < match->rule->pattern.count; i++)
         if (match->nodes[i] == node) return true;
     return false;
@@ -87,7 +87,7 @@ static bool find_takeover(const tw_match *match, takeover *taken) {
         int replaced = rule->variables.items[i].replaces;
         if (replaced < 0) continue;
         tw_value *old = tw_arg_value(match->bindings[replaced]);
-        if (!old || !is_matched(match, old->node) || is_taken_over(taken, old)) return false;
+        if (!old || !tw_is_matched(match, old->node) || is_taken_over(taken, old)) return false;
         if (old->node->order < taken->earliest->order) taken->earliest = old->node;
         taken->old[taken->count] = old;
         taken->producers[taken->count] = old->node;
@@ -105,7 +105,7 @@ static bool check_users(const tw_match *match, const takeover *taken, tw_error *
         for (int r = 0; r < node->result_count; r++) {
             if (is_taken_over(taken, &node->results[r])) continue;
             TW_FOR_USES (use, &node->results[r]) {
-                if (is_matched(match, use->user)) continue;
+                if (tw_is_matched(match, use->user)) continue;
                 int variable = statement->results[r];
                 const char *name = variable >= 0   ? match->rule->variables.items[variable].name
                                    : node->foreign ? "_"
@@ -117,6 +117,18 @@ static bool check_users(const tw_match *match, const takeover *taken, tw_error *
         }
     }
     return true;
+}
+
+static bool check_conditions(tw_graph *graph, const tw_match *match, takeover *taken,
+                             tw_error *refusal) {
+    tw_error_clear(refusal);
+    return find_takeover(match, taken) && check_guards(graph, match, refusal) &&
+           check_streams_and_effects(match, refusal) && check_users(match, taken, refusal);
+}
+
+bool tw_may_apply(tw_graph *graph, const tw_match *match, tw_error *refusal) {
+    takeover taken;
+    return check_conditions(graph, match, &taken, refusal);
 }
 
 /* The replacement */
@@ -202,6 +214,10 @@ static tw_provenance provenance_of(const tw_match *match) {
         const tw_node *node = match->nodes[i];
         if (!node) continue;
         made.by_user |= node->provenance.by_user;
+        if (!made.maker && rule->in_dialect && node->provenance.maker) {
+            made.maker = node->provenance.maker; /* the root is only a view of what was formed */
+            made.position = node->provenance.position;
+        }
         if (node->op->traits & TW_TRAIT_CHEAP) continue;
         if (node->provenance.first < made.first) made.first = node->provenance.first;
         if (node->provenance.last > made.last) made.last = node->provenance.last;
@@ -245,16 +261,17 @@ static void count_formed(tw_rewriter *rewriter, const tw_match *match) {
     tw_counts_add(&graph->arena, &rewriter->fired, rule->name, 1);
     for (int i = 0; i < rule->replacement.count && !rule->only_respells; i++) {
         const tw_statement *made = &rule->replacement.items[i];
-        if (made->foreign && strncmp(made->foreign->name, "aten.", 5) != 0)
+        bool is_new = made->op != NULL;
+        for (int m = 0; is_new && m < rule->pattern.count; m++)
+            is_new = !match->nodes[m] || !tw_statement_fits(made, match->nodes[m]) ||
+                     (made->foreign && !rule->is_builtin);
+        if (is_new && made->foreign && strncmp(made->foreign->name, "aten.", 5) != 0)
             tw_counts_add(&graph->arena, &rewriter->formed_foreign,
                           (rule->is_builtin || !strncmp(made->foreign->name, "tensorweld.", 11))
                               ? strchr(made->foreign->name, '.') + 1
                               : made->foreign->name,
                           1);
-        bool is_new = made->op && (made->op->traits & TW_TRAIT_FUSED);
-        for (int m = 0; is_new && m < rule->pattern.count; m++)
-            is_new = !match->nodes[m] || match->nodes[m]->op != made->op;
-        if (is_new) graph->formed[made->op->code]++;
+        if (is_new && (made->op->traits & TW_TRAIT_FUSED)) graph->formed[made->op->code]++;
     }
 }
 
@@ -264,29 +281,43 @@ static bool is_permitted(tw_rewriter *rewriter, const tw_match *match, tw_outcom
            (!supervisor->permits || supervisor->permits(supervisor->context, match, outcome));
 }
 
+/* A dialect's rule that makes only views leaves no other sign that the host's graph is to change.
+ */
+static bool only_removes(const tw_rule *rule) {
+    for (int i = 0; i < rule->replacement.count; i++) {
+        const tw_op *made = rule->replacement.items[i].op;
+        if (made && !(made->traits & TW_TRAIT_VIEW)) return false;
+    }
+    return rule->in_dialect && !rule->only_respells;
+}
+
 bool tw_apply_match(tw_rewriter *rewriter, tw_match *match, tw_outcome *outcome) {
     const tw_rule *rule = match->rule;
     tw_graph *graph = rewriter->graph;
     tw_error *refusal = &outcome->refusal;
-    tw_builder builder = tw_builder_for(graph, match->nodes[0], refusal);
     takeover taken;
-    if (!find_takeover(match, &taken) || !check_guards(graph, match, refusal) ||
-        !check_streams_and_effects(match, refusal) || !check_users(match, &taken, refusal))
-        return false;
+    if (!check_conditions(graph, match, &taken, refusal)) return false;
+    const int earlier_losses = rewriter->losses.count;
+    if (rule->is_builtin && !rule->only_respells && tw_yield_to_user(rewriter, match, outcome)) {
+        rewriter->losses.count = earlier_losses;
+        return true;
+    }
 
+    tw_builder builder = tw_builder_for(graph, match->nodes[0], refusal);
     builder.provenance = provenance_of(match);
     build_replacement(&builder, match);
     if (tw_failed(refusal) || !collect_replacements(match, &taken, outcome) ||
         !check_tokens(rule, rewriter->tokens, refusal) || !is_permitted(rewriter, match, outcome) ||
         !place(graph, &taken, outcome)) {
         tw_builder_undo(&builder);
+        rewriter->losses.count = earlier_losses;
         return false;
     }
 
     count_formed(rewriter, match);
     graph->version++;
     for (int i = 0; i < taken.count; i++) {
-        taken.old[i]->replaced_by_user = !rule->is_builtin;
+        taken.old[i]->replaced_by_user = !rule->is_builtin || only_removes(rule);
         tw_value_replace(taken.old[i], outcome->replacements[i]);
     }
     for (int i = 0; i < rule->pattern.count; i++)

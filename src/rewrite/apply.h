@@ -10,6 +10,14 @@
 /* Rewrites the graph, or returns false with its meaning unchanged. */
 bool tw_apply_match(tw_rewriter *rewriter, tw_match *match, tw_outcome *outcome);
 
+/* Whether the conditions hold that can be tested without building the replacement. */
+bool tw_may_apply(tw_graph *graph, const tw_match *match, tw_error *refusal);
+
+/* Applies one of the rewriter's contenders in place of a built-in rule's match, if one wins. Those
+ * that lose are noted. */
+bool tw_yield_to_user(tw_rewriter *rewriter, const tw_match *builtin, tw_outcome *outcome);
+
+bool tw_is_matched(const tw_match *match, const tw_node *node);
 bool tw_guard_holds(tw_graph *graph, const tw_match *match, const tw_guard *guard);
 
 /* The statements of a pattern that a match cannot do without. */

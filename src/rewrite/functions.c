@@ -185,6 +185,17 @@ static tw_arg has_equal_halves(const tw_application *call) {
                    repeats_in_row(call->args[0].value, &(int){64}));
 }
 
+static tw_arg is_widened(const tw_application *call) {
+    const tw_value *value = tw_arg_value(call->args[0]);
+    return TW_FLAG(value && tw_node_is(value->node, TW_OP_CAST) && value->type.dtype == TW_F32);
+}
+
+/* Whether the graph computes one tensor before another. */
+static tw_arg precedes(const tw_application *call) {
+    const tw_value *first = tw_arg_value(call->args[0]), *second = tw_arg_value(call->args[1]);
+    return first && second ? TW_FLAG(first->node->order < second->node->order) : UNDEFINED;
+}
+
 /* Operators */
 
 static tw_arg join_lists(tw_arena *arena, tw_arg a, tw_arg b) {
@@ -266,6 +277,8 @@ static const tw_function FUNCTIONS[] = {
     {"padded_shape", 2, 0, padded_shape, 0},
     {"swapped_axes", 3, 0, swapped_axes, 0},
     {"has_equal_halves", 1, 0, has_equal_halves, 0},
+    {"is_widened", 1, 0, is_widened, 0},
+    {"precedes", 2, 0, precedes, 0},
     {"length", 1, 0, length_of, 0},
     {"position", 2, 0, position, 0},
     {"is_block", 1, 0, is_block, 0},

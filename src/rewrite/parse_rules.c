@@ -8,6 +8,7 @@ typedef struct parser {
     tw_rule_set *set;
     const tw_rule_homes *homes;
     const char *pass;
+    bool takes_strides;
 
     tw_rule rule;
     bool in_replacement;
@@ -165,7 +166,8 @@ static void parse_foreign_arguments(parser *p, const char *name, tw_statement *s
         TW_PUSH(lexer->arena, args, arg);
     }
     tw_foreign *foreign = TW_NEW(lexer->arena, tw_foreign, 1);
-    *foreign = (tw_foreign){.name = name, .keywords = keywords.items, .call = -1};
+    *foreign = (tw_foreign){
+        .name = name, .keywords = keywords.items, .call = -1, .takes_strides = p->takes_strides};
     statement->foreign = foreign;
     statement->args = args.items;
     statement->arg_count = args.count;
@@ -319,8 +321,10 @@ static void choose_pass(parser *p) {
 static void parse_heading(parser *p) {
     tw_lexer *lexer = &p->lexer;
     tw_token name = tw_expect_name(lexer, "the rule's name");
-    p->rule =
-        (tw_rule){.name = tw_token_text(lexer, name), .pass = p->pass, .last_token = INT64_MAX};
+    p->rule = (tw_rule){.name = tw_token_text(lexer, name),
+                        .pass = p->pass,
+                        .takes_strides = p->takes_strides,
+                        .last_token = INT64_MAX};
     for (int i = 0; i < p->set->rules.count; i++)
         if (strcmp(p->set->rules.items[i].name, p->rule.name) == 0)
             tw_syntax_error(lexer, name, "there is already a rule called '%s'", p->rule.name);
@@ -423,6 +427,20 @@ static void parse_pass(parser *p) {
                         nearest.best);
 }
 
+static void parse_operands(parser *p) {
+    p->takes_strides = tw_accept(&p->lexer, "strided");
+    if (!p->takes_strides && !tw_accept(&p->lexer, "contiguous"))
+        tw_unexpected(&p->lexer, "'strided' or 'contiguous'");
+}
+
+static void parse_rowwise(parser *p) {
+    tw_token at = tw_expect_name(&p->lexer, "the name of a custom operator");
+    const char *name = tw_token_text(&p->lexer, at);
+    if (!strchr(name, '.'))
+        tw_syntax_error(&p->lexer, at, "rowwise takes a custom operator, as in mylib.%s", name);
+    TW_PUSH(&p->set->arena, p->set->rowwise, name);
+}
+
 static bool parse_file(void *context) {
     parser *p = context;
     tw_lexer *lexer = &p->lexer;
@@ -430,6 +448,10 @@ static bool parse_file(void *context) {
     while (lexer->token.kind != TW_TOKEN_END) {
         if (tw_accept(lexer, "pass")) {
             parse_pass(p);
+        } else if (tw_accept(lexer, "operands")) {
+            parse_operands(p);
+        } else if (tw_accept(lexer, "rowwise")) {
+            parse_rowwise(p);
         } else if (tw_accept(lexer, "rule")) {
             parse_heading(p);
             parse_left_side(p);
@@ -449,6 +471,10 @@ bool tw_rules_parse(tw_rule_set *set, const char *text, size_t length, const cha
     parser p = {.lexer = tw_lexer_open(text, length, file_name, &set->arena, error),
                 .set = set,
                 .homes = homes,
-                .pass = homes->fallback};
-    return tw_arena_try(&set->arena, parse_file, &p, error);
+                .pass = homes->fallback,
+                .takes_strides = homes->takes_strides};
+    const int declared = set->rowwise.count;
+    if (tw_arena_try(&set->arena, parse_file, &p, error)) return true;
+    set->rowwise.count = declared;
+    return false;
 }

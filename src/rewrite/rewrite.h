@@ -51,9 +51,15 @@ typedef struct tw_rewriter {
     const struct tw_pipeline *pipeline; /* for `specialise` */
     tw_table specialised;
 
-    TW_VECTOR(tw_near_miss) misses;
-    tw_counts fired;          /* by rule */
-    tw_counts formed_foreign; /* by operator */
+    /* The user's rules whose turn has not come, which may yet win nodes from a built-in one. */
+    const tw_rule *const *contenders;
+    int contender_count;
+    bool users_only; /* they always do */
+
+    TW_VECTOR(tw_near_miss) misses, losses; /* the second are the contenders', and become misses */
+    tw_counts unknown;                      /* calls of custom operators that no rule knows */
+    tw_counts fired;                        /* by rule */
+    tw_counts formed_foreign;               /* by operator */
 } tw_rewriter;
 
 /* Where two rules match at one node, the earlier wins. Returns whether the graph changed. Rules

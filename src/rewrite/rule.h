@@ -67,8 +67,9 @@ typedef struct tw_variable {
 
 typedef struct tw_rule {
     const char *name, *pass;
-    bool is_builtin;
-    bool only_respells; /* it is built in, and canonicalises or translates a dialect */
+    bool is_builtin, in_dialect; /* a dialect's rules are built in too */
+    bool takes_strides;          /* the kernels that it calls need no contiguous operands */
+    bool only_respells;          /* it is built in, and canonicalises or translates a dialect */
     int level;
     int64_t first_token, last_token;
     TW_VECTOR(tw_variable) variables;
@@ -87,6 +88,7 @@ typedef struct tw_rule {
 typedef struct tw_rule_set {
     tw_arena arena;
     TW_VECTOR(tw_rule) rules;
+    TW_VECTOR(const char *) rowwise; /* foreign operators that work on each row alone */
 } tw_rule_set;
 
 /* The passes that a rule may name. One that names none goes to `fallback`. */
@@ -96,6 +98,7 @@ typedef struct tw_rule_homes {
     const char *fallback;
     /* Whether a foreign operator is gone after the first of the passes, which imports it. */
     bool (*is_imported)(const char *name);
+    bool takes_strides; /* until the file says otherwise */
 } tw_rule_homes;
 
 static inline const char *tw_statement_name(const tw_statement *statement) {
@@ -111,6 +114,12 @@ static inline size_t tw_plain_length(const char *name) {
 static inline bool tw_same_plain_name(const char *a, const char *b) {
     size_t length = tw_plain_length(a);
     return strncmp(a, b, length) == 0 && tw_plain_length(b) == length;
+}
+
+static inline bool tw_is_rowwise(const tw_rule_set *set, const char *name) {
+    for (int i = 0; i < set->rowwise.count; i++)
+        if (tw_same_plain_name(set->rowwise.items[i], name)) return true;
+    return false;
 }
 
 /* Such a name needs no escapes in a report. */

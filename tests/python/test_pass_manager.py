@@ -4,7 +4,6 @@ import copy
 import math
 import pickle
 
-import models
 import pytest
 import tensorweld
 import torch
@@ -64,6 +63,9 @@ def test_a_graph_without_fusions_is_left_alone():
 
 @pytest.mark.parametrize("name", ["qwen3", "phi3", "gemma3", "qwen3_moe"])
 def test_model(name):
+    pytest.importorskip("transformers")
+    import models
+
     module, inputs = trace_model(models.build(name, num_hidden_layers=2), models.tokens(2, 7))
     expected, products = module(*inputs), calls(module)["aten.mm"]
     report = PassManager()(module)
@@ -457,9 +459,7 @@ def test_as_inductors_post_grad_pass(monkeypatch):
     ):
         got = observe(torch.compile(function, backend=backend), inputs)
     assert_matches(got, observe(function, inputs))
-    assert (
-        calls(graphs[0])["tensorweld.add_rms_norm2"] == calls(graphs[0])["tensorweld.swiglu"] == 1
-    )
+    assert not any(name.startswith("tensorweld.") for name in calls(graphs[0]))
     assert reasons(manager.report) == {"never": "its extra_check returned False"}
 
 
