@@ -98,17 +98,24 @@ static int64_t largest_divisor(int64_t wanted, int64_t depth, int64_t unit) {
     return group > unit ? group : unit;
 }
 
-static int64_t weight_group(const conversion *c) {
-    return c->group_size ? largest_divisor(c->group_size, c->depth, 1 + has_nibbles(c->scheme)) : 0;
+/* A group that has to shrink is made to nest with the other side's, so that scales change least
+ * often. 0 stands for no groups. */
+static int64_t fitting_group(int64_t wanted, int64_t other, int64_t depth, int64_t unit) {
+    if (!wanted || depth % wanted == 0) return wanted;
+    if (!other || other == depth || depth % other != 0 || other % unit != 0)
+        return largest_divisor(wanted, depth, unit);
+    return wanted < other ? largest_divisor(wanted, other, unit)
+                          : largest_divisor(wanted, depth, other);
 }
 
-/* One that has to shrink is made to nest with the weight's, so that scales change least often. */
+static int64_t weight_group(const conversion *c) {
+    const bool is_dynamic = c->scheme->activations == TW_OP_QUANTIZE_SYMMETRIC;
+    return fitting_group(c->group_size, is_dynamic ? c->settings->activation_group_size : 0,
+                         c->depth, 1 + has_nibbles(c->scheme));
+}
+
 static int64_t activation_group(const conversion *c) {
-    const int64_t wanted = c->settings->activation_group_size, other = weight_group(c);
-    if (!wanted || c->depth % wanted == 0) return wanted;
-    if (!other || other == c->depth) return largest_divisor(wanted, c->depth, 1);
-    return wanted < other ? largest_divisor(wanted, other, 1)
-                          : largest_divisor(wanted, c->depth, other);
+    return fitting_group(c->settings->activation_group_size, weight_group(c), c->depth, 1);
 }
 
 static tw_node *add_quantiser(conversion *c, tw_opcode code, const tw_arg *args, int count) {
