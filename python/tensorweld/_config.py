@@ -144,7 +144,7 @@ def model_class(checkpoint: Checkpoint, config: Any, *, decoder: bool) -> Any:
     with blaming(checkpoint):
         own, named = _own_class(checkpoint, config), _named_class(config)
         generative = None if own else _generative_class(config)
-        chosen = own or (generative if decoder and generative else named)
+        chosen: Any = own or (generative if decoder and generative else named)
         if not own and not named and (names := config.architectures):
             if not generative or not _GENERATIVE.search(names[0]):
                 raise ValueError(
