@@ -102,15 +102,22 @@ static void keep_from_weight(tw_sampler *s, double least) {
 /* Lists the `k` likeliest, or all if it is 0, with weights of which the greatest is 1. The bar
  * rises as the list fills, so that most scores cost one comparison. */
 static void list_candidates(tw_sampler *s, float best, double k) {
-    double bar = best + s->temperature * log(NEGLIGIBLE), room = k > 0 ? 4 * k : INFINITY;
+    /* What min_p will cut need not be listed, unless an earlier cut weighs it. */
+    const double least = s->top_p < 1 || s->top_h > 0 ? 0 : s->min_p / 2;
+    double bar = best + s->temperature * log(fmax(least, NEGLIGIBLE));
+    const int64_t most = k > 0 && k < (double)s->vocabulary ? (int64_t)k : s->vocabulary;
+    int64_t kept = 0, room = 4 * most;
     for (int64_t i = 0; i < s->vocabulary; i++) {
         if (s->scores[i] < bar) continue;
-        s->candidates[s->kept++] = (tw_candidate){s->scores[i], 0, (int32_t)i};
-        if ((double)s->kept < room) continue;
+        s->candidates[kept++] = (tw_candidate){s->scores[i], 0, (int32_t)i};
+        if (kept < room) continue;
+        s->kept = kept;
         bar = keep_top(s, k);
-        room = 4 * (double)s->kept;
+        kept = s->kept;
+        room = 4 * kept;
     }
-    if (k > 0 && (double)s->kept > k) keep_top(s, k);
+    s->kept = kept;
+    if (kept > most) keep_top(s, k);
     for (int64_t i = 0; i < s->kept; i++)
         s->candidates[i].weight = expf((float)((s->candidates[i].key - best) / s->temperature));
 }
