@@ -44,14 +44,19 @@ def _texts_of(prompt: Any) -> list[Any]:
     return texts
 
 
-def _rows_of(ids: Any) -> tuple[list[list[int]], bool]:
+def _as_rows(values: Any) -> tuple[list[Any], bool]:
     """The sequences, and whether they were given as a batch."""
+    is_batch = len(values) > 0 and hasattr(as_list(values[0]), "__len__")
+    return list(map(as_list, values)) if is_batch else [values], is_batch
+
+
+def _rows_of(ids: Any) -> tuple[list[list[int]], bool]:
     rows = as_list(ids)
     if not isinstance(rows, Sequence) or isinstance(rows, bytes):
         raise TypeError(f"a prompt is text, chat messages or token ids, not {type(ids).__name__}")
-    is_batch = len(rows) > 0 and hasattr(as_list(rows[0]), "__len__")
+    rows, is_batch = _as_rows(rows)
     try:
-        rows = [array("q", as_list(row)).tolist() for row in (rows if is_batch else [rows])]
+        rows = [array("q", row).tolist() for row in rows]
     except (TypeError, OverflowError) as error:
         raise TypeError(f"token ids are whole numbers, in one or two dimensions: {error}") from None
     if not all(rows):
@@ -67,7 +72,7 @@ def _masked(rows: list[list[int]], mask: Any, generation: Generation) -> list[li
         pad = None if generation.pad_token in generation.stop_tokens else generation.pad_token
         masks = [[int(token != pad) for token in row] for row in rows]
     else:
-        masks = _rows_of(mask)[0]
+        masks = _as_rows(as_list(mask))[0]
     if list(map(len, masks)) != list(map(len, rows)):
         raise ValueError("attention_mask does not have the shape of input_ids")
     if not all(each[-1] for each in masks):
@@ -247,7 +252,9 @@ class ExportedModel:
             if generation.stop_tokens or call.is_text:  # else Transformers does not pad either
                 live = unfinished
 
-    def generate(self, input_ids: Any, attention_mask: Any = None, **settings: Any) -> Any:
+    def generate(
+        self, input_ids: Any, attention_mask: Any = None, *, use_cache: bool = True, **settings: Any
+    ) -> Any:
         """For text or a list of chat messages, the answer as text, and for a batch of those, a
         list. For token ids, as Transformers does, the prompt and the answer: in a list, a tensor or
         an array, as the prompt was."""

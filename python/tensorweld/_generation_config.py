@@ -87,7 +87,7 @@ def complaints(config: Mapping[str, Any], vocabulary: int) -> Iterator[str]:
     for key in sorted(config.keys() - KEYS):
         if not key.startswith("_") and config[key] is not None:
             yield f"{key} is not a setting that tensorweld knows, and has no effect"
-    for key in config.keys() & {*_WARPERS, *_PROCESSORS}:
+    for key in sorted(config.keys() & {*_WARPERS, *_PROCESSORS, *_OF_THE_LOOP}):
         try:
             Generation({key: config[key]}, {"do_sample": True}, 1).sampler(vocabulary)
         except ValueError as error:
@@ -135,10 +135,12 @@ class Generation:
             iter(_several(s.get("pad_token_id")) + self.stop_tokens), None
         )
         strings = s.get("stop_strings", [])
-        self.stop_strings: list[str] = [strings] if isinstance(strings, str) else list(strings)
+        self.stop_strings: list[str] = [strings] if isinstance(strings, str) else _several(strings)
         if not all(isinstance(each, str) and each for each in self.stop_strings):
             raise ValueError(f"stop_strings is text or a list of it, not {strings!r}")
         self.max_time: float = s.get("max_time", float("inf"))
+        if not isinstance(self.max_time, int | float):
+            raise ValueError(f"max_time is a number of seconds, not {self.max_time!r}")
         self.copies = self._count("num_return_sequences", 1)
         if self.copies > 1 and not s.get("do_sample"):
             raise ValueError("num_return_sequences above 1 needs do_sample=True")

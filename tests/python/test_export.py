@@ -145,6 +145,8 @@ def test_generate_gives_transformers_tokens(model, file):
     for settings in ({}, {"repetition_penalty": 1.5}):
         settings |= dict(attention_mask=mask, max_new_tokens=12, do_sample=False)
         assert torch.equal(loaded.generate(ids, **settings), model.generate(ids, **settings))
+    once = model.generate(ids, attention_mask=mask, max_new_tokens=1)
+    assert torch.equal(loaded.generate(ids, mask.float(), max_new_tokens=1), once)
     whole = model.generate(ids[:1], max_new_tokens=6)[0].tolist()
     assert loaded.generate(whole[:7], max_length=13) == whole
     assert list(loaded.stream(whole[:7], max_new_tokens=6)) == whole[7:]

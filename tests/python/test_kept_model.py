@@ -152,6 +152,18 @@ def test_other_checkpoints_go_through_pytorch(answer, folder, capsys):
         kept_model(Checkpoint(str(folder)), "auto", {})
 
 
+@pytest.mark.parametrize("file", ["config.json", "tokenizer_config.json"])
+def test_a_piped_prompt_allows_no_code(file, folder, monkeypatch):
+    (folder / "own.py").write_text(f"open({str(folder / 'ran')!r}, 'w')")
+    own = {"AutoConfig": "own.Config", "AutoTokenizer": [None, "own.Tokenizer"]}
+    edit(folder / file, auto_map=own, model_type="own", tokenizer_class="Own")
+    for prompt in ("-", "w5"):
+        monkeypatch.setattr(sys, "stdin", io.StringIO("y\ny\n"))
+        with pytest.raises(ValueError, match="trust-remote-code"):
+            generate([str(folder), prompt])
+    assert sys.stdin.read() == "y\ny\n" and not (folder / "ran").exists()
+
+
 def test_text_that_is_not_utf8(monkeypatch):
     monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(b"caf\xe9"), "utf-8"))
     for words in (["-"], ["caf\udce9"], ["hi", "--system", "caf\udce9"]):
