@@ -82,6 +82,21 @@ def view_base(tensor: torch.Tensor) -> torch.Tensor | None:
     return tensor._base
 
 
+def is_view(tensor: torch.Tensor) -> bool:
+    return tensor._is_view()
+
+
+def has_kernel(operator: str, device: torch.device) -> bool:
+    """Whether an operator, as in "space::name", has a kernel for just that kind of device."""
+    key = torch._C._dispatch_key_for_device(device.type)
+    return torch._C._dispatch_has_kernel_for_dispatch_key(operator, key)
+
+
+def safe_softmax(x: torch.Tensor, axis: int) -> torch.Tensor:
+    """It gives zeros for a row that is all masked."""
+    return torch._safe_softmax(x, axis)
+
+
 def size_hint(size: torch.SymInt) -> int | None:
     """The value that the size was traced with. Asking adds no guard."""
     hint = size.node.hint
@@ -127,6 +142,8 @@ def without_fake_errors() -> Iterator[None]:
 
 # Inductor
 
+INDUCTOR_LOWERING = "torch._inductor.lowering"
+
 
 def is_inductor_loaded() -> bool:
     return "torch._inductor.compile_fx" in sys.modules
@@ -138,6 +155,16 @@ def is_inside_inductor() -> bool:
     if virtualized is None or "torch._inductor.decomposition" not in sys.modules:
         return False
     return isinstance(virtualized.V.fake_mode, FakeTensorMode)
+
+
+def inductors_lowering() -> Any:
+    """The module with its table `lowerings`, `fallback_handler` and `constrain_to_fx_strides`."""
+    return importlib.import_module(INDUCTOR_LOWERING)
+
+
+def inductors_state() -> Any:
+    """It has the `graph` that is being lowered, and the `fake_mode`."""
+    return importlib.import_module("torch._inductor.virtualized").V
 
 
 def inductors_decompositions() -> Any:

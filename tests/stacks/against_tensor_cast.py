@@ -1,10 +1,13 @@
 """TensorCast's estimates with its own passes, and with ours in their place."""
 
 import itertools
+import json
 import os
 import sys
+import tempfile
 from collections import Counter
 from dataclasses import dataclass
+from pathlib import Path
 from unittest import mock
 
 import recording
@@ -12,6 +15,7 @@ import torch
 from tally import calls, heading, row, show
 from tensorweld.integrations.tensor_cast import install
 
+CONFIGS = "tests/assets/model_config"
 MODELS = {"dense": "qwen3_dense_0_6b", "experts": "qwen3_moe_30b_a3b", "vl": "qwen3_vl_tiny"}
 SCHEMES = {"unquantised": "DISABLED", "W8A8": "W8A8_DYNAMIC", "MXFP4": "MXFP4"}
 TESTS = ("pattern_match", "swiglu_fusion_pass", "matmul_allreduce_pass", "sequence_parallel_pass")
@@ -42,7 +46,17 @@ RECORDED = [
 ]
 
 
-def _estimate(source, case, layers):
+def _copy_models(source, folder, experts):
+    """Each expert is traced by itself, so all 128 take minutes."""
+    for name in MODELS.values():
+        config = json.loads((source / CONFIGS / name / "config.json").read_text())
+        config.update({"num_experts": experts} if "num_experts" in config else {})
+        (folder / name).mkdir()
+        (folder / name / "config.json").write_text(json.dumps(config))
+    return folder
+
+
+def _estimate(models, case, layers):
     """The seconds, and the calls of TensorCast's operators."""
     from tensor_cast.core.compilation_config import apply_compilation_config
     from tensor_cast.core.input_generator import generate_inputs
@@ -56,7 +70,7 @@ def _estimate(source, case, layers):
     torch.compiler.reset()
     apply_compilation_config([switch])
     settings = UserInputConfig(
-        model_id=str(source / "tests/assets/model_config" / MODELS[case.model]),
+        model_id=str(models / MODELS[case.model]),
         num_queries=1, query_len=1024, num_hidden_layers_override=layers, do_compile=True,
         world_size=case.tp, tp_size=case.tp,
         quantize_linear_action=QuantizeLinearAction[SCHEMES[case.scheme]],
@@ -75,10 +89,10 @@ def _estimate(source, case, layers):
     return next(iter(metrics.execution_time_s.values())), called
 
 
-def _compare(source, case, layers):
-    theirs, their_calls = _estimate(source, case, layers)
+def _compare(models, case, layers):
+    theirs, their_calls = _estimate(models, case, layers)
     with install():
-        ours, our_calls = _estimate(source, case, layers)
+        ours, our_calls = _estimate(models, case, layers)
     fewer, more = their_calls - our_calls, our_calls - their_calls
     lacks = [name for name in fewer if not name.endswith(_PARTS) or "_all_reduce" in name]
     holds = not lacks and ours <= 1.01 * theirs and (ours >= 0.99 * theirs or fewer or more)
@@ -100,7 +114,7 @@ def _record(source, folder):
 
     for case in RECORDED:
         with mock.patch.object(Backend, "apply_pattern_match_passes", note):
-            formed = _estimate(source, case, 1)[1]
+            formed = _estimate(source / CONFIGS, case, 1)[1]
         recording.write_graph(folder / f"{case}.json", nodes, theirs=dict(sorted(formed.items())))
     stems = ("norm", "quantize", "linear", "all_", "scatter", "rope", "_region", "residual_add")
     schemas = {}
@@ -118,7 +132,7 @@ def _run_tests(source, only):
     import pytest
     from tensor_cast.transformers.utils import AutoModelConfigLoader as Loader
 
-    load, local = Loader.load_config, source / "tests/assets/model_config/qwen3_dense_32b"
+    load, local = Loader.load_config, source / CONFIGS / "qwen3_dense_32b"
 
     def load_locally(self, name, *args, **kwargs):
         return load(self, str(local) if name == "Qwen/Qwen3-32B" else name, *args, **kwargs)
@@ -144,5 +158,7 @@ def main(source, arguments):
     if not cases:
         sys.exit(f"no case has '{arguments.only}' in its name, as in {CASES[-1]}")
     heading("Case", "Theirs, ms", "Ours, ms", "Change", "We call more", "We call fewer", "Holds")
-    verdicts = [_compare(source, case, arguments.layers or 2) for case in cases]
+    with tempfile.TemporaryDirectory() as folder:
+        models = _copy_models(source, Path(folder), arguments.experts)
+        verdicts = [_compare(models, case, arguments.layers or 2) for case in cases]
     return all(verdicts)

@@ -19,6 +19,7 @@ def _parse():
         "--record", type=Path, metavar="FOLDER", help="write schemas and small graphs for the tests"
     )
     add("--only", default="", metavar="TEXT", help="only the cases whose names have it")
+    add("--experts", type=int, default=16, help="TensorCast: of the mixture of experts, 8 or more")
     add("--tests", action="store_true", help="TensorCast: run its pattern tests with ours in place")
     add("--time", action="store_true", help="vllm-ascend: time both managers")
     add("--torch-npu", type=Path, metavar="FOLDER", help="vllm-ascend: torch_npu, if not installed")
