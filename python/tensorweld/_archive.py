@@ -10,8 +10,6 @@ from pathlib import Path
 from typing import Any, BinaryIO, cast
 
 import torch
-from torch._export.verifier import TrainingIRVerifier
-from torch._subclasses import FakeTensorMode
 from torch.export import ExportedProgram, ModuleCallEntry, ModuleCallSignature
 from torch.export.graph_signature import (
     ExportGraphSignature,
@@ -22,13 +20,11 @@ from torch.export.graph_signature import (
     TensorArgument,
 )
 from torch.fx import Node
-from torch.utils import _pytree as pytree
-from torch.utils._sympy.numbers import int_oo
-from torch.utils._sympy.value_ranges import ValueRanges
 
 from . import _fx
 from ._model_text import Step
 from ._storage import replacing
+from ._torch import FakeTensorMode, TrainingIRVerifier, ValueRanges, int_oo, pytree
 from ._trace import SIZE_NAMES
 
 
