@@ -8,9 +8,9 @@ from typing import Any
 
 import torch
 from torch.fx import Graph, Node
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from . import _fx
+from ._torch import TorchDispatchMode, is_view, schema
 
 _SIMPLE = (
     "add_.Tensor sub_.Tensor mul_.Tensor div_.Tensor clamp_.default masked_fill_.Scalar "
@@ -30,7 +30,7 @@ class OnlySimpleWrites(TorchDispatchMode):
     """Stops a trace early, at a write that `make_functional` would refuse anyway."""
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func._schema.is_mutable and (func not in _TWINS or args[0]._is_view()):
+        if schema(func).is_mutable and (func not in _TWINS or is_view(args[0])):
             raise NeedsFunctionalising
         return func(*args, **kwargs or {})
 

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from . import _native
+from ._torch import size_expression
 
 _TORCH_NAMES = {
     "bool": "bool", "u8": "uint8", "i8": "int8", "i16": "int16", "i32": "int32", "i64": "int64",
@@ -37,7 +38,7 @@ class Inexpressible(Exception):
 
 def expression(size: int | torch.SymInt) -> Any:
     """A size as an int, or as a SymPy expression."""
-    return size.node.expr if isinstance(size, torch.SymInt) else size
+    return size_expression(size) if isinstance(size, torch.SymInt) else size
 
 
 def size_text(size: Any, symbols: dict[Any, str]) -> str:

@@ -12,6 +12,7 @@ from . import _fx
 from ._calls import custom_call
 from ._distributed import group_arguments
 from ._text import HEADER, Inexpressible, constant_text, expression, size_text, type_text
+from ._torch import OperatorBase
 
 _LABEL = "tensorweld_label"
 
@@ -92,7 +93,7 @@ class Statement:
     def _call(self) -> str:
         node = self.node
         results = self._results()
-        if not results or not isinstance(node.target, torch._ops.OperatorBase):
+        if not results or not isinstance(node.target, OperatorBase):
             raise Inexpressible(node)
         custom = custom_call(node)
         keywords = {**node.kwargs, **group_arguments(node)}
