@@ -8,11 +8,11 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch._subclasses import FakeTensor
 
 from . import _quantised_ops
 from ._operator import run_declared, run_on_cpu, with_fresh_results
 from ._ops import add_rms_norm2, opaque
+from ._torch import FakeTensor
 
 
 @functools.cache

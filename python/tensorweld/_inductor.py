@@ -15,9 +15,13 @@ from . import _quantised_ops  # noqa: F401  (it fills the table)
 from ._after_import import after_import
 from ._operator import DECOMPOSITIONS, Decomposition
 from ._torch import (
+    INDUCTOR_LOWERING,
     OpOverload,
     enable_python_dispatcher,
+    has_kernel,
     inductors_decompositions,
+    inductors_lowering,
+    inductors_state,
     is_inside_inductor,
     pytree,
 )
@@ -31,10 +35,8 @@ _COLLECTIVES = (
 
 
 def _has_users_kernel(name: str, device: torch.device) -> bool:
-    if device.type in ("cpu", "meta"):  # those kernels are ours
-        return False
-    key = torch._C._dispatch_key_for_device(device.type)
-    return torch._C._dispatch_has_kernel_for_dispatch_key(f"tensorweld::{name}", key)
+    is_ours = device.type in ("cpu", "meta")
+    return not is_ours and has_kernel(f"tensorweld::{name}", device)
 
 
 def _devices(nodes: Iterable[Node]) -> set[torch.device]:
@@ -67,8 +69,7 @@ def further_options(graph: Graph, options: Mapping[str, Any], has_passes: bool) 
 
 def _trace(definition: Callable[..., Any], call: Node) -> tuple[Graph, list[Node]]:
     """The definition for this call, and the nodes that its inputs stand for."""
-    from torch._inductor.virtualized import V
-    from torch.fx.experimental.proxy_tensor import make_fx
+    from torch.fx.experimental.proxy_tensor import make_fx  # slow to import
 
     def function(*values: Any) -> Any:
         given = dict(zip(inputs, values, strict=True))
@@ -76,7 +77,7 @@ def _trace(definition: Callable[..., Any], call: Node) -> tuple[Graph, list[Node
         return definition(*args, **kwargs)
 
     inputs = call.all_input_nodes
-    with V.fake_mode, torch.no_grad(), enable_python_dispatcher():
+    with inductors_state().fake_mode, torch.no_grad(), enable_python_dispatcher():
         # A view of each, since the tracer tells tensors apart by their identity.
         values = pytree.tree_map_only(torch.Tensor, torch.detach, [n.meta["val"] for n in inputs])
         graph = make_fx(function, inductors_decompositions())(*values).graph
@@ -85,35 +86,32 @@ def _trace(definition: Callable[..., Any], call: Node) -> tuple[Graph, list[Node
 
 
 def _lower(operator: OpOverload, decomposition: Decomposition, *args: Any, **kwargs: Any) -> Any:
-    from torch._inductor.lowering import constrain_to_fx_strides, fallback_handler
-    from torch._inductor.virtualized import V
-
-    call, name = V.graph.current_node, operator.name().removeprefix("tensorweld::")
+    inductor, lowering = inductors_lowering(), inductors_state().graph
+    call, name = lowering.current_node, operator.name().removeprefix("tensorweld::")
     if any(
         _has_users_kernel(name, device) or (device.type == "cpu" and not decomposition.on_cpu)
         for device in _devices(call.all_input_nodes)
     ):
-        args, kwargs = constrain_to_fx_strides(call, *args, **kwargs)
-        return fallback_handler(operator, add_to_fallback_set=False)(*args, **kwargs)
+        args, kwargs = inductor.constrain_to_fx_strides(call, *args, **kwargs)
+        return inductor.fallback_handler(operator, add_to_fallback_set=False)(*args, **kwargs)
     graph, inputs = _trace(decomposition.definition, call)
     returned = graph.output_node().args[0]
     graph.erase_node(graph.output_node())  # or Inductor would put each result in memory
     given = iter(inputs)
     for node in graph.nodes:
         node.meta |= {key: call.meta[key] for key in ("custom", "stack_trace") if key in call.meta}
-        V.graph.env[node] = (
-            V.graph.env[next(given)] if node.op == "placeholder" else V.graph.run_node(node)
+        lowering.env[node] = (
+            lowering.env[next(given)] if node.op == "placeholder" else lowering.run_node(node)
         )
-    return torch.fx.node.map_arg(returned, V.graph.env.__getitem__)
+    return torch.fx.node.map_arg(returned, lowering.env.__getitem__)
 
 
 def _register_lowerings() -> None:
-    from torch._inductor.lowering import lowerings
-
+    lowerings = inductors_lowering().lowerings
     for name, decomposition in DECOMPOSITIONS.items():
         packet, _, overload = name.partition(".")
         operator = getattr(getattr(torch.ops.tensorweld, packet), overload or "default")
         lowerings.setdefault(operator, functools.partial(_lower, operator, decomposition))
 
 
-after_import("torch._inductor.lowering", _register_lowerings)
+after_import(INDUCTOR_LOWERING, _register_lowerings)

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from ._engine import Engine, Program
 from ._text import HEADER, constant_text, type_text
+from ._torch import view_base
 
 
 class Decomposition(NamedTuple):
@@ -39,7 +40,8 @@ def _compile(text: str, weight_count: int, *settings: object) -> Program:
 
 def _is_weight(tensor: Tensor) -> bool:
     """A parameter or a view of one, which counts its changes with it."""
-    return isinstance(tensor if tensor._base is None else tensor._base, torch.nn.Parameter)
+    base = view_base(tensor)
+    return isinstance(tensor if base is None else base, torch.nn.Parameter)
 
 
 def _argument_text(name: str, value: Any) -> str:

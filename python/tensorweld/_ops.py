@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from ._operator import DECOMPOSITIONS, Decomposition, run_on_cpu, with_fresh_results
+from ._torch import safe_softmax
 
 Definition = TypeVar("Definition", bound=Callable[..., Any])
 
@@ -185,7 +186,7 @@ def attention(
         scores = softcap * torch.tanh(scores / softcap)
     if mask is not None:
         scores = scores + mask if mask.is_floating_point() else scores.where(mask, -torch.inf)
-    weights = torch._safe_softmax(scores, -1) if safe else scores.softmax(-1)
+    weights = safe_softmax(scores, -1) if safe else scores.softmax(-1)
     return (weights @ v).to(q.dtype)
 
 
