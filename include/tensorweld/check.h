@@ -20,7 +20,8 @@ typedef struct tw_finding {
     const char *detail; /* the counterexample, or why it is unchecked; empty if it passed */
 } tw_finding;
 
-/* What a checker needs of operators that tensorweld has no kernel for. */
+/* What a checker needs of operators that tensorweld has no kernel for. Where a check has several
+ * ranks, a call has two more integers after its own: the rank, and the number of ranks. */
 typedef struct tw_check_host {
     void *context;
 

@@ -293,7 +293,8 @@ class PassManager(CustomGraphPass):
         The rest is as for `tensorweld.check`.
         """
         if callable(subject):
-            return check_function(self._engine, subject, args, references or {}, **settings)
+            copy = self._variant({})  # it has a report of its own
+            return check_function(self._engine, subject, args, references or {}, copy, **settings)
         return check_rules(self._engine, subject, references or {}, **settings)
 
 

@@ -239,6 +239,9 @@ class Replacement:
             given[name] = _as_example(value, given[name])
         given.update(zip(self._tensors, traced.find_nodes(op="placeholder"), strict=True))
         if written is None:
+            for name, strides in zip(self._tensors, described.get("strides", ()), strict=False):
+                value, given[name] = given[name].meta["val"], Graph().placeholder(name)
+                given[name].meta["val"] = value.new_empty_strided(value.shape, strides)
             return Match(given, [n for n in reversed(traced.nodes) if n.op == "call_function"])
         for name in self._tensors:
             label = described["inputs"][self._aliases[name]]["tensor"]

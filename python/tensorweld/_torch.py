@@ -92,6 +92,16 @@ def has_kernel(operator: str, device: torch.device) -> bool:
     return torch._C._dispatch_has_kernel_for_dispatch_key(operator, key)
 
 
+def runs_on_cpu(operator: OpOverload) -> bool:
+    """By a kernel for the CPU, or by one for every device."""
+    return torch._C._dispatch_has_computed_kernel_for_dispatch_key(operator.name(), "CPU")
+
+
+def qualified_name(operator: Any) -> str:
+    """Of an operator, of what `custom_op` returns, or of a string that names one."""
+    return str(getattr(operator, "_qualname", operator))
+
+
 def safe_softmax(x: torch.Tensor, axis: int) -> torch.Tensor:
     """It gives zeros for a row that is all masked."""
     return torch._safe_softmax(x, axis)

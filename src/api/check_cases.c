@@ -1,9 +1,11 @@
 #include "api/check_cases.h"
 
+#include <inttypes.h>
 #include <math.h>
 #include <stdlib.h>
 
 #include "base/random.h"
+#include "import/aten.h"
 #include "ir/concrete.h"
 #include "ir/json.h"
 #include "rewrite/instance.h"
@@ -36,10 +38,6 @@ static tw_param parameter_of(const char *word) {
     for (int i = 0; i < TW_COUNT_OF(KINDS); i++)
         if (strlen(KINDS[i].name) == length && !strncmp(KINDS[i].name, kind, length))
             param.kind = KINDS[i].kind;
-    if (param.kind == TW_PARAM_SIZE && !strncmp(word, "dim:", 4)) param.kind = TW_PARAM_AXIS;
-    if (param.kind == TW_PARAM_SIZES && !strncmp(word, "dim", 3)) param.kind = TW_PARAM_LAST_AXES;
-    if (!strncmp(word, "rank:", 5)) param.kind = TW_PARAM_RANK;
-    if (!strncmp(word, "rank_group:", 11)) param.kind = TW_PARAM_RANKS;
     return param;
 }
 
@@ -55,7 +53,9 @@ static void find_parameters(void *context, const tw_statement *statement, tw_par
         }
         params[i] = parameter_of(word);
         /* ATen's arithmetic declares a tensor, and takes a number too. */
-        if (!strncmp(word, "other:tensor", 12)) params[i].kind = TW_PARAM_OPERAND;
+        if (i > 0 && params[i].kind == TW_PARAM_TENSOR &&
+            tw_aten_is_known(statement->foreign->name))
+            params[i].kind = TW_PARAM_OPERAND;
     }
 }
 
@@ -82,6 +82,10 @@ static bool find_types(void *context, tw_node *node) {
         if (!tw_type_evaluate(&tw_operand(node, i)->type, NULL, &operands[i], &cause)) return false;
     integers found = {0};
     collect_integers(arena, node->args, node->arg_count, &found);
+    if (m->made->ranks > 1) {
+        TW_PUSH(arena, found, m->rank);
+        TW_PUSH(arena, found, m->made->ranks);
+    }
     const tw_foreign_call call = {.name = node->foreign->name,
                                   .number = -1,
                                   .operand_count = node->operand_count,
@@ -110,23 +114,24 @@ static bool find_types(void *context, tw_node *node) {
 /* Takes the two sides of the first rewrite that the engine would make, and lets none happen. */
 static bool take_sides(void *context, const tw_match *match, tw_outcome *outcome) {
     making *m = context;
-    char **before = &m->made->before.texts[m->rank], **after = &m->made->after.texts[m->rank];
-    if (*before) return false;
+    if (m->made->before.texts[m->rank]) return false;
+    m->made->attends = tw_rule_attends(match->rule);
     for (int v = 0; v < match->rule->variables.count; v++) {
         tw_value *value = tw_arg_value(match->bindings[v]);
         if (value && !value->name) value->name = match->rule->variables.items[v].name;
     }
-    *before = tw_print_cut(m->graph, outcome->old, outcome->count, m->checker->error);
-    *after = tw_print_cut(m->graph, outcome->replacements, outcome->count, m->checker->error);
+    tw_take_sides(m->graph, match->rule, outcome, m->rank, &m->made->before, &m->made->after,
+                  m->checker->error);
     return false;
 }
 
 static bool apply_rule(void *context) {
     making *m = context;
     tw_case *made = m->made;
-    tw_guesser guesser = {m->graph,  made->seed,  made->dtype, made->scale,
-                          m->rank,   made->ranks, m,           .parameters = find_parameters,
-                          find_types};
+    tw_guesser guesser = {
+        m->graph,   made->seed,          made->dtype, made->scale,
+        m->rank,    made->ranks,         m,           .parameters = find_parameters,
+        find_types, .width = made->width};
     if (m->is_guessed && !tw_guess_instance(&guesser, m->rule)) return false;
     tw_rewriter rewriter = {.graph = m->graph,
                             .tokens = m->rule->first_token,
@@ -155,12 +160,21 @@ bool tw_guess_case(tw_checker *checker, const tw_rule *rule, tw_case *made) {
     return true;
 }
 
+static size_t word_length(const char *at) {
+    return strspn(at, "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789_.");
+}
+
+bool tw_example_has_rank(const char *example) {
+    for (const char *at = example; *at; at += word_length(at) ? word_length(at) : 1)
+        if (word_length(at) == 4 && !strncmp(at, "RANK", 4)) return true;
+    return false;
+}
+
 /* An example's bf16 stands for each float dtype, RANK for the rank and GROUP for all ranks. */
 static char *fill_example(const char *example, const tw_case *made, int rank, tw_error *error) {
     tw_text text = {0};
     for (const char *at = example; *at;) {
-        const size_t length =
-            strspn(at, "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789_.");
+        const size_t length = word_length(at);
         if (length == 4 && !strncmp(at, "bf16", 4)) {
             tw_text_add(&text, tw_dtype_name(made->dtype));
         } else if (length == 4 && !strncmp(at, "RANK", 4)) {
@@ -190,32 +204,59 @@ bool tw_example_case(tw_checker *checker, const tw_rule *rule, const char *examp
 
 /* Traced rules */
 
-/* Equal sizes of the example stay equal. */
-static tw_type vary(const tw_type *example, tw_dtype example_dtype, bool gains_axis,
-                    const tw_case *made) {
-    tw_type type = {.dtype = example->dtype == example_dtype ? made->dtype : example->dtype};
-    if (gains_axis && example->rank < TW_MAX_RANK) type.dims[type.rank++] = tw_size_of(2);
-    for (int axis = 0; axis < example->rank; axis++) {
-        const int64_t size = example->dims[axis].constant;
-        uint64_t seed = tw_hash_mix(made->seed, (uint64_t)size);
-        const bool kept = size == 1 || tw_chance(&seed, made->scale == 2 ? 60 : 0);
-        type.dims[type.rank++] = tw_size_of(kept ? size : tw_guess_size(&seed, made->scale));
+static bool ends_an_input(const tw_graph *example, int64_t size) {
+    for (int i = 0; i < example->inputs.count; i++) {
+        const tw_type *type = &example->inputs.items[i]->type;
+        if (type->rank > 0 && tw_size_is(tw_dim(type, -1), size)) return true;
     }
+    return false;
+}
+
+/* Equal sizes of the example stay equal. In a wide case, the first input's rows get the width, and
+ * those of the others may grow in proportion. */
+static int64_t vary_size(const tw_graph *example, int64_t size, const tw_case *made) {
+    const tw_type *first = &example->inputs.items[0]->type;
+    const int64_t width = first->rank > 0 ? tw_dim(first, -1).constant : 0;
+    uint64_t seed = tw_hash_mix(made->seed, (uint64_t)size);
+    if (size == 1) return size;
+    if (made->width && width > 0 && ends_an_input(example, size))
+        return size == width || tw_chance(&seed, 60) ? made->width * size / width : size;
+    return tw_chance(&seed, made->scale == 2 || made->width ? 60 : 0)
+               ? size
+               : tw_guess_size(&seed, made->scale);
+}
+
+static tw_type vary(const tw_graph *example, const tw_type *own, bool gains_axis,
+                    const tw_case *made) {
+    const tw_dtype first = example->inputs.items[0]->type.dtype;
+    const bool follows = own->dtype == first && tw_dtype_is_float(first);
+    tw_type type = {.dtype = follows ? made->dtype : own->dtype};
+    if (gains_axis && own->rank < TW_MAX_RANK) type.dims[type.rank++] = tw_size_of(2);
+    for (int axis = 0; axis < own->rank; axis++)
+        type.dims[type.rank++] = tw_size_of(vary_size(example, own->dims[axis].constant, made));
     return type;
 }
 
-static char *guess_arguments(const tw_graph *example, const tw_replacement *traced,
-                             const tw_case *made, tw_error *error) {
+static bool is_epsilon(const tw_rule *outline, const tw_scalar *scalar) {
+    for (int v = 0; v < outline->variables.count; v++)
+        if (!strcmp(outline->variables.items[v].name, scalar->name))
+            return tw_is_epsilon(outline, v);
+    return false;
+}
+
+static char *guess_arguments(const tw_graph *example, const tw_rule *outline, const tw_case *made,
+                             tw_error *error) {
+    const tw_replacement *traced = outline->traced;
     uint64_t seed = made->seed;
     const tw_type *first = &example->inputs.items[0]->type;
     const bool batched = tw_chance(&seed, 25);
-    const int broadcast = tw_chance(&seed, 35) ? tw_random_below(&seed, example->inputs.count) : -1;
+    const int broadcast =
+        tw_chance(&seed, made->width ? 0 : 35) ? tw_random_below(&seed, example->inputs.count) : -1;
     tw_text text = {0};
     for (int i = 0; i < example->inputs.count; i++) {
         const tw_value *input = example->inputs.items[i];
         tw_type type =
-            vary(&input->type, tw_dtype_is_float(first->dtype) ? first->dtype : made->dtype,
-                 batched && tw_same_shape(&input->type, first), made);
+            vary(example, &input->type, batched && tw_same_shape(&input->type, first), made);
         if (i == broadcast && type.rank == 1 && tw_chance(&seed, 50))
             type.dims[type.rank++] = tw_size_of(1);
         else if (i == broadcast && type.rank > 0)
@@ -229,42 +270,74 @@ static char *guess_arguments(const tw_graph *example, const tw_replacement *trac
         const bool is_whole = scalar->example == floor(scalar->example);
         tw_text_printf(&text, ", \"%s\": ", scalar->name);
         tw_text_add_float(&text, is_whole ? scalar->example + tw_chance(&seed, 30)
-                                          : tw_guess_number(&seed, scalar->name));
+                                          : tw_guess_number(&seed, is_epsilon(outline, scalar)));
     }
     tw_text_add(&text, "}");
     return tw_text_finish(&text, error);
 }
 
+static bool import_and_find_attention(void *context) {
+    tw_graph *graph = context;
+    tw_import_aten(graph);
+    return graph->op_counts[TW_OP_ATTENTION] > 0;
+}
+
 /* The engine refuses a match whose sides have different types, so that is no case. */
-static void compare_types(const char *pattern, const char *replacement, tw_error *error) {
+static void study_sides(const char *pattern, const char *replacement, tw_case *c, tw_error *error) {
     tw_graph *old = tw_graph_parse(pattern, strlen(pattern), "<pattern>", error);
     tw_graph *made =
         old ? tw_graph_parse(replacement, strlen(replacement), "<replacement>", error) : NULL;
-    if (made) tw_check_output_types(old, made, error);
+    if (made && tw_check_output_types(old, made, error))
+        c->attends = tw_arena_try(&old->arena, import_and_find_attention, old, error) ||
+                     tw_arena_try(&made->arena, import_and_find_attention, made, error);
     if (error->status == TW_ERROR_INPUT) error->status = TW_ERROR_UNSUPPORTED;
     tw_graph_free(old);
     tw_graph_free(made);
 }
 
-bool tw_traced_case(tw_checker *checker, const tw_replacement *traced, tw_case *made) {
+static void note_refusal(tw_checker *checker, tw_case *made, const tw_error *cause) {
+    if (tw_failed(cause))
+        tw_error_set(cause->status == TW_ERROR_UNSUPPORTED ? &made->refusal : checker->error,
+                     cause->status, "%s", cause->message);
+}
+
+bool tw_case_accepts(tw_checker *checker, const tw_rule *rule, tw_case *made,
+                     const tw_tensors *inputs) {
+    const tw_replacement *traced = rule->traced;
+    if (!traced || !traced->accepts) return true;
+    tw_text text = {0};
+    tw_text_add(&text, "{\"inputs\": {}, \"nodes\": [], \"strides\": [");
+    for (int i = 0; inputs && i < inputs->count; i++) {
+        tw_text_add(&text, i ? ", [" : "[");
+        for (int axis = 0; axis < inputs->items[i].rank; axis++)
+            tw_text_printf(&text, "%s%" PRId64, axis ? ", " : "", inputs->items[i].strides[axis]);
+        tw_text_add(&text, "]");
+    }
+    tw_text_add(&text, "]}");
+    tw_error cause = {0};
+    char *match = tw_text_finish(&text, &cause);
+    const bool accepted = match && traced->accepts(traced->context, made->arguments, match, &cause);
+    free(match);
+    note_refusal(checker, made, &cause);
+    return accepted;
+}
+
+bool tw_traced_case(tw_checker *checker, const tw_rule *outline, tw_case *made) {
+    const tw_replacement *traced = outline->traced;
     tw_error cause = {0};
     const char *pattern = traced->patterns[0], *replacement = NULL;
     tw_graph *example = tw_graph_parse(pattern, strlen(pattern), "<pattern>", &cause);
-    char *arguments = example ? guess_arguments(example, traced, made, &cause) : NULL;
+    made->arguments = example ? guess_arguments(example, outline, made, &cause) : NULL;
     made->effort++;
-    if (arguments && traced->trace(traced->context, arguments, &pattern, &replacement, &cause)) {
-        compare_types(pattern, replacement, &cause);
+    if (made->arguments &&
+        traced->trace(traced->context, made->arguments, &pattern, &replacement, &cause)) {
+        study_sides(pattern, replacement, made, &cause);
         made->before = (tw_side){.ranks = 1, .texts = {tw_copy_string(pattern)}};
         made->after = (tw_side){.ranks = 1, .texts = {tw_copy_string(replacement)}};
         if (!made->before.texts[0] || !made->after.texts[0]) (void)tw_fail_memory(&cause);
     }
-    bool is_made = made->before.ranks > 0 && !tw_failed(&cause) &&
-                   (!traced->accepts || traced->accepts(traced->context, arguments,
-                                                        "{\"inputs\": {}, \"nodes\": []}", &cause));
-    free(arguments);
     tw_graph_free(example);
-    if (tw_failed(&cause))
-        tw_error_set(cause.status == TW_ERROR_UNSUPPORTED ? &made->refusal : checker->error,
-                     cause.status, "%s", cause.message);
-    return is_made;
+    note_refusal(checker, made, &cause);
+    return made->before.ranks > 0 && !tw_failed(&cause) &&
+           tw_case_accepts(checker, outline, made, NULL);
 }

@@ -25,22 +25,44 @@ typedef struct excerpt {
     int allowed, made;
     tw_side *before, *after; /* if given, they get the two sides of the next rewrite */
     int rank;
+    bool has_begun; /* the pass itself; a user's rule may run before the one that it names */
+    const tw_check_host *host;
     tw_pipeline_job job;
     const char *rule;
+    bool attends;
     tw_phrase source;
 } excerpt;
+
+static bool note_pass(void *context, const char *pass) {
+    excerpt *e = context;
+    e->has_begun = !strcmp(pass, e->pass);
+    return false;
+}
+
+/* A host gets a spelling only of what was formed, and only in operators that it has. */
+static bool is_for_host(const excerpt *e, const tw_match *match) {
+    const tw_rule *rule = match->rule;
+    for (int i = 0; e->host && e->host->signature && i < rule->replacement.count; i++) {
+        const tw_foreign *call = rule->replacement.items[i].foreign;
+        if (call && !e->host->signature(e->host->context, call->name)) return false;
+    }
+    bool is_formed = strcmp(rule->pass, TW_EXPORT) != 0;
+    for (int i = 0; i < rule->pattern.count; i++)
+        is_formed |= match->nodes[i] && match->nodes[i]->provenance.maker;
+    return is_formed;
+}
 
 static bool permits(void *context, const tw_match *match, tw_outcome *outcome) {
     excerpt *e = context;
     tw_rewriter *rewriter = e->job.rewriter;
-    if (strcmp(match->rule->pass, e->pass) != 0) return true;
+    if (match->rule->in_dialect && !is_for_host(e, match)) return false;
+    if (!e->has_begun) return true;
     if (e->made < e->allowed) return ++e->made;
     if (!e->before || e->before->texts[e->rank]) return false;
-    e->before->texts[e->rank] =
-        tw_print_cut(rewriter->graph, outcome->old, outcome->count, rewriter->error);
-    e->after->texts[e->rank] =
-        tw_print_cut(rewriter->graph, outcome->replacements, outcome->count, rewriter->error);
+    tw_take_sides(rewriter->graph, match->rule, outcome, e->rank, e->before, e->after,
+                  rewriter->error);
     e->rule = match->rule->name;
+    e->attends = tw_rule_attends(match->rule);
     tw_text source = tw_text_over(e->source.text, sizeof e->source.text);
     if (match->nodes[0]->source) tw_text_printf(&source, " at %s", match->nodes[0]->source);
     if (outcome->old[0]->name) tw_text_printf(&source, " (of '%s')", outcome->old[0]->name);
@@ -53,8 +75,13 @@ static float typical_magnitude(const void *context, int input) {
     return 4;
 }
 
-static bool run_job(void *job) {
-    return tw_pipeline_run(job);
+static bool run_job(void *context) {
+    excerpt *e = context;
+    const bool exports = !strcmp(e->pass, TW_EXPORT);
+    e->job.last_pass = exports ? NULL : e->pass;
+    if (!tw_pipeline_run(&e->job)) return false;
+    e->has_begun = true;
+    return !exports || tw_pipeline_export(&e->job);
 }
 
 static bool make_side(checking *c, excerpt *e, tw_side *side) {
@@ -66,15 +93,15 @@ static bool make_side(checking *c, excerpt *e, tw_side *side) {
         tw_rewriter rewriter = {.graph = tw_graph_parse(text, strlen(text), "(graph)", error),
                                 .tokens = c->tokens,
                                 .error = error,
-                                .supervisor = {e, .permits = permits}};
+                                .supervisor = {e, .permits = permits, .skips = note_pass}};
         e->job = (tw_pipeline_job){c->pipeline,
                                    &rewriter,
                                    {.largest = typical_magnitude},
-                                   c->program->sharded ? e->rank : -1,
-                                   e->pass,
-                                   false};
+                                   .shard = c->program->sharded ? e->rank : -1};
+        e->host = c->checker.settings->host;
+        e->has_begun = false;
         e->made = 0;
-        if (rewriter.graph && tw_arena_try(&rewriter.graph->arena, run_job, &e->job, error))
+        if (rewriter.graph && tw_arena_try(&rewriter.graph->arena, run_job, e, error))
             side->texts[e->rank] = tw_graph_print(rewriter.graph, error);
         tw_graph_free(rewriter.graph);
     }
@@ -102,7 +129,7 @@ static bool judge_rewrite(checking *c, const char *pass, int index, int count) {
         const bool ran = run_side(c, &after);
         tw_difference found = {0};
         if (ran) found = tw_compare_sides(&before, &after, c->checker.settings->tolerance);
-        sound = ran && found.disparity < (!strncmp(e.rule, "attention", 9) ? TW_WRONG : TW_ROUNDED);
+        sound = ran && found.disparity < (e.attends ? TW_WRONG : TW_ROUNDED);
         tw_text detail = {0};
         tw_text_printf(&detail,
                        "rewrite %d of %d in the pass %s%s is the first to change the result: ",
@@ -142,7 +169,8 @@ static bool judge_rewrites(checking *c, const char *pass, int count, const tw_si
     return sound && !tw_failed(c->checker.error);
 }
 
-/* Quantising changes the answer on purpose, and sharding rounds partial sums. */
+/* Quantising changes the answer on purpose, and sharding rounds partial sums. A rule that runs in
+ * one of these passes is judged like any other. */
 static bool may_change(const char *pass) {
     return !strcmp(pass, "quantize") || !strcmp(pass, "shard");
 }
@@ -163,10 +191,9 @@ static bool check_pass(checking *c, const char *pass, tw_side *base, tw_side *ne
     tw_difference found = {0};
     if (ran && !may_change(pass))
         found = tw_compare_sides(base, next, DRIFT + c->checker.settings->tolerance);
-    const bool lacks_host = cause.status == TW_ERROR_UNSUPPORTED && !c->checker.settings->host;
-    if (tw_failed(c->checker.error) || lacks_host) return false;
-    if ((!ran || found.disparity != TW_SAME_BITS) && !judge_rewrites(c, pass, all.made, next, ran))
-        return false;
+    if (tw_failed(c->checker.error) || next->lacks_kernel) return false;
+    const bool may_differ = !ran || may_change(pass) || found.disparity != TW_SAME_BITS;
+    if (may_differ && !judge_rewrites(c, pass, all.made, next, ran)) return false;
     if (!ran || (found.disparity == TW_WRONG && all.made == 0)) {
         tw_text detail = {0};
         tw_text_add(&detail, "this pass is the first to change the result: ");
@@ -186,6 +213,7 @@ static void check_passes(checking *c) {
     bool sound = make_side(c, &(excerpt){.pass = tw_pass_name(0)}, &base) && run_side(c, &base);
     for (int i = 0; sound && tw_pass_name(i); i++)
         sound = check_pass(c, tw_pass_name(i), &base, &next);
+    if (sound && *c->pipeline->dialect) sound = check_pass(c, TW_EXPORT, &base, &next);
     tw_side_free(&base);
     tw_side_free(&next);
     if (tw_failed(c->checker.error) || tw_check_finding(c->checker.check, 0)) return;
@@ -198,6 +226,7 @@ tw_check *tw_check_graph(tw_engine *engine, const tw_graph *graph, const tw_tens
                          int input_count, const tw_check_settings *settings, tw_error *error) {
     checking c = {0};
     if (!tw_checker_open(&c.checker, settings, error)) return NULL;
+    c.checker.lends_strides = true;
     const bool had_compiled = atomic_load(&engine->has_compiled);
     tw_program *program = tw_compile(engine, graph, error);
     tw_tensor *outputs = calloc((size_t)tw_graph_output_count(graph) + 1, sizeof *outputs);

@@ -2,12 +2,28 @@
 #include <stdlib.h>
 
 #include "api/checker.h"
+#include "rewrite/expr.h"
+#include "runtime/views.h"
+
+int tw_memory_owner(const tw_tensors *tensors, int index) {
+    int owner = 0;
+    while (tensors->items[owner].data != tensors->items[index].data)
+        owner++;
+    return owner;
+}
 
 void tw_tensors_free(tw_tensors *tensors) {
-    for (int i = 0; i < tensors->count; i++)
-        free(tensors->items[i].data);
+    for (int i = tensors->count - 1; i >= 0; i--)
+        if (tw_memory_owner(tensors, i) == i) free(tensors->items[i].data);
     free(tensors->items);
     *tensors = (tw_tensors){0};
+}
+
+size_t tw_span_of(const tw_tensor *tensor) {
+    int64_t span = tw_tensor_elements(tensor) > 0;
+    for (int axis = 0; span > 0 && axis < tensor->rank; axis++)
+        span += (tensor->shape[axis] - 1) * tensor->strides[axis];
+    return (size_t)span * tw_dtype_size(tensor->dtype);
 }
 
 void tw_side_free(tw_side *side) {
@@ -18,10 +34,15 @@ void tw_side_free(tw_side *side) {
     *side = (tw_side){0};
 }
 
-char *tw_print_cut(tw_graph *graph, tw_value *const *values, int count, tw_error *error) {
-    tw_arg *outputs = TW_NEW(&graph->arena, tw_arg, count);
-    for (int i = 0; i < count; i++)
-        outputs[i] = TW_TENSOR(values[i]);
+/* A replacement that asks what is used may leave the rest undone. */
+static bool asks_of_users(const tw_rule *rule) {
+    for (int i = 0; i < rule->replacement.count; i++)
+        for (int a = 0; a < rule->replacement.items[i].arg_count; a++)
+            if (tw_expr_asks_of_users(&rule->replacement.items[i].args[a])) return true;
+    return false;
+}
+
+static char *print_cut(tw_graph *graph, tw_arg *outputs, int count, tw_error *error) {
     tw_node *cut =
         tw_graph_insert(graph, NULL, &TW_OPS[TW_OP_RETURN], &TW_LIST(outputs, count), 1, NULL, 0);
     tw_error cause;
@@ -29,6 +50,21 @@ char *tw_print_cut(tw_graph *graph, tw_value *const *values, int count, tw_error
     tw_graph_remove(graph, cut);
     if (!text) (void)tw_fail_memory(error);
     return text;
+}
+
+void tw_take_sides(tw_graph *graph, const tw_rule *rule, const tw_outcome *outcome, int rank,
+                   tw_side *before, tw_side *after, tw_error *error) {
+    tw_arg *old = TW_NEW(&graph->arena, tw_arg, outcome->count);
+    tw_arg *made = TW_NEW(&graph->arena, tw_arg, outcome->count);
+    int count = 0;
+    for (int i = 0; i < outcome->count; i++) {
+        if (!outcome->old[i]->uses && asks_of_users(rule)) continue;
+        old[count] = TW_TENSOR(outcome->old[i]);
+        made[count++] = TW_TENSOR(outcome->replacements[i]);
+    }
+    if (count == 0) return;
+    before->texts[rank] = print_cut(graph, old, count, error);
+    after->texts[rank] = print_cut(graph, made, count, error);
 }
 
 /* Engines */
@@ -63,25 +99,63 @@ typedef struct rank_run {
     tw_tensor *inputs; /* with copies of those that the graph stores to */
     tw_tensors *results;
     tw_error error, host_error;
+    int rank, ranks;
+    bool lends_strides, lacks_kernel;
     pthread_t thread;
 } rank_run;
 
-static bool call_host(void *context, const tw_foreign_call *call) {
-    rank_run *run = context;
-    return run->host->call(run->host->context, call, &run->host_error);
+static tw_tensor contiguous_copy(const tw_tensor *tensor) {
+    const int64_t count = tw_tensor_elements(tensor);
+    const size_t size = tw_dtype_size(tensor->dtype);
+    char *memory = calloc((size_t)count + 1, size);
+    for (int64_t i = 0; memory && i < count; i++) {
+        int64_t offset = 0;
+        for (int64_t axis = tensor->rank - 1, rest = i; axis >= 0; rest /= tensor->shape[axis--])
+            offset += rest % tensor->shape[axis] * tensor->strides[axis];
+        memcpy(memory + (size_t)i * size, (char *)tensor->data + (size_t)offset * size, size);
+    }
+    return tw_tensor_dense(memory, tensor->dtype, tensor->rank, tensor->shape);
 }
 
-static size_t span_of(const tw_tensor *tensor) {
-    int64_t span = tw_tensor_elements(tensor) > 0;
-    for (int axis = 0; span > 0 && axis < tensor->rank; axis++)
-        span += (tensor->shape[axis] - 1) * tensor->strides[axis];
-    return (size_t)span * tw_dtype_size(tensor->dtype);
+static bool call_host(void *context, const tw_foreign_call *call) {
+    rank_run *run = context;
+    const tw_check_host *host = run->host;
+    tw_tensor *operands = calloc((size_t)call->operand_count + 1, sizeof *operands);
+    int64_t *integers = calloc((size_t)call->integer_count + 2, sizeof *integers);
+    if (!operands || !integers) {
+        free(operands);
+        free(integers);
+        return tw_fail_memory(&run->host_error);
+    }
+    for (int i = 0; i < call->operand_count; i++) {
+        const tw_tensor *own = &call->operands[i];
+        const bool is_copied = !run->lends_strides && !tw_is_row_major(own);
+        operands[i] = is_copied ? contiguous_copy(own) : *own;
+        if (is_copied && !operands[i].data) (void)tw_fail_memory(&run->host_error);
+    }
+    tw_foreign_call lent = *call;
+    lent.operands = operands;
+    lent.integers = integers;
+    for (int i = 0; i < call->integer_count; i++)
+        integers[i] = call->integers[i];
+    if (run->ranks > 1) {
+        integers[lent.integer_count++] = run->rank;
+        integers[lent.integer_count++] = run->ranks;
+    }
+    const bool ran =
+        !tw_failed(&run->host_error) && host->call(host->context, &lent, &run->host_error);
+    for (int i = 0; i < call->operand_count; i++)
+        if (operands[i].data != call->operands[i].data) free(operands[i].data);
+    free(operands);
+    free(integers);
+    run->lacks_kernel = !ran && host->signature && !host->signature(host->context, call->name);
+    return ran;
 }
 
 static bool add_result(rank_run *run, tw_tensor tensor) {
-    void *memory = calloc(1, span_of(&tensor) + 1);
+    void *memory = calloc(1, tw_span_of(&tensor) + 1);
     if (!memory) return tw_fail_memory(&run->error);
-    if (tensor.data) memcpy(memory, tensor.data, span_of(&tensor));
+    if (tensor.data) memcpy(memory, tensor.data, tw_span_of(&tensor));
     tensor.data = memory;
     tensor.identity = 0;
     run->results->items[run->results->count++] = tensor;
@@ -160,6 +234,7 @@ static void run_together(runner *runners, int ranks) {
 
 bool tw_side_run(tw_checker *checker, tw_side *side, const tw_tensors *inputs, tw_error *cause) {
     tw_error_clear(cause);
+    side->lacks_kernel = false;
     if (side->ranks < 1 || tw_failed(checker->error) || !ready_engines(checker, side->ranks))
         return false;
     runner *runners = calloc((size_t)side->ranks, sizeof *runners);
@@ -167,7 +242,11 @@ bool tw_side_run(tw_checker *checker, tw_side *side, const tw_tensors *inputs, t
     bool ready = true;
     for (int rank = 0; rank < side->ranks && ready; rank++) {
         rank_run *run = &runners[rank].run;
-        *run = (rank_run){.host = checker->settings->host, .results = &side->results[rank]};
+        *run = (rank_run){.rank = rank,
+                          .ranks = side->ranks,
+                          .host = checker->settings->host,
+                          .results = &side->results[rank],
+                          .lends_strides = checker->lends_strides};
         ready = prepare(run, checker->engines[rank], side->texts[rank], &inputs[rank]);
     }
     if (ready) run_together(runners, side->ranks);
@@ -178,6 +257,7 @@ bool tw_side_run(tw_checker *checker, tw_side *side, const tw_tensors *inputs, t
         bool is_fatal = own->status == TW_ERROR_MEMORY || own->status == TW_ERROR_HOST;
         if (tw_failed(own))
             tw_error_set(is_fatal ? checker->error : cause, own->status, "%s", own->message);
+        side->lacks_kernel |= run->host ? run->lacks_kernel : own->status == TW_ERROR_UNSUPPORTED;
         tw_program_free(run->program);
         tw_graph_free(run->graph);
         free(run->inputs);

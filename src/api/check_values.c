@@ -1,13 +1,11 @@
-/* The values of a check: making inputs, comparing results, and showing both. */
+/* Comparing the results of a check, and showing them and its inputs. */
 #include <float.h>
 #include <inttypes.h>
 #include <math.h>
 #include <stdlib.h>
 
 #include "api/checker.h"
-#include "base/random.h"
 #include "ir/concrete.h"
-#include "rewrite/instance.h"
 #include "runtime/views.h"
 
 enum { SHOWN_VALUES = 12, FLIPS_IN = 32, FEW_FLIPS = 2 };
@@ -15,104 +13,16 @@ enum { SHOWN_VALUES = 12, FLIPS_IN = 32, FEW_FLIPS = 2 };
 /* The order of sums, and the last bits of exp and its kin, relative to a result's largest value. */
 static const double F32_NOISE = 0x1p-16;
 
-static bool is_number(tw_dtype dtype) {
-    return dtype <= TW_F64;
-}
-
 double tw_element(const tw_tensor *tensor, int64_t position) {
-    if (is_number(tensor->dtype)) return tw_tensor_get(tensor, position);
+    if (tw_holds_numbers(tensor->dtype)) return tw_tensor_get(tensor, position);
     tw_tensor bytes = *tensor;
     bytes.dtype = TW_U8;
     for (int axis = 0; axis < bytes.rank; axis++)
         bytes.strides[axis] *= (int64_t)tw_dtype_size(tensor->dtype);
-    return tw_tensor_get(&bytes, position);
-}
-
-/* Inputs */
-
-static double magnitude(tw_values values, tw_dtype dtype, uint64_t *seed) {
-    static const double MIXED[] = {1e-3, 0.05, 1, 30};
-    switch (values) {
-    case TW_VALUES_SMALL: return 1e-3;
-    case TW_VALUES_TINY: return dtype == TW_F16 ? 1e-6 : 1e-20;
-    case TW_VALUES_HUGE: return dtype == TW_F16 ? 2e4 : 1e19;
-    case TW_VALUES_MIXED: return TW_PICK(seed, MIXED);
-    default: return 2;
-    }
-}
-
-/* Wide integers may be indices, so most are small. Bytes may be fp8, whose top codes are NaN. */
-static void fill(const tw_tensor *tensor, tw_values values, uint64_t seed) {
-    static const double SPECIAL[] = {NAN, INFINITY, -INFINITY, 0.0, -0.0};
-    const tw_dtype dtype = tensor->dtype;
-    const int64_t count = tw_tensor_elements(tensor);
-    const double largest = magnitude(values, dtype, &seed);
-    for (int64_t i = 0; i < count; i++) {
-        const double unit = (double)(tw_random(&seed) >> 11) * 0x1p-52 - 1;
-        if (!is_number(dtype))
-            ((uint8_t *)tensor->data)[i] = (uint8_t)(tw_random(&seed) >> 32 & 0xbf);
-        else if (dtype <= TW_I8)
-            tw_tensor_set(tensor, i,
-                          dtype == TW_BOOL ? unit > -0.5
-                                           : floor(128 * unit) + 128 * (dtype == TW_U8));
-        else if (dtype <= TW_I64)
-            tw_tensor_set(tensor, i, values == TW_VALUES_HUGE ? floor(3e4 * unit) : unit > 0);
-        else if (values == TW_VALUES_SPECIAL && tw_random_below(&seed, (int)(count % 1024) + 4) < 2)
-            tw_tensor_set(tensor, i, TW_PICK(&seed, SPECIAL));
-        else
-            tw_tensor_set(tensor, i, largest * unit);
-    }
-}
-
-/* Marks what the outputs need with `needed`, and what a collective takes from each rank with more.
- */
-static void mark_summands(tw_graph *graph, uint64_t needed) {
-    graph->last->mark = needed;
-    for (const tw_node *node = graph->last; node; node = node->previous) {
-        for (int i = 0; i < node->operand_count && node->mark >= needed; i++) {
-            const tw_arg *arg = node->operands[i].arg;
-            const bool is_collective = node->op->traits & TW_TRAIT_COLLECTIVE;
-            const int residual = tw_op_param(node->op, "residual");
-            bool varies =
-                is_collective ? residual < 0 || arg < &node->args[residual] : node->mark > needed;
-            tw_node *producer = arg->value->node;
-            if (producer->mark < needed + varies) producer->mark = needed + varies;
-        }
-    }
-}
-
-static bool make_inputs(tw_graph *graph, const int64_t *symbols, int rank, tw_values values,
-                        uint64_t seed, tw_tensors *inputs, tw_error *error) {
-    mark_summands(graph, 1);
-    for (int i = 0; i < graph->inputs.count; i++) {
-        tw_input_info info;
-        if (!tw_graph_input(graph, i, symbols, &info, error)) return false;
-        tw_tensor *tensor = &info.tensor;
-        tensor->data = calloc((size_t)tw_tensor_elements(tensor) + 1, tw_dtype_size(tensor->dtype));
-        if (!tensor->data) return tw_fail_memory(error);
-        inputs->items[inputs->count++] = *tensor;
-        const bool varies = graph->inputs.items[i]->node->mark > 1;
-        fill(tensor, values,
-             tw_hash_mix(tw_hash_mix(seed, (uint64_t)i), varies ? (uint64_t)rank : 0));
-    }
-    return true;
-}
-
-bool tw_make_inputs(const char *text, int rank, tw_values values, uint64_t seed, int scale,
-                    tw_tensors *inputs, tw_error *error) {
-    tw_tensors_free(inputs);
-    tw_graph *graph = tw_graph_parse(text, strlen(text), "<check>", error);
-    if (!graph) return false;
-    int64_t *symbols = calloc((size_t)graph->sizes.symbols.count + 1, sizeof *symbols);
-    inputs->items = calloc((size_t)graph->inputs.count + 1, sizeof *inputs->items);
-    for (int i = 0; symbols && i < graph->sizes.symbols.count; i++)
-        symbols[i] = tw_guess_size(&seed, scale > 1 ? 1 : scale);
-    bool made = symbols && inputs->items
-                    ? make_inputs(graph, symbols, rank, values, seed, inputs, error)
-                    : tw_fail_memory(error);
-    free(symbols);
-    tw_graph_free(graph);
-    return made;
+    const int byte = (int)tw_tensor_get(&bytes, position), code = byte & 0x7f;
+    if (tensor->dtype != TW_F8E4M3 && tensor->dtype != TW_F8E5M2) return byte;
+    if (code > (tensor->dtype == TW_F8E4M3 ? 0x7e : 0x7c)) return NAN;
+    return byte == code ? code : -code;
 }
 
 /* Comparing */
@@ -132,7 +42,7 @@ static tw_difference compare(const tw_tensor *before, const tw_tensor *after, do
     double largest = 0, worst = 0;
     for (int64_t i = 0; i < count; i++)
         if (isfinite(tw_element(before, i))) largest = fmax(largest, fabs(tw_element(before, i)));
-    const bool is_real = before->dtype >= TW_F16 && is_number(before->dtype);
+    const bool is_real = before->dtype >= TW_F16 && tw_holds_numbers(before->dtype);
     const double allowed = tolerance * largest + (is_real ? F32_NOISE * largest + FLT_MIN : 0);
 
     tw_difference found = {0};
@@ -145,6 +55,7 @@ static tw_difference compare(const tw_tensor *before, const tw_tensor *after, do
         if (gap > worst) found.position = i;
         worst = fmax(worst, gap);
     }
+    found.error = worst > 0 ? worst / largest : 0;
     if (found.count == 0) return found;
     found.disparity = worst > allowed + two_steps(before->dtype, largest)         ? TW_WRONG
                       : found.count > FEW_FLIPS && found.count * FLIPS_IN > count ? TW_ROUNDED
@@ -160,7 +71,9 @@ tw_difference tw_compare_sides(const tw_side *before, const tw_side *after, doub
             tw_difference found = compare(&a->items[i], &b->items[i], tolerance);
             found.rank = rank;
             found.result = i;
+            const double error = fmax(worst.error, found.error);
             if (found.disparity > worst.disparity) worst = found;
+            worst.error = error;
         }
     }
     return worst;
@@ -171,7 +84,7 @@ tw_difference tw_compare_sides(const tw_side *before, const tw_side *after, doub
 /* As few digits as tell a value from its neighbours in its dtype. */
 static void add_element(tw_text *text, const tw_tensor *tensor, int64_t position) {
     const double value = tw_element(tensor, position);
-    if (!tw_dtype_is_float(tensor->dtype) && tensor->dtype != TW_F64) {
+    if (!tw_dtype_is_float(tensor->dtype) && tensor->dtype != TW_F64 && !isnan(value)) {
         tw_text_printf(text, "%" PRId64, (int64_t)fmin(value, 0x1p62));
         return;
     }
@@ -212,6 +125,16 @@ void tw_describe_difference(tw_text *text, const tw_side *before, const tw_side 
         found.disparity < TW_WRONG ? ", as a rounding that was added or removed makes them" : "");
 }
 
+static void add_layout(tw_text *text, const tw_graph *graph, const tw_tensors *inputs, int index) {
+    const tw_tensor *tensor = &inputs->items[index];
+    for (int axis = 0; axis < tensor->rank && !tw_is_row_major(tensor); axis++)
+        tw_text_printf(text, "%s%" PRId64 "%s", axis ? ", " : " with the strides [",
+                       tensor->strides[axis], axis == tensor->rank - 1 ? "]" : "");
+    const int owner = tw_memory_owner(inputs, index);
+    if (owner != index)
+        tw_text_printf(text, " in the memory of %s", graph->inputs.items[owner]->name);
+}
+
 void tw_describe_inputs(tw_text *text, const tw_side *side, const tw_tensors *inputs) {
     tw_error error;
     tw_graph *graph = tw_graph_parse(side->texts[0], strlen(side->texts[0]), "<check>", &error);
@@ -222,8 +145,10 @@ void tw_describe_inputs(tw_text *text, const tw_side *side, const tw_tensors *in
             const int64_t count = tw_tensor_elements(tensor);
             tw_text_add(text, "\n  ");
             if (side->ranks > 1) tw_text_printf(text, "rank %d's ", rank);
-            tw_text_printf(text, "%s: %s = [", graph->inputs.items[i]->name,
+            tw_text_printf(text, "%s: %s", graph->inputs.items[i]->name,
                            tw_show_tensor(tensor).text);
+            add_layout(text, graph, &inputs[rank], i);
+            tw_text_add(text, " = [");
             for (int64_t at = 0; at < count && at < SHOWN_VALUES; at++) {
                 tw_text_add(text, at ? ", " : "");
                 add_element(text, tensor, at);

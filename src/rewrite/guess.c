@@ -9,10 +9,10 @@ int64_t tw_guess_size(uint64_t *seed, int scale) {
     return TW_PICK(seed, POOLS[scale]);
 }
 
-double tw_guess_number(uint64_t *seed, const char *name) {
+double tw_guess_number(uint64_t *seed, bool is_epsilon) {
     static const double EPSILONS[] = {1e-6, 1e-5, 1e-5, 1e-2, 0.5};
     static const double NUMBERS[] = {0.5, 2, 2.5, -1.5, 0.1, 1, 3, 0.3, 1e-5, 0};
-    return strstr(name, "eps") ? TW_PICK(seed, EPSILONS) : TW_PICK(seed, NUMBERS);
+    return is_epsilon ? TW_PICK(seed, EPSILONS) : TW_PICK(seed, NUMBERS);
 }
 
 /* Shapes */
@@ -42,14 +42,19 @@ static tw_type fresh_shape(const tw_guesser *g, uint64_t *seed) {
     const bool square = tw_chance(seed, 30);
     for (int axis = 0; axis < type.rank; axis++)
         type.dims[axis] = tw_size_of(tw_guess_size(seed, axis < type.rank - 2 ? 0 : g->scale));
-    if (square && type.rank > 1) type.dims[type.rank - 2] = type.dims[type.rank - 1];
+    if (g->width)
+        type.dims[type.rank - 1] = tw_size_of(g->width);
+    else if (square && type.rank > 1)
+        type.dims[type.rank - 2] = type.dims[type.rank - 1];
     return type;
 }
 
 /* One that broadcasts with `type`, or that a product or a quantised linear wants beside it. */
 static tw_type related_shape(const tw_guesser *g, uint64_t *seed, tw_type type) {
     if (type.rank == 0) return fresh_shape(g, seed);
-    const tw_size one = tw_size_of(1), other = tw_size_of(tw_guess_size(seed, g->scale));
+    /* Beside a wide row, a column as long would broadcast to a huge square. */
+    const tw_size one = tw_size_of(1),
+                  other = tw_size_of(tw_guess_size(seed, g->scale) + (g->width > 0));
     const tw_size width = tw_dim(&type, -1), rows = type.rank > 1 ? tw_dim(&type, -2) : one;
     switch (tw_random_below(seed, 18)) {
     case 0: return (tw_type){0};
@@ -127,10 +132,11 @@ static tw_arg guess_size(const tw_guesser *g, uint64_t *seed, const tw_type *mod
     return TW_SIZE(TW_PICK(seed, sizes));
 }
 
-static tw_arg guess_number(const tw_guesser *g, uint64_t *seed, const char *name,
+static tw_arg guess_number(const tw_guesser *g, uint64_t *seed, const tw_blank *blank,
                            const tw_type *model) {
     bool is_whole = tw_chance(seed, tw_dtype_is_float(model->dtype) ? 15 : 90);
-    return is_whole ? guess_size(g, seed, model) : TW_FLOAT(tw_guess_number(seed, name));
+    return is_whole ? guess_size(g, seed, model)
+                    : TW_FLOAT(tw_guess_number(seed, blank->is_epsilon));
 }
 
 static tw_arg counting(const tw_guesser *g, int count) {
@@ -156,10 +162,12 @@ static tw_arg guess_list(tw_guesser *g, tw_arg first, tw_arg second, int count) 
     return TW_LIST(items, count);
 }
 
-tw_arg tw_guess_argument(tw_guesser *g, uint64_t *seed, const tw_param *param, const char *name,
+tw_arg tw_guess_argument(tw_guesser *g, uint64_t *seed, const tw_blank *blank,
                          const tw_value *model, bool stubborn) {
     static const char *const WORDS[] = {"silu", "gelu", "gelu_tanh"};
     static const int COUNTS[] = {1, 2, 2, 4, 32};
+    const tw_param *param = &blank->param;
+    const char *name = blank->name;
     if (param->nullable && tw_chance(seed, 30)) return TW_NONE;
     if (param->fallback.kind != TW_ARG_MISSING && tw_chance(seed, 55)) return param->fallback;
     if (g->models.count > 0 && (!model || tw_chance(seed, stubborn ? 50 : 15)))
@@ -167,14 +175,14 @@ tw_arg tw_guess_argument(tw_guesser *g, uint64_t *seed, const tw_param *param, c
     const tw_type type = model ? model->type : (tw_type){.dtype = g->dtype};
     switch (param->kind) {
     case TW_PARAM_OPERAND:
-        if (model && tw_chance(seed, 35)) return guess_number(g, seed, name, &type);
+        if (model && tw_chance(seed, 35)) return guess_number(g, seed, blank, &type);
         return guess_tensor(g, seed, name, model, stubborn);
     case TW_PARAM_TENSOR: return guess_tensor(g, seed, name, model, stubborn);
     case TW_PARAM_TENSORS: {
         tw_arg first = guess_tensor(g, seed, name, model, stubborn);
         return guess_list(g, first, guess_tensor(g, seed, name, first.value, false), 2);
     }
-    case TW_PARAM_NUMBER: return guess_number(g, seed, name, &type);
+    case TW_PARAM_NUMBER: return guess_number(g, seed, blank, &type);
     case TW_PARAM_SIZE: return guess_size(g, seed, &type);
     case TW_PARAM_SIZES: {
         tw_type shape = regrouped_shape(g, seed, type);
@@ -188,7 +196,7 @@ tw_arg tw_guess_argument(tw_guesser *g, uint64_t *seed, const tw_param *param, c
     case TW_PARAM_LAST_AXES: return guess_list(g, TW_INT(-1), TW_NONE, tw_chance(seed, 70));
     case TW_PARAM_RANK: return TW_INT(g->rank);
     case TW_PARAM_RANKS: return counting(g, g->ranks);
-    case TW_PARAM_FLOAT: return TW_FLOAT(tw_guess_number(seed, name));
+    case TW_PARAM_FLOAT: return TW_FLOAT(tw_guess_number(seed, blank->is_epsilon));
     case TW_PARAM_BOOL: return TW_FLAG(tw_chance(seed, 50));
     case TW_PARAM_DTYPE: return TW_DTYPE(guess_dtype(g, seed, stubborn));
     case TW_PARAM_STRING: return TW_STRING(TW_PICK(seed, WORDS));

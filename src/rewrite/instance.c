@@ -27,13 +27,15 @@ static tw_param item_of(const tw_param *list) {
 static tw_arg fill(guessing *s, uint64_t *seed, const tw_expr *expr, const tw_param *param,
                    const tw_value *model, bool stubborn) {
     if (expr->kind == TW_EXPR_LITERAL) return expr->literal;
-    if (expr->kind == TW_EXPR_ANY)
-        return tw_guess_argument(s->guesser, seed, param, param->name, model, stubborn);
+    if (expr->kind == TW_EXPR_ANY) {
+        const tw_blank blank = {*param, param->name, !strcmp(param->name, "eps")};
+        return tw_guess_argument(s->guesser, seed, &blank, model, stubborn);
+    }
     if (expr->kind == TW_EXPR_VARIABLE) {
         tw_arg *bound = &s->match.bindings[expr->variable];
-        if (bound->kind == TW_ARG_MISSING)
-            *bound = tw_guess_argument(s->guesser, seed, param, expr->text, model, stubborn);
-        return *bound;
+        if (bound->kind != TW_ARG_MISSING) return *bound;
+        const tw_blank blank = {*param, expr->text, tw_is_epsilon(s->match.rule, expr->variable)};
+        return *bound = tw_guess_argument(s->guesser, seed, &blank, model, stubborn);
     }
     tw_arg list = TW_LIST(TW_NEW(&s->guesser->graph->arena, tw_arg, expr->count), expr->count);
     const tw_param item = item_of(param);
@@ -132,12 +134,36 @@ static void remove_since(tw_graph *graph, const tw_node *last, int input_count) 
     graph->inputs.count = input_count;
 }
 
+/* A schema says only "int" or "ints". If the rule gives the same variable to one of our operators,
+ * that says what it counts. Any other may be a size or an axis. */
+static tw_param_kind refined_kind(guessing *s, const tw_expr *arg, tw_param_kind declared) {
+    const tw_param *own =
+        arg->kind == TW_EXPR_VARIABLE ? tw_parameter_given(s->match.rule, arg->variable) : NULL;
+    switch (own ? own->kind : TW_PARAM_TENSOR) {
+    case TW_PARAM_SIZE:
+    case TW_PARAM_SIZES:
+    case TW_PARAM_COUNT:
+    case TW_PARAM_AXIS:
+    case TW_PARAM_AXES:
+    case TW_PARAM_LAST_AXES:
+    case TW_PARAM_RANK:
+    case TW_PARAM_RANKS: return own->kind;
+    default: break;
+    }
+    if (declared != TW_PARAM_SIZE && declared != TW_PARAM_SIZES) return declared;
+    if (tw_chance(&s->guesser->seed, 60)) return declared;
+    return declared == TW_PARAM_SIZE ? TW_PARAM_AXIS : TW_PARAM_LAST_AXES;
+}
+
 static bool guess_statement(guessing *s) {
     tw_guesser *g = s->guesser;
     const tw_statement *statement = s->statement;
     if (statement->foreign) g->parameters(g->context, statement, s->params);
     for (int i = 0; i < statement->arg_count; i++) {
-        if (!statement->foreign) s->params[i] = statement->op->params[i];
+        if (statement->foreign)
+            s->params[i].kind = refined_kind(s, &statement->args[i], s->params[i].kind);
+        else
+            s->params[i] = statement->op->params[i];
         s->seeds[i] = tw_random(&g->seed);
         s->failures[i] = 0;
     }

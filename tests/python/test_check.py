@@ -3,7 +3,6 @@
 import re
 from pathlib import Path
 
-import models
 import pytest
 import tensorweld
 import torch
@@ -101,6 +100,9 @@ def test_a_function_with_a_wrong_rule():
 
 @pytest.mark.parametrize("options", [{}, {"tp": 2, "sp_threshold": 1, "quantize": "w8a8"}])
 def test_a_model(options):
+    pytest.importorskip("transformers")
+    import models
+
     model = models.build("qwen3", num_hidden_layers=1, use_cache=False)
     result = tensorweld.check(model, models.tokens(1, 5), options=options)
     assert result and result.findings[0].trials >= 4, result
