@@ -93,6 +93,7 @@ def load_floats(checkpoint: Checkpoint, skeleton: Any, tensors: Tensors, dtype: 
                 generation_config=getattr(skeleton, "generation_config", None),
                 ignore_mismatched_sizes=True,
                 output_loading_info=True,
+                use_kernels=False,  # they are code from the hub, which a trace cannot see into
                 **checkpoint.keywords(),
             )
     except RuntimeError as error:
