@@ -25,10 +25,15 @@ _INHERITED = (
 
 
 def _describe(argument: Any) -> Any:
+    """It can be a key, which a symbolic size cannot."""
     value = argument.meta["val"] if isinstance(argument, Node) else argument
     if isinstance(value, torch.Tensor):
-        return value.dtype, value.shape, value.stride(), value.device
-    return value
+        return value.dtype, value.device, *map(expression, (*value.shape, *value.stride()))
+    if isinstance(value, dict):
+        return tuple((key, _describe(each)) for key, each in value.items())
+    if isinstance(value, list | tuple):
+        return tuple(map(_describe, value))
+    return expression(value) if isinstance(value, torch.SymInt) else repr(value)
 
 
 def _layout(tensor: torch.Tensor) -> list[Any]:
@@ -65,7 +70,10 @@ class Editor:
         self._mode = _fake.mode_of(map(_fx.value, written.nodes))
         self._made: dict[Node, None] = {}  # in their order
         self._results: list[list[Node]] = []  # by step
-        self._values: dict[str, Any] = {}  # of earlier calls, by their operands' types
+        self._used: set[int] = set()  # of the current step's results
+        self._metadata: dict[Any, Any] = {}  # slow to work out for symbolic sizes
+        self._symbols: dict[str, Node] = {}
+        self._values: dict[Any, Any] = {}  # of earlier calls, by their operands' types
         self._heirlooms: dict[
             int, Any
         ] = {}  # the values of what the current step's results replace
@@ -85,8 +93,8 @@ class Editor:
             used.setdefault(reference["step"], set()).add(reference["result"])
         try:
             for index, step in enumerate(edits["steps"]):
-                self._heirlooms = heirlooms.get(index, {})
-                self._take(step, used.get(index, set()))
+                self._heirlooms, self._used = heirlooms.get(index, {}), used.get(index, set())
+                self._take(step)
             self._heirlooms = {}
             pairs = [(old, self._resolve(new)) for olds, new in replacements for old in olds]
             pairs = [pair for pair in pairs if not _is_returned_view_of_input(pair[0])]
@@ -118,8 +126,10 @@ class Editor:
         known = self._model.meta
         node.meta.update({key: known[key] for key in _INHERITED if key in known}, val=value)
         if "tensor_meta" in known and isinstance(value, torch.Tensor):
-            same = known.get("val") is value
-            node.meta["tensor_meta"] = known["tensor_meta"] if same else tensor_metadata(value)
+            key = _describe(value), value.requires_grad
+            if key not in self._metadata:
+                self._metadata[key] = tensor_metadata(value)
+            node.meta["tensor_meta"] = self._metadata[key]
         return node
 
     def _emit(self, target: Callable[..., Any], *args: Any, **kwargs: Any) -> Node:
@@ -128,18 +138,16 @@ class Editor:
     def _renew(self, template: Any, result: int) -> Any:
         """The old value serves where it can, since the values of its views lie in its memory."""
         old = self._heirlooms.get(result)
-        if (
-            old is not None
-            and old.dtype == template.dtype
-            and _describe(old) == _describe(template)
-        ):
+        if old is not None and _describe(old) == _describe(template):
             return old
+        if result not in self._used:
+            return template
         with _fake.faking(self._mode):
             return _fake.like(template)
 
     def _call(self, target: Callable[..., Any], args: Any, kwargs: Any) -> list[Node]:
         """Every layer makes the same call, and running it on fake tensors is slow."""
-        key = f"{id(target)}{map_aggregate((args, kwargs), _describe)}"
+        key = id(target), _describe((args, kwargs))
         if key not in self._values:
             self._values[key] = _fake.evaluate(self._mode, target, args, kwargs)
         template = self._values[key]
@@ -179,7 +187,7 @@ class Editor:
             bases += [] if base is None else [base]
         return self._call(newer, (target,), given | {"_all_bases": bases})
 
-    def _take(self, step: dict[str, Any], used: set[int]) -> None:
+    def _take(self, step: dict[str, Any]) -> None:
         nodes = self._written.nodes
         self._anchor = nodes[step["before"]]
         if "move" in step:
@@ -193,7 +201,7 @@ class Editor:
             self._results.append(spelled if isinstance(spelled, list) else [spelled])
             return
         try:
-            self._results.append(self._call_fused(step, arguments, used))
+            self._results.append(self._call_fused(step, arguments))
         except Exception as error:
             if not is_vendors(name):
                 raise
@@ -206,11 +214,11 @@ class Editor:
             return operand
         return self._emit(aten.clone.default, operand, memory_format=torch.contiguous_format)
 
-    def _call_fused(self, step: dict[str, Any], arguments: list[Any], used: set[int]) -> list[Node]:
+    def _call_fused(self, step: dict[str, Any], arguments: list[Any]) -> list[Node]:
         name, declared = step["operator"], step["results"]
         target = self._host.require(name if "." in name else f"tensorweld.{name}")
         if "." not in name and len(declared) > len(schema(target).returns):
-            if len(declared) - 1 in used:  # a quantising norm gives the norm only on request
+            if len(declared) - 1 in self._used:  # a quantising norm gives the norm only on request
                 target = target.overloadpacket.with_norm
                 arguments.append(("return_norm", True))
             else:
@@ -223,7 +231,7 @@ class Editor:
         if is_vendors(name) and not step.get("strided"):
             given = {key: map_aggregate(each, self._contiguous) for key, each in given.items()}
         results = self._call_operator(target, given)
-        _check_results(name, results, declared, used)
+        _check_results(name, results, declared, self._used)
         return results
 
     # References
@@ -246,10 +254,14 @@ class Editor:
 
     def _symbol(self, name: str) -> Node:
         """From the first node that shows it."""
+        if name in self._symbols:
+            return self._symbols[name]
         symbol = next(key for key, own in self._written.symbols.items() if own == name)
         for node in self._graph.nodes:
             value = node.meta.get("val")
             if isinstance(value, torch.SymInt) and expression(value) == symbol:
+                if node.op == "placeholder":
+                    self._symbols[name] = node
                 return self._bring(node)
             for axis, size in enumerate(value.shape if isinstance(value, torch.Tensor) else ()):
                 if expression(size) == symbol:

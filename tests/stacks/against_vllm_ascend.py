@@ -104,8 +104,11 @@ def _their_patterns(config):
     patterns, register = {}, pattern_matcher.register_replacement
 
     def note(pattern, replacement, inputs, *rest, scalar_workaround=None):
-        function = functools.partial(pattern, **scalar_workaround or {})
-        patterns.setdefault(pattern.__qualname__.partition(".")[0], (function, inputs))
+        example = pattern, inputs
+        if scalar_workaround:  # its own sizes do not fit two ranks, which 7 tokens padded to 8 do
+            rows = [inputs[0][:4], *(each[:7] if each.dim() > 1 else each for each in inputs[1:])]
+            example = functools.partial(pattern, num_tokens=7), [each.clone() for each in rows]
+        patterns.setdefault(pattern.__qualname__.partition(".")[0], example)
         return register(pattern, replacement, inputs, *rest, scalar_workaround=scalar_workaround)
 
     with mock.patch.object(pattern_matcher, "register_replacement", note):
@@ -182,7 +185,7 @@ def compare_models(layers):
 
 
 def compare_time(layers, runs=3):
-    """`configure` and one call, each on a copy of the graph that the manager is given."""
+    """The CPU time of `configure` and one call, each on a copy of the graph that the manager is given."""
     _set_machine("A5", 2, 1)
     config, seconds = config_for(), {_theirs: [], _ours: []}
 
@@ -190,14 +193,14 @@ def compare_time(layers, runs=3):
         for _, make in itertools.product(range(runs), seconds):
             graph = copy.deepcopy(module)
             gc.collect()
-            start = time.perf_counter()
+            start = time.process_time()
             with (
                 torch._guards.tracing(None),
                 torch._subclasses.fake_tensor.unset_fake_temporarily(),
             ):
                 manager = make(config)
             manager(graph)
-            seconds[make].append(time.perf_counter() - start)
+            seconds[make].append(time.process_time() - start)
         return graph
 
     before, after = _compile(*_model(layers, 2, quantiser="static"), measure)
