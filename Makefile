@@ -158,6 +158,7 @@ endif
 	$(BIN)/python benchmarks/all_reduce.py build/test/all_reduce
 	$(BIN)/python benchmarks/parallel.py
 	$(BIN)/python benchmarks/rewriting.py
+	$(BIN)/python benchmarks/under_inductor.py
 	$(BIN)/python benchmarks/experts.py
 	$(BIN)/python benchmarks/fit_devices.py
 	$(BIN)/python benchmarks/estimates.py host

@@ -45,14 +45,28 @@ static uint64_t mix_edges(uint64_t hash, const tw_tensor *tensor) {
     return mix_bytes(mix_bytes(hash, first, edge), first + span - edge, edge);
 }
 
-/* People edit whole rows and columns: a token, a neuron, a head. A diagonal that wraps round meets
- * every one of them, in each matrix of a stack. */
-static uint64_t mix_diagonals(uint64_t hash, const tw_tensor *tensor) {
+/* Near the golden section of `count`, which spreads multiples most evenly, and prime to it. */
+static int64_t lattice_step(int64_t count) {
+    for (int64_t step = count * 618 / 1000;; step++) {
+        int64_t a = count, b = step;
+        while (b != 0) {
+            const int64_t rest = a % b;
+            a = b;
+            b = rest;
+        }
+        if (a == 1) return step;
+    }
+}
+
+/* People edit rows, columns and blocks: a token, a neuron, a head. This lattice meets every row and
+ * column of each matrix in a stack, and any block with a few times as many elements. */
+static uint64_t mix_lattice(uint64_t hash, const tw_tensor *tensor) {
     const size_t span = span_of(tensor), size = tw_dtype_size(tensor->dtype);
     if (span <= SMALL || tensor->rank < 2) return mix_bytes(hash, tensor->data, span);
     const int last = tensor->rank - 1;
     const int64_t rows = tensor->shape[last - 1], columns = tensor->shape[last];
     const int64_t matrices = tw_tensor_elements(tensor) / (rows * columns);
+    const int64_t step = lattice_step(columns);
     for (int64_t matrix = 0; matrix < matrices; matrix++) {
         int64_t start = 0;
         for (int64_t axis = last - 2, left = matrix; axis >= 0; left /= tensor->shape[axis--])
@@ -62,7 +76,7 @@ static uint64_t mix_diagonals(uint64_t hash, const tw_tensor *tensor) {
                 start + row * tensor->strides[last - 1] + column * tensor->strides[last];
             hash = mix_bytes(hash, (const char *)tensor->data + (size_t)at * size, size);
             row = row + 1 < rows ? row + 1 : 0;
-            column = column + 1 < columns ? column + 1 : 0;
+            column += column + step < columns ? step : step - columns;
         }
     }
     return hash;
@@ -74,7 +88,7 @@ static PyObject *fingerprint(PyObject *Py_UNUSED(module), PyObject *args) {
     if (!PyArg_ParseTuple(args, "O&p", to_tensors, &tensors, &thorough)) return NULL;
     uint64_t hash = 0;
     for (int i = 0; i < tensors.count; i++)
-        hash = (thorough ? mix_diagonals : mix_edges)(hash, &tensors.items[i]);
+        hash = (thorough ? mix_lattice : mix_edges)(hash, &tensors.items[i]);
     return PyLong_FromUnsignedLongLong(hash);
 }
 

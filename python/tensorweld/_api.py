@@ -8,7 +8,7 @@ from typing import Any, TypeVar, cast
 import torch
 
 from . import _native
-from ._compiled import Compiled
+from ._compiled import Compiled, Generate
 from ._engine import Engine
 from ._hub import HUB_KEYWORDS, Checkpoint
 from ._options import Options
@@ -43,17 +43,10 @@ def compile(model: Target, **options: Any) -> Target:
         own.update(forward=compiled, train=twin.train)
         if not hasattr(target, "refresh"):
             own.update(refresh=compiled.refresh)
-        if _has_own_generate(target):
-            own.update(generate=compiled.generate)
+        if callable(getattr(target, "generate", None)):
+            own.update(generate=Generate(compiled))
     compiled.calibrate()
     return cast(Target, twin.model if twin else compiled)
-
-
-def _has_own_generate(model: Any) -> bool:
-    """Transformers' usual one calls nothing but the model that it is called on."""
-    generate = getattr(model, "generate", None)
-    is_usual = getattr(generate, "__module__", None) == "transformers.generation.utils"
-    return callable(generate) and not (is_usual and getattr(generate, "__self__", None) is model)
 
 
 def from_pretrained(

@@ -3,7 +3,7 @@
 import inspect
 from typing import Any
 
-CACHE_KEYWORDS = ("cache", "past_key_values")
+CACHE_KEYWORDS = ("cache", "past_key_values")  # the newest first
 
 
 def cache_keyword(model: Any) -> str | None:

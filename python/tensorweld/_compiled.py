@@ -14,7 +14,7 @@ from . import _native, _versions
 from ._distributed import is_sharded
 from ._dynamo_path import DynamoPath
 from ._engine import Engine, continuing_cache
-from ._fast_path import Departures, LeavesFastPath, NeedsEagerMode
+from ._fast_path import Departures, LeavesFastPath, NeedsEagerMode, PoolsLongPrompt
 from ._inner_models import (
     Forwards,
     Head,
@@ -72,22 +72,25 @@ class Forward:
     def __init__(self, target: Any, twin: Twin | None, context: Context) -> None:
         self.target, self.twin, self.context = target, twin, context
         self._model = twin.model if twin else target
-        self._eager = target
         self._is_module = isinstance(target, Module)
-        if self._is_module:
-            self._eager = own_forward(target) or MethodType(type(target).forward, self._model)
+        self._is_sharded = is_sharded(target)  # only Dynamo can trace DTensors
+        self._heads: dict[Module, Head] = {}
+        self._take_forward(own_forward(target) if self._is_module else target)
         functools.update_wrapper(self, self._eager, updated=())  # generate() reads the signature
 
+    def _take_forward(self, own: Any) -> None:
+        """`own` is a function, or a forward that was set on the module itself."""
+        target, self._own = self.target, own
+        self._eager = MethodType(type(target).forward, self._model) if own is None else own
         self._is_decoder = is_decoder(target)
-        self._is_sharded = is_sharded(target)  # only Dynamo can trace DTensors
         self._is_multimodal = not self._is_sharded and text_decoder(target) is not None
         # A trace would not follow the offsets of multimodal positions.
         self._keeps_offsets = self._is_multimodal and any(
             hasattr(module, "rope_deltas") for module in target.modules()
         )
-        self._is_wrapper = self._is_module and not (self._is_decoder or self._is_sharded)
-        self._heads: dict[Module, Head] = {}
+        self._is_wrapper = own is None and not (self._is_decoder or self._is_sharded)
         # A report should not depend on the sizes of earlier calls, which Dynamo remembers.
+        context = self.context
         dynamic = True if self._is_decoder else False if context.explaining else None
         self._general = DynamoPath(
             self._eager, target, context.engine, dynamic=dynamic, is_quantised=context.is_quantised
@@ -101,7 +104,7 @@ class Forward:
         return Decoder(self._model, self.context.engine, with_sources=self.context.explaining)
 
     def _fast_step(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        if own_forward(self.target) is not None and not self._is_decoder:
+        if self._own is not None:
             raise LeavesFastPath("its forward was replaced")
         if not self._is_decoder or self._keeps_offsets:
             raise LeavesFastPath("it is no decoder that Transformers marks fit for a static cache")
@@ -113,25 +116,32 @@ class Forward:
             raise LeavesFastPath("autocast is on")
         return self._decoder.step(args, kwargs)
 
-    def _inner_forwards(self) -> Forwards:
+    def _inner_forwards(self, departure: Exception | None) -> Forwards:
         """They are looked for at each call, since a model's parts can be replaced."""
         if torch.is_autocast_enabled("cpu"):
             return {}
+        if isinstance(departure, PoolsLongPrompt):
+            return self.context.forwards_of([self.target.base_model])
+        if self._is_wrapper and not self._is_multimodal:
+            return self.context.forwards_of(wrapped_decoders(self.target))
         if not self._is_multimodal:
-            return self.context.forwards_of(wrapped_decoders(self.target) * self._is_wrapper)
+            return {}
         decoder, head = text_decoder(self.target), self.target.get_output_embeddings()
         if decoder is None:
             return {}
-        if head not in self._heads:
-            paths = (path for path, each in self._model.named_modules() if each is head)
-            engine = self.context.engine
-            self._heads = {head: Head(head, next(paths), engine)} if Head.fits(head) else {}
+        if not Head.fits(head):
+            self._heads = {}
+        elif head not in self._heads:
+            path = next(path for path, each in self.target.named_modules() if each is head)
+            self._heads = {head: Head(head, path, self.context.engine)}
         return self.context.forwards_of([decoder]) | self._heads
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         self.context.calls += 1
         if self.twin:
             self.twin.follow()
+        if self._is_module and (own := own_forward(self.target)) is not self._own:
+            self._take_forward(own)
         departure = None
         if self._is_decoder or hasattr(type(self.target), "prepare_inputs_for_generation"):
             try:
@@ -139,7 +149,7 @@ class Forward:
             except LeavesFastPath as error:
                 departure = error.with_traceback(None)
         with continuing_cache(_continues_cache(kwargs)):
-            if (self._is_multimodal or self._is_wrapper) and (inner := self._inner_forwards()):
+            if inner := self._inner_forwards(departure):
                 with redirecting(inner):
                     return self._eager(*args, **kwargs)
             return self._depart(departure, args, kwargs)
@@ -199,6 +209,7 @@ class Compiled(Forward):
             _native.calibrate(self.engine.handle, False)
         self._is_calibrated = True
 
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         self.calibrate()  # a copy can be calibrated only once it is whole
         output = super().__call__(*args, **kwargs)
@@ -206,13 +217,16 @@ class Compiled(Forward):
         return output
 
     def generate(self, *args: Any, **kwargs: Any) -> Any:
-        """In the place of a `generate` that may call other models than the twin."""
         self.calibrate()
-        generate = vars(self.target).get("generate") or self.target.generate
-        if getattr(generate, "__self__", None) is self.target:
+        self.engine.weights.doubt()
+        generate = self.target.generate
+        is_twins = getattr(generate, "__self__", None) is self.target
+        if is_twins:
             generate = MethodType(generate.__func__, self._model)
         if self.twin:
             self.twin.follow()
+        if is_twins and generate.__module__ == "transformers.generation.utils":
+            return generate(*args, **kwargs)  # it calls no other model than its own
         calls = self.context.calls
         inner = self.context.forwards_of(generating_models(self.target))
         with redirecting({self.target: self, **inner}):
@@ -243,3 +257,17 @@ class Compiled(Forward):
             raise TypeError("only a module's weights can be released")
         weights = self.engine.only_packed(self.target.parameters())
         return self.engine.weights.release(weights, may_write=may_write)
+
+
+class Generate:
+    """A compiled model's `generate`, which has the original's signature."""
+
+    def __init__(self, compiled: Compiled) -> None:
+        self._compiled = compiled
+        functools.update_wrapper(self, compiled.target.generate, updated=())
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self._compiled.generate(*args, **kwargs)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Generate, (self._compiled,)

@@ -5,7 +5,7 @@ import functools
 import itertools
 import threading
 import warnings
-from collections import OrderedDict
+from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
@@ -17,13 +17,15 @@ from transformers.cache_utils import DynamicCache
 from ._backend import NEEDS_GRADIENTS
 from ._cache import Room
 from ._engine import Engine, continuing_cache
-from ._fast_path import LeavesFastPath
+from ._fast_path import LeavesFastPath, PoolsLongPrompt
 from ._model_state import ModelState
+from ._report import recording
 from ._step_call import CallReader, StepCall
 from ._trace import StepForm, Untraceable
 from ._traces import FormTraces, Tracer
 
 _MOST_KEPT = 32  # pairs of a model's state and a form of call
+_MOST_REFUSALS = 3  # a model that changes its own state would else be tried at every call
 
 # A step's mask is its tokens by the cache's capacity, so a longer prompt is read in pieces.
 _MOST_TOKENS = 2048
@@ -31,6 +33,12 @@ _SAMPLE_TOKENS = 8
 
 # Takes a call, its mask over the capacity, the tokens cached, and the cache's buffers.
 Run = Callable[[StepCall, Tensor, int, list[Tensor]], dict[str, Tensor]]
+
+
+def _pools(traces: FormTraces, call: StepCall) -> bool:
+    """Whether an output is of the whole sequence, as a classifier's is."""
+    fields = traces.outputs.shapes.keys() - ({"logits"} if call.form.last_logits_only else set())
+    return not all(map(traces.is_per_token, fields))
 
 
 def _is_causal(run: Run, traces: FormTraces, call: StepCall, buffers: list[Tensor]) -> bool:
@@ -43,7 +51,8 @@ def _is_causal(run: Run, traces: FormTraces, call: StepCall, buffers: list[Tenso
     starts = []
     for each in (sample, replace(sample, source=changed)):
         scratch = [torch.zeros_like(buffer[:, :, :capacity]) for buffer in buffers]
-        fields = run(each, mask, 0, scratch)
+        with recording():  # a report is of the prompt itself
+            fields = run(each, mask, 0, scratch)
         outputs = [value[:, :half] for name, value in fields.items() if traces.is_per_token(name)]
         starts.append([*outputs, *(buffer[:, :, :half] for buffer in scratch)])
     return all(map(torch.equal, *starts))
@@ -53,18 +62,13 @@ def _run_whole_prompt(
     run: Run, traces: FormTraces, call: StepCall, mask: Tensor, room: Room
 ) -> dict[str, Tensor]:
     tokens, buffers = call.source.shape[1], room.buffers()
-    last_only = {"logits"} if call.form.last_logits_only else set()
-    if not (
-        tokens > _MOST_TOKENS
-        and all(map(traces.is_per_token, traces.outputs.shapes.keys() - last_only))
-        and _is_causal(run, traces, call, buffers)
-    ):
+    if tokens <= _MOST_TOKENS or _pools(traces, call) or not _is_causal(run, traces, call, buffers):
         return run(call, mask, room.past, buffers)
     count = -(-tokens // _MOST_TOKENS)
     whole: dict[str, Tensor] = {}
     for start, end in itertools.pairwise(tokens * i // count for i in range(count + 1)):
         for name, part in run(call.piece(start, end), mask, room.past + start, buffers).items():
-            if name in last_only:
+            if not traces.is_per_token(name):
                 whole[name] = part
                 continue
             if name not in whole:
@@ -81,8 +85,8 @@ class Decoder:
         self._lock = threading.RLock()
         self._state = ModelState(model)
         self._traces: OrderedDict[tuple[str, StepForm], FormTraces] = OrderedDict()
-        # By the model's structure alone: one that changes its own state would be tried forever.
-        self._refusals: dict[tuple[str, StepForm], str] = {}
+        # By the model's structure and the form, the reason for each state that was refused.
+        self._refusals: defaultdict[tuple[str, StepForm], dict[str, str]] = defaultdict(dict)
 
     def _current_state(self) -> ModelState:
         if not self._state.holds():
@@ -127,8 +131,11 @@ class Decoder:
             traces = self._traces_for(state, call.form)
             traces.require_harmless(state, call.others)
         cache = DynamicCache(config=self._model.config) if call.cache is None else call.cache
-        room = Room(cache, traces.layout, traces.windows)
         batch, tokens = call.source.shape[:2]
+        has_head = self._model.base_model is not self._model
+        if tokens > _MOST_TOKENS and _pools(traces, call) and has_head:
+            raise PoolsLongPrompt("its head pools a long prompt")
+        room = Room(cache, traces.layout, traces.windows)
         visible = call.visible_tokens(room.past)
         mask = torch.zeros(batch, room.reserve(batch, tokens), dtype=torch.bool, device="cpu")
         mask[:, : room.past + tokens] = visible
@@ -149,8 +156,9 @@ class Decoder:
         call = self._reader.read(args, kwargs)
         with self._lock:
             state = self._current_state()
-        if reason := self._refusals.get((state.structure, call.form)):
-            raise LeavesFastPath(reason)
+        refused = self._refusals[state.structure, call.form]
+        if state.key in refused or len(refused) == _MOST_REFUSALS:
+            raise LeavesFastPath(refused.get(state.key) or [*refused.values()][-1])
         inputs = itertools.chain([call.source], call.features, state.tensors)
         if torch.is_grad_enabled() and any(each.requires_grad for each in inputs):
             raise RuntimeError(NEEDS_GRADIENTS)
@@ -158,5 +166,5 @@ class Decoder:
             return self._step(state, call)
         except Untraceable as error:
             reason = f"it cannot be traced as one graph: {error}"
-            self._refusals[state.structure, call.form] = reason
+            refused[state.key] = reason
             raise LeavesFastPath(reason) from None

@@ -1,6 +1,7 @@
 """The general path: whatever is no plain step of a decoder goes through `torch.compile`."""
 
 import functools
+import inspect
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -11,6 +12,11 @@ from torch.nn.modules import module as modules
 from ._backend import compile_with
 from ._engine import Engine
 from ._torch import dynamo_config
+
+# In older versions, all that compile one function share its limit of compiles.
+_ISOLATED = dict.fromkeys(
+    inspect.signature(torch.compile).parameters.keys() & {"isolate_recompiles"}, True
+)
 
 
 @contextmanager
@@ -57,7 +63,7 @@ class DynamoPath:
                 self._function,
                 backend=functools.partial(compile_with, self._engine),
                 dynamic=self._dynamic,
-                isolate_recompiles=True,
+                **_ISOLATED,
             )
         with dynamo_config.patch(self._settings), _without_backward_hooks(self._hooked):
             return self._compiled[hooks](*args, **kwargs)

@@ -37,10 +37,6 @@ def continuing_cache(continues: bool | None) -> Iterator[None]:
         _continues_cache.reset(token)
 
 
-def _describe(tensor: torch.Tensor, _: int) -> bytes:
-    return describe(tensor)
-
-
 class Engine:
     """Options, threads and packed weights."""
 

@@ -11,6 +11,10 @@ class NeedsEagerMode(LeavesFastPath):
     """Transformers would fail at the call under any compiler, where it builds its masks in full."""
 
 
+class PoolsLongPrompt(LeavesFastPath):
+    """The model inside can read the prompt in pieces, though this one cannot."""
+
+
 class Departures:
     """The reasons for which one compiled model's calls have left the fast path."""
 

@@ -10,7 +10,8 @@ import threading
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import Any
+from types import MethodType
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -63,11 +64,13 @@ def redirecting(forwards: Forwards) -> Iterator[None]:
 
 
 def own_forward(module: Module) -> Any:
-    """That which was set on the module itself, or None."""
+    """That which a user has set on the module itself, or None."""
     forward = vars(module).get("forward")
     if isinstance(forward, _Switch):
-        return forward.eager if forward.was_own else None
-    return forward
+        forward = forward.eager
+    if forward is None or type(forward).__module__.startswith("tensorweld."):
+        return None
+    return None if forward == MethodType(type(module).forward, module) else forward
 
 
 def is_decoder(model: Any) -> bool:
@@ -114,6 +117,8 @@ def generating_models(model: Module) -> list[Module]:
 def inner_models(model: Module) -> list[Module]:
     """All that may be compiled apart from it."""
     found = [*wrapped_decoders(model), *generating_models(model)]
+    if is_decoder(model) and not hasattr(model, "generate"):
+        found.append(cast(Module, model.base_model))
     found += [each for each in map(text_decoder, [model, *found]) if each is not None]
     return list(dict.fromkeys(found))
 
@@ -128,7 +133,8 @@ class Head:
     @staticmethod
     def fits(layer: Any) -> bool:
         is_linear = type(layer) is torch.nn.Linear and own_forward(layer) is None
-        return is_linear and type(layer.weight) is torch.nn.Parameter
+        is_patched = torch.nn.Linear.forward.__globals__ is not vars(torch.nn.modules.linear)
+        return is_linear and not is_patched and type(layer.weight) is torch.nn.Parameter
 
     def __call__(self, x: Tensor) -> Tensor:
         parts = {f"{self._name}.{key}": part for key, part in self._layer.named_parameters()}

@@ -9,7 +9,7 @@ import torch
 from torch.nn import Module
 from torch.nn.modules import module as modules
 
-from ._trace import named_tensors
+from ._trace import CAPTURE_FLAG, named_tensors
 from ._twin import OWN_ATTRIBUTES
 from ._watch import Description, qualified_name
 
@@ -17,9 +17,8 @@ _DEPTH = 6
 _TABLES = ("_parameters", "_buffers", "_modules")
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks")
 # A step reads none of these but the tables and hooks, which are dealt with apart.
-_SKIPPED = {*vars(Module()), "generation_config", "_output_capturing_hooks_installed"} - {
-    "training"
-}
+_SKIPPED = {*vars(Module()), "generation_config", "prepare_inputs_for_generation", CAPTURE_FLAG}
+_SKIPPED.remove("training")
 _type_of = operator.attrgetter("dtype", "shape")
 
 

@@ -6,20 +6,22 @@ call the same operators, have the same trace: so a probe gives the key under whi
 
 import functools
 import hashlib
+import itertools
 import sys
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from types import CodeType, FrameType, ModuleType
 from typing import Any
 
+import numpy as np
 import torch
 from torch.overrides import TorchFunctionMode
 
 from ._model_state import ModelState
 from ._trace import StepForm, Untraceable, dry_run
-from ._watch import SCALARS, Description, qualified_name
+from ._watch import Description, array_text, qualified_name
 
-_ARITHMETIC = ("add", "sub", "div")
+_ARITHMETIC = ("add", "sub", "mul", "div", "pow")
 
 
 @contextmanager
@@ -38,30 +40,42 @@ class _Operators(TorchFunctionMode):
     def __init__(self) -> None:
         super().__init__()
         self.calls: list[str] = []
-        self.outline: list[object] = []  # the same, without what may depend on the sizes
+        self.outline: list[object] = []  # the same, without the integers that may be sizes
         self.offsets: set[int] = set()  # the integers in arithmetic on indices
         self._tensors: dict[int, tuple[int, torch.Tensor]] = {}
+        self._numbers = itertools.count()
 
     def number(self, tensor: torch.Tensor) -> int:
-        return self._tensors.setdefault(id(tensor), (len(self._tensors), tensor))[0]
+        if id(tensor) not in self._tensors:
+            self._tensors[id(tensor)] = next(self._numbers), tensor
+        return self._tensors[id(tensor)][0]
 
-    def _plain(self, value: Any) -> object:
+    def _plain(self, value: Any, with_integers: bool) -> object:
+        """What is unknown goes by its repr, which mostly has an address and so equals no other."""
         if isinstance(value, torch.Tensor):
             return [self.number(value)]
         if isinstance(value, list | tuple):
-            return tuple(map(self._plain, value))
-        return value if isinstance(value, SCALARS) else type(value).__name__
+            return tuple(self._plain(each, with_integers) for each in value)
+        if isinstance(value, np.ndarray):
+            return array_text(value)
+        may_be_size = type(value) is int or isinstance(value, slice | torch.SymInt)
+        return None if may_be_size and not with_integers else value
 
     def __torch_function__(self, func: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, name = kwargs or {}, getattr(func, "__name__", "")
         with _tracing_calls(None):
             result = func(*args, **kwargs)
             first = result[0] if isinstance(result, tuple | list) and result else result
-            if isinstance(first, torch.Tensor) or result is None:
-                self.calls.append(repr((name, self._plain((args, [*kwargs.items()], result)))))
-                self.outline.append((name, [each for each in args if isinstance(each, float)]))
-            is_index = isinstance(first, torch.Tensor) and not first.is_floating_point()
-            if is_index and any(word in name for word in _ARITHMETIC):
+            if not (isinstance(first, torch.Tensor) or result is None):
+                return result
+            if name == "contiguous":  # whether it copies depends on the sizes
+                self._tensors[id(result)] = self.number(args[0]), result
+            is_arithmetic = first is not None and any(word in name for word in _ARITHMETIC)
+            on_values = is_arithmetic and first.is_floating_point()
+            call = args, list(kwargs.items()), result
+            self.calls.append(repr((name, self._plain(call, True))))
+            self.outline.append((name, self._plain(call, on_values)))
+            if is_arithmetic and not on_values and "mul" not in name:
                 self.offsets.update(each for each in args if isinstance(each, int))
         return result
 
@@ -74,7 +88,7 @@ class _Code:
         self.digest = hashlib.sha256()
         self.users = Description(depth=4)
         # Transformers' registries and flags fill as it is used, so they only raise an alarm.
-        self.library = Description(depth=2)
+        self.library = Description(depth=2, is_library=True)
         self._seen: dict[int, tuple[CodeType, Description | None]] = {}
         self._methods: set[tuple[int, type]] = set()
         self._read: set[tuple[int, str]] = set()
@@ -159,6 +173,7 @@ class Probe:
         for cls in {base for each in state.classes for base in each.__mro__[:-1]}:
             self._code.library.watch.add(vars(cls).values())
 
+        self.pinned = self._code.users.pinned
         self.words, self.offsets = self._code.words, operators.offsets
         self.outline = hash(repr(operators.outline))
         results = qualified_name(self.outputs.type), self.outputs.shapes, self.outputs.cache_fields

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ._cache_keyword import cache_keyword
+from ._cache_keyword import CACHE_KEYWORDS, cache_keyword
 from ._fast_path import LeavesFastPath
 from ._trace import FEATURE_MASK, FEATURES, StepForm
 
@@ -92,7 +92,9 @@ class CallReader:
     """Sorts the arguments of one model's forward."""
 
     def __init__(self, model: Any) -> None:
-        self._model, self._cache_keyword = model, str(cache_keyword(model))
+        # Transformers still takes the names that the keyword had before.
+        self._model = model
+        self._cache_keywords = CACHE_KEYWORDS[CACHE_KEYWORDS.index(str(cache_keyword(model))) :]
         _, *parameters = inspect.signature(type(model).forward).parameters.values()
         self._positional = [p.name for p in parameters if p.kind is p.POSITIONAL_OR_KEYWORD]
         self._keeps_logits = any(p.name == "logits_to_keep" for p in parameters)
@@ -113,7 +115,7 @@ class CallReader:
 
         mask, positions = _take_tensor(given, "attention_mask"), _take_tensor(given, "position_ids")
         _require(mask is None or mask.dim() == 2, "its attention_mask is not [batch, tokens]")
-        cache = given.pop(self._cache_keyword, None)
+        cache = next((given.pop(name) for name in self._cache_keywords if name in given), None)
         returns_cache = self._take_setting(given, "use_cache") or cache is not None
         keep = given.pop("logits_to_keep", 0) if self._keeps_logits else 0
         _require(isinstance(keep, int) and keep >= 0, "its logits_to_keep is no count")
@@ -124,7 +126,7 @@ class CallReader:
         if positions is not None:
             fits = positions.shape[-2:] in ((batch, tokens), (1, tokens))
             _require(fits, "its position_ids do not fit its tokens")
-            may_be_packed = mask is None and not returns_cache
+            may_be_packed = mask is None and not returns_cache and (positions.diff() != 1).any()
             _require(not may_be_packed, "its position_ids may mark sequences packed into one row")
             optional |= {"position_axes": positions.shape[:-2], "position_dtype": positions.dtype}
         trailing = tuple(source.shape[2:])

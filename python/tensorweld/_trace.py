@@ -4,7 +4,6 @@ One graph then serves prefill and decode. Dynamo would make two, since it specia
 and would check hundreds of guards at each token.
 """
 
-import copy
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -29,6 +28,7 @@ from ._torch import (
     compile_session,
     dispatch_functionalize,
     version_counter,
+    without_fake_errors,
 )
 
 SIZE_NAMES = ("batch", "tokens", "capacity")
@@ -39,6 +39,9 @@ TRACED_FEATURES = 5  # the rows of image features, which are a fourth size where
 
 # Transformers' names for image features that are added after the first layers, and for where.
 FEATURES, FEATURE_MASK = "deepstack_visual_embeds", "visual_pos_masks"
+
+# Transformers sets this on a model when a call first asks for hidden states or attentions.
+CAPTURE_FLAG = "_output_capturing_hooks_installed"
 
 # PyTorch's flag that tells models they are being traced belongs to the whole process.
 _tracing = threading.RLock()
@@ -131,6 +134,7 @@ def _on_fake_tensors(shapes: ShapeEnv) -> Iterator[None]:
     with (
         _tracing,
         compile_session(),
+        without_fake_errors(),
         torch.inference_mode(False),
         torch.no_grad(),
         RememberingMode(shape_env=shapes, allow_non_fake_inputs=True),
@@ -167,6 +171,8 @@ def dry_run(
     cached = [tensor for pair in pairs for tensor in pair]
     if not cached or any(t.dim() != 4 or t.shape[::2] != (batch, tokens) for t in cached):
         raise Untraceable("it does not keep a plain cache of keys and values")
+    if not pairs[0]:  # Transformers asks that one how many tokens came before
+        raise Untraceable("the first layer of its cache stays empty")
     layout = [tuple(map(TokenType.of, pair)) or None for pair in pairs]
     return layout, _outputs_of(output, cache)
 
@@ -180,9 +186,10 @@ def _stand_in(model: Any, tensors: Sequence[torch.Tensor]) -> Iterator[Any]:
     """A copy of the model with other tensors; other threads may be using the model itself. A step
     that changes its modules is refused, since a graph would not."""
     replacements = iter(tensors)
-    twins = {module: copy.copy(module) for module in model.modules()}
-    for twin in twins.values():
+    twins = {module: object.__new__(type(module)) for module in model.modules()}
+    for module, twin in twins.items():
         state = vars(twin)
+        state.update(vars(module), _compiled_call_impl=None)
         for table in ("_parameters", "_buffers"):
             state[table] = {
                 k: v if v is None else next(replacements) for k, v in state[table].items()
@@ -196,7 +203,8 @@ def _stand_in(model: Any, tensors: Sequence[torch.Tensor]) -> Iterator[Any]:
                 state[name] = MethodType(value.__func__, twins.get(owner, owner))
 
     def snapshot() -> list[list[object]]:
-        return [[*vars(twin).values(), *twin._buffers.values()] for twin in twins.values()]
+        states = (vars(twin) | twin._buffers for twin in twins.values())
+        return [[v for name, v in state.items() if name != CAPTURE_FLAG] for state in states]
 
     before = snapshot()
     yield twins[model]
@@ -282,6 +290,15 @@ class _Step:
         return make_fx(step, tracing_mode="symbolic", record_stack_traces=with_sources)(*inputs)
 
 
+def _require_true_inputs(module: GraphModule, held: Sequence[torch.Tensor]) -> None:
+    mask = module.graph.find_nodes(op="placeholder")[len(held) + 1]
+    if all("sym_size" in str(user.target) for user in mask.users):
+        raise Untraceable("its attention takes no mask, and would see the cache's empty room")
+    constants = [*vars(module).values(), *module.parameters(), *module.buffers()]
+    if not set(map(id, held)).isdisjoint(map(id, constants)):
+        raise Untraceable("it reaches its weights by another way than through its modules")
+
+
 def trace_step(
     model: Any, form: StepForm, layout: CacheLayout, sizes: Sequence[int], with_sources: bool
 ) -> Trace:
@@ -301,6 +318,7 @@ def trace_step(
         except NeedsFunctionalising:
             module = step.trace(step.fake_inputs(*symbolic), True, with_sources)
     module.graph.eliminate_dead_code()
+    _require_true_inputs(module, step.held)
     paths = [
         f"{path}.{name}".lstrip(".")
         for path, each in model.named_modules()

@@ -53,7 +53,8 @@ class Tracer:
     def graph_of(self, state: ModelState, form: StepForm, probe: Probe) -> StepGraph:
         key = cache_key(probe.facts, self._with_sources)
         # A graph that is not stored may hold tensors of the model's, which no text tells apart.
-        own_key = f"{key} {[id(each) for each in state.pinned if isinstance(each, Tensor)]}"
+        held = [id(each) for each in (*state.pinned, *probe.pinned) if isinstance(each, Tensor)]
+        own_key = f"{key} {held}"
         graph = self._living.get(own_key) or self._load(key) or self._trace(state, form, probe, key)
         self._living[own_key] = graph
         self._latest.append(graph)

@@ -1,22 +1,29 @@
 """What code can read of Python's objects: as text for a key, and as a watch for any change."""
 
+import dataclasses
 import enum
 import functools
+import hashlib
 import itertools
 import logging
+import numbers
+import sys
 import types
 from collections import deque
 from collections.abc import Callable, Collection, Iterable
+from contextvars import ContextVar
 from typing import Any
 
+import numpy as np
 import torch
 
 from . import _native
 
 SCALARS = (
-    type(None), int, float, complex, str, bytes, enum.Enum, range, slice, torch.dtype, torch.device,
+    type(None), numbers.Number, np.generic, str, bytes, enum.Enum, range, slice, torch.dtype,
+    torch.device,
 )  # fmt: skip
-_OPAQUE = (type, types.ModuleType, torch.Tensor, logging.Logger)
+_OPAQUE = (types.ModuleType, torch.Tensor, logging.Logger)
 _MUTABLE = (dict, list, set, deque)
 _MOST_ITEMS = 4096  # a longer container is data, such as a vocabulary, and no setting
 
@@ -34,6 +41,7 @@ class Watch:
         self._contents: list[tuple[Any, ...]] = []
         self._readers: list[Callable[[], object]] = []
         self._values: list[object] = []
+        self._arrays: list[tuple[Any, bytes]] = []
 
     def add(self, container: Iterable[Any]) -> None:
         self._containers.append(container)
@@ -45,10 +53,15 @@ class Watch:
         self._values.append(reader())
         return self._values[-1]
 
+    def add_array(self, array: Any) -> None:
+        self._arrays.append((array, array.tobytes()))
+
     def holds(self) -> bool:
         values = [reader() for reader in self._readers]
-        return _native.still_hold(self._containers, self._contents) and _native.still_hold(
-            [values], [tuple(self._values)]
+        return (
+            _native.still_hold(self._containers, self._contents)
+            and _native.still_hold([values], [tuple(self._values)])
+            and all(array.tobytes() == held for array, held in self._arrays)
         )
 
     def renew(self) -> None:
@@ -77,10 +90,20 @@ def qualified_name(named: Any) -> str:
     return f"{getattr(named, '__module__', '')}.{getattr(named, '__qualname__', '')}"
 
 
-class Description:
-    """Of some objects, and of all that they lead to within `depth` steps."""
+def array_text(array: Any) -> str:
+    return f"{array.dtype}{array.shape}{hashlib.sha256(array.tobytes()).hexdigest()}"
 
-    def __init__(self, depth: int) -> None:
+
+def _package_of(cls: type) -> str:
+    return str(cls.__module__).partition(".")[0]
+
+
+class Description:
+    """Of some objects, and of all that they lead to within `depth` steps. A library's context
+    variables and classes are left out: they hold its bookkeeping, and no settings."""
+
+    def __init__(self, depth: int, *, is_library: bool = False) -> None:
+        self._is_library = is_library
         self.watch = Watch()
         self.lines: list[tuple[str, str]] = []  # each after the name that code reads it by, or ""
         self.pinned: list[object] = []  # those that no text tells apart, such as functions
@@ -107,6 +130,8 @@ class Description:
             return repr(value)
         if id(value) in self._paths:
             return self._paths[id(value)][0]
+        if _package_of(type(value)) == "tensorweld" and not dataclasses.is_dataclass(value):
+            return "tensorweld"  # such as a compiled forward, whose counters are no settings
         if depth >= self._depth or isinstance(value, _OPAQUE):
             return self._pin(value)
         if isinstance(value, types.MethodType):
@@ -114,16 +139,46 @@ class Description:
         if isinstance(value, (*_MUTABLE, tuple, frozenset)):
             return self._items(value, path, depth) if len(value) < _MOST_ITEMS else self._pin(value)
         self.name(value, path)
+        return self._object(value, path, depth)
+
+    def _object(self, value: Any, path: str, depth: int) -> str:
+        read = self.watch.read
+        if isinstance(value, np.ndarray):
+            if value.size < _MOST_ITEMS:
+                self.watch.add_array(value)
+            return array_text(value)
         if isinstance(value, types.FunctionType):
-            readers = [functools.partial(_cell_value, cell) for cell in value.__closure__ or ()]
-            parts = (value.__defaults__, value.__kwdefaults__, *map(self.watch.read, readers))
+            self.pinned.append(read(functools.partial(getattr, value, "__code__")))
+            cells = [read(functools.partial(_cell_value, c)) for c in value.__closure__ or ()]
+            parts = (value.__defaults__, value.__kwdefaults__, *cells)
             return self._pin(value) + self._text(parts, path, depth)
         if isinstance(value, functools.partial):
             return self._text((value.func, value.args, value.keywords), path, depth)
-        if isinstance(getattr(value, "__dict__", None), dict) and vars(value):
+        if isinstance(value, ContextVar) and not self._is_library:
+            return self._text(read(functools.partial(value.get, None)), path, depth)
+        if isinstance(value, type):
+            if not self._is_library:
+                self._add_class_attributes(value, value, path, depth + 1)
+            return self._pin(value)
+        self._add_class_attributes(value, type(value), path, depth + 1)
+        if isinstance(getattr(value, "__dict__", None), dict):
             self.add_attributes(value, path, depth=depth + 1)
             return self._pin(type(value))
         return self._pin(value)
+
+    def _add_class_attributes(self, owner: object, cls: type, path: str, depth: int) -> None:
+        """The defaults that a class holds, and an instance's slots."""
+        for base in cls.__mro__:
+            if _package_of(base) == "torch" or _package_of(base) in sys.stdlib_module_names:
+                continue
+            for name, held in list(vars(base).items()):
+                if isinstance(held, types.MemberDescriptorType) and owner is not cls:
+                    reader = functools.partial(getattr, owner, name, None)
+                elif isinstance(held, (*SCALARS, *_MUTABLE, tuple)) and not name.startswith("__"):
+                    reader = functools.partial(vars(base).get, name)
+                else:
+                    continue
+                self.add(name, f"{path}:{name}", self.watch.read(reader), depth)
 
     def _items(self, container: Any, path: str, depth: int) -> str:
         if isinstance(container, _MUTABLE):

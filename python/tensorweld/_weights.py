@@ -98,6 +98,7 @@ class Weights:
     def __init__(self, engine: "EngineHandle") -> None:
         self._engine = engine
         self.epoch = 0  # changes when descriptions that were made earlier may be wrong
+        self.doubts = 0
         self._serials = itertools.count(1)
         # By a storage's id, the identity of the weight at each address in it.
         self._storages: dict[int, tuple[weakref.ref[torch.UntypedStorage], dict[int, int]]] = {}
@@ -123,6 +124,10 @@ class Weights:
         for identity in list(identities):
             _native.release_weights(self._engine, identity)
             self._contents.pop(identity, None)
+
+    def doubt(self) -> None:
+        """Has each program's next run look at its weights thoroughly."""
+        self.doubts += 1
 
     def drop_packed(self, weights: Iterable[Tensor] | None = None) -> None:
         """The copies of these weights, or of all."""
@@ -188,6 +193,7 @@ class Descriptions:
     def __init__(self, owner: Weights) -> None:
         self._owner = owner
         self._last = _Described()
+        self._doubts = owner.doubts
 
     @property
     def ids(self) -> list[int]:
@@ -196,7 +202,8 @@ class Descriptions:
 
     def of(self, weights: Sequence[Tensor], thorough: bool) -> bytes:
         """Unless it is `thorough`, this reads only both ends of each weight."""
-        last = self._last
+        last, thorough = self._last, thorough or self._doubts != self._owner.doubts
+        self._doubts = self._owner.doubts
         state = (
             list(map(id, weights)),
             list(map(Tensor.data_ptr, weights)),

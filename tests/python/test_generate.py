@@ -80,6 +80,7 @@ def test_a_streamer_gets_each_token(pair):
     assert torch.cat([each.flatten() for each in streamed[:-1]]).tolist() == answer[0].tolist()
 
 
+@pytest.mark.filterwarnings("error:tensorweld")
 def test_a_cache_passes_between_the_eager_and_the_compiled_model(pair):
     model, fast = pair
     ids, cache = tokens(2, 40), DynamicCache(config=model.config)

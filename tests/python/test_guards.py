@@ -1,17 +1,23 @@
 """Whatever the fast path assumes is guarded: the answer follows a change, or a warning names it."""
 
+import contextvars
 import copy
+import dataclasses
 import pickle
 import sys
+import types
 import warnings
 
+import numpy as np
 import pytest
 import tensorweld
 import torch
 from checks import F32
 from models import build, logits_by_step, tokens
 from tensorweld import _decoder
-from transformers import DynamicCache
+from tensorweld._dynamo_path import DynamoPath
+from torch.nn.utils import parametrize
+from transformers import DynamicCache, LlamaForSequenceClassification
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 from transformers.models.llama import modeling_llama
 
@@ -19,6 +25,7 @@ CLOSE = dict(rtol=1e-4, atol=1e-4)
 IDS = tokens(2, 6)
 SCALE = 1.0
 SEEN = []
+SHIFT = contextvars.ContextVar("shift", default=0.0)
 
 pytestmark = pytest.mark.filterwarnings("error:tensorweld")
 
@@ -78,6 +85,10 @@ WEIGHT_CHANGES = {
     "whole": lambda m: layer_of(m).mlp.up_proj.weight.data.mul_(2),
     "row": lambda m: m.lm_head.weight.data[200].fill_(1),
     "column": lambda m: layer_of(m).mlp.down_proj.weight.numpy()[:, 301].fill(1),
+    "block": lambda m: layer_of(m).mlp.down_proj.weight.data[:32, 200:230].fill_(1),
+    "parametrised": lambda m: parametrize.register_parametrization(
+        layer_of(m).mlp.up_proj, "weight", torch.nn.Softsign()
+    ),
     "parameter": lambda m: setattr(m.lm_head, "weight", m.model.embed_tokens.weight),
     "optimiser": step_fused_optimiser,
     "dtype": lambda m: m.bfloat16().float(),
@@ -107,6 +118,18 @@ def test_a_merge_between_two_steps_is_followed():
     torch.testing.assert_close(got.logits, want.logits, **CLOSE)
 
 
+def test_each_generate_looks_at_the_weights():
+    model, fast = small()
+    first = fast.generate(IDS, max_new_tokens=2, return_dict_in_generate=True)
+    model.lm_head.weight.data[200].fill_(1)
+    settings = dict(max_new_tokens=1, return_dict_in_generate=True, output_logits=True)
+    got, want = (
+        m.generate(first.sequences, past_key_values=fork(first.past_key_values), **settings).logits
+        for m in (fast, model)
+    )
+    torch.testing.assert_close(got, want, **CLOSE)
+
+
 def test_refresh_follows_a_write_to_one_element():
     model, fast = small()
     assert_follows(fast, model, lambda: (model.lm_head.weight.data[9, 50].add_(9), fast.refresh()))
@@ -123,6 +146,41 @@ def test_settings_are_followed_wherever_they_are_kept(monkeypatch):
         lambda: monkeypatch.setattr(Scaled, "shared", 0.25),
         lambda: monkeypatch.setattr(sys.modules[__name__], "SCALE", 3.0),
         lambda: setattr(scaled, "shared", 1.0),
+    ):
+        assert_follows(fast, model, change)
+
+
+@dataclasses.dataclass(slots=True)
+class Slots:
+    shift: float = 0.0
+
+
+class Defaults:
+    shift = 0.0
+
+
+class Shifted(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.slots, self.defaults, self.scalar = Slots(), Defaults(), np.float32(0)
+        self.array = np.zeros(1, np.float32)
+
+    def forward(self, x):
+        shift = self.slots.shift + self.defaults.shift + SHIFT.get()
+        return x + shift + self.scalar + torch.tensor(self.array.tolist())
+
+
+def test_settings_are_followed_whatever_their_type(monkeypatch):
+    model, fast = small()
+    layer_of(model).mlp.act_fn = shifted = Shifted()
+    for change in (
+        lambda: setattr(shifted, "scalar", np.float32(1)),
+        lambda: shifted.array.fill(1),
+        lambda: setattr(shifted.slots, "shift", 1.0),
+        lambda: monkeypatch.setattr(Defaults, "shift", 1.0),
+        lambda: setattr(shifted.defaults, "shift", 2.0),
+        lambda: SHIFT.set(SHIFT.get() + 1),
+        lambda: monkeypatch.setattr(Shifted.forward, "__code__", (lambda self, x: x).__code__),
     ):
         assert_follows(fast, model, change)
 
@@ -165,10 +223,18 @@ def test_what_no_step_reads_compiles_nothing():
     assert (tensorweld.stats(fast).graphs, tensorweld.stats(fast).left_fast_path) == (1, ())
 
 
-def test_a_branch_for_one_token_is_taken():
+@pytest.mark.parametrize(
+    "steer",
+    [
+        lambda x, y: y + 1 if x.shape[1] == 1 else y,
+        lambda x, y: y * (4 if x.shape[1] == 1 else 1),
+        lambda x, y: x if x.shape[1] == 1 else y,
+    ],
+)
+def test_a_branch_for_one_token_is_taken(steer):
     class Steering(torch.nn.SiLU):
         def forward(self, x):
-            return super().forward(x) + 1 if x.shape[1] == 1 else super().forward(x)
+            return steer(x, super().forward(x))
 
     model, fast = small()
     layer_of(model).mlp.act_fn = Steering()
@@ -211,6 +277,49 @@ def test_a_keyword_that_matters_is_passed_on():
     model, fast = small()
     with pytest.warns(UserWarning, match="the call has the argument is_causal"):
         assert_same(fast, model, IDS, is_causal=False)
+
+
+def attend_without_a_mask(model, monkeypatch):
+    monkeypatch.setitem(ALL_ATTENTION_FUNCTIONS, "mine", ALL_ATTENTION_FUNCTIONS["sdpa"])
+    model.config._attn_implementation = "mine"
+
+
+def close_over_a_module(model, _):
+    forward = layer_of(model).mlp.forward
+    layer_of(model).mlp.forward = types.MethodType(lambda _, x: forward(x), layer_of(model).mlp)
+
+
+def replace_forward(model, _):
+    forward = model.forward
+    model.forward = lambda ids: forward(ids.flip(1))
+
+
+@pytest.mark.parametrize(
+    ("change", "reason"),
+    [
+        (attend_without_a_mask, "its attention takes no mask"),
+        (close_over_a_module, "reaches its weights by another way"),
+        (replace_forward, "its forward was replaced"),
+        (lambda model, _: model.model.layers.pop(0), "stays empty"),
+    ],
+)
+def test_what_a_trace_would_get_wrong_is_refused(change, reason, monkeypatch):
+    monkeypatch.setattr(DynamoPath, "__call__", lambda path, a, k: path._function(*a, **k))
+    model, fast = small(layers=2)
+    change(model, monkeypatch)
+    with pytest.warns(UserWarning, match=reason):
+        assert_same(fast, model, IDS)
+
+
+def test_the_fast_path_returns_with_its_conditions(monkeypatch):
+    general = []
+    monkeypatch.setattr(DynamoPath, "__call__", lambda *call: general.append(call))
+    model, fast = small(output_hidden_states=True)
+    with pytest.warns(UserWarning, match="returns more than tensors"):
+        fast(IDS)
+    model.config.output_hidden_states = False
+    assert_same(fast, model, IDS)
+    assert len(general) == 1
 
 
 def test_a_side_effect_happens_at_each_call_and_with_real_tensors():
@@ -327,6 +436,20 @@ def test_a_model_that_looks_ahead_reads_its_prompt_whole(short_pieces):
     model, fast = small()
     layer_of(model).mlp.act_fn = Centred()
     assert_same(fast, model, tokens(1, 50))
+
+
+def test_a_classifier_reads_a_long_prompt_in_pieces(short_pieces, monkeypatch):
+    model = LlamaForSequenceClassification(small()[0].config).eval()
+    lengths, run = [], _decoder.Decoder._run
+
+    def noting(decoder, state, traces, call, *rest):
+        lengths.append(call.source.shape[1])
+        return run(decoder, state, traces, call, *rest)
+
+    monkeypatch.setattr(_decoder.Decoder, "_run", noting)
+    ids = tokens(2, 48) * (torch.arange(48) < torch.tensor([[48], [9]]))
+    assert_same(tensorweld.compile(model), model, ids, attention_mask=ids != 0)
+    assert max(lengths) == 16
 
 
 def test_memory_is_linear_in_the_prompt():

@@ -111,6 +111,23 @@ def test_a_peft_model_is_quantised_and_its_original_stays_eager(adapters):
     assert torch.equal(meanwhile[0], want) and "forward" not in vars(eager.get_base_model())
 
 
+def test_prompt_tuning_compiles_once_for_each_form():
+    config = peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=3)
+    eager = peft.get_peft_model(base(), config).eval()
+    fast = tensorweld.compile(eager)
+    for _ in range(2):
+        torch.testing.assert_close(generated(fast), generated(eager), **CLOSE)
+    assert tensorweld.stats(fast).graphs == 2
+
+
+def test_a_wrapper_round_a_compiled_model_takes_new_options(adapters):
+    twice, once = (
+        tensorweld.compile(peft.PeftModel.from_pretrained(m, adapters["first"]), quantize="w8a8")
+        for m in (tensorweld.compile(base()), base())
+    )
+    assert torch.equal(generated(twice), generated(once))
+
+
 def test_blip_2_generates_through_its_language_model():
     sizes = dict(hidden_size=32, intermediate_size=32, num_hidden_layers=1, num_attention_heads=2)
     config = transformers.Blip2Config(
