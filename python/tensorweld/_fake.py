@@ -77,12 +77,16 @@ def infer_value(node: Node) -> None:
         node.meta["val"] = value
 
 
+def _hint(size: int | torch.SymInt) -> int | None:
+    return size_hint(size) if isinstance(size, torch.SymInt) else size
+
+
 def _contradicts(old: Any, new: Any) -> bool:
     if isinstance(old, tuple | list) and isinstance(new, tuple | list):
         return any(map(_contradicts, old, new))
     if not (isinstance(old, torch.Tensor) and isinstance(new, torch.Tensor)):
         return False
-    hints = ([s if type(s) is int else size_hint(s) for s in each.shape] for each in (old, new))
+    hints = (list(map(_hint, each.shape)) for each in (old, new))
     return (old.dtype, old.dim()) != (new.dtype, new.dim()) or any(
         None not in pair and pair[0] != pair[1] for pair in zip(*hints, strict=True)
     )
@@ -105,7 +109,7 @@ def _correct(node: Node) -> bool:
 def refresh(graph: Graph, suspects: list[list[Node]]) -> bool:
     """A pass that rewires a node often leaves its old value. This corrects those of the suspects,
     whose groups are alike, and of all that follows from them. Returns whether any was stale."""
-    pending = set()
+    pending: set[Node] = set()
     for first, *others in suspects:
         if _correct(first):
             pending.update(first.users, others)

@@ -112,11 +112,11 @@ static const ban *find_ban(const editing *e, const char *maker, int position) {
 
 /* Only what was formed needs a spelling: the rest goes back as it came. */
 static bool needs_spelling(const editing *e, const tw_match *match) {
-    for (int i = 0; i < match->rule->pattern.count; i++) {
+    const tw_statement *root = match->rule->pattern.items;
+    const bool only_adapts = root->foreign || (root->op->traits & TW_TRAIT_CHEAP);
+    for (int i = 0; i < (only_adapts ? match->rule->pattern.count : 1); i++) {
         const tw_node *node = match->nodes[i];
-        if (node && node->provenance.maker &&
-            (node->provenance.by_user || !e->limits->users_only) &&
-            (i == 0 || (match->nodes[0]->op->traits & TW_TRAIT_CHEAP) || match->nodes[0]->foreign))
+        if (node && node->provenance.maker && (node->provenance.by_user || !e->limits->users_only))
             return true;
     }
     return false;

@@ -249,28 +249,31 @@ static void scatter(const sequence *s, tw_node *sum) {
     record(s, sum->results, rows, sum);
 }
 
-/* Whether the node has an operand with rows of its own that is not sharded, `apart` aside. */
-static bool reads_whole(const sequence *s, const tw_node *node, const tw_value *apart) {
+/* Whether the node has an operand with rows of its own, made before `limit`, that is not sharded.
+ */
+static bool reads_whole(const sequence *s, const tw_node *node, const tw_node *limit) {
     for (int i = 0; i < node->operand_count; i++) {
         const tw_value *operand = tw_operand(node, i);
-        if (operand != apart && operand->type.rank > 1 && !about(s, operand)->rows &&
+        if (tw_value_base(operand)->node->order < limit->order && operand->type.rank > 1 &&
+            !about(s, tw_value_base(operand))->rows &&
             !tw_size_is(row_count(s->graph, &operand->type), 1))
             return true;
     }
     return false;
 }
 
-static bool meets_whole(const sequence *s, const tw_value *value) {
+/* What comes after the sum may yet be sharded. */
+static bool meets_whole(const sequence *s, const tw_value *value, const tw_node *sum) {
     TW_FOR_USES (use, value) {
-        if (tw_node_is(use->user, TW_OP_RESHAPE) ? meets_whole(s, use->user->results)
-                                                 : reads_whole(s, use->user, value))
+        if (tw_node_is(use->user, TW_OP_RESHAPE) ? meets_whole(s, use->user->results, sum)
+                                                 : reads_whole(s, use->user, sum))
             return true;
     }
     return false;
 }
 
 static bool may_sink(const sequence *s, const tw_node *node) {
-    if (!s->settings->slices && reads_whole(s, node, NULL)) return false;
+    if (!s->settings->slices && reads_whole(s, node, node)) return false;
     if (node->op->family == TW_FAMILY_QUANTISE)
         return s->settings->narrow && !scales_whole_tensor(node) && !reads_varying(s, node);
     return works_by_row(s, node) && about(s, node->results)->norm && !reads_varying(s, node);
@@ -328,7 +331,8 @@ bool tw_split_sequence(tw_rewriter *rewriter, const tw_sequence_settings *settin
     s.axis = settings->keeps_batch_axis && has_batch_axis(&s);
     TW_FOR_NODES (node, graph) {
         const fact *leader = may_sink(&s, node) ? find_leader(&s, node) : NULL;
-        if (starts_sequence(&s, node) && (settings->slices || !meets_whole(&s, node->results)))
+        if (starts_sequence(&s, node) &&
+            (settings->slices || !meets_whole(&s, node->results, node)))
             scatter(&s, node);
         if (leader) sink(&s, node, leader);
         if (tw_failed(s.error)) return false;

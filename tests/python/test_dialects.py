@@ -338,6 +338,13 @@ def test_sequence_parallelism_can_leave_a_whole_residual_whole():
     left, _ = fuse("tensor_cast", tensor_cast_layers, *inputs, **settings)
     assert left == {"tensor_cast.matmul_all_reduce": 2, "tensor_cast.add_rms_norm2": 2}
 
+    def embedded(x, _, w, m):
+        r = cast.all_reduce(x, 1, GROUP)
+        return tensor_cast_layers(cast.rms_norm(r, w, 1e-6), r, w, m)
+
+    left, _ = fuse("tensor_cast", embedded, *inputs, **settings)
+    assert (left["tensor_cast.reduce_scatter"], left["tensor_cast.all_gather"]) == (3, 3)
+
 
 # vllm-ascend
 

@@ -19,6 +19,11 @@ CONFIGS = "tests/assets/model_config"
 MODELS = {"dense": "qwen3_dense_0_6b", "experts": "qwen3_moe_30b_a3b", "vl": "qwen3_vl_tiny"}
 SCHEMES = {"unquantised": "DISABLED", "W8A8": "W8A8_DYNAMIC", "MXFP4": "MXFP4"}
 TESTS = ("pattern_match", "swiglu_fusion_pass", "matmul_allreduce_pass", "sequence_parallel_pass")
+ON_THE_HUB = {
+    "Qwen/Qwen3-32B": "qwen3_dense_32b",
+    "Qwen/Qwen3-235B-A22B": "qwen3_moe_235b_a22b",
+    "deepseek-ai/DeepSeek-V3.1": "deepseek_v31",
+}
 
 # What a fusion may take in, or only adapts its operands with.
 _PARTS = ("all_reduce", "all_gather", "quantize", "static_quant_linear", "mxfp4_linear")
@@ -33,12 +38,18 @@ class Case:
     tp: int
     scheme: str
     sp: bool
+    unrolled: bool = False  # every layer is traced, and none stands for others
 
     def __str__(self):
-        return f"{self.model}-tp{self.tp}-{self.scheme}" + "-sp" * self.sp
+        return (
+            f"{self.model}-tp{self.tp}-{self.scheme}"
+            + "-sp" * self.sp
+            + "-unrolled" * self.unrolled
+        )
 
 
 CASES = [Case(*each) for each in itertools.product(MODELS, (1, 2), SCHEMES, (False, True))]
+CASES += [Case(model, 2, "unquantised", sp, True) for model in MODELS for sp in (False, True)]
 RECORDED = [
     Case("dense", 2, "unquantised", True),
     Case("dense", 2, "W8A8", False),
@@ -72,7 +83,7 @@ def _estimate(models, case, layers):
     settings = UserInputConfig(
         model_id=str(models / MODELS[case.model]),
         num_queries=1, query_len=1024, num_hidden_layers_override=layers, do_compile=True,
-        world_size=case.tp, tp_size=case.tp,
+        world_size=case.tp, tp_size=case.tp, disable_repetition=case.unrolled,
         quantize_linear_action=QuantizeLinearAction[SCHEMES[case.scheme]],
         word_embedding_tp=WordEmbeddingTPMode.row if case.sp and case.tp > 1 else None,
         **{switch: True}, **(image if case.model == "vl" else {}),
@@ -128,14 +139,19 @@ def _record(source, folder):
 
 
 def _run_tests(source, only):
-    """They name a model on the hub, whose configuration the checkout has too."""
+    """They name models on the hub, whose configurations the checkout has too."""
     import pytest
     from tensor_cast.transformers.utils import AutoModelConfigLoader as Loader
 
-    load, local = Loader.load_config, source / CONFIGS / "qwen3_dense_32b"
+    load = Loader.load_config
 
     def load_locally(self, name, *args, **kwargs):
-        return load(self, str(local) if name == "Qwen/Qwen3-32B" else name, *args, **kwargs)
+        return load(
+            self,
+            str(source / CONFIGS / ON_THE_HUB[name]) if name in ON_THE_HUB else name,
+            *args,
+            **kwargs,
+        )
 
     os.chdir(source)
     files = [f"tests/regression/tensor_cast/test_{name}.py" for name in TESTS]

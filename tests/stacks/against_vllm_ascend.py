@@ -185,7 +185,7 @@ def compare_models(layers):
 
 
 def compare_time(layers, runs=3):
-    """The CPU time of `configure` and one call, each on a copy of the graph that the manager is given."""
+    """The CPU time of `configure` and one call, each on a copy of the graph."""
     _set_machine("A5", 2, 1)
     config, seconds = config_for(), {_theirs: [], _ours: []}
 

@@ -16,6 +16,8 @@ from .._manager import PassManager
 from .._report import Miss, Report, add_up
 from ._options import with_disabled
 
+_Stage = Callable[[GraphModule], None]
+
 # What each of its switches turns off.
 _SWITCHES = dict(
     enable_rms_norm=["rms_norm"],
@@ -44,12 +46,28 @@ rule gated_residual_add level 99 {
 }"""
 
 
+def _calls(module: GraphModule, name: str) -> list[Node]:
+    """Of one of TensorCast's operators."""
+    target = getattr(torch.ops.tensor_cast, name).default
+    return list(module.graph.find_nodes(op="call_function", target=target))
+
+
+def _communicates(module: GraphModule) -> bool:
+    return any(_calls(module, name) for name in ("all_reduce", "reduce_scatter", "all_gather"))
+
+
+def _own_sharded_layer(module: GraphModule) -> str | None:
+    """Around these operators it shards by changing what a layer computes, which no rewrite may."""
+    names = ("moe_gating_top_k_softmax", "mla_sparse_attention", "mla_sparse_attention_quant")
+    return next((name for name in names if _calls(module, name)), None)
+
+
 def _entry_sum(module: GraphModule) -> Node | None:
     """The all-reduce of a sharded embedding, if a plain norm follows it."""
     own = torch.ops.tensor_cast
     between = (own._internal_mark_region_begin, torch.ops.aten.view, torch.ops.aten.reshape)
-    for norm in module.graph.find_nodes(op="call_function", target=own.rms_norm.default):
-        source = norm.args[0]
+    for norm in _calls(module, "rms_norm"):
+        source: Any = norm.args[0]
         while getattr(source.target, "overloadpacket", None) in between:
             source = source.args[0]
         if source.target is own.all_reduce.default:
@@ -76,15 +94,28 @@ class Installation:
         self.reports: list[Report] = []
         self._options, self._config, self._backend = options, config.compilation, CompilerBackend
         self._manager("sequence_parallel")  # a mistake in the options shows now
-        stages: dict[str, Callable[[GraphModule], None]] = dict(
+        stages: dict[str, _Stage] = dict(
             apply_pattern_match_passes=self._match_patterns,
             apply_sequence_parallel_pass=self._split_sequence,
             apply_freezing_pattern_passes=self._fuse_sums,
         )
         self._theirs = {name: getattr(CompilerBackend, name) for name in stages}
         for name, stage in stages.items():
-            setattr(CompilerBackend, name, lambda _, module, inputs, stage=stage: stage(module))
+            setattr(CompilerBackend, name, self._as_method(stage, self._theirs[name]))
         torch.compiler.reset()
+
+    def _as_method(self, ours: _Stage, theirs: Callable[..., None]) -> Callable[..., None]:
+        def method(backend: Any, module: GraphModule, inputs: Any) -> None:
+            sharded = self._config.passes.enable_sequence_parallel and _communicates(module)
+            layer = _own_sharded_layer(module) if sharded else None
+            if layer is None:
+                return ours(module)
+            reason = f"TensorCast's own passes ran, since only they shard a layer with {layer}"
+            if ours == self._match_patterns:
+                self.reports.append(Report(misses=[Miss("sequence_parallel", reason, None)]))
+            return theirs(backend, module, inputs)
+
+        return method
 
     def uninstall(self) -> None:
         while self._theirs:
@@ -108,8 +139,8 @@ class Installation:
         """Made for each graph, since TensorCast changes its switches between runs."""
         switches = self._config.fusion_patterns
         off = [n for key, names in _SWITCHES.items() if not getattr(switches, key) for n in names]
-        options = with_disabled(self._options, [*_UNUSED, *off, *disabled])
-        manager = PassManager(**{"sp_threshold": 1} | options, dialect="tensor_cast")
+        options = with_disabled({"sp_threshold": 1} | self._options, [*_UNUSED, *off, *disabled])
+        manager = PassManager(**options, dialect="tensor_cast")
         if switches.enable_gated_residual_add:
             manager.add_rules(_GATED_RESIDUAL)
         return manager
@@ -118,10 +149,12 @@ class Installation:
         from tensor_cast.compilation import patterns
 
         self.reports.append(self._manager("sequence_parallel", "matmul_allreduce")(module))
-        if not patterns.lazy_init.cache_info().currsize:  # then all that it holds is a plugin's
-            for each in patterns.all_passes:
-                if each.pattern_replacements:
-                    each(module)
+        for each in patterns.all_passes:
+            homes = {
+                getattr(pair[0], "__module__", "") for pair in each.pattern_replacements.values()
+            }
+            if not all(home.startswith(patterns.__name__) for home in homes):  # one is a plugin's
+                each(module)
 
     def _again(self, module: GraphModule, disabled: str) -> None:
         """The first stage has named all that the later ones would miss again."""
@@ -135,10 +168,7 @@ class Installation:
         self.reports.append(report)
 
     def _split_sequence(self, module: GraphModule) -> None:
-        sums = module.graph.find_nodes(
-            op="call_function", target=torch.ops.tensor_cast.all_reduce.default
-        )
-        if not (self._config.passes.enable_sequence_parallel and sums):
+        if not (self._config.passes.enable_sequence_parallel and _calls(module, "all_reduce")):
             return
         if reason := _why_not_shard(module):
             self.reports.append(Report(misses=[Miss("sequence_parallel", reason, None)]))
