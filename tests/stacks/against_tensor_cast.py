@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import multiprocessing
 import os
 import sys
 import tempfile
@@ -106,10 +107,18 @@ def _compare(models, case, layers):
         ours, our_calls = _estimate(models, case, layers)
     fewer, more = their_calls - our_calls, our_calls - their_calls
     lacks = [name for name in fewer if not name.endswith(_PARTS) or "_all_reduce" in name]
-    holds = not lacks and ours <= 1.01 * theirs and (ours >= 0.99 * theirs or fewer or more)
+    holds = not lacks and ours <= 1.01 * theirs and bool(ours >= 0.99 * theirs or fewer or more)
     times = f"{theirs * 1e3:.3f}", f"{ours * 1e3:.3f}", f"{ours / theirs - 1:+.2%}"
     row(case, *times, show(more), show(fewer), "yes" if holds else "NO")
     return holds
+
+
+def _compare_apart(models, case, layers):
+    """TensorCast wraps Qwen3-VL's methods again for each model, which slows Dynamo more each time."""
+    if case.model != "vl":
+        return _compare(models, case, layers)
+    with multiprocessing.get_context("fork").Pool(1) as pool:
+        return pool.apply(_compare, (models, case, layers))
 
 
 def _record(source, folder):
@@ -176,5 +185,5 @@ def main(source, arguments):
     heading("Case", "Theirs, ms", "Ours, ms", "Change", "We call more", "We call fewer", "Holds")
     with tempfile.TemporaryDirectory() as folder:
         models = _copy_models(source, Path(folder), arguments.experts)
-        verdicts = [_compare(models, case, arguments.layers or 2) for case in cases]
+        verdicts = [_compare_apart(models, case, arguments.layers or 2) for case in cases]
     return all(verdicts)
