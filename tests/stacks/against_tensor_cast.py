@@ -114,7 +114,7 @@ def _compare(models, case, layers):
 
 
 def _compare_apart(models, case, layers):
-    """TensorCast wraps Qwen3-VL's methods again for each model, which slows Dynamo more each time."""
+    """TensorCast wraps Qwen3-VL's methods again for each model, and Dynamo grows slower."""
     if case.model != "vl":
         return _compare(models, case, layers)
     with multiprocessing.get_context("fork").Pool(1) as pool:
