@@ -203,7 +203,9 @@ class PassManager(CustomGraphPass):
         while True:
             plan = self._plan(written, tokens, before, wants_page, tuple(missing.items()))
             edits, report, page = plan
-            may_be_stale = may_be_stale and refresh(graph, written.by_signature(edits["opaque"]))
+            may_be_stale = may_be_stale and refresh(
+                graph, written.by_signature(edits.get("opaque", ()))
+            )
             if may_be_stale:
                 written = self._write(graph)
                 continue

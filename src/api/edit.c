@@ -346,10 +346,9 @@ tw_edits *tw_engine_edit_within(tw_engine *engine, const tw_edit_request *reques
         tw_text json = {0};
         tw_text_add(&json, "{\"tokens\": ");
         tw_json_arg(&json, e.is_static ? TW_INT(e.tokens) : TW_NONE, NULL, NULL);
-        tw_text_add(&json, ", \"opaque\": [");
         for (int i = 0; i < e.opaque.count; i++)
-            tw_text_printf(&json, "%s%d", i ? ", " : "", e.opaque.items[i]);
-        tw_text_add(&json, "], ");
+            tw_text_printf(&json, "%s%d", i ? ", " : ", \"opaque\": [", e.opaque.items[i]);
+        tw_text_add(&json, e.opaque.count ? "], " : ", ");
         tw_print_edits(&json, &e.plan);
         tw_text_add(&json, "}");
         edits->json = tw_text_finish(&json, error);

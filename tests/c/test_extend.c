@@ -118,8 +118,33 @@ static void a_replacement_is_traced_once_for_each_set_of_types(void **state) {
     tw_engine_free(engine);
 }
 
+static void edits_keep_within_the_hosts_limits(void **state) {
+    (void)state;
+    static const char TEXT[] = "graph { input x: f32[2, 4]  input y: f32[2, 4]\n"
+                               "  e: f32[2, 4] = mine.other(x)  p = mul(e, 2.5)  s = add(p, y)\n"
+                               "  return s }";
+    static const tw_missing_operator ABSENT = {"vllm.muls_add", "it is not built"};
+    const tw_edit_limits limits[] = {{0}, {&ABSENT, 1, false}, {.users_only = true}};
+    tw_error error;
+    tw_engine *engine = ENGINE({"dialect", "vllm_ascend"});
+    for (int i = 0; i < (int)(sizeof limits / sizeof *limits); i++) {
+        tw_edits *edits = tw_engine_edit_within(
+            engine, &(tw_edit_request){.text = TEXT, .length = strlen(TEXT)}, &limits[i], &error);
+        assert_ok(&error);
+        const tw_report *report = tw_edits_report(edits);
+        const tw_miss *miss = tw_report_miss(report, 0);
+        assert_int_equal(strstr(tw_edits_json(edits), "vllm.muls_add") != NULL, i == 0);
+        assert_int_equal(miss && strstr(miss->reason, ABSENT.reason), i == 1);
+        assert_non_null(strstr(tw_edits_json(edits), "\"opaque\": [2], "));
+        assert_string_equal(tw_report_unknown(report, 0)->name, "mine.other");
+        tw_edits_free(edits);
+    }
+    tw_engine_free(engine);
+}
+
 int main(void) {
     const struct CMUnitTest tests[] = {
+        cmocka_unit_test(edits_keep_within_the_hosts_limits),
         cmocka_unit_test(a_failed_addition_leaves_the_engine_as_it_was),
         cmocka_unit_test(a_pass_rewrites_the_nodes_that_it_chooses),
         cmocka_unit_test(edits_name_only_what_changes),
