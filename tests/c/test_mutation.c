@@ -11,7 +11,7 @@
 #include "base/file.h"
 #include "passes/pipeline.h"
 
-enum { LONGEST_TEXT = 32768, MOST_CASES = 256 };
+enum { LONGEST_TEXT = 65536, MOST_CASES = 256 };
 
 #define WRITTEN_OUT "attention.written_out attention.biased_products"
 
@@ -20,7 +20,7 @@ static const char ALL_BUT_IMPORT[] =
 /* These change the order of a sum or a last bit, which a mutated graph can magnify without end. */
 static const char INEXACT_RULES[] =
     "power linear attention.spelled_out attention.casts rms_norm.by_quotient swiglu.sigmoid "
-    "layer_norm.by_quotient gelu.erf gelu.tanh " WRITTEN_OUT;
+    "swiglu.widened_sigmoid layer_norm.by_quotient gelu.erf gelu.tanh " WRITTEN_OUT;
 
 typedef struct corpus {
     int count;
