@@ -13,8 +13,9 @@ from . import _calls, _effects, _fake, _fx
 from ._host import HostOperators, Unfit, is_vendors
 from ._sizes import work_out
 from ._spellings import aten, spell
+from ._strides import Strides
 from ._text import DTYPE_CODES, DTYPES_BY_NAME, expression
-from ._torch import OpOverload, is_erased, schema, tensor_metadata
+from ._torch import OpOverload, UnsupportedOperatorException, is_erased, schema, tensor_metadata
 from ._writer import GraphText, only_observes
 
 # What a new node takes over from the one that it is made for. The rest describes that one's value.
@@ -68,15 +69,14 @@ class Editor:
         self._written = written
         self._graph = written.graph
         self._mode = _fake.mode_of(map(_fx.value, written.nodes))
+        self._strides = Strides(self._mode)
         self._made: dict[Node, None] = {}  # in their order
         self._results: list[list[Node]] = []  # by step
         self._used: set[int] = set()  # of the current step's results
         self._metadata: dict[Any, Any] = {}  # slow to work out for symbolic sizes
         self._symbols: dict[str, Node] = {}
         self._values: dict[Any, Any] = {}  # of earlier calls, by their operands' types
-        self._heirlooms: dict[
-            int, Any
-        ] = {}  # the values of what the current step's results replace
+        self._heirlooms: dict[int, Any] = {}  # the values that the current step's results replace
         self._anchor = self._model = written.nodes[-1]  # new nodes stand before one, for the other
 
     def carry_out(self, edits: dict[str, Any]) -> None:
@@ -206,11 +206,15 @@ class Editor:
             if not is_vendors(name):
                 raise
             reason = (str(error).splitlines() or [type(error).__name__])[0]
+            if isinstance(error, UnsupportedOperatorException):
+                reason = "it has no fake implementation"
+            elif (found := self._host.find(name)) and (written := _calls.written_parameters(found)):
+                reason += f", and it writes to {', '.join(written)}"
             raise Unfit(name, f"{name} does not fit: {reason}") from error
 
     def _contiguous(self, operand: Any) -> Any:
         value = _fx.value(operand) if isinstance(operand, Node) else None
-        if not isinstance(value, torch.Tensor) or _fx.is_contiguous(value):
+        if not isinstance(value, torch.Tensor) or self._strides.is_contiguous(operand):
             return operand
         return self._emit(aten.clone.default, operand, memory_format=torch.contiguous_format)
 

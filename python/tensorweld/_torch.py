@@ -15,6 +15,7 @@ from torch._dispatch.python import enable_python_dispatcher
 from torch._ops import HigherOrderOperator, OperatorBase, OpOverload
 from torch._subclasses import FakeTensor, FakeTensorMode
 from torch._subclasses.fake_impls import fast_detach
+from torch._subclasses.fake_tensor import UnsupportedOperatorException
 from torch._subclasses.functional_tensor import FunctionalTensorMode, dispatch_functionalize
 from torch.fx import Node
 from torch.fx.passes.shape_prop import _extract_tensor_metadata as tensor_metadata
@@ -35,7 +36,8 @@ if TYPE_CHECKING:
 __all__ = [
     "ConstantSource", "CustomGraphPass", "FakeTensor", "FakeTensorMode",
     "FunctionalTensorMode", "HigherOrderOperator", "OpOverload", "OperatorBase",
-    "OptimizedModule", "TorchDispatchMode", "TrainingIRVerifier", "ValueRanges",
+    "OptimizedModule", "TorchDispatchMode", "TrainingIRVerifier", "UnsupportedOperatorException",
+    "ValueRanges",
     "aot_autograd", "dispatch_functionalize", "dynamo_config", "enable_python_dispatcher",
     "fast_detach", "int_oo", "pytree", "tensor_metadata",
     "without_modes",

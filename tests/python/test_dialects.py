@@ -435,6 +435,22 @@ def test_a_vendors_kernel_gets_contiguous_operands():
     assert "aten.clone" not in fuse("vllm_ascend", lambda x, y: x * 0.5 + y, *xrw()[:2])[0]
 
 
+def test_stale_strides_are_not_believed():
+    def function(x, y):
+        return x.t().contiguous().relu() * 2.5 + y
+
+    module = trace(function, rand(32, 8), rand(8, 32))
+    (copy,) = module.graph.find_nodes(op="call_function", target=torch.ops.aten.clone.default)
+    copy.replace_all_uses_with(copy.args[0])
+    module.graph.erase_node(copy)
+    PassManager(dialect="vllm_ascend")(module)
+    assert (calls(module)["vllm.muls_add"], calls(module)["aten.clone"]) == (1, 1)
+
+
+def test_a_kernel_that_reads_a_width_gets_no_scalar():
+    assert not vendors(fuse("vllm_ascend", lambda x, y: x * 2.5 + y, rand(1)[0], rand(1)[0])[0])
+
+
 def test_an_operator_that_the_process_lacks_is_a_miss(monkeypatch):
     find, absent = _calls.find_operator, {"vllm.muls_add", "_C_ascend.npu_add_rms_norm_bias"}
     monkeypatch.setattr(_calls, "find_operator", lambda n: None if n in absent else find(n))

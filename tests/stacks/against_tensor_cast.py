@@ -103,11 +103,13 @@ def _estimate(models, case, layers):
 
 def _compare(models, case, layers):
     theirs, their_calls = _estimate(models, case, layers)
-    with install():
+    with install() as installation:
         ours, our_calls = _estimate(models, case, layers)
     fewer, more = their_calls - our_calls, our_calls - their_calls
     lacks = [name for name in fewer if not name.endswith(_PARTS) or "_all_reduce" in name]
-    holds = not lacks and ours <= 1.01 * theirs and bool(ours >= 0.99 * theirs or fewer or more)
+    # Only a further fusion can explain fewer calls, or a lower estimate.
+    is_explained = more or (not fewer and ours >= 0.99 * theirs)
+    holds = bool(installation.report.fired and not lacks and ours <= 1.01 * theirs and is_explained)
     times = f"{theirs * 1e3:.3f}", f"{ours * 1e3:.3f}", f"{ours / theirs - 1:+.2%}"
     row(case, *times, show(more), show(fewer), "yes" if holds else "NO")
     return holds

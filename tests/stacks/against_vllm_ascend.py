@@ -93,8 +93,9 @@ def _compare(label, function, inputs, managers, must_fire=False):
     return holds
 
 
-def _set_machine(device, tp, start):
+def _set_machine(device, tp, start, own_kernels=True):
     ascend_process.choose_device(device)
+    machine.own_kernels = own_kernels
     machine.tp, machine.tokens = tp, Range(start, 8192)
     machine.attention = SimpleNamespace(head_size=128, num_heads=64 // tp, num_kv_heads=8 // tp)
 
@@ -186,7 +187,7 @@ def compare_models(layers):
 
 def compare_time(layers, runs=3):
     """The CPU time of `configure` and one call, each on a copy of the graph."""
-    _set_machine("A5", 2, 1)
+    _set_machine("A5", 2, 1, own_kernels=False)  # an A5 never enables those
     config, seconds = config_for(), {_theirs: [], _ours: []}
 
     def measure(module):
@@ -203,7 +204,7 @@ def compare_time(layers, runs=3):
             seconds[make].append(time.process_time() - start)
         return graph
 
-    before, after = _compile(*_model(layers, 2, quantiser="static"), measure)
+    before, after = _compile(*_model(layers, 2, quantiser="static", own_kernels=False), measure)
     theirs, own = map(statistics.median, seconds.values())
     heading("Layers", "Formed", "Theirs", "Ours", "Ratio")
     row(layers, show(after - before), f"{theirs:.2f} s", f"{own:.3f} s", f"{theirs / own:.1f}")

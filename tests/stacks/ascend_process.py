@@ -51,7 +51,9 @@ Range = namedtuple("Range", "start end")
 DeviceType = enum.Enum("DeviceType", "A2 A3 _310P A5")
 
 # What the blanks answer from.
-machine = SimpleNamespace(tp=1, device=DeviceType.A2, tokens=None, is_moe=False, attention=None)
+machine = SimpleNamespace(
+    tp=1, device=DeviceType.A2, tokens=None, is_moe=False, attention=None, own_kernels=True
+)
 schemas = {}
 _libraries = {}
 
@@ -207,7 +209,7 @@ def _fill_blanks():
         AscendDeviceType=DeviceType,
         get_ascend_device_type=lambda: machine.device,
         is_310p=lambda: machine.device is DeviceType._310P,
-        enable_custom_op=lambda: True,
+        enable_custom_op=lambda: machine.own_kernels,
         is_moe_model=lambda _: machine.is_moe,
         get_rope_dim=lambda _: machine.attention.head_size,
     )

@@ -148,13 +148,16 @@ class Installation:
     def _match_patterns(self, module: GraphModule) -> None:
         from tensor_cast.compilation import patterns
 
+        def has_plugins(level: Any) -> bool:
+            homes = (getattr(p, "__module__", "") for p, *_ in level.pattern_replacements.values())
+            return not all(home.startswith(patterns.__name__) for home in homes)
+
+        # A plugin's pattern of the first level may span what we would fuse.
+        for level in filter(has_plugins, patterns.all_passes[:1]):
+            level(module)
         self.reports.append(self._manager("sequence_parallel", "matmul_allreduce")(module))
-        for each in patterns.all_passes:
-            homes = {
-                getattr(pair[0], "__module__", "") for pair in each.pattern_replacements.values()
-            }
-            if not all(home.startswith(patterns.__name__) for home in homes):  # one is a plugin's
-                each(module)
+        for level in filter(has_plugins, patterns.all_passes):
+            level(module)
 
     def _again(self, module: GraphModule, disabled: str) -> None:
         """The first stage has named all that the later ones would miss again."""
