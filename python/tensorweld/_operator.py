@@ -31,9 +31,9 @@ def _engine(*_settings: object) -> Engine:
 
 
 @functools.lru_cache(maxsize=512)
-def _compile(text: str, weight_count: int, *settings: object) -> Program:
+def _compile(text: str, weight_count: int, has_collectives: bool, *settings: object) -> Program:
     try:
-        return Program(_engine(*settings), text, weight_count)
+        return Program(_engine(*settings), text, weight_count, has_collectives=has_collectives)
     except ValueError as error:  # the place in our own text would mean nothing to the caller
         raise ValueError(re.sub(r"^<graph>:\d+:\d+: ", "", str(error))) from None
 
@@ -77,7 +77,8 @@ def _run(call: str, arguments: Mapping[str, Any], returned: Sequence[str]) -> li
     lines += [f"{call}({given})", f"return {', '.join(returned)}"]
     text = "\n".join([HEADER, "graph {", *lines, "}"])
     settings = os.environ.get("TENSORWELD_ISA"), torch.get_num_threads()
-    return _compile(text, len(weights), *settings).run([tensors[key] for key in order])
+    program = _compile(text, len(weights), "rank_group" in arguments, *settings)
+    return program.run([tensors[key] for key in order])
 
 
 def with_fresh_results(definition: Callable[..., Any]) -> Callable[..., Any]:

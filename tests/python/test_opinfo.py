@@ -207,7 +207,7 @@ def some_of(cases, count):
 
 
 @pytest.mark.skipif(not SWEEP, reason="make test-operators runs it")
-@pytest.mark.parametrize("packet", PACKETS)
+@pytest.mark.parametrize("packet", PACKETS if SWEEP else ["all"])
 def test_an_operator(packet, tmp_path):
     seed(SWEEP, packet)
     cases = opinfo.cases(packet, DTYPES[:1], 12) + opinfo.cases(packet, DTYPES[1:], 1)
