@@ -4,34 +4,51 @@
  * caches. So it compares addresses, and never touches the objects themselves. */
 #include "module.h"
 
-static bool dict_holds(PyObject *dict, PyObject *contents) {
-    if (2 * PyDict_Size(dict) != PyTuple_Size(contents)) return false;
+enum { AHEAD = 8 };
+
+/* What is left of the expected addresses. Each container's end with a null. */
+typedef struct {
+    const uintptr_t *next, *end;
+} addresses;
+
+static bool comes_next(addresses *expected, const PyObject *object) {
+    return expected->next < expected->end && *expected->next++ == (uintptr_t)object;
+}
+
+static bool dict_holds(PyObject *dict, addresses *expected) {
     PyObject *key, *value;
-    for (Py_ssize_t place = 0, i = 0; PyDict_Next(dict, &place, &key, &value); i += 2)
-        if (key != PyTuple_GetItem(contents, i) || value != PyTuple_GetItem(contents, i + 1))
-            return false;
+    if (PyDict_Size(dict) == 0) return true; /* as most tables of hooks are */
+    for (Py_ssize_t place = 0; PyDict_Next(dict, &place, &key, &value);)
+        if (!comes_next(expected, key) || !comes_next(expected, value)) return false;
     return true;
 }
 
-static bool iterable_holds(PyObject *iterable, PyObject *contents) {
+static bool iterable_holds(PyObject *iterable, addresses *expected) {
     PyObject *items = PySequence_Tuple(iterable);
-    bool same = items && PyTuple_Size(items) == PyTuple_Size(contents);
+    bool same = items != NULL;
     for (Py_ssize_t i = 0; same && i < PyTuple_Size(items); i++)
-        same = PyTuple_GetItem(items, i) == PyTuple_GetItem(contents, i);
+        same = comes_next(expected, PyTuple_GetItem(items, i));
     Py_XDECREF(items);
     return same;
 }
 
-/* For each container, `contents` has a tuple of its items; for a dict, of keys and values in turn.
+/* The bytes have the addresses of each container's items; of a dict, its keys and values in turn.
  */
 static PyObject *still_hold(PyObject *Py_UNUSED(module), PyObject *args) {
-    PyObject *containers, *contents;
-    if (!PyArg_ParseTuple(args, "O!O!", &PyList_Type, &containers, &PyList_Type, &contents))
-        return NULL;
+    PyObject *containers;
+    const char *bytes;
+    Py_ssize_t length;
+    if (!PyArg_ParseTuple(args, "O!y#", &PyList_Type, &containers, &bytes, &length)) return NULL;
+    const uintptr_t *first = (const void *)bytes;
+    addresses expected = {first, first + (size_t)length / sizeof *first};
+    const Py_ssize_t count = PyList_Size(containers);
     bool same = true;
-    for (Py_ssize_t i = 0; same && i < PyList_Size(containers); i++) {
-        PyObject *container = PyList_GetItem(containers, i), *held = PyList_GetItem(contents, i);
-        same = held && (PyDict_Check(container) ? dict_holds : iterable_holds)(container, held);
+    for (Py_ssize_t i = 0; same && i < count; i++) {
+        if (i + AHEAD < count) __builtin_prefetch(PyList_GetItem(containers, i + AHEAD));
+        PyObject *container = PyList_GetItem(containers, i);
+        same = container &&
+               (PyDict_Check(container) ? dict_holds : iterable_holds)(container, &expected) &&
+               comes_next(&expected, NULL);
     }
     return PyErr_Occurred() ? NULL : PyBool_FromLong(same);
 }

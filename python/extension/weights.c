@@ -59,25 +59,40 @@ static int64_t lattice_step(int64_t count) {
 }
 
 /* People edit rows, columns and blocks: a token, a neuron, a head. This lattice meets every row and
- * column of each matrix in a stack, and any block with a few times as many elements. */
+ * column of a matrix, and any block with a few times as many elements. Each element is a
+ * miss of the caches, so a batch of them is asked for at once. */
+static uint64_t mix_matrix(uint64_t hash, const char *data, size_t size, const int64_t shape[2],
+                           const int64_t strides[2]) {
+    enum { BATCH = 64 };
+    const int64_t rows = shape[0], columns = shape[1], step = lattice_step(columns);
+    int64_t row = 0, column = 0;
+    for (int64_t left = rows > columns ? rows : columns; left > 0; left -= BATCH) {
+        const int count = left < BATCH ? (int)left : BATCH;
+        const char *elements[BATCH];
+        for (int i = 0; i < count; i++) {
+            elements[i] = data + (size_t)(row * strides[0] + column * strides[1]) * size;
+            __builtin_prefetch(elements[i]);
+            row = row + 1 < rows ? row + 1 : 0;
+            column += column + step < columns ? step : step - columns;
+        }
+        for (int i = 0; i < count; i++)
+            hash = mix_bytes(hash, elements[i], size);
+    }
+    return hash;
+}
+
 static uint64_t mix_lattice(uint64_t hash, const tw_tensor *tensor) {
     const size_t span = span_of(tensor), size = tw_dtype_size(tensor->dtype);
     if (span <= SMALL || tensor->rank < 2) return mix_bytes(hash, tensor->data, span);
     const int last = tensor->rank - 1;
     const int64_t rows = tensor->shape[last - 1], columns = tensor->shape[last];
     const int64_t matrices = tw_tensor_elements(tensor) / (rows * columns);
-    const int64_t step = lattice_step(columns);
     for (int64_t matrix = 0; matrix < matrices; matrix++) {
         int64_t start = 0;
         for (int64_t axis = last - 2, left = matrix; axis >= 0; left /= tensor->shape[axis--])
             start += left % tensor->shape[axis] * tensor->strides[axis];
-        for (int64_t i = 0, row = 0, column = 0; i < rows || i < columns; i++) {
-            const int64_t at =
-                start + row * tensor->strides[last - 1] + column * tensor->strides[last];
-            hash = mix_bytes(hash, (const char *)tensor->data + (size_t)at * size, size);
-            row = row + 1 < rows ? row + 1 : 0;
-            column += column + step < columns ? step : step - columns;
-        }
+        hash = mix_matrix(hash, (const char *)tensor->data + (size_t)start * size, size,
+                          &tensor->shape[last - 1], &tensor->strides[last - 1]);
     }
     return hash;
 }

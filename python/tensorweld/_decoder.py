@@ -81,6 +81,8 @@ class Decoder:
     def __init__(self, model: Any, engine: Engine, with_sources: bool) -> None:
         self._model = model
         self._tracer = Tracer(model, engine, with_sources)
+        self._weights = engine.weights
+        self._last: object = None
         self._reader = CallReader(model)
         self._lock = threading.RLock()
         self._state = ModelState(model)
@@ -88,17 +90,17 @@ class Decoder:
         # By the model's structure and the form, the reason for each state that was refused.
         self._refusals: defaultdict[tuple[str, StepForm], dict[str, str]] = defaultdict(dict)
 
-    def _current_state(self) -> ModelState:
-        if not self._state.holds():
+    def _current_state(self, thorough: bool) -> ModelState:
+        if not self._state.holds(thorough):
             self._state = ModelState(self._model)
         if self._state.obstacle:
             raise LeavesFastPath(self._state.obstacle)
         return self._state
 
-    def _traces_for(self, state: ModelState, form: StepForm) -> FormTraces:
+    def _traces_for(self, state: ModelState, form: StepForm, thorough: bool) -> FormTraces:
         key = state.key, form
         old = self._traces.get(key)
-        if old is None or not old.holds():
+        if old is None or not old.holds(thorough):
             self._traces[key] = FormTraces(self._tracer, state, form)
         self._traces.move_to_end(key)
         if len(self._traces) > _MOST_KEPT:
@@ -126,9 +128,9 @@ class Decoder:
             results = graph.run([*state.tensors, *step, *buffers])
         return dict(zip(traces.outputs.shapes, results, strict=True))
 
-    def _step(self, state: ModelState, call: StepCall) -> Any:
+    def _step(self, state: ModelState, call: StepCall, thorough: bool) -> Any:
         with self._lock:
-            traces = self._traces_for(state, call.form)
+            traces = self._traces_for(state, call.form, thorough)
             traces.require_harmless(state, call.others)
         cache = DynamicCache(config=self._model.config) if call.cache is None else call.cache
         batch, tokens = call.source.shape[:2]
@@ -155,7 +157,10 @@ class Decoder:
         """The model's output. Raises LeavesFastPath before it has added a token to the cache."""
         call = self._reader.read(args, kwargs)
         with self._lock:
-            state = self._current_state()
+            # A decode step that follows another of its form has no time for all the guards.
+            step = call.form, self._weights.doubts
+            thorough, self._last = step != self._last or not call.continues_cache(), step
+            state = self._current_state(thorough)
         refused = self._refusals[state.structure, call.form]
         if state.key in refused or len(refused) == _MOST_REFUSALS:
             raise LeavesFastPath(refused.get(state.key) or [*refused.values()][-1])
@@ -163,7 +168,7 @@ class Decoder:
         if torch.is_grad_enabled() and any(each.requires_grad for each in inputs):
             raise RuntimeError(NEEDS_GRADIENTS)
         try:
-            return self._step(state, call)
+            return self._step(state, call, thorough)
         except Untraceable as error:
             reason = f"it cannot be traced as one graph: {error}"
             refused[state.key] = reason

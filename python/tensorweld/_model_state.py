@@ -83,8 +83,9 @@ class ModelState:
         classes, types = list(map(type, self._modules)), list(map(_type_of, self.tensors))
         return classes, types, torch.get_default_dtype()
 
-    def holds(self) -> bool:
-        return self.watch.holds() and self._current_types() == self._types
+    def holds(self, thorough: bool) -> bool:
+        """A tensor of another type is an error of the program's, even where it is not seen here."""
+        return self.watch.holds() and (not thorough or self._current_types() == self._types)
 
     @property
     def classes(self) -> set[type]:

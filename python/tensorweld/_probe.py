@@ -197,6 +197,7 @@ class Probe:
         if changed:
             raise Untraceable("it changes a list, a dictionary or a variable as it runs")
 
-    def holds(self) -> bool:
-        """Whether the code, and what it reads besides the model, is as it was."""
-        return self._code.users.watch.holds() and self._code.library.watch.holds()
+    def holds(self, thorough: bool) -> bool:
+        """Whether the code, and what it reads besides the model, is as it was. Transformers' own
+        is looked at only if this is `thorough`."""
+        return self._code.users.watch.holds() and (not thorough or self._code.library.watch.holds())

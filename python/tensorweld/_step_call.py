@@ -36,6 +36,11 @@ class StepCall:
     def sizes(self, capacity: int) -> tuple[int, ...]:
         return (*self.source.shape[:2], capacity, *(len(each) for each in self.features[1:2]))
 
+    def continues_cache(self) -> bool:
+        """By one token, as a decode step does."""
+        layers = getattr(self.cache, "layers", None)
+        return bool(self.source.shape[1] == 1 and layers and getattr(layers[0], "buffers", None))
+
     def visible_tokens(self, past: int) -> Tensor | bool:
         """Of those in the cache and the new ones."""
         if self.mask is None:

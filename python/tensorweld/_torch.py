@@ -5,8 +5,9 @@ This module is imported along with PyTorch, so what is slow to import is fetched
 
 import importlib
 import logging
+import operator
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import TYPE_CHECKING, Any
 
@@ -76,8 +77,8 @@ def storage_id(tensor: torch.Tensor) -> int:
     return int(tensor.untyped_storage()._cdata)
 
 
-def version_counter(tensor: torch.Tensor) -> int:
-    return tensor._version
+# No function of Python's, since each step asks this of each weight.
+version_counter: Callable[[torch.Tensor], int] = operator.attrgetter("_version")
 
 
 def view_base(tensor: torch.Tensor) -> torch.Tensor | None:

@@ -107,8 +107,8 @@ class FormTraces:
         self._graphs: list[StepGraph] = []
         self._harmless: dict[object, bool] = {}
 
-    def holds(self) -> bool:
-        return all(probe.holds() for probe in self._probes)
+    def holds(self, thorough: bool) -> bool:
+        return all(probe.holds(thorough) for probe in self._probes)
 
     def is_per_token(self, field: str) -> bool:
         return self.outputs.shapes[field][:2] == self._probes[0].sizes[:2]

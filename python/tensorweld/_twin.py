@@ -1,12 +1,9 @@
 """A compiled model is a shallow copy of the original, its twin: they share modules and weights."""
 
 import copy
-import itertools
 from typing import Any
 
 from torch.nn import Module
-
-from . import _native
 
 OWN_ATTRIBUTES = frozenset({"forward", "generate", "refresh", "train"})
 
@@ -21,22 +18,18 @@ class Twin:
         """`earlier` is another twin of it, whose own attributes this one starts with."""
         self.original = original
         self.model = copy.copy(original if earlier is None else earlier)
-        self._note()
-
-    def _note(self) -> None:
-        self._known = dict(vars(self.original))
-        self._contents = [tuple(itertools.chain.from_iterable(self._known.items()))]
+        self._known = dict(vars(original))
 
     def follow(self) -> None:
-        state = vars(self.original)
-        if _native.still_hold([state], self._contents):
+        state, known = vars(self.original), self._known
+        if state.keys() == known.keys() and all(state[name] is known[name] for name in state):
             return
-        for name in (state.keys() | self._known.keys()) - OWN_ATTRIBUTES - {"generation_config"}:
+        for name in (state.keys() | known.keys()) - OWN_ATTRIBUTES - {"generation_config"}:
             if name not in state:
                 vars(self.model).pop(name, None)
-            elif state[name] is not self._known.get(name, _ABSENT):
+            elif state[name] is not known.get(name, _ABSENT):
                 vars(self.model)[name] = state[name]
-        self._note()
+        self._known = dict(state)
 
     def train(self, mode: bool = True) -> Any:
         self.model.training = self.original.train(mode).training

@@ -7,8 +7,10 @@ import hashlib
 import itertools
 import logging
 import numbers
+import operator
 import sys
 import types
+from array import array
 from collections import deque
 from collections.abc import Callable, Collection, Iterable
 from contextvars import ContextVar
@@ -33,12 +35,17 @@ def _contents(container: Any) -> tuple[Any, ...]:
     return tuple(itertools.chain.from_iterable(dict.items(container)) if is_dict else container)
 
 
+def _addresses(contents: Iterable[object]) -> bytes:
+    return array("L", [*map(id, contents), 0]).tobytes()
+
+
 class Watch:
     """Knows whether containers and variables still hold the very objects that they held."""
 
     def __init__(self) -> None:
         self._containers: list[Any] = []
-        self._contents: list[tuple[Any, ...]] = []
+        self._contents: list[tuple[Any, ...]] = []  # so that no other object takes their addresses
+        self._addresses: bytes | None = None
         self._readers: list[Callable[[], object]] = []
         self._values: list[object] = []
         self._arrays: list[tuple[Any, bytes]] = []
@@ -46,6 +53,7 @@ class Watch:
     def add(self, container: Iterable[Any]) -> None:
         self._containers.append(container)
         self._contents.append(_contents(container))
+        self._addresses = None
 
     def read(self, reader: Callable[[], object]) -> object:
         """The value of a variable, which is watched from now on."""
@@ -53,25 +61,27 @@ class Watch:
         self._values.append(reader())
         return self._values[-1]
 
-    def add_array(self, array: Any) -> None:
-        self._arrays.append((array, array.tobytes()))
+    def add_array(self, values: Any) -> None:
+        self._arrays.append((values, values.tobytes()))
 
     def holds(self) -> bool:
-        values = [reader() for reader in self._readers]
+        if self._addresses is None:
+            self._addresses = b"".join(map(_addresses, self._contents))
         return (
-            _native.still_hold(self._containers, self._contents)
-            and _native.still_hold([values], [tuple(self._values)])
-            and all(array.tobytes() == held for array, held in self._arrays)
+            _native.still_hold(self._containers, self._addresses)
+            and all(map(operator.is_, [reader() for reader in self._readers], self._values))
+            and all(values.tobytes() == held for values, held in self._arrays)
         )
 
     def renew(self) -> None:
-        self._contents = list(map(_contents, self._containers))
+        self._contents, self._addresses = list(map(_contents, self._containers)), None
         self._values = [reader() for reader in self._readers]
 
     def restore(self) -> None:
         """Gives the containers their contents back."""
         for container, held in zip(self._containers, self._contents, strict=True):
-            if isinstance(container, _MUTABLE) and not _native.still_hold([container], [held]):
+            is_changed = not _native.still_hold([container], _addresses(held))
+            if is_changed and isinstance(container, _MUTABLE):
                 container.clear()
                 if isinstance(container, dict):
                     container.update(zip(held[::2], held[1::2], strict=True))
@@ -90,8 +100,8 @@ def qualified_name(named: Any) -> str:
     return f"{getattr(named, '__module__', '')}.{getattr(named, '__qualname__', '')}"
 
 
-def array_text(array: Any) -> str:
-    return f"{array.dtype}{array.shape}{hashlib.sha256(array.tobytes()).hexdigest()}"
+def array_text(values: Any) -> str:
+    return f"{values.dtype}{values.shape}{hashlib.sha256(values.tobytes()).hexdigest()}"
 
 
 def _package_of(cls: type) -> str:
