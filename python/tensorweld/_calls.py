@@ -4,6 +4,7 @@ A custom operator has one spelling, however it was called or wrapped: every argu
 by name, and as results what it returns and then the new values of what it writes to.
 """
 
+import functools
 import json
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
@@ -27,15 +28,29 @@ def is_custom(target: object) -> bool:
     return isinstance(target, OpOverload) and target.namespace not in _IMPORTED
 
 
+@functools.cache
+def _parameters(operator: OpOverload) -> list[tuple[str, Any, bool, bool]]:
+    """Each one's name and default, whether it has one, and whether it is a float. A schema is slow
+    to read."""
+    return [
+        (
+            each.name,
+            _decode_enum(each, each.default_value),
+            each.has_default_value(),
+            isinstance(each.type, torch.FloatType),
+        )
+        for each in schema(operator).arguments
+    ]
+
+
+@functools.cache
 def written_parameters(operator: OpOverload) -> list[str]:
     parameters = schema(operator).arguments
     return [each.name for each in parameters if each.alias_info and each.alias_info.is_write]
 
 
 def by_name(operator: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
-    return (
-        dict(zip((each.name for each in schema(operator).arguments), args, strict=False)) | kwargs
-    )
+    return dict(zip((each[0] for each in _parameters(operator)), args, strict=False)) | kwargs
 
 
 def _without_bases(operator: OpOverload, kwargs: dict[str, Any]) -> dict[str, Any] | None:
@@ -66,14 +81,12 @@ def custom_call(node: Node) -> tuple[OpOverload, Arguments] | None:
     if given is None:
         return None
     arguments = []
-    for parameter in schema(operator).arguments:
-        default = _decode_enum(parameter, parameter.default_value)
-        value = given.get(parameter.name, default)
+    for name, default, has_default, is_float in _parameters(operator):
+        value = given.get(name, default)
         value = list(value) if isinstance(value, tuple) else value
-        if isinstance(parameter.type, torch.FloatType) and type(value) is int:
-            value = float(value)
-        at_default = parameter.has_default_value() and not isinstance(value, Node)
-        arguments.append((parameter.name + DEFAULT * (at_default and value == default), value))
+        value = float(value) if is_float and type(value) is int else value
+        at_default = has_default and not isinstance(value, Node) and value == default
+        arguments.append((name + DEFAULT * at_default, value))
     return operator, arguments
 
 

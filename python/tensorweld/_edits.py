@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 from torch.fx import Node
-from torch.fx.node import map_aggregate
+from torch.fx.node import map_arg
 
 from . import _calls, _effects, _fake, _fx
 from ._host import HostOperators, Unfit, is_vendors
@@ -15,7 +15,14 @@ from ._sizes import work_out
 from ._spellings import aten, spell
 from ._strides import Strides
 from ._text import DTYPE_CODES, DTYPES_BY_NAME, expression
-from ._torch import OpOverload, UnsupportedOperatorException, is_erased, schema, tensor_metadata
+from ._torch import (
+    OpOverload,
+    UnsupportedOperatorException,
+    is_erased,
+    schema,
+    sizes_key,
+    tensor_metadata,
+)
 from ._writer import GraphText, only_observes
 
 # What a new node takes over from the one that it is made for. The rest describes that one's value.
@@ -29,7 +36,7 @@ def _describe(argument: Any) -> Any:
     """It can be a key, which a symbolic size cannot."""
     value = argument.meta["val"] if isinstance(argument, Node) else argument
     if isinstance(value, torch.Tensor):
-        return value.dtype, value.device, *map(expression, (*value.shape, *value.stride()))
+        return value.dtype, value.device, sizes_key((*value.shape, *value.stride()))
     if isinstance(value, dict):
         return tuple((key, _describe(each)) for key, each in value.items())
     if isinstance(value, list | tuple):
@@ -142,8 +149,7 @@ class Editor:
             return old
         if result not in self._used:
             return template
-        with _fake.faking(self._mode):
-            return _fake.like(template)
+        return _fake.fresh(template)
 
     def _call(self, target: Callable[..., Any], args: Any, kwargs: Any) -> list[Node]:
         """Every layer makes the same call, and running it on fake tensors is slow."""
@@ -212,8 +218,8 @@ class Editor:
                 reason += f", and it writes to {', '.join(written)}"
             raise Unfit(name, f"{name} does not fit: {reason}") from error
 
-    def _contiguous(self, operand: Any) -> Any:
-        value = _fx.value(operand) if isinstance(operand, Node) else None
+    def _contiguous(self, operand: Node) -> Node:
+        value = _fx.value(operand)
         if not isinstance(value, torch.Tensor) or self._strides.is_contiguous(operand):
             return operand
         return self._emit(aten.clone.default, operand, memory_format=torch.contiguous_format)
@@ -233,7 +239,7 @@ class Editor:
         if self._written.groups:
             self._written.groups.restore(target, given, self._written.device)
         if is_vendors(name) and not step.get("strided"):
-            given = {key: map_aggregate(each, self._contiguous) for key, each in given.items()}
+            given = dict(map_arg(given, self._contiguous))
         results = self._call_operator(target, given)
         _check_results(name, results, declared, self._used)
         return results

@@ -1,5 +1,6 @@
 """What an FX graph's nodes do besides computing: writes in place, aliases and streams."""
 
+import functools
 import operator
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -68,6 +69,12 @@ def _changes_dtype(node: Node) -> bool:
     return getattr(before, "dtype", None) != getattr(after, "dtype", None)
 
 
+@functools.cache
+def _may_alias(target: OpOverload) -> bool:
+    declared = any(result.alias_info for result in schema(target).returns)
+    return declared or target.name() in _UNDECLARED_VIEWS
+
+
 def aliases_of(node: Node) -> list[Node]:
     """The operands whose memory the node's result may lie in."""
     target = node.target
@@ -76,11 +83,11 @@ def aliases_of(node: Node) -> list[Node]:
         return [parent] if aliases_of(parent) else []
     if not isinstance(target, OpOverload):
         return writes_of(node)
+    if not _may_alias(target):
+        return []
     if target.name() in _UNDECLARED_VIEWS:
         return node.all_input_nodes[:1]
     if target.name().startswith("aten::to.") and _changes_dtype(node):
-        return []
-    if not any(result.alias_info for result in schema(target).returns):
         return []
     given = by_name(target, node.args, dict(node.kwargs))
     return _nodes_in(given.get(each.name) for each in schema(target).arguments if each.alias_info)

@@ -17,6 +17,7 @@ from ._torch import (
     enable_python_dispatcher,
     pytree,
     size_hint,
+    sizes_key,
     tensor_metadata,
     without_fake_errors,
     without_modes,
@@ -46,6 +47,15 @@ def like(tensor: torch.Tensor) -> torch.Tensor:
     return torch.empty_strided(
         tensor.shape, tensor.stride(), dtype=tensor.dtype, device=tensor.device
     )
+
+
+def fresh(tensor: FakeTensor) -> FakeTensor:
+    """As `like`, without the mode's slow dispatch."""
+    with without_modes():
+        meta = torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")  # the least SymPy
+        if sizes_key(meta.stride()) != sizes_key(tensor.stride()):
+            meta = meta.new_empty_strided(tensor.shape, tensor.stride())
+        return FakeTensor(tensor.fake_mode, meta, tensor.device)
 
 
 def evaluate(mode: FakeTensorMode, target: Callable[..., Any], args: Any, kwargs: Any) -> Any:

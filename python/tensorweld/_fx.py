@@ -9,7 +9,7 @@ import torch
 from torch.fx import Node
 
 from ._text import DTYPE_CODES, MAX_RANK, expression
-from ._torch import FakeTensor, OpOverload, schema, size_hint
+from ._torch import FakeTensor, OpOverload, has_symbolic_layout, schema, size_hint
 
 _FRAME = re.compile(r'File "(.*)", line (\d+)')
 _LIBRARIES = tuple(os.path.dirname(path) + os.sep for path in (torch.__file__, __file__))
@@ -143,5 +143,7 @@ def dense_order(tensor: torch.Tensor) -> list[int] | None:
 
 
 def is_contiguous(tensor: torch.Tensor) -> bool:
-    """Asking the tensor could add a guard."""
+    """Asking a tensor of symbolic sizes could add a guard."""
+    if not has_symbolic_layout(tensor):
+        return tensor.is_contiguous()
     return dense_order(tensor) == list(range(tensor.dim()))

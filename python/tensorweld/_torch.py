@@ -7,7 +7,7 @@ import importlib
 import logging
 import operator
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import TYPE_CHECKING, Any
 
@@ -110,6 +110,10 @@ def safe_softmax(x: torch.Tensor, axis: int) -> torch.Tensor:
     return torch._safe_softmax(x, axis)
 
 
+def has_symbolic_layout(tensor: torch.Tensor) -> bool:
+    return bool(tensor._has_symbolic_sizes_strides)
+
+
 def size_hint(size: torch.SymInt) -> int | None:
     """The value that the size was traced with. Asking adds no guard."""
     hint = size.node.hint
@@ -119,6 +123,11 @@ def size_hint(size: torch.SymInt) -> int | None:
 def size_expression(size: torch.SymInt | torch.SymFloat | torch.SymBool, raw: bool = False) -> Any:
     """In SymPy. The raw one is quick to get, but ignores what guards have shown since."""
     return size.node._expr if raw else size.node.expr
+
+
+def sizes_key(sizes: Iterable[Any]) -> tuple[Any, ...]:
+    """Equal only for equal sizes, and quick to make. A symbolic size has no hash."""
+    return tuple([size if type(size) is int else size.node._expr for size in sizes])
 
 
 def process_group(name: str) -> Any:

@@ -30,7 +30,7 @@ from ._text import (
     size_text,
     type_text,
 )
-from ._torch import FakeTensor, OpOverload, schema
+from ._torch import FakeTensor, OpOverload, schema, sizes_key
 
 RESERVED = frozenset({*DTYPES_BY_NAME, "none", "true", "false", "inf", "nan", "_"})
 
@@ -141,18 +141,13 @@ class GraphText:
     def _type(self, value: Any) -> str | None:
         if type(value) not in _PLAIN:
             return None
-        try:
-            return self._types[value.dtype, value.shape, value.layout]
-        except TypeError:  # a symbolic size has no hash
-            key = value.dtype, tuple(map(expression, value.shape)), value.layout
-        except KeyError:
-            key = value.dtype, value.shape, value.layout
-        if key not in self._types:
-            plain = value.layout == torch.strided and value.dtype in DTYPE_CODES
-            plain = plain and value.dim() <= MAX_RANK
+        key = value.dtype, sizes_key(value.shape), value.layout
+        text = self._types.get(key)
+        if text is None and value.layout == torch.strided and value.dtype in DTYPE_CODES:
             sizes = [self._size(size) for size in value.shape]
-            self._types[key] = type_text(value.dtype, sizes) if plain else None
-        return self._types[key]
+            if len(sizes) <= MAX_RANK:
+                text = self._types[key] = type_text(value.dtype, sizes)
+        return text
 
     def _argument(self, argument: Any) -> str:
         kind = type(argument)
@@ -207,9 +202,9 @@ class GraphText:
                 self._other(node)
                 continue
             known = operators[id(node.target)]
-            declared = self._type(node.meta.get("val"))
-            is_usual = declared and known.is_usual and not (node.kwargs or odd or self._unbacked)
-            if not is_usual or node in exposed:
+            is_usual = known.is_usual and not (node.kwargs or odd or self._unbacked)
+            declared = is_usual and node not in exposed and self._type(node.meta.get("val"))
+            if not declared:
                 self._call(node, known)
                 continue
             arguments = [names[a] if type(a) is Node else self._argument(a) for a in node.args]

@@ -5,6 +5,7 @@ import functools
 import gc
 import importlib
 import itertools
+import operator
 import statistics
 import sys
 import time
@@ -185,9 +186,10 @@ def compare_models(layers):
     return all(holds)
 
 
-def compare_time(layers, runs=3):
-    """The CPU time of `configure` and one call, each on a copy of the graph."""
-    _set_machine("A5", 2, 1, own_kernels=False)  # an A5 never enables those
+def _time_on(device, layers, runs):
+    """The CPU time of `configure` and one call, in turns, each on a copy of the graph."""
+    own_kernels = device != "A5"  # vllm-ascend never enables those there
+    _set_machine(device, 2, 1, own_kernels)
     config, seconds = config_for(), {_theirs: [], _ours: []}
 
     def measure(module):
@@ -204,11 +206,17 @@ def compare_time(layers, runs=3):
             seconds[make].append(time.process_time() - start)
         return graph
 
-    before, after = _compile(*_model(layers, 2, quantiser="static", own_kernels=False), measure)
+    model = _model(layers, 2, quantiser="static", own_kernels=own_kernels)
+    before, after = _compile(*model, measure)
     theirs, own = map(statistics.median, seconds.values())
-    heading("Layers", "Formed", "Theirs", "Ours", "Ratio")
-    row(layers, show(after - before), f"{theirs:.2f} s", f"{own:.3f} s", f"{theirs / own:.1f}")
-    return theirs >= 20 * own
+    ratio = statistics.median(map(operator.truediv, *seconds.values()))
+    row(device, show(after - before), f"{theirs:.2f} s", f"{own:.3f} s", f"{ratio:.1f}")
+    return ratio
+
+
+def compare_time(layers, runs=7):
+    heading("Device", "Formed", "Theirs", "Ours", "Ratio")
+    return min(_time_on(device, layers, runs) for device in ("A2", "A5")) >= 20
 
 
 def main(source, arguments):
