@@ -7,7 +7,7 @@ by name, and as results what it returns and then the new values of what it write
 import functools
 import json
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch.fx import Node
@@ -28,19 +28,30 @@ def is_custom(target: object) -> bool:
     return isinstance(target, OpOverload) and target.namespace not in _IMPORTED
 
 
+class Parameter(NamedTuple):
+    """Of an operator's schema, which is slow to read."""
+
+    kind: str
+    is_float: bool
+    is_string: bool
+    is_positional: bool
+    has_default: bool
+    default: Any
+
+
 @functools.cache
-def _parameters(operator: OpOverload) -> list[tuple[str, Any, bool, bool]]:
-    """Each one's name and default, whether it has one, and whether it is a float. A schema is slow
-    to read."""
-    return [
-        (
-            each.name,
-            _decode_enum(each, each.default_value),
-            each.has_default_value(),
+def parameters_of(operator: OpOverload) -> dict[str, Parameter]:
+    return {
+        each.name: Parameter(
+            str(each.real_type),
             isinstance(each.type, torch.FloatType),
+            isinstance(each.type, torch.StringType),
+            not each.kwarg_only,
+            each.has_default_value(),
+            _decode_enum(str(each.real_type), each.default_value),
         )
         for each in schema(operator).arguments
-    ]
+    }
 
 
 @functools.cache
@@ -50,7 +61,7 @@ def written_parameters(operator: OpOverload) -> list[str]:
 
 
 def by_name(operator: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
-    return dict(zip((each[0] for each in _parameters(operator)), args, strict=False)) | kwargs
+    return dict(zip(parameters_of(operator), args, strict=False)) | kwargs
 
 
 def _without_bases(operator: OpOverload, kwargs: dict[str, Any]) -> dict[str, Any] | None:
@@ -62,8 +73,7 @@ def _without_bases(operator: OpOverload, kwargs: dict[str, Any]) -> dict[str, An
         expected, given[name] = (None, None) if index is None else next(bases, (-2, None))
         if index != expected:
             return None
-    known = {each.name for each in schema(operator).arguments}
-    return given if known.issuperset(given) else None
+    return given if given.keys() <= parameters_of(operator).keys() else None
 
 
 def custom_call(node: Node) -> tuple[OpOverload, Arguments] | None:
@@ -81,12 +91,12 @@ def custom_call(node: Node) -> tuple[OpOverload, Arguments] | None:
     if given is None:
         return None
     arguments = []
-    for name, default, has_default, is_float in _parameters(operator):
-        value = given.get(name, default)
+    for name, parameter in parameters_of(operator).items():
+        value = given.get(name, parameter.default)
         value = list(value) if isinstance(value, tuple) else value
-        value = float(value) if is_float and type(value) is int else value
-        at_default = has_default and not isinstance(value, Node) and value == default
-        arguments.append((name + DEFAULT * at_default, value))
+        value = float(value) if parameter.is_float and type(value) is int else value
+        may_be_default = parameter.has_default and not isinstance(value, Node)
+        arguments.append((name + DEFAULT * (may_be_default and value == parameter.default), value))
     return operator, arguments
 
 
@@ -117,9 +127,8 @@ def decode(argument: Any, other: Callable[[dict[str, Any]], Any]) -> Any:
     return DTYPES_BY_NAME[argument["dtype"]] if argument.keys() == {"dtype"} else other(argument)
 
 
-def _decode_enum(parameter: torch.Argument, value: Any) -> Any:
+def _decode_enum(kind: str, value: Any) -> Any:
     """A schema gives a dtype by its number, and the IR names a device or a layout in a string."""
-    kind = str(parameter.real_type)
     if type(value) is int and "ScalarType" in kind:
         return _dtype_of(value)
     if isinstance(value, str) and "Device" in kind:
@@ -129,6 +138,7 @@ def _decode_enum(parameter: torch.Argument, value: Any) -> Any:
     return value
 
 
+@functools.cache
 def _dtype_of(number: int) -> torch.dtype:
     with without_modes():
         return torch.ops.aten.empty.memory_format([0], dtype=number, device="meta").dtype  # type: ignore[no-any-return]
@@ -136,8 +146,8 @@ def _dtype_of(number: int) -> torch.dtype:
 
 def bind(operator: OpOverload, arguments: Arguments) -> dict[str, Any]:
     """By their parameters' names, in the schema's order."""
-    parameters = {each.name: each for each in schema(operator).arguments}
-    positional = [name for name, each in parameters.items() if not each.kwarg_only]
+    parameters = parameters_of(operator)
+    positional = [name for name, each in parameters.items() if each.is_positional]
     given = {}
     for position, (keyword, value) in enumerate(arguments):
         if keyword is None and position >= len(positional):
@@ -145,7 +155,7 @@ def bind(operator: OpOverload, arguments: Arguments) -> dict[str, Any]:
         name = positional[position] if keyword is None else keyword.removesuffix(DEFAULT)
         if name not in parameters:
             raise ValueError(f"a rule gives the argument '{name}' to {schema(operator)}")
-        given[name] = _decode_enum(parameters[name], value)
+        given[name] = _decode_enum(parameters[name].kind, value)
     return {name: given[name] for name in parameters if name in given}
 
 
@@ -153,14 +163,13 @@ def split(operator: OpOverload, given: dict[str, Any]) -> tuple[tuple[Any, ...],
     """As a trace would have them: positional where they can be, and no keyword at its default."""
     args: list[Any] = []
     kwargs = {}
-    for position, parameter in enumerate(schema(operator).arguments):
-        if parameter.name not in given:
+    for position, (name, parameter) in enumerate(parameters_of(operator).items()):
+        if name not in given:
             continue
-        value = given[parameter.name]
-        if not parameter.kwarg_only and position == len(args):
-            args.append(value)
-        elif not (parameter.has_default_value() and _is_same(value, parameter.default_value)):
-            kwargs[parameter.name] = value
+        if parameter.is_positional and position == len(args):
+            args.append(given[name])
+        elif not (parameter.has_default and _is_same(given[name], parameter.default)):
+            kwargs[name] = given[name]
     return tuple(args), kwargs
 
 

@@ -32,18 +32,6 @@ _INHERITED = (
 )  # fmt: skip
 
 
-def _describe(argument: Any) -> Any:
-    """It can be a key, which a symbolic size cannot."""
-    value = argument.meta["val"] if isinstance(argument, Node) else argument
-    if isinstance(value, torch.Tensor):
-        return value.dtype, value.device, sizes_key((*value.shape, *value.stride()))
-    if isinstance(value, dict):
-        return tuple((key, _describe(each)) for key, each in value.items())
-    if isinstance(value, list | tuple):
-        return tuple(map(_describe, value))
-    return expression(value) if isinstance(value, torch.SymInt) else repr(value)
-
-
 def _layout(tensor: torch.Tensor) -> list[Any]:
     """The strides that matter."""
     pairs = zip(tensor.shape, tensor.stride(), strict=True)
@@ -81,6 +69,7 @@ class Editor:
         self._results: list[list[Node]] = []  # by step
         self._used: set[int] = set()  # of the current step's results
         self._metadata: dict[Any, Any] = {}  # slow to work out for symbolic sizes
+        self._descriptions: dict[int, tuple[Any, torch.Tensor]] = {}
         self._symbols: dict[str, Node] = {}
         self._values: dict[Any, Any] = {}  # of earlier calls, by their operands' types
         self._heirlooms: dict[int, Any] = {}  # the values that the current step's results replace
@@ -118,6 +107,20 @@ class Editor:
 
     # New nodes
 
+    def _describe(self, argument: Any) -> Any:
+        """It can be a key, which a symbolic size cannot."""
+        value = argument.meta["val"] if isinstance(argument, Node) else argument
+        if isinstance(value, torch.Tensor):
+            if id(value) not in self._descriptions:
+                layout = sizes_key((*value.shape, *value.stride()))
+                self._descriptions[id(value)] = (value.dtype, value.device, layout), value
+            return self._descriptions[id(value)][0]
+        if isinstance(value, dict):
+            return tuple((key, self._describe(each)) for key, each in value.items())
+        if isinstance(value, list | tuple):
+            return tuple(map(self._describe, value))
+        return expression(value) if isinstance(value, torch.SymInt) else repr(value)
+
     def _bring(self, node: Node) -> Node:
         """C moves the nodes that it knows. Sizes, and the items of tuples, follow here."""
         if node > self._anchor:
@@ -133,7 +136,7 @@ class Editor:
         known = self._model.meta
         node.meta.update({key: known[key] for key in _INHERITED if key in known}, val=value)
         if "tensor_meta" in known and isinstance(value, torch.Tensor):
-            key = _describe(value), value.requires_grad
+            key = self._describe(value), value.requires_grad
             if key not in self._metadata:
                 self._metadata[key] = tensor_metadata(value)
             node.meta["tensor_meta"] = self._metadata[key]
@@ -145,7 +148,7 @@ class Editor:
     def _renew(self, template: Any, result: int) -> Any:
         """The old value serves where it can, since the values of its views lie in its memory."""
         old = self._heirlooms.get(result)
-        if old is not None and _describe(old) == _describe(template):
+        if old is not None and self._describe(old) == self._describe(template):
             return old
         if result not in self._used:
             return template
@@ -153,7 +156,7 @@ class Editor:
 
     def _call(self, target: Callable[..., Any], args: Any, kwargs: Any) -> list[Node]:
         """Every layer makes the same call, and running it on fake tensors is slow."""
-        key = id(target), _describe((args, kwargs))
+        key = id(target), self._describe((args, kwargs))
         if key not in self._values:
             self._values[key] = _fake.evaluate(self._mode, target, args, kwargs)
         template = self._values[key]

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from ._calls import DEFAULT, Arguments
-from ._torch import OpOverload, collective_backend, process_group, schema
+from ._calls import DEFAULT, Arguments, parameters_of
+from ._torch import OpOverload, collective_backend, process_group
 
 _MOST_RANKS = 64
 
@@ -68,13 +68,11 @@ class Groups:
     def restore(self, operator: OpOverload, given: dict[str, Any], device: torch.device) -> None:
         """Where a new call has a group's ranks for a string, gives it the group's name. A kernel
         that does not call that `group_name` talks to the group's communicator itself."""
-        for parameter in schema(operator).arguments:
-            ranks = given.get(parameter.name)
-            if not (isinstance(parameter.type, torch.StringType) and isinstance(ranks, list)):
+        for key, parameter in parameters_of(operator).items():
+            ranks = given.get(key)
+            if not (parameter.is_string and isinstance(ranks, list)):
                 continue
             if not self._names:
                 raise NotImplementedError("the graph's collectives are not in this dialect")
             name = self._names[ranks[0] // _MOST_RANKS]
-            given[parameter.name] = (
-                name if parameter.name == "group_name" else _communicator(name, device)
-            )
+            given[key] = name if key == "group_name" else _communicator(name, device)

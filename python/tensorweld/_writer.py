@@ -15,7 +15,7 @@ import torch
 from torch.fx import Graph, Node
 
 from . import _effects, _fx
-from ._calls import UNSEEN, WRAPPERS, custom_call, is_custom
+from ._calls import UNSEEN, WRAPPERS, custom_call, is_custom, parameters_of
 from ._distributed import group_arguments
 from ._fake import infer_value
 from ._groups import Groups
@@ -302,7 +302,8 @@ class GraphText:
             name = UNSEEN + name if isinstance(node.target, OpOverload) else name
         keywords = {**node.kwargs, **group_arguments(node)}
         given = custom[1] if custom else [*((None, a) for a in node.args), *keywords.items()]
-        given = [*given, *(self.groups.describe(given) if self.groups and custom else ())]
+        if self.groups and custom and "group_name" in parameters_of(custom[0]):
+            given = [*given, *self.groups.describe(given)]
         arguments = [f"{key}={self._argument(a)}" if key else self._argument(a) for key, a in given]
         if known.has_effect or not results:
             self.pinned.add(node)
