@@ -12,7 +12,8 @@ typedef struct {
 } addresses;
 
 static bool comes_next(addresses *expected, const PyObject *object) {
-    return expected->next < expected->end && *expected->next++ == (uintptr_t)object;
+    if (expected->next == expected->end) return false;
+    return *expected->next++ == (uintptr_t)object;
 }
 
 static bool dict_holds(PyObject *dict, addresses *expected) {
