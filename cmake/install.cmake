@@ -27,7 +27,7 @@ function(collect_libraries target)
   set(externals ${externals} PARENT_SCOPE)
 endfunction()
 
-collect_libraries(tw_api)
+collect_libraries(tw_library)
 list(REMOVE_DUPLICATES externals)
 
 # The layers become one object, in which all but the public API is local. So the static library

@@ -1,5 +1,5 @@
 file(GLOB sources CONFIGURE_DEPENDS *.c)
 Python3_add_library(_native MODULE ${sources})
 set_target_properties(_native PROPERTIES SUFFIX .abi3.so)
-target_link_libraries(_native PRIVATE tw_api ${CMAKE_DL_LIBS})
+target_link_libraries(_native PRIVATE tw_library ${CMAKE_DL_LIBS})
 install(TARGETS _native LIBRARY DESTINATION tensorweld)

@@ -9,6 +9,6 @@ Python3_add_library(tensorweld MODULE command.c ${cli_sources})
 set_target_properties(tensorweld PROPERTIES OUTPUT_NAME _command SUFFIX .abi3.so)
 set_source_files_properties(${PROJECT_SOURCE_DIR}/src/cli/main.c PROPERTIES
   COMPILE_DEFINITIONS main=command_main COMPILE_OPTIONS -Wno-missing-prototypes)
-target_link_libraries(tensorweld PRIVATE tw_api)
+target_link_libraries(tensorweld PRIVATE tw_library)
 install(TARGETS tensorweld LIBRARY DESTINATION tensorweld)
 install(FILES hosted.py DESTINATION tensorweld/bin)

@@ -9,16 +9,24 @@ from typing import TYPE_CHECKING, Any
 
 from . import _native
 from ._after_import import after_import
-from ._exported import ExportedModel, load
+from ._files.exported import ExportedModel, load
 from ._native import OptionError
 from ._report import Miss, Report
 
 if TYPE_CHECKING:
-    from ._api import Stats, compile, explain, from_pretrained, refresh, release_weights, stats
-    from ._check import Check, Finding, check
+    from ._compile.api import (
+        Stats,
+        compile,
+        explain,
+        from_pretrained,
+        refresh,
+        release_weights,
+        stats,
+    )
     from ._estimate import Estimate, Estimator, estimate
-    from ._manager import PassManager
-    from ._replacement import Match
+    from ._rewrite.check import Check, Finding, check
+    from ._rewrite.manager import PassManager
+    from ._rewrite.replacement import Match
 
 __all__ = [
     "Check",
@@ -44,14 +52,14 @@ __all__ = [
     "stats",
 ]
 _HOMES = dict(
-    Check="._check",
-    Finding="._check",
-    check="._check",
+    Check="._rewrite.check",
+    Finding="._rewrite.check",
+    check="._rewrite.check",
     Estimate="._estimate",
     Estimator="._estimate",
     estimate="._estimate",
-    Match="._replacement",
-    PassManager="._manager",
+    Match="._rewrite.replacement",
+    PassManager="._rewrite.manager",
 )
 __version__ = _native.build_facts()[0]
 
@@ -63,7 +71,7 @@ def kernel_sets() -> list[str]:
 
 def __getattr__(name: str) -> Any:
     if name in __all__:
-        return getattr(importlib.import_module(_HOMES.get(name, "._api"), __name__), name)
+        return getattr(importlib.import_module(_HOMES.get(name, "._compile.api"), __name__), name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
 
@@ -72,7 +80,7 @@ def __dir__() -> list[str]:
 
 
 def _register_operators() -> None:
-    for module in ("._collective_ops", "._grouped_ops", "._inductor"):
+    for module in ("._ops.collective", "._ops.grouped", "._ops.inductor"):
         importlib.import_module(module, __name__)
 
 

@@ -10,8 +10,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from . import _native
-from ._graph_cache import graph_of_config, graph_of_model
-from ._hub import HUB_KEYWORDS, Checkpoint
+from ._export.graph_cache import graph_of_config, graph_of_model
+from ._files.hub import HUB_KEYWORDS, Checkpoint
 from ._options import is_model, option_pairs
 from ._report import Report, parse_report
 

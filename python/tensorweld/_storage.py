@@ -20,7 +20,7 @@ def cache_key(*facts: object) -> str:
 
     makers = [version(package) for package in ("tensorweld", "torch", "transformers")]
     digest = hashlib.sha256(json.dumps([facts, makers]).encode())
-    for source in sorted(Path(__file__).parent.glob("*.py")):
+    for source in sorted(Path(__file__).parent.rglob("*.py")):
         digest.update(source.read_bytes())
     return digest.hexdigest()[:32]
 

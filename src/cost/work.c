@@ -97,8 +97,8 @@ static tw_work product_work(const tw_node *node, const int64_t *symbols) {
     else if (weight->type.rank > 2)
         work.rows = size_at(x, -2, symbols);
     work.is_mixed =
-        node->op->family == TW_FAMILY_NARROW_LINEAR &&
-        (tw_op_narrow_linear(node->op) == TW_OP_INT4_LINEAR || weight->type.dtype != x->type.dtype);
+        node->op->family == TW_FAMILY_QUANT_LINEAR &&
+        (tw_op_quant_linear(node->op) == TW_OP_INT4_LINEAR || weight->type.dtype != x->type.dtype);
     return work;
 }
 
@@ -228,7 +228,7 @@ tw_work tw_node_work(const tw_node *node, const int64_t *symbols, int64_t contex
         return work;
     case TW_FAMILY_MATMUL:
     case TW_FAMILY_LINEAR:
-    case TW_FAMILY_NARROW_LINEAR: return product_work(node, symbols);
+    case TW_FAMILY_QUANT_LINEAR: return product_work(node, symbols);
     case TW_FAMILY_ATTENTION: return attention_work(node, symbols, context);
     case TW_FAMILY_GATHER: return copying_work(node->results, symbols);
     case TW_FAMILY_SCATTER: return copying_work(tw_node_arg(node, "source").value, symbols);

@@ -369,7 +369,7 @@ static bool (*const SHAPE_RULES[TW_FAMILY_COUNT])(const call *) = {
     [TW_FAMILY_NORM] = infer_norm,
     [TW_FAMILY_QKV] = infer_qkv,
     [TW_FAMILY_QUANTISE] = infer_quantise,
-    [TW_FAMILY_NARROW_LINEAR] = tw_infer_narrow_linear,
+    [TW_FAMILY_QUANT_LINEAR] = tw_infer_quant_linear,
     [TW_FAMILY_ALL_REDUCE] = tw_infer_all_reduce,
     [TW_FAMILY_BLOCKS] = tw_infer_blocks,
 };

@@ -128,7 +128,7 @@ static bool expect_scales(const call *c, const tw_type *x, tw_size columns) {
 }
 
 static bool expect_activations(const call *c, const tw_type *x) {
-    tw_opcode code = tw_op_narrow_linear(c->op);
+    tw_opcode code = tw_op_quant_linear(c->op);
     if (!tw_arg_is_given(arg(c, "x_scale"))) {
         if (tw_dtype_is_float(x->dtype) && !tw_arg_is_given(arg(c, "x_offset"))) return true;
         return REFUSE(c,
@@ -154,9 +154,9 @@ static bool expect_mxfp4_operands(const call *c, const tw_type *x, tw_size colum
 
 static bool expect_weight_of(const call *c, const tw_type *x, tw_size columns) {
     tw_type wanted = {TW_I8, 2, {tw_dim(x, -1), columns}};
-    if (tw_op_narrow_linear(c->op) == TW_OP_FP8_LINEAR)
+    if (tw_op_quant_linear(c->op) == TW_OP_FP8_LINEAR)
         wanted.dtype = is_fp8(type_of(c, "w")->dtype) ? type_of(c, "w")->dtype : TW_F8E4M3;
-    if (tw_op_narrow_linear(c->op) == TW_OP_INT4_LINEAR) {
+    if (tw_op_quant_linear(c->op) == TW_OP_INT4_LINEAR) {
         if (!divides(c, tw_size_of(2), wanted.dims[0]))
             return REFUSE(c, "x is %s, but its width must be even", tw_show_type(x).text);
         wanted.dtype = TW_U8;
@@ -165,7 +165,7 @@ static bool expect_weight_of(const call *c, const tw_type *x, tw_size columns) {
     return expect_type(c, "w", &wanted) && expect_scales(c, x, columns);
 }
 
-bool tw_infer_narrow_linear(const call *c) {
+bool tw_infer_quant_linear(const call *c) {
     const tw_type *x = type_of(c, "x"), *w = type_of(c, "w");
     if (x->rank < 1 || w->rank != 2)
         return REFUSE(c, "x is %s and w is %s, not rows and a matrix", tw_show_type(x).text,
@@ -181,6 +181,6 @@ bool tw_infer_narrow_linear(const call *c) {
     const tw_value *bias = tw_arg_value(arg(c, "bias"));
     return expect_activations(c, x) && expect_floats(c, "bias", 1) &&
            (!bias || expect_vector(c, "bias", bias->type.dtype, columns)) &&
-           (tw_op_narrow_linear(c->op) == TW_OP_MXFP4_LINEAR ? expect_mxfp4_operands
-                                                             : expect_weight_of)(c, x, columns);
+           (tw_op_quant_linear(c->op) == TW_OP_MXFP4_LINEAR ? expect_mxfp4_operands
+                                                            : expect_weight_of)(c, x, columns);
 }

@@ -133,20 +133,19 @@ tw_opcode tw_op_quantiser(const tw_op *op) {
 
 enum { SUMMED_FORM = 1, GROUPED_FORM }; /* how far after a quantised linear ops.def has them */
 
-tw_opcode tw_op_narrow_linear(const tw_op *op) {
+tw_opcode tw_op_quant_linear(const tw_op *op) {
     if (op->traits & TW_TRAIT_GROUPED) return op->code - GROUPED_FORM;
     return op->code - (op->traits & TW_TRAIT_COLLECTIVE ? SUMMED_FORM : 0);
 }
 
-tw_opcode tw_op_grouped_form(tw_opcode narrow_linear) {
-    return narrow_linear + GROUPED_FORM;
+tw_opcode tw_op_grouped_form(tw_opcode quant_linear) {
+    return quant_linear + GROUPED_FORM;
 }
 
 int tw_op_column_axis(const tw_op *op, int position) {
     const char *name = op->params[position].name;
-    if (op->family != TW_FAMILY_LINEAR && op->family != TW_FAMILY_NARROW_LINEAR) return 0;
+    if (op->family != TW_FAMILY_LINEAR && op->family != TW_FAMILY_QUANT_LINEAR) return 0;
     if (!strcmp(name, "bias")) return -1;
     if (name[0] != 'w') return 0;
-    return op->family == TW_FAMILY_LINEAR || tw_op_narrow_linear(op) == TW_OP_MXFP4_LINEAR ? -2
-                                                                                           : -1;
+    return op->family == TW_FAMILY_LINEAR || tw_op_quant_linear(op) == TW_OP_MXFP4_LINEAR ? -2 : -1;
 }

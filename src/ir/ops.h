@@ -46,7 +46,7 @@ typedef enum tw_family {
     TW_FAMILY_NORM,
     TW_FAMILY_QKV,
     TW_FAMILY_QUANTISE,
-    TW_FAMILY_NARROW_LINEAR,
+    TW_FAMILY_QUANT_LINEAR,
     TW_FAMILY_ALL_REDUCE,
     TW_FAMILY_BLOCKS,
     TW_FAMILY_COUNT,
@@ -135,8 +135,8 @@ tw_opcode tw_op_quantiser(const tw_op *op);
 
 /* The quantised linear that an operator of that family is a form of, and that one's grouped form.
  */
-tw_opcode tw_op_narrow_linear(const tw_op *op);
-tw_opcode tw_op_grouped_form(tw_opcode narrow_linear);
+tw_opcode tw_op_quant_linear(const tw_op *op);
+tw_opcode tw_op_grouped_form(tw_opcode quant_linear);
 
 /* Where a collective's `rank` stands in its `rank_group`, or -1. */
 int tw_group_position(tw_arg rank, tw_arg group);

@@ -65,7 +65,7 @@ static inline bool expect_weight(const call *c, const char *name, tw_size length
 
 /* Sets the results of the quantiser that an operator ends with, if it does, given its input. */
 bool tw_infer_quantiser(const call *c, const tw_type *x);
-bool tw_infer_narrow_linear(const call *c);
+bool tw_infer_quant_linear(const call *c);
 
 bool tw_infer_order(const call *c);
 bool tw_infer_histogram(const call *c);

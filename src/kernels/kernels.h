@@ -41,8 +41,8 @@ typedef struct tw_machine {
     /* Runs tasks 0 to count - 1, and returns when all are done. Each thread takes a block of them
      * in order, and then helps with the others'. So kernels that split their rows alike find them
      * in the same caches. It costs about a microsecond, so small work should not use it. */
-    void (*parallel)(void *team, int64_t count, tw_task *task, void *argument);
-    void *team;
+    void (*parallel)(void *pool, int64_t count, tw_task *task, void *argument);
+    void *pool;
     /* Aligned to 64 bytes, uninitialised, and as large as the kernel's _scratch function asks.
      * Those functions read neither this field nor any tensor's data, and their answers do not grow
      * steadily with the sizes, so they are asked for each call's own. */

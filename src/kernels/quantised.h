@@ -70,7 +70,7 @@ typedef enum tw_encoding {
 
 /* Rows of K numbers in a narrow form. A group holds `group_size` of them; it divides K, and may be
  * of any size, except that MXFP4's is even and may leave the last group short. */
-typedef struct tw_narrow {
+typedef struct tw_quant_tensor {
     tw_encoding encoding;
     int64_t group_size;
     const tw_tensor *values; /* [..., K], or u8 [..., K/2] */
@@ -78,26 +78,26 @@ typedef struct tw_narrow {
     /* Optional, for integers: like `scale`, of any arithmetic dtype, holding whole numbers within
      * -256..256. (A fraction is honoured too, though the sums are then not exact.) */
     const tw_tensor *offset;
-} tw_narrow;
+} tw_quant_tensor;
 
 /* A weight's `values` are [N, ...] with free strides. The packed form is as narrow as they and the
  * scales are, within a few percent, and suits activations of the encoding, the group size and the
  * presence of an offset that `x` has; nothing else of `x` is read. The pairs (x, weight) are:
  * float with any weight, int8 with int8 or int4, fp8 with fp8, and MXFP4 with MXFP4. */
-size_t tw_narrow_packed_size(const tw_machine *machine, const tw_narrow *x,
-                             const tw_narrow *weight);
-void tw_pack_narrow(const tw_machine *machine, void *packed, const tw_narrow *x,
-                    const tw_narrow *weight);
+size_t tw_quant_packed_size(const tw_machine *machine, const tw_quant_tensor *x,
+                            const tw_quant_tensor *weight);
+void tw_pack_quant(const tw_machine *machine, void *packed, const tw_quant_tensor *x,
+                   const tw_quant_tensor *weight);
 
-typedef struct tw_narrow_linear_args {
-    tw_narrow x;      /* `values` is rows */
-    tw_narrow weight; /* as it was packed; its tensors' data is not read, and may be gone */
+typedef struct tw_quant_linear_args {
+    tw_quant_tensor x;      /* `values` is rows */
+    tw_quant_tensor weight; /* as it was packed; its tensors' data is not read, and may be gone */
     const void *packed;
     const tw_tensor *bias; /* optional; rows [N], of any float dtype */
     const tw_tensor *out;  /* [..., N], of any float dtype */
-} tw_narrow_linear_args;
+} tw_quant_linear_args;
 
-size_t tw_narrow_linear_scratch(const tw_machine *machine, const tw_narrow_linear_args *args);
-void tw_narrow_linear(const tw_machine *machine, const tw_narrow_linear_args *args);
+size_t tw_quant_linear_scratch(const tw_machine *machine, const tw_quant_linear_args *args);
+void tw_quant_linear(const tw_machine *machine, const tw_quant_linear_args *args);
 
 #endif

@@ -3,7 +3,7 @@
 #include "kernels/walk.h"
 
 enum {
-    MIN_TASK_WORK = 1 << 14, /* a few microseconds, against one for waking the team */
+    MIN_TASK_WORK = 1 << 14, /* a few microseconds, against one for waking the pool */
     TASKS_PER_THREAD = 4,    /* so that a thread that is held up does not hold up the rest */
     MAX_ROUNDS = 7,          /* a taper then ends with tasks of 1/64 of a thread's share */
 };
@@ -17,7 +17,7 @@ int64_t tw_task_count(const tw_machine *machine, int64_t work) {
 
 void tw_run_tasks(const tw_machine *machine, int64_t count, tw_task *task, void *argument) {
     if (count > 1 && machine->threads > 1) {
-        machine->parallel(machine->team, count, task, argument);
+        machine->parallel(machine->pool, count, task, argument);
         return;
     }
     for (int64_t i = 0; i < count; i++)

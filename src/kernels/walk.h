@@ -10,7 +10,7 @@
 /* How many tasks `work` is worth: 1 if it is small, else a few for each thread. */
 int64_t tw_task_count(const tw_machine *machine, int64_t work);
 
-/* As tw_machine.parallel, but a lone task or a lone thread does not involve the team. */
+/* As tw_machine.parallel, but a lone task or a lone thread does not involve the pool. */
 void tw_run_tasks(const tw_machine *machine, int64_t count, tw_task *task, void *argument);
 
 /* Gives each thread a block of the items, in tasks that each take half of what is left, and the

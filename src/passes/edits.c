@@ -33,7 +33,7 @@ struct item {
 };
 
 typedef struct tw_planner {
-    const tw_originals *originals;
+    const tw_host_graph *originals;
     tw_graph *graph;
     tw_edit_plan plan;
     item *own;         /* the originals, by position */
@@ -219,7 +219,7 @@ static ref find(planner *p, const tw_value *value, const tw_node *blamed, bool r
 
 /* In the graph's order, so that the recursion finds most operands made. */
 static void make_items(planner *p) {
-    const tw_originals *originals = p->originals;
+    const tw_host_graph *originals = p->originals;
     for (const tw_node *node = p->graph->first; node != p->graph->last; node = node->next) {
         if (node->result_count == 0 || !tw_is_wanted(originals, node)) continue;
         const tw_node *call = node->provenance.call;
@@ -311,7 +311,7 @@ static void place(planner *p, item *it, int position, const tw_node *blamed, int
     if (it->blamed || moves) it->step = TW_PUSH(&p->graph->arena, p->steps, it);
 }
 
-tw_edit_plan tw_plan_edits(const tw_originals *originals) {
+tw_edit_plan tw_plan_edits(const tw_host_graph *originals) {
     tw_arena *arena = &originals->graph->arena;
     planner *p = TW_NEW(arena, planner, 1);
     *p = (planner){originals,

@@ -2,7 +2,7 @@
 #ifndef TW_PASSES_EDITS_H
 #define TW_PASSES_EDITS_H
 
-#include "passes/originals.h"
+#include "passes/host_graph.h"
 
 /* A wanted node that cannot be had, so the run is to be repeated without the rewrite that made it.
  */
@@ -17,7 +17,7 @@ typedef struct tw_edit_plan {
 } tw_edit_plan;
 
 /* All is in the graph's arena. The graph gains nodes, and is fit for nothing else after this. */
-tw_edit_plan tw_plan_edits(const tw_originals *originals);
+tw_edit_plan tw_plan_edits(const tw_host_graph *originals);
 
 /* The members "steps" and "replacements", as docs/passes.md describes them. The plan has no
  * objections. */

@@ -25,7 +25,7 @@ const bool *tw_find_routers(tw_graph *graph) {
         if (is_grouped(node)) {
             ends = tw_node_arg(node, "ends").value;
             decides[ends->id] = ends;
-        } else if (ends && (family == TW_FAMILY_LINEAR || family == TW_FAMILY_NARROW_LINEAR)) {
+        } else if (ends && (family == TW_FAMILY_LINEAR || family == TW_FAMILY_QUANT_LINEAR)) {
             routers[node->results->id] =
                 tw_size_equal(tw_dim(&node->results->type, -1), ends->type.dims[0]);
         } else {

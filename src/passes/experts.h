@@ -2,7 +2,7 @@
 #ifndef TW_PASSES_EXPERTS_H
 #define TW_PASSES_EXPERTS_H
 
-#include "passes/cut.h"
+#include "passes/parallel/split.h"
 
 bool tw_has_experts(const tw_graph *graph);
 

@@ -19,7 +19,7 @@ static bool is_mergeable(const tw_node *node) {
     if (tw_node_is(node, TW_OP_LINEAR)) {
         const tw_value *weight = tw_operand(node, 1);
         if (tw_node_is(weight->node, TW_OP_CAT) || !tw_value_is_weight(weight)) return false;
-    } else if (node->op->family != TW_FAMILY_NARROW_LINEAR ||
+    } else if (node->op->family != TW_FAMILY_QUANT_LINEAR ||
                (node->op->traits & (TW_TRAIT_COLLECTIVE | TW_TRAIT_GROUPED))) {
         return false;
     }

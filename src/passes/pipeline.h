@@ -2,7 +2,7 @@
 #ifndef TW_PASSES_PIPELINE_H
 #define TW_PASSES_PIPELINE_H
 
-#include "passes/parallel.h"
+#include "passes/parallel/parallel.h"
 #include "passes/quantise.h"
 #include "rewrite/rewrite.h"
 #include "tensorweld/rewrite.h"

@@ -29,13 +29,13 @@ typedef struct conversion {
     tw_arg args[TW_MAX_PARAMS];
 } conversion;
 
-static tw_opcode narrow_form(const conversion *c) {
+static tw_opcode quant_form(const conversion *c) {
     const bool grouped = c->linear->op->traits & TW_TRAIT_GROUPED;
     return grouped ? tw_op_grouped_form(c->scheme->linear) : c->scheme->linear;
 }
 
 static void set(conversion *c, const char *name, tw_arg arg) {
-    c->args[tw_op_param(&TW_OPS[narrow_form(c)], name)] = arg;
+    c->args[tw_op_param(&TW_OPS[quant_form(c)], name)] = arg;
 }
 
 /* Which linears */
@@ -183,11 +183,11 @@ static bool convert(conversion *c, tw_node *linear, float largest) {
     quantise_activations(c, largest);
     set(c, linear->op->params[2].name, linear->args[2]); /* the bias, or the groups' ends */
     set(c, "out_dtype", TW_DTYPE(linear->results->type.dtype));
-    tw_value *result = tw_emit_args(&c->builder, narrow_form(c), c->args, TW_MAX_PARAMS);
+    tw_value *result = tw_emit_args(&c->builder, quant_form(c), c->args, TW_MAX_PARAMS);
     if (tw_failed(c->builder.error)) return false;
     tw_value_replace(linear->results, result);
     tw_graph_remove(graph, linear);
-    graph->formed[narrow_form(c)]++;
+    graph->formed[quant_form(c)]++;
     return true;
 }
 

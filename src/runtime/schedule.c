@@ -1,7 +1,7 @@
 #include "runtime/schedule.h"
 
-#include "runtime/lower.h"
-#include "runtime/team.h"
+#include "runtime/lower/lower.h"
+#include "runtime/thread_pool.h"
 
 /* Inputs and stores are the graph's edges, and are dealt with below. */
 static tw_lower *const LOWERINGS[TW_FAMILY_COUNT] = {
@@ -32,7 +32,7 @@ static tw_lower *const LOWERINGS[TW_FAMILY_COUNT] = {
     [TW_FAMILY_NORM] = tw_lower_norm,
     [TW_FAMILY_QKV] = tw_lower_qkv,
     [TW_FAMILY_QUANTISE] = tw_lower_quantise,
-    [TW_FAMILY_NARROW_LINEAR] = tw_lower_narrow_linear,
+    [TW_FAMILY_QUANT_LINEAR] = tw_lower_quant_linear,
     [TW_FAMILY_ALL_REDUCE] = tw_lower_all_reduce,
     [TW_FAMILY_BLOCKS] = tw_lower_blocks,
 };
@@ -219,34 +219,34 @@ static void resolve(tw_tensor *tensor, const tw_place *place, const tw_operands 
                                       : workspace; /* released, or empty */
 }
 
-static bool run_step(const tw_step *step, tw_run *run) {
+static bool run_step(const tw_step *step, tw_execution *run) {
     for (int i = 0; i < step->count; i++)
         if (step->places[i].buffer)
             resolve(&step->tensors[i], &step->places[i], run->operands, run->workspace);
     return step->action(step, run) || blame(step->node, run->error);
 }
 
-const void *tw_lock_weight(const tw_run *run, const tw_weight_key *key, tw_packer *pack,
+const void *tw_lock_weight(const tw_execution *run, const tw_weight_key *key, tw_packer *pack,
                            void *context) {
     const void *packed = tw_weights_lock(run->weights, key, pack, context, run->error);
-    if (packed) tw_team_expect(run->machine.team, tw_weights_successor(run->weights));
+    if (packed) tw_pool_prefetch(run->machine.pool, tw_weights_successor(run->weights));
     return packed;
 }
 
 /* A weight and its copy are both in memory while it is packed, so the largest goes first. */
-static bool pack_heaviest(const tw_schedule *schedule, tw_run run) {
+static bool pack_heaviest(const tw_schedule *schedule, tw_execution run) {
     run.only_packs = true;
     return !schedule->heaviest || run_step(schedule->heaviest, &run);
 }
 
-static bool may_go_on(const tw_run *run) {
+static bool may_go_on(const tw_execution *run) {
     const tw_host *host = run->host;
     if (!host || !host->should_stop || tw_is_follower(run->operands)) return true;
     return !host->should_stop(host->context) ||
            tw_fail(run->error, TW_ERROR_INTERRUPTED, "the run was interrupted");
 }
 
-bool tw_schedule_run(const tw_schedule *schedule, tw_run *run) {
+bool tw_schedule_run(const tw_schedule *schedule, tw_execution *run) {
     tw_step_watcher *watcher = run->watcher;
     if (!pack_heaviest(schedule, *run)) return false;
     if (watcher) watcher->watch(watcher, NULL, run->operands->symbols);

@@ -51,7 +51,7 @@ typedef struct tw_step_watcher {
 } tw_step_watcher;
 
 /* What a run borrows from its engine and its caller. */
-typedef struct tw_run {
+typedef struct tw_execution {
     tw_machine machine;
     const tw_operands *operands;
     tw_weights *weights;
@@ -61,7 +61,7 @@ typedef struct tw_run {
     tw_error *error;
     tw_step_watcher *watcher; /* may be NULL */
     bool only_packs;          /* a linear stops once its weight is packed */
-} tw_run;
+} tw_execution;
 
 typedef enum tw_buffer_kind {
     TW_BUFFER_INPUT,
@@ -86,7 +86,7 @@ typedef struct tw_place {
 } tw_place;
 
 typedef struct tw_step tw_step;
-typedef bool tw_action(const tw_step *step, tw_run *run);
+typedef bool tw_action(const tw_step *step, tw_execution *run);
 
 struct tw_step {
     tw_action *action;
@@ -112,14 +112,14 @@ typedef struct tw_schedule {
 /* Makes `schedule` suit this call, unless it already does. On failure it is left empty. */
 bool tw_schedule_prepare(tw_schedule *schedule, const tw_graph *graph, const tw_machine *machine,
                          const tw_operands *operands, tw_error *error);
-bool tw_schedule_run(const tw_schedule *schedule, tw_run *run);
+bool tw_schedule_run(const tw_schedule *schedule, tw_execution *run);
 void tw_schedule_free(tw_schedule *schedule);
 
 /* Whether a node is a quantised linear that no kernel can run at speed, and why. */
 bool tw_is_slow_linear(const tw_node *node, tw_phrase *reason);
 
 /* As tw_weights_lock. It also tells the run's threads which weight is likely to come next. */
-const void *tw_lock_weight(const tw_run *run, const tw_weight_key *key, tw_packer *pack,
+const void *tw_lock_weight(const tw_execution *run, const tw_weight_key *key, tw_packer *pack,
                            void *context);
 
 /* Gives each workspace buffer an offset, such that those in use at one step do not overlap. */

@@ -1,11 +1,11 @@
 add_subdirectory(kernels)
 
 add_library(tw_test_helpers STATIC helpers.c)
-target_link_libraries(tw_test_helpers PUBLIC tw_api ${CMOCKA_LIBRARY})
+target_link_libraries(tw_test_helpers PUBLIC tw_library ${CMOCKA_LIBRARY})
 target_compile_definitions(tw_test_helpers PUBLIC SOURCE_FOLDER="${PROJECT_SOURCE_DIR}")
 
 foreach(subject allocation chains draft dtype engine extend host layout mutation quantised run sampler
-                sizes stores system team text verify weights without_libraries)
+                sizes stores system thread_pool text verify weights without_libraries)
   add_executable(test_${subject} test_${subject}.c)
   target_link_libraries(test_${subject} PRIVATE tw_test_helpers)
   add_test(NAME ${subject} COMMAND test_${subject})
@@ -18,7 +18,7 @@ add_subdirectory(ranks)
 # An emulator takes minutes over these.
 set_property(TEST allocation mutation APPEND PROPERTY LABELS long)
 if(CMAKE_CROSSCOMPILING_EMULATOR)
-  target_compile_definitions(test_team PRIVATE UNDER_EMULATOR)
+  target_compile_definitions(test_thread_pool PRIVATE UNDER_EMULATOR)
 endif()
 
 # An older processor must get the kernels that it can run, and meet no other's instructions.

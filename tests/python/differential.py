@@ -21,10 +21,10 @@ from dataclasses import dataclass, field
 import tensorweld
 import torch
 from random_graphs import SCOPE, Kind, Program, Step, compiled, random_program, without_dead_steps
-from tensorweld._engine import Engine
-from tensorweld._graph import CompiledGraph
+from tensorweld._fx.translate import Known
 from tensorweld._report import recording
-from tensorweld._translate import Known
+from tensorweld._runtime.engine import Engine
+from tensorweld._runtime.graph import CompiledGraph
 from torch.fx import Graph
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.node import map_aggregate

@@ -7,13 +7,13 @@ from pathlib import Path
 import torch
 from models import build
 from safetensors.torch import load_file, save_file
-from tensorweld import _cli
-from tensorweld._export import export
+from tensorweld._cli import main
+from tensorweld._cli.export import export
 from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
 # `make test` names the sanitized build.
-COMMAND = os.environ.get("TENSORWELD_COMMAND", _cli._COMMAND)
+COMMAND = os.environ.get("TENSORWELD_COMMAND", main._COMMAND)
 
 
 def command(*words, **settings):

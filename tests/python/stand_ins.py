@@ -7,7 +7,7 @@ Collectives act as if every rank held what this one does.
 import functools
 
 import recording
-import tensorweld._quantised_ops as quantised
+import tensorweld._ops.quantised as quantised
 import torch
 import torch.nn.functional as F
 from checks import rms, rotate_half

@@ -16,8 +16,8 @@ from compressed_tensors.quantization.lifecycle import forward as their_forward
 from compressed_tensors.quantization.utils import calculate_qparams
 from models import build, logits_by_step, rms_error, tokens
 from safetensors.torch import load_file, save_file
-from tensorweld._hub import Checkpoint
-from tensorweld._loading import load_model
+from tensorweld._checkpoints.loading import load_model
+from tensorweld._files.hub import Checkpoint
 from tensorweld._report import recording
 from torch.nn import functional
 from transformers import AutoModelForCausalLM

@@ -9,7 +9,7 @@ import pytest
 import tensorweld
 from exporting import save_with_tokenizer
 from models import build
-from tensorweld._generate import generate
+from tensorweld._cli.generate import generate
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "smollm2.tw"
 

@@ -11,7 +11,8 @@ import torch.nn.functional as F
 from ascend_model import Layers
 from checks import F32, assert_matches, check, observe, rand, rms, rotate_half
 from rewriting import assert_sound, calls, reasons, rewrite, trace, trace_model
-from tensorweld import PassManager, _calls
+from tensorweld import PassManager
+from tensorweld._fx import calls as _calls
 from torch._inductor.decomposition import select_decomp_table
 
 cast, vllm, npu = torch.ops.tensor_cast, torch.ops.vllm, torch.ops.npu

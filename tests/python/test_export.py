@@ -18,11 +18,11 @@ import torch
 import transformers
 from exporting import command, exported, refusal, run, small
 from models import tokens
-from tensorweld import _archive
-from tensorweld._differences import differences
-from tensorweld._export import export
-from tensorweld._generate import generate
-from tensorweld._model_text import Step
+from tensorweld._cli.export import export
+from tensorweld._cli.generate import generate
+from tensorweld._export import archive as _archive
+from tensorweld._export.differences import differences
+from tensorweld._export.model_text import Step
 
 CLOSE = dict(atol=2e-5, rtol=1e-4)
 
@@ -234,7 +234,7 @@ def test_the_command_generates_without_pytorch(file, capsys, tmp_path, monkeypat
     flags = ["--max-new-tokens", "8", "--system", "w7"]
     assert generate([str(file.with_name("source")), "w5 w6", *flags]) == 0
     script = (
-        "import sys; from tensorweld._cli import _run; _run(sys.argv[1:]); "
+        "import sys; from tensorweld._cli.main import _run; _run(sys.argv[1:]); "
         "assert not {'torch', 'transformers'} & sys.modules.keys()"
     )
     words = [sys.executable, "-c", script, "generate", file, "-", *flags]

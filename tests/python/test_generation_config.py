@@ -11,7 +11,7 @@ import transformers
 from exporting import exported, small
 from models import tokens
 from tensorweld import _native
-from tensorweld._generation_config import KEYS, Generation
+from tensorweld._files.generation_config import KEYS, Generation
 
 
 @pytest.fixture(scope="module")

@@ -14,8 +14,8 @@ import tensorweld
 import torch
 from checks import F32
 from models import build, logits_by_step, tokens
-from tensorweld import _decoder
-from tensorweld._dynamo_path import DynamoPath
+from tensorweld._compile.dynamo_path import DynamoPath
+from tensorweld._transformers import decoder as _decoder
 from torch.nn.utils import parametrize
 from transformers import DynamicCache, LlamaForSequenceClassification
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS

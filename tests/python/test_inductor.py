@@ -7,7 +7,8 @@ import pytest
 import torch
 from checks import BF16, assert_matches, observe, rand, rms
 from rewriting import calls, trace
-from tensorweld import PassManager, _inductor
+from tensorweld import PassManager
+from tensorweld._ops import inductor
 from test_ops import cases
 from test_probes import PROBES, add_norm, xrw
 from test_user_rules import manager_with, with_text
@@ -175,10 +176,10 @@ def test_a_kernel_that_the_user_gave_our_operator_is_kept():
         with mode:
             node.meta["val"] = torch.empty(node.meta["val"].shape, device="cuda")
     with V.set_fake_mode(mode):
-        assert _inductor.further_options(module.graph, {}, False) == {"dialect": "inductor"}
+        assert inductor.further_options(module.graph, {}, False) == {"dialect": "inductor"}
         with torch.library._scoped_library("tensorweld", "FRAGMENT") as library:
             library.impl("swiglu", torch.mul, "CUDA")
-            assert "dialect" not in _inductor.further_options(module.graph, {}, False)
+            assert "dialect" not in inductor.further_options(module.graph, {}, False)
 
 
 ROUNDING = ("add_layer_norm2", "rope", "swiglu", "qkv_rmsnorm_rope")
@@ -230,5 +231,5 @@ def test_products_decompose_where_we_have_no_kernel(monkeypatch):
 
     inputs = rand(4, 64), rand(1, 4, 5, 8), rand(1, 2, 5, 8), rand(4).float()
     assert len(called(code_of(function, *inputs))) == 4
-    monkeypatch.setattr(_inductor, "_devices", lambda nodes: {torch.device("cuda")})
+    monkeypatch.setattr(inductor, "_devices", lambda nodes: {torch.device("cuda")})
     assert not called(code_of(function, *inputs))

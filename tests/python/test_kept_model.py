@@ -14,9 +14,9 @@ import transformers
 from exporting import save_with_tokenizer, small
 from models import tokens
 from safetensors.torch import load_file, save_file
-from tensorweld._generate import generate
-from tensorweld._hub import Checkpoint
-from tensorweld._kept_model import NeedsPyTorch, kept_model
+from tensorweld._cli.generate import generate
+from tensorweld._export.kept_model import NeedsPyTorch, kept_model
+from tensorweld._files.hub import Checkpoint
 
 PROMPT = ["w5 w6", "--raw", "--max-new-tokens", "6"]
 
@@ -58,7 +58,7 @@ def test_a_later_start_needs_no_pytorch(answer, folder, decoder_file, cache):
     wanted = eager(folder)
     assert answer(folder, *PROMPT) == (wanted, True)
     script = (
-        "import sys; from tensorweld._cli import _run; _run(sys.argv[1:]); "
+        "import sys; from tensorweld._cli.main import _run; _run(sys.argv[1:]); "
         "assert not {'torch', 'transformers'} & sys.modules.keys()"
     )
     words = [sys.executable, "-c", script, "generate", folder, *PROMPT]

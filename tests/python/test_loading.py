@@ -13,9 +13,14 @@ import transformers
 from exporting import save_with_tokenizer, small
 from models import TINY, build, tokens
 from safetensors.torch import load_file, save_file
-from tensorweld import _cli
-from tensorweld._hub import Checkpoint
-from tensorweld._loading import load_decoder, load_model, load_tokenizer, weightless_model
+from tensorweld._checkpoints.loading import (
+    load_decoder,
+    load_model,
+    load_tokenizer,
+    weightless_model,
+)
+from tensorweld._cli import main
+from tensorweld._files.hub import Checkpoint
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning:tensorweld")
 
@@ -294,7 +299,7 @@ def test_the_hubs_flags(hub, capfd):
     want = tensorweld.estimate("someone/tiny", device="h200", **hub)
     flags = [f"--{key.replace('_', '-')}={hub[key]}" for key in hub if key != "local_files_only"]
     words = ["estimate", "--local-files-only", "someone/tiny", *flags, "--device", "h200", "--json"]
-    assert _cli._run(words) == 0
+    assert main._run(words) == 0
     assert json.loads(capfd.readouterr().out)["weight_bytes"] == want.weight_bytes
 
 

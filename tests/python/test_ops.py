@@ -6,7 +6,7 @@ import sys
 import pytest
 import torch
 from checks import BF16, FLOATS, assert_matches, check, observe, rand
-from tensorweld import _ops
+from tensorweld._ops import fused
 
 ops = torch.ops.tensorweld
 
@@ -52,7 +52,7 @@ def cases(dtype):
 def test_kernels_match_the_definitions(dtype, kernel_set):
     for name, args, kwargs in cases(dtype):
         got = getattr(ops, name)(*args, **kwargs)
-        want = getattr(_ops, name)(*args, **kwargs)
+        want = getattr(fused, name)(*args, **kwargs)
         pairs = zip(got, want, strict=True) if isinstance(got, tuple) else [(got, want)]
         for ours, theirs in pairs:
             assert_matches([ours], [theirs])

@@ -97,8 +97,8 @@ LONG_RUN = """graph {
 
 
 def test_ctrl_c_ends_a_run():
-    engine = tensorweld._engine.Engine({})
-    program, mark = tensorweld._engine.Program(engine, LONG_RUN, 0), torch.zeros(1)
+    engine = tensorweld._runtime.engine.Engine({})
+    program, mark = tensorweld._runtime.engine.Program(engine, LONG_RUN, 0), torch.zeros(1)
     timer = threading.Timer(0.5, os.kill, [os.getpid(), signal.SIGINT])
     earlier = signal.signal(signal.SIGINT, signal.default_int_handler)
     try:

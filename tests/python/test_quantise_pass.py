@@ -14,7 +14,7 @@ import tensorweld
 import torch
 from checks import BF16, F32, rand
 from models import build, logits_by_step, rms_error, tokens
-from tensorweld import _quantised_ops as plain
+from tensorweld._ops import quantised as plain
 
 FP8 = torch.float8_e4m3fn
 
@@ -90,8 +90,8 @@ def test_static_scales_come_from_the_calibration_inputs():
 
 @pytest.fixture(scope="module", params=["llama", "qwen3"])
 def graph(request, tmp_path_factory):
-    from tensorweld._hub import Checkpoint
-    from tensorweld._model_text import model_text
+    from tensorweld._export.model_text import model_text
+    from tensorweld._files.hub import Checkpoint
 
     folder = tmp_path_factory.mktemp(request.param)
     build(request.param).config.save_pretrained(folder)

@@ -5,7 +5,7 @@ import itertools
 import pytest
 import torch
 from checks import BF16, F32, FLOATS, assert_matches, observe, rand, rms, run
-from tensorweld import _quantised_ops
+from tensorweld._ops import quantised
 
 ops = torch.ops.tensorweld
 FP8 = torch.float8_e4m3fn
@@ -144,7 +144,7 @@ def test_the_definitions_for_other_devices_agree():
     x = rand(5, WIDTH, dtype=F32) * torch.tensor([[0], [1], [1e-3], [300], [1]])
     x[4, 7] = torch.nan
     for quantiser, arguments in QUANTISERS.values():
-        definition = getattr(_quantised_ops, quantiser.__name__)
+        definition = getattr(quantised, quantiser.__name__)
         for how in arguments():
             got, want = ([t.float() for t in listed(f(x, *how))] for f in (quantiser, definition))
             torch.testing.assert_close(got, want, rtol=0, atol=0, equal_nan=True)
@@ -160,7 +160,7 @@ def test_the_definitions_for_other_devices_agree():
         "mxfp4_linear": (mx[0][0], mx[1][0], mx[0][1], mx[1][1], None, F32),
     }
     for name, args in linears.items():
-        got, want = getattr(ops, name)(*args), getattr(_quantised_ops, name)(*args)
+        got, want = getattr(ops, name)(*args), getattr(quantised, name)(*args)
         assert ((got - want).abs() <= 1e-5 * want.abs().amax(1, keepdim=True)).all(), name
 
 

@@ -6,10 +6,10 @@ import pytest
 import tensorweld
 import torch
 import transformers
-from tensorweld._chat import render_chat
-from tensorweld._differences import _tokenizer_differences
-from tensorweld._extra_files import text_files
-from tensorweld._tokenizer import Tokenizer
+from tensorweld._export.differences import _tokenizer_differences
+from tensorweld._export.extra_files import text_files
+from tensorweld._files.chat import render_chat
+from tensorweld._files.tokenizer import Tokenizer
 from tokenizers import Tokenizer as Backend
 from tokenizers import decoders, models, pre_tokenizers
 

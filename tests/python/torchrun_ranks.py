@@ -84,7 +84,7 @@ def functional_collectives_fuse_but_a_maximum_is_no_sum(rank, _):
 
 
 def the_operators_match_their_definitions(rank, _):
-    from tensorweld import _collective_ops as definitions
+    from tensorweld._ops import collective as definitions
 
     def round_trip(x):
         rows = ops.reduce_scatter(x, 0, rank, GROUP)

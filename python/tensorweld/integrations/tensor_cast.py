@@ -12,8 +12,8 @@ from typing import Any
 import torch
 from torch.fx import GraphModule, Node
 
-from .._manager import PassManager
 from .._report import Miss, Report, add_up
+from .._rewrite.manager import PassManager
 from ._options import with_disabled
 
 _Stage = Callable[[GraphModule], None]

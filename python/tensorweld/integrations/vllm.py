@@ -5,7 +5,7 @@ from typing import Any
 
 from torch.fx import Graph
 
-from .._manager import PassManager
+from .._rewrite.manager import PassManager
 from ._vllm import compile_range, inductor_pass
 
 

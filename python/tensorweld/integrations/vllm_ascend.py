@@ -16,7 +16,7 @@ from ._options import with_disabled
 from ._vllm import compile_range
 
 if TYPE_CHECKING:
-    from .._manager import PassManager
+    from .._rewrite.manager import PassManager
 
 _SWITCH = "TENSORWELD_VLLM_ASCEND"
 _OPTIONS = "TENSORWELD_VLLM_ASCEND_OPTIONS"
@@ -83,7 +83,7 @@ class GraphFusionPassManager:
         self.reports: list[tuple[Any, Report]] = []
 
     def configure(self, config: Any) -> None:
-        from .._manager import PassManager
+        from .._rewrite.manager import PassManager
 
         utils = importlib.import_module("vllm_ascend.utils")
         # A routed scaling factor of 1 is still a product, which muls_add saves.

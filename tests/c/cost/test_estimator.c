@@ -1,8 +1,8 @@
 /* Whole steps: the sample of layers, memory, the gains of fusions, and "auto" thresholds. */
 #include "estimates.h"
 
-#include "api/estimator.h"
 #include "base/file.h"
+#include "estimate/estimator.h"
 
 #define CASE(...) ((tw_step_case){__VA_ARGS__})
 #define A100 "like = \"a100-80gb\" "

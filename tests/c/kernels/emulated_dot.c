@@ -1,7 +1,7 @@
 /* The AVX512-BF16 multiplier's own source, with its one special instruction done in software. */
 #include <float.h>
 
-#include "kernels/vector/vector.h"
+#include "kernels/isa/vector/vector.h"
 
 static vec flushed(vec value) {
     return vec_select(vec_less(vec_abs(value), vec_splat(FLT_MIN)),
@@ -19,4 +19,4 @@ static __attribute__((noinline)) vec emulate_dot(vec sums, vec_words a, vec_word
 #define tw_avx512_dot_bf16 emulated_dot_bf16
 
 /* NOLINTNEXTLINE(bugprone-suspicious-include): the very same source is what is under test */
-#include "kernels/avx512/dot_bf16.c"
+#include "kernels/isa/avx512/dot_bf16.c"

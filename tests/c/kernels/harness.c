@@ -209,8 +209,8 @@ void assert_rounded(double actual, double expected, double error, tw_dtype dtype
 
 /* Pretend threads */
 
-static void run_shuffled(void *team, int64_t count, tw_task *task, void *argument) {
-    trial *t = team;
+static void run_shuffled(void *pool, int64_t count, tw_task *task, void *argument) {
+    trial *t = pool;
     int64_t *order = allocate(t->owner, (size_t)count * sizeof *order, 16);
     for (int64_t i = 0; i < count; i++) {
         int64_t other = random_below(t->owner, i + 1);

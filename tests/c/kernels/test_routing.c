@@ -1,7 +1,7 @@
 /* The kernels of a mixture of experts: routing against its definitions, and the grouped linears
  * against the plain ones. */
 #include "harness.h"
-#include "kernels/grouped.h"
+#include "kernels/gemm/grouped.h"
 #include "kernels/routing.h"
 
 /* Routing */
@@ -150,29 +150,29 @@ static void check_integers(fixture *f, tw_encoding encoding, const int64_t *load
     tw_tensor w[] = {blank_tensor(f, TW_U8, SHAPE(COLUMNS, DEPTH / 2), DENSE),
                      random_tensor(f, TW_F16, SHAPE(COLUMNS, DEPTH / 32), DENSE)};
     tw_tensor part[COUNT(x)], out;
-    tw_narrow_linear_args args = {{encoding, DEPTH, &part[0], &part[1], is_float ? NULL : &part[2]},
-                                  {TW_ENCODING_INT4, 32, &w[0], &w[1], NULL},
-                                  .out = &out};
-    const tw_row_groups groups = {&ends, tw_narrow_packed_size(&f->machine, &args.x, &args.weight)};
+    tw_quant_linear_args args = {{encoding, DEPTH, &part[0], &part[1], is_float ? NULL : &part[2]},
+                                 {TW_ENCODING_INT4, 32, &w[0], &w[1], NULL},
+                                 .out = &out};
+    const tw_row_groups groups = {&ends, tw_quant_packed_size(&f->machine, &args.x, &args.weight)};
     const tw_tensor expected = filled_tensor(f, TW_BF16, SHAPE(rows, COLUMNS), 0);
     char *packed = allocate(f, GROUPS * groups.packed_bytes, 64);
     for (int64_t group = 0, first = 0; group < GROUPS; first += loads[group++]) {
         w[0] = random_tensor(f, TW_U8, shape_of(&w[0]), DENSE);
         args.packed = packed + (size_t)group * groups.packed_bytes;
-        tw_pack_narrow(&f->machine, (void *)args.packed, &args.x, &args.weight);
+        tw_pack_quant(&f->machine, (void *)args.packed, &args.x, &args.weight);
         for (size_t i = 0; i < COUNT(x); i++)
             part[i] = slice(x[i], 0, first, loads[group]);
         out = slice(expected, 0, first, loads[group]);
-        f->machine.scratch = allocate(f, tw_narrow_linear_scratch(&f->machine, &args), 64);
-        tw_narrow_linear(&f->machine, &args);
+        f->machine.scratch = allocate(f, tw_quant_linear_scratch(&f->machine, &args), 64);
+        tw_quant_linear(&f->machine, &args);
     }
     memcpy(part, x, sizeof x);
     out = blank_tensor(f, TW_BF16, SHAPE(rows, COLUMNS), DENSE);
     args.packed = packed;
     for (trial t = TRIAL(f, &out); next_trial(&t);) {
         t.machine.scratch =
-            allocate(f, tw_grouped_narrow_linear_scratch(&t.machine, &args, &groups), 64);
-        tw_grouped_narrow_linear(&t.machine, &args, &groups);
+            allocate(f, tw_grouped_quant_linear_scratch(&t.machine, &args, &groups), 64);
+        tw_grouped_quant_linear(&t.machine, &args, &groups);
     }
     assert_same_bits(&out, &expected);
     release(f);

@@ -2,7 +2,7 @@
 #ifndef TW_TESTS_KERNELS_VARIANTS_H
 #define TW_TESTS_KERNELS_VARIANTS_H
 
-#include "kernels/set.h"
+#include "kernels/isa/set.h"
 
 /* Fills `set` and returns a name for it, or returns NULL without AVX-512. */
 const char *other_avx512_variant(tw_kernel_set *set);

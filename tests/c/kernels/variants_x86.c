@@ -1,7 +1,7 @@
 /* The other variant never uses VNNI. It emulates AVX512-BF16 if the processor lacks that. */
 #include "variants.h"
 
-#include "kernels/x86.h"
+#include "kernels/isa/x86.h"
 
 extern const tw_multiplier emulated_dot_bf16;
 

@@ -1,0 +1,134 @@
+"""A checkpoint as Transformers' objects. Every command and function loads through here.
+
+The modules that know Transformers' insides are imported only once its version has been checked.
+"""
+
+import warnings
+from typing import Any
+
+import torch
+
+from .._files.hub import Checkpoint, one_line, read_json, refuse_pointer
+from .._versions import require_for_models
+
+_GENERATION_CONFIG = "generation_config.json"
+_VOCABULARIES = (
+    "tokenizer.json", "tokenizer.model", "spiece.model", "sentencepiece.bpe.model", "tekken.json",
+    "vocab.json", "vocab.txt", "merges.txt",
+)  # fmt: skip
+_TOKENIZER_CONFIG = "tokenizer_config.json"
+_TOKENIZER_SETTINGS = (_TOKENIZER_CONFIG, "special_tokens_map.json", "added_tokens.json")
+
+
+def load_config(checkpoint: Checkpoint) -> Any:
+    require_for_models()
+    from .config import read_config
+
+    return read_config(checkpoint)
+
+
+def _choose_dtype(requested: Any, config: Any, default: torch.dtype) -> torch.dtype:
+    if requested in ("auto", None):
+        requested = config.dtype or config.get_text_config().dtype or default
+    dtype = getattr(torch, requested, None) if isinstance(requested, str) else requested
+    if not isinstance(dtype, torch.dtype) or not dtype.is_floating_point or dtype.itemsize < 2:
+        raise ValueError(f"the dtype is {requested}, not bfloat16, float16 or float32")
+    return dtype
+
+
+def _generation_config(checkpoint: Checkpoint) -> Any:
+    """Transformers would pass over a damaged file, and with it the tokens that end an answer."""
+    from transformers import GenerationConfig
+
+    from .config import blaming
+
+    if checkpoint.find(_GENERATION_CONFIG):
+        with blaming(checkpoint, _GENERATION_CONFIG) as fields:
+            return GenerationConfig.from_dict(fields)
+    with blaming(checkpoint) as fields:
+        return GenerationConfig.from_model_config(fields)
+
+
+def _load(checkpoint: Checkpoint, dtype: torch.dtype | str, *, decoder: bool) -> Any:
+    config = load_config(checkpoint)
+    from .compressed import fill_quantised
+    from .config import blaming, build_skeleton, model_class
+    from .floats import load_floats
+    from .schemes import read_schemes
+    from .tensors import Tensors
+
+    cls = model_class(checkpoint, config, decoder=decoder)
+    with blaming(checkpoint):
+        schemes = read_schemes(config)  # a refusal should not wait for a download
+    paths = checkpoint.weight_files(getattr(config, "transformers_weights", None))
+    tensors = Tensors(checkpoint, paths)
+    chosen = _choose_dtype(dtype, config, tensors.float_dtype())
+    model = build_skeleton(checkpoint, cls, config, chosen)
+    if model.can_generate():
+        model.generation_config = _generation_config(checkpoint)
+    if schemes:
+        fill_quantised(model, tensors, schemes)
+    else:
+        model = load_floats(checkpoint, model, tensors, chosen)
+    return model.eval().requires_grad_(False)
+
+
+def load_model(checkpoint: Checkpoint, dtype: torch.dtype | str = "auto") -> Any:
+    """An eager model of the class that the checkpoint names, ready for inference."""
+    return _load(checkpoint, dtype, decoder=False)
+
+
+def load_decoder(checkpoint: Checkpoint, dtype: torch.dtype | str = "auto") -> Any:
+    """The same for text alone: Transformers' causal language model for the checkpoint, where it has
+    one. An encoder is refused."""
+    return _load(checkpoint, dtype, decoder=True)
+
+
+def weightless_model(checkpoint: Checkpoint, dtype: torch.dtype | str = "auto") -> Any:
+    """As `load_decoder`, on the meta device, from config.json alone."""
+    config = load_config(checkpoint)
+    from .config import build_skeleton, model_class
+
+    cls = model_class(checkpoint, config, decoder=True)
+    model = build_skeleton(checkpoint, cls, config, _choose_dtype(dtype, config, torch.bfloat16))
+    model.generation_config = _generation_config(checkpoint)
+    return model.eval().requires_grad_(False)
+
+
+def _explain_tokenizer_failure(checkpoint: Checkpoint, error: Exception) -> None:
+    """Raises what names the file at fault. Returns if there is no tokenizer to be had."""
+    from .config import NEEDS_TRUST
+
+    found = {file: checkpoint.find(file) for file in _VOCABULARIES + _TOKENIZER_SETTINGS}
+    paths = {file: path for file, path in found.items() if path}
+    for path in paths.values():
+        (read_json if path.endswith(".json") else refuse_pointer)(path)
+    if "trust_remote_code" in str(error):
+        raise ValueError(f"{paths.get(_TOKENIZER_CONFIG, checkpoint)}: {NEEDS_TRUST}") from None
+    if not paths.keys() & _VOCABULARIES:
+        return
+    if isinstance(error, ImportError):
+        warnings.warn(f"{checkpoint}: its tokenizer is not loaded: {one_line(error)}", stacklevel=2)
+        return
+    raise ValueError(
+        f"{checkpoint}: no tokenizer can be made from {', '.join(paths)}: "
+        f"{type(error).__name__}: {one_line(error)}"
+    ) from error
+
+
+def load_tokenizer(checkpoint: Checkpoint) -> Any:
+    """None if there is none. From a bare config, Transformers makes one of special tokens only."""
+    require_for_models()
+    from transformers import AutoTokenizer
+
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # loading the model gives them
+        config = load_config(checkpoint)
+    try:
+        tokenizer: Any = AutoTokenizer.from_pretrained(
+            checkpoint.name, config=config, **checkpoint.keywords()
+        )
+    except Exception as error:  # the tokenizers package raises nothing narrower
+        _explain_tokenizer_failure(checkpoint, error)
+        return None
+    return tokenizer if len(tokenizer) > len(tokenizer.added_tokens_decoder) + 1 else None

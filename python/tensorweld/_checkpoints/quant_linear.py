@@ -1,0 +1,104 @@
+"""A linear layer whose weight stays quantised, spelt in `torch.ops.tensorweld`."""
+
+from dataclasses import dataclass
+from typing import Any, Literal, cast
+
+import torch
+from torch import Tensor
+
+from .._ops import grouped  # noqa: F401  (registers the operators)
+
+Encoding = Literal["int8", "int4", "fp8", "mxfp4"]
+
+OPERATORS: dict[Encoding, str] = {
+    "int8": "static_quant_linear", "int4": "static_quant_linear_int4", "fp8": "fp8_linear",
+    "mxfp4": "mxfp4_linear",
+}  # fmt: skip
+
+ops = torch.ops.tensorweld
+
+
+@dataclass(frozen=True)
+class InputQuantiser:
+    """How a layer's input is quantised. Without a static scale, one is found at each call."""
+
+    encoding: Encoding
+    symmetric: bool = True
+    per_tensor: bool = False
+    group_size: int | None = None
+    # Numbers, not tensors: the compiler merges projections only if it sees that these are equal.
+    static_scale: float | None = None
+    static_offset: int = 0
+
+    def apply(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor | None]:
+        """The narrow values, their scale and their offset."""
+        if self.encoding == "mxfp4":
+            q, scale = ops.dynamic_quantize_mxfp4(x, self.group_size)
+            return q, scale, None
+        dtype = torch.float8_e4m3fn if self.encoding == "fp8" else torch.int8
+        if self.static_scale is not None:
+            scale = torch.full((), self.static_scale, dtype=torch.float32, device=x.device)
+            offset = None
+            if not self.symmetric:
+                offset = torch.full((), self.static_offset, dtype=torch.int32, device=x.device)
+            return ops.quantize(x, scale, offset, dtype), scale, offset
+        dims = [] if self.per_tensor else [-1]
+        if self.symmetric:
+            grouping = {"group_size": self.group_size} if self.group_size else {}
+            q, scale = ops.dynamic_quantize_symmetric(x, dims, out_dtype=dtype, **grouping)
+            return q, scale, None
+        if self.group_size:  # the asymmetric operator has no groups, so each becomes a row
+            rows = x.unflatten(-1, (-1, self.group_size))
+            q, scale, offset = ops.dynamic_quantize_asymmetric(rows, dims)
+            return q.flatten(-2), scale.squeeze(-1), offset.squeeze(-1)
+        q, scale, offset = ops.dynamic_quantize_asymmetric(x, dims)
+        return q, scale, offset
+
+
+def _frozen(tensor: Tensor) -> torch.nn.Parameter:
+    """The compiler keeps a weight packed between calls only if all its parts are parameters."""
+    return torch.nn.Parameter(tensor, requires_grad=False)
+
+
+class QuantLinear(torch.nn.Module):
+    """`weight` is [N, K], or [N, K/2] for four bits. Its scale and offset are [N, groups].
+    A stack of experts has another axis in front of each, and no bias."""
+
+    def __init__(
+        self,
+        encoding: Encoding,
+        weight: Tensor,
+        scale: Tensor,
+        offset: Tensor | None,
+        bias: Tensor | None,
+        quantiser: InputQuantiser | None,
+    ) -> None:
+        super().__init__()
+        self.encoding, self.quantiser = encoding, quantiser
+        self.out_features = weight.shape[-2]
+        self.in_features = weight.shape[-1] * (2 if encoding in ("int4", "mxfp4") else 1)
+        self.weight, self.weight_scale = _frozen(weight), _frozen(scale)
+        self.weight_offset = None if offset is None else _frozen(offset)
+        self.bias = None if bias is None else _frozen(bias)
+
+    def forward(self, x: Tensor, ends: Tensor | None = None) -> Tensor:
+        """`ends` are those of each expert's rows."""
+        q, x_scale, x_offset = self.quantiser.apply(x) if self.quantiser else (x, None, None)
+        given: dict[str, Any] = {"x_scale": x_scale, "out_dtype": x.dtype}
+        given |= {"bias": self.bias} if ends is None else {"ends": ends}
+        weight, scale = self.weight, self.weight_scale
+        if self.encoding == "mxfp4":
+            given |= {"w": weight, "w_scale": scale}
+            given["group_size"] = self.in_features // scale.shape[-1]
+        else:
+            given |= {"w": weight.mT, "w_scale": scale.mT}
+        if self.encoding in ("int8", "int4"):
+            offset = None if self.weight_offset is None else self.weight_offset.mT
+            given |= {"w_offset": offset, "x_offset": x_offset}
+        name = OPERATORS[self.encoding]
+        return cast(Tensor, getattr(ops, name if ends is None else f"grouped_{name}")(q, **given))
+
+    def extra_repr(self) -> str:
+        inputs = self.quantiser.encoding if self.quantiser else "float"
+        sizes = f"in_features={self.in_features}, out_features={self.out_features}"
+        return f"{sizes}, weight={self.encoding}, input={inputs}"

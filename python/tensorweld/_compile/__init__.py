@@ -1,0 +1,1 @@
+"""`tensorweld.compile` and the functions around it."""

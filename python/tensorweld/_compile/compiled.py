@@ -1,0 +1,273 @@
+"""A compiled function, or the forward of a compiled module: it chooses each call's path."""
+
+import functools
+import weakref
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from types import MethodType
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch.nn import Module
+
+from .. import _native, _versions
+from .._fx.distributed import is_sharded
+from .._options import Options
+from .._runtime.engine import Engine, continuing_cache
+from .._transformers.fast_path import Departures, LeavesFastPath, NeedsEagerMode, PoolsLongPrompt
+from .._transformers.inner_models import (
+    Forwards,
+    Head,
+    generating_models,
+    is_decoder,
+    own_forward,
+    redirecting,
+    text_decoder,
+    wrapped_decoders,
+)
+from .._transformers.model_options import engine_options
+from .._transformers.shallow_copy import Twin
+from .dynamo_path import DynamoPath
+
+if TYPE_CHECKING:
+    from .._transformers.decoder import Decoder
+
+
+@dataclass
+class Context:
+    """What a compiled model shares with the models inside it."""
+
+    engine: Engine
+    options: Options
+    explaining: bool = False
+    departures: Departures = field(default_factory=Departures)
+    inner: dict[Module, "Forward"] = field(default_factory=dict)
+    calls: int = 0
+
+    @property
+    def is_quantised(self) -> bool:
+        return self.options.get("quantize") not in (None, "none")
+
+    def forwards_of(self, models: Iterable[Module]) -> dict[Module, Callable[..., Any]]:
+        def forward_of(model: Module) -> Forward:
+            if model not in self.inner:
+                self.inner[model] = Forward(model, Twin(model), self)
+            return self.inner[model]
+
+        return {model: forward_of(model) for model in models}
+
+
+def _continues_cache(kwargs: dict[str, Any]) -> bool | None:
+    """None where only the number of tokens can tell."""
+    caches = (each for each in kwargs.values() if hasattr(each, "get_seq_length"))
+    try:
+        return None if any(cache.get_seq_length() for cache in caches) else False
+    except ValueError:  # it holds only a recurrent state
+        return None
+
+
+class Forward:
+    """Runs `target`, or its twin if it has one."""
+
+    def __init__(self, target: Any, twin: Twin | None, context: Context) -> None:
+        self.target, self.twin, self.context = target, twin, context
+        self._model = twin.model if twin else target
+        self._is_module = isinstance(target, Module)
+        self._is_sharded = is_sharded(target)  # only Dynamo can trace DTensors
+        self._heads: dict[Module, Head] = {}
+        self._take_forward(own_forward(target) if self._is_module else target)
+        functools.update_wrapper(self, self._eager, updated=())  # generate() reads the signature
+
+    def _take_forward(self, own: Any) -> None:
+        """`own` is a function, or a forward that was set on the module itself."""
+        target, self._own = self.target, own
+        self._eager = MethodType(type(target).forward, self._model) if own is None else own
+        self._is_decoder = is_decoder(target)
+        self._is_multimodal = not self._is_sharded and text_decoder(target) is not None
+        # A trace would not follow the offsets of multimodal positions.
+        self._keeps_offsets = self._is_multimodal and any(
+            hasattr(module, "rope_deltas") for module in target.modules()
+        )
+        self._is_wrapper = own is None and not (self._is_decoder or self._is_sharded)
+        # A report should not depend on the sizes of earlier calls, which Dynamo remembers.
+        context = self.context
+        dynamic = True if self._is_decoder else False if context.explaining else None
+        self._general = DynamoPath(
+            self._eager, target, context.engine, dynamic=dynamic, is_quantised=context.is_quantised
+        )
+
+    @functools.cached_property
+    def _decoder(self) -> "Decoder":
+        _versions.require_for_models()
+        from .._transformers.decoder import Decoder  # Transformers takes seconds to import
+
+        return Decoder(self._model, self.context.engine, with_sources=self.context.explaining)
+
+    def _fast_step(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        if self._own is not None:
+            raise LeavesFastPath("its forward was replaced")
+        if not self._is_decoder or self._keeps_offsets:
+            raise LeavesFastPath("it is no decoder that Transformers marks fit for a static cache")
+        if self._is_sharded:
+            raise LeavesFastPath("its weights are DTensors")
+        if self._model.training:
+            raise LeavesFastPath("it is in training mode, which model.eval() ends")
+        if torch.is_autocast_enabled("cpu"):
+            raise LeavesFastPath("autocast is on")
+        return self._decoder.step(args, kwargs)
+
+    def _inner_forwards(self, departure: Exception | None) -> Forwards:
+        """They are looked for at each call, since a model's parts can be replaced."""
+        if torch.is_autocast_enabled("cpu"):
+            return {}
+        if isinstance(departure, PoolsLongPrompt):
+            return self.context.forwards_of([self.target.base_model])
+        if self._is_wrapper and not self._is_multimodal:
+            return self.context.forwards_of(wrapped_decoders(self.target))
+        if not self._is_multimodal:
+            return {}
+        decoder, head = text_decoder(self.target), self.target.get_output_embeddings()
+        if decoder is None:
+            return {}
+        if not Head.fits(head):
+            self._heads = {}
+        elif head not in self._heads:
+            path = next(path for path, each in self.target.named_modules() if each is head)
+            self._heads = {head: Head(head, path, self.context.engine)}
+        return self.context.forwards_of([decoder]) | self._heads
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        self.context.calls += 1
+        if self.twin:
+            self.twin.follow()
+        if self._is_module and (own := own_forward(self.target)) is not self._own:
+            self._take_forward(own)
+        departure = None
+        if self._is_decoder or hasattr(type(self.target), "prepare_inputs_for_generation"):
+            try:
+                return self._fast_step(args, kwargs)
+            except LeavesFastPath as error:
+                departure = error.with_traceback(None)
+        with continuing_cache(_continues_cache(kwargs)):
+            if inner := self._inner_forwards(departure):
+                with redirecting(inner):
+                    return self._eager(*args, **kwargs)
+            return self._depart(departure, args, kwargs)
+
+    def _depart(self, why: Exception | None, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        name, note = type(self.target).__name__, self.context.departures.note
+        if isinstance(why, NeedsEagerMode):
+            if self.context.is_quantised:
+                raise ValueError(f"tensorweld cannot run {name} quantised: {why}")
+            note(str(why), f"runs {name} eagerly")
+            return self._eager(*args, **kwargs)
+        if why is not None:
+            note(str(why), f"falls back to torch.compile for {name}, which compiles more often")
+        return self._general(args, kwargs)
+
+    def forget_traces(self) -> None:
+        vars(self).pop("_decoder", None)
+
+
+class Compiled(Forward):
+    """The outermost forward, which owns the engine unless it is given one."""
+
+    def __init__(
+        self,
+        target: Any,
+        options: Options,
+        twin: Twin | None = None,
+        engine: Engine | None = None,
+        *,
+        explaining: bool = False,
+    ) -> None:
+        self.options = dict(options)
+        self.engine = engine or Engine(engine_options(target, options))
+        super().__init__(target, twin, Context(self.engine, self.options, explaining))
+        self.releases_weights = False  # after each call that may have packed some
+        self._released_at: tuple[int, int] | None = None
+        self._is_calibrated = engine is not None or options.get("calibration") is None
+        if engine is None:  # Dynamo's caches may keep the engine alive for longer than this
+            weakref.finalize(self, self.engine.weights.drop_packed).atexit = False
+
+    def calibrate(self) -> None:
+        """Each call is a tensor, a tuple of arguments, or a mapping of keywords."""
+        if self._is_calibrated:
+            return
+        if self.options.get("quantize") is None:
+            raise _native.OptionError("the option calibration needs quantize")
+        calls, run = self.options["calibration"], super().__call__
+        _native.calibrate(self.engine.handle, True)
+        try:
+            with torch.no_grad():
+                for call in [calls] if isinstance(calls, torch.Tensor | Mapping) else calls:
+                    if isinstance(call, Mapping):
+                        run(**call)
+                    else:
+                        run(*(call if isinstance(call, tuple | list) else [call]))
+        finally:
+            _native.calibrate(self.engine.handle, False)
+        self._is_calibrated = True
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        self.calibrate()  # a copy can be calibrated only once it is whole
+        output = super().__call__(*args, **kwargs)
+        self._keep_released()
+        return output
+
+    def generate(self, *args: Any, **kwargs: Any) -> Any:
+        self.calibrate()
+        self.engine.weights.doubt()
+        generate = self.target.generate
+        is_twins = getattr(generate, "__self__", None) is self.target
+        if is_twins:
+            generate = MethodType(generate.__func__, self._model)
+        if self.twin:
+            self.twin.follow()
+        if is_twins and generate.__module__ == "transformers.generation.utils":
+            return generate(*args, **kwargs)  # it calls no other model than its own
+        calls = self.context.calls
+        inner = self.context.forwards_of(generating_models(self.target))
+        with redirecting({self.target: self, **inner}):
+            output = generate(*args, **kwargs)
+        if self.context.calls == calls:
+            reason = "its generate() calls no forward that tensorweld has compiled"
+            self.context.departures.note(reason, f"runs {type(self.target).__name__} eagerly")
+        self._keep_released()
+        return output
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Compiled, (self.target, self.options, self.twin)
+
+    def refresh(self) -> None:
+        self.engine.weights.drop_packed()
+        for forward in (self, *self.context.inner.values()):
+            forward.forget_traces()
+
+    def _keep_released(self) -> None:
+        """Packing reads a weight's pages again. One that was written since stays in memory."""
+        engine = self.engine
+        if self.releases_weights and self._released_at != (engine.graphs, engine.weights.epoch):
+            self.release_weights(may_write=self._released_at is None)
+            self._released_at = engine.graphs, engine.weights.epoch
+
+    def release_weights(self, *, may_write: bool = True) -> int:
+        if not isinstance(self.target, Module):
+            raise TypeError("only a module's weights can be released")
+        weights = self.engine.only_packed(self.target.parameters())
+        return self.engine.weights.release(weights, may_write=may_write)
+
+
+class Generate:
+    """A compiled model's `generate`, which has the original's signature."""
+
+    def __init__(self, compiled: Compiled) -> None:
+        self._compiled = compiled
+        functools.update_wrapper(self, compiled.target.generate, updated=())
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self._compiled.generate(*args, **kwargs)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Generate, (self._compiled,)

@@ -1,0 +1,1 @@
+"""Writing a model's step as a file."""

@@ -1,0 +1,77 @@
+"""Where an exported file would not behave as its checkpoint does."""
+
+import json
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from .._files.generation_config import GENERATION_CONFIG, complaints
+from .._files.hub import CONFIG
+from .._files.tokenizer import TOKENIZER, TOKENIZER_CONFIG, Tokenizer
+from .extra_files import text_files
+from .model_text import Step
+
+_PROBE = "  It 's a test , isn't it ?\n\tNa\u00efve \u7a7a 1234 \U0001f600 "
+
+
+def _tokenizer_differences(tokenizer: Any) -> Iterator[str]:
+    """A tokenizer's class may have code of its own, which only trying it shows."""
+    name, files = type(tokenizer).__name__, text_files(tokenizer)
+    if not files:
+        yield f"{name} has no {TOKENIZER} form, so an exported file takes token ids only"
+        return
+    ours = Tokenizer({file: text.encode() for file, text in files.items()}.get)
+    added = [str(token) for token in tokenizer.added_tokens_decoder.values()]
+    for text in (_PROBE, f"a {' b'.join(added)} c"):
+        try:
+            ids = tokenizer.encode(text)
+        except Exception:  # a vocabulary need not cover the text, and no narrower kind is raised
+            continue
+        if ours.encode(text) != ids or ours.decode(ids) != tokenizer.decode(ids, True):
+            yield f"{name} has code of its own for some text, which an exported file lacks"
+            return
+
+
+def token_differences(model: Any, tokenizer: Any) -> Iterator[str]:
+    """What, apart from the generation config, may give an exported file other tokens."""
+    if tokenizer is not None:
+        yield from _tokenizer_differences(tokenizer)
+    if not model._can_compile_fullgraph:
+        yield f"Transformers does not vouch for {type(model).__name__} on a cache of fixed size"
+    config = model.config.get_text_config()
+    for key, looks_ahead in (
+        ("is_causal", [False]),
+        ("use_bidirectional_attention", [True, "all"]),
+    ):
+        if getattr(config, key, None) in looks_ahead:
+            yield f"{CONFIG}: in an exported file, {key} holds only within pieces of 512 tokens"
+
+
+def _try_fixed_cache(model: Any) -> None:
+    """Some models take the cache's spare room for tokens, and trace without an error."""
+    step, ids = Step(model, with_sources=False), torch.arange(3, 19)[None]
+    (got,) = step.trace.module(*step.held, *step.first_inputs(ids, room=8))
+    wanted = model(ids, return_dict=True).logits[:, -1:]
+    tolerance = max(1e-3, 8 * torch.finfo(wanted.dtype).eps)
+    if (got - wanted).abs().max() > tolerance * wanted.abs().max():
+        raise ValueError(
+            f"{type(model).__name__} gives other logits with a cache of fixed capacity, so it "
+            "cannot be exported"
+        )
+
+
+def differences(model: Any, tokenizer: Any) -> Iterator[str]:
+    """A line for each thing that the checkpoint asks for, and an exported file would not do.
+    Raises if its logits would be wrong."""
+    if not model._can_compile_fullgraph and model.device.type != "meta":
+        _try_fixed_cache(model)
+    yield from token_differences(model, tokenizer)
+    config = json.loads(model.generation_config.to_json_string())
+    for line in complaints(config, model.config.get_text_config().vocab_size):
+        yield f"{GENERATION_CONFIG}: {line}"
+    if config.get("stop_strings") and not hasattr(tokenizer, "backend_tokenizer"):
+        yield f"{GENERATION_CONFIG}: stop_strings needs a tokenizer, so pass stop_strings=None"
+    for key in ("response_schema", "response_template"):
+        if getattr(tokenizer, key, None):
+            yield f"{TOKENIZER_CONFIG}: {key} is not honoured: an answer is given as plain text"

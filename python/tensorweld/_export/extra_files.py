@@ -1,0 +1,87 @@
+"""What an exported file holds beside its graph."""
+
+import json
+from collections import defaultdict
+from typing import Any
+
+import sympy  # type: ignore[import-untyped]
+from transformers import GenerationMixin
+
+from .._files.exported import METADATA
+from .._files.generation_config import GENERATION_CONFIG
+from .._files.hub import CONFIG
+from .._files.tokenizer import SPECIAL_TOKENS, TEMPLATE, TOKENIZER, TOKENIZER_CONFIG
+from .._transformers.rope import length_dependent_kinds
+from .model_text import Step
+
+_METADATA_VERSION = 1
+
+
+def _recompute_after(model: Any) -> int | None:
+    """Phi's `generate` starts its cache again where LongRoPE turns to the long frequencies."""
+    prepare = type(model).prepare_inputs_for_generation
+    if prepare is GenerationMixin.prepare_inputs_for_generation or not any(
+        "longrope" in length_dependent_kinds(module) for module in model.modules()
+    ):
+        return None
+    return getattr(model.config, "original_max_position_embeddings", None)
+
+
+def _metadata(model: Any, step: Step) -> str:
+    stops, head = model.generation_config.eos_token_id, model.get_output_embeddings()
+    heads = [] if head is None else head.parameters()
+    parameters = defaultdict(list)
+    for name, parameter in model.named_parameters(remove_duplicate=False):
+        parameters[id(parameter)].append(name)
+    fields = {
+        "version": _METADATA_VERSION,
+        "kind": "decoder",
+        "symbols": {str(s): {"name": name, "example": n} for s, (name, n) in step.labels.items()},
+        "conditions": [sympy.srepr(guard) for guard in step.trace.facts.guards],
+        "stop_tokens": [stops] if isinstance(stops, int) else stops or [],
+        "max_length": getattr(model.config.get_text_config(), "max_position_embeddings", 0),
+        "recompute_after": _recompute_after(model),
+        "head_names": [name for each in heads for name in parameters[id(each)]],
+        "parameters": list(parameters.values()),
+    }
+    return json.dumps(fields, indent=2)
+
+
+def _config(model: Any) -> str:
+    """Without the folder that it was loaded from, which a part of it may still name."""
+    fields = json.loads(
+        model.config.to_json_string(),
+        object_hook=lambda part: {k: v for k, v in part.items() if k != "_name_or_path"},
+    )
+    return json.dumps(fields, indent=2)
+
+
+def text_files(tokenizer: Any) -> dict[str, str]:
+    if not hasattr(tokenizer, "backend_tokenizer"):
+        return {}
+    templates = tokenizer.chat_template
+    named = dict(templates) if isinstance(templates, dict) else {}
+    default = named.get("default") if isinstance(templates, dict) else templates
+    # Transformers spares BPE the clean-up, unless a config insists on it.
+    cleans_up = tokenizer.clean_up_tokenization_spaces and (
+        type(tokenizer.backend_tokenizer.model).__name__ != "BPE"
+        or tokenizer.clean_up_tokenization_spaces_for_bpe_even_though_it_will_corrupt_output
+    )
+    config = {
+        "split_special_tokens": bool(tokenizer.split_special_tokens),
+        "clean_up_tokenization_spaces": bool(cleans_up),
+        "chat_templates": named,
+    }
+    return {
+        TOKENIZER: tokenizer.backend_tokenizer.to_str(),
+        TOKENIZER_CONFIG: json.dumps(config),
+        SPECIAL_TOKENS: json.dumps(tokenizer.special_tokens_map),
+    } | ({TEMPLATE: default} if default else {})
+
+
+def extra_files(model: Any, step: Step, tokenizer: Any) -> dict[str, str]:
+    return {
+        METADATA: _metadata(model, step),
+        CONFIG: _config(model),
+        GENERATION_CONFIG: model.generation_config.to_json_string(),
+    } | text_files(tokenizer)

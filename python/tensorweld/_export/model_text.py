@@ -1,0 +1,120 @@
+"""A model's step as `export` writes it, and as IR text from its configuration alone."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch.fx import Graph, Node
+
+from .._checkpoints.loading import weightless_model
+from .._files.hub import Checkpoint
+from .._fx.translate import Known
+from .._runtime.graph import Partition
+from .._transformers.rope import make_rope_traceable
+from .._transformers.trace import (
+    SIZE_NAMES,
+    TRACED_SIZES,
+    StepForm,
+    Untraceable,
+    find_cache_layout,
+    named_tensors,
+    trace_step,
+)
+
+EXAMPLE_SIZES = (1, 128, 1024)
+
+_FURTHER_OUTPUTS = ("output_attentions", "output_hidden_states", "output_router_logits")
+
+aten = torch.ops.aten
+
+
+@contextmanager
+def _logits_only(model: Any) -> Iterator[None]:
+    """A config may still ask for what training needed, such as `output_router_logits`."""
+    configs = {id(each.config): each.config for each in model.modules() if hasattr(each, "config")}
+    states = [vars(config) for config in configs.values() if hasattr(config, "return_dict")]
+    saved = [dict(state) for state in states]
+    for state in states:
+        asked = [key for key in state if key.lstrip("_") in _FURTHER_OUTPUTS]
+        state.update(dict.fromkeys(asked, False), return_dict=True)
+    try:
+        yield
+    finally:
+        for state, old in zip(states, saved, strict=True):
+            state.update(old)
+
+
+def _is_view_of(node: Any, source: Node) -> bool:
+    while node is not source and getattr(node.target, "is_view", False):
+        node = node.args[0]
+    return node is source
+
+
+def _take_length_from_mask(graph: Graph, mask: Node, positions: Node) -> None:
+    """The largest position chooses the frequencies of some RoPEs. A long prompt is run in pieces,
+    which must all choose alike, and only the mask shows where the whole of it ends."""
+
+    def call(target: Any, *arguments: Any) -> Node:
+        made = graph.call_function(target, arguments)
+        made.meta["val"] = target(*torch.fx.map_arg(arguments, lambda each: each.meta["val"]))
+        return made
+
+    for node in graph.find_nodes(op="call_function", target=aten.max.default):
+        if _is_view_of(node.args[0], positions):
+            with graph.inserting_before(node):
+                longest = call(aten.max.default, call(aten.sum.dim_IntList, mask, [1]))
+                last = call(aten.sub.Tensor, longest, 1)
+                node.args = (call(aten.maximum.default, node.args[0], last),)
+
+
+class Step:
+    """The trace of a step on token ids, with the inputs' names that src/api/decoder.c knows."""
+
+    def __init__(self, model: Any, *, all_logits: bool = False, with_sources: bool = True) -> None:
+        form = StepForm("input_ids", torch.int64, (), True, last_logits_only=not all_logits)
+        make_rope_traceable(model.modules())
+        try:
+            with torch.no_grad(), _logits_only(model):
+                self._layout = find_cache_layout(model, form)
+                self.trace = trace_step(model, form, self._layout, TRACED_SIZES, with_sources)
+        except RuntimeError as error:
+            cause = str(error).partition("\n")[0]  # PyTorch adds pages of advice
+            raise Untraceable(f"{type(model).__name__} is not one graph: {cause}") from error
+        self.held = [table[name] for table, name in named_tensors(model)]
+        self.names = [
+            f"{path}.{name}".lstrip(".")
+            for path, each in model.named_modules()
+            for name, tensor in [*each._parameters.items(), *each._buffers.items()]
+            if tensor is not None
+        ]
+        self.placeholders: list[Node] = self.trace.module.graph.find_nodes(op="placeholder")
+        names = ["input_ids", "attention_mask", "past_length", "position_ids"]
+        layers = range(sum(token is not None for token in self._layout))
+        names += [f"{kind}_{layer}" for layer in layers for kind in ("keys", "values")]
+        for node, name in zip(self.placeholders[len(self.held) :], names, strict=True):
+            node.name = node.target = node.meta["tensorweld_label"] = name
+        _, mask, _, positions, *_ = self.placeholders[len(self.held) :]
+        _take_length_from_mask(self.trace.module.graph, mask, positions)
+        self.trace.module.recompile()
+        labels = zip(SIZE_NAMES, EXAMPLE_SIZES, strict=True)
+        self.labels = dict(zip(self.trace.facts.symbols, labels, strict=True))
+
+    def first_inputs(self, ids: torch.Tensor, room: int = 1) -> list[torch.Tensor]:
+        """All but the model's own tensors, for a prompt on an empty cache with `room` to spare."""
+        batch, tokens = ids.shape
+        mask = (torch.arange(tokens + room) < tokens).repeat(batch, 1)
+        inputs = [ids, mask, torch.tensor(0), torch.arange(tokens).repeat(batch, 1)]
+        samples = [tensor for pair in self._layout if pair for tensor in pair]
+        shapes = [((batch, t.shape[1], tokens + room, t.shape[3]), t.dtype) for t in samples]
+        return inputs + [torch.zeros(shape, dtype=dtype) for shape, dtype in shapes]
+
+
+def model_text(checkpoint: Checkpoint, dtype: str = "auto") -> str:
+    """No weights are read or made."""
+    step = Step(weightless_model(checkpoint, getattr(torch, dtype, dtype)))
+    partition = Partition(step.trace.module.graph, Known(step.trace.weights, labels=step.labels))
+    partition.finish()
+    if len(partition.steps) != 1 or not partition.segments:
+        raise ValueError("the model has operators that IR text cannot express")
+    return partition.segments[0].text

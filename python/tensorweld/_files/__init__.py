@@ -1,0 +1,1 @@
+"""Checkpoints' folders, tokenizers and exported models, without PyTorch."""

@@ -1,0 +1,1 @@
+"""Rewriting FX graphs for any device, and checking the rewrites."""

@@ -1,0 +1,1 @@
+"""Running FX graphs on the C library's engines."""

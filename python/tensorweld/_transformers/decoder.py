@@ -1,0 +1,175 @@
+"""The fast path of a Transformers decoder: one traced graph for all sizes (see _trace.py), on a
+cache that is written in place (see _cache.py). It takes only what it knows, and guards the rest."""
+
+import functools
+import itertools
+import threading
+import warnings
+from collections import OrderedDict, defaultdict
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers.cache_utils import DynamicCache
+
+from .._report import recording
+from .._runtime.backend import NEEDS_GRADIENTS
+from .._runtime.engine import Engine, continuing_cache
+from .cache import Room
+from .fast_path import LeavesFastPath, PoolsLongPrompt
+from .model_state import ModelState
+from .step_call import CallReader, StepCall
+from .trace import StepForm, Untraceable
+from .traces import FormTraces, Tracer
+
+_MOST_KEPT = 32  # pairs of a model's state and a form of call
+_MOST_REFUSALS = 3  # a model that changes its own state would else be tried at every call
+
+# A step's mask is its tokens by the cache's capacity, so a longer prompt is read in pieces.
+_MOST_TOKENS = 2048
+_SAMPLE_TOKENS = 8
+
+# Takes a call, its mask over the capacity, the tokens cached, and the cache's buffers.
+Run = Callable[[StepCall, Tensor, int, list[Tensor]], dict[str, Tensor]]
+
+
+def _pools(traces: FormTraces, call: StepCall) -> bool:
+    """Whether an output is of the whole sequence, as a classifier's is."""
+    fields = traces.outputs.shapes.keys() - ({"logits"} if call.form.last_logits_only else set())
+    return not all(map(traces.is_per_token, fields))
+
+
+def _is_causal(run: Run, traces: FormTraces, call: StepCall, buffers: list[Tensor]) -> bool:
+    """Whether other tokens at the end of a sample change no bit before them."""
+    sample, half = call.piece(0, _SAMPLE_TOKENS), _SAMPLE_TOKENS // 2
+    changed = sample.source.clone()
+    changed[:, half:] = -changed[:, half:] if changed.dim() == 3 else changed[:, half:] == 0
+    capacity = 2 * _SAMPLE_TOKENS
+    mask = (torch.arange(capacity, device="cpu") < _SAMPLE_TOKENS).repeat(len(changed), 1)
+    starts = []
+    for each in (sample, replace(sample, source=changed)):
+        scratch = [torch.zeros_like(buffer[:, :, :capacity]) for buffer in buffers]
+        with recording():  # a report is of the prompt itself
+            fields = run(each, mask, 0, scratch)
+        outputs = [value[:, :half] for name, value in fields.items() if traces.is_per_token(name)]
+        starts.append([*outputs, *(buffer[:, :, :half] for buffer in scratch)])
+    return all(map(torch.equal, *starts))
+
+
+def _run_whole_prompt(
+    run: Run, traces: FormTraces, call: StepCall, mask: Tensor, room: Room
+) -> dict[str, Tensor]:
+    tokens, buffers = call.source.shape[1], room.buffers()
+    if tokens <= _MOST_TOKENS or _pools(traces, call) or not _is_causal(run, traces, call, buffers):
+        return run(call, mask, room.past, buffers)
+    count = -(-tokens // _MOST_TOKENS)
+    whole: dict[str, Tensor] = {}
+    for start, end in itertools.pairwise(tokens * i // count for i in range(count + 1)):
+        for name, part in run(call.piece(start, end), mask, room.past + start, buffers).items():
+            if not traces.is_per_token(name):
+                whole[name] = part
+                continue
+            if name not in whole:
+                whole[name] = part.new_empty(len(part), tokens, *part.shape[2:])
+            whole[name][:, start:end] = part
+    return whole
+
+
+class Decoder:
+    def __init__(self, model: Any, engine: Engine, with_sources: bool) -> None:
+        self._model = model
+        self._tracer = Tracer(model, engine, with_sources)
+        self._weights = engine.weights
+        self._last: object = None
+        self._reader = CallReader(model)
+        self._lock = threading.RLock()
+        self._state = ModelState(model)
+        self._traces: OrderedDict[tuple[str, StepForm], FormTraces] = OrderedDict()
+        # By the model's structure and the form, the reason for each state that was refused.
+        self._refusals: defaultdict[tuple[str, StepForm], dict[str, str]] = defaultdict(dict)
+
+    def _current_state(self, thorough: bool) -> ModelState:
+        if not self._state.holds(thorough):
+            self._state = ModelState(self._model)
+        if self._state.obstacle:
+            raise LeavesFastPath(self._state.obstacle)
+        return self._state
+
+    def _traces_for(self, state: ModelState, form: StepForm, thorough: bool) -> FormTraces:
+        key = state.key, form
+        old = self._traces.get(key)
+        if old is None or not old.holds(thorough):
+            self._traces[key] = FormTraces(self._tracer, state, form)
+        self._traces.move_to_end(key)
+        if len(self._traces) > _MOST_KEPT:
+            self._traces.popitem(last=False)
+            warnings.warn(
+                f"the attributes of {type(self._model).__name__} keep changing, and tensorweld "
+                "studies it again at each change: keep such a value in a buffer",
+                stacklevel=1,
+            )
+        return self._traces[key]
+
+    def _run(
+        self,
+        state: ModelState,
+        traces: FormTraces,
+        call: StepCall,
+        mask: Tensor,
+        past: int,
+        buffers: list[Tensor],
+    ) -> dict[str, Tensor]:
+        with self._lock:
+            graph = traces.graph_for(state, call.sizes(capacity=mask.shape[1]))
+        step = [call.source, mask, torch.tensor(past, device="cpu"), *call.further_inputs()]
+        with continuing_cache(past > 0 and call.source.shape[1] <= _SAMPLE_TOKENS):
+            results = graph.run([*state.tensors, *step, *buffers])
+        return dict(zip(traces.outputs.shapes, results, strict=True))
+
+    def _step(self, state: ModelState, call: StepCall, thorough: bool) -> Any:
+        with self._lock:
+            traces = self._traces_for(state, call.form, thorough)
+            traces.require_harmless(state, call.others)
+        cache = DynamicCache(config=self._model.config) if call.cache is None else call.cache
+        batch, tokens = call.source.shape[:2]
+        has_head = self._model.base_model is not self._model
+        if tokens > _MOST_TOKENS and _pools(traces, call) and has_head:
+            raise PoolsLongPrompt("its head pools a long prompt")
+        room = Room(cache, traces.layout, traces.windows)
+        visible = call.visible_tokens(room.past)
+        mask = torch.zeros(batch, room.reserve(batch, tokens), dtype=torch.bool, device="cpu")
+        mask[:, : room.past + tokens] = visible
+        if room.first_visible:
+            mask[:, : room.first_visible] = False
+
+        run = functools.partial(self._run, state, traces)
+        fields = _run_whole_prompt(run, traces, call, mask, room)
+        room.advance(tokens)
+        if call.logits_to_keep > 1:
+            fields["logits"] = fields["logits"][:, -call.logits_to_keep :]
+        caches = dict.fromkeys(traces.outputs.cache_fields * call.returns_cache, cache)
+        output = traces.outputs.type(**fields, **caches)
+        return output if call.returns_dict else output.to_tuple()
+
+    def step(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        """The model's output. Raises LeavesFastPath before it has added a token to the cache."""
+        call = self._reader.read(args, kwargs)
+        with self._lock:
+            # A decode step that follows another of its form has no time for all the guards.
+            step = call.form, self._weights.doubts
+            thorough, self._last = step != self._last or not call.continues_cache(), step
+            state = self._current_state(thorough)
+        refused = self._refusals[state.structure, call.form]
+        if state.key in refused or len(refused) == _MOST_REFUSALS:
+            raise LeavesFastPath(refused.get(state.key) or [*refused.values()][-1])
+        inputs = itertools.chain([call.source], call.features, state.tensors)
+        if torch.is_grad_enabled() and any(each.requires_grad for each in inputs):
+            raise RuntimeError(NEEDS_GRADIENTS)
+        try:
+            return self._step(state, call, thorough)
+        except Untraceable as error:
+            reason = f"it cannot be traced as one graph: {error}"
+            refused[state.key] = reason
+            raise LeavesFastPath(reason) from None

@@ -1,0 +1,144 @@
+"""The arguments of a call to a decoder, as far as the fast path knows them."""
+
+import inspect
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .cache_keyword import CACHE_KEYWORDS, cache_keyword
+from .fast_path import LeavesFastPath
+from .trace import FEATURE_MASK, FEATURES, StepForm
+
+_SOURCE_RANKS = {"input_ids": 2, "inputs_embeds": 3}
+
+
+def _require(condition: object, reason: str) -> None:
+    if not condition:
+        raise LeavesFastPath(reason)
+
+
+@dataclass(frozen=True)
+class StepCall:
+    form: StepForm
+    source: Tensor
+    mask: Tensor | None
+    positions: Tensor | None
+    features: list[Tensor]  # the mask of the tokens that image features are added to, then those
+    cache: Any
+    logits_to_keep: int
+    returns_cache: bool
+    returns_dict: bool
+    others: dict[str, Any]  # which the model may or may not look at
+
+    def sizes(self, capacity: int) -> tuple[int, ...]:
+        return (*self.source.shape[:2], capacity, *(len(each) for each in self.features[1:2]))
+
+    def continues_cache(self) -> bool:
+        """By one token, as a decode step does."""
+        layers = getattr(self.cache, "layers", None)
+        return bool(self.source.shape[1] == 1 and layers and getattr(layers[0], "buffers", None))
+
+    def visible_tokens(self, past: int) -> Tensor | bool:
+        """Of those in the cache and the new ones."""
+        if self.mask is None:
+            return True
+        batch, tokens = self.source.shape[:2]
+        _require(self.mask.shape == (batch, past + tokens), "its attention_mask has another size")
+        visible = self.mask.bool()
+        _require(torch.equal(visible, self.mask), "its attention_mask is not all zeros and ones")
+        return visible
+
+    def further_inputs(self) -> list[Tensor]:
+        if self.positions is None:
+            return self.features
+        shape = (*self.form.position_axes, *self.source.shape[:2])
+        return [self.positions.expand(shape), *self.features]
+
+    def piece(self, start: int, end: int) -> "StepCall":
+        """The call for some of the tokens. The mask stays whole."""
+        positions = None if self.positions is None else self.positions[..., start:end]
+        features = self.features
+        if features:
+            where = features[0][:, start:end]
+            rows = features[0].flatten().cumsum(0).view_as(features[0])[:, start:end][where] - 1
+            features = [where, *(each[rows] for each in features[1:])]
+        source = self.source[:, start:end]
+        return replace(self, source=source, positions=positions, features=features)
+
+
+def _take_tensor(given: dict[str, Any], name: str) -> Any:
+    value = given.pop(name, None)
+    if value is not None and not (isinstance(value, Tensor) and value.is_cpu):
+        raise LeavesFastPath(f"its {name} is no tensor on the CPU")
+    return value
+
+
+def _take_features(given: dict[str, Any], source: Tensor) -> list[Tensor]:
+    if FEATURES not in given:
+        return []
+    mask, layers = _take_tensor(given, FEATURE_MASK), list(given.pop(FEATURES))
+    _require(
+        source.dim() == 3
+        and layers
+        and mask is not None
+        and (mask.dtype, mask.shape) == (torch.bool, source.shape[:2])
+        and all(isinstance(each, Tensor) and each.is_cpu for each in layers)
+        and {(each.dtype, each.shape) for each in layers}
+        == {(layers[0].dtype, (int(mask.sum()), source.shape[2]))},
+        "its image features do not fit its embeddings",
+    )
+    return [mask, *layers]
+
+
+class CallReader:
+    """Sorts the arguments of one model's forward."""
+
+    def __init__(self, model: Any) -> None:
+        # Transformers still takes the names that the keyword had before.
+        self._model = model
+        self._cache_keywords = CACHE_KEYWORDS[CACHE_KEYWORDS.index(str(cache_keyword(model))) :]
+        _, *parameters = inspect.signature(type(model).forward).parameters.values()
+        self._positional = [p.name for p in parameters if p.kind is p.POSITIONAL_OR_KEYWORD]
+        self._keeps_logits = any(p.name == "logits_to_keep" for p in parameters)
+
+    def _take_setting(self, given: dict[str, Any], name: str) -> bool:
+        return bool(given.pop(name) if name in given else getattr(self._model.config, name, True))
+
+    def read(self, args: Sequence[Any], kwargs: dict[str, Any]) -> StepCall:
+        named = dict(zip(self._positional, args, strict=False)) | kwargs
+        _require(len(named) == len(args) + len(kwargs), "its arguments do not fit its signature")
+        given = {name: value for name, value in named.items() if value is not None}
+        names = list(given.keys() & _SOURCE_RANKS)
+        _require(len(names) == 1, "it has both or neither of input_ids and inputs_embeds")
+        source = _take_tensor(given, names[0])
+        is_batch = source.dim() == _SOURCE_RANKS[names[0]] and source.numel()
+        _require(is_batch, "its tokens are not a batch of sequences")
+        batch, tokens = source.shape[:2]
+
+        mask, positions = _take_tensor(given, "attention_mask"), _take_tensor(given, "position_ids")
+        _require(mask is None or mask.dim() == 2, "its attention_mask is not [batch, tokens]")
+        cache = next((given.pop(name) for name in self._cache_keywords if name in given), None)
+        returns_cache = self._take_setting(given, "use_cache") or cache is not None
+        keep = given.pop("logits_to_keep", 0) if self._keeps_logits else 0
+        _require(isinstance(keep, int) and keep >= 0, "its logits_to_keep is no count")
+        features = _take_features(given, source)
+        optional: dict[str, Any] = {}
+        if features:
+            optional |= {"feature_count": len(features) - 1, "feature_dtype": features[1].dtype}
+        if positions is not None:
+            fits = positions.shape[-2:] in ((batch, tokens), (1, tokens))
+            _require(fits, "its position_ids do not fit its tokens")
+            may_be_packed = mask is None and not returns_cache and (positions.diff() != 1).any()
+            _require(not may_be_packed, "its position_ids may mark sequences packed into one row")
+            optional |= {"position_axes": positions.shape[:-2], "position_dtype": positions.dtype}
+        trailing = tuple(source.shape[2:])
+        form = StepForm(
+            names[0], source.dtype, trailing, positions is not None, keep == 1, **optional
+        )
+        returns_dict = self._take_setting(given, "return_dict")
+        return StepCall(
+            form, source, mask, positions, features, cache, keep, returns_cache, returns_dict, given
+        )

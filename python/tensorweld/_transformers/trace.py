@@ -1,0 +1,332 @@
+"""Tracing one step of a Transformers decoder, with the batch, tokens and cache capacity symbolic.
+
+One graph then serves prefill and decode. Dynamo would make two, since it specialises a size of 1,
+and would check hundreds of guards at each token.
+"""
+
+import threading
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import dataclass
+from types import MethodType
+from typing import Any
+
+import torch
+from torch.fx import GraphModule, Node
+from torch.fx.experimental.proxy_tensor import make_fx
+from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
+from transformers.cache_utils import Cache, DynamicCache, StaticLayer
+
+from .._fx.in_place import NeedsFunctionalising, OnlySimpleWrites, make_functional
+from .._fx.layout_cache import LayoutCachingMode
+from .._fx.size_guards import Guard, all_hold, guards_of
+from .._torch import (
+    ConstantSource,
+    FunctionalTensorMode,
+    compile_session,
+    dispatch_functionalize,
+    version_counter,
+    without_fake_errors,
+)
+from .cache import CacheLayout, TokenType
+from .cache_keyword import cache_keyword
+
+SIZE_NAMES = ("batch", "tokens", "capacity")
+
+# Any sizes above 1 would do, as long as they differ, so that none is taken to equal another.
+TRACED_SIZES = (3, 7, 256)
+TRACED_FEATURES = 5  # the rows of image features, which are a fourth size where a step has them
+
+# Transformers' names for image features that are added after the first layers, and for where.
+FEATURES, FEATURE_MASK = "deepstack_visual_embeds", "visual_pos_masks"
+
+# Transformers sets this on a model when a call first asks for hidden states or attentions.
+CAPTURE_FLAG = "_output_capturing_hooks_installed"
+
+# PyTorch's flag that tells models they are being traced belongs to the whole process.
+_tracing = threading.RLock()
+
+
+class Untraceable(RuntimeError):
+    """The step cannot be one graph."""
+
+
+@dataclass(frozen=True)
+class StepForm:
+    """All that a trace depends on, besides the model and the sizes."""
+
+    source: str  # "input_ids" or "inputs_embeds"
+    dtype: torch.dtype
+    trailing: tuple[int, ...]  # the source's sizes after batch and tokens
+    positions: bool
+    last_logits_only: bool
+    position_axes: tuple[int, ...] = ()  # the positions' sizes before batch and tokens
+    feature_count: int = 0
+    position_dtype: torch.dtype = torch.int64
+    feature_dtype: torch.dtype = torch.float32
+
+    def further_types(self, batch: Any, tokens: Any, rows: Any) -> list[tuple[torch.dtype, Any]]:
+        """Of the inputs that only some forms have: the positions, and features after their mask."""
+        types = [(self.position_dtype, (*self.position_axes, batch, tokens))] * self.positions
+        types += [(torch.bool, (batch, tokens))] * bool(self.feature_count)
+        return types + [(self.feature_dtype, (rows, *self.trailing))] * self.feature_count
+
+    def arguments(self, source: torch.Tensor, further: Sequence[torch.Tensor]) -> dict[str, Any]:
+        given: dict[str, Any] = {self.source: source, "use_cache": True, "return_dict": True}
+        given |= {"position_ids": further[0]} if self.positions else {}
+        if self.feature_count:
+            mask, *features = further[self.positions :][: 1 + self.feature_count]
+            given |= {FEATURE_MASK: mask, FEATURES: features}
+        return given | ({"logits_to_keep": 1} if self.last_logits_only else {})
+
+
+@dataclass
+class Outputs:
+    """What a step returns: some tensors, and the cache."""
+
+    type: type
+    shapes: dict[str, tuple[int, ...]]
+    cache_fields: list[str]
+
+
+@dataclass
+class StepFacts:
+    symbols: list[Any]
+    guards: list[Any]  # in SymPy
+    size_guards: list[Guard]  # the same, and the sizes that were traced as constants
+    output_fields: list[str]
+
+    def holds_for(self, sizes: Sequence[int]) -> bool:
+        """Whether the model would take the same branches at these sizes."""
+        return all_hold(self.size_guards, sizes)
+
+
+@dataclass
+class Trace:
+    """The graph takes the model's tensors, the source, the mask over the cache's capacity, the
+    number of tokens cached, the form's further inputs, and the cache's buffers."""
+
+    module: GraphModule
+    weights: dict[Node, str]
+    facts: StepFacts
+
+
+def named_tensors(model: torch.nn.Module) -> list[tuple[dict[str, Any], str]]:
+    """Where each parameter and buffer is held, so that one that is replaced is noticed."""
+    tables = [table for each in model.modules() for table in (each._parameters, each._buffers)]
+    return [(table, name) for table in tables for name in table if table[name] is not None]
+
+
+def _forward(model: Any, arguments: dict[str, Any], cache: Cache) -> Any:
+    return type(model).forward(model, **arguments, **{str(cache_keyword(model)): cache})
+
+
+def _outputs_of(output: Any, cache: Cache) -> Outputs:
+    results = {name: value for name, value in output.items() if value is not cache}
+    if not all(isinstance(result, torch.Tensor) for result in results.values()):
+        raise Untraceable(f"it returns more than tensors: {', '.join(results)}")
+    shapes = {name: tuple(result.shape) for name, result in results.items()}
+    return Outputs(type(output), shapes, [name for name in output if name not in results])
+
+
+@contextmanager
+def _on_fake_tensors(shapes: ShapeEnv) -> Iterator[None]:
+    with (
+        _tracing,
+        compile_session(),
+        without_fake_errors(),
+        torch.inference_mode(False),
+        torch.no_grad(),
+        LayoutCachingMode(shape_env=shapes, allow_non_fake_inputs=True),
+    ):
+        yield
+
+
+def _empty(types: Sequence[tuple[torch.dtype, Any]]) -> list[torch.Tensor]:
+    return [torch.empty(shape, dtype=dtype, device="cpu") for dtype, shape in types]
+
+
+def dry_run(
+    model: Any,
+    form: StepForm,
+    sizes: Sequence[int],
+    keywords: Mapping[str, Any] | None = None,
+    observing: Callable[[list[torch.Tensor]], AbstractContextManager[object]] = nullcontext,
+) -> tuple[CacheLayout, Outputs]:
+    """Runs a first step on fake tensors, to see what the model caches and returns."""
+    batch, tokens = sizes[:2]
+    rows = min(TRACED_FEATURES, batch * tokens)
+    if any(hasattr(each, "conv_states") for each in DynamicCache(config=model.config).layers):
+        raise Untraceable("it keeps a recurrent state besides keys and values")
+    cache: Any = DynamicCache()
+    held = [table[name] for table, name in named_tensors(model)]
+    with _on_fake_tensors(ShapeEnv()):
+        state = _empty([(tensor.dtype, tensor.shape) for tensor in held])
+        types = [(form.dtype, (batch, tokens, *form.trailing)), (torch.bool, (batch, tokens))]
+        source, mask, *further = _empty(types + form.further_types(batch, tokens, rows))
+        arguments = {**form.arguments(source, further), "attention_mask": mask, **(keywords or {})}
+        with _stand_in(model, state) as twin, observing([*state, source, mask, *further]):
+            output = _forward(twin, arguments, cache)
+    pairs = [(each.keys, each.values) if each.get_seq_length() else () for each in cache.layers]
+    cached = [tensor for pair in pairs for tensor in pair]
+    if not cached or any(t.dim() != 4 or t.shape[::2] != (batch, tokens) for t in cached):
+        raise Untraceable("it does not keep a plain cache of keys and values")
+    if not pairs[0]:  # Transformers asks that one how many tokens came before
+        raise Untraceable("the first layer of its cache stays empty")
+    layout = [tuple(map(TokenType.of, pair)) or None for pair in pairs]
+    return layout, _outputs_of(output, cache)
+
+
+def find_cache_layout(model: Any, form: StepForm) -> CacheLayout:
+    return dry_run(model, form, TRACED_SIZES)[0]
+
+
+@contextmanager
+def _stand_in(model: Any, tensors: Sequence[torch.Tensor]) -> Iterator[Any]:
+    """A copy of the model with other tensors; other threads may be using the model itself. A step
+    that changes its modules is refused, since a graph would not."""
+    replacements = iter(tensors)
+    twins = {module: object.__new__(type(module)) for module in model.modules()}
+    for module, twin in twins.items():
+        state = vars(twin)
+        state.update(vars(module), _compiled_call_impl=None)
+        for table in ("_parameters", "_buffers"):
+            state[table] = {
+                k: v if v is None else next(replacements) for k, v in state[table].items()
+            }
+        state["_forward_hooks"] = state["_forward_hooks"].copy()  # Transformers may add some
+        state["_modules"] = {name: twins.get(child) for name, child in state["_modules"].items()}
+        for name, value in state.items():
+            if isinstance(value, MethodType) and isinstance(
+                owner := value.__self__, torch.nn.Module
+            ):
+                state[name] = MethodType(value.__func__, twins.get(owner, owner))
+
+    def snapshot() -> list[list[object]]:
+        states = (vars(twin) | twin._buffers for twin in twins.values())
+        return [[v for name, v in state.items() if name != CAPTURE_FLAG] for state in states]
+
+    before = snapshot()
+    yield twins[model]
+    for module, old, new in zip(twins, before, snapshot(), strict=True):
+        if list(map(id, old)) != list(map(id, new)):
+            raise Untraceable(f"{type(module).__name__} changes its own state as it runs")
+
+
+class _FunctionalLayer(StaticLayer):
+    """A layer of fixed capacity whose update makes new tensors, so that a trace has no mutation."""
+
+    def __init__(self, past: torch.Tensor, capacity: Any, buffers: Sequence[torch.Tensor]) -> None:
+        super().__init__(max_cache_len=capacity)
+        self.cumulative_length: Any = past
+        if buffers:
+            self.keys, self.values = buffers
+            self.dtype, self.device, self.is_initialized = buffers[0].dtype, past.device, True
+
+    def update(
+        self, key_states: torch.Tensor, value_states: torch.Tensor, *args: Any, **kwargs: Any
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        assert self.keys is not None and self.values is not None
+        tokens = key_states.shape[2]
+        slots = torch.arange(tokens, device=self.device) + self.cumulative_length
+        self.cumulative_length = self.cumulative_length + tokens
+        self.keys = self.keys.index_copy(2, slots, key_states)
+        self.values = self.values.index_copy(2, slots, value_states)
+        return self.keys, self.values
+
+
+class _Step:
+    """The function that is traced."""
+
+    def __init__(self, model: Any, form: StepForm, layout: CacheLayout) -> None:
+        self.model, self.form, self.layout = model, form, layout
+        self.held = [table[name] for table, name in named_tensors(model)]
+        self.buffer_count = 2 * sum(token is not None for token in layout)
+        self.output_fields: list[str] = []
+
+    def fake_inputs(
+        self, batch: Any, tokens: Any, capacity: Any, rows: Any = 0
+    ) -> list[torch.Tensor]:
+        form = self.form
+        types = [(tensor.dtype, tuple(tensor.shape)) for tensor in self.held]
+        types += [(form.dtype, (batch, tokens, *form.trailing)), (torch.bool, (batch, capacity))]
+        types += [(torch.int64, ()), *form.further_types(batch, tokens, rows)]
+        samples = [tensor for pair in self.layout if pair for tensor in pair]
+        types += [(t.dtype, (batch, t.shape[1], capacity, t.shape[3])) for t in samples]
+        return _empty(types)
+
+    def compute(self, *inputs: torch.Tensor) -> list[Any]:
+        """The outputs, and then the cache's new buffers."""
+        state, buffers = inputs[: len(self.held)], iter(inputs[-self.buffer_count :])
+        source, mask, past, *rest = inputs[len(self.held) :]
+        layers = [
+            _FunctionalLayer(past, mask.shape[1], [next(buffers) for _ in token or ()])
+            for token in self.layout
+        ]
+        cache = Cache(layers=list(layers))
+        versions = list(map(version_counter, inputs))
+        with _stand_in(self.model, state) as twin:
+            arguments = self.form.arguments(source, rest) | {"attention_mask": mask}
+            output = _forward(twin, arguments, cache)
+        if versions != list(map(version_counter, inputs)):
+            raise Untraceable("it writes to its own tensors, or to its inputs")
+        self.output_fields = list(_outputs_of(output, cache).shapes)
+        results = [output[name] for name in self.output_fields]
+        return results + [
+            t for each in layers if each.is_initialized for t in (each.keys, each.values)
+        ]
+
+    def trace(self, inputs: list[torch.Tensor], functionalise: bool, with_sources: bool) -> Any:
+        compute = self.compute
+        run = dispatch_functionalize(compute, FunctionalTensorMode()) if functionalise else compute
+
+        def step(*inputs: torch.Tensor) -> list[torch.Tensor]:
+            with nullcontext() if functionalise else OnlySimpleWrites():
+                results, count = run(*inputs), self.buffer_count
+            for buffer, updated in zip(inputs[-count:], results[-count:], strict=True):
+                buffer.copy_(updated)
+            return results[:-count]
+
+        return make_fx(step, tracing_mode="symbolic", record_stack_traces=with_sources)(*inputs)
+
+
+def _require_true_inputs(module: GraphModule, held: Sequence[torch.Tensor]) -> None:
+    mask = module.graph.find_nodes(op="placeholder")[len(held) + 1]
+    if all("sym_size" in str(user.target) for user in mask.users):
+        raise Untraceable("its attention takes no mask, and would see the cache's empty room")
+    constants = [*vars(module).values(), *module.parameters(), *module.buffers()]
+    if not set(map(id, held)).isdisjoint(map(id, constants)):
+        raise Untraceable("it reaches its weights by another way than through its modules")
+
+
+def trace_step(
+    model: Any, form: StepForm, layout: CacheLayout, sizes: Sequence[int], with_sources: bool
+) -> Trace:
+    """A size of 1 is traced as a constant; a larger one as a symbol, which may later be 1."""
+    shapes = ShapeEnv(duck_shape=False)
+    symbols = [
+        shapes.create_symbol(size, ConstantSource(name), DimDynamic.DYNAMIC)
+        for name, size in zip((*SIZE_NAMES, "features"), sizes, strict=False)
+    ]
+    symbolic = [shapes.create_symintnode(s, hint=n) for s, n in zip(symbols, sizes, strict=True)]
+    step = _Step(model, form, layout)
+    with _on_fake_tensors(shapes):
+        # Functionalising is slow, and few models need it.
+        try:
+            module = step.trace(step.fake_inputs(*symbolic), False, with_sources)
+            make_functional(module.graph)
+        except NeedsFunctionalising:
+            module = step.trace(step.fake_inputs(*symbolic), True, with_sources)
+    module.graph.eliminate_dead_code()
+    _require_true_inputs(module, step.held)
+    paths = [
+        f"{path}.{name}".lstrip(".")
+        for path, each in model.named_modules()
+        for name, tensor in [*each._parameters.items(), *each._buffers.items()]
+        if tensor is not None
+    ]
+    held = zip(module.graph.find_nodes(op="placeholder"), paths, step.held, strict=False)
+    weights = {node: path for node, path, tensor in held if isinstance(tensor, torch.nn.Parameter)}
+    guards = [guard.expr for guard in shapes.guards]
+    facts = StepFacts(symbols, guards, guards_of(guards, symbols, sizes), step.output_fields)
+    return Trace(module, weights, facts)

@@ -1,0 +1,113 @@
+/* Finds the extent of each row of an attention mask, and the visible keys within a block. */
+#include "kernels/attention/visibility.h"
+
+#include <math.h>
+
+#include "kernels/walk.h"
+
+_Static_assert(TW_KEY_BLOCK == 64, "the keys of a block are the bits of a uint64_t");
+
+static int64_t distinct_rows(const tw_tensor *mask, int axis) {
+    return mask->strides[axis] == 0 ? 1 : mask->shape[axis];
+}
+
+int64_t tw_visibility_bytes(const tw_attention_args *args) {
+    const tw_tensor *mask = args->mask;
+    if (!mask) return 0;
+    return distinct_rows(mask, 0) * distinct_rows(mask, 1) * distinct_rows(mask, 2) *
+           (int64_t)sizeof(tw_mask_row);
+}
+
+static uint64_t read_mask(const tw_visibility *visibility, const char *row, float hiding,
+                          int64_t first_key, int64_t end) {
+    return visibility->kernels->seen_keys(row + first_key * visibility->mask_size,
+                                          visibility->args->mask->dtype, hiding,
+                                          tw_min(TW_KEY_BLOCK, end - first_key));
+}
+
+static tw_mask_row search_row(const tw_visibility *visibility, const char *mask, float hiding) {
+    int64_t keys = tw_row_width(visibility->args->mask);
+    tw_interval extent = {0, 0};
+    for (int64_t key = tw_round_up(keys, TW_KEY_BLOCK); key > 0 && extent.end == 0;) {
+        key -= TW_KEY_BLOCK;
+        uint64_t seen = read_mask(visibility, mask, hiding, key, keys);
+        if (seen) extent.end = key + tw_seen_end(seen);
+    }
+    while (extent.begin < extent.end && !read_mask(visibility, mask, hiding, extent.begin, keys))
+        extent.begin += TW_KEY_BLOCK;
+    return (tw_mask_row){extent, hiding};
+}
+
+/* Many models mask with the lowest finite float. Beside any greater bias, such a key gets no
+ * weight, but a row that has no other weighs them all. With `causal`, the row does not show which
+ * it is. */
+static void find_extent(void *context, char *const *rows) {
+    const tw_visibility *visibility = context;
+    const tw_attention_args *args = visibility->args;
+    tw_mask_row found = {0};
+    if (args->mask->dtype != TW_BOOL && !args->causal)
+        found = search_row(visibility, rows[0], -0x1p127F);
+    if (found.keys.end == 0) found = search_row(visibility, rows[0], -INFINITY);
+    *(tw_mask_row *)rows[1] = found;
+}
+
+static void find_extents(const tw_machine *machine, tw_visibility *visibility) {
+    tw_tensor mask = *visibility->args->mask;
+    int64_t shape[4] = {[3] = sizeof(tw_mask_row)};
+    for (int axis = 0; axis < 3; axis++)
+        visibility->distinct[axis] = shape[axis] = mask.shape[axis] = distinct_rows(&mask, axis);
+    tw_tensor extents = tw_tensor_dense(visibility->extents, TW_U8, 4, shape);
+    tw_walk walk = {.tensors = {&mask, &extents},
+                    .count = 2,
+                    .work = tw_row_width(&mask) / 2,
+                    .context = visibility};
+    tw_walk_rows(machine, &walk, find_extent);
+
+    visibility->begin = visibility->end;
+    visibility->end = 0;
+    for (int64_t row = 0, rows = tw_position_count(&mask, 3); row < rows; row++) {
+        const tw_interval keys = visibility->extents[row].keys;
+        if (keys.end > 0) visibility->begin = tw_min(visibility->begin, keys.begin);
+        visibility->end = tw_max(visibility->end, keys.end);
+    }
+}
+
+tw_visibility tw_find_visibility(const tw_machine *machine, const tw_attention_args *args,
+                                 void *scratch) {
+    tw_visibility visibility = {
+        .kernels = machine->set->attention, .args = args, .end = args->k->shape[2]};
+    if (args->mask && visibility.end > 0) {
+        visibility.mask_size = (int64_t)tw_dtype_size(args->mask->dtype);
+        visibility.extents = scratch;
+        find_extents(machine, &visibility);
+    }
+    if (args->causal) visibility.end = tw_min(visibility.end, args->q->shape[2]);
+    return visibility;
+}
+
+tw_sight tw_sight_of(const tw_visibility *visibility, int64_t batch, int64_t head, int64_t token) {
+    const tw_attention_args *args = visibility->args;
+    tw_sight sight = {.keys = {0, visibility->end}};
+    if (visibility->extents) {
+        int64_t position[3] = {batch, head, token}, row = 0, offset = 0;
+        for (int axis = 0; axis < 3; axis++) {
+            if (visibility->distinct[axis] == 1) continue;
+            row = row * visibility->distinct[axis] + position[axis];
+            offset += position[axis] * args->mask->strides[axis];
+        }
+        sight.keys = visibility->extents[row].keys;
+        sight.hiding = visibility->extents[row].hiding;
+        sight.mask = (char *)args->mask->data + offset * visibility->mask_size;
+    }
+    if (args->causal) sight.keys.end = tw_min(sight.keys.end, token + 1);
+    return sight;
+}
+
+uint64_t tw_seen_in_block(const tw_visibility *visibility, const tw_sight *sight,
+                          int64_t first_key) {
+    int64_t remaining = sight->keys.end - first_key;
+    if (remaining <= 0 || first_key + TW_KEY_BLOCK <= sight->keys.begin) return 0;
+    if (sight->mask)
+        return read_mask(visibility, sight->mask, sight->hiding, first_key, sight->keys.end);
+    return remaining >= TW_KEY_BLOCK ? UINT64_MAX : (UINT64_C(1) << remaining) - 1;
+}

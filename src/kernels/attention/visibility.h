@@ -1,0 +1,43 @@
+/* Which keys attention's queries may see, by the mask and the causal flag together.
+ *
+ * A cache is often much longer than what it holds, and one mask usually serves all heads. So each
+ * distinct row of the mask is searched once for its first and last visible key, and nothing outside
+ * those is looked at again. */
+#ifndef TW_KERNELS_ATTENTION_VISIBILITY_H
+#define TW_KERNELS_ATTENTION_VISIBILITY_H
+
+#include "kernels/isa/set.h"
+
+typedef struct tw_mask_row {
+    tw_interval keys; /* from the start of a block; none outside them is visible */
+    float hiding;     /* the greatest bias that hides a key */
+} tw_mask_row;
+
+typedef struct tw_visibility {
+    const tw_attention_kernels *kernels;
+    const tw_attention_args *args;
+    int64_t mask_size;    /* of an element */
+    int64_t distinct[3];  /* the mask's rows along B, H and T: 1 where it repeats */
+    tw_mask_row *extents; /* for each distinct row */
+    int64_t begin, end;   /* no query sees a key outside these; the first starts a block */
+} tw_visibility;
+
+/* What one query sees: some of `keys`, and nothing outside them. */
+typedef struct tw_sight {
+    tw_interval keys;
+    char *mask; /* its row, or NULL */
+    float hiding;
+} tw_sight;
+
+/* `scratch` has tw_visibility_bytes, and must last as long as the result. */
+int64_t tw_visibility_bytes(const tw_attention_args *args);
+tw_visibility tw_find_visibility(const tw_machine *machine, const tw_attention_args *args,
+                                 void *scratch);
+
+tw_sight tw_sight_of(const tw_visibility *visibility, int64_t batch, int64_t head, int64_t token);
+
+/* The keys of the block that starts at `first_key` that a query sees. */
+uint64_t tw_seen_in_block(const tw_visibility *visibility, const tw_sight *sight,
+                          int64_t first_key);
+
+#endif

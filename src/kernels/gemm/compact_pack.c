@@ -1,0 +1,144 @@
+/* Packs bf16 weights into compact panels. A poor table costs patches, and loses nothing. */
+#include <stdatomic.h>
+
+#include "kernels/gemm/pack.h"
+#include "kernels/isa/set_compact.h"
+#include "kernels/walk.h"
+
+enum {
+    LEAST_DEPTH = 128, /* below it, the headers cost much of the gain */
+    MOST_DEPTH = TW_NO_PAIR * TW_BLOCK_DEPTH / 2,
+    CHUNK_DEPTH = 128,
+    MAGNITUDES = 128, /* the high bytes without a sign */
+    KEPT_MAGNITUDES = TW_HIGH_BYTES / 2,
+    SAMPLED_DEPTHS = 64,
+    PACK_WORK = 4,
+};
+
+bool tw_can_compact(const tw_machine *machine, tw_dtype dtype, int64_t k) {
+    return machine->set->compaction && dtype == TW_BF16 && k % TW_BLOCK_DEPTH == 0 &&
+           k >= LEAST_DEPTH && k <= MOST_DEPTH;
+}
+
+size_t tw_compact_size(int64_t n, int64_t k) {
+    return (size_t)(tw_ceil_div(n, TW_PANEL_COLUMNS) * tw_compact_panel_bytes(k));
+}
+
+size_t tw_largest_spill(int64_t n, int64_t k) {
+    return (size_t)(tw_ceil_div(n, TW_PANEL_COLUMNS) * (k / TW_BLOCK_DEPTH) * TW_CACHE_LINE);
+}
+
+typedef struct pack_job {
+    const tw_kernel_set *set;
+    char *packed, *spill;
+    tw_pieces weight;
+    int64_t tasks;
+    _Atomic int64_t spilled_bytes;
+} pack_job;
+
+/* Choosing a table */
+
+static void count_magnitudes(uint32_t *counts, const tw_panel_source *source, int64_t depth,
+                             int64_t step) {
+    for (int64_t k = 0; k < depth; k += step) {
+        for (int column = 0; column < TW_PANEL_COLUMNS; column++) {
+            uint16_t weight;
+            memcpy(&weight, source->columns[column] + k * source->steps[column], sizeof weight);
+            counts[(weight >> 8) % MAGNITUDES]++;
+        }
+    }
+}
+
+/* A sample misses the rare magnitudes. The likeliest of them are the one above the greatest that it
+ * has, and then those below. */
+static void rank_unseen(uint32_t *counts) {
+    int greatest = 0;
+    for (int magnitude = 0; magnitude < MAGNITUDES; magnitude++) {
+        if (counts[magnitude] > 0) greatest = magnitude;
+        counts[magnitude] *= MAGNITUDES + 1;
+    }
+    for (int magnitude = 0; magnitude <= greatest + 1 && magnitude < MAGNITUDES; magnitude++)
+        counts[magnitude] += (uint32_t)magnitude;
+}
+
+/* The commonest magnitudes at every `step`th k, and then the same with a sign. */
+static void choose_table(uint8_t *high_bytes, const tw_panel_source *source, int64_t depth,
+                         int64_t step) {
+    uint32_t counts[MAGNITUDES] = {0};
+    count_magnitudes(counts, source, depth, step);
+    rank_unseen(counts);
+    for (int i = 0; i < KEPT_MAGNITUDES; i++) {
+        uint32_t most = 0;
+        for (int magnitude = 0; magnitude < MAGNITUDES; magnitude++)
+            most = counts[magnitude] > most ? counts[magnitude] : most;
+        int commonest = 0;
+        while (counts[commonest] != most)
+            commonest++;
+        counts[commonest] = 0;
+        high_bytes[i] = (uint8_t)commonest;
+        high_bytes[KEPT_MAGNITUDES + i] = (uint8_t)(MAGNITUDES + commonest);
+    }
+}
+
+/* Packing a panel */
+
+/* With the table of every `step`th k. Returns false if that needs too many patches. */
+static bool try_compacting(const pack_job *job, tw_compact_header *header,
+                           const tw_panel_source *source, int64_t step) {
+    _Alignas(TW_CACHE_LINE) char lines[CHUNK_DEPTH / 2 * TW_CACHE_LINE];
+    const int64_t depth = job->weight.depth;
+    tw_compact_cursor cursor = tw_open_compact((char *)header, depth);
+    choose_table(header->high_bytes, source, depth, step);
+    for (int64_t k = 0; k < depth; k += CHUNK_DEPTH) {
+        const tw_interval depths = {k, tw_min(k + CHUNK_DEPTH, depth)};
+        tw_pack_lines(job->set, lines, TW_BF16, source, depths);
+        if (!job->set->compaction->compact(&cursor, lines, tw_length(depths) / TW_BLOCK_DEPTH))
+            return false;
+    }
+    header->spill_at = 0;
+    *cursor.patch = (tw_patch){.pair = TW_NO_PAIR};
+    return true;
+}
+
+static void spill_panel(pack_job *job, tw_compact_header *header, const tw_panel_source *source) {
+    const int64_t depth = job->weight.depth, count = depth / TW_BLOCK_DEPTH;
+    char *blocks = (char *)header + tw_compact_header_bytes(depth);
+    char *fourth_lines = job->spill + atomic_fetch_add(&job->spilled_bytes, count * TW_CACHE_LINE);
+    header->spill_at = fourth_lines - (char *)header;
+    for (int64_t block = 0; block < count; block++) {
+        char plain[TW_PLAIN_BLOCK_BYTES];
+        tw_pack_lines(job->set, plain, TW_BF16, source,
+                      (tw_interval){block * TW_BLOCK_DEPTH, (block + 1) * TW_BLOCK_DEPTH});
+        memcpy(blocks + block * TW_BLOCK_BYTES, plain, TW_BLOCK_BYTES);
+        memcpy(fourth_lines + block * TW_CACHE_LINE, plain + TW_BLOCK_BYTES, TW_CACHE_LINE);
+    }
+}
+
+static void pack_task(void *argument, int64_t task, int thread) {
+    (void)thread;
+    pack_job *job = argument;
+    const int64_t depth = job->weight.depth;
+    const tw_interval panels = tw_share(job->weight.panels, job->tasks, task);
+    for (int64_t panel = panels.begin; panel < panels.end; panel++) {
+        tw_compact_header *header =
+            (tw_compact_header *)(job->packed + panel * tw_compact_panel_bytes(depth));
+        tw_panel_source source;
+        tw_locate_panel(&job->weight, panel, &source);
+        if (!try_compacting(job, header, &source, depth / SAMPLED_DEPTHS) &&
+            !try_compacting(job, header, &source, 1))
+            spill_panel(job, header, &source);
+    }
+}
+
+size_t tw_pack_compact(const tw_machine *machine, void *packed, void *spill,
+                       const tw_tensor *pieces, int count) {
+    pack_job job = {.set = machine->set,
+                    .packed = packed,
+                    .spill = spill,
+                    .weight = tw_pieces_of(pieces, count)};
+    const tw_pieces *weight = &job.weight;
+    job.tasks =
+        tw_min(tw_task_count(machine, PACK_WORK * weight->columns * weight->depth), weight->panels);
+    tw_run_tasks(machine, job.tasks, pack_task, &job);
+    return (size_t)job.spilled_bytes;
+}

@@ -1,0 +1,30 @@
+/* Reading a weight's pieces as panels, for the packers. */
+#ifndef TW_KERNELS_GEMM_PACK_H
+#define TW_KERNELS_GEMM_PACK_H
+
+#include "kernels/isa/set.h"
+
+/* A weight [columns, depth], in pieces that follow each other along its columns. */
+typedef struct tw_pieces {
+    const tw_tensor *items;
+    tw_dtype dtype;
+    int64_t columns, depth, panels;
+} tw_pieces;
+
+tw_pieces tw_pieces_of(const tw_tensor *pieces, int count);
+
+/* Where a panel's columns are. */
+typedef struct tw_panel_source {
+    const char *columns[TW_PANEL_COLUMNS];
+    int64_t steps[TW_PANEL_COLUMNS]; /* along K, in bytes */
+    bool adjacent;                   /* whether every step is one element */
+} tw_panel_source;
+
+/* The weight's last column also fills the rest of the last panel. */
+void tw_locate_panel(const tw_pieces *weight, int64_t panel, tw_panel_source *source);
+
+/* Writes the lines that hold `depths`, which start where a line does. */
+void tw_pack_lines(const tw_kernel_set *set, char *lines, tw_dtype dtype,
+                   const tw_panel_source *source, tw_interval depths);
+
+#endif

@@ -1,0 +1,214 @@
+/* Packs narrow weights into the lines that set_quantised.h describes, a word of a column at a time.
+ */
+#include "kernels/gemm/quant_pack.h"
+
+#include "kernels/elements.h"
+#include "kernels/walk.h"
+
+/* Panels are packed in blocks, so that they share the cache lines and pages of a transposed weight.
+ */
+enum { BLOCK_PANELS = 16, BLOCK_LINES = 16, WORD_BYTES = 4, PACK_WORK = 4 };
+
+static tw_format format_of(const tw_quant_tensor *x, const tw_quant_tensor *weight) {
+    if (weight->encoding == TW_ENCODING_INT4) return TW_FORMAT_INT4;
+    if (weight->encoding == TW_ENCODING_MXFP4) return TW_FORMAT_E2M1;
+    return x->encoding == TW_ENCODING_INT8 ? TW_FORMAT_BIASED_INT8
+                                           : tw_byte_format(weight->values->dtype);
+}
+
+static tw_group_table table_of(tw_dtype dtype, int64_t groups) {
+    int64_t group_stride = TW_PANEL_COLUMNS * (int64_t)tw_dtype_size(dtype);
+    return (tw_group_table){NULL, dtype, groups, groups * group_stride, group_stride, 0};
+}
+
+tw_quant_layout tw_quant_layout_of(const tw_quant_tensor *x, const tw_quant_tensor *weight) {
+    tw_quant_layout layout = {.columns = weight->values->shape[0],
+                              .shape.format = format_of(x, weight),
+                              .has_offsets = weight->offset != NULL};
+    tw_quant_panels *shape = &layout.shape;
+    layout.depth = weight->values->shape[1] * (tw_is_nibble(shape->format) ? 2 : 1);
+    layout.panels = tw_ceil_div(layout.columns, TW_PANEL_COLUMNS);
+    shape->lines = tw_ceil_div(layout.depth, tw_quant_line_depth(shape->format));
+    shape->stride = shape->lines * TW_CACHE_LINE;
+    shape->group_size = tw_group_size(weight, layout.depth);
+    layout.groups = tw_ceil_div(layout.depth, shape->group_size);
+    shape->scales = table_of(weight->scale->dtype, layout.groups);
+    if (weight->offset) {
+        /* bf16 holds every whole number within -256..256. */
+        tw_dtype dtype = weight->offset->dtype;
+        shape->offsets = table_of(tw_dtype_is_float(dtype) ? dtype : TW_BF16, layout.groups);
+    }
+    tw_reserve(&layout.bytes, layout.panels * shape->stride);
+    layout.scales_at = tw_reserve(&layout.bytes, layout.panels * shape->scales.panel_stride);
+    layout.offsets_at = tw_reserve(&layout.bytes, layout.panels * shape->offsets.panel_stride);
+    return layout;
+}
+
+static void place_table(tw_group_table *table, const char *data, tw_tile_panels panels) {
+    table->data = data + panels.first * table->panel_stride;
+    table->ahead = tw_max(tw_panel_advance(panels) * table->panel_stride, 2L * TW_CACHE_LINE);
+    table->panel_stride *= panels.spacing;
+}
+
+tw_quant_panels tw_quant_panels_at(const tw_quant_layout *layout, const void *packed,
+                                   tw_tile_panels panels) {
+    const char *base = packed;
+    tw_quant_panels result = layout->shape;
+    result.count = panels.count;
+    result.codes = base + panels.first * result.stride;
+    result.ahead = tw_panel_advance(panels) * result.stride;
+    result.stride *= panels.spacing;
+    place_table(&result.scales, base + layout->scales_at, panels);
+    if (layout->has_offsets) place_table(&result.offsets, base + layout->offsets_at, panels);
+    return result;
+}
+
+size_t tw_quant_packed_size(const tw_machine *machine, const tw_quant_tensor *x,
+                            const tw_quant_tensor *weight) {
+    (void)machine;
+    return (size_t)tw_quant_layout_of(x, weight).bytes;
+}
+
+typedef struct pack_job {
+    const tw_quant_tensor *weight;
+    void *packed;
+    tw_quant_layout layout;
+    int64_t tasks;
+} pack_job;
+
+static tw_quant_panels panel_at(const pack_job *job, int64_t panel) {
+    return tw_quant_panels_at(&job->layout, job->packed, (tw_tile_panels){panel, 1, 1});
+}
+
+/* The last column also fills the rest of the last panel. */
+static const char *column_of(const pack_job *job, const tw_tensor *tensor, int64_t panel,
+                             int64_t column) {
+    return tw_position_address(tensor, 1,
+                               tw_min(panel * TW_PANEL_COLUMNS + column, job->layout.columns - 1));
+}
+
+static void pack_table(const pack_job *job, const tw_group_table *table, const tw_tensor *source,
+                       int64_t panel) {
+    int64_t size = table->group_stride / TW_PANEL_COLUMNS;
+    int64_t step = source->strides[1] * (int64_t)tw_dtype_size(source->dtype);
+    for (int64_t column = 0; column < TW_PANEL_COLUMNS; column++) {
+        const char *in = column_of(job, source, panel, column);
+        char *out = (char *)table->data + column * size;
+        if (source->dtype == table->dtype) {
+            tw_move_elements(out, table->group_stride, in, step, size, job->layout.groups);
+            continue;
+        }
+        for (int64_t group = 0; group < job->layout.groups; group++)
+            tw_store_double(out + group * table->group_stride, table->dtype,
+                            tw_load_double(in + group * step, source->dtype));
+    }
+}
+
+/* Up to four bytes, the first lowest. */
+TW_INLINE uint32_t load_word(const uint8_t *bytes, int64_t step, int64_t count) {
+    uint32_t word = 0;
+    for (int64_t i = 0; i < count; i++)
+        word |= (uint32_t)bytes[i * step] << 8 * i;
+    return word;
+}
+
+/* Exchanges the bits of `mask` with those `distance` above them. */
+static uint32_t swap_bits(uint32_t word, uint32_t mask, int distance) {
+    uint32_t difference = (word ^ word >> distance) & mask;
+    return word ^ difference ^ difference << distance;
+}
+
+/* From the order 0 1 2 3 4 5 6 7 to 0 4 1 5 2 6 3 7. */
+static uint32_t interleave_nibbles(uint32_t word) {
+    return swap_bits(swap_bits(word, 0x0000ff00, 8), 0x00f000f0, 4);
+}
+
+static void store_line(uint8_t *restrict line, tw_format format, const uint32_t *words) {
+    if (format != TW_FORMAT_BIASED_INT8 && !tw_is_nibble(format)) {
+        for (int k = 0; k < WORD_BYTES; k++) {
+            for (int column = 0; column < TW_PANEL_COLUMNS; column++)
+                line[k * TW_PANEL_COLUMNS + column] = (uint8_t)(words[column] >> 8 * k);
+        }
+        return;
+    }
+    for (int column = 0; column < TW_PANEL_COLUMNS; column++) {
+        uint32_t word = words[column];
+        if (format == TW_FORMAT_INT4) word = swap_bits(word, 0x0f0f0f0f, 4);
+        word = tw_is_nibble(format) ? interleave_nibbles(word) : word ^ 0x80808080;
+        for (int k = 0; k < WORD_BYTES; k++)
+            line[column * WORD_BYTES + k] = (uint8_t)(word >> 8 * k);
+    }
+}
+
+static void pack_lines(const pack_job *job, int64_t panel, const uint8_t *const *columns,
+                       tw_interval lines) {
+    const tw_tensor *values = job->weight->values;
+    const tw_quant_panels *shape = &job->layout.shape;
+    uint8_t *codes = (uint8_t *)job->packed + panel * shape->stride;
+    int64_t step = values->strides[1];
+    for (int64_t line = lines.begin; line < lines.end; line++) {
+        int64_t first = line * WORD_BYTES, count = values->shape[1] - first;
+        uint32_t words[TW_PANEL_COLUMNS];
+        for (int column = 0; column < TW_PANEL_COLUMNS; column++) {
+            const uint8_t *bytes = columns[column] + first * step;
+            words[column] = count < WORD_BYTES ? load_word(bytes, step, count)
+                            : step == 1        ? load_word(bytes, 1, WORD_BYTES)
+                                               : load_word(bytes, step, WORD_BYTES);
+        }
+        store_line(codes + line * TW_CACHE_LINE, shape->format, words);
+    }
+}
+
+/* Every sum of the column is NaN either way, and decoding is spared a special case. */
+static void move_nans_to_scales(const tw_quant_panels *panel) {
+    enum { NAN_BITS = 0x7f };
+    uint8_t *codes = (uint8_t *)panel->codes, has_nan = 0;
+    for (int64_t i = 0; i < panel->stride; i++)
+        has_nan |= (codes[i] & NAN_BITS) == NAN_BITS;
+    for (int64_t i = 0; has_nan && i < panel->stride; i++) {
+        if ((codes[i] & NAN_BITS) != NAN_BITS) continue;
+        codes[i] = 0;
+        int64_t group = i / TW_PANEL_COLUMNS / panel->group_size;
+        tw_span scales = {(char *)tw_table_entry(&panel->scales, 0, group), panel->scales.dtype};
+        tw_store_double(tw_span_at(scales, i % TW_PANEL_COLUMNS).data, scales.dtype, NAN);
+    }
+}
+
+static void pack_block(const pack_job *job, int64_t first_panel, int64_t count) {
+    const tw_quant_tensor *weight = job->weight;
+    const uint8_t *columns[BLOCK_PANELS][TW_PANEL_COLUMNS];
+    for (int64_t i = 0; i < count; i++) {
+        for (int column = 0; column < TW_PANEL_COLUMNS; column++)
+            columns[i][column] =
+                (const uint8_t *)column_of(job, weight->values, first_panel + i, column);
+    }
+    int64_t lines = job->layout.shape.lines;
+    int64_t block_lines = weight->values->strides[1] == 1 ? lines : BLOCK_LINES;
+    for (int64_t line = 0; line < lines; line += block_lines) {
+        for (int64_t i = 0; i < count; i++)
+            pack_lines(job, first_panel + i, columns[i],
+                       (tw_interval){line, tw_min(line + block_lines, lines)});
+    }
+    for (int64_t index = first_panel; index < first_panel + count; index++) {
+        tw_quant_panels panel = panel_at(job, index);
+        pack_table(job, &panel.scales, weight->scale, index);
+        if (weight->offset) pack_table(job, &panel.offsets, weight->offset, index);
+        if (panel.format == TW_FORMAT_E4M3) move_nans_to_scales(&panel);
+    }
+}
+
+static void pack_task(void *argument, int64_t task, int thread) {
+    (void)thread;
+    const pack_job *job = argument;
+    tw_interval panels = tw_share(job->layout.panels, job->tasks, task);
+    for (int64_t panel = panels.begin; panel < panels.end; panel += BLOCK_PANELS)
+        pack_block(job, panel, tw_min(BLOCK_PANELS, panels.end - panel));
+}
+
+void tw_pack_quant(const tw_machine *machine, void *packed, const tw_quant_tensor *x,
+                   const tw_quant_tensor *weight) {
+    pack_job job = {.weight = weight, .packed = packed, .layout = tw_quant_layout_of(x, weight)};
+    if (job.layout.bytes == 0) return;
+    job.tasks = tw_min(tw_task_count(machine, job.layout.bytes * PACK_WORK), job.layout.panels);
+    tw_run_tasks(machine, job.tasks, pack_task, &job);
+}

@@ -1,0 +1,95 @@
+/* The definitions of the quantisers' loops, in portable C. */
+#include "kernels/isa/set_quantised.h"
+
+static void find_peaks(float *peaks, const tw_groups *x, tw_side side) {
+    for (int64_t first = 0; first < x->count; first += x->size) {
+        int32_t peak = 0;
+        for (int64_t i = first, end = tw_min(first + x->size, x->count); i < end; i++) {
+            int32_t key = (int32_t)TW_PEAK_KEY(tw_float_bits(x->values[i]), side);
+            peak = key > peak ? key : peak;
+        }
+        *peaks++ = tw_float_from_bits((uint32_t)peak);
+    }
+}
+
+/* A NaN gives `low`. */
+static float clamp(float value, float low, float high) {
+    value = value > low ? value : low;
+    return value < high ? value : high;
+}
+
+/* Errors are taken in steps of each scale, and then relative to the peak, so that their squares
+ * stay in range. */
+static float best_int4_scale(const float *values, int64_t count, float peak, tw_dtype dtype) {
+    float scales[TW_INT4_TRIALS], reciprocals[TW_INT4_TRIALS], errors[TW_INT4_TRIALS] = {0};
+    for (int trial = 0; trial < TW_INT4_TRIALS; trial++) {
+        scales[trial] = tw_round_to(dtype, peak / TW_INT4_PEAK_CODES[trial]);
+        reciprocals[trial] = 1 / scales[trial];
+    }
+    for (int64_t i = 0; i < count; i++) {
+        for (int trial = 0; trial < TW_INT4_TRIALS; trial++) {
+            float steps = values[i] * reciprocals[trial];
+            float miss = steps - rintf(clamp(steps, -8, 7));
+            errors[trial] += miss * miss;
+        }
+    }
+    int32_t best = 0;
+    for (uint32_t trial = 0; trial < TW_INT4_TRIALS; trial++) {
+        float step = scales[trial] / peak, error = errors[trial] * (step * step);
+        int32_t key = (int32_t)TW_TRIAL_KEY(tw_float_bits(isnan(error) ? INFINITY : error), trial);
+        best = key > best ? key : best;
+    }
+    return scales[tw_trial_of_key(best)];
+}
+
+static void fit_int4(float *peaks, const tw_groups *x, tw_dtype dtype) {
+    for (int64_t first = 0; first < x->count; first += x->size, peaks++)
+        *peaks =
+            best_int4_scale(x->values + first, tw_min(x->size, x->count - first), *peaks, dtype);
+}
+
+/* The nearest code, or of two the even one. It saturates. */
+TW_INLINE uint8_t minifloat_code(tw_minifloat type, float value) {
+    if (isnan(value)) return type.nan;
+    float magnitude = clamp(fabsf(value), 0, type.greatest);
+    int least_exponent = 1 - type.exponent_bias;
+    int exponent = (int)tw_max((int)(tw_float_bits(magnitude) >> 23) - 127, least_exponent);
+    int steps = (int)rintf(magnitude * tw_power_of_two(type.mantissa_bits - exponent));
+    int code = ((exponent - least_exponent) << type.mantissa_bits) + steps;
+    return (uint8_t)(code | (signbit(value) ? 1 << type.sign_bit : 0));
+}
+
+static int integer_code(float value, float low, float high) {
+    return isnan(value) ? 0 : (int)rintf(clamp(value, low, high));
+}
+
+TW_INLINE uint8_t code_of(tw_format format, float quotient, float offset) {
+    switch (format) {
+    case TW_FORMAT_INT8: return (uint8_t)integer_code(rintf(quotient) + offset, -128, 127);
+    case TW_FORMAT_INT4: return (uint8_t)(integer_code(quotient, -8, 7) + 8);
+    default: return minifloat_code(tw_minifloat_of(format), quotient);
+    }
+}
+
+TW_INLINE void encode_as(tw_format format, uint8_t *q, const tw_groups *x, const float *scales,
+                         const float *offsets) {
+    for (int64_t first = 0, group = 0; first < x->count; first += x->size, group++) {
+        for (int64_t i = first, end = tw_min(first + x->size, x->count); i < end; i++) {
+            uint8_t code = code_of(format, x->values[i] / scales[group],
+                                   format == TW_FORMAT_INT8 ? offsets[group] : 0);
+            if (!tw_is_nibble(format))
+                q[i] = code;
+            else if (i % 2 == 0)
+                q[i / 2] = format == TW_FORMAT_INT4 ? (uint8_t)(code << 4) : code;
+            else
+                q[i / 2] |= format == TW_FORMAT_INT4 ? code : (uint8_t)(code << 4);
+        }
+    }
+}
+
+static void encode(uint8_t *q, tw_format format, const tw_groups *x, const float *scales,
+                   const float *offsets) {
+    TW_WITH_FORMAT(format, encode_as, q, x, scales, offsets);
+}
+
+const tw_quantiser_kernels tw_reference_quantisers = {find_peaks, fit_int4, encode};

@@ -1,0 +1,264 @@
+/* What a kernel set supplies: the innermost loops, over adjacent elements, on one thread.
+ *
+ * They come in tables. A set that has no code of its own for one names the reference set's.
+ * The drivers in this folder do the rest: strides, blocking, packing and the split into tasks. */
+#ifndef TW_KERNELS_ISA_SET_H
+#define TW_KERNELS_ISA_SET_H
+
+#include "kernels/kernels.h"
+#include "kernels/support.h"
+
+/* Rows. Spans may differ in dtype, and an output may be exactly one of the inputs. */
+
+/* Every set sums in one order. Element i of a block is added to lane i % TW_SUM_LANES, and the
+ * upper half of the lanes is then added to the lower half until one is left. */
+enum { TW_SUM_LANES = 32, TW_SUM_BLOCK = 1024 };
+
+/* A comparison gives 1 or 0. */
+typedef void tw_map_kernel(tw_span out, const tw_span *operands, int64_t count);
+
+/* Rows that are used next. As a kernel goes along its own, it may prefetch as far along these. */
+typedef struct tw_next_rows {
+    int count;
+    uintptr_t starts[4];
+} tw_next_rows;
+
+/* The part of a norm that follows its reduction. See tw_norm_stage. */
+typedef struct tw_scaling {
+    float factor;
+    tw_span weight, bias; /* absent if their data is NULL */
+    float weight_offset;
+    bool cast_first;
+    tw_next_rows next;
+} tw_scaling;
+
+/* The same for a layer norm: r((in - centre) * factor * weight + bias). */
+typedef struct tw_standardising {
+    float centre, factor;
+    tw_span weight, bias; /* absent if their data is NULL */
+    tw_next_rows next;
+} tw_standardising;
+
+typedef struct tw_row_kernels {
+    void (*convert)(tw_span out, tw_span in, int64_t count);
+    tw_map_kernel *map[TW_SCALAR_OP_COUNT]; /* NULL stands for the reference's */
+
+    /* The sums take at most TW_SUM_BLOCK elements. A square is rounded before it is added. */
+    float (*sum)(tw_span in, int64_t count);
+    float (*sum_squares)(tw_span in, int64_t count);
+    float (*sum_deviations)(tw_span in, float centre, int64_t count); /* of (in - centre)^2 */
+    float (*max)(tw_span in, int64_t count);
+
+    /* r(parts[0] + parts[1] + ...) from the left, of parts with the output's dtype. */
+    void (*sum_parts)(tw_span out, const char *const *parts, int part_count, int64_t count);
+    /* Sets out = r(that + residual), all of one dtype, and returns its sum_squares. */
+    float (*add_residual)(tw_span out, const char *const *parts, int part_count,
+                          const void *residual, int64_t count);
+
+    void (*scale)(tw_span out, tw_span in, const tw_scaling *scaling, int64_t count);
+    void (*standardise)(tw_span out, tw_span in, const tw_standardising *how, int64_t count);
+    void (*rope)(tw_span out, tw_span x, tw_span cos, tw_span sin, bool interleaved, int64_t count);
+    void (*swiglu)(tw_scalar_op activation, tw_span out, tw_span gate, tw_span up, int64_t count);
+    void (*muls_add)(tw_span out, tw_span x, tw_span y, float scale, int64_t count);
+} tw_row_kernels;
+
+/* Products.
+ *
+ * The right-hand matrix is cut into panels of TW_PANEL_COLUMNS columns. A panel is a sequence of
+ * cache lines, each with the next values along K for all of its columns:
+ *
+ *   f32    one k     c0 c1 ... c15
+ *   f16    two k     c0 c1 ... c15 of the first, then c0 c1 ... c15 of the second
+ *   bf16   two k     c0 c0 c1 c1 ... c15 c15, the first k of each pair in front
+ *
+ * An odd K is padded with zeros. Columns past the matrix's last hold values that nothing uses. */
+enum {
+    TW_PANEL_COLUMNS = 16,
+    TW_TILE_ROWS = 6,
+    TW_TILE_PANELS = 4,
+    TW_TILE_COLUMNS = TW_TILE_PANELS * TW_PANEL_COLUMNS,
+};
+
+/* The panels of one tile: first, first + spacing, and so on. */
+typedef struct tw_tile_panels {
+    int64_t first, spacing;
+    int count; /* 1 to TW_TILE_PANELS */
+} tw_tile_panels;
+
+static inline int64_t tw_panel_at(tw_tile_panels panels, int64_t index) {
+    return panels.first + index * panels.spacing;
+}
+
+/* How many panels on, each one's successor lies. Spaced ones are followed by their neighbours. */
+static inline int64_t tw_panel_advance(tw_tile_panels panels) {
+    return panels.spacing > 1 ? 1 : TW_TILE_PANELS;
+}
+
+/* How many values along K a line holds. */
+static inline int tw_line_depth(tw_dtype dtype) {
+    return dtype == TW_F32 ? 1 : 2;
+}
+
+static inline int64_t tw_panel_lines(tw_dtype dtype, int64_t depth) {
+    return dtype == TW_F32 ? depth : (depth + 1) / 2;
+}
+
+/* Where, in elements, a panel holds the value at `k` of `column`. */
+static inline int64_t tw_panel_index(tw_dtype dtype, int64_t k, int64_t column) {
+    if (dtype == TW_BF16) return (k & ~1) * TW_PANEL_COLUMNS + 2 * column + (k & 1);
+    return k * TW_PANEL_COLUMNS + column;
+}
+
+/* Memory that a later tile needs. A tile may prefetch `step` more bytes of it for each line that
+ * it multiplies. It is never read, so it may run past a buffer's end. A step of 0 is no hint. */
+typedef struct tw_hint {
+    uintptr_t address;
+    int64_t step;
+} tw_hint;
+
+/* sums [rows, TW_TILE_COLUMNS] = left [rows, K] times the panels, with each sum taken along K in
+ * order. The sums of panels that are not there are left with any value. Strides are in bytes. */
+typedef struct tw_tile {
+    int rows;   /* 1 to TW_TILE_ROWS */
+    int panels; /* 1 to TW_TILE_PANELS */
+    int64_t lines;
+    const char *left; /* of the multiplier's left_dtype, padded along K as the panels are */
+    int64_t left_stride;
+    const char *right;
+    int64_t panel_stride;
+    char *sums; /* f32 */
+    int64_t sums_stride;
+    bool resume; /* whether to start from `sums`, and not from zero */
+    bool adds;   /* for f32: whether to add the result to `sums`, and not replace them */
+
+    /* Whether these are whole panels that no cache holds, and the one behind each is read next.
+     * The tile then prefetches along the panels, and ignores the hints. */
+    bool streams;
+    tw_hint hints[2];
+} tw_tile;
+
+/* Multiplies by panels of one dtype. */
+typedef struct tw_multiplier {
+    void (*multiply)(const tw_tile *tile);
+    tw_dtype left_dtype;
+    /* Optional: rewrites lines as f32 lines, for which the f32 multiplier gives the same bits in
+     * less time. It pays when many tiles share the panels. */
+    void (*widen)(float *out, const void *panel, int64_t lines);
+    /* For bf16, in a set that compacts: streams whole compact panels of which none is spilled, for
+     * up to TW_COMPACT_ROWS rows. */
+    void (*multiply_compact)(const tw_tile *tile);
+} tw_multiplier;
+
+/* Some whole rows of a product's result. */
+typedef struct tw_product_rows {
+    tw_span out;
+    int64_t rows, columns, stride; /* which is in elements */
+    const void *bias;              /* optional; of the output's dtype */
+} tw_product_rows;
+
+typedef struct tw_product_kernels {
+    /* Packs a panel from TW_PANEL_COLUMNS columns, each of `depth` adjacent elements. */
+    void (*pack)(void *panel, const char *const *columns, tw_dtype dtype, int64_t depth);
+    /* May prefetch what `finish` will store to, which would otherwise wait for those lines. */
+    void (*claim)(const tw_product_rows *to, tw_tile_panels panels);
+    /* Stores r(sums + bias), from rows of TW_TILE_COLUMNS sums, in those panels' columns. */
+    void (*finish)(const tw_product_rows *to, tw_tile_panels panels, const float *sums);
+} tw_product_kernels;
+
+/* Attention. It takes keys a block at a time, and names those of a block by the bits of a word. */
+
+enum { TW_KEY_BLOCK = TW_TILE_COLUMNS, TW_TOTAL_LANES = 16 };
+
+/* A key whose score is this far below the greatest gets no weight. That keeps subnormal numbers,
+ * which are slow to multiply, out of the product with the values. */
+#define TW_NEGLIGIBLE_SCORE (-80.0F)
+
+/* One more than the number of the last key in `seen`, which is not 0. */
+static inline int tw_seen_end(uint64_t seen) {
+    return TW_KEY_BLOCK - __builtin_clzll(seen);
+}
+
+/* A query's softmax over the keys so far. */
+typedef struct tw_running_softmax {
+    float totals[TW_TOTAL_LANES]; /* together, the sum of exp(score - max) */
+    float max;
+} tw_running_softmax;
+
+/* Some queries' products with one block of keys. Each array has an entry for each query. */
+typedef struct tw_score_tile {
+    int rows;
+    int64_t keys;         /* how many the block has */
+    float *scores;        /* [rows, TW_KEY_BLOCK] */
+    float scale, softcap; /* see tw_attention_args */
+    const uint64_t *seen;
+    const tw_span *biases; /* optional */
+    tw_running_softmax *softmaxes;
+    float *outputs; /* [rows, width]: the values so far, weighed by exp(score - max) */
+    int64_t width;  /* a multiple of TW_TILE_COLUMNS */
+} tw_score_tile;
+
+/* Some queries, and one block of keys or of values where the caller has it. */
+typedef struct tw_cache_tile {
+    int rows;      /* 1 to TW_TILE_ROWS */
+    uint64_t seen; /* by any of them; not 0 */
+    tw_span cache; /* [TW_KEY_BLOCK, width], as far as the last key that is seen */
+    int64_t cache_stride, width;
+    uintptr_t ahead; /* as each element is read, what lies this many bytes on may be prefetched */
+    float *scores;   /* [rows, TW_KEY_BLOCK] */
+    float *vectors;  /* [rows, width]: the queries, or the outputs */
+    int64_t vectors_stride;
+} tw_cache_tile;
+
+typedef struct tw_attention_kernels {
+    /* Which of up to TW_KEY_BLOCK mask entries are true, or for floats are not `hiding` or less. */
+    uint64_t (*seen_keys)(const void *mask, tw_dtype dtype, float hiding, int64_t count);
+    /* Turns scores into weights, 0 for keys that are not seen whatever their score, and brings the
+     * softmaxes and the outputs to the new maxima. */
+    void (*weigh)(const tw_score_tile *tile);
+    /* Writes `keys` rows of `width` values as f32 panels of TW_KEY_BLOCK lines, with zeros for the
+     * keys that are not seen. `stride` is in elements. */
+    void (*pack_values)(float *panels, tw_span values, int64_t stride, uint64_t seen, int64_t keys,
+                        int64_t width);
+
+    /* Optional, for so few queries that packing would take longer than multiplying. The first
+     * writes a query of the keys' dtype in the order that the second wants, which sets scores =
+     * queries times keys. The third adds scores times the seen values to the outputs. */
+    void (*stage_query)(float *out, tw_span query, int64_t count);
+    void (*score_keys)(const tw_cache_tile *tile);
+    void (*add_values)(const tw_cache_tile *tile);
+} tw_attention_kernels;
+
+struct tw_kernel_set {
+    const char *name;
+    bool (*is_supported)(void);
+    const tw_row_kernels *rows;
+    const tw_product_kernels *products;
+    const tw_multiplier *f16, *bf16, *f32;
+    const tw_attention_kernels *attention;
+    const struct tw_compaction_kernels *compaction; /* optional; see set_compact.h */
+
+    /* See set_quantised.h. Without `dots`, integers are multiplied in portable C. */
+    const struct tw_quantiser_kernels *quantisers;
+    const struct tw_decoding_kernels *decoding;
+    const struct tw_dot_kernels *dots;
+};
+
+/* Declares the tables that a folder defines. */
+#define TW_DECLARE_KERNELS(folder)                                                                 \
+    extern const tw_row_kernels tw_##folder##_rows;                                                \
+    extern const tw_product_kernels tw_##folder##_products;                                        \
+    extern const tw_multiplier tw_##folder##_f16, tw_##folder##_bf16, tw_##folder##_f32;           \
+    extern const tw_attention_kernels tw_##folder##_attention
+
+TW_DECLARE_KERNELS(reference);
+
+static inline tw_map_kernel *tw_map_kernel_for(const tw_kernel_set *set, tw_scalar_op op) {
+    return set->rows->map[op] ? set->rows->map[op] : tw_reference_rows.map[op];
+}
+
+static inline const tw_multiplier *tw_multiplier_for(const tw_kernel_set *set, tw_dtype dtype) {
+    if (dtype == TW_F32) return set->f32;
+    return dtype == TW_BF16 ? set->bf16 : set->f16;
+}
+
+#endif

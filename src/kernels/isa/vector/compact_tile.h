@@ -1,0 +1,113 @@
+/* The register tile of tile.h, for few rows and compact panels. */
+#ifndef TW_KERNELS_ISA_VECTOR_COMPACT_TILE_H
+#define TW_KERNELS_ISA_VECTOR_COMPACT_TILE_H
+
+#include "kernels/isa/vector/compact_lines.h"
+#include "kernels/isa/vector/tile.h"
+
+enum { PASS_ROWS = VEC_REGISTERS < 32 ? TW_COMPACT_ROWS / 2 : TW_COMPACT_ROWS };
+
+typedef struct compact_pass {
+    const char *panels[TW_TILE_PANELS];
+    tw_patch *patches[TW_TILE_PANELS];
+    vec sums[PASS_ROWS][TILE_VECTORS];
+} compact_pass;
+
+TW_INLINE void multiply_words(tw_dtype dtype, int rows, int panels, compact_pass *state,
+                              const vec_words *words, const char *left, int64_t left_stride) {
+    UNROLLED
+    for (int64_t k = 0; k < tw_line_depth(dtype); k++) {
+        UNROLLED
+        for (int row = 0; row < rows; row++) {
+            float word;
+            memcpy(&word, left + row * left_stride + k * 4, sizeof word);
+            UNROLLED
+            for (int v = 0; v < panels * LINE_VECTORS; v++)
+                state->sums[row][v] = accumulate(state->sums[row][v], vec_splat(word),
+                                                 right_of_words(dtype, words[v], k));
+        }
+    }
+}
+
+/* The block `number`, which lies at `offset` in each panel. */
+TW_INLINE void multiply_block(tw_dtype dtype, int rows, int panels, compact_pass *state,
+                              int64_t number, int64_t offset, const tw_tile *tile) {
+    const int64_t line_bytes = (int64_t)tw_line_depth(dtype) * 4; /* of the left */
+    vec_words high[TILE_VECTORS], words[TILE_VECTORS];
+    UNROLLED
+    for (int line = 0; line < TW_BLOCK_LINES; line++) {
+        /* Makes the compiler load things again: keeping them in registers would spill sums. */
+        if (VEC_REGISTERS < 32) __asm__ volatile("" ::: "memory");
+        UNROLLED
+        for (int64_t panel = 0; panel < panels; panel++)
+            if (line % 2 == 0)
+                load_high_bytes(high + panel * LINE_VECTORS, (const uint8_t *)state->panels[panel],
+                                state->panels[panel] + offset, line / 2, 2 * number + line / 2,
+                                &state->patches[panel]);
+        UNROLLED
+        for (int v = 0; v < panels * LINE_VECTORS; v++)
+            words[v] = restore_words(state->panels[v / LINE_VECTORS] + offset, line,
+                                     v % LINE_VECTORS, high[v]);
+        multiply_words(dtype, rows, panels, state, words,
+                       tile->left + (number * TW_BLOCK_LINES + line) * line_bytes,
+                       tile->left_stride);
+    }
+}
+
+TW_INLINE void multiply_compact_pass(tw_dtype dtype, int rows, int panels, const tw_tile *tile,
+                                     int first_panel) {
+    compact_pass state;
+    UNROLLED
+    for (int panel = 0; panel < panels; panel++) {
+        state.panels[panel] =
+            tile->right + tw_min(first_panel + panel, tile->panels - 1) * tile->panel_stride;
+        state.patches[panel] = ((tw_compact_header *)state.panels[panel])->patches;
+    }
+    UNROLLED
+    for (int i = 0; i < rows * panels * LINE_VECTORS; i++)
+        state.sums[i % rows][i / rows] = vec_zero();
+
+    int64_t offset = tw_compact_header_bytes(2 * tile->lines);
+    const int64_t blocks = tile->lines / TW_BLOCK_LINES;
+    for (int64_t number = 0; number < blocks; number++, offset += TW_BLOCK_BYTES) {
+        const int64_t ahead = stream_ahead(panels, offset);
+        UNROLLED
+        for (int64_t i = 0; i < panels * TW_BLOCK_BYTES / TW_CACHE_LINE; i++)
+            tw_prefetch((uintptr_t)state.panels[i % panels] +
+                        (uintptr_t)(ahead + i / panels * TW_CACHE_LINE));
+        multiply_block(dtype, rows, panels, &state, number, offset, tile);
+    }
+    char *sums = tile->sums + (int64_t)first_panel * LINE_VECTORS * VEC_BYTES;
+    UNROLLED
+    for (int64_t i = 0; i < (int64_t)rows * panels * LINE_VECTORS; i++)
+        vec_store(sums + i % rows * tile->sums_stride + i / rows * VEC_BYTES,
+                  state.sums[i % rows][i / rows]);
+}
+
+TW_INLINE void multiply_compact_rows(int rows, tw_dtype dtype, const tw_tile *tile) {
+    /* A panel takes registers for its sums, its high bytes and its line. */
+    const int panels = fitting_panels(rows + 2, 4);
+    for (int first = 0; first < tile->panels; first += panels)
+        multiply_compact_pass(dtype, rows, panels, tile, first);
+}
+
+TW_INLINE void multiply_more_rows(int beyond_four, tw_dtype dtype, const tw_tile *tile) {
+    multiply_compact_rows(PASS_ROWS - 4 + beyond_four, dtype, tile);
+}
+
+/* With TW_F32, the panels' words reach `accumulate` as they are. */
+TW_INLINE void multiply_compact_tile(tw_dtype dtype, const tw_tile *shared) {
+    _Static_assert(TW_COMPACT_ROWS == 8, "there is a case for each number of rows");
+    for (tw_tile tile = *shared;; tile.rows -= PASS_ROWS) {
+        if (PASS_ROWS > 4 && tile.rows > 4) {
+            WITH_FEW_ROWS(tile.rows - 4, multiply_more_rows, dtype, &tile)
+        } else {
+            WITH_FEW_ROWS(tile.rows, multiply_compact_rows, dtype, &tile)
+        }
+        if (tile.rows <= PASS_ROWS) break;
+        tile.left += PASS_ROWS * tile.left_stride;
+        tile.sums += PASS_ROWS * tile.sums_stride;
+    }
+}
+
+#endif

@@ -1,0 +1,283 @@
+/* The register tile of a product of integers, and the application of offsets after it.
+ *
+ * A word of each left row is broadcast, and meets a vector of codes for every VEC_LANES columns.
+ * The including file defines the two functions below. */
+#ifndef TW_KERNELS_ISA_VECTOR_DOT_TILE_H
+#define TW_KERNELS_ISA_VECTOR_DOT_TILE_H
+
+#include <float.h>
+
+#include "kernels/isa/vector/panels.h"
+
+/* The part of a tile that is in registers: all its rows, by as many panels as fit. */
+typedef struct pass {
+    pass_panels right;
+    pass_hints hints;
+    int64_t left_stride;
+    /* What comes next: in the panels, and in the first left row. */
+    int64_t offset;
+    const char *left, *stretch, *run;
+    vec_words dots[TW_TILE_ROWS][TILE_VECTORS];
+} pass;
+
+/* Whether it offers `widen`, after which MXFP4 comes as biased int8. */
+TW_INLINE bool widens_nibbles(void);
+/* Sets `dots` to the products of the lines up to the offset `end`, and moves past them. */
+TW_INLINE void multiply_stretch(tw_format format, bool streams, int rows, int panels, pass *state,
+                                int64_t end);
+
+/* The low or the high nibbles, as unsigned codes. */
+TW_INLINE vec_words codes_of_nibbles(tw_format format, vec_words words, int half) {
+    static const uint8_t BIASED_E2M1[16] = {12, 13, 14, 15, 16, 18, 20, 24,
+                                            12, 11, 10, 9,  8,  6,  4,  0};
+    vec_words nibbles = words >> 4 * half & 0x0f0f0f0f;
+    return format == TW_FORMAT_E2M1 ? vec_look_up_bytes(BIASED_E2M1, nibbles) : nibbles;
+}
+
+TW_INLINE vec_words splat_word(const void *data) {
+    float word; /* whose broadcast takes only a load, on every processor */
+    memcpy(&word, data, sizeof word);
+    return (vec_words)vec_splat(word);
+}
+
+TW_INLINE vec_words load_codes(const pass *state, int64_t vector) {
+    return vec_load_words(state->right.codes[vector / LINE_VECTORS] + state->offset +
+                          vector % LINE_VECTORS * VEC_BYTES);
+}
+
+TW_INLINE vec_words load_left(const pass *state, int64_t row, int64_t word) {
+    return splat_word(state->left + row * state->left_stride + word * (int64_t)sizeof(uint32_t));
+}
+
+/* Sets each row's dots to the word that it has at `start`. */
+TW_INLINE void start_dots(int rows, int panels, pass *state, const char *start) {
+    UNROLLED
+    for (int row = 0; row < rows; row++) {
+        vec_words word = splat_word(start + row * state->left_stride);
+        UNROLLED
+        for (int v = 0; v < panels * LINE_VECTORS; v++)
+            state->dots[row][v] = word;
+    }
+}
+
+TW_INLINE void begin_line(bool streams, int panels, pass *state) {
+    if (streams)
+        prefetch_codes(panels, &state->right, state->offset);
+    else
+        follow_hints(&state->hints, panels, state->offset);
+}
+
+TW_INLINE void end_line(pass *state, int64_t left_words) {
+    state->left += left_words * (int64_t)sizeof(uint32_t);
+    state->offset += TW_CACHE_LINE;
+}
+
+/* Between the halves of a line. Keeping the line in registers could spill sums. */
+TW_INLINE void forget_line(int rows, int panels) {
+    if ((rows + 2) * panels * LINE_VECTORS + 4 > VEC_REGISTERS) __asm__ volatile("" ::: "memory");
+}
+
+TW_INLINE void add_scaled(tw_scaling_order order, int rows, int panels, const pass *state,
+                          const float *scales, const char *stretch, int64_t left_stride,
+                          float *sums) {
+    vec right_scales[TILE_VECTORS];
+    UNROLLED
+    for (int64_t v = 0; v < (int64_t)panels * LINE_VECTORS; v++)
+        right_scales[v] = vec_load(scales + v * VEC_LANES);
+    UNROLLED
+    for (int64_t row = 0; row < rows; row++) {
+        vec left_scale = vec_splat(((const tw_stretch *)(stretch + row * left_stride))->scale);
+        UNROLLED
+        for (int64_t v = 0; v < (int64_t)panels * LINE_VECTORS; v++) {
+            float *sum = sums + row * TW_TILE_COLUMNS + v * VEC_LANES;
+            vec factor = left_scale;
+            if (order != TW_COLUMNS_LAST) factor *= right_scales[v];
+            if (order == TW_CAPPED_PRODUCT) factor = vec_min(vec_splat(FLT_MAX), factor);
+            vec_store(sum,
+                      vec_fma(vec_from_ints((vec_ints)state->dots[row][v]), factor, vec_load(sum)));
+        }
+    }
+}
+
+TW_INLINE void store_dots(int rows, int panels, const pass *state, int32_t *dots) {
+    UNROLLED
+    for (int64_t row = 0; row < rows; row++) {
+        UNROLLED
+        for (int64_t v = 0; v < (int64_t)panels * LINE_VECTORS; v++)
+            vec_store(dots + row * TW_TILE_COLUMNS + v * VEC_LANES, (vec)state->dots[row][v]);
+    }
+}
+
+TW_INLINE void multiply_pass(tw_format format, tw_scaling_order order, bool streams, int rows,
+                             int panels, const tw_dot_tile *tile, int first_panel) {
+    const int64_t column = (int64_t)first_panel * TW_PANEL_COLUMNS;
+    /* Places along K are in bytes of a panel, though they may lie within a line. */
+    const int64_t unit = TW_CACHE_LINE / tw_quant_line_depth(format);
+    const int64_t bytes = tile->depth * unit, stretch_bytes = tile->stretch_depth * unit;
+    pass state;
+    state.right = locate_panels(panels, &tile->right, first_panel);
+    state.hints = share_hints(tile->hints, tile->right.lines, first_panel);
+    state.left_stride = tile->left_stride;
+    state.left = tile->left;
+    state.stretch = tile->left + tile->stretches_at;
+    state.run = tile->left + tile->runs_at;
+    int64_t group_left = tile->stretches_per_group;
+    const float *scales = tile->scales + column;
+    float *sums = tile->sums + column;
+    int32_t *dots = tile->dots ? tile->dots + column : NULL;
+
+    for (int64_t at = 0; at != bytes; state.stretch += sizeof(tw_stretch)) {
+        state.offset = at & -TW_CACHE_LINE;
+        at = tw_min(at + stretch_bytes, bytes);
+        multiply_stretch(format, streams, rows, panels, &state,
+                         (at + TW_CACHE_LINE - 1) & -TW_CACHE_LINE);
+        if (dots) {
+            store_dots(rows, panels, &state, dots);
+            dots += (int64_t)rows * TW_TILE_COLUMNS;
+        } else {
+            add_scaled(order, rows, panels, &state, scales, state.stretch, state.left_stride, sums);
+        }
+        if (--group_left == 0) {
+            group_left = tile->stretches_per_group;
+            scales += TW_TILE_COLUMNS;
+        }
+    }
+}
+
+TW_INLINE void multiply_rows(int rows, tw_format format, tw_scaling_order order,
+                             const tw_dot_tile *tile) {
+    UNROLLED
+    for (int64_t row = 0; row < rows; row++) {
+        UNROLLED
+        for (int64_t v = 0; v < TILE_VECTORS; v++)
+            vec_store(tile->sums + row * TW_TILE_COLUMNS + v * VEC_LANES, vec_zero());
+    }
+    const int panels = fitting_panels(rows + 1, 3);
+    /* One of several tiles has at least half a tile's rows. */
+    const bool streams = rows < TW_TILE_ROWS / 2 || tile->streams;
+    for (int first = 0; first < TW_TILE_PANELS && first < tile->right.count; first += panels) {
+        if (streams)
+            multiply_pass(format, order, true, rows, panels, tile, first);
+        else
+            multiply_pass(format, order, false, rows, panels, tile, first);
+    }
+}
+
+/* A function for each variant keeps the compiler's work in bounds. */
+#define DEFINE_MULTIPLY(name, format, order)                                                       \
+    static __attribute__((noinline)) void name(const tw_dot_tile *tile) {                          \
+        WITH_ROWS(tile->rows, multiply_rows, format, order, tile);                                 \
+    }
+
+DEFINE_MULTIPLY(multiply_int4, TW_FORMAT_INT4, TW_PRODUCT)
+DEFINE_MULTIPLY(multiply_e2m1, TW_FORMAT_E2M1, TW_CAPPED_PRODUCT)
+DEFINE_MULTIPLY(multiply_widened_e2m1, TW_FORMAT_BIASED_INT8, TW_CAPPED_PRODUCT)
+DEFINE_MULTIPLY(multiply_int8_groups, TW_FORMAT_BIASED_INT8, TW_PRODUCT)
+DEFINE_MULTIPLY(multiply_int8_columns, TW_FORMAT_BIASED_INT8, TW_COLUMNS_LAST)
+
+static void scale_columns(int rows, float *sums, const float *scales) {
+    for (int row = 0; row < rows; row++, sums += TW_TILE_COLUMNS) {
+        UNROLLED
+        for (int column = 0; column < TW_TILE_COLUMNS; column += VEC_LANES)
+            vec_store(sums + column, vec_load(sums + column) * vec_load(scales + column));
+    }
+}
+
+static void multiply(const tw_dot_tile *tile) {
+    if (tile->right.format == TW_FORMAT_INT4) {
+        multiply_int4(tile);
+    } else if (tile->right.format == TW_FORMAT_E2M1) {
+        multiply_e2m1(tile);
+    } else if (widens_nibbles() && tile->order == TW_CAPPED_PRODUCT) {
+        multiply_widened_e2m1(tile);
+    } else if (tile->order == TW_COLUMNS_LAST) {
+        multiply_int8_columns(tile);
+        scale_columns(tile->rows, tile->sums, tile->scales);
+    } else {
+        multiply_int8_groups(tile);
+    }
+}
+
+TW_INLINE void widen_table_as(tw_dtype dtype, float *out, tw_group_table table, int panels) {
+    for (int64_t group = 0; group < table.groups; group++) {
+        UNROLLED
+        for (int64_t v = 0; v < TILE_VECTORS; v++, out += VEC_LANES) {
+            const char *entry = tw_table_entry(&table, tw_min(v / LINE_VECTORS, panels - 1), group);
+            if (v % LINE_VECTORS == 0) tw_prefetch((uintptr_t)entry + (uintptr_t)table.ahead);
+            vec_store(out, load_table_vector(dtype, entry, v % LINE_VECTORS));
+        }
+    }
+}
+
+static void widen_table(float *out, const tw_group_table *table, int panels) {
+    if (table->dtype == TW_U8)
+        widen_table_as(TW_U8, out, *table, panels);
+    else
+        WITH_DTYPE(table->dtype, widen_table_as, out, *table, panels);
+}
+
+/* Offsets. With a and b for those of x and w,
+ *
+ *   sum (x - a)(w - b) = sum xw - a sum w - b sum (x - a)
+ *
+ * Up to this depth fp32 holds all but the last difference exactly. Longer stretches take f64. */
+enum { MAX_FP32_STRETCH = (1 << 24) / (128 * (128 + 256)) };
+
+typedef double vec_doubles __attribute__((vector_size(2 * VEC_BYTES)));
+
+TW_INLINE vec subtract_offsets(bool in_f64, vec_ints dots, float a, vec_ints column_sums, vec b,
+                               double row_sum) {
+    if (!in_f64)
+        return vec_fma(b, vec_splat((float)-row_sum),
+                       vec_fma(vec_splat(-a), vec_from_ints(column_sums), vec_from_ints(dots)));
+    vec_doubles exact = __builtin_convertvector(dots, vec_doubles) -
+                        (double)a * __builtin_convertvector(column_sums, vec_doubles) -
+                        row_sum * __builtin_convertvector(b, vec_doubles);
+    return __builtin_convertvector(exact, vec);
+}
+
+TW_INLINE void add_with_offsets(bool in_f64, const tw_dot_tile *tile, const int32_t *column_sums,
+                                int64_t stretch, int64_t group) {
+    vec scales[TILE_VECTORS], offsets[TILE_VECTORS] = {0};
+    vec_ints columns[TILE_VECTORS] = {0};
+    UNROLLED
+    for (int64_t v = 0; v < TILE_VECTORS; v++) {
+        int64_t entry = group * TW_TILE_COLUMNS + v * VEC_LANES;
+        scales[v] = vec_load(tile->scales + entry);
+        if (tile->offsets) offsets[v] = vec_load(tile->offsets + entry);
+        if (column_sums)
+            columns[v] =
+                (vec_ints)vec_load(column_sums + stretch * TW_TILE_COLUMNS + v * VEC_LANES);
+    }
+    const int32_t *dots = tile->dots + stretch * tile->rows * TW_TILE_COLUMNS;
+    double start_to_sum = -1.0 / tile->bias, depth = (double)tile->stretch_depth;
+    float *sums = tile->sums;
+    for (int row = 0; row < tile->rows; row++, dots += TW_TILE_COLUMNS, sums += TW_TILE_COLUMNS) {
+        const char *left = tile->left + row * tile->left_stride;
+        tw_stretch terms = ((const tw_stretch *)(left + tile->stretches_at))[stretch];
+        float offset = column_sums ? ((const float *)(left + tile->offsets_at))[stretch] : 0;
+        double row_sum = terms.start * start_to_sum - offset * depth;
+        UNROLLED
+        for (int64_t v = 0; v < TILE_VECTORS; v++) {
+            vec dot = subtract_offsets(in_f64, (vec_ints)vec_load(dots + v * VEC_LANES), offset,
+                                       columns[v], offsets[v], row_sum);
+            vec_store(sums + v * VEC_LANES,
+                      vec_fma(dot, terms.scale * scales[v], vec_load(sums + v * VEC_LANES)));
+        }
+    }
+}
+
+static void apply_offsets(const tw_dot_tile *shared, const int32_t *column_sums) {
+    const tw_dot_tile tile = *shared; /* for all the compiler knows, a store could change it */
+    int64_t stretches = tw_ceil_div(tile.depth, tile.stretch_depth);
+    for (int64_t stretch = 0, group = 0; stretch < stretches; group++) {
+        for (int64_t i = 0; i < tile.stretches_per_group; i++, stretch++) {
+            if (tile.stretch_depth > MAX_FP32_STRETCH)
+                add_with_offsets(true, &tile, column_sums, stretch, group);
+            else
+                add_with_offsets(false, &tile, column_sums, stretch, group);
+        }
+    }
+}
+
+#endif

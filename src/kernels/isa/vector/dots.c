@@ -1,0 +1,91 @@
+/* Products of integers without a dot-product instruction.
+ *
+ * Nibbles are multiplied as bytes, and summed in 16 bits for a run. Pairs of whole bytes would
+ * saturate, so they are multiplied as 16-bit numbers: the even ones, and the odd ones. */
+#include "kernels/isa/vector/dot_tile.h"
+
+TW_INLINE bool widens_nibbles(void) {
+    return false;
+}
+
+TW_INLINE vec_words every_other_byte(vec_words words, int first) {
+    return (vec_words)(first == 0 ? (vec_pairs)words & 0xff : (vec_pairs)words >> 8);
+}
+
+/* Each half of a line meets one word of the left. */
+TW_INLINE void multiply_lines(tw_format format, bool streams, int rows, int panels, pass *state,
+                              int64_t end) {
+    do {
+        begin_line(streams, panels, state);
+        UNROLLED
+        for (int half = 0; half < 2; half++) {
+            if (half > 0) forget_line(rows, panels);
+            vec_words right[TILE_VECTORS];
+            UNROLLED
+            for (int v = 0; v < panels * LINE_VECTORS; v++)
+                right[v] = tw_is_nibble(format)
+                               ? codes_of_nibbles(format, load_codes(state, v), half)
+                               : every_other_byte(load_codes(state, v), half);
+            UNROLLED
+            for (int row = 0; row < rows; row++) {
+                const vec_words left = load_left(state, row, half);
+                vec_words *dots = state->dots[row];
+                UNROLLED
+                for (int v = 0; v < panels * LINE_VECTORS; v++)
+                    dots[v] =
+                        tw_is_nibble(format)
+                            ? vec_subtract_shorts_into(dots[v], vec_dot_byte_pairs(right[v], left))
+                            : vec_add_words_into(dots[v], vec_dot_shorts(right[v], left));
+            }
+        }
+        end_line(state, 2);
+    } while (state->offset != end);
+}
+
+TW_INLINE void multiply_run(tw_format format, bool streams, int rows, int panels, pass *state,
+                            int64_t end) {
+    start_dots(rows, panels, state, state->run);
+    state->run += sizeof(uint32_t);
+    multiply_lines(format, streams, rows, panels, state,
+                   tw_min(state->offset + (int64_t)TW_RUN_LINES * TW_CACHE_LINE, end));
+    const vec_words minus_ones = ~(vec_words){0};
+    UNROLLED
+    for (int row = 0; row < rows; row++) {
+        UNROLLED
+        for (int v = 0; v < panels * LINE_VECTORS; v++)
+            state->dots[row][v] = vec_dot_shorts(state->dots[row][v], minus_ones);
+    }
+}
+
+TW_INLINE void multiply_nibbles(tw_format format, bool streams, int rows, int panels, pass *state,
+                                int64_t end) {
+    /* Of the earlier runs. They are to stay in memory, and out of the way. */
+    volatile vec_words totals[TW_TILE_ROWS][TILE_VECTORS];
+    for (bool has_totals = false;; has_totals = true) {
+        multiply_run(format, streams, rows, panels, state, end);
+        if (has_totals) {
+            UNROLLED
+            for (int i = 0; i < rows * panels * LINE_VECTORS; i++)
+                state->dots[i % rows][i / rows] += totals[i % rows][i / rows];
+        }
+        if (state->offset == end) return;
+        UNROLLED
+        for (int i = 0; i < rows * panels * LINE_VECTORS; i++)
+            totals[i % rows][i / rows] = state->dots[i % rows][i / rows];
+    }
+}
+
+TW_INLINE void multiply_stretch(tw_format format, bool streams, int rows, int panels, pass *state,
+                                int64_t end) {
+    if (tw_is_nibble(format)) {
+        multiply_nibbles(format, streams, rows, panels, state, end);
+    } else {
+        start_dots(rows, panels, state, state->stretch + offsetof(tw_stretch, start));
+        multiply_lines(format, streams, rows, panels, state, end);
+    }
+}
+
+const tw_dot_kernels VEC_EXPORT(dots) = {.multiply = multiply,
+                                         .apply_offsets = apply_offsets,
+                                         .widen_table = widen_table,
+                                         .in_shorts = true};

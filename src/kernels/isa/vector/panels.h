@@ -1,0 +1,40 @@
+/* Reads the tables of narrow panels, and keeps the panels coming from memory. */
+#ifndef TW_KERNELS_ISA_VECTOR_PANELS_H
+#define TW_KERNELS_ISA_VECTOR_PANELS_H
+
+#include "kernels/isa/set_quantised.h"
+#include "kernels/isa/vector/passes.h"
+
+/* One vector of a table's entry. */
+TW_INLINE vec load_table_vector(tw_dtype dtype, const char *entry, int64_t vector) {
+    if (dtype != TW_U8)
+        return span_load((tw_span){(void *)entry, dtype}, vector * VEC_LANES, TW_PANEL_COLUMNS);
+    vec_words codes = (vec_words)vec_load_signed_bytes(entry + vector * VEC_LANES) & 0xff;
+    vec scale = vec_max((vec)(codes << 23), vec_splat(tw_e8m0_value(0)));
+    return vec_select(vec_equal(scale, vec_splat(INFINITY)), vec_splat(NAN), scale);
+}
+
+/* The panels that a pass reads side by side. Where some are missing, the last stands in. */
+typedef struct pass_panels {
+    const char *codes[TW_TILE_PANELS], *scales[TW_TILE_PANELS];
+} pass_panels;
+
+TW_INLINE pass_panels locate_panels(int panels, const tw_quant_panels *right, int first_panel) {
+    pass_panels located;
+    UNROLLED
+    for (int i = 0; i < panels; i++) {
+        int64_t panel = tw_min(first_panel + i, right->count - 1);
+        located.codes[i] = right->codes + panel * right->stride;
+        located.scales[i] = tw_table_entry(&right->scales, panel, 0);
+    }
+    return located;
+}
+
+TW_INLINE void prefetch_codes(int panels, const pass_panels *located, int64_t offset) {
+    const int64_t target = stream_ahead(panels, offset);
+    UNROLLED
+    for (int panel = 0; panel < panels; panel++)
+        tw_prefetch((uintptr_t)located->codes[panel] + (uintptr_t)target);
+}
+
+#endif

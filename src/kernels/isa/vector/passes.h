@@ -1,0 +1,52 @@
+/* What all register tiles share. A tile is multiplied in passes, each over all of its rows and as
+ * many of its panels as the registers hold. */
+#ifndef TW_KERNELS_ISA_VECTOR_PASSES_H
+#define TW_KERNELS_ISA_VECTOR_PASSES_H
+
+#include "kernels/isa/vector/vector.h"
+
+enum { TILE_VECTORS = TW_TILE_COLUMNS / VEC_LANES };
+
+/* How many panels a pass takes, if each vector of columns needs `registers` and `spare` more are
+ * needed besides. */
+TW_INLINE int fitting_panels(int registers, int spare) {
+    int fitting = (VEC_REGISTERS - spare) / (registers * LINE_VECTORS);
+    return fitting >= TW_TILE_PANELS ? TW_TILE_PANELS : fitting >= 2 ? 2 : 1;
+}
+
+/* What to prefetch, from a panel's start, when `offset` is read in `panels` side by side. */
+TW_INLINE int64_t stream_ahead(int panels, int64_t offset) {
+    return offset + vec_lines_in_flight() * (TW_CACHE_LINE / panels);
+}
+
+typedef struct pass_hints {
+    uintptr_t addresses[2], steps[2];
+} pass_hints;
+
+/* Each of a tile's passes takes its share of the hints. */
+TW_INLINE pass_hints share_hints(const tw_hint *hints, int64_t lines, int first_panel) {
+    pass_hints share;
+    UNROLLED
+    for (int i = 0; i < 2; i++) {
+        share.steps[i] = (uintptr_t)hints[i].step;
+        share.addresses[i] =
+            hints[i].address + share.steps[i] * (uintptr_t)(lines * first_panel) / TW_TILE_PANELS;
+        /* Prefetching an address that is not mapped would walk the page tables each time. */
+        static const char MAPPED;
+        if (hints[i].step == 0) share.addresses[i] = (uintptr_t)&MAPPED;
+    }
+    return share;
+}
+
+/* For the line at `offset`. A narrow pass skips lines and keeps the step, since a prefetch that
+ * repeats another is not free. */
+TW_INLINE void follow_hints(pass_hints *hints, int panels, int64_t offset) {
+    if (offset % ((int64_t)TW_TILE_PANELS / panels * TW_CACHE_LINE) != 0) return;
+    UNROLLED
+    for (int i = 0; i < 2; i++) {
+        tw_prefetch(hints->addresses[i]);
+        hints->addresses[i] += hints->steps[i];
+    }
+}
+
+#endif

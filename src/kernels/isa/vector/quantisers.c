@@ -1,0 +1,186 @@
+/* The quantisers' loops, in vectors. Each step rounds as the reference's does. */
+#include <math.h>
+
+#include "kernels/isa/set_quantised.h"
+#include "kernels/isa/vector/twins.h"
+
+TW_INLINE vec load_values(const float *values, int64_t index, int64_t end) {
+    return span_load((tw_span){(void *)values, TW_F32}, index, end);
+}
+
+TW_INLINE int32_t fold_max_ints(vec_ints value) {
+    UNROLLED
+    for (int level = 1; VEC_LANES >> level > 0; level++)
+        value = vec_max_ints(value, (vec_ints)vec_swap((vec)value, VEC_LANES >> level));
+    return value[0];
+}
+
+TW_INLINE vec_ints peak_keys(vec values, tw_side side) {
+    return (vec_ints)TW_PEAK_KEY((vec_words)values, side);
+}
+
+TW_INLINE void find_peaks_on(tw_side side, float *peaks, tw_groups row) {
+    for (int64_t first = 0; first < row.count; first += row.size) {
+        vec_ints peak = {0};
+        int64_t i = first, end = tw_min(first + row.size, row.count);
+        for (; i + TWIN_LANES <= end; i += TWIN_LANES) {
+            const twins values = twins_load(TW_F32, row.values, i);
+            peak = vec_max_ints(
+                peak, vec_max_ints(peak_keys(values.first, side), peak_keys(values.second, side)));
+        }
+        for (; i < end; i += VEC_LANES)
+            peak = vec_max_ints(peak, peak_keys(load_values(row.values, i, end), side));
+        *peaks++ = tw_float_from_bits((uint32_t)fold_max_ints(peak));
+    }
+}
+
+static void find_peaks(float *peaks, const tw_groups *x, tw_side side) {
+    if (side == TW_EITHER_SIDE)
+        find_peaks_on(TW_EITHER_SIDE, peaks, *x);
+    else
+        find_peaks_on(side, peaks, *x);
+}
+
+/* A NaN gives `low`. */
+TW_INLINE vec clamp(vec value, float low, float high) {
+    return vec_min(vec_max(value, vec_splat(low)), vec_splat(high));
+}
+
+/* Each lane tries one scale, so that its errors are summed in order. */
+static float best_int4_scale(const float *values, int64_t count, float peak, tw_dtype dtype) {
+    enum { VECTORS = TW_INT4_TRIALS / VEC_LANES };
+    static const uint32_t TRIALS[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+    float scales[TW_INT4_TRIALS];
+    vec reciprocals[VECTORS], errors[VECTORS] = {0};
+    UNROLLED
+    for (int64_t v = 0; v < VECTORS; v++) {
+        vec scale = vec_round_to(dtype, peak / vec_load(TW_INT4_PEAK_CODES + v * VEC_LANES));
+        vec_store(scales + v * VEC_LANES, scale);
+        reciprocals[v] = 1 / scale;
+    }
+    for (int64_t i = 0; i < count; i++) {
+        UNROLLED
+        for (int v = 0; v < VECTORS; v++) {
+            vec steps = values[i] * reciprocals[v];
+            vec miss = steps - vec_round(clamp(steps, -8, 7));
+            errors[v] += miss * miss;
+        }
+    }
+    vec_ints best = {0};
+    UNROLLED
+    for (int64_t v = 0; v < VECTORS; v++) {
+        vec step = vec_load(scales + v * VEC_LANES) / peak;
+        vec error = vec_min(errors[v] * (step * step), vec_splat(INFINITY));
+        vec_words trials = (vec_words)vec_load(TRIALS + v * VEC_LANES);
+        best = vec_max_ints(best, (vec_ints)TW_TRIAL_KEY((vec_words)error, trials));
+    }
+    return scales[tw_trial_of_key(fold_max_ints(best))];
+}
+
+static void fit_int4(float *peaks, const tw_groups *x, tw_dtype dtype) {
+    for (int64_t first = 0; first < x->count; first += x->size, peaks++)
+        *peaks =
+            best_int4_scale(x->values + first, tw_min(x->size, x->count - first), *peaks, dtype);
+}
+
+/* Adding a power of two whose last place is one step of the format rounds to that step, and leaves
+ * the number of steps in the low bits. */
+TW_INLINE vec_words minifloat_codes(tw_minifloat type, vec value) {
+    int dropped_bits = 23 - type.mantissa_bits;
+    float least_normal = tw_power_of_two(1 - type.exponent_bias);
+    vec magnitude = vec_min(vec_abs(value), vec_splat(type.greatest));
+    vec_words binade = (vec_words)vec_max(magnitude, vec_splat(least_normal)) & 0x7f800000;
+    vec_words rounder = binade + ((uint32_t)dropped_bits << 23);
+    vec_words steps = (vec_words)(magnitude + (vec)rounder) - rounder;
+    vec_words codes = ((binade - tw_float_bits(least_normal)) >> dropped_bits) + steps;
+    codes |= (vec_words)value >> 31 << type.sign_bit;
+    return (vec_words)vec_select(vec_is_nan(value), (vec)((vec_words){0} + type.nan), (vec)codes);
+}
+
+TW_INLINE vec_words integer_codes(vec value, float low, float high) {
+    return (vec_words)vec_round_to_ints(
+        vec_select(vec_is_nan(value), vec_zero(), clamp(value, low, high)));
+}
+
+TW_INLINE vec_words codes_of(tw_format format, vec quotient, vec offset) {
+    switch (format) {
+    case TW_FORMAT_INT8: return integer_codes(vec_round(quotient) + offset, -128, 127);
+    case TW_FORMAT_INT4: return integer_codes(quotient, -8, 7) + 8;
+    default: return minifloat_codes(tw_minifloat_of(format), quotient);
+    }
+}
+
+/* Stores the codes of the elements from `index` on, as far as `end`. */
+TW_INLINE void store_codes(tw_format format, uint8_t *q, int64_t index, int64_t end,
+                           vec_words codes) {
+    int per_byte = tw_is_nibble(format) ? 2 : 1;
+    if (tw_is_nibble(format)) {
+        vec_words odd = (vec_words)vec_swap((vec)codes, 1);
+        codes = format == TW_FORMAT_INT4 ? codes << 4 | odd : codes | odd << 4;
+    }
+    vec bytes = vec_gather_bytes(codes, per_byte);
+    if (__builtin_expect(index + VEC_LANES <= end, true))
+        memcpy(q + index / per_byte, &bytes, (size_t)(VEC_LANES / per_byte));
+    else
+        vec_store_bytes(q + index / per_byte, bytes, (end - index) / per_byte);
+}
+
+/* A vector's bytes of int8 codes without an offset. Whatever is too low for an int becomes the
+ * lowest, so only the top needs a bound. */
+TW_INLINE void encode_bytes(uint8_t *q, const float *values, vec scale) {
+    vec_ints codes[4];
+    UNROLLED
+    for (int64_t v = 0; v < 4; v++) {
+        const vec quotient = vec_load(values + v * VEC_LANES) / scale;
+        codes[v] = vec_round_to_ints(
+            vec_select(vec_is_nan(quotient), vec_zero(), vec_min(quotient, vec_splat(127))));
+    }
+    vec_store(q, vec_saturate_bytes(codes));
+}
+
+/* The same by a product, which is far quicker. Within the codes' range it is less than
+ * 2^-15 from the quotient, and so rounds alike unless it is that near to a tie. Returns false if
+ * any is, or is not finite. */
+TW_INLINE bool encode_clear_bytes(uint8_t *q, const float *values, vec reciprocal) {
+    vec_ints codes[4], farthest = {0};
+    UNROLLED
+    for (int64_t v = 0; v < 4; v++) {
+        const vec product = vec_load(values + v * VEC_LANES) * reciprocal;
+        codes[v] = vec_round_to_ints(product);
+        farthest = vec_max_ints(farthest, (vec_ints)vec_abs(product - vec_from_ints(codes[v])));
+    }
+    vec_store(q, vec_saturate_bytes(codes));
+    const vec_mask is_clear = vec_less((vec)farthest, vec_splat(0.5F - 0x1p-15F));
+    return vec_mask_bits(is_clear) == (1U << VEC_LANES) - 1;
+}
+
+TW_INLINE void encode_as(tw_format format, uint8_t *q, tw_groups x, const float *scales,
+                         const float *offsets) {
+    bool has_offsets = format == TW_FORMAT_INT8;
+    if (x.size == 1 && !tw_is_nibble(format)) {
+        for (int64_t i = 0; i < x.count; i += VEC_LANES) {
+            vec quotient = load_values(x.values, i, x.count) / load_values(scales, i, x.count);
+            vec offset = has_offsets ? load_values(offsets, i, x.count) : vec_zero();
+            store_codes(format, q, i, x.count, codes_of(format, quotient, offset));
+        }
+        return;
+    }
+    for (int64_t first = 0, group = 0; first < x.count; first += x.size, group++) {
+        vec scale = vec_splat(scales[group]), offset = vec_splat(has_offsets ? offsets[group] : 0);
+        int64_t i = first, end = tw_min(first + x.size, x.count);
+        const float reciprocal = isnormal(1 / scales[group]) ? 1 / scales[group] : NAN;
+        for (; has_offsets && offset[0] == 0 && i + VEC_BYTES <= end; i += VEC_BYTES)
+            if (!encode_clear_bytes(q + i, x.values + i, vec_splat(reciprocal)))
+                encode_bytes(q + i, x.values + i, scale);
+        for (; i < end; i += VEC_LANES)
+            store_codes(format, q, i, end,
+                        codes_of(format, load_values(x.values, i, end) / scale, offset));
+    }
+}
+
+static void encode(uint8_t *q, tw_format format, const tw_groups *x, const float *scales,
+                   const float *offsets) {
+    TW_WITH_FORMAT(format, encode_as, q, *x, scales, offsets);
+}
+
+const tw_quantiser_kernels VEC_EXPORT(quantisers) = {find_peaks, fit_int4, encode};

@@ -1,0 +1,31 @@
+/* What the other drivers use of the norm. */
+#ifndef TW_KERNELS_ROWWISE_NORM_H
+#define TW_KERNELS_ROWWISE_NORM_H
+
+#include "kernels/isa/set.h"
+
+/* Whether x has so many rows that they are unlikely to be in a near cache. */
+static inline bool tw_norm_streams(const tw_tensor *x) {
+    return tw_tensor_elements(x) * tw_float_size(x->dtype) > 256 << 10;
+}
+
+/* What follows each of four rows that is present. A norm reads in one stage and writes in another,
+ * and would leave memory idle in one direction or the other. */
+static inline tw_next_rows tw_rows_after(char *const *rows, int64_t row_bytes) {
+    tw_next_rows next = {0};
+    for (int i = 0; i < 4; i++)
+        if (rows[i]) next.starts[next.count++] = (uintptr_t)rows[i] + (uintptr_t)row_bytes;
+    return next;
+}
+
+/* tw_norm of the row at `position`. Returns the result's row: that of args->out, or else `spare`.
+ */
+tw_span tw_norm_row(const tw_kernel_set *set, const tw_norm_args *args, int64_t position,
+                    void *spare);
+
+/* The same for matrices and with a residual, where r(parts[0] + parts[1] + ...) stands for x's row.
+ */
+void tw_norm_summed_row(const tw_kernel_set *set, const tw_norm_args *args, int64_t position,
+                        const char *const *parts, int count);
+
+#endif

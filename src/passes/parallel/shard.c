@@ -1,0 +1,176 @@
+/* Tensor parallelism, from a graph's structure alone.
+ *
+ * A linear is row-parallel where a cut of its input reaches the columns of earlier linears: those
+ * become column-parallel, and all that lies between, attention and its cache too, is divided with
+ * them. Any other wide linear, such as the output head, is split by column and gathered.
+ * Grouped linears divide like the others, so each rank has a part of every expert. */
+#include "passes/experts.h"
+#include "passes/parallel/parallel.h"
+
+enum { LEAST_COLUMNS = 16 }; /* for each rank, below which a gather costs more than it saves */
+
+bool tw_has_collectives(const tw_graph *graph) {
+    TW_FOR_NODES (node, graph) {
+        if ((node->op->traits & TW_TRAIT_COLLECTIVE) ||
+            (node->foreign && strstr(node->foreign->name, "c10d")))
+            return true;
+    }
+    return false;
+}
+
+/* Row-parallel linears */
+
+/* The axis of a linear's operand that runs along the sum, in elements, bytes or groups; else 0. */
+static int depth_axis(const tw_node *node, int operand) {
+    int position = (int)(node->operands[operand].arg - node->args);
+    if (position == tw_op_param(node->op, "ends")) return 0;
+    int columns = tw_op_column_axis(node->op, position), axis = columns == -1 ? -2 : -1;
+    const tw_type *type = &tw_operand(node, operand)->type;
+    bool is_factor = position < 2; /* one byte of which may still be two elements */
+    return is_factor || (type->rank >= -axis && !tw_size_is(tw_dim(type, axis), 1)) ? axis : 0;
+}
+
+/* `spans` are of the last axis of the linear's x. */
+static bool trace_depth(tw_cutter *cutter, const tw_node *node, const tw_interval *spans,
+                        tw_part **pieces) {
+    tw_cut cuts[TW_MAX_PARAMS];
+    tw_size depth = tw_dim(&tw_operand(node, 0)->type, -1);
+    for (int i = 0; i < node->operand_count; i++) {
+        cuts[i] = (tw_cut){spans, depth_axis(node, i), false};
+        if (cuts[i].axis && !tw_cut_rescale(cutter, &cuts[i], depth,
+                                            tw_dim(&tw_operand(node, i)->type, cuts[i].axis)))
+            return false;
+    }
+    return tw_cut_trace(cutter, node, cuts, pieces);
+}
+
+static int64_t common_divisor(int64_t a, int64_t b) {
+    return b ? common_divisor(b, a % b) : a;
+}
+
+/* In units of the depth. KV heads stay with one rank if there are enough of them; otherwise each
+ * gets some ranks, which share out its query heads. */
+static tw_interval share_by_family(int64_t units, int64_t families, int ranks, int rank) {
+    const int64_t family = units / families;
+    if (families >= ranks) {
+        const tw_interval own = tw_block_of(families, ranks, rank);
+        return (tw_interval){own.begin * family, own.end * family};
+    }
+    int64_t at = 0;
+    while (tw_block_of(ranks, families, at).end <= rank)
+        at++;
+    const tw_interval holders = tw_block_of(ranks, families, at);
+    const tw_interval own = tw_block_of(family, tw_length(holders), rank - holders.begin);
+    return (tw_interval){at * family + own.begin, at * family + own.end};
+}
+
+/* A query head and a KV head each cost two projections. An idle rank rules the sharing out. */
+static int64_t load_of(tw_interval units, int64_t family) {
+    return tw_length(units) ? tw_length(units) + tw_length(tw_families_of(units, family))
+                            : INT64_MAX;
+}
+
+/* Shares out the depth so that no head or group of scales is split. A trace of the whole depth
+ * shows how many of each there are. Families of heads are kept together, unless even shares, which
+ * repeat the KV heads at their edges, leave the busiest rank less to do. */
+static bool choose_spans(const tw_cutter *empty, const tw_node *node, tw_interval *spans) {
+    const int ranks = empty->ranks->count;
+    const int64_t depth = tw_dim(&tw_operand(node, 0)->type, -1).constant;
+    tw_cutter probe = *empty;
+    tw_part *pieces[TW_MAX_PARAMS];
+    for (int i = 0; i < ranks; i++)
+        spans[i] = (tw_interval){0, depth};
+    if (!trace_depth(&probe, node, spans, pieces)) return false;
+
+    int64_t families = depth, units = depth;
+    for (int i = 0; i < probe.pieces.count; i++) {
+        const tw_cut *cut = &probe.pieces.items[i]->cut;
+        families = common_divisor(families, tw_length(cut->spans[0]));
+        if (!cut->overlaps) units = common_divisor(units, tw_length(cut->spans[0]));
+    }
+    int64_t together = 0, even = 0;
+    for (int i = 0; i < ranks; i++) {
+        spans[i] = share_by_family(units, families, ranks, i);
+        together = tw_max(together, load_of(spans[i], units / families));
+        even = tw_max(even, load_of(tw_block_of(units, ranks, i), units / families));
+    }
+    for (int i = 0; i < ranks; i++) {
+        const tw_interval own = even < together ? tw_block_of(units, ranks, i) : spans[i];
+        spans[i] = (tw_interval){own.begin * (depth / units), own.end * (depth / units)};
+    }
+    return units >= ranks;
+}
+
+static bool has_whole_groups(const tw_node *node) {
+    tw_size depth = tw_dim(&tw_operand(node, 0)->type, -1);
+    tw_arg group = tw_node_arg(node, "group_size");
+    return tw_size_is_constant(depth) && depth.constant > 1 &&
+           (!tw_arg_is_given(group) ||
+            tw_dim(&tw_operand(node, 1)->type, -1).constant % (group.size.constant / 2) == 0);
+}
+
+static void replace(tw_builder *builder, tw_node *node, tw_value *collective) {
+    if (tw_failed(builder->error)) return;
+    builder->graph->formed[collective->node->op->code]++;
+    tw_value_replace(node->results, collective);
+    tw_graph_prune(builder->graph, node);
+}
+
+/* Only the first rank adds the bias, which so counts once and stands in no fusion's way. */
+static void split_depth(tw_graph *graph, const tw_ranks *ranks, tw_node *node, tw_error *error) {
+    tw_cutter cutter = {.graph = graph, .ranks = ranks};
+    tw_interval *spans = TW_NEW(&graph->arena, tw_interval, ranks->count);
+    tw_part *pieces[TW_MAX_PARAMS];
+    if (!has_whole_groups(node) || !choose_spans(&cutter, node, spans) ||
+        !trace_depth(&cutter, node, spans, pieces))
+        return;
+    tw_arg args[TW_MAX_PARAMS];
+    tw_cut_arguments(&cutter, node, pieces, args, error);
+    const int bias = tw_op_param(node->op, "bias");
+    if (ranks->position > 0 && bias >= 0) args[bias] = TW_NONE;
+    tw_builder builder = {graph, node, node->source, node->provenance, .error = error};
+    tw_value *partial = tw_emit_args(&builder, node->op->code, args, node->arg_count);
+    replace(&builder, node,
+            tw_emit(&builder, TW_OP_ALL_REDUCE, TW_TENSOR(partial), ranks->rank, ranks->group));
+}
+
+/* The other linears */
+
+static void split_columns(tw_graph *graph, const tw_ranks *ranks, tw_node *node, tw_error *error) {
+    tw_block block = {tw_dim(&node->results->type, -1), ranks->position, ranks->count};
+    if (!tw_size_is_constant(block.whole) || block.whole.constant < LEAST_COLUMNS * block.count)
+        return;
+    tw_builder builder = {graph, node, node->source, node->provenance, .error = error};
+    tw_arg args[TW_MAX_PARAMS];
+    for (int i = 0; i < node->arg_count; i++) {
+        int axis = tw_linear_column_axis(node, i);
+        args[i] = node->args[i];
+        if (axis) args[i] = TW_TENSOR(tw_emit_block(&builder, args[i].value, axis, block));
+    }
+    tw_value *part = tw_emit_args(&builder, node->op->code, args, node->arg_count);
+    replace(&builder, node,
+            tw_emit(&builder, TW_OP_ALL_GATHER, TW_TENSOR(part), TW_INT(-1), ranks->rank,
+                    ranks->group));
+}
+
+bool tw_shard(tw_graph *graph, int rank, int tp, tw_error *error) {
+    tw_arg *group = TW_NEW(&graph->arena, tw_arg, tp);
+    for (int i = 0; i < tp; i++)
+        group[i] = TW_INT(rank - rank % tp + i);
+    const tw_ranks ranks = {tp, rank % tp, TW_INT(rank), TW_LIST(group, tp)};
+    const int originals = graph->value_count;
+    const bool *routers = tw_find_routers(graph); /* too small to be worth a collective */
+
+    static void (*const SPLITS[])(tw_graph *, const tw_ranks *, tw_node *,
+                                  tw_error *) = {split_depth, split_columns};
+    for (int i = 0; i < TW_COUNT_OF(SPLITS); i++) {
+        TW_FOR_NODES (node, graph) {
+            if (tw_is_divisible_linear(node) && node->results->id < originals &&
+                !routers[node->results->id])
+                SPLITS[i](graph, &ranks, node, error);
+            if (tw_failed(error)) return false;
+        }
+    }
+    tw_delay_expert_sums(graph, &ranks, originals, error);
+    return !tw_failed(error) && graph->value_count > originals;
+}

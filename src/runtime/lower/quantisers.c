@@ -1,0 +1,111 @@
+/* Lowering a quantiser, alone or as the last stage of another operator. */
+#include <math.h>
+
+#include "runtime/lower/lower.h"
+
+enum { Q, SCALE, OFFSET, SCRATCH };
+
+static tw_quantiser kind_of(const tw_op *op) {
+    switch (tw_op_quantiser(op)) {
+    case TW_OP_QUANTIZE: return TW_QUANTISE_STATIC;
+    case TW_OP_QUANTIZE_SYMMETRIC: return TW_QUANTISE_SYMMETRIC;
+    case TW_OP_QUANTIZE_ASYMMETRIC: return TW_QUANTISE_ASYMMETRIC;
+    case TW_OP_QUANTIZE_MXFP4: return TW_QUANTISE_MXFP4;
+    default: return TW_QUANTISE_INT4;
+    }
+}
+
+static tw_quantise_stage make_stage(const tw_node *node, const tw_tensor *q, const tw_tensor *scale,
+                                    const tw_tensor *offset) {
+    tw_arg group = tw_node_arg(node, "group_size");
+    tw_quantiser kind = kind_of(node->op);
+    return (tw_quantise_stage){kind,
+                               kind != TW_QUANTISE_STATIC && scale->rank == 0,
+                               tw_arg_is_given(group) ? group.size.constant : 0,
+                               q,
+                               scale,
+                               offset};
+}
+
+/* A static scale or offset, as a vector of stride 0 or 1. */
+static tw_place by_column(tw_lowering *l, const char *name, int64_t width) {
+    tw_place place = tw_argument(l, name);
+    if (!place.buffer) return place;
+    int64_t count = tw_tensor_elements(&place.tensor);
+    tw_tensor vector = tw_tensor_dense(NULL, place.tensor.dtype, 1, &count);
+    tw_view_reshaped(&place.tensor, &vector); /* its other axes are 1 */
+    tw_tensor row = tw_tensor_dense(NULL, place.tensor.dtype, 1, &width);
+    return tw_repeated(tw_rows(l, place), &row);
+}
+
+int tw_quantiser_places(tw_lowering *l, const tw_tensor *x, tw_place *places) {
+    static const char *const NAMES[] = {"q", "scale", "offset"};
+    tw_opcode quantiser = tw_op_quantiser(l->node->op);
+    if (quantiser == TW_OP_COUNT) return 0;
+    int64_t width = tw_evaluate(l, tw_dim(&tw_operand(l->node, 0)->type, -1));
+    for (int i = Q; i <= OFFSET; i++)
+        places[i] = quantiser == TW_OP_QUANTIZE && i != Q
+                        ? by_column(l, NAMES[i], width)
+                        : tw_result(l, tw_node_result(l->node, NAMES[i]));
+    tw_quantise_stage stage = make_stage(l->node, &places[Q].tensor, &places[SCALE].tensor,
+                                         places[OFFSET].buffer ? &places[OFFSET].tensor : NULL);
+    places[SCRATCH] = tw_scratch(l, tw_quantise_scratch(l->machine, x, &stage));
+    return TW_QUANTISER_PLACES;
+}
+
+tw_quantise_stage tw_quantiser_stage(const tw_step *step, int first, tw_execution *run) {
+    run->machine.scratch = step->tensors[first + SCRATCH].data;
+    return make_stage(step->node, &step->tensors[first + Q], &step->tensors[first + SCALE],
+                      tw_step_tensor(step, first + OFFSET));
+}
+
+static double largest_magnitude(const tw_tensor *tensor) {
+    double largest = 0;
+    for (int64_t i = 0, count = tw_tensor_elements(tensor); i < count; i++)
+        largest = fmax(largest, fabs(tw_tensor_get(tensor, i)));
+    return largest;
+}
+
+/* A weight's groups have f16 scales, which no scale may overflow and not all may underflow. One
+ * that was rounded to 0 is stored as 1. */
+static bool check_f16_scales(const tw_node *node, const tw_tensor *weight, const tw_tensor *scale,
+                             tw_error *error) {
+    enum { INFINITE = 0x7c00, ONE = 0x3c00, LEAST_USEFUL = 4 };
+    bool overflows = false, may_underflow = true;
+    for (int64_t i = 0, count = tw_tensor_elements(scale); i < count; i++) {
+        const int bits = ((const uint16_t *)scale->data)[i] & 0x7fff;
+        overflows |= bits == INFINITE;
+        may_underflow &= bits < LEAST_USEFUL || bits == ONE;
+    }
+    if (!overflows && !may_underflow) return true;
+    const double largest = largest_magnitude(weight);
+    if (!overflows && (largest == 0 || largest >= 1)) return true;
+    return tw_fail(
+        error, TW_ERROR_INPUT,
+        "the largest element of the weight '%s' is %g, which is too %s for the f16 scales "
+        "of groups: name it in quantize_skip, or use 8 bits without a group_size",
+        tw_value_base(tw_operand(node, 0))->name, largest, overflows ? "large" : "small");
+}
+
+static bool run_quantise(const tw_step *step, tw_execution *run) {
+    tw_quantise_stage stage = tw_quantiser_stage(step, 1, run);
+    tw_quantise(&run->machine, &step->tensors[0], &stage);
+    return true;
+}
+
+static bool run_quantise_weight(const tw_step *step, tw_execution *run) {
+    return run_quantise(step, run) &&
+           check_f16_scales(step->node, &step->tensors[0], &step->tensors[1 + SCALE], run->error);
+}
+
+static bool gives_f16_scales_to_weight(const tw_node *node) {
+    const tw_value *x = tw_operand(node, 0), *scale = tw_node_result(node, "scale");
+    return scale && scale->type.dtype == TW_F16 && tw_value_is_weight(x) &&
+           !tw_node_is(x->node, TW_OP_CAT) && tw_arg_is_given(tw_node_arg(node, "group_size"));
+}
+
+void tw_lower_quantise(tw_lowering *l) {
+    tw_place places[1 + TW_QUANTISER_PLACES] = {tw_rows(l, tw_argument(l, "x"))};
+    tw_add_step(l, gives_f16_scales_to_weight(l->node) ? run_quantise_weight : run_quantise, places,
+                1 + tw_quantiser_places(l, &places[0].tensor, places + 1));
+}

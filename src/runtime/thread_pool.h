@@ -1,0 +1,29 @@
+/* The thread pool. Its workers start on first use, spin briefly between jobs, and then sleep.
+ * One thread at a time gives it jobs, and takes part in them. */
+#ifndef TW_RUNTIME_THREAD_POOL_H
+#define TW_RUNTIME_THREAD_POOL_H
+
+#include "kernels/kernels.h"
+#include "runtime/system.h"
+#include "tensorweld/engine.h"
+
+typedef struct tw_thread_pool tw_thread_pool;
+
+/* NULL if memory ran out. Where the system refuses threads, the pool works with fewer. */
+tw_thread_pool *tw_pool_create(int threads);
+void tw_pool_free(tw_thread_pool *pool);
+
+/* Lends `machine` the pool for one run. If the host has threads of its own, they do the work. */
+void tw_pool_attach(tw_thread_pool *pool, const tw_host *host, tw_machine *machine);
+
+/* Starts the workers of an enlisted pool, and says whether the system gave all of them. */
+bool tw_pool_is_complete(tw_thread_pool *pool);
+
+/* Names memory that a later job is likely to read, each thread its block. Workers with nothing to
+ * do then prefetch the start of theirs. It is never read, and so need not exist. */
+void tw_pool_prefetch(tw_thread_pool *pool, tw_pages memory);
+
+/* One round of waiting for another thread. `*waits` starts at 0. */
+void tw_pool_pause(int *waits);
+
+#endif
