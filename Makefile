@@ -6,7 +6,7 @@
 # make test-oldest  rewriting on the oldest PyTorch, without Transformers; needs micromamba
 # make test-operators  every imported ATen operator on PyTorch's own samples, which is slow
 # make wheel  a wheel that holds the libraries it needs, in dist
-# make lint   formatters, linters, type checks, and a build with warnings as errors
+# make lint   formatters, linters, type checks, the layers, and a build with warnings as errors
 # make bench  the benchmarks of docs/performance.md; LLAMA_BENCH=PATH adds those against llama.cpp
 # All but plain `make` install the system packages that they lack.
 
@@ -129,6 +129,7 @@ lint: test-build package
 	$(BIN)/clang-format --dry-run --Werror $(C_FILES)
 	$(BIN)/ruff format --check .
 	$(BIN)/ruff check .
+	$(BIN)/python scripts/check_layers.py
 	$(BIN)/mypy & $(call tidy,test,.) && $(call tidy,package,/python/extension/) && \
 	    $(call tidy,bare,/python/stdlib/) && wait $$!
 
