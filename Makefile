@@ -7,7 +7,7 @@
 # make test-operators  every imported ATen operator on PyTorch's own samples, which is slow
 # make wheel  a wheel that holds the libraries it needs, in dist
 # make lint   formatters, linters, type checks, the layers, and a build with warnings as errors
-# make bench  the benchmarks of docs/performance.md; LLAMA_BENCH=PATH adds those against llama.cpp
+# make bench LLAMA_BIN=FOLDER  measures docs/performance.md anew, beside that build of llama.cpp
 # All but plain `make` install the system packages that they lack.
 
 PYTHON ?= python3
@@ -137,33 +137,9 @@ format: .venv/installed
 	$(BIN)/clang-format -i $(C_FILES)
 	$(BIN)/ruff format .
 
-bench: test-build package all
-	@scripts/require cxx
+bench: package all
 	$(BIN)/pip install -q -r benchmarks/requirements.txt
-	rm -f build/bench/results.jsonl
-	$(BIN)/python benchmarks/against_llama.py $(if $(LLAMA_BENCH),"$$LLAMA_BENCH")
-ifdef LLAMA_BENCH
-	$(BIN)/python benchmarks/against_llama.py "$$LLAMA_BENCH" --shape qwen3-4b --work short --rounds 1
-	$(BIN)/python benchmarks/llama_accuracy.py "$$(dirname "$$LLAMA_BENCH")/llama-perplexity"
-endif
-	$(BIN)/python benchmarks/from_python.py generate
-	$(BIN)/python benchmarks/from_python.py avx2
-	$(BIN)/python benchmarks/results.py
-	$(BIN)/python benchmarks/norms.py
-	$(BIN)/python benchmarks/fusions.py
-	$(BIN)/python benchmarks/against_pytorch.py
-	$(BIN)/python benchmarks/footprint.py
-	$(BIN)/python benchmarks/quantised.py
-	$(BIN)/python benchmarks/startup.py
-	$(BIN)/python benchmarks/later_start.py
-	$(BIN)/python benchmarks/all_reduce.py build/test/all_reduce
-	$(BIN)/python benchmarks/parallel.py
-	$(BIN)/python benchmarks/rewriting.py
-	$(BIN)/python benchmarks/under_inductor.py
-	$(BIN)/python benchmarks/experts.py
-	$(BIN)/python benchmarks/fit_devices.py
-	$(BIN)/python benchmarks/estimates.py host
-	$(BIN)/python benchmarks/estimates.py speed
+	$(BIN)/python benchmarks/page.py docs/performance.md
 
 clean:
 	rm -rf build dist .venv

@@ -1,6 +1,6 @@
 """The C decoder beside llama.cpp or a fork of it, on the same shapes and threads.
 
-It stores its results for results.py. Without a `llama-bench`, it measures only what needs no peer.
+It prints a Markdown table. Without a `llama-bench`, it measures only what needs no peer.
 """
 
 import argparse
@@ -16,7 +16,7 @@ import torch
 from exported import batch_speed, export, file_for, memory_speed, speeds
 from gguf_files import write_gguf
 from llama_bench import LlamaBench
-from results import Result, store
+from results import Result, Table
 from shapes import ALL_SHAPES, SHAPES, build
 from timing import PREFILL_TOKENS, processor, title
 
@@ -58,7 +58,10 @@ def make_files(shape: str, with_peer: bool) -> None:
 class Contest:
     """One shape in one kind of weights."""
 
-    def __init__(self, shape: str, match: Match, peer: LlamaBench | None, rounds: int) -> None:
+    def __init__(
+        self, shape: str, match: Match, peer: LlamaBench | None, rounds: int, table: Table
+    ) -> None:
+        self._table = table
         self._shape, self._match, self._peer, self._rounds = shape, match, peer, rounds
         self._gguf = file_for(f"{shape}-{match.file_type}.gguf")
         self._variants = peer.variants if peer else []
@@ -71,8 +74,9 @@ class Contest:
         speeds(model, 2, 1)  # packs the weights
         return model
 
-    def _store(self, work: str, ours: Any, theirs: Any, target: float | None) -> None:
-        store(Result(work, self._shape, self._match.file_type, list(ours), list(theirs), target))
+    def _add(self, work: str, ours: Any, theirs: Any, target: float | None) -> None:
+        against = self._match.file_type
+        self._table.add(Result(work, self._shape, against, list(ours), list(theirs), target))
 
     def short(self) -> None:
         """The peer's figure for each work is that of its better variant."""
@@ -91,7 +95,7 @@ class Contest:
             )
             for name, found in ours.items():
                 own_target = target if name == self._name else None
-                self._store(f"{name} {work}", (each[which] for each in found), best, own_target)
+                self._add(f"{name} {work}", (each[which] for each in found), best, own_target)
 
     def long(self) -> None:
         assert self._peer
@@ -104,7 +108,7 @@ class Contest:
             best = max(
                 ([s[which] for s in each] for each in theirs.values()), key=statistics.median
             )
-            self._store(f"{self._name} {work} {LONG_TOKENS}", (s[which] for s in ours), best, 1)
+            self._add(f"{self._name} {work} {LONG_TOKENS}", (s[which] for s in ours), best, 1)
 
     def alone(self) -> None:
         together, single, memory = [], [], []
@@ -113,10 +117,12 @@ class Contest:
             single.append(batch_speed(self._model, 1))
             memory.append(memory_speed())
         work = f"{self._name} decode"
-        store(Result(f"{work} of {BATCH}", self._shape, "of one", together, single, BATCH_TARGET))
+        self._table.add(
+            Result(f"{work} of {BATCH}", self._shape, "of one", together, single, BATCH_TARGET)
+        )
         read = [each * self._model.packed_bytes / 1e9 for each in single]
         target = MEMORY_TARGET if self._match.file_type == "Q8_0" else None
-        store(Result(f"{work}, GB/s", self._shape, "memory", read, memory, target))
+        self._table.add(Result(f"{work}, GB/s", self._shape, "memory", read, memory, target))
 
 
 def main() -> None:
@@ -133,12 +139,14 @@ def main() -> None:
         parser.error("that work needs the path of a llama-bench")
 
     print(f"{processor()}, {tensorweld.kernel_sets()[0]} kernels")
+    table = Table()
     for shape in arguments.shape or SHAPES:
         make_files(shape, bool(peer))
         for work in works:
             for match in MATCHES:
                 if match.file_type in (arguments.type or [match.file_type]):
-                    getattr(Contest(shape, match, peer, arguments.rounds), work)()
+                    getattr(Contest(shape, match, peer, arguments.rounds, table), work)()
+    table.show()
 
 
 if __name__ == "__main__":

@@ -8,10 +8,10 @@ import time
 from pathlib import Path
 from typing import Any
 
-from results import FOLDER
 from tensorweld import ExportedModel
 from timing import DECODE_TOKENS
 
+FOLDER = Path("build/bench")
 COMMAND = Path(sys.executable).with_name("tensorweld")
 _GREEDY: dict[str, Any] = {"do_sample": False, "eos_token_id": []}
 

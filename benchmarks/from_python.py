@@ -1,4 +1,4 @@
-"""A compiled model in Python. It stores its results for results.py.
+"""A compiled model in Python. It prints a Markdown table.
 
 `generate` holds Transformers' generate() against the C decoder. `avx2` holds the AVX2 kernels, in
 bf16, against eager PyTorch in fp32 on the same instructions.
@@ -14,7 +14,7 @@ from typing import Any
 import tensorweld
 import torch
 from exported import export, file_for, speeds
-from results import Result, store
+from results import Result, Table
 from shapes import SHAPES, build
 from timing import DECODE_TOKENS, Contender, decode_speed, in_turns, prefill_speed, processor
 from transformers import DynamicCache
@@ -46,22 +46,22 @@ def generate_speed(model: Any) -> float:
     return (len(clock.times) - 2) / (clock.times[-1] - clock.times[1])
 
 
-def against_c(shape: str, rounds: int) -> None:
+def against_c(shape: str, rounds: int, table: Table) -> None:
     model, path = build(shape), file_for(f"{shape}.pt2")
     decoder = tensorweld.load(path if path.exists() else export(model, path))
     compiled = tensorweld.compile(model)
     pairs = [(generate_speed(compiled), speeds(decoder, 1)[1]) for _ in range(1 + rounds)][1:]
     ours, theirs = map(list, zip(*pairs, strict=True))
-    store(Result("bf16 `generate()`", shape, "our C", ours, theirs, GENERATE_TARGETS[shape]))
+    table.add(Result("bf16 `generate()`", shape, "our C", ours, theirs, GENERATE_TARGETS[shape]))
 
 
-def against_eager(shape: str, rounds: int) -> None:
+def against_eager(shape: str, rounds: int, table: Table) -> None:
     model = build(shape)
     models = [tensorweld.compile(model), copy.deepcopy(model).float()]
     engines = {str(i): Contender(each, lambda _: DynamicCache()) for i, each in enumerate(models)}
     for work, measure, target in (("prefill", prefill_speed, 1.3), ("decode", decode_speed, 3)):
         ours, theirs = in_turns(engines, measure, rounds).values()
-        store(Result(f"AVX2 {work}", shape, "fp32 eager", ours, theirs, target))
+        table.add(Result(f"AVX2 {work}", shape, "fp32 eager", ours, theirs, target))
 
 
 def main() -> None:
@@ -78,8 +78,12 @@ def main() -> None:
         os.execve(sys.executable, [sys.executable, *sys.argv], os.environ | AVX2_ONLY)
 
     print(f"{processor()}, PyTorch {torch.__version__}")
+    table = Table()
     for shape in arguments.shape or SHAPES:
-        (against_c if arguments.what == "generate" else against_eager)(shape, arguments.rounds)
+        (against_c if arguments.what == "generate" else against_eager)(
+            shape, arguments.rounds, table
+        )
+    table.show()
 
 
 if __name__ == "__main__":

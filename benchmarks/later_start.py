@@ -36,7 +36,8 @@ def main() -> None:
             rounds.append([first_call(arguments.model, cache) for _ in range(2)])
     first, later = map(statistics.median, zip(*rounds, strict=True))
     print(f"{processor()}, {arguments.model}")
-    print(f"first call: {first:.2f} s, then {later:.2f} s at a later start ({later / first:.2f})")
+    print("| First start | Later start | Ratio |\n|--:|--:|--:|")
+    print(f"| {first:.2f} s | {later:.2f} s | {later / first:.2f} |")
 
 
 if __name__ == "__main__":

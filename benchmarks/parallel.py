@@ -12,14 +12,14 @@ from transformers import DynamicCache
 
 TOKENS = (1, 16, 128, 513, 1024, 2048)
 NONE = {"enable_sp": False, "fuse_allreduce_rms": False, "enable_matmul_allreduce": False}
-NARROW = {"sp_threshold": 1, "quantize": "w8a8"}
+QUANTISED = {"sp_threshold": 1, "quantize": "w8a8"}
 
 # Each fusion's options, and those that it is held against.
 FUSIONS: dict[str, tuple[dict[str, Any], dict[str, Any]]] = {
     "Linear + all-reduce": (NONE | {"enable_matmul_allreduce": True}, NONE),
     "The same + add + norm": (NONE | {"fuse_allreduce_rms": True}, NONE),
     "Sequence parallelism": ({"sp_threshold": 1}, NONE),
-    "Quantising before the gather": (NARROW, NARROW | {"disable": "quantize_before_gather"}),
+    "Quantising before the gather": (QUANTISED, QUANTISED | {"disable": "quantize_before_gather"}),
 }
 
 

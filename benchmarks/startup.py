@@ -23,7 +23,7 @@ import sys, tensorweld
 model = tensorweld.load(sys.argv[1])
 tokens = model.tokenizer.encode([{"role": "user", "content": sys.argv[2]}])
 model.generate(tokens, max_new_tokens=int(sys.argv[3]))
-print(model.packed_bytes, model.cache_bytes, *tokens)
+print(model.packed_bytes, *tokens)
 """
 
 
@@ -52,35 +52,31 @@ def main() -> None:
     # Each file, with the words that give the same model from its checkpoint.
     files: dict[str, list[str]] = {file: [] for file in arguments.files}
     for scheme in [] if files else ["none", "w8a8"]:
-        file = str(ROOT / "build" / f"smollm2-{scheme}.pt2")
+        file = str(ROOT / "build" / f"smollm2-{scheme.replace('none', 'bf16')}.pt2")
         files[file] = [MODEL, "--quantize", scheme]
         if not os.path.exists(file):
             subprocess.run([SCRIPT, "export", *files[file], "-o", file], check=True)
 
     print(f"{tensorweld.kernel_sets()[0]} kernels, {len(os.sched_getaffinity(0))} processors")
+    print("| Model | Packed weights | Program | First token | Peak memory |\n|---|--:|---|--:|--:|")
     for file, checkpoint in files.items():
         count = str(arguments.tokens)
         facts = subprocess.check_output([sys.executable, "-c", _FACTS, file, QUESTION, count])
-        packed, cache, *prompt = facts.decode().split()
-        print(
-            f"{os.path.basename(file)}: packed {int(packed) / MB:.1f} MB, cache "
-            f"{int(cache) / MB:.1f} MB, a prompt of {len(prompt)} tokens"
-        )
+        packed, *prompt = facts.decode().split()
         generate = [SCRIPT, "generate", "--max-new-tokens", count]
         commands = {
-            "the C example": [arguments.example, file, count, *prompt],
-            "generate FILE": [*generate, file, QUESTION],
+            "The C example": [arguments.example, file, count, *prompt],
+            "`generate FILE`": [*generate, file, QUESTION],
         }
         if checkpoint:
-            commands["generate NAME"] = [*generate, *checkpoint, QUESTION]
-            measure(commands["generate NAME"])  # the first start, which traces
+            commands["`generate NAME`"] = [*generate, *checkpoint, QUESTION]
+            measure(commands["`generate NAME`"])  # the first start, which traces
         rounds = [list(map(measure, commands.values())) for _ in range(arguments.rounds)]
         for name, results in zip(commands, zip(*rounds, strict=True), strict=True):
             seconds, peak = [each[0] for each in results], max(each[1] for each in results)
             print(
-                f"  {name}: first token in {statistics.median(seconds):.3f} s ({min(seconds):.3f} "
-                f"to {max(seconds):.3f}); peak {peak / MB:.1f} MB, which less the cache is "
-                f"{(peak - int(cache)) / int(packed):.3f} of the packed weights"
+                f"| {Path(file).stem} | {int(packed) / MB:.0f} MB | {name} | "
+                f"{statistics.median(seconds):.2f} s | {peak / MB:.0f} MB |"
             )
 
 
