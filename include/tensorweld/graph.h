@@ -1,4 +1,4 @@
-/* Graphs, and their text form. docs/ir.md describes both. */
+/* Graphs, their text form, and their operators. See docs/ir.md and docs/operators.md. */
 #ifndef TENSORWELD_GRAPH_H
 #define TENSORWELD_GRAPH_H
 
@@ -47,6 +47,33 @@ TW_API bool tw_graph_input(const tw_graph *graph, int index, const int64_t *symb
                            tw_input_info *info, tw_error *error);
 
 TW_API int tw_graph_output_count(const tw_graph *graph);
+
+/* The table of operators. Its strings are static, and its order may change between releases. */
+typedef struct tw_operator_info {
+    const char *name;
+    int parameter_count;
+    const char *const *results; /* their names, ended by NULL */
+    const char *format;         /* of its quantised weight or result, such as "int4", or NULL */
+    bool is_callable;           /* false for inputs and the like, which text cannot call */
+    bool is_fused, is_collective;
+    bool is_grouped; /* a linear with a weight for each group of rows */
+    bool quantises;  /* it is a quantiser, or ends with one */
+} tw_operator_info;
+
+typedef struct tw_parameter_info {
+    const char *name;
+    /* One of tensor, tensor[], int, int[], float, bool, dtype, string, number, and operand, which
+     * is a tensor or a number. */
+    const char *type;
+    char fallback[32]; /* the default, as IR text; empty if the argument is required */
+    bool is_nullable, is_keyword_only;
+    int column_axis; /* of a linear's weight, scale or bias: -1 or -2; else 0 */
+} tw_parameter_info;
+
+/* `index` is below tw_operator_count(), and `position` below that operator's parameter_count. */
+TW_API int tw_operator_count(void);
+TW_API tw_operator_info tw_operator(int index);
+TW_API tw_parameter_info tw_operator_parameter(int index, int position);
 
 #ifdef __cplusplus
 }

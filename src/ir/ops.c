@@ -1,5 +1,7 @@
 #include "ir/ops.h"
 
+#include "tensorweld/graph.h"
+
 /* The vocabulary of ops.def. */
 /* clang-format off */
 #define KEPT TW_TRAIT_KEPT
@@ -25,16 +27,20 @@
     {.name = #id, .kind = TW_PARAM_##takes, .keyword_only = true, .fallback = {value}}
 
 #define UNPACK(...) __VA_ARGS__
+#define FORMAT(id) .format = &TW_WEIGHT_FORMATS[TW_WEIGHT_##id]
+#define WEIGHT(id, axis) {.name = #id, .is_packed = true, .column_axis = (axis)}
+#define OPTIONAL_WEIGHT(id, axis) \
+    {.name = #id, .fallback = {NOTHING}, .is_packed = true, .column_axis = (axis)}
+#define BIAS {.name = "bias", .fallback = {NOTHING}, .column_axis = -1}
 #define X NEEDS(x, TENSOR)
 #define ACTIVATION KEYWORD(activation, STRING, STRING("silu"))
 #define NORM_KEYWORDS KEYWORD(cast_first, BOOL, FLAG(true)), KEYWORD(weight_offset, FLOAT, REAL(0))
 #define ROPE_KEYWORDS KEYWORD(interleaved, BOOL, FLAG(false))
 
-#define TW_OP(id, spelling, kin, trait_bits, outputs, ...) \
+#define TW_OP_WITH(id, spelling, kin, trait_bits, fields, outputs, ...) \
     static const tw_param id##_PARAMS[] = {__VA_ARGS__}; \
     _Static_assert(TW_COUNT_OF(id##_PARAMS) <= TW_MAX_PARAMS, "too many parameters");
 #include "ir/ops.def"
-#undef TW_OP
 
 static const tw_param OPERANDS[] = {NEEDS(a, OPERAND), NEEDS(b, OPERAND), NEEDS(c, OPERAND)};
 
@@ -42,9 +48,10 @@ static const tw_param OPERANDS[] = {NEEDS(a, OPERAND), NEEDS(b, OPERAND), NEEDS(
     {.code = TW_OP_##id, .name = #spelling, .family = TW_FAMILY_ELEMENTWISE, \
      .traits = (commutes) ? COMMUTES : 0, .domain = TW_DOMAIN_##takes, \
      .param_count = (operands), .params = OPERANDS, .results = {"out"}},
-#define TW_OP(id, spelling, kin, trait_bits, outputs, ...) \
+#define TW_OP_WITH(id, spelling, kin, trait_bits, fields, outputs, ...) \
     {.code = TW_OP_##id, .name = #spelling, .family = TW_FAMILY_##kin, .traits = (trait_bits), \
-     .param_count = TW_COUNT_OF(id##_PARAMS), .params = id##_PARAMS, .results = {UNPACK outputs}},
+     .param_count = TW_COUNT_OF(id##_PARAMS), .params = id##_PARAMS, .results = {UNPACK outputs}, \
+     UNPACK fields},
 
 const tw_op TW_OPS[TW_OP_COUNT] = {
     TW_SCALAR_OPS(SCALAR_OP)
@@ -143,9 +150,46 @@ tw_opcode tw_op_grouped_form(tw_opcode quant_linear) {
 }
 
 int tw_op_column_axis(const tw_op *op, int position) {
-    const char *name = op->params[position].name;
-    if (op->family != TW_FAMILY_LINEAR && op->family != TW_FAMILY_QUANT_LINEAR) return 0;
-    if (!strcmp(name, "bias")) return -1;
-    if (name[0] != 'w') return 0;
-    return op->family == TW_FAMILY_LINEAR || tw_op_quant_linear(op) == TW_OP_MXFP4_LINEAR ? -2 : -1;
+    return op->params[position].column_axis;
+}
+
+/* The public view of the table */
+
+int tw_operator_count(void) {
+    return TW_OP_COUNT;
+}
+
+tw_operator_info tw_operator(int index) {
+    const tw_op *op = &TW_OPS[index];
+    return (tw_operator_info){.name = op->name,
+                              .parameter_count = op->param_count,
+                              .results = op->results,
+                              .format = op->format ? op->format->name : NULL,
+                              .is_callable = is_callable(op),
+                              .is_fused = op->traits & TW_TRAIT_FUSED,
+                              .is_collective = op->traits & TW_TRAIT_COLLECTIVE,
+                              .is_grouped = op->traits & TW_TRAIT_GROUPED,
+                              .quantises = op->quantiser != TW_QUANTISER_NONE};
+}
+
+tw_parameter_info tw_operator_parameter(int index, int position) {
+    static const char *const TYPES[] = {
+        [TW_PARAM_TENSOR] = "tensor",   [TW_PARAM_TENSORS] = "tensor[]",
+        [TW_PARAM_OPERAND] = "operand", [TW_PARAM_NUMBER] = "number",
+        [TW_PARAM_SIZE] = "int",        [TW_PARAM_SIZES] = "int[]",
+        [TW_PARAM_COUNT] = "int",       [TW_PARAM_AXIS] = "int",
+        [TW_PARAM_AXES] = "int[]",      [TW_PARAM_LAST_AXES] = "int[]",
+        [TW_PARAM_RANK] = "int",        [TW_PARAM_RANKS] = "int[]",
+        [TW_PARAM_FLOAT] = "float",     [TW_PARAM_BOOL] = "bool",
+        [TW_PARAM_DTYPE] = "dtype",     [TW_PARAM_STRING] = "string",
+    };
+    const tw_param *param = &TW_OPS[index].params[position];
+    tw_parameter_info info = {.name = param->name,
+                              .type = TYPES[param->kind],
+                              .is_nullable = param->nullable || param->fallback.kind == TW_ARG_NONE,
+                              .is_keyword_only = param->keyword_only,
+                              .column_axis = param->column_axis};
+    tw_text fallback = tw_text_over(info.fallback, sizeof info.fallback);
+    if (param->fallback.kind != TW_ARG_MISSING) tw_arg_print(&fallback, param->fallback, NULL);
+    return info;
 }

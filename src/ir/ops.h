@@ -2,16 +2,16 @@
 #ifndef TW_IR_OPS_H
 #define TW_IR_OPS_H
 
+#include "base/formats.h"
 #include "base/scalar_ops.h"
 #include "ir/arg.h"
 
 /* The elementwise operators come first, so that their opcodes are their tw_scalar_op. */
 /* clang-format off */
 typedef enum tw_opcode {
-#define TW_OP(id, ...) TW_OP_##id,
-    TW_SCALAR_OPS(TW_OP)
+#define TW_OP_WITH(id, ...) TW_OP_##id,
+    TW_SCALAR_OPS(TW_OP_WITH)
 #include "ir/ops.def"
-#undef TW_OP
     TW_OP_COUNT
 } tw_opcode;
 /* clang-format on */
@@ -86,6 +86,10 @@ typedef struct tw_param {
     tw_param_kind kind;
     bool nullable, keyword_only;
     tw_arg fallback; /* missing if the argument is required */
+    /* A linear packs its weight, with that one's scale and offset. These and its bias have an axis,
+     * counted from the end, that runs along the result's columns. Other parameters have 0. */
+    bool is_packed;
+    int column_axis;
 } tw_param;
 
 typedef enum tw_domain {
@@ -102,7 +106,10 @@ typedef struct tw_op {
     const char *name;
     tw_family family;
     unsigned traits;
-    tw_domain domain; /* of an elementwise operator */
+    tw_domain domain;            /* of an elementwise operator */
+    tw_quantiser_kind quantiser; /* that it is, or ends with */
+    /* Of a quantised linear's weight, or of a quantiser's result unless `out_dtype` says. */
+    const tw_weight_format *format;
     int param_count;
     const tw_param *params;
     const char *results[TW_MAX_RESULTS + 1]; /* ended by NULL */

@@ -1,0 +1,46 @@
+/* The formats of quantised tensors, made from formats.def. An element is a *code*, and stands for
+ * (level - offset) * scale. A *group* is a run along the depth, K, that shares one scale. */
+#ifndef TW_BASE_FORMATS_H
+#define TW_BASE_FORMATS_H
+
+#include "base/dtype.h"
+
+/* How a quantiser comes by its scales. */
+typedef enum tw_quantiser_kind {
+    TW_QUANTISER_NONE,
+    TW_QUANTISER_STATIC,      /* they are given */
+    TW_QUANTISER_SYMMETRIC,   /* from the greatest magnitude */
+    TW_QUANTISER_ASYMMETRIC,  /* with offsets, from the range */
+    TW_QUANTISER_MICROSCALED, /* powers of two, as OCP MX says */
+    TW_QUANTISER_FITTED,      /* searched for, to keep each group's squared error small */
+} tw_quantiser_kind;
+
+typedef enum tw_weight_format_id {
+#define TW_WEIGHT_FORMAT(id, ...) TW_WEIGHT_##id,
+#include "base/formats.def"
+    TW_WEIGHT_FORMAT_COUNT
+} tw_weight_format_id;
+
+typedef struct tw_weight_format {
+    tw_weight_format_id id;
+    const char *name;
+    int bits;               /* of a code: 4 or 8 */
+    tw_dtype dtype;         /* that holds codes: u8 for nibbles; f8e4m3 stands for f8e5m2 too */
+    bool high_nibble_first; /* whether the even element is in the high half of its byte */
+    float levels[16];       /* of the codes of 4 bits; a code of 8 is a number of `dtype` */
+    bool has_offsets;
+    bool is_microscaled;  /* see MICROSCALES in formats.def */
+    int group_size;       /* by default; 0 is one scale for each column */
+    tw_dtype scale_dtype; /* that the quantise pass gives to groups; u8 holds E8M0 exponents */
+    tw_quantiser_kind quantiser;
+    /* The format of the quantised activations that it multiplies, if any. All multiply floats. */
+    const struct tw_weight_format *activations;
+} tw_weight_format;
+
+extern const tw_weight_format TW_WEIGHT_FORMATS[TW_WEIGHT_FORMAT_COUNT];
+
+static inline int tw_codes_per_byte(const tw_weight_format *format) {
+    return 8 / format->bits;
+}
+
+#endif
