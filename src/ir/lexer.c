@@ -24,7 +24,11 @@ void tw_syntax_error(tw_lexer *lexer, tw_token at, const char *format, ...) {
     va_start(arguments, format);
     vsnprintf(cause, sizeof cause, format, arguments);
     va_end(arguments);
-    tw_error_set(lexer->error, TW_ERROR_INPUT, "%s:%ld:%ld: %s", lexer->file, line, column, cause);
+    tw_error_set(lexer->error, TW_ERROR_INPUT, "%s", cause);
+    if (lexer->failed_at)
+        *lexer->failed_at = at.start;
+    else
+        tw_error_prefix(lexer->error, "%s:%ld:%ld: ", lexer->file, line, column);
 }
 
 void tw_unexpected(tw_lexer *lexer, const char *expected) {

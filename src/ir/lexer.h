@@ -31,6 +31,9 @@ typedef struct tw_lexer {
     tw_token token;       /* the next one to be taken */
     const char *consumed; /* the end of the last one taken */
     int depth;
+    /* For a text that was expanded from another. If set, it gets the place of a failure, which the
+     * message then leaves out. */
+    const char **failed_at;
 } tw_lexer;
 
 tw_lexer tw_lexer_open(const char *text, size_t length, const char *file, tw_arena *arena,
