@@ -23,7 +23,7 @@ if TYPE_CHECKING:
         release_weights,
         stats,
     )
-    from ._estimate import Estimate, Estimator, estimate
+    from ._estimate.estimator import Estimate, Estimator, estimate
     from ._rewrite.check import Check, Finding, check
     from ._rewrite.manager import PassManager
     from ._rewrite.replacement import Match
@@ -55,9 +55,9 @@ _HOMES = dict(
     Check="._rewrite.check",
     Finding="._rewrite.check",
     check="._rewrite.check",
-    Estimate="._estimate",
-    Estimator="._estimate",
-    estimate="._estimate",
+    Estimate="._estimate.estimator",
+    Estimator="._estimate.estimator",
+    estimate="._estimate.estimator",
     Match="._rewrite.replacement",
     PassManager="._rewrite.manager",
 )

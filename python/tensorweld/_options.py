@@ -1,10 +1,14 @@
-"""The compiler's options, which C reads and checks, and what a graph's name means."""
+"""The compiler's options, which C reads and checks, and what a dtype's and a graph's names mean."""
 
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
+from . import _native
+
 Options = Mapping[str, Any]
+
+DTYPE_NAMES = ("auto", "bf16", "f16", "f32", "fp16", "fp32", "bfloat16", "float16", "float32")
 
 
 def _range_text(item: Any) -> str:
@@ -23,6 +27,12 @@ def option_pairs(options: Options) -> list[tuple[bytes, bytes]]:
                 text = item if isinstance(item, bytes) else _range_text(item)
                 pairs.append((os.fsencode(str(key)), os.fsencode(text)))
     return pairs
+
+
+def torch_dtype_name(dtype: str) -> str:
+    if dtype not in DTYPE_NAMES:
+        raise _native.OptionError(f"dtype is bf16, fp16 or fp32, not {dtype!r}")
+    return dtype.replace("float", "f").replace("fp", "f").replace("f", "float")
 
 
 def is_model(word: str) -> bool:

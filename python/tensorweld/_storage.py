@@ -1,4 +1,4 @@
-"""Files that tensorweld keeps between starts. Any of them may be deleted at any time."""
+"""Files that tensorweld caches between starts. Any of them may be deleted at any time."""
 
 import hashlib
 import json

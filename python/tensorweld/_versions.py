@@ -28,3 +28,11 @@ def require(package: str, purpose: str) -> None:
 def require_for_models() -> None:
     for package in ("torch", "transformers"):
         require(package, "running a Transformers model")
+
+
+def quieten_transformers() -> None:
+    require_for_models()
+    import transformers
+
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()

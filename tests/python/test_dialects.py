@@ -11,8 +11,7 @@ import torch.nn.functional as F
 from ascend_model import Layers
 from checks import F32, assert_matches, check, observe, rand, rms, rotate_half
 from rewriting import assert_sound, calls, reasons, rewrite, trace, trace_model
-from tensorweld import PassManager
-from tensorweld._fx import calls as _calls
+from tensorweld import PassManager, _fx
 from torch._inductor.decomposition import select_decomp_table
 
 cast, vllm, npu = torch.ops.tensor_cast, torch.ops.vllm, torch.ops.npu
@@ -453,8 +452,8 @@ def test_a_kernel_that_reads_a_width_gets_no_scalar():
 
 
 def test_an_operator_that_the_process_lacks_is_a_miss(monkeypatch):
-    find, absent = _calls.find_operator, {"vllm.muls_add", "_C_ascend.npu_add_rms_norm_bias"}
-    monkeypatch.setattr(_calls, "find_operator", lambda n: None if n in absent else find(n))
+    find, absent = _fx.calls.find_operator, {"vllm.muls_add", "_C_ascend.npu_add_rms_norm_bias"}
+    monkeypatch.setattr(_fx.calls, "find_operator", lambda n: None if n in absent else find(n))
     left, report = fuse("vllm_ascend", lambda x, r, w: rms(x + r, w) * 2.5 + r, *xrw())
     assert vendors(left) == {"npu.npu_add_rms_norm": 1}
     assert "has not registered vllm.muls_add" in reasons(report)["muls_add"]
@@ -462,8 +461,8 @@ def test_an_operator_that_the_process_lacks_is_a_miss(monkeypatch):
 
 @pytest.mark.parametrize("other", ["vllm.all_reduce", "npu.npu_rms_norm", "tensor_cast.silu"])
 def test_an_operator_of_another_schema_is_a_miss(monkeypatch, other):
-    find = _calls.find_operator
-    monkeypatch.setattr(_calls, "find_operator", lambda n: find(other if "muls" in n else n))
+    find = _fx.calls.find_operator
+    monkeypatch.setattr(_fx.calls, "find_operator", lambda n: find(other if "muls" in n else n))
     left, report = fuse("vllm_ascend", lambda x, r, w: rms(x + r, w) * 2.5 + r, *xrw())
     assert vendors(left) == {"_C_ascend.npu_add_rms_norm_bias": 1}
     assert "vllm.muls_add does not fit" in reasons(report)["muls_add"]

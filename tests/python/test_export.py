@@ -20,9 +20,9 @@ from exporting import command, exported, refusal, run, small
 from models import tokens
 from tensorweld._cli.export import export
 from tensorweld._cli.generate import generate
-from tensorweld._export import archive as _archive
+from tensorweld._export import archive
 from tensorweld._export.differences import differences
-from tensorweld._export.model_text import Step
+from tensorweld._export.step import Step
 
 CLOSE = dict(atol=2e-5, rtol=1e-4)
 
@@ -71,8 +71,8 @@ def test_tied_weights_are_stored_once(model, file):
 
 
 def test_the_file_names_no_folder_of_this_machine(file):
-    archive = zipfile.ZipFile(file)
-    whole = b"".join(map(archive.read, archive.namelist()))
+    zipped = zipfile.ZipFile(file)
+    whole = b"".join(map(zipped.read, zipped.namelist()))
     assert b"transformers/models/llama/modeling_llama.py" in whole
     for folder in (
         Path(transformers.__file__).parents[1],
@@ -344,12 +344,12 @@ def test_exports_mistakes_of_usage(flags, message, capsys):
 def test_a_file_is_replaced_whole_and_keeps_its_mode(model, tmp_path):
     path = tmp_path / "model.pt2"
     path.write_text("old")
-    program = _archive.exported_program(model, Step(model, with_sources=False))
+    program = archive.exported_program(model, Step(model, with_sources=False))
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)
     resource.setrlimit(resource.RLIMIT_FSIZE, (100_000, limits[1]))
     try:
         with pytest.raises(OSError, match=r"cannot write .*too large"):
-            _archive.save(program, {}, str(path))
+            archive.save(program, {}, str(path))
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
     assert os.listdir(tmp_path) == ["model.pt2"] and path.read_text() == "old"
@@ -357,6 +357,6 @@ def test_a_file_is_replaced_whole_and_keeps_its_mode(model, tmp_path):
     (tmp_path / "link").symlink_to(path)
     (tmp_path / "usual").touch()
     for name in ("link", "new"):
-        _archive.save(program, {}, str(tmp_path / name))
+        archive.save(program, {}, str(tmp_path / name))
     assert zipfile.is_zipfile(path) and path.stat().st_mode & 0o777 == 0o600
     assert (tmp_path / "new").stat().st_mode == (tmp_path / "usual").stat().st_mode

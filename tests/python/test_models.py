@@ -12,7 +12,7 @@ import torch
 from checks import BF16, F16, F32, rand
 from models import DENSE, build, logits_by_step, rms_error, tokens
 from rewriting import calls, trace
-from tensorweld._export.model_text import Step
+from tensorweld._export.step import Step
 from tensorweld._fx.in_place import NeedsFunctionalising, make_functional
 from tensorweld._transformers.trace import Untraceable
 

@@ -7,8 +7,8 @@ import pytest
 import tensorweld
 import torch
 from checks import BF16, F32, check, rand, rms
-from tensorweld._fx import distributed
 from tensorweld._report import recording
+from tensorweld._runtime import ranks
 
 TOKENS = [1, 2, 3, 7, 999, 1000, 1001]
 SWITCHES = [
@@ -133,17 +133,17 @@ def test_any_function_can_be_sharded():
 
 def test_under_torchrun_a_rank_takes_its_share_of_the_processors(monkeypatch):
     monkeypatch.setattr(torch, "get_num_threads", lambda: 1)
-    assert distributed.thread_limit(16) == 1
+    assert ranks.thread_limit(16) == 1
     monkeypatch.setenv("TORCHELASTIC_RUN_ID", "none")
     monkeypatch.setenv("LOCAL_WORLD_SIZE", "2")
     with pytest.warns(UserWarning, match="takes 8 for each of this host's 2 ranks"):
-        assert distributed.thread_limit(16) == 8
+        assert ranks.thread_limit(16) == 8
 
 
 def test_a_source_path_is_no_collective(monkeypatch):
     """Joining would wait for the other ranks, which may never run this graph."""
     asked, space = [], {}
-    monkeypatch.setattr(distributed, "is_running", lambda: asked.append(True))
+    monkeypatch.setattr(ranks, "is_running", lambda: asked.append(True))
     exec(compile("def double(x): return x * 2", "/all_reduce/bench.py", "exec"), space)
     check(space["double"], rand(2, 8))
     assert not asked

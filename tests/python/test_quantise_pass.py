@@ -90,7 +90,7 @@ def test_static_scales_come_from_the_calibration_inputs():
 
 @pytest.fixture(scope="module", params=["llama", "qwen3"])
 def graph(request, tmp_path_factory):
-    from tensorweld._export.model_text import model_text
+    from tensorweld._export.step import model_text
     from tensorweld._files.hub import Checkpoint
 
     folder = tmp_path_factory.mktemp(request.param)

@@ -1,4 +1,4 @@
-"""Loading a compressed-tensors checkpoint into a Transformers model, with its weights kept narrow.
+"""Loading a compressed-tensors checkpoint into a Transformers model, with its weights quantised.
 
 The model is built without storage. Each of its tensors is then taken from the files, and each
 tensor of the files must be taken, so that nothing is left random or silently dropped.
@@ -142,7 +142,7 @@ def _stacked(name: str, layers: Sequence[QuantLinear], experts: int) -> QuantLin
 
 def _take_experts(tensors: Tensors, name: str, experts: Any, schemes: Schemes) -> torch.nn.Module:
     """The files have linear layers for each expert, where the model has stacks of them."""
-    narrow = QuantExperts(experts)
+    holder = QuantExperts(experts)
     for projection in projections_of(experts):
         placeholder = getattr(experts, projection)
         count, rows, columns = placeholder.shape
@@ -166,8 +166,10 @@ def _take_experts(tensors: Tensors, name: str, experts: Any, schemes: Schemes) -
                     f"{layer}: experts that are only partly quantised are not supported"
                 )
             taken.append(_take_linear(tensors, layer, linear, scheme))
-        narrow.set_projection(projection, _stacked(name, taken, count))
-    return narrow if any(isinstance(each, QuantLinear) for each in narrow.modules()) else experts
+        holder.set_projection(projection, _stacked(name, taken, count))
+    return (
+        quantised if any(isinstance(each, QuantLinear) for each in quantised.modules()) else experts
+    )
 
 
 def _assign(model: torch.nn.Module, name: str, tensor: Tensor) -> None:

@@ -132,3 +132,9 @@ def load_tokenizer(checkpoint: Checkpoint) -> Any:
         _explain_tokenizer_failure(checkpoint, error)
         return None
     return tokenizer if len(tokenizer) > len(tokenizer.added_tokens_decoder) + 1 else None
+
+
+def require_tokenizer(checkpoint: Checkpoint) -> Any:
+    if (tokenizer := load_tokenizer(checkpoint)) is None:
+        raise ValueError(f"{checkpoint} has no tokenizer, so it cannot be given text")
+    return tokenizer

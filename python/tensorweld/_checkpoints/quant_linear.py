@@ -31,7 +31,7 @@ class InputQuantiser:
     static_offset: int = 0
 
     def apply(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor | None]:
-        """The narrow values, their scale and their offset."""
+        """The quantised values, their scale and their offset."""
         if self.encoding == "mxfp4":
             q, scale = ops.dynamic_quantize_mxfp4(x, self.group_size)
             return q, scale, None

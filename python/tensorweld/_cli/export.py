@@ -1,24 +1,21 @@
 """`tensorweld export`: writes a decoder's step as a .pt2 file, with all that `generate` needs."""
 
 import argparse
+import logging
 import os
-import sys
-import time
-import warnings
 from typing import Any
 
-from .._files.hub import add_hub_flags, checkpoint_of
-from .._versions import require_for_models
-from .flags import add_dtype, clean_text, parse, torch_dtype_name
-
-# Calibration text is cut into prompts of this many tokens.
-_CALIBRATION_LENGTH = 512
+from .._options import torch_dtype_name
+from .._versions import quieten_transformers
+from .flags import add_dtype, add_hub_flags, checkpoint_of, clean_text, needs_calibration, parse
 
 # The other options decide how a graph runs, and are given when the file is loaded.
 _STORED_OPTIONS = {
     "quantize", "group_size", "activation_scales", "asymmetric", "quantize_skip", "quantize_head",
     "head_name", "threads",
 }  # fmt: skip
+
+_log = logging.getLogger("tensorweld._export")
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -43,11 +40,6 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
-def needs_calibration(options: dict[str, Any]) -> bool:
-    """Of flags, each of which is a list in which the last counts."""
-    return any(options.get(key, [""])[-1] == "w8a8_static" for key in ("quantize", "quantize_head"))
-
-
 def _check_usage(
     parser: argparse.ArgumentParser, arguments: argparse.Namespace, options: dict[str, Any]
 ) -> None:
@@ -65,28 +57,6 @@ def _check_usage(
         raise OSError(f"cannot write {arguments.output}: its folder is missing, or read-only")
 
 
-class _Progress:
-    def __init__(self) -> None:
-        self._start = time.monotonic()
-
-    def say(self, words: str) -> None:
-        print(f"[{time.monotonic() - self._start:5.1f} s] {words}", file=sys.stderr, flush=True)
-
-    def count(self, done: int, total: int) -> None:
-        if done * 5 // total > (done - 1) * 5 // total:
-            self.say(f"quantised {done} of {total} linears")
-
-
-def _calibration_prompts(text: str, tokenizer: Any, model: Any) -> list[Any]:
-    if tokenizer is None:
-        raise ValueError("--calibration needs a tokenizer, and the model has none")
-    length = min(_CALIBRATION_LENGTH, getattr(model.config, "max_position_embeddings", 2**31))
-    ids = tokenizer(text, return_tensors="pt")["input_ids"]
-    if not ids.numel():
-        raise ValueError("the calibration text has no tokens")
-    return list(ids.split(length, 1))
-
-
 def _read_calibration(path: str) -> str:
     try:
         with open(path, encoding="utf-8", newline="") as file:
@@ -98,12 +68,11 @@ def _read_calibration(path: str) -> str:
     return text
 
 
-def quieten_transformers() -> None:
-    require_for_models()
-    import transformers
-
-    transformers.logging.set_verbosity_error()
-    transformers.logging.disable_progress_bar()
+def _show_progress() -> None:
+    handler = logging.StreamHandler()
+    handler.setFormatter(logging.Formatter("[%(asctime)s] %(message)s", "%X"))
+    _log.handlers, _log.propagate = [handler], False
+    _log.setLevel(logging.INFO)
 
 
 def export(words: list[str]) -> int:
@@ -111,33 +80,19 @@ def export(words: list[str]) -> int:
     arguments, options = parse(parser, words)
     _check_usage(parser, arguments, options)
     text = _read_calibration(arguments.calibration) if arguments.calibration else None
-    progress = _Progress()
-    progress.say(f"loading {arguments.model}")
+    _show_progress()
+    _log.info("loading %s", arguments.model)
 
-    quieten_transformers()  # imported only now, so that help and mistakes of usage come at once
-    from .._checkpoints.loading import load_decoder, load_tokenizer, weightless_model
-    from .._export import archive
-    from .._export.differences import differences
-    from .._export.extra_files import extra_files
-    from .._export.model_text import Step
-    from .._export.quantising import narrow
+    quieten_transformers()  # imported only here, so that help and mistakes of usage come at once
+    from .._export.checkpoint import export_checkpoint
 
-    checkpoint = checkpoint_of(arguments.model, arguments)
-    load = weightless_model if arguments.no_weights else load_decoder
-    model = load(checkpoint, torch_dtype_name(arguments.dtype))
-    tokenizer = None if arguments.no_weights else load_tokenizer(checkpoint)
-    if tokenizer is None and not arguments.no_weights:
-        progress.say("found no tokenizer, so the file will take token ids only")
-    for line in differences(model, tokenizer):
-        warnings.warn(line, stacklevel=1)
-    if options.get("quantize", ["none"])[-1] != "none":
-        progress.say("calibrating and quantising" if text else "quantising")
-        prompts = _calibration_prompts(text, tokenizer, model) if text else []
-        narrow(model, options, prompts, progress.count)
-    progress.say("tracing")
-    step = Step(model, all_logits=arguments.all_logits)
-    files = extra_files(model, step, tokenizer)
-    progress.say(f"writing {len(step.trace.module.graph.nodes)} nodes")
-    archive.save(archive.exported_program(model, step), files, arguments.output)
-    progress.say(f"wrote {arguments.output}, {os.path.getsize(arguments.output) / 1e6:.1f} MB")
+    export_checkpoint(
+        checkpoint_of(arguments.model, arguments),
+        arguments.output,
+        options,
+        dtype=torch_dtype_name(arguments.dtype),
+        with_weights=not arguments.no_weights,
+        all_logits=arguments.all_logits,
+        calibration=text,
+    )
     return 0

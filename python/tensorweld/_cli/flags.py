@@ -1,4 +1,4 @@
-"""What the flags of `generate` and `export` share."""
+"""The flags that the commands share."""
 
 import argparse
 import math
@@ -6,9 +6,8 @@ from collections.abc import Callable
 from typing import Any
 
 from .. import _native
-from .._options import option_pairs
-
-_DTYPES = ("auto", "bf16", "f16", "f32", "fp16", "fp32", "bfloat16", "float16", "float32")
+from .._files.hub import HUB_KEYWORDS, Checkpoint
+from .._options import DTYPE_NAMES, option_pairs
 
 
 def number_in(kind: type, least: float, most: float = math.inf) -> Callable[[str], Any]:
@@ -24,14 +23,22 @@ def number_in(kind: type, least: float, most: float = math.inf) -> Callable[[str
 
 def add_dtype(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "--dtype", choices=_DTYPES, default="auto", metavar="D", help="bf16, fp16 or fp32"
+        "--dtype", choices=DTYPE_NAMES, default="auto", metavar="D", help="bf16, fp16 or fp32"
     )
 
 
-def torch_dtype_name(dtype: str) -> str:
-    if dtype not in _DTYPES:
-        raise _native.OptionError(f"dtype is bf16, fp16 or fp32, not {dtype!r}")
-    return dtype.replace("float", "f").replace("fp", "f").replace("f", "float")
+def add_hub_flags(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group("finding a checkpoint").add_argument
+    add("--revision", metavar="R", help="a branch, a tag or a commit on the hub")
+    add("--token", metavar="T", help="for a private model; HF_TOKEN keeps it off the command line")
+    add("--cache-dir", metavar="FOLDER", help="where the hub's downloads are kept")
+    add("--local-files-only", action="store_true", help="download nothing")
+    add("--subfolder", default="", metavar="PATH", help="where the files are, within the model")
+    add("--trust-remote-code", action="store_true", help="run the checkpoint's own Python code")
+
+
+def checkpoint_of(name: str, flags: argparse.Namespace) -> Checkpoint:
+    return Checkpoint(name, **{key: getattr(flags, key) for key in HUB_KEYWORDS})
 
 
 def clean_text(text: str) -> str:
@@ -56,3 +63,8 @@ def parse(
     except _native.OptionError as error:
         parser.error(str(error))
     return arguments, options
+
+
+def needs_calibration(options: dict[str, Any]) -> bool:
+    """Of flags, each of which is a list in which the last counts."""
+    return any(options.get(key, [""])[-1] == "w8a8_static" for key in ("quantize", "quantize_head"))

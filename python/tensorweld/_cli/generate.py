@@ -14,10 +14,20 @@ from typing import Any
 
 from .._files.exported import ExportedModel, load
 from .._files.generation_config import Generation
-from .._files.hub import Checkpoint, add_hub_flags, checkpoint_of
+from .._files.hub import Checkpoint
+from .._files.mapped import NeedsPyTorch
+from .._options import torch_dtype_name
 from .._report import Report, recording
-from .export import needs_calibration, quieten_transformers
-from .flags import add_dtype, clean_text, number_in, parse, torch_dtype_name
+from .._versions import quieten_transformers
+from .flags import (
+    add_dtype,
+    add_hub_flags,
+    checkpoint_of,
+    clean_text,
+    needs_calibration,
+    number_in,
+    parse,
+)
 
 _SAMPLING = ("temperature", "top_k", "top_p", "min_p")
 
@@ -136,8 +146,8 @@ def _answer_through_pytorch(
     import torch
     import transformers
 
+    from .._checkpoints.loading import require_tokenizer
     from .._compile.api import from_pretrained
-    from .._export.keeping import require_tokenizer
 
     class TimedStreamer(transformers.TextStreamer):
         def put(self, value: Any) -> None:
@@ -178,10 +188,10 @@ def _answer_through_pytorch(
 def _without_pytorch(
     checkpoint: Checkpoint, dtype: str, options: dict[str, Any]
 ) -> ExportedModel | None:
-    from .._export.kept_model import NeedsPyTorch, kept_model
+    from .._export.model_cache import cached_model
 
     try:
-        return kept_model(checkpoint, dtype, options)
+        return cached_model(checkpoint, dtype, options)
     except NeedsPyTorch as reason:
         print(f"each start of this model needs PyTorch: {reason}", file=sys.stderr, flush=True)
         return None

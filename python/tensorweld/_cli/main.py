@@ -35,8 +35,7 @@ def _arguments(words: list[str]) -> list[list[str]]:
 def _model_parser(command: str) -> Any:
     import argparse
 
-    from .._files.hub import add_hub_flags
-    from .flags import add_dtype
+    from .flags import add_dtype, add_hub_flags
 
     parser = argparse.ArgumentParser(f"tensorweld {command}", add_help=False, allow_abbrev=False)
     add_dtype(parser)
@@ -61,9 +60,9 @@ def _print_help(command: str) -> int:
 def _run_on_model(command: str, model: str, arguments: list[list[str]]) -> Any:
     import tempfile
 
-    from .._export.graph_cache import graph_of_model
-    from .._files.hub import checkpoint_of
+    from .._estimate.graph_cache import graph_of_model
     from .export import export
+    from .flags import checkpoint_of
 
     parser = _model_parser(command)
     ours: list[str] = []

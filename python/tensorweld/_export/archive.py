@@ -25,7 +25,7 @@ from .._fx import nodes
 from .._storage import replacing
 from .._torch import FakeTensorMode, TrainingIRVerifier, ValueRanges, int_oo, pytree
 from .._transformers.trace import SIZE_NAMES
-from .model_text import Step
+from .step import Step
 
 
 def _described(tensor: torch.Tensor, fakes: FakeTensorMode) -> torch.Tensor:
@@ -76,11 +76,11 @@ def exported_program(model: Any, step: Step, left_out: Collection[str] = ()) -> 
         raise ValueError(f"the model returns more than logits: {', '.join(facts.output_fields)}")
 
     given = step.placeholders[len(step.held) :]
-    fakes, twins = FakeTensorMode(), dict[int, torch.Tensor]()
+    fakes, by_id = FakeTensorMode(), dict[int, torch.Tensor]()
 
     def stored(name: str, tensor: torch.Tensor) -> torch.Tensor:
         is_described = tensor.is_meta or name in left_out
-        return twins.setdefault(id(tensor), _described(tensor, fakes) if is_described else tensor)
+        return by_id.setdefault(id(tensor), _described(tensor, fakes) if is_described else tensor)
 
     state, specs = {}, []
     # A signature lists the parameters first, and then the buffers and the constants.

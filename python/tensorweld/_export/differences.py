@@ -10,7 +10,7 @@ from .._files.generation_config import GENERATION_CONFIG, complaints
 from .._files.hub import CONFIG
 from .._files.tokenizer import TOKENIZER, TOKENIZER_CONFIG, Tokenizer
 from .extra_files import text_files
-from .model_text import Step
+from .step import Step
 
 _PROBE = "  It 's a test , isn't it ?\n\tNa\u00efve \u7a7a 1234 \U0001f600 "
 

@@ -12,7 +12,7 @@ from .._files.generation_config import GENERATION_CONFIG
 from .._files.hub import CONFIG
 from .._files.tokenizer import SPECIAL_TOKENS, TEMPLATE, TOKENIZER, TOKENIZER_CONFIG
 from .._transformers.rope import length_dependent_kinds
-from .model_text import Step
+from .step import Step
 
 _METADATA_VERSION = 1
 

@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from tqdm import tqdm
 
 from .. import _native
 from .._checkpoints.quant_experts import QuantExperts, projections_of
@@ -22,7 +23,7 @@ from .._options import Options
 from .._runtime.engine import Engine, Program
 from .._runtime.graph import CompiledGraph
 from .._transformers.model_options import engine_options
-from .model_text import Step
+from .step import Step
 
 _ENCODINGS = {
     form + name: encoding for encoding, name in OPERATORS.items() for form in ("", "grouped_")
@@ -124,13 +125,8 @@ def _replace(model: Any, path: str, make: Callable[[Tensor, Tensor | None], Quan
     model.set_submodule(owner, layer)
 
 
-def narrow(
-    model: Any,
-    options: Options,
-    calibration: Sequence[Tensor],
-    progress: Callable[[int, int], None],
-) -> None:
-    """Replaces linear layers and experts. `progress` is told how many are done, and of how many."""
+def quantise_model(model: Any, options: Options, calibration: Sequence[Tensor]) -> None:
+    """Replaces linear layers and experts."""
     step = Step(model, with_sources=False)
     engine = Engine(engine_options(model, options))
     calls = _decisions(step, engine, calibration)
@@ -142,6 +138,5 @@ def narrow(
         if quantiser:  # else the checkpoint had it narrow already
             linears[paths[_behind_views(calls, quantiser.arguments[0])]] = linear, quantiser
 
-    for done, (path, (linear, quantiser)) in enumerate(linears.items(), 1):
+    for path, (linear, quantiser) in tqdm(linears.items(), unit=" linears", disable=None):
         _replace(model, path, functools.partial(_narrow_layer, engine, calls, linear, quantiser))
-        progress(done, len(linears))

@@ -14,8 +14,8 @@ from safetensors.torch import load_file
 from torch import Tensor
 
 from .._checkpoints.tensors import FLOATS, are_same
+from .._files.mapped import Piece
 from .._fx.text import DTYPES_BY_NAME
-from .kept_model import Piece
 
 _DTYPE_NAMES = {dtype: name for name, dtype in DTYPES_BY_NAME.items()}
 _HEAD = 16  # the first values, by which stored tensors are looked up

@@ -1,6 +1,5 @@
 """Where a checkpoint is: a folder, or a name on the Hugging Face hub. It needs no PyTorch."""
 
-import argparse
 import json
 import os
 from dataclasses import asdict, dataclass, field, fields
@@ -143,17 +142,3 @@ def read_json(path: str) -> dict[str, Any]:
 
 
 HUB_KEYWORDS = [each.name for each in fields(Checkpoint)[1:]]
-
-
-def add_hub_flags(parser: argparse.ArgumentParser) -> None:
-    add = parser.add_argument_group("finding a checkpoint").add_argument
-    add("--revision", metavar="R", help="a branch, a tag or a commit on the hub")
-    add("--token", metavar="T", help="for a private model; HF_TOKEN keeps it off the command line")
-    add("--cache-dir", metavar="FOLDER", help="where the hub's downloads are kept")
-    add("--local-files-only", action="store_true", help="download nothing")
-    add("--subfolder", default="", metavar="PATH", help="where the files are, within the model")
-    add("--trust-remote-code", action="store_true", help="run the checkpoint's own Python code")
-
-
-def checkpoint_of(name: str, flags: argparse.Namespace) -> Checkpoint:
-    return Checkpoint(name, **{key: getattr(flags, key) for key in HUB_KEYWORDS})

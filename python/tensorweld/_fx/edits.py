@@ -17,9 +17,7 @@ from .._torch import (
     sizes_key,
     tensor_metadata,
 )
-from . import calls as _calls
-from . import effects, fake
-from . import nodes as _nodes
+from . import calls, effects, fake, nodes
 from .host import HostOperators, Unfit, is_vendors
 from .sizes import work_out
 from .spellings import aten, spell
@@ -65,7 +63,7 @@ class Editor:
         self._host = host
         self._written = written
         self._graph = written.graph
-        self._mode = fake.mode_of(map(_nodes.value, written.nodes))
+        self._mode = fake.mode_of(map(nodes.value, written.nodes))
         self._strides = Strides(self._mode)
         self._made: dict[Node, None] = {}  # in their order
         self._results: list[list[Node]] = []  # by step
@@ -74,7 +72,7 @@ class Editor:
         self._descriptions: dict[int, tuple[Any, torch.Tensor]] = {}
         self._symbols: dict[str, Node] = {}
         self._values: dict[Any, Any] = {}  # of earlier calls, by their operands' types
-        self._heirlooms: dict[int, Any] = {}  # the values that the current step's results replace
+        self._replaced: dict[int, Any] = {}  # the values that the current step's results replace
         self._anchor = self._model = written.nodes[-1]  # new nodes stand before one, for the other
 
     def carry_out(self, edits: dict[str, Any]) -> None:
@@ -82,18 +80,18 @@ class Editor:
         replacements = [
             (self._written.nodes_of(old["tensor"]), new) for old, new in edits["replacements"]
         ]
-        heirlooms: dict[int, dict[int, Any]] = {}
+        replaced: dict[int, dict[int, Any]] = {}
         for olds, new in replacements:
             if olds and "step" in new and not effects.aliases_of(olds[0]):
-                heirlooms.setdefault(new["step"], {})[new["result"]] = olds[0].meta["val"]
+                replaced.setdefault(new["step"], {})[new["result"]] = olds[0].meta["val"]
         used: dict[int, set[int]] = {}
         for reference in _references([[new for _, new in replacements], edits["steps"]]):
             used.setdefault(reference["step"], set()).add(reference["result"])
         try:
             for index, step in enumerate(edits["steps"]):
-                self._heirlooms, self._used = heirlooms.get(index, {}), used.get(index, set())
+                self._replaced, self._used = replaced.get(index, {}), used.get(index, set())
                 self._take(step)
-            self._heirlooms = {}
+            self._replaced = {}
             pairs = [(old, self._resolve(new)) for olds, new in replacements for old in olds]
             pairs = [pair for pair in pairs if not _is_returned_view_of_input(pair[0])]
             copied = self._needing_copies(pairs)
@@ -149,7 +147,7 @@ class Editor:
 
     def _renew(self, template: Any, result: int) -> Any:
         """The old value serves where it can, since the values of its views lie in its memory."""
-        old = self._heirlooms.get(result)
+        old = self._replaced.get(result)
         if old is not None and self._describe(old) == self._describe(template):
             return old
         if result not in self._used:
@@ -172,10 +170,10 @@ class Editor:
         return [self._add(operator.getitem, (node, i), {}, values[i]) for i in kept]
 
     def _call_operator(self, target: OpOverload, given: dict[str, Any]) -> list[Node]:
-        written = _calls.written_parameters(target)
+        written = calls.written_parameters(target)
         if written:
             return self._call_wrapped(target, given, written)
-        args, kwargs = _calls.split(target, given)
+        args, kwargs = calls.split(target, given)
         if (
             target.is_view
             and len(schema(target).returns) == 1
@@ -188,7 +186,7 @@ class Editor:
         self, target: OpOverload, given: dict[str, Any], written: list[str]
     ) -> list[Node]:
         """In the wrapper that the graph has already, if it has the older one."""
-        older, newer = (getattr(torch.ops.higher_order, name) for name in _calls.WRAPPERS)
+        older, newer = (getattr(torch.ops.higher_order, name) for name in calls.WRAPPERS)
         if self._graph.find_nodes(op="call_function", target=older, sort=False):
             return self._call(older, (target,), given)
         bases: list[Node] = []
@@ -199,14 +197,14 @@ class Editor:
         return self._call(newer, (target,), given | {"_all_bases": bases})
 
     def _take(self, step: dict[str, Any]) -> None:
-        nodes = self._written.nodes
-        self._anchor = nodes[step["before"]]
+        places = self._written.nodes
+        self._anchor = places[step["before"]]
         if "move" in step:
-            self._results.append([self._bring(nodes[step["move"]])])
+            self._results.append([self._bring(places[step["move"]])])
             return
-        self._model = nodes[step["for"]]
+        self._model = places[step["for"]]
         name = step["operator"]
-        arguments = [(key, _calls.decode(each, self._operand)) for key, each in step["arguments"]]
+        arguments = [(key, calls.decode(each, self._operand)) for key, each in step["arguments"]]
         spelled = spell(name, self._emit, self._written.device, [each for _, each in arguments])
         if spelled is not None:
             self._results.append(spelled if isinstance(spelled, list) else [spelled])
@@ -219,12 +217,12 @@ class Editor:
             reason = (str(error).splitlines() or [type(error).__name__])[0]
             if isinstance(error, UnsupportedOperatorException):
                 reason = "it has no fake implementation"
-            elif (found := self._host.find(name)) and (written := _calls.written_parameters(found)):
+            elif (found := self._host.find(name)) and (written := calls.written_parameters(found)):
                 reason += f", and it writes to {', '.join(written)}"
             raise Unfit(name, f"{name} does not fit: {reason}") from error
 
     def _contiguous(self, operand: Node) -> Node:
-        value = _nodes.value(operand)
+        value = nodes.value(operand)
         if not isinstance(value, torch.Tensor) or self._strides.is_contiguous(operand):
             return operand
         return self._emit(aten.clone.default, operand, memory_format=torch.contiguous_format)
@@ -238,9 +236,9 @@ class Editor:
                 arguments.append(("return_norm", True))
             else:
                 declared = declared[:-1]
-        given = _calls.bind(target, arguments)
+        given = calls.bind(target, arguments)
         if name == "all_gather":  # its blocks may be uneven
-            given["size"] = _calls.decode(declared[0]["shape"][given["dim"]], self._operand)
+            given["size"] = calls.decode(declared[0]["shape"][given["dim"]], self._operand)
         if self._written.groups:
             self._written.groups.restore(target, given, self._written.device)
         if is_vendors(name) and not step.get("strided"):
@@ -308,10 +306,10 @@ class Editor:
         was, now = old.meta["val"], new.meta["val"]
         if not needs_copy and (was is now or _layout(was) == _layout(now)):
             return new
-        order = _nodes.dense_order(was) or sorted(
-            range(was.dim()), key=lambda axis: -_nodes.example(was.stride(axis))
+        order = nodes.dense_order(was) or sorted(
+            range(was.dim()), key=lambda axis: -nodes.example(was.stride(axis))
         )
-        if not needs_copy and order == _nodes.dense_order(now):
+        if not needs_copy and order == nodes.dense_order(now):
             return new
         self._anchor, self._model = max(old, new.next), old
         in_order = order == sorted(order)

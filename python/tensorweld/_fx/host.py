@@ -7,7 +7,7 @@ from .._torch import OpOverload
 from . import calls
 
 # Kernels of one schema and meaning, each for some of a vendor's devices.
-_TWINS = {"vllm.qkv_rmsnorm_rope": ["vllm.qkv_rmsnorm_rope_simt"]}
+_VARIANTS = {"vllm.qkv_rmsnorm_rope": ["vllm.qkv_rmsnorm_rope_simt"]}
 
 
 class Unfit(Exception):
@@ -30,7 +30,7 @@ class HostOperators:
         self._ruled_out = dict(ruled_out or {})
 
     def find(self, name: str) -> OpOverload | None:
-        allowed = [each for each in (name, *_TWINS.get(name, ())) if each not in self._ruled_out]
+        allowed = [each for each in (name, *_VARIANTS.get(name, ())) if each not in self._ruled_out]
         return next(filter(None, map(calls.find_operator, allowed)), None)
 
     def require(self, name: str) -> OpOverload:

@@ -83,7 +83,7 @@ class LayoutCachingMode(FakeTensorMode):
         return result
 
     def _key_of(self, func: Any, args: Sequence[object], kwargs: Mapping[str, object]) -> object:
-        """None if the call is not to be remembered."""
+        """None if the call is not to be cached."""
         if func.namespace != "aten" or schema(func).is_mutable:
             return None
         if _UNREPEATABLE.intersection(func.tags):

@@ -13,7 +13,7 @@ from torch.fx.node import map_arg
 
 from .._fx import calls
 from .._fx.text import DTYPE_CODES, DTYPES
-from .._runtime.foreign import _borrow
+from .._runtime.foreign import borrow
 from .._torch import OpOverload, pytree, qualified_name, runs_on_cpu, schema, storage_id
 
 if TYPE_CHECKING:
@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 
 References = Mapping[Any, Callable[..., Any]]
 
-_GROUP_KEYWORDS = ("our_rank", "our_group")  # in a rule, and in no schema; see _groups.py
+_GROUP_KEYWORDS = ("our_rank", "our_group")  # in a rule, and in no schema; see _fx/groups.py
 _KINDS = {
     "Tensor": "tensor", "List[Tensor]": "tensors", "float": "float", "number": "float",
     "int": "int", "SymInt": "int", "List[int]": "ints", "List[SymInt]": "ints", "bool": "bool",
@@ -220,10 +220,10 @@ class Host:
         integers: Sequence[int],
         lent: Sequence["LentTensor"],
     ) -> str | None:
-        results = self._run(name, text, list(map(_borrow, operands)), integers, is_real=True)
+        results = self._run(name, text, list(map(borrow, operands)), integers, is_real=True)
         if isinstance(results, str):
             return results
-        targets = list(map(_borrow, lent))
+        targets = list(map(borrow, lent))
         shown = [[f"{t.dtype} {list(t.shape)}" for t in each] for each in (results, targets)]
         if shown[0] != shown[1]:
             return f"{name} returns {', '.join(shown[0])}, not {', '.join(shown[1])}"

@@ -12,10 +12,10 @@ import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from .. import _native
-from .._fx import distributed
 from .._fx.text import DTYPE_CODES, DTYPES
 from .._options import Options, option_pairs
 from .._report import parse_report, record
+from . import ranks
 from .weights import Descriptions, Weights, describe
 
 if TYPE_CHECKING:
@@ -49,7 +49,7 @@ class Engine:
         pairs = option_pairs(options)
         self.handle = _native.create_engine(pairs)
         self.threads = _native.engine_facts(self.handle)[1]
-        most = distributed.thread_limit(self.threads)
+        most = ranks.thread_limit(self.threads)
         if options.get("threads") is None and most < self.threads:
             self.handle = _native.create_engine([*pairs, (b"threads", b"%d" % most)])
             self.threads = _native.engine_facts(self.handle)[1]
@@ -81,9 +81,9 @@ class Engine:
         if self._joined or not (self._shards or has_collectives):
             return
         if self._shards:
-            distributed.start_under_torchrun()
-        if distributed.is_running() and not (self._shards and self.graphs):
-            transport = distributed.Transport()
+            ranks.start_under_torchrun()
+        if ranks.is_running() and not (self._shards and self.graphs):
+            transport = ranks.Transport()
             _native.join(self.handle, transport, transport.rank, transport.size)
             self._joined, self.threads = True, _native.engine_facts(self.handle)[1]
 
@@ -104,7 +104,7 @@ class Engine:
 
 
 def _drop_stepped(optimizer: Any, *_: object) -> None:
-    """A small step moves few of a narrow weight's elements, which a fingerprint could miss."""
+    """A small step moves few of a quantised weight's elements, which a fingerprint could miss."""
     if torch.compiler.is_compiling():
         return
     stepped = [w for group in optimizer.param_groups for w in group["params"] if w.grad is not None]

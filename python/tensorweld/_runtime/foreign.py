@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from .._native import LentTensor
 
 
-def _borrow(lent: "LentTensor") -> torch.Tensor:
+def borrow(lent: "LentTensor") -> torch.Tensor:
     memory, code, shape, strides, _ = lent
     if not memory.nbytes:
         return torch.empty(shape, dtype=DTYPES[code], device="cpu")
@@ -25,7 +25,7 @@ def _borrow(lent: "LentTensor") -> torch.Tensor:
 def _operand(lent: "LentTensor", traced: torch.Tensor, may_keep: bool) -> torch.Tensor:
     """An operand as eager PyTorch would have laid it out, which some operators depend on. One that
     the operator may keep must not lie in our working memory."""
-    tensor = _borrow(lent)
+    tensor = borrow(lent)
     order = nodes.dense_order(traced)
     if order is not None and not tensor.permute(order).is_contiguous():
         return torch.empty_permuted(tensor.shape, order, dtype=tensor.dtype).copy_(tensor)
@@ -72,11 +72,11 @@ def run_foreign(
         computed = _compute(call, operands, integers)
     else:
         name, promiser = call[0], "the rule that calls it"
-        tensors = [_borrow(lent).clone(memory_format=torch.contiguous_format) for lent in operands]
+        tensors = [borrow(lent).clone(memory_format=torch.contiguous_format) for lent in operands]
         arguments = calls.lent_arguments(call[1], tensors, integers)
         computed = calls.call_functionally(calls.require_operator(name), arguments)
     for lent, value in zip(results, computed, strict=True):
-        target = _borrow(lent)
+        target = borrow(lent)
         if (value.dtype, value.shape) != (target.dtype, target.shape):
             raise RuntimeError(
                 f"{name} returned {value.dtype} {list(value.shape)}, but "

@@ -10,7 +10,7 @@ from torch.fx import Graph, Node
 from .._checkpoints.loading import weightless_model
 from .._files.hub import Checkpoint
 from .._fx.translate import Known
-from .._runtime.graph import Partition
+from .._runtime.graph import partition_of
 from .._transformers.rope import make_rope_traceable
 from .._transformers.trace import (
     SIZE_NAMES,
@@ -69,7 +69,7 @@ def _take_length_from_mask(graph: Graph, mask: Node, positions: Node) -> None:
 
 
 class Step:
-    """The trace of a step on token ids, with the inputs' names that src/api/decoder.c knows."""
+    """The trace of a step on token ids, with the inputs' names that tw_decoder knows."""
 
     def __init__(self, model: Any, *, all_logits: bool = False, with_sources: bool = True) -> None:
         form = StepForm("input_ids", torch.int64, (), True, last_logits_only=not all_logits)
@@ -113,8 +113,7 @@ class Step:
 def model_text(checkpoint: Checkpoint, dtype: str = "auto") -> str:
     """No weights are read or made."""
     step = Step(weightless_model(checkpoint, getattr(torch, dtype, dtype)))
-    partition = Partition(step.trace.module.graph, Known(step.trace.weights, labels=step.labels))
-    partition.finish()
+    partition = partition_of(step.trace.module.graph, Known(step.trace.weights, labels=step.labels))
     if len(partition.steps) != 1 or not partition.segments:
         raise ValueError("the model has operators that IR text cannot express")
     return partition.segments[0].text

@@ -1,4 +1,4 @@
-"""`tensorweld.estimate`: a step's time and memory on a device that need not be at hand."""
+"""`tensorweld.estimate`, and the objects that it is made of."""
 
 import itertools
 import json
@@ -9,11 +9,11 @@ from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any
 
-from . import _native
-from ._export.graph_cache import graph_of_config, graph_of_model
-from ._files.hub import HUB_KEYWORDS, Checkpoint
-from ._options import is_model, option_pairs
-from ._report import Report, parse_report
+from .. import _native
+from .._files.hub import HUB_KEYWORDS, Checkpoint
+from .._options import is_model, option_pairs
+from .._report import Report, parse_report
+from .graph_cache import graph_of_config, graph_of_model
 
 # In the order in which a sweep nests them, so that neighbouring cases share a rewrite.
 _AXES = ("quantize", "tp", "device", "batch", "tokens", "context")

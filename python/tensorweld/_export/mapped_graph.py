@@ -1,31 +1,25 @@
-"""Writing the graph of a kept model, for a checkpoint that gives the same tokens that way."""
+"""Writing the graph of a mapped model, for a checkpoint that gives the same tokens that way."""
 
 import json
 from pathlib import Path
 from typing import Any
 
-from .._checkpoints.loading import load_decoder, load_tokenizer
+from .._checkpoints.loading import load_decoder, require_tokenizer
 from .._files.generation_config import only_in_transformers
 from .._files.hub import CONFIG, Checkpoint, read_json
+from .._files.mapped import PLACES, NeedsPyTorch, Piece, load_mapped
 from .._files.tokenizer import TOKENIZER_CONFIG
 from . import archive
 from .differences import token_differences
 from .extra_files import extra_files
-from .kept_model import PLACES, NeedsPyTorch, Piece, open_entry
-from .model_text import Step
+from .step import Step
 from .weight_places import find_weights
 
-# The share of the weights that an entry may hold itself, if they lie nowhere in the checkpoint.
+# The share of the weights that the file may hold itself, if they lie nowhere in the checkpoint.
 _MOST_COPIED = 0.02
 
 # Batches, tokens and capacities, from the least that a decoder uses to the most.
 _SIZES = [(1, 1, 256), (1, 2, 256), (1, 512, 768), (1, 1, 2**20), (1, 512, 2**20)]
-
-
-def require_tokenizer(checkpoint: Checkpoint) -> Any:
-    if (tokenizer := load_tokenizer(checkpoint)) is None:
-        raise ValueError(f"{checkpoint} has no tokenizer, so it cannot be given text")
-    return tokenizer
 
 
 def _refuse_own_code(checkpoint: Checkpoint) -> None:
@@ -63,7 +57,7 @@ def write_graph(checkpoint: Checkpoint, dtype: str, path: Path) -> None:
         step = Step(model)
         files = extra_files(model, step, tokenizer) | {PLACES: json.dumps(places)}
         archive.save(archive.exported_program(model, step, places), files, str(path))
-        fallbacks = open_entry(path, {}).report().fallbacks
+        fallbacks = load_mapped(path, {}).report().fallbacks
     except (MemoryError, OSError):
         raise
     except Exception as error:  # a model's code may raise anything on symbolic tensors

@@ -1,4 +1,4 @@
-"""A model's step as a file of IR text, traced once from its config.json and then kept."""
+"""A model's step as a file of IR text, traced once from its config.json and then cached."""
 
 import json
 import os
@@ -7,8 +7,8 @@ from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
 
-from .._cli.flags import torch_dtype_name
 from .._files.hub import CONFIG, Checkpoint, read_json
+from .._options import torch_dtype_name
 from .._storage import cache_folder, cache_key, replacing
 from .._versions import require_for_models
 
@@ -28,7 +28,7 @@ def _temporary_file(name: str, text: str) -> Iterator[Path]:
 
 def _trace(checkpoint: Checkpoint, dtype: str) -> str:
     require_for_models()
-    from .model_text import model_text  # only now, since it imports PyTorch
+    from .._export.step import model_text  # only now, since it imports PyTorch
 
     return model_text(checkpoint, dtype)
 
@@ -52,7 +52,7 @@ def graph_of_config(config: str, dtype: str = "auto", origin: str = "") -> Itera
 
 
 def graph_of_model(checkpoint: Checkpoint, dtype: str = "auto") -> AbstractContextManager[Path]:
-    """A graph from the checkpoint's own code is not kept, since the config does not cover that."""
+    """A graph from the checkpoint's own code is not cached: the config does not cover that."""
     fields = read_json(checkpoint.require(CONFIG))
     if checkpoint.trust_remote_code and "auto_map" in fields:
         return _temporary_file("model.tw", _trace(checkpoint, torch_dtype_name(dtype)))

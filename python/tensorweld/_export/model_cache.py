@@ -1,8 +1,7 @@
-"""A checkpoint as an exported model that is kept between starts, and has no weights of its own.
+"""The cache that lets `generate` start a checkpoint without PyTorch.
 
-An entry is two files. The .pt2 has the graph, the tokenizer, and the place of each weight in the
-checkpoint's files. The .json has that file's checksum, or else why there can be none, and the state
-of the checkpoint's files. Only making an entry needs PyTorch.
+An entry is two files. The .pt2 is a mapped model. The .json has that file's checksum, or else why
+there can be none, and the state of the checkpoint's files. Only making an entry needs PyTorch.
 """
 
 import gc
@@ -17,32 +16,18 @@ from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
-from .. import _native
 from .._files.exported import ExportedModel
 from .._files.hub import CONFIG, Checkpoint, one_line
+from .._files.mapped import NeedsPyTorch, load_mapped
 from .._storage import cache_folder, cache_key, replacing
-
-PLACES = "weight_places.json"
+from .._versions import quieten_transformers
 
 _VERSION = 1
 
 # Others in a folder, such as a log or an exported file, do not change the model.
 _SOURCES = (".json", ".jinja", ".safetensors", ".bin", ".model", "vocab.txt", "merges.txt")
-
-
-class NeedsPyTorch(Exception):
-    """The checkpoint cannot be served so, for this reason."""
-
-
-class Piece(NamedTuple):
-    """The bytes of a stored tensor."""
-
-    path: str
-    start: int
-    end: int
-    dtype: str
 
 
 def _state_of(folder: Path) -> dict[str, list[int]]:
@@ -56,23 +41,6 @@ def _state_of(folder: Path) -> dict[str, list[int]]:
 
 def _checksum(path: Path) -> int:
     return zlib.crc32(path.read_bytes())
-
-
-def _map(path: str) -> "_native.MappingHandle":
-    with open(path, "rb") as file:
-        return _native.map_file(file.fileno(), os.fstat(file.fileno()).st_size)
-
-
-def _add_weights(model: "_native.ModelHandle") -> None:
-    places = json.loads(_native.extra_file(model, PLACES) or "{}")
-    mappings = {path: _map(path) for path in {p[0] for pieces in places.values() for p in pieces}}
-    for name, pieces in places.items():
-        mapped = [(mappings[path], start, end, dtype) for path, start, end, dtype in pieces]
-        _native.set_mapped_weight(model, name, mapped)
-
-
-def open_entry(path: Path, options: Mapping[str, Any]) -> ExportedModel:
-    return ExportedModel(path, options, _add_weights)
 
 
 def _entry_path(checkpoint: Checkpoint, dtype: str) -> Path:
@@ -109,11 +77,9 @@ def _store(entry: Path, record: Mapping[str, Any], graph: Path) -> None:
 def _make(
     checkpoint: Checkpoint, dtype: str, folder: Path, entry: Path, options: Mapping[str, Any]
 ) -> ExportedModel:
-    from .._cli.export import quieten_transformers
-
     print("tracing the model, for this start and later ones ...", file=sys.stderr, flush=True)
     quieten_transformers()
-    from .keeping import write_graph
+    from .mapped_graph import write_graph
 
     before, refusal = _state_of(folder), None
     with tempfile.TemporaryDirectory() as scratch:
@@ -130,7 +96,7 @@ def _make(
         _store(entry, record | {"checksum": None if refusal else _checksum(graph)}, graph)
         if refusal:
             raise NeedsPyTorch(refusal)
-        return open_entry(graph, options)
+        return load_mapped(graph, options)
 
 
 def _folder_of(checkpoint: Checkpoint) -> Path:
@@ -138,14 +104,14 @@ def _folder_of(checkpoint: Checkpoint) -> Path:
     return Path(checkpoint.require(CONFIG)).parent.resolve()
 
 
-def kept_model(checkpoint: Checkpoint, dtype: str, options: Mapping[str, Any]) -> ExportedModel:
+def cached_model(checkpoint: Checkpoint, dtype: str, options: Mapping[str, Any]) -> ExportedModel:
     """Warmed up. Raises NeedsPyTorch for a checkpoint that cannot be served so."""
     with ThreadPoolExecutor(1) as pool:
         asking = pool.submit(_folder_of, checkpoint)  # the hub answers while the weights are packed
         entry = _entry_path(checkpoint, dtype)
         record, model = _read_record(entry), None
         if record and not record["refusal"]:
-            model = open_entry(entry.with_suffix(".pt2"), options)
+            model = load_mapped(entry.with_suffix(".pt2"), options)
             model._warm_up()
         folder = asking.result()
     if record and record["folder"] == str(folder):

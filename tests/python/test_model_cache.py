@@ -1,4 +1,4 @@
-"""`tensorweld generate` on a checkpoint: what it keeps between starts, and when it cannot."""
+"""`tensorweld generate` on a checkpoint: what it caches between starts, and when it cannot."""
 
 import io
 import json
@@ -15,8 +15,9 @@ from exporting import save_with_tokenizer, small
 from models import tokens
 from safetensors.torch import load_file, save_file
 from tensorweld._cli.generate import generate
-from tensorweld._export.kept_model import NeedsPyTorch, kept_model
+from tensorweld._export.model_cache import cached_model
 from tensorweld._files.hub import Checkpoint
+from tensorweld._files.mapped import NeedsPyTorch
 
 PROMPT = ["w5 w6", "--raw", "--max-new-tokens", "6"]
 
@@ -133,7 +134,7 @@ def test_stacked_sharded_and_cast_weights_are_found(name, dtype, tmp_path):
     (folder / "model.safetensors").unlink()
     model.save_pretrained(folder, max_shard_size="200KB")
     ids = tokens(1, 9)
-    logits = kept_model(Checkpoint(str(folder)), dtype, {}).logits(ids)
+    logits = cached_model(Checkpoint(str(folder)), dtype, {}).logits(ids)
     wanted = model.float()(ids).logits[:, -1]
     torch.testing.assert_close(torch.tensor(logits), wanted, atol=2e-5, rtol=1e-4)
 
@@ -145,11 +146,11 @@ def test_other_checkpoints_go_through_pytorch(answer, folder, capsys):
     edit(folder / "generation_config.json", stop_strings=wanted[2])
     assert answer(folder, *PROMPT) == (" ".join(wanted[: wanted.index(wanted[2]) + 1]) + "\n", True)
     with pytest.raises(NeedsPyTorch, match="not in safetensors"):
-        kept_model(Checkpoint(str(folder)), "auto", {})
+        cached_model(Checkpoint(str(folder)), "auto", {})
     assert not capsys.readouterr().err  # it was not tried again
     edit(folder / "generation_config.json", guidance_scale=2.0)
     with pytest.raises(NeedsPyTorch, match="guidance_scale"):
-        kept_model(Checkpoint(str(folder)), "auto", {})
+        cached_model(Checkpoint(str(folder)), "auto", {})
 
 
 @pytest.mark.parametrize("file", ["config.json", "tokenizer_config.json"])
