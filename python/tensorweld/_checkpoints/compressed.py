@@ -167,9 +167,7 @@ def _take_experts(tensors: Tensors, name: str, experts: Any, schemes: Schemes) -
                 )
             taken.append(_take_linear(tensors, layer, linear, scheme))
         holder.set_projection(projection, _stacked(name, taken, count))
-    return (
-        quantised if any(isinstance(each, QuantLinear) for each in quantised.modules()) else experts
-    )
+    return holder if any(isinstance(each, QuantLinear) for each in holder.modules()) else experts
 
 
 def _assign(model: torch.nn.Module, name: str, tensor: Tensor) -> None:
