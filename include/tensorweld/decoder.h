@@ -1,5 +1,6 @@
 /* Decoding with a model that `tensorweld export` wrote: the KV cache, and the choice of tokens.
- * A decoder is for one thread at a time. examples/decode shows the whole loop. */
+ * A decoder is a runner with one batch of sequences and their cache; generate.h has those parts.
+ * It is for one thread at a time. examples/decode shows the whole loop. */
 #ifndef TENSORWELD_DECODER_H
 #define TENSORWELD_DECODER_H
 

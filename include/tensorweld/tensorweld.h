@@ -6,6 +6,7 @@
 #include "tensorweld/decoder.h"
 #include "tensorweld/draft.h"
 #include "tensorweld/estimate.h"
+#include "tensorweld/generate.h"
 #include "tensorweld/profile.h"
 #include "tensorweld/report.h"
 #include "tensorweld/transport.h"

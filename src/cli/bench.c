@@ -8,7 +8,6 @@
 
 #include "cli/mpi.h"
 #include "cli/profile.h"
-#include "cli/step.h"
 #include "cli/workload.h"
 
 enum { FUSED, UNFUSED, SIDES };

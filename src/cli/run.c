@@ -6,7 +6,6 @@
 
 #include "cli/mpi.h"
 #include "cli/safetensors.h"
-#include "cli/step.h"
 #include "cli/workload.h"
 
 enum { SHOWN_VALUES = 6 };
@@ -45,12 +44,11 @@ static const tw_tensor *given_as(const job *j, const char *name, int rank) {
     return input >= 0 && j->given[input] && j->given[input]->rank == rank ? j->given[input] : NULL;
 }
 
-/* A decoder needs only its tokens. Gives the count of those that are cached, and sets the symbols.
- */
-static bool size_step(job *j, int64_t *context, tw_error *error) {
+/* A decoder needs only its tokens. Sets the symbols, and the count of the tokens in the cache. */
+static bool size_step(job *j, tw_error *error) {
     const tw_tensor *ids = given_as(j, "input_ids", 2), *mask = given_as(j, "attention_mask", 2);
     const tw_tensor *past = given_as(j, "past_length", 0), *keys = given_as(j, "keys_0", 4);
-    int64_t *capacity = find_symbol(&j->graph, "capacity");
+    int64_t *capacity = find_symbol(&j->graph, "capacity"), *context = &j->work.context;
     if (past && past->dtype == TW_I64) memcpy(context, past->data, sizeof *context);
     if (*context < 0 || *context > INT32_MAX || (*context > 0 && !keys))
         return fail(error, TW_ERROR_INPUT, "past_length is %" PRId64 ", but %s", *context,
@@ -71,8 +69,7 @@ static bool size_step(job *j, int64_t *context, tw_error *error) {
 
 static bool gather_inputs(job *j, tw_error *error) {
     bool is_step = is_decoder_step(&j->graph);
-    int64_t context = 0;
-    if (is_step && !size_step(j, &context, error)) return false;
+    if (is_step && !size_step(j, error)) return false;
     for (int i = 0; i < j->work.input_count; i++) {
         const char *name = tw_model_input_name(j->graph.model, i);
         const tw_tensor *held = tw_model_tensor(j->graph.model, i);
@@ -85,13 +82,12 @@ static bool gather_inputs(job *j, tw_error *error) {
             return fail(error, TW_ERROR_INPUT,
                         "%s was exported without weights, and no --input file has '%s'",
                         j->call->graph_path, name);
-        } else if (!is_step || !(info.is_stored || is_step_input(name))) {
+        } else if (is_step && !workload_adopt(&j->work, i, &info.tensor, info.is_stored, error)) {
+            return false;
+        } else if (!is_step ||
+                   !(workload_fill_step(&j->work, i, name, &j->graph) || info.is_stored)) {
             return fail(error, TW_ERROR_INPUT, "the graph's input '%s' is in no --input file",
                         name);
-        } else if (workload_adopt(&j->work, i, &info.tensor, info.is_stored, error)) {
-            fill_step_input(&j->graph, name, &j->work.inputs[i], context);
-        } else {
-            return false;
         }
     }
     return true;

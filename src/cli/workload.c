@@ -4,8 +4,6 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "cli/step.h"
-
 enum { SMALLEST_VOCABULARY = 128, ALIGNMENT = 64 };
 
 /* Aligned as PyTorch's tensors are, so that no vector straddles two cache lines. */
@@ -108,6 +106,18 @@ bool workload_finish(workload *work, const compiled *graph, tw_error *error) {
     return true;
 }
 
+bool is_decoder_step(const compiled *graph) {
+    return find_symbol(graph, "batch") && find_symbol(graph, "tokens") &&
+           find_symbol(graph, "capacity") && find_input(graph, "input_ids") >= 0 &&
+           find_input(graph, "past_length") >= 0;
+}
+
+bool workload_fill_step(const workload *work, int index, const char *name, const compiled *graph) {
+    const tw_step_context step = {.past_length = work->context,
+                                  .length = work->context + *find_symbol(graph, "tokens")};
+    return tw_step_fill(&step, name, &work->inputs[index]);
+}
+
 static bool prepare_input(workload *work, int index, const compiled *graph, bool is_step,
                           tw_error *error) {
     tw_input_info info;
@@ -119,7 +129,7 @@ static bool prepare_input(workload *work, int index, const compiled *graph, bool
     const tw_tensor *held = graph->model ? tw_model_tensor(graph->model, index) : NULL;
     if (held && held->data) return workload_adopt(work, index, held, info.is_stored, error);
     if (!workload_adopt(work, index, &info.tensor, info.is_stored, error)) return false;
-    if (!is_step || !fill_step_input(graph, info.name, input, work->context))
+    if (!is_step || !workload_fill_step(work, index, info.name, graph))
         fill(&info, input, input->identity * 0x9e3779b97f4a7c15U);
     return true;
 }

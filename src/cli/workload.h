@@ -4,13 +4,16 @@
 
 #include "cli/cli.h"
 
+/* Whether the graph has the inputs and symbols of a step as `tensorweld export` writes it. */
+bool is_decoder_step(const compiled *graph);
+
 /* Zero-initialised, it is empty. */
 typedef struct workload {
     int input_count, output_count;
     tw_tensor *inputs, *outputs;
     void **saved;    /* for each input that the graph stores to, what it held at first; else NULL */
     void **owned;    /* for each input, its memory, unless that is a file's */
-    int64_t context; /* how many tokens a decoder's seeded step finds in its cache */
+    int64_t context; /* how many tokens a decoder's step finds in its cache */
 } workload;
 
 /* Makes the tensors suit the graph's symbols, keeping the inputs that already do. They are the
@@ -25,6 +28,9 @@ bool workload_start(workload *work, const compiled *graph, tw_error *error);
 bool workload_adopt(workload *work, int index, const tw_tensor *tensor, bool is_stored,
                     tw_error *error);
 bool workload_finish(workload *work, const compiled *graph, tw_error *error);
+
+/* Fills an adopted input if it is a step's mask, positions or past length, and says if it is. */
+bool workload_fill_step(const workload *work, int index, const char *name, const compiled *graph);
 
 bool workload_run(const workload *work, const compiled *graph, tw_error *error);
 

@@ -139,17 +139,6 @@ bool tw_sampler_set(tw_sampler *sampler, const char *key, const double *values, 
     return true;
 }
 
-bool tw_sampler_adopt(tw_sampler *sampler, const tw_sampling *sampling, tw_error *error) {
-    const double top_k = (double)sampling->top_k,
-                 top_p = sampling->top_p != 0 ? sampling->top_p : 1;
-    sampler->seed = sampling->seed;
-    return tw_sampler_set(sampler, "temperature", &sampling->temperature, 1, error) &&
-           tw_sampler_set(sampler, "top_k", &top_k, 1, error) &&
-           tw_sampler_set(sampler, "top_p", &top_p, 1, error) &&
-           tw_sampler_set(sampler, "min_p", &sampling->min_p, 1, error) &&
-           tw_sampler_set(sampler, "repetition_penalty", &sampling->repetition_penalty, 1, error);
-}
-
 /* Choosing */
 
 /* The first of the greatest, or -1 if there is a NaN. Few scores beat all before them. */

@@ -1,6 +1,6 @@
-/* Drawing a token: the cuts that leave the candidates, and the draw among them.
+/* Drawing a token: the filters that leave the candidates, and the draw among them.
  *
- * Each cut is defined on the sorted vocabulary, but needs only the place where it falls. A
+ * Each filter is defined on the sorted vocabulary, but needs only the place where it stops. A
  * quickselect finds that in linear time, so nothing is sorted. */
 #include "generate/sampling.h"
 
@@ -97,24 +97,24 @@ static void keep_from_weight(tw_sampler *s, double least) {
     s->kept = kept;
 }
 
-/* The cuts */
+/* The filters */
 
 /* Lists the `k` likeliest, or all if it is 0, with weights of which the greatest is 1. The bar
  * rises as the list fills, so that most scores cost one comparison. */
 static void list_candidates(tw_sampler *s, float best, double k) {
-    /* What min_p will cut need not be listed, unless an earlier cut weighs it. */
+    /* What min_p will drop need not be listed, unless an earlier filter weighs it. */
     const double least = s->top_p < 1 || s->top_h > 0 ? 0 : s->min_p / 2;
     double bar = best + s->temperature * log(fmax(least, NEGLIGIBLE));
     const int64_t most = k > 0 && k < (double)s->vocabulary ? (int64_t)k : s->vocabulary;
-    int64_t kept = 0, room = 4 * most;
+    int64_t kept = 0, limit = 4 * most;
     for (int64_t i = 0; i < s->vocabulary; i++) {
         if (s->scores[i] < bar) continue;
         s->candidates[kept++] = (tw_candidate){s->scores[i], 0, (int32_t)i};
-        if (kept < room) continue;
+        if (kept < limit) continue;
         s->kept = kept;
         bar = keep_top(s, k);
         kept = s->kept;
-        room = 4 * kept;
+        limit = 4 * kept;
     }
     s->kept = kept;
     if (kept > most) keep_top(s, k);
@@ -134,7 +134,7 @@ static double entropy(const tw_sampler *s, double total) {
 }
 
 /* The likeliest whose terms of the entropy stay within a share of it. */
-static void cut_top_h(tw_sampler *s) {
+static void filter_top_h(tw_sampler *s) {
     s->kept = select_place(s, BY_COUNT, TOP_H_CANDIDATES) + 1;
     const double total = total_weight(s);
     double excess = (1 - s->top_h) * entropy(s, total);
@@ -144,22 +144,22 @@ static void cut_top_h(tw_sampler *s) {
     }
 }
 
-static void cut_top_p(tw_sampler *s) {
+static void filter_top_p(tw_sampler *s) {
     const double total = total_weight(s);
-    /* All that weigh less than this cannot together make up what is cut. */
+    /* All that weigh less than this cannot together make up what is dropped. */
     keep_from_weight(s, (1 - s->top_p) * total / (double)s->kept);
     s->kept = select_place(s, BY_WEIGHT, s->top_p * total) + 1;
 }
 
 /* Those whose surprise is nearest to the entropy. */
-static void cut_typical(tw_sampler *s) {
+static void filter_typical(tw_sampler *s) {
     const double total = total_weight(s), expected = entropy(s, total);
     for (int64_t i = 0; i < s->kept; i++)
         s->candidates[i].key = (float)-fabs(log(s->candidates[i].weight / total) + expected);
     keep_with_ties(s, select_place(s, BY_WEIGHT, s->typical_p * total));
 }
 
-static void cut_eta(tw_sampler *s) {
+static void filter_eta(tw_sampler *s) {
     const double total = total_weight(s), epsilon = s->eta_cutoff;
     keep_from_weight(s, fmin(epsilon, sqrt(epsilon) * exp(-entropy(s, total))) * total);
 }
@@ -171,16 +171,16 @@ static bool is_fraction(double value) {
 int64_t tw_draw_token(tw_sampler *sampler, float best) {
     tw_sampler *s = sampler;
     list_candidates(s, best, s->top_h > 0 ? TOP_H_CANDIDATES : s->top_k);
-    if (s->top_h > 0) cut_top_h(s);
+    if (s->top_h > 0) filter_top_h(s);
     if (s->top_h > 0 && s->top_k > 0) keep_top(s, s->top_k);
-    if (s->top_p < 1) cut_top_p(s);
+    if (s->top_p < 1) filter_top_p(s);
     if (s->min_p > 0) keep_from_weight(s, s->min_p);
-    if (s->typical_p < 1) cut_typical(s);
+    if (s->typical_p < 1) filter_typical(s);
     if (is_fraction(s->epsilon_cutoff)) keep_from_weight(s, s->epsilon_cutoff * total_weight(s));
-    if (is_fraction(s->eta_cutoff)) cut_eta(s);
+    if (is_fraction(s->eta_cutoff)) filter_eta(s);
 
     double rest = (double)(random_bits(&s->seed) >> 11) * 0x1p-53 * total_weight(s);
-    /* A seed's tokens must not depend on the order that a cut happened to leave. */
+    /* A seed's tokens must not depend on the order that a filter happened to leave. */
     if (s->top_k > 0 || s->top_p < 1 || s->min_p > 0 || s->top_h > 0 || s->typical_p < 1)
         return s->candidates[select_place(s, BY_WEIGHT, rest)].token;
     int64_t chosen = 0;

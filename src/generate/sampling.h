@@ -3,7 +3,7 @@
 #define TW_GENERATE_SAMPLING_H
 
 #include "base/error.h"
-#include "tensorweld/decoder.h"
+#include "tensorweld/sampler.h"
 
 typedef struct tw_candidate {
     float key; /* what the candidates are ordered by, greatest first: usually the score */
@@ -38,9 +38,6 @@ typedef struct tw_history {
     const int64_t *tokens;
     int64_t length, prompt_length;
 } tw_history;
-
-/* Takes the settings and the seed of the decoder's shorter form. */
-bool tw_sampler_adopt(tw_sampler *sampler, const tw_sampling *sampling, tw_error *error);
 
 /* Changes the scores by all that depends on the sequence, in Transformers' order. */
 void tw_process_logits(tw_sampler *sampler, tw_history history);

@@ -1,6 +1,7 @@
 /* Each allocation of a whole use of the API fails in turn. The linker sends the library's calls
  * here; its worker threads make none. */
 #include "helpers.h"
+#include "toy_decoder.h"
 
 #include <errno.h>
 #include <pthread.h>
@@ -154,6 +155,40 @@ static void every_failure_is_reported_and_leaks_nothing(void **state) {
     release(&f);
 }
 
+/* Returns how many steps failed. The second step makes the cache and the sequences grow. */
+static int use_a_decoder(const tw_model *model) {
+    static const int64_t tokens[2 * 300];
+    int failures = 0;
+    tw_error error;
+    tw_engine *engine;
+    tw_decoder *decoder;
+    STEP(engine = tw_engine_create(&(tw_option){"threads", "1"}, 1, &error))
+    STEP(decoder = tw_decoder_create(engine, model, &error))
+    STEP(tw_decoder_reset(decoder, 2, &error))
+    STEP(tw_decoder_step(decoder, tokens, 2, &error))
+    STEP(tw_decoder_step(decoder, tokens, 300, &error))
+    assert_floats(tw_decoder_logits(decoder, 1), 301 * 151, 302);
+    tw_decoder_free(decoder);
+    tw_engine_free(engine);
+    return failures;
+}
+
+static void a_decoder_reports_failures_and_leaks_nothing(void **state) {
+    (void)state;
+    tw_model *model = toy_decoder();
+    const int live = heap.live;
+    heap.made = 0;
+    assert_int_equal(use_a_decoder(model), 0);
+    const int allocations = heap.made;
+    for (heap.failing = 1; heap.failing <= allocations; heap.failing++) {
+        heap.made = 0;
+        assert_int_equal(use_a_decoder(model), 1);
+        assert_int_equal(heap.live, live);
+    }
+    heap.failing = 0;
+    tw_model_free(model);
+}
+
 /* Returns how many steps failed. */
 static int use_the_toolkit(void) {
     static const char RULES[] = "rule wrong { y = exp(x) } => { y = neg(x) }";
@@ -277,6 +312,7 @@ int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test_prestate(every_failure_is_reported_and_leaks_nothing, "none"),
         cmocka_unit_test_prestate(every_failure_is_reported_and_leaks_nothing, "w4a8"),
+        cmocka_unit_test(a_decoder_reports_failures_and_leaks_nothing),
         cmocka_unit_test(the_toolkit_reports_failures_and_leaks_nothing),
         cmocka_unit_test(an_estimator_reports_failures_and_leaks_nothing),
         cmocka_unit_test(a_run_needs_no_threads),

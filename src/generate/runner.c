@@ -1,0 +1,254 @@
+/* The model's step: from sequences and their KV cache to runs of an exported graph, and logits. */
+#include <inttypes.h>
+#include <stdlib.h>
+
+#include "import/model.h"
+#include "ir/concrete.h"
+#include "tensorweld/generate.h"
+
+enum { CHUNK_TOKENS = 512 }; /* bounds the workspace */
+
+enum { IDS, MASK, PAST, POSITIONS, ROLES };
+enum { BATCH, TOKENS, CAPACITY, SYMBOLS, CONSTANT = -1 };
+static const char *const ROLE_NAMES[ROLES] = {"input_ids", "attention_mask", "past_length",
+                                              "position_ids"};
+static const char *const SYMBOL_NAMES[SYMBOLS] = {"batch", "tokens", "capacity"};
+
+struct tw_runner {
+    const tw_model *model;
+    tw_program *program;
+    int roles[ROLES], symbols[SYMBOLS]; /* their numbers in the graph */
+    int64_t vocabulary;
+    tw_tensor inputs[]; /* the weights, and whatever else the latest run was given */
+};
+
+static bool is_cache(const tw_model *model, int input) {
+    return !model->inputs.items[input].is_held && tw_input_store(model->graph->inputs.items[input]);
+}
+
+/* The graph's form */
+
+static bool has_shape(const tw_runner *r, const tw_type *type, int rank, const int *symbols) {
+    for (int axis = 0; axis < rank && axis < type->rank; axis++)
+        if (symbols[axis] == CONSTANT
+                ? !tw_size_is_constant(type->dims[axis])
+                : tw_size_symbol(type->dims[axis]) != r->symbols[symbols[axis]])
+            return false;
+    return type->rank == rank;
+}
+
+static bool takes_input(tw_runner *r, int input) {
+    const tw_value *value = r->model->graph->inputs.items[input];
+    if (r->model->inputs.items[input].is_held) return !tw_input_store(value);
+    if (is_cache(r->model, input))
+        return has_shape(r, &value->type, 4, (int[]){BATCH, CONSTANT, CAPACITY, CONSTANT});
+    for (int role = 0; role < ROLES; role++) {
+        if (strcmp(r->model->inputs.items[input].name, ROLE_NAMES[role]) != 0) continue;
+        r->roles[role] = input;
+        return value->type.dtype == (role == MASK ? TW_BOOL : TW_I64) &&
+               has_shape(r, &value->type, role == PAST ? 0 : 2,
+                         (int[]){BATCH, role == MASK ? CAPACITY : TOKENS});
+    }
+    return false;
+}
+
+static bool has_decoder_form(tw_runner *r) {
+    const tw_graph *graph = r->model->graph;
+    int found = 0;
+    for (int i = 0; i < graph->sizes.symbols.count; i++)
+        for (int symbol = 0; symbol < SYMBOLS; symbol++)
+            if (!strcmp(graph->sizes.symbols.items[i].name, SYMBOL_NAMES[symbol]))
+                r->symbols[symbol] = i, found++;
+    if (found != SYMBOLS || graph->sizes.symbols.count != SYMBOLS ||
+        graph->last->operand_count != 1)
+        return false;
+    memset(r->roles, -1, sizeof r->roles);
+    for (int i = 0; i < graph->inputs.count; i++)
+        if (!takes_input(r, i)) return false;
+    for (int role = 0; role < ROLES; role++)
+        if (r->roles[role] < 0) return false;
+    const tw_type *logits = &tw_operand(graph->last, 0)->type;
+    const int rows = logits->rank == 3 && tw_size_is(logits->dims[1], 1) ? CONSTANT : TOKENS;
+    if (!has_shape(r, logits, 3, (int[]){BATCH, rows, CONSTANT})) return false;
+    r->vocabulary = logits->dims[2].constant;
+    return r->vocabulary > 0 && r->vocabulary <= INT32_MAX;
+}
+
+static bool take_weights(tw_runner *r, tw_error *error) {
+    for (int i = 0; i < r->model->inputs.count; i++) {
+        const tw_model_input *input = &r->model->inputs.items[i];
+        r->inputs[i] = input->tensor;
+        if (input->is_held && !input->tensor.data && tw_tensor_elements(&input->tensor) > 0)
+            return tw_fail(error, TW_ERROR_INPUT, "%s was exported without weights, such as '%s'",
+                           r->model->path, input->name);
+    }
+    return true;
+}
+
+tw_runner *tw_runner_create(tw_engine *engine, const tw_model *model, tw_error *error) {
+    tw_error_clear(error);
+    tw_runner *r = calloc(1, sizeof *r + (size_t)model->inputs.count * sizeof *r->inputs);
+    if (!r) return tw_no_memory(error);
+    r->model = model;
+    if (!model->decoder.is_decoder || !has_decoder_form(r))
+        tw_error_set(error, TW_ERROR_INPUT, "%s is not a decoder as 'tensorweld export' writes one",
+                     model->path);
+    else if (take_weights(r, error))
+        r->program = tw_compile(engine, model->graph, error);
+    if (r->program) return r;
+    free(r);
+    return NULL;
+}
+
+void tw_runner_free(tw_runner *runner) {
+    if (runner) tw_program_free(runner->program);
+    free(runner);
+}
+
+int64_t tw_runner_vocabulary(const tw_runner *runner) {
+    return runner->vocabulary;
+}
+
+tw_program *tw_runner_program(const tw_runner *runner) {
+    return runner->program;
+}
+
+tw_kv_cache *tw_runner_create_cache(const tw_runner *runner, int64_t batch, tw_error *error) {
+    tw_error_clear(error);
+    const tw_graph *graph = runner->model->graph;
+    tw_tensor *types = calloc((size_t)graph->inputs.count, sizeof *types);
+    if (!types) return tw_no_memory(error);
+    int count = 0;
+    for (int i = 0; i < graph->inputs.count; i++)
+        if (is_cache(runner->model, i))
+            tw_type_evaluate(&graph->inputs.items[i]->type, (int64_t[SYMBOLS]){0}, &types[count++],
+                             error);
+    tw_kv_cache *cache = tw_failed(error) ? NULL : tw_kv_cache_create(types, count, batch, error);
+    free(types);
+    return cache;
+}
+
+/* Steps */
+
+typedef struct step {
+    tw_runner *runner;
+    tw_sequence *const *sequences;
+    int64_t batch;
+    tw_step_context context;
+    const tw_host *host;
+} step;
+
+/* Checks the sequences, and marks their padding. */
+static bool read_sequences(const step *s, bool *is_token, tw_error *error) {
+    for (int64_t row = 0, length; row < s->batch; row++, is_token += length) {
+        const int64_t *tokens = tw_sequence_tokens(s->sequences[row], &length);
+        if (length != s->context.length || length <= s->context.past_length)
+            return tw_fail(error, TW_ERROR_INPUT,
+                           "a step needs sequences of one length, which is above their cache's");
+        for (int64_t i = s->context.past_length; i < length; i++)
+            if (tokens[i] < TW_NO_TOKEN || tokens[i] >= s->runner->vocabulary)
+                return tw_fail(error, TW_ERROR_INDEX,
+                               "the token %" PRId64 " is not among the vocabulary's %" PRId64,
+                               tokens[i], s->runner->vocabulary);
+        for (int64_t i = 0; i < length; i++)
+            is_token[i] = tokens[i] != TW_NO_TOKEN;
+    }
+    return true;
+}
+
+/* The program checks their types. */
+static bool bind_cache(tw_runner *r, const tw_kv_cache *cache, tw_error *error) {
+    int left = tw_kv_cache_describe(cache).buffer_count;
+    for (int i = r->model->inputs.count - 1; i >= 0; i--)
+        if (is_cache(r->model, i) && --left >= 0) r->inputs[i] = tw_kv_cache_buffer(cache, left);
+    return left == 0 || tw_fail(error, TW_ERROR_INPUT, "the KV cache is of another model");
+}
+
+/* Padding has the id 0. */
+static void fill_ids(const step *s, int64_t *ids, int64_t count) {
+    for (int64_t row = 0, length; row < s->batch; row++) {
+        const int64_t *tokens = tw_sequence_tokens(s->sequences[row], &length);
+        for (int64_t i = s->context.past_length; i < s->context.past_length + count; i++)
+            *ids++ = tokens[i] == TW_NO_TOKEN ? 0 : tokens[i];
+    }
+}
+
+static void read_last_logits(const tw_tensor *output, float *logits) {
+    const size_t size = tw_dtype_size(output->dtype), vocabulary = (size_t)output->shape[2];
+    for (int64_t row = 0; row < output->shape[0]; row++, logits += vocabulary) {
+        const char *last =
+            (char *)output->data + (size_t)((row + 1) * output->shape[1] - 1) * vocabulary * size;
+        if (output->dtype == TW_BF16) {
+            for (size_t i = 0; i < vocabulary; i++)
+                logits[i] = tw_bf16_to_float(((const uint16_t *)last)[i]);
+        } else {
+            for (size_t i = 0; i < vocabulary; i++)
+                logits[i] = (float)tw_load_double(last + i * size, output->dtype);
+        }
+    }
+}
+
+static bool allocate(const tw_value *value, const int64_t *symbols, tw_tensor *tensor,
+                     tw_error *error) {
+    if (!tw_type_evaluate(&value->type, symbols, tensor, error)) return false;
+    tensor->data = malloc((size_t)tw_tensor_elements(tensor) * tw_dtype_size(tensor->dtype));
+    return tensor->data || tw_fail_memory(error);
+}
+
+/* Runs the `count` tokens after the past. `logits` is NULL unless they end the step. */
+static bool run_chunk(const step *s, int64_t count, int64_t capacity, float *logits,
+                      tw_error *error) {
+    tw_runner *r = s->runner;
+    const tw_graph *graph = r->model->graph;
+    int64_t symbols[SYMBOLS];
+    symbols[r->symbols[BATCH]] = s->batch;
+    symbols[r->symbols[TOKENS]] = count;
+    symbols[r->symbols[CAPACITY]] = capacity;
+    tw_tensor output = {0}, given[ROLES] = {0};
+    bool ran = allocate(tw_operand(graph->last, 0), symbols, &output, error);
+    for (int role = 0; ran && role < ROLES; role++) {
+        ran = allocate(graph->inputs.items[r->roles[role]], symbols, &given[role], error);
+        if (ran && role == IDS) fill_ids(s, given[role].data, count);
+        if (ran && role != IDS) tw_step_fill(&s->context, ROLE_NAMES[role], &given[role]);
+        r->inputs[r->roles[role]] = given[role];
+    }
+    ran = ran &&
+          tw_program_run(r->program, r->inputs, graph->inputs.count, &output, 1, s->host, error);
+    if (ran && logits) read_last_logits(&output, logits);
+    for (int role = 0; role < ROLES; role++)
+        free(given[role].data);
+    free(output.data);
+    return ran;
+}
+
+static bool run_chunks(step *s, int64_t capacity, float *logits, tw_error *error) {
+    const int64_t length = s->context.length, most = s->runner->model->decoder.max_length;
+    for (int64_t *past = &s->context.past_length, end; *past < length; *past = end) {
+        end = tw_step_chunk_end(length, *past, CHUNK_TOKENS, false);
+        if (run_chunk(s, end - *past, capacity, end == length ? logits : NULL, error)) continue;
+        if (error->status == TW_ERROR_INDEX && most > 0 && length > most)
+            tw_error_prefix(error,
+                            "the model has positions for %" PRId64 " tokens, not for %" PRId64 ": ",
+                            most, length);
+        return false;
+    }
+    return true;
+}
+
+bool tw_runner_step(tw_runner *runner, tw_kv_cache *cache, tw_sequence *const *sequences,
+                    float *logits, const tw_host *host, tw_error *error) {
+    tw_error_clear(error);
+    const tw_kv_cache_info held = tw_kv_cache_describe(cache);
+    int64_t length;
+    tw_sequence_tokens(sequences[0], &length);
+    bool *is_token = calloc((size_t)held.batch, (size_t)length + 1);
+    if (!is_token) return tw_fail_memory(error);
+    step s = {runner, sequences, held.batch, {held.length, length, .is_token = is_token}, host};
+    const bool ran = read_sequences(&s, is_token, error) &&
+                     tw_kv_cache_reserve(cache, length, error) &&
+                     bind_cache(runner, cache, error) &&
+                     run_chunks(&s, tw_kv_cache_describe(cache).capacity, logits, error);
+    if (ran) tw_kv_cache_set_length(cache, length);
+    free(is_token);
+    return ran;
+}
