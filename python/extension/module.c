@@ -7,7 +7,9 @@
 
 #include <stdlib.h>
 
-static const char ENGINE[] = "tensorweld.engine", PROGRAM[] = "tensorweld.program";
+/* An engine keeps its transport alive, and a program its engine. */
+DEFINE_HANDLE(engine)
+DEFINE_HANDLE(program)
 
 PyObject *raise_error(const tw_error *error) {
     if (PyErr_Occurred()) return NULL; /* that of a foreign call, or of a signal */
@@ -38,14 +40,8 @@ PyObject *string_or_error(char *text, const tw_error *error) {
     return string;
 }
 
-/* Converters for PyArg_ParseTuple */
-
-int to_engine(PyObject *capsule, void *engine) {
-    return (*(tw_engine **)engine = PyCapsule_GetPointer(capsule, ENGINE)) != NULL;
-}
-
-int to_program(PyObject *capsule, void *program) {
-    return (*(tw_program **)program = PyCapsule_GetPointer(capsule, PROGRAM)) != NULL;
+PyObject *none_or_error(bool succeeded, const tw_error *error) {
+    return succeeded ? Py_NewRef(Py_None) : raise_error(error);
 }
 
 int to_tensors(PyObject *bytes, void *result) {
@@ -57,12 +53,6 @@ int to_tensors(PyObject *bytes, void *result) {
 }
 
 /* Engines */
-
-/* An engine's capsule keeps its transport alive, as its context. */
-static void free_engine(PyObject *capsule) {
-    tw_engine_free(PyCapsule_GetPointer(capsule, ENGINE));
-    Py_XDECREF((PyObject *)PyCapsule_GetContext(capsule));
-}
 
 tw_option *read_options(PyObject *pairs, int *count) {
     *count = (int)PyList_Size(pairs);
@@ -86,9 +76,7 @@ static PyObject *create_engine(PyObject *module, PyObject *pairs) {
     tw_engine *engine = tw_engine_create(options, count, &error);
     free(options);
     if (error.status == TW_ERROR_OPTION) return raise_option_error(module, &error);
-    PyObject *capsule = engine ? PyCapsule_New(engine, ENGINE, free_engine) : raise_error(&error);
-    if (!capsule) tw_engine_free(engine);
-    return capsule;
+    return wrap_engine(engine, NULL, &error);
 }
 
 static PyObject *join(PyObject *module, PyObject *args) {
@@ -100,9 +88,8 @@ static PyObject *join(PyObject *module, PyObject *args) {
         return NULL;
     tw_error error;
     tw_transport transport = python_transport(object, rank, size);
-    PyThreadState *thread = PyEval_SaveThread();
-    bool joined = tw_engine_join(engine, &transport, &error);
-    PyEval_RestoreThread(thread);
+    bool joined;
+    WITHOUT_GIL(joined = tw_engine_join(engine, &transport, &error));
     if (!joined)
         return error.status == TW_ERROR_OPTION ? raise_option_error(module, &error)
                                                : raise_error(&error);
@@ -131,19 +118,12 @@ static PyObject *calibrate(PyObject *Py_UNUSED(module), PyObject *args) {
     int calibrating;
     if (!PyArg_ParseTuple(args, "O&p", to_engine, &engine, &calibrating)) return NULL;
     tw_error error;
-    PyThreadState *thread = PyEval_SaveThread();
-    bool changed = tw_engine_calibrate(engine, calibrating, &error);
-    PyEval_RestoreThread(thread);
-    return changed ? Py_NewRef(Py_None) : raise_error(&error);
+    bool changed;
+    WITHOUT_GIL(changed = tw_engine_calibrate(engine, calibrating, &error));
+    return none_or_error(changed, &error);
 }
 
 /* Programs */
-
-/* A program's capsule keeps its engine's alive, as its context. */
-static void free_program(PyObject *capsule) {
-    tw_program_free(PyCapsule_GetPointer(capsule, PROGRAM));
-    Py_XDECREF((PyObject *)PyCapsule_GetContext(capsule));
-}
 
 static PyObject *compile(PyObject *Py_UNUSED(module), PyObject *args) {
     PyObject *owner;
@@ -159,37 +139,44 @@ static PyObject *compile(PyObject *Py_UNUSED(module), PyObject *args) {
     int outputs = graph ? tw_graph_output_count(graph) : 0;
     tw_graph_free(graph);
     PyEval_RestoreThread(thread);
-    if (!program) return raise_error(&error);
+    const bool calls_back = program && tw_program_needs_host(program);
+    PyObject *capsule = wrap_program(program, owner, &error);
+    return capsule ? Py_BuildValue("NiN", capsule, outputs, PyBool_FromLong(calls_back)) : NULL;
+}
 
-    PyObject *capsule = PyCapsule_New(program, PROGRAM, free_program);
-    PyObject *calls_back = PyBool_FromLong(tw_program_needs_host(program));
-    if (capsule)
-        PyCapsule_SetContext(capsule, Py_NewRef(owner));
-    else
-        tw_program_free(program);
-    return Py_BuildValue("NiN", capsule, outputs, calls_back);
+PyObject *report_of(tw_program *program, int64_t tokens) {
+    tw_error error;
+    tw_report *made;
+    WITHOUT_GIL(made = tw_program_report(program, tokens, &error));
+    char *json = made ? tw_report_json(made, &error) : NULL;
+    tw_report_free(made);
+    return string_or_error(json, &error);
 }
 
 static PyObject *report(PyObject *Py_UNUSED(module), PyObject *args) {
     tw_program *program;
     long long tokens;
     if (!PyArg_ParseTuple(args, "O&L", to_program, &program, &tokens)) return NULL;
+    return report_of(program, tokens);
+}
+
+/* For the exporter, which stores what the quantising pass has decided. */
+static PyObject *print_program(PyObject *Py_UNUSED(module), PyObject *args) {
+    tw_program *program;
+    const char *after_pass;
+    if (!PyArg_ParseTuple(args, "O&s", to_program, &program, &after_pass)) return NULL;
     tw_error error;
-    PyThreadState *thread = PyEval_SaveThread();
-    tw_report *made = tw_program_report(program, tokens, &error);
-    char *json = made ? tw_report_json(made, &error) : NULL;
-    tw_report_free(made);
-    PyEval_RestoreThread(thread);
-    return string_or_error(json, &error);
+    char *text;
+    WITHOUT_GIL(text = tw_program_print(program, 1, after_pass, &error));
+    return string_or_error(text, &error);
 }
 
 static PyObject *input_use(PyObject *Py_UNUSED(module), PyObject *args) {
     tw_program *program;
     int index;
     if (!PyArg_ParseTuple(args, "O&i", to_program, &program, &index)) return NULL;
-    PyThreadState *thread = PyEval_SaveThread();
-    tw_input_use use = tw_program_input_use(program, index);
-    PyEval_RestoreThread(thread);
+    tw_input_use use;
+    WITHOUT_GIL(use = tw_program_input_use(program, index));
     return PyLong_FromLong(use);
 }
 
@@ -234,10 +221,9 @@ static PyObject *describe_outputs(PyObject *Py_UNUSED(module), PyObject *args) {
     if (!outputs) return PyErr_NoMemory();
     tw_error error;
     int64_t tokens = 0;
-    PyThreadState *thread = PyEval_SaveThread();
-    bool described =
-        tw_program_describe(program, inputs.items, inputs.count, outputs, &tokens, &error);
-    PyEval_RestoreThread(thread);
+    bool described;
+    WITHOUT_GIL(described = tw_program_describe(program, inputs.items, inputs.count, outputs,
+                                                &tokens, &error));
 
     PyObject *list = described ? PyList_New(count) : raise_error(&error);
     for (int i = 0; list && i < count; i++) {
@@ -266,7 +252,7 @@ static PyObject *run(PyObject *Py_UNUSED(module), PyObject *args) {
     bool ran = tw_program_run(program, inputs.items, inputs.count, outputs.items, outputs.count,
                               &python.host, &error);
     python_host_leave(&python);
-    return ran ? Py_NewRef(Py_None) : raise_error(&error);
+    return none_or_error(ran, &error);
 }
 
 /* The module */
@@ -300,6 +286,7 @@ static PyMethodDef METHODS[] = {
     {"input_use", input_use, METH_VARARGS, NULL},
     {"compile", compile, METH_VARARGS, NULL},
     {"report", report, METH_VARARGS, NULL},
+    {"print_program", print_program, METH_VARARGS, NULL},
     {"describe", describe, METH_VARARGS, NULL},
     {"describe_outputs", describe_outputs, METH_VARARGS, NULL},
     {"openmp_entry", openmp_entry, METH_NOARGS, NULL},
@@ -317,7 +304,8 @@ PyMODINIT_FUNC PyInit__native(void) {
     if (!module) return NULL;
     PyObject *type = PyErr_NewException("tensorweld.OptionError", PyExc_ValueError, NULL);
     if (PyModule_AddObjectRef(module, "OptionError", type) < 0 ||
-        PyModule_AddFunctions(module, EXPORTED_METHODS) < 0 ||
+        PyModule_AddFunctions(module, MODEL_METHODS) < 0 ||
+        PyModule_AddFunctions(module, GENERATE_METHODS) < 0 ||
         PyModule_AddFunctions(module, ESTIMATE_METHODS) < 0 ||
         PyModule_AddFunctions(module, TOOLKIT_METHODS) < 0 ||
         PyModule_AddFunctions(module, WATCH_METHODS) < 0 ||

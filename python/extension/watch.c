@@ -33,8 +33,7 @@ static bool iterable_holds(PyObject *iterable, addresses *expected) {
     return same;
 }
 
-/* The bytes have the addresses of each container's items; of a dict, its keys and values in turn.
- */
+/* The bytes have the addresses of each container's items: of a dict, keys and values in turn. */
 static PyObject *still_hold(PyObject *Py_UNUSED(module), PyObject *args) {
     PyObject *containers;
     const char *bytes;

@@ -119,9 +119,9 @@ def test_the_forms_of_a_call():
 
 def test_a_copy_has_weights_of_its_own():
     (model, fast), ids = small(), tokens(1, 5)
-    twin = copy.deepcopy(fast)
-    twin.lm_head.weight.zero_()
-    assert not twin(ids).logits.any()
+    other = copy.deepcopy(fast)
+    other.lm_head.weight.zero_()
+    assert not other(ids).logits.any()
     torch.testing.assert_close(fast(ids).logits, model(ids).logits)
 
 

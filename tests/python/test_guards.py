@@ -368,7 +368,11 @@ def edit(run, cache):
     cache.layers[1].values[:, :, 2] = 0
 
 
-@pytest.mark.parametrize("use", [branch, rewind, store, edit])
+def transpose(run, cache):
+    cache.layers[0].keys = cache.layers[0].keys.mT.contiguous().mT
+
+
+@pytest.mark.parametrize("use", [branch, rewind, store, edit, transpose])
 def test_a_cache_behaves_as_the_eager_one(use):
     logits = []
     for run in small(layers=2):
@@ -411,12 +415,12 @@ def test_a_cache_cropped_past_what_its_window_kept_is_refused():
 
 
 @pytest.fixture
-def short_pieces(monkeypatch):
-    monkeypatch.setattr(_decoder, "_MOST_TOKENS", 16)
+def short_chunks(monkeypatch):
+    monkeypatch.setattr(_decoder, "_CHUNK_TOKENS", 16)
 
 
 @pytest.mark.parametrize("keep", [0, 1, 20])
-def test_a_prompt_in_pieces(short_pieces, keep):
+def test_a_prompt_in_chunks(short_chunks, keep):
     (model, fast), ids = small("mistral", 2), tokens(2, 50)
     mask = (torch.arange(51) >= torch.tensor([[0], [20]])).long()
     got, want = (m(ids, attention_mask=mask[:, :50], logits_to_keep=keep) for m in (fast, model))
@@ -428,7 +432,7 @@ def test_a_prompt_in_pieces(short_pieces, keep):
     torch.testing.assert_close(got, want, **CLOSE)
 
 
-def test_a_model_that_looks_ahead_reads_its_prompt_whole(short_pieces):
+def test_a_model_that_looks_ahead_reads_its_prompt_whole(short_chunks):
     class Centred(torch.nn.Module):
         def forward(self, x):
             return x - x.mean(1, keepdim=True)
@@ -438,7 +442,7 @@ def test_a_model_that_looks_ahead_reads_its_prompt_whole(short_pieces):
     assert_same(fast, model, tokens(1, 50))
 
 
-def test_a_classifier_reads_a_long_prompt_in_pieces(short_pieces, monkeypatch):
+def test_a_classifier_reads_a_long_prompt_in_chunks(short_chunks, monkeypatch):
     model = LlamaForSequenceClassification(small()[0].config).eval()
     lengths, run = [], _decoder.Decoder._run
 

@@ -13,7 +13,7 @@ from .._options import Options
 from .._report import Report, recording
 from .._runtime.engine import Engine
 from .._torch import OptimizedModule
-from .._transformers.shallow_copy import Twin
+from .._transformers.shallow_copy import ShallowCopy
 from .compiled import Compiled, Generate
 
 Target = TypeVar("Target", bound=Callable[..., Any])
@@ -34,19 +34,19 @@ def compile(model: Target, **options: Any) -> Target:
         raise TypeError(f"tensorweld compiles a model or a function, not {type(model).__name__}")
     earlier = _compiled_part(model)
     target = earlier.target if earlier else model
-    if earlier and earlier.twin:
-        earlier.twin.follow()
-    twin = Twin(target, cast(Any, model)) if isinstance(target, torch.nn.Module) else None
-    compiled = Compiled(target, options, twin)
-    if twin:
-        own = vars(twin.model)
-        own.update(forward=compiled, train=twin.train)
+    if earlier and earlier.copy:
+        earlier.copy.follow()
+    copy = ShallowCopy(target, cast(Any, model)) if isinstance(target, torch.nn.Module) else None
+    compiled = Compiled(target, options, copy)
+    if copy:
+        own = vars(copy.model)
+        own.update(forward=compiled, train=copy.train)
         if not hasattr(target, "refresh"):
             own.update(refresh=compiled.refresh)
         if callable(getattr(target, "generate", None)):
             own.update(generate=Generate(compiled))
     compiled.calibrate()
-    return cast(Target, twin.model if twin else compiled)
+    return cast(Target, copy.model if copy else compiled)
 
 
 def from_pretrained(
@@ -59,7 +59,7 @@ def from_pretrained(
     """Loads the class that a checkpoint's `architectures` names, and compiles it.
 
     It takes the hub's keywords: `revision`, `token`, `cache_dir`, `local_files_only`, `subfolder`
-    and `trust_remote_code`. A compressed-tensors checkpoint keeps its narrow weights. Unless
+    and `trust_remote_code`. A compressed-tensors checkpoint keeps its quantised weights. Unless
     `keep_weights` is set, the first call is followed by `release_weights`, so that memory holds
     one copy of them.
     """
@@ -80,12 +80,12 @@ def explain(
     Without `options`, a model from `compile` keeps its own.
     """
     earlier = _compiled_part(fn_or_model)
-    target, twin = (earlier.target, earlier.twin) if earlier else (fn_or_model, None)
+    target, copy = (earlier.target, earlier.copy) if earlier else (fn_or_model, None)
     if earlier and options is None:
         earlier.calibrate()
-        compiled = Compiled(target, earlier.options, twin, earlier.engine, explaining=True)
+        compiled = Compiled(target, earlier.options, copy, earlier.engine, explaining=True)
     else:
-        compiled = Compiled(target, options or {}, twin, explaining=True)
+        compiled = Compiled(target, options or {}, copy, explaining=True)
         compiled.calibrate()
     with torch.no_grad(), recording() as report:
         compiled(*args, **kwargs)

@@ -26,7 +26,7 @@ from .._transformers.inner_models import (
     wrapped_decoders,
 )
 from .._transformers.model_options import engine_options
-from .._transformers.shallow_copy import Twin
+from .._transformers.shallow_copy import ShallowCopy
 from .dynamo_path import DynamoPath
 
 if TYPE_CHECKING:
@@ -51,7 +51,7 @@ class Context:
     def forwards_of(self, models: Iterable[Module]) -> dict[Module, Callable[..., Any]]:
         def forward_of(model: Module) -> Forward:
             if model not in self.inner:
-                self.inner[model] = Forward(model, Twin(model), self)
+                self.inner[model] = Forward(model, ShallowCopy(model), self)
             return self.inner[model]
 
         return {model: forward_of(model) for model in models}
@@ -67,11 +67,11 @@ def _continues_cache(kwargs: dict[str, Any]) -> bool | None:
 
 
 class Forward:
-    """Runs `target`, or its twin if it has one."""
+    """Runs `target`, or its shallow copy if it has one."""
 
-    def __init__(self, target: Any, twin: Twin | None, context: Context) -> None:
-        self.target, self.twin, self.context = target, twin, context
-        self._model = twin.model if twin else target
+    def __init__(self, target: Any, copy: ShallowCopy | None, context: Context) -> None:
+        self.target, self.copy, self.context = target, copy, context
+        self._model = copy.model if copy else target
         self._is_module = isinstance(target, Module)
         self._is_sharded = is_sharded(target)  # only Dynamo can trace DTensors
         self._heads: dict[Module, Head] = {}
@@ -138,8 +138,8 @@ class Forward:
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         self.context.calls += 1
-        if self.twin:
-            self.twin.follow()
+        if self.copy:
+            self.copy.follow()
         if self._is_module and (own := own_forward(self.target)) is not self._own:
             self._take_forward(own)
         departure = None
@@ -176,14 +176,14 @@ class Compiled(Forward):
         self,
         target: Any,
         options: Options,
-        twin: Twin | None = None,
+        copy: ShallowCopy | None = None,
         engine: Engine | None = None,
         *,
         explaining: bool = False,
     ) -> None:
         self.options = dict(options)
         self.engine = engine or Engine(engine_options(target, options))
-        super().__init__(target, twin, Context(self.engine, self.options, explaining))
+        super().__init__(target, copy, Context(self.engine, self.options, explaining))
         self.releases_weights = False  # after each call that may have packed some
         self._released_at: tuple[int, int] | None = None
         self._is_calibrated = engine is not None or options.get("calibration") is None
@@ -220,12 +220,12 @@ class Compiled(Forward):
         self.calibrate()
         self.engine.weights.doubt()
         generate = self.target.generate
-        is_twins = getattr(generate, "__self__", None) is self.target
-        if is_twins:
+        is_method = getattr(generate, "__self__", None) is self.target
+        if is_method:
             generate = MethodType(generate.__func__, self._model)
-        if self.twin:
-            self.twin.follow()
-        if is_twins and generate.__module__ == "transformers.generation.utils":
+        if self.copy:
+            self.copy.follow()
+        if is_method and generate.__module__ == "transformers.generation.utils":
             return generate(*args, **kwargs)  # it calls no other model than its own
         calls = self.context.calls
         inner = self.context.forwards_of(generating_models(self.target))
@@ -238,7 +238,7 @@ class Compiled(Forward):
         return output
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Compiled, (self.target, self.options, self.twin)
+        return Compiled, (self.target, self.options, self.copy)
 
     def refresh(self) -> None:
         self.engine.weights.drop_packed()

@@ -35,7 +35,7 @@ def _is_text(prompt: Any) -> bool:
 
 
 def _texts_of(prompt: Any) -> list[Any]:
-    """Each piece of text or chat in a prompt or a batch. Token ids have none."""
+    """Each text or chat in a prompt or a batch. Token ids have none."""
     if _is_text(prompt):
         return [prompt]
     texts = list(filter(_is_text, prompt)) if isinstance(prompt, Sequence) else []

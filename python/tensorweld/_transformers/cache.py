@@ -1,4 +1,8 @@
-"""The KV cache of a compiled model: Transformers' own DynamicCache, with room to write in place."""
+"""Adapts Transformers' DynamicCache to a step that writes its KV cache in place.
+
+PyTorch owns the buffers, so they live as long as any view of them. The C library says how large
+they are, moves tokens into them, and fills the mask over them.
+"""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -6,10 +10,10 @@ from typing import Any, NamedTuple
 import torch
 from transformers.cache_utils import DynamicCache, DynamicLayer, DynamicSlidingWindowLayer
 
+from .. import _native
+from .._runtime.engine import Engine
+from .._runtime.weights import describe
 from .fast_path import LeavesFastPath, NeedsEagerMode
-
-# Room grows by a quarter, in whole blocks: few copies, and little of it unused.
-_BLOCK = 256
 
 
 class TokenType(NamedTuple):
@@ -28,14 +32,14 @@ CacheLayout = Sequence[tuple[TokenType, ...] | None]
 
 
 def window_of(layer: Any) -> int | None:
-    return layer.window if type(layer) is RoomyLayer else vars(layer).get("sliding_window")
+    return layer.window if type(layer) is PreallocatedLayer else vars(layer).get("sliding_window")
 
 
-class RoomyLayer(DynamicLayer):
+class PreallocatedLayer(DynamicLayer):
     """To Transformers a DynamicLayer, whose keys and values are the front of larger buffers.
 
-    Whoever reads them may keep them or write to them, so the layer then gives up its room. It also
-    stands in for a sliding layer, whose window the attention mask then applies.
+    Whoever reads them may keep them or write to them, so the layer then gives up its buffers. It
+    also stands in for a sliding layer, whose window the attention mask then applies.
     """
 
     token: tuple[TokenType, ...] = ()
@@ -45,23 +49,24 @@ class RoomyLayer(DynamicLayer):
     def __init__(self) -> None:
         self.buffers: list[torch.Tensor] = []  # while there are any, they hold the truth
         self.length = 0
-        self._exact: list[Any] = [None, None]
+        self._views: list[Any] = [None, None]
         super().__init__()
 
-    def _settled(self) -> list[Any]:
+    def _release(self) -> list[Any]:
+        """Gives up the buffers, and returns the keys and the values."""
         if self.buffers:
-            self._exact, self.buffers = [each[:, :, : self.length] for each in self.buffers], []
-        return self._exact
+            self._views, self.buffers = [each[:, :, : self.length] for each in self.buffers], []
+        return self._views
 
     def _set(self, which: int, tensor: Any) -> None:
-        self._settled()[which] = tensor
+        self._release()[which] = tensor
 
-    keys = property(lambda self: self._settled()[0], lambda self, tensor: self._set(0, tensor))
-    values = property(lambda self: self._settled()[1], lambda self, tensor: self._set(1, tensor))
+    keys = property(lambda self: self._release()[0], lambda self, tensor: self._set(0, tensor))
+    values = property(lambda self: self._release()[1], lambda self, tensor: self._set(1, tensor))
 
     def __getstate__(self) -> dict[str, Any]:
-        exact = list(self._settled())
-        return vars(self) | {"_exact": exact, "buffers": []}
+        views = list(self._release())
+        return vars(self) | {"_views": views, "buffers": []}
 
     def get_seq_length(self) -> int:
         return self.length if self.buffers else int(super().get_seq_length())
@@ -85,23 +90,43 @@ def _check_contents(layer: Any, token: Sequence[TokenType], batch: int, index: i
             raise NeedsEagerMode(f"tokens were taken out of layer {index} of the cache")
 
 
-def _give_room(layer: Any, token: tuple[TokenType, ...], batch: int, capacity: int) -> None:
-    """It stays the same object, since others may hold it."""
-    length, roomy, buffers = layer.get_seq_length(), RoomyLayer(), []
+def _move(held: torch.Tensor, buffer: torch.Tensor, length: int, engine: Engine) -> None:
+    """The library reads only plain memory, in which each head's tokens are contiguous."""
+    if type(held) is not torch.Tensor or held.stride()[2:] != buffer.stride()[2:]:
+        held = buffer.new_empty(held.shape).copy_(held)
+    _native.move_cache(describe(buffer), describe(held), length, engine.threads, engine.openmp())
+
+
+def _preallocate(
+    layer: Any, token: tuple[TokenType, ...], batch: int, capacity: int, engine: Engine
+) -> None:
+    """The layer stays the same object, since others may hold it."""
+    length, new = layer.get_seq_length(), PreallocatedLayer()
+    buffers = [
+        torch.zeros(batch, heads, capacity, size, dtype=dtype, device="cpu")
+        for dtype, (_, heads, _, size) in token
+    ]
     if length:  # a sliding layer holds only the last of its tokens
-        roomy.oldest = max(length - layer.keys.shape[2], getattr(layer, "oldest", 0))
-    for (dtype, shape), held in zip(token, (layer.keys, layer.values), strict=True):
-        buffers.append(torch.zeros(batch, shape[1], capacity, shape[3], dtype=dtype, device="cpu"))
-        if length:
-            buffers[-1][:, :, length - held.shape[2] : length] = held
-    roomy.lazy_initialization(*buffers)
-    roomy.buffers, roomy.length, roomy.token = buffers, length, token
-    roomy.window = window_of(layer)
-    layer.__class__, layer.__dict__ = RoomyLayer, vars(roomy)
+        new.oldest = max(length - layer.keys.shape[2], getattr(layer, "oldest", 0))
+        for held, buffer in zip((layer.keys, layer.values), buffers, strict=True):
+            _move(held, buffer, length, engine)
+    new.lazy_initialization(*buffers)
+    new.buffers, new.length, new.token, new.window = buffers, length, token, window_of(layer)
+    layer.__class__, layer.__dict__ = PreallocatedLayer, vars(new)
 
 
-class Room:
-    """The layers of a cache that a step writes. The model's masks apply `windows`."""
+def step_mask(
+    batch: int, capacity: int, visible: range, is_token: torch.Tensor | None = None
+) -> torch.Tensor:
+    """`is_token` is contiguous, ends where `visible` does, and is false for padding."""
+    mask = torch.empty(batch, capacity, dtype=torch.bool, device="cpu")
+    padding = b"" if is_token is None else describe(is_token)
+    _native.fill_mask(describe(mask), visible.start, visible.stop, padding)
+    return mask
+
+
+class StepCache:
+    """The layers of a cache that one step writes. The model's masks apply `windows`."""
 
     def __init__(self, cache: Any, layout: CacheLayout, windows: Sequence[int | None]) -> None:
         if type(cache) is not DynamicCache or cache.offloading:
@@ -110,7 +135,7 @@ class Room:
         self._tokens = {index: token for index, token in enumerate(layout) if token}
         self.layers: list[Any] = [cache.layers[index] for index in self._tokens]
         for kind in set(map(type, self.layers)):
-            if kind not in (RoomyLayer, DynamicLayer, DynamicSlidingWindowLayer):
+            if kind not in (PreallocatedLayer, DynamicLayer, DynamicSlidingWindowLayer):
                 raise LeavesFastPath(f"its cache has a {kind.__name__}")
         lengths = {layer.get_seq_length() for layer in self.layers}
         if len(lengths) > 1:
@@ -124,18 +149,19 @@ class Room:
             raise LeavesFastPath("its cache has other sliding windows than the model")
         self.first_visible: int = hidden.pop()
 
-    def reserve(self, batch: int, tokens: int) -> int:
+    def reserve(self, batch: int, tokens: int, engine: Engine) -> int:
         """Gives the layers equal buffers with room for the tokens, and returns their capacity."""
         pairs = list(zip(self.layers, self._tokens.values(), strict=True))
-        if all(type(each) is RoomyLayer and each.buffers and each.token == t for each, t in pairs):
+        present = 0
+        if all(type(x) is PreallocatedLayer and x.buffers and x.token == t for x, t in pairs):
             (held, capacity), *others = {each.buffers[0].shape[:3:2] for each in self.layers}
-            if not others and held == batch and capacity > self.past + tokens:
-                return int(capacity)
-        for index, (layer, token) in zip(self._tokens, pairs, strict=True):
-            _check_contents(layer, token, batch, index)
-        capacity = ((self.past + tokens) * 5 // 4 // _BLOCK + 1) * _BLOCK
-        for layer, token in pairs:
-            _give_room(layer, token, batch, capacity)
+            present = capacity if held == batch and not others else 0
+        capacity = _native.cache_capacity(self.past + tokens, present)
+        if capacity != present:
+            for index, (layer, token) in zip(self._tokens, pairs, strict=True):
+                _check_contents(layer, token, batch, index)
+            for layer, token in pairs:
+                _preallocate(layer, token, batch, capacity, engine)
         return capacity
 
     def buffers(self) -> list[torch.Tensor]:

@@ -1,5 +1,5 @@
-"""The fast path of a Transformers decoder: one traced graph for all sizes (see _trace.py), on a
-cache that is written in place (see _cache.py). It takes only what it knows, and guards the rest."""
+"""The fast path of a Transformers decoder: one traced graph for all sizes (see trace.py), on a
+cache that is written in place (see cache.py). It takes only what it knows, and guards the rest."""
 
 import functools
 import itertools
@@ -14,10 +14,11 @@ import torch
 from torch import Tensor
 from transformers.cache_utils import DynamicCache
 
+from .. import _native
 from .._report import recording
 from .._runtime.backend import NEEDS_GRADIENTS
 from .._runtime.engine import Engine, continuing_cache
-from .cache import Room
+from .cache import StepCache, step_mask
 from .fast_path import LeavesFastPath, PoolsLongPrompt
 from .model_state import ModelState
 from .step_call import CallReader, StepCall
@@ -27,8 +28,8 @@ from .traces import FormTraces, Tracer
 _MOST_KEPT = 32  # pairs of a model's state and a form of call
 _MOST_REFUSALS = 3  # a model that changes its own state would else be tried at every call
 
-# A step's mask is its tokens by the cache's capacity, so a longer prompt is read in pieces.
-_MOST_TOKENS = 2048
+# A step's mask is its tokens by the cache's capacity, so a longer prompt is read in chunks.
+_CHUNK_TOKENS = 2048
 _SAMPLE_TOKENS = 8
 
 # Takes a call, its mask over the capacity, the tokens cached, and the cache's buffers.
@@ -43,11 +44,11 @@ def _pools(traces: FormTraces, call: StepCall) -> bool:
 
 def _is_causal(run: Run, traces: FormTraces, call: StepCall, buffers: list[Tensor]) -> bool:
     """Whether other tokens at the end of a sample change no bit before them."""
-    sample, half = call.piece(0, _SAMPLE_TOKENS), _SAMPLE_TOKENS // 2
+    sample, half = call.chunk(0, _SAMPLE_TOKENS), _SAMPLE_TOKENS // 2
     changed = sample.source.clone()
     changed[:, half:] = -changed[:, half:] if changed.dim() == 3 else changed[:, half:] == 0
     capacity = 2 * _SAMPLE_TOKENS
-    mask = (torch.arange(capacity, device="cpu") < _SAMPLE_TOKENS).repeat(len(changed), 1)
+    mask = step_mask(len(changed), capacity, range(_SAMPLE_TOKENS))
     starts = []
     for each in (sample, replace(sample, source=changed)):
         scratch = [torch.zeros_like(buffer[:, :, :capacity]) for buffer in buffers]
@@ -58,16 +59,18 @@ def _is_causal(run: Run, traces: FormTraces, call: StepCall, buffers: list[Tenso
     return all(map(torch.equal, *starts))
 
 
-def _run_whole_prompt(
-    run: Run, traces: FormTraces, call: StepCall, mask: Tensor, room: Room
+def _run_in_chunks(
+    run: Run, traces: FormTraces, call: StepCall, mask: Tensor, cache: StepCache
 ) -> dict[str, Tensor]:
-    tokens, buffers = call.source.shape[1], room.buffers()
-    if tokens <= _MOST_TOKENS or _pools(traces, call) or not _is_causal(run, traces, call, buffers):
-        return run(call, mask, room.past, buffers)
-    count = -(-tokens // _MOST_TOKENS)
+    tokens, buffers = call.source.shape[1], cache.buffers()
+    is_whole = tokens <= _CHUNK_TOKENS or _pools(traces, call)
+    if is_whole or not _is_causal(run, traces, call, buffers):
+        return run(call, mask, cache.past, buffers)
     whole: dict[str, Tensor] = {}
-    for start, end in itertools.pairwise(tokens * i // count for i in range(count + 1)):
-        for name, part in run(call.piece(start, end), mask, room.past + start, buffers).items():
+    end = 0
+    while end < tokens:
+        start, end = end, _native.chunk_end(tokens, end, _CHUNK_TOKENS)
+        for name, part in run(call.chunk(start, end), mask, cache.past + start, buffers).items():
             if not traces.is_per_token(name):
                 whole[name] = part
                 continue
@@ -81,7 +84,7 @@ class Decoder:
     def __init__(self, model: Any, engine: Engine, with_sources: bool) -> None:
         self._model = model
         self._tracer = Tracer(model, engine, with_sources)
-        self._weights = engine.weights
+        self._engine = engine
         self._last: object = None
         self._reader = CallReader(model)
         self._lock = threading.RLock()
@@ -135,18 +138,16 @@ class Decoder:
         cache = DynamicCache(config=self._model.config) if call.cache is None else call.cache
         batch, tokens = call.source.shape[:2]
         has_head = self._model.base_model is not self._model
-        if tokens > _MOST_TOKENS and _pools(traces, call) and has_head:
+        if tokens > _CHUNK_TOKENS and _pools(traces, call) and has_head:
             raise PoolsLongPrompt("its head pools a long prompt")
-        room = Room(cache, traces.layout, traces.windows)
-        visible = call.visible_tokens(room.past)
-        mask = torch.zeros(batch, room.reserve(batch, tokens), dtype=torch.bool, device="cpu")
-        mask[:, : room.past + tokens] = visible
-        if room.first_visible:
-            mask[:, : room.first_visible] = False
+        written = StepCache(cache, traces.layout, traces.windows)
+        is_token = call.is_token(written.past)
+        visible = range(written.first_visible, written.past + tokens)
+        mask = step_mask(batch, written.reserve(batch, tokens, self._engine), visible, is_token)
 
         run = functools.partial(self._run, state, traces)
-        fields = _run_whole_prompt(run, traces, call, mask, room)
-        room.advance(tokens)
+        fields = _run_in_chunks(run, traces, call, mask, written)
+        written.advance(tokens)
         if call.logits_to_keep > 1:
             fields["logits"] = fields["logits"][:, -call.logits_to_keep :]
         caches = dict.fromkeys(traces.outputs.cache_fields * call.returns_cache, cache)
@@ -158,7 +159,7 @@ class Decoder:
         call = self._reader.read(args, kwargs)
         with self._lock:
             # A decode step that follows another of its form has no time for all the guards.
-            step = call.form, self._weights.doubts
+            step = call.form, self._engine.weights.doubts
             thorough, self._last = step != self._last or not call.continues_cache(), step
             state = self._current_state(thorough)
         refused = self._refusals[state.structure, call.form]

@@ -12,7 +12,7 @@ class NeedsEagerMode(LeavesFastPath):
 
 
 class PoolsLongPrompt(LeavesFastPath):
-    """The model inside can read the prompt in pieces, though this one cannot."""
+    """The model inside can read the prompt in chunks, though this one cannot."""
 
 
 class Departures:

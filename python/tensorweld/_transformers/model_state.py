@@ -10,7 +10,7 @@ from torch.nn import Module
 from torch.nn.modules import module as modules
 
 from .shallow_copy import OWN_ATTRIBUTES
-from .trace import CAPTURE_FLAG, named_tensors
+from .trace import CAPTURE_FLAG, model_tensors, own_tensors
 from .watch import Description, qualified_name
 
 _DEPTH = 6
@@ -38,7 +38,7 @@ def _obstacle_in(module: Module, path: str) -> str | None:
         return f"{path} has a forward hook"
     if path and getattr(module.forward, "__self__", None) is not module:
         return f"the forward of {path} was replaced"
-    for name, tensor in [*module._parameters.items(), *module._buffers.items()]:
+    for name, tensor in own_tensors(module):
         is_plain = type(tensor) in (torch.Tensor, torch.nn.Parameter)
         if tensor is not None and not (is_plain and tensor.is_cpu and not tensor.is_sparse):
             return f"{path}.{name} is no plain tensor on the CPU".lstrip(".")
@@ -51,7 +51,7 @@ class ModelState:
     def __init__(self, model: Module) -> None:
         named = list(model.named_modules())
         self._modules = [module for _, module in named]
-        self.tensors: list[torch.Tensor] = [table[name] for table, name in named_tensors(model)]
+        self.tensors = list(model_tensors(model).values())
         self._types = self._current_types()
         self._description = description = Description(_DEPTH)
         self.watch = description.watch
@@ -75,7 +75,7 @@ class ModelState:
         for table in (*_TABLES, *_HOOKS):
             self.watch.add(state[table])
         description.add("", path, (qualified_name(type(module)), *state["_modules"].items()))
-        for name, tensor in [*state["_parameters"].items(), *state["_buffers"].items()]:
+        for name, tensor in own_tensors(module):
             facts = None if tensor is None else str((type(tensor), *_type_of(tensor)))
             description.add("", f"{path}.{name}", facts)
 

@@ -37,12 +37,12 @@ def _longrope(config: Any, layer_type: str | None, length: int) -> Tensor:
 
 def _forward(self: Any, x: Tensor, position_ids: Tensor, layer_type: str | None = None) -> Any:
     """The module's own code, on a copy that has this call's frequencies as its fixed ones."""
-    twin, config = copy.copy(self), self.config
+    fixed, config = copy.copy(self), self.config
     kind, parameters, prefix, keywords = self.rope_type, config.rope_parameters, "", {}
-    twin.rope_type = "default"
+    fixed.rope_type = "default"
     if layer_type is not None:
         kind, parameters, prefix = kind[layer_type], parameters[layer_type], f"{layer_type}_"
-        twin.rope_type, keywords = {layer_type: "default"}, {"layer_type": layer_type}
+        fixed.rope_type, keywords = {layer_type: "default"}, {"layer_type": layer_type}
     if not _follows_length(kind):
         return type(self).forward(self, x, position_ids, **keywords)
 
@@ -55,14 +55,14 @@ def _forward(self: Any, x: Tensor, position_ids: Tensor, layer_type: str | None 
         long, _ = ROPE_INIT_FUNCTIONS[kind](config, x.device, seq_len=length, layer_type=layer_type)
     short = getattr(self, f"{prefix}original_inv_freq").float()
     is_long = length > threshold
-    twin._buffers = self._buffers | {f"{prefix}inv_freq": torch.where(is_long, long, short)}
+    fixed._buffers = self._buffers | {f"{prefix}inv_freq": torch.where(is_long, long, short)}
     if "long_mscale" in parameters and hasattr(self, "rope_init_fn"):
         # Such a module keeps the short frequencies, and has its own branch for their scale.
         scale = torch.where(is_long, parameters["long_mscale"], parameters["short_mscale"])
-        twin.config = copy.copy(config)
-        twin.config.rope_parameters = parameters | {"rope_type": "default"}
-        twin.rope_init_fn = lambda _: (short, scale)
-    return type(self).forward(twin, x, position_ids, **keywords)
+        fixed.config = copy.copy(config)
+        fixed.config.rope_parameters = parameters | {"rope_type": "default"}
+        fixed.rope_init_fn = lambda _: (short, scale)
+    return type(self).forward(fixed, x, position_ids, **keywords)
 
 
 def make_rope_traceable(modules: Iterable[torch.nn.Module]) -> None:

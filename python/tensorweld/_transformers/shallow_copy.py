@@ -1,4 +1,4 @@
-"""A compiled model is a shallow copy of the original, its twin: they share modules and weights."""
+"""A compiled model is a shallow copy of the original: they share modules and weights."""
 
 import copy
 from typing import Any
@@ -10,12 +10,12 @@ OWN_ATTRIBUTES = frozenset({"forward", "generate", "refresh", "train"})
 _ABSENT = object()
 
 
-class Twin:
+class ShallowCopy:
     """An attribute that is set on the original reaches the copy. One that is set on the copy stays
     there, and each has its own `generation_config` once one is assigned."""
 
     def __init__(self, original: Module, earlier: Module | None = None) -> None:
-        """`earlier` is another twin of it, whose own attributes this one starts with."""
+        """`earlier` is another copy of it, whose own attributes this one starts with."""
         self.original = original
         self.model = copy.copy(original if earlier is None else earlier)
         self._known = dict(vars(original))

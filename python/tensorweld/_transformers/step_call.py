@@ -41,15 +41,15 @@ class StepCall:
         layers = getattr(self.cache, "layers", None)
         return bool(self.source.shape[1] == 1 and layers and getattr(layers[0], "buffers", None))
 
-    def visible_tokens(self, past: int) -> Tensor | bool:
-        """Of those in the cache and the new ones."""
+    def is_token(self, past: int) -> Tensor | None:
+        """False for the padding among the tokens in the cache and the new ones."""
         if self.mask is None:
-            return True
+            return None
         batch, tokens = self.source.shape[:2]
         _require(self.mask.shape == (batch, past + tokens), "its attention_mask has another size")
         visible = self.mask.bool()
         _require(torch.equal(visible, self.mask), "its attention_mask is not all zeros and ones")
-        return visible
+        return visible.contiguous()
 
     def further_inputs(self) -> list[Tensor]:
         if self.positions is None:
@@ -57,7 +57,7 @@ class StepCall:
         shape = (*self.form.position_axes, *self.source.shape[:2])
         return [self.positions.expand(shape), *self.features]
 
-    def piece(self, start: int, end: int) -> "StepCall":
+    def chunk(self, start: int, end: int) -> "StepCall":
         """The call for some of the tokens. The mask stays whole."""
         positions = None if self.positions is None else self.positions[..., start:end]
         features = self.features

@@ -112,9 +112,22 @@ class Trace:
 
 
 def named_tensors(model: torch.nn.Module) -> list[tuple[dict[str, Any], str]]:
-    """Where each parameter and buffer is held, so that one that is replaced is noticed."""
-    tables = [table for each in model.modules() for table in (each._parameters, each._buffers)]
-    return [(table, name) for table in tables for name in table if table[name] is not None]
+    tensors = model_tensors(model)
+    return [(tensors, path) for path in tensors]
+
+
+def own_tensors(module: torch.nn.Module) -> list[tuple[str, torch.Tensor | None]]:
+    return [*module._parameters.items(), *module._buffers.items()]
+
+
+def model_tensors(model: torch.nn.Module) -> dict[str, torch.Tensor]:
+    """The parameters and buffers by their paths, as a trace takes them: a tied one at each."""
+    return {
+        f"{path}.{name}".lstrip("."): tensor
+        for path, module in model.named_modules()
+        for name, tensor in own_tensors(module)
+        if tensor is not None
+    }
 
 
 def _forward(model: Any, arguments: dict[str, Any], cache: Cache) -> Any:
@@ -159,14 +172,14 @@ def dry_run(
     if any(hasattr(each, "conv_states") for each in DynamicCache(config=model.config).layers):
         raise Untraceable("it keeps a recurrent state besides keys and values")
     cache: Any = DynamicCache()
-    held = [table[name] for table, name in named_tensors(model)]
+    held = model_tensors(model).values()
     with _on_fake_tensors(ShapeEnv()):
         state = _empty([(tensor.dtype, tensor.shape) for tensor in held])
         types = [(form.dtype, (batch, tokens, *form.trailing)), (torch.bool, (batch, tokens))]
         source, mask, *further = _empty(types + form.further_types(batch, tokens, rows))
         arguments = {**form.arguments(source, further), "attention_mask": mask, **(keywords or {})}
-        with _stand_in(model, state) as twin, observing([*state, source, mask, *further]):
-            output = _forward(twin, arguments, cache)
+        with _copy_with(model, state) as copy, observing([*state, source, mask, *further]):
+            output = _forward(copy, arguments, cache)
     pairs = [(each.keys, each.values) if each.get_seq_length() else () for each in cache.layers]
     cached = [tensor for pair in pairs for tensor in pair]
     if not cached or any(t.dim() != 4 or t.shape[::2] != (batch, tokens) for t in cached):
@@ -182,33 +195,33 @@ def find_cache_layout(model: Any, form: StepForm) -> CacheLayout:
 
 
 @contextmanager
-def _stand_in(model: Any, tensors: Sequence[torch.Tensor]) -> Iterator[Any]:
+def _copy_with(model: Any, tensors: Sequence[torch.Tensor]) -> Iterator[Any]:
     """A copy of the model with other tensors; other threads may be using the model itself. A step
     that changes its modules is refused, since a graph would not."""
     replacements = iter(tensors)
-    twins = {module: object.__new__(type(module)) for module in model.modules()}
-    for module, twin in twins.items():
-        state = vars(twin)
+    copies = {module: object.__new__(type(module)) for module in model.modules()}
+    for module, copy in copies.items():
+        state = vars(copy)
         state.update(vars(module), _compiled_call_impl=None)
         for table in ("_parameters", "_buffers"):
             state[table] = {
                 k: v if v is None else next(replacements) for k, v in state[table].items()
             }
         state["_forward_hooks"] = state["_forward_hooks"].copy()  # Transformers may add some
-        state["_modules"] = {name: twins.get(child) for name, child in state["_modules"].items()}
+        state["_modules"] = {name: copies.get(child) for name, child in state["_modules"].items()}
         for name, value in state.items():
             if isinstance(value, MethodType) and isinstance(
                 owner := value.__self__, torch.nn.Module
             ):
-                state[name] = MethodType(value.__func__, twins.get(owner, owner))
+                state[name] = MethodType(value.__func__, copies.get(owner, owner))
 
     def snapshot() -> list[list[object]]:
-        states = (vars(twin) | twin._buffers for twin in twins.values())
+        states = (vars(copy) | copy._buffers for copy in copies.values())
         return [[v for name, v in state.items() if name != CAPTURE_FLAG] for state in states]
 
     before = snapshot()
-    yield twins[model]
-    for module, old, new in zip(twins, before, snapshot(), strict=True):
+    yield copies[model]
+    for module, old, new in zip(copies, before, snapshot(), strict=True):
         if list(map(id, old)) != list(map(id, new)):
             raise Untraceable(f"{type(module).__name__} changes its own state as it runs")
 
@@ -240,7 +253,7 @@ class _Step:
 
     def __init__(self, model: Any, form: StepForm, layout: CacheLayout) -> None:
         self.model, self.form, self.layout = model, form, layout
-        self.held = [table[name] for table, name in named_tensors(model)]
+        self.held = list(model_tensors(model).values())
         self.buffer_count = 2 * sum(token is not None for token in layout)
         self.output_fields: list[str] = []
 
@@ -265,9 +278,9 @@ class _Step:
         ]
         cache = Cache(layers=list(layers))
         versions = list(map(version_counter, inputs))
-        with _stand_in(self.model, state) as twin:
+        with _copy_with(self.model, state) as copy:
             arguments = self.form.arguments(source, rest) | {"attention_mask": mask}
-            output = _forward(twin, arguments, cache)
+            output = _forward(copy, arguments, cache)
         if versions != list(map(version_counter, inputs)):
             raise Untraceable("it writes to its own tensors, or to its inputs")
         self.output_fields = list(_outputs_of(output, cache).shapes)
@@ -319,13 +332,8 @@ def trace_step(
             module = step.trace(step.fake_inputs(*symbolic), True, with_sources)
     module.graph.eliminate_dead_code()
     _require_true_inputs(module, step.held)
-    paths = [
-        f"{path}.{name}".lstrip(".")
-        for path, each in model.named_modules()
-        for name, tensor in [*each._parameters.items(), *each._buffers.items()]
-        if tensor is not None
-    ]
-    held = zip(module.graph.find_nodes(op="placeholder"), paths, step.held, strict=False)
+    inputs = module.graph.find_nodes(op="placeholder")
+    held = zip(inputs, model_tensors(model), step.held, strict=False)
     weights = {node: path for node, path, tensor in held if isinstance(tensor, torch.nn.Parameter)}
     guards = [guard.expr for guard in shapes.guards]
     facts = StepFacts(symbols, guards, guards_of(guards, symbols, sizes), step.output_fields)
