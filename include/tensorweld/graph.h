@@ -24,6 +24,11 @@ TW_API void tw_graph_free(tw_graph *graph);
 /* Text that parses to an equal graph, for the caller to free(). NULL on failure. */
 TW_API char *tw_graph_print(const tw_graph *graph, tw_error *error);
 
+/* The nodes in order, for the caller to free(): a JSON list of objects with an "operator", the
+ * names of its "results", and its "arguments" as docs/passes.md spells them. Names are those of the
+ * text, and inputs and the return are left out. NULL on failure. */
+TW_API char *tw_graph_json(const tw_graph *graph, tw_error *error);
+
 /* Strings in these two live as long as their graph. */
 typedef struct tw_symbol_info {
     const char *name;
@@ -54,7 +59,10 @@ typedef struct tw_operator_info {
     int parameter_count;
     const char *const *results; /* their names, ended by NULL */
     const char *format;         /* of its quantised weight or result, such as "int4", or NULL */
-    bool is_callable;           /* false for inputs and the like, which text cannot call */
+    /* The operator that it is without its quantiser, its all-reduce or its groups, and the
+     * quantiser that it is or ends with. Either may be NULL. */
+    const char *plain, *quantiser;
+    bool is_callable; /* false for inputs and the like, which text cannot call */
     bool is_fused, is_collective;
     bool is_grouped; /* a linear with a weight for each group of rows */
     bool quantises;  /* it is a quantiser, or ends with one */

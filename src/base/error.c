@@ -2,8 +2,7 @@
 
 #include <stdarg.h>
 #include <stdio.h>
-
-#include "base/text.h"
+#include <string.h>
 
 void tw_error_set(tw_error *error, tw_status status, const char *format, ...) {
     if (tw_failed(error)) return;
@@ -15,11 +14,10 @@ void tw_error_set(tw_error *error, tw_status status, const char *format, ...) {
 }
 
 void tw_error_prefix(tw_error *error, const char *format, ...) {
-    tw_error cause = *error;
-    tw_text text = tw_text_over(error->message, sizeof error->message);
+    const tw_error cause = *error;
     va_list arguments;
     va_start(arguments, format);
-    tw_text_vprintf(&text, format, arguments);
+    vsnprintf(error->message, sizeof error->message, format, arguments);
     va_end(arguments);
-    tw_text_add(&text, cause.message);
+    strncat(error->message, cause.message, sizeof error->message - 1 - strlen(error->message));
 }

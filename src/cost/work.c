@@ -1,5 +1,6 @@
-/* Work follows from a node's family and its types. An operator of no known family, a foreign one
- * included, reads its operands and writes its results, and multiplies by any matrices of weights.
+/* Work follows from a node's family, traits and types. An operator of no known family, a foreign
+ * one included, reads its operands and writes its results, and multiplies by any matrices of
+ * weights.
  */
 #include "cost/work.h"
 
@@ -96,9 +97,9 @@ static tw_work product_work(const tw_node *node, const int64_t *symbols) {
         route(&work, node, symbols);
     else if (weight->type.rank > 2)
         work.rows = size_at(x, -2, symbols);
+    const tw_weight_format *format = node->op->format;
     work.is_mixed =
-        node->op->family == TW_FAMILY_QUANT_LINEAR &&
-        (tw_op_quant_linear(node->op) == TW_OP_INT4_LINEAR || weight->type.dtype != x->type.dtype);
+        format && (format->activations != format || weight->type.dtype != x->type.dtype);
     return work;
 }
 
@@ -131,11 +132,10 @@ static bool is_function(const tw_op *op) {
 static double ops_per_element(const tw_op *op) {
     const tw_family family = op->family;
     if (family == TW_FAMILY_QUANTISE) return QUANTISER_OPS;
-    const bool is_plain = family == TW_FAMILY_ELEMENTWISE || family == TW_FAMILY_REDUCE ||
-                          family == TW_FAMILY_CAT || family == TW_FAMILY_WHERE ||
-                          family == TW_FAMILY_MULS_ADD || (op->traits & TW_TRAIT_CHEAP);
+    const bool is_plain = family == TW_FAMILY_REDUCE || family == TW_FAMILY_CAT ||
+                          (op->traits & (TW_TRAIT_POINTWISE | TW_TRAIT_CHEAP));
     const double own = is_function(op) ? FUNCTION_OPS : is_plain ? PLAIN_OPS : ROW_OPS;
-    return own + (tw_op_quantiser(op) == TW_OP_COUNT ? 0 : QUANTISER_OPS);
+    return own + (op->quantiser ? QUANTISER_OPS : 0);
 }
 
 static tw_work vector_work(const tw_node *node, const int64_t *symbols) {
@@ -214,6 +214,8 @@ tw_work tw_ending_work(const tw_node *collective, const int64_t *symbols) {
 tw_work tw_node_work(const tw_node *node, const int64_t *symbols, int64_t context) {
     tw_work work = {.dtype = TW_F32};
     if ((node->op->traits & TW_TRAIT_VIEW) || tw_is_write(node)) return work;
+    if (node->op->traits & (TW_TRAIT_POINTWISE | TW_TRAIT_ROWWISE))
+        return vector_work(node, symbols);
     switch (node->op->family) {
     case TW_FAMILY_EDGE:
     case TW_FAMILY_BLOCKS: return work;
@@ -232,13 +234,7 @@ tw_work tw_node_work(const tw_node *node, const int64_t *symbols, int64_t contex
     case TW_FAMILY_ATTENTION: return attention_work(node, symbols, context);
     case TW_FAMILY_GATHER: return copying_work(node->results, symbols);
     case TW_FAMILY_SCATTER: return copying_work(tw_node_arg(node, "source").value, symbols);
-    case TW_FAMILY_ELEMENTWISE:
     case TW_FAMILY_CAT:
-    case TW_FAMILY_WHERE:
-    case TW_FAMILY_ROPE:
-    case TW_FAMILY_SWIGLU:
-    case TW_FAMILY_MULS_ADD:
-    case TW_FAMILY_NORM:
     case TW_FAMILY_QKV: return vector_work(node, symbols);
     default: return inferred_work(node, symbols);
     }

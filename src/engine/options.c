@@ -117,7 +117,7 @@ static bool read_scheme(const setting *s, const tw_scheme **scheme) {
 static bool set_scheme(const setting *s) {
     tw_quantisation *settings = &s->engine->pipeline.quantisation;
     if (!read_scheme(s, &settings->scheme)) return false;
-    settings->head = settings->scheme ? &TW_SCHEMES[settings->scheme->head] : NULL;
+    settings->head = settings->scheme ? settings->scheme->head : NULL;
     return true;
 }
 
@@ -159,15 +159,15 @@ static bool set_activation_scales(const setting *s) {
     if (!settings->per_tensor && strcmp(s->value, "token") != 0 &&
         !is_count(s->value, &settings->activation_group_size))
         return refuse(s, "token, tensor or the size of a group");
-    return suits_scheme(s, settings->scheme->activations == TW_OP_QUANTIZE_SYMMETRIC);
+    return suits_scheme(s, settings->scheme->activations == TW_QUANTISER_SYMMETRIC);
 }
 
 static bool set_asymmetric(const setting *s) {
     tw_quantisation *settings = refined(s);
     if (!settings || !read_flag(s, &settings->asymmetric)) return false;
     return !settings->asymmetric ||
-           suits_scheme(s, settings->scheme->activations == TW_OP_QUANTIZE_SYMMETRIC &&
-                               settings->scheme->linear != TW_OP_FP8_LINEAR &&
+           suits_scheme(s, settings->scheme->activations == TW_QUANTISER_SYMMETRIC &&
+                               settings->scheme->format->has_offsets &&
                                !settings->activation_group_size);
 }
 

@@ -1,7 +1,5 @@
 #include "ir/arg.h"
 
-#include "ir/graph.h"
-
 bool tw_same_dims(const tw_size *a, const tw_size *b, int count) {
     for (int i = 0; i < count; i++)
         if (!tw_size_equal(a[i], b[i])) return false;

@@ -1,4 +1,4 @@
-/* Types of tensors, and the arguments that a node holds. */
+/* Types of tensors, values, and the arguments that a node holds. */
 #ifndef TW_IR_ARG_H
 #define TW_IR_ARG_H
 
@@ -28,7 +28,18 @@ bool tw_broadcasts_to(const tw_type *type, const tw_type *target);
 void tw_type_print(tw_text *text, const tw_type *type);
 tw_phrase tw_show_type(const tw_type *type);
 
-typedef struct tw_value tw_value;
+/* A result of a node; see graph.h. */
+typedef struct tw_value {
+    struct tw_node *node;
+    struct tw_use *uses;
+    const char *name;           /* a wish for printing; may be NULL or taken */
+    struct tw_value *successor; /* what took its place, or NULL */
+    int id;                     /* below the graph's value_count */
+    bool replaced_by_user;      /* one of the user's rules chose the successor */
+    bool has_original;          /* a host's graph has it, or a value whose place it took */
+    bool may_be_stored;         /* if not, no store goes to it or to a view of it */
+    tw_type type;
+} tw_value;
 
 typedef enum tw_arg_kind {
     TW_ARG_MISSING, /* left out of a call; a native node holds the default instead */

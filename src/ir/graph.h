@@ -17,18 +17,6 @@ typedef struct tw_use {
     struct tw_use *next, **link; /* the value's other uses, and the pointer that leads here */
 } tw_use;
 
-struct tw_value {
-    tw_node *node;
-    tw_use *uses;
-    const char *name;      /* a wish for printing; may be NULL or taken */
-    tw_value *successor;   /* what took its place, or NULL */
-    int id;                /* below the graph's value_count */
-    bool replaced_by_user; /* one of the user's rules chose the successor */
-    bool has_original;     /* a host's graph has it, or a value whose place it took */
-    bool may_be_stored;    /* if not, no store goes to it or to a view of it */
-    tw_type type;
-};
-
 /* An operator of the host's, which the host runs unless the importer knows it. */
 typedef struct tw_foreign {
     const char *name;            /* such as "aten.add.Tensor" */

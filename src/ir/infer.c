@@ -44,7 +44,7 @@ static bool infer_store(const call *c) {
     return expect_type(c, "value", type_of(c, "target"));
 }
 
-static bool infer_reshape(const call *c) {
+bool tw_infer_reshape(const call *c) {
     const tw_type *x = &c->args[0].value->type;
     tw_type *out = c->results;
     *out = shaped(x->dtype, c->args[1]);
@@ -55,7 +55,7 @@ static bool infer_reshape(const call *c) {
                   tw_show_type(out).text);
 }
 
-static bool infer_permute(const call *c) {
+bool tw_infer_permute(const call *c) {
     const tw_type *x = &c->args[0].value->type;
     tw_arg order = c->args[1];
     unsigned seen = 0;
@@ -69,7 +69,7 @@ static bool infer_permute(const call *c) {
                   tw_show_type(x).text);
 }
 
-static bool infer_expand(const call *c) {
+bool tw_infer_expand(const call *c) {
     const tw_type *x = &c->args[0].value->type;
     c->results[0] = shaped(x->dtype, c->args[1]);
     return tw_broadcasts_to(x, c->results) ||
@@ -77,7 +77,7 @@ static bool infer_expand(const call *c) {
                   tw_show_arg(c->args[1]).text);
 }
 
-static bool infer_slice(const call *c) {
+bool tw_infer_slice(const call *c) {
     const tw_type *x = type_of(c, "x");
     int axis = axis_of(c, x);
     tw_size start = arg(c, "start").size, length = arg(c, "length").size;
@@ -95,18 +95,18 @@ static bool is_castable(tw_dtype dtype) {
     return tw_dtype_is_arithmetic(dtype) || dtype == TW_F64;
 }
 
-static bool infer_full(const call *c) {
+bool tw_infer_full(const call *c) {
     c->results[0] = shaped(arg(c, "dtype").dtype, c->args[0]);
     return is_castable(c->results[0].dtype) ||
            REFUSE(c, "there are no constants of %s", tw_dtype_name(c->results[0].dtype));
 }
 
-static bool infer_arange(const call *c) {
+bool tw_infer_arange(const call *c) {
     c->results[0] = (tw_type){.dtype = TW_I64, .rank = 1, .dims = {arg(c, "length").size}};
     return true;
 }
 
-static bool infer_cast(const call *c) {
+bool tw_infer_cast(const call *c) {
     const tw_type *x = &c->args[0].value->type;
     c->results[0] = *x;
     c->results[0].dtype = c->args[1].dtype;
@@ -115,7 +115,7 @@ static bool infer_cast(const call *c) {
                   tw_dtype_name(c->args[1].dtype));
 }
 
-static bool infer_cat(const call *c) {
+bool tw_infer_cat(const call *c) {
     tw_arg pieces = c->args[0];
     const tw_type *first = &pieces.items[0].value->type;
     int axis = axis_of(c, first);
@@ -132,7 +132,7 @@ static bool infer_cat(const call *c) {
     return true;
 }
 
-static bool infer_where(const call *c) {
+bool tw_infer_where(const call *c) {
     const tw_type *condition = type_of(c, "condition"), *otherwise = type_of(c, "otherwise");
     c->results[0] = *type_of(c, "chosen");
     if (condition->dtype != TW_BOOL)
@@ -143,7 +143,7 @@ static bool infer_where(const call *c) {
     return widen(c, c->results, otherwise) && widen(c, c->results, condition);
 }
 
-static bool infer_gather(const call *c) {
+bool tw_infer_gather(const call *c) {
     const tw_type *x = type_of(c, "x");
     tw_arg indices = arg(c, "indices");
     int axis = axis_of(c, x), rest = x->rank - axis - indices.count;
@@ -162,7 +162,7 @@ static bool infer_gather(const call *c) {
     return true;
 }
 
-static bool infer_scatter(const call *c) {
+bool tw_infer_scatter(const call *c) {
     const tw_type *x = type_of(c, "x"), *index = type_of(c, "index");
     if (!expect_index(c, index)) return false;
     if (index->rank != 1) return REFUSE(c, "index is %s, not a vector", tw_show_type(index).text);
@@ -183,7 +183,7 @@ static bool in_domain(tw_domain domain, tw_dtype dtype) {
     return false;
 }
 
-static bool infer_elementwise(const call *c) {
+bool tw_infer_elementwise(const call *c) {
     tw_type *out = c->results;
     bool has_tensor = false, has_fraction = false;
     for (int i = 0; i < c->op->param_count; i++) {
@@ -206,7 +206,7 @@ static bool infer_elementwise(const call *c) {
     return true;
 }
 
-static bool infer_reduce(const call *c) {
+bool tw_infer_reduce(const call *c) {
     const tw_type *x = type_of(c, "x");
     tw_opcode code = c->op->code;
     bool counts = x->dtype == TW_I64 && code != TW_OP_MEAN && code != TW_OP_SOFTMAX;
@@ -218,7 +218,7 @@ static bool infer_reduce(const call *c) {
     return counts || expect_floats(c, "x", 1);
 }
 
-static bool infer_matmul(const call *c) {
+bool tw_infer_matmul(const call *c) {
     if (!expect_floats(c, "a", 2) || !expect_floats(c, "b", 2)) return false;
     const tw_type *a = type_of(c, "a"), *b = type_of(c, "b");
     tw_type fitting = with_width(*a, tw_dim(b, -1));
@@ -229,7 +229,7 @@ static bool infer_matmul(const call *c) {
 
 /* Fused operators */
 
-static bool infer_linear(const call *c) {
+bool tw_infer_linear(const call *c) {
     if (!expect_floats(c, "x", 1) || !expect_floats(c, "weight", 2)) return false;
     const tw_type *x = type_of(c, "x");
     tw_size outputs = tw_dim(type_of(c, "weight"), -2);
@@ -238,7 +238,7 @@ static bool infer_linear(const call *c) {
     return expect_type(c, "weight", &weight) && expect_vector(c, "bias", x->dtype, outputs);
 }
 
-static bool infer_attention(const call *c) {
+bool tw_infer_attention(const call *c) {
     const tw_type *q = type_of(c, "q"), *k = type_of(c, "k"), *v = type_of(c, "v");
     if (q->rank != 4 || k->rank != 4 || v->rank != 4)
         return REFUSE(c, "q, k and v are %s, %s and %s, not all [batch, heads, tokens, size]",
@@ -280,12 +280,12 @@ static bool expect_angles(const call *c, const tw_type *rows) {
     return expect_type(c, "sin", cos);
 }
 
-static bool infer_rope(const call *c) {
+bool tw_infer_rope(const call *c) {
     c->results[0] = *type_of(c, "x");
     return expect_floats(c, "x", 1) && expect_angles(c, c->results);
 }
 
-static bool infer_swiglu(const call *c) {
+bool tw_infer_swiglu(const call *c) {
     const char *activation = arg(c, "activation").string;
     if (!tw_op_activation(activation))
         return REFUSE(c, "the activation is \"%s\", not silu, gelu or gelu_tanh", activation);
@@ -294,12 +294,12 @@ static bool infer_swiglu(const call *c) {
            tw_infer_quantiser(c, type_of(c, "gate"));
 }
 
-static bool infer_muls_add(const call *c) {
+bool tw_infer_muls_add(const call *c) {
     c->results[0] = *type_of(c, "x");
     return expect_floats(c, "x", 0) && expect_type(c, "y", c->results);
 }
 
-static bool infer_norm(const call *c) {
+bool tw_infer_norm(const call *c) {
     if (!expect_floats(c, "x", 1)) return false;
     const tw_type *x = type_of(c, "x");
     for (int i = 0; c->op->results[i]; i++)
@@ -310,11 +310,11 @@ static bool infer_norm(const call *c) {
         c->results[statistic].dtype = TW_F32;
     }
     if (!expect_type(c, "residual", x) || !expect_weight(c, "weight", tw_dim(x, -1))) return false;
-    if (tw_op_is_layer_norm(c->op)) return expect_weight(c, "bias", tw_dim(x, -1));
+    if (c->op->traits & TW_TRAIT_CENTRES) return expect_weight(c, "bias", tw_dim(x, -1));
     return expect_vector(c, "bias", x->dtype, tw_dim(x, -1)) && tw_infer_quantiser(c, x);
 }
 
-static bool infer_qkv(const call *c) {
+bool tw_infer_qkv(const call *c) {
     if (!expect_floats(c, "qkv", 1)) return false;
     const tw_type *qkv = type_of(c, "qkv");
     if (qkv->rank == TW_MAX_RANK) return REFUSE(c, "the results' rank is above %d", TW_MAX_RANK);
@@ -337,41 +337,10 @@ static bool infer_qkv(const call *c) {
            expect_vector(c, "k_bias", qkv->dtype, head);
 }
 
-static bool infer_quantise(const call *c) {
-    return expect_floats(c, "x", 1) && tw_infer_quantiser(c, type_of(c, "x"));
-}
-
 static bool (*const SHAPE_RULES[TW_FAMILY_COUNT])(const call *) = {
     [TW_FAMILY_STORE] = infer_store,
-    [TW_FAMILY_RESHAPE] = infer_reshape,
-    [TW_FAMILY_PERMUTE] = infer_permute,
-    [TW_FAMILY_EXPAND] = infer_expand,
-    [TW_FAMILY_SLICE] = infer_slice,
-    [TW_FAMILY_FULL] = infer_full,
-    [TW_FAMILY_ARANGE] = infer_arange,
-    [TW_FAMILY_CAST] = infer_cast,
-    [TW_FAMILY_CAT] = infer_cat,
-    [TW_FAMILY_WHERE] = infer_where,
-    [TW_FAMILY_GATHER] = infer_gather,
-    [TW_FAMILY_SCATTER] = infer_scatter,
-    [TW_FAMILY_ELEMENTWISE] = infer_elementwise,
-    [TW_FAMILY_REDUCE] = infer_reduce,
-    [TW_FAMILY_ORDER] = tw_infer_order,
-    [TW_FAMILY_HISTOGRAM] = tw_infer_histogram,
-    [TW_FAMILY_QUOTIENT] = tw_infer_quotient,
-    [TW_FAMILY_TRUE_POSITIONS] = tw_infer_true_positions,
-    [TW_FAMILY_MATMUL] = infer_matmul,
-    [TW_FAMILY_LINEAR] = infer_linear,
-    [TW_FAMILY_ATTENTION] = infer_attention,
-    [TW_FAMILY_ROPE] = infer_rope,
-    [TW_FAMILY_SWIGLU] = infer_swiglu,
-    [TW_FAMILY_MULS_ADD] = infer_muls_add,
-    [TW_FAMILY_NORM] = infer_norm,
-    [TW_FAMILY_QKV] = infer_qkv,
-    [TW_FAMILY_QUANTISE] = infer_quantise,
-    [TW_FAMILY_QUANT_LINEAR] = tw_infer_quant_linear,
-    [TW_FAMILY_ALL_REDUCE] = tw_infer_all_reduce,
-    [TW_FAMILY_BLOCKS] = tw_infer_blocks,
+#define TW_FAMILY(id, stem, traits) [TW_FAMILY_##id] = tw_infer_##stem,
+#include "ir/ops.def"
 };
 
 bool tw_infer(tw_sizes *sizes, const tw_op *op, const tw_arg *args, tw_type *results,

@@ -74,24 +74,33 @@ static bool infer_scale(const call *c, const tw_type *x, bool whole_groups) {
 }
 
 bool tw_infer_quantiser(const call *c, const tw_type *x) {
-    tw_opcode quantiser = tw_op_quantiser(c->op);
-    if (quantiser == TW_OP_COUNT) return true;
+    const tw_quantiser_kind kind = c->op->quantiser;
+    if (kind == TW_QUANTISER_NONE) return true;
     if (x->rank == 0) return REFUSE(c, "a tensor without axes has no rows to quantise");
-    switch (quantiser) {
-    case TW_OP_QUANTIZE:
+    switch (kind) {
+    case TW_QUANTISER_STATIC:
         return expect_floats(c, "scale", 0) && expect_per_column(c, "scale", x) &&
                expect_per_column(c, "offset", x) &&
                infer_bytes(c, x, tw_arg_is_given(arg(c, "offset")));
-    case TW_OP_QUANTIZE_SYMMETRIC: return infer_bytes(c, x, false) && infer_scale(c, x, true);
-    case TW_OP_QUANTIZE_ASYMMETRIC:
+    case TW_QUANTISER_SYMMETRIC: return infer_bytes(c, x, false) && infer_scale(c, x, true);
+    case TW_QUANTISER_ASYMMETRIC:
         if (!infer_bytes(c, x, true) || !infer_scale(c, x, true)) return false;
         c->results[2] = with_dtype(c->results[1], TW_I32);
         return true;
-    default: return infer_nibbles(c, x) && infer_scale(c, x, quantiser == TW_OP_QUANTIZE_INT4);
+    default: return infer_nibbles(c, x) && infer_scale(c, x, !c->op->format->is_microscaled);
     }
 }
 
+bool tw_infer_quantise(const call *c) {
+    return expect_floats(c, "x", 1) && tw_infer_quantiser(c, type_of(c, "x"));
+}
+
 /* Linears */
+
+/* The dtype that holds a format's codes. Either kind of fp8 does. */
+static tw_dtype code_dtype(const tw_weight_format *format, tw_dtype given) {
+    return is_fp8(format->dtype) && is_fp8(given) ? given : format->dtype;
+}
 
 /* A scale or an offset is one number, or has the shape `model` with any count of groups along
  * `axis`. All counts above 1 on one side must agree, which `groups` keeps track of. */
@@ -100,8 +109,8 @@ static bool expect_grouped(const call *c, const char *name, tw_type model, int a
     const tw_value *value = tw_arg_value(arg(c, name));
     if (!value) return true;
     tw_type type = value->type;
-    if (type.rank == 1 && name[0] == 'w')
-        type = (tw_type){type.dtype, 2, {tw_size_of(1), type.dims[0]}};
+    const bool by_column = c->op->params[tw_op_param(c->op, name)].is_packed;
+    if (type.rank == 1 && by_column) type = (tw_type){type.dtype, 2, {tw_size_of(1), type.dims[0]}};
     tw_size count = type.rank == model.rank ? tw_dim(&type, axis) : tw_size_of(1);
     model.dims[model.rank + axis] = count;
     bool agrees = tw_size_is(count, 1) || tw_size_is(*groups, 1) || tw_size_equal(count, *groups);
@@ -113,7 +122,7 @@ static bool expect_grouped(const call *c, const char *name, tw_type model, int a
     return REFUSE(c,
                   "%s is %s, not one number, one for each %s, or one for each group that divides "
                   "the depth of %s",
-                  name, tw_show_type(&value->type).text, name[0] == 'w' ? "column" : "row",
+                  name, tw_show_type(&value->type).text, by_column ? "column" : "row",
                   tw_show_size(depth).text);
 }
 
@@ -128,19 +137,18 @@ static bool expect_scales(const call *c, const tw_type *x, tw_size columns) {
 }
 
 static bool expect_activations(const call *c, const tw_type *x) {
-    tw_opcode code = tw_op_quant_linear(c->op);
+    const tw_weight_format *format = c->op->format->activations;
     if (!tw_arg_is_given(arg(c, "x_scale"))) {
         if (tw_dtype_is_float(x->dtype) && !tw_arg_is_given(arg(c, "x_offset"))) return true;
         return REFUSE(c,
                       "without x_scale, x must be bf16, f16 or f32 and have no offset, but is %s",
                       tw_show_type(x).text);
     }
-    tw_dtype wanted = code == TW_OP_MXFP4_LINEAR ? TW_U8 : TW_I8;
-    if (code == TW_OP_FP8_LINEAR) wanted = is_fp8(x->dtype) ? x->dtype : TW_F8E4M3;
-    return expect_type(c, "x", (tw_type[]){with_dtype(*x, wanted)});
+    if (!format) return REFUSE(c, "x must be bf16, f16 or f32, without x_scale");
+    return expect_type(c, "x", (tw_type[]){with_dtype(*x, code_dtype(format, x->dtype))});
 }
 
-static bool expect_mxfp4_operands(const call *c, const tw_type *x, tw_size columns) {
+static bool expect_microscaled(const call *c, const tw_type *x, tw_size columns) {
     const tw_size two = tw_size_of(2), half = tw_dim(type_of(c, "w"), -1);
     tw_size depth = apply(c, TW_SIZE_MUL, half, two), groups = group_count(c, depth);
     tw_type rows = with_width(*x, x->dtype == TW_U8 ? half : depth),
@@ -153,15 +161,12 @@ static bool expect_mxfp4_operands(const call *c, const tw_type *x, tw_size colum
 }
 
 static bool expect_weight_of(const call *c, const tw_type *x, tw_size columns) {
-    tw_type wanted = {TW_I8, 2, {tw_dim(x, -1), columns}};
-    if (tw_op_quant_linear(c->op) == TW_OP_FP8_LINEAR)
-        wanted.dtype = is_fp8(type_of(c, "w")->dtype) ? type_of(c, "w")->dtype : TW_F8E4M3;
-    if (tw_op_quant_linear(c->op) == TW_OP_INT4_LINEAR) {
-        if (!divides(c, tw_size_of(2), wanted.dims[0]))
-            return REFUSE(c, "x is %s, but its width must be even", tw_show_type(x).text);
-        wanted.dtype = TW_U8;
-        wanted.dims[0] = apply(c, TW_SIZE_DIV, wanted.dims[0], tw_size_of(2));
-    }
+    const tw_size per_byte = tw_size_of(tw_codes_per_byte(c->op->format));
+    if (!divides(c, per_byte, tw_dim(x, -1)))
+        return REFUSE(c, "x is %s, but its width must be even", tw_show_type(x).text);
+    const tw_type wanted = {code_dtype(c->op->format, type_of(c, "w")->dtype),
+                            2,
+                            {apply(c, TW_SIZE_DIV, tw_dim(x, -1), per_byte), columns}};
     return expect_type(c, "w", &wanted) && expect_scales(c, x, columns);
 }
 
@@ -181,6 +186,5 @@ bool tw_infer_quant_linear(const call *c) {
     const tw_value *bias = tw_arg_value(arg(c, "bias"));
     return expect_activations(c, x) && expect_floats(c, "bias", 1) &&
            (!bias || expect_vector(c, "bias", bias->type.dtype, columns)) &&
-           (tw_op_quant_linear(c->op) == TW_OP_MXFP4_LINEAR ? expect_mxfp4_operands
-                                                            : expect_weight_of)(c, x, columns);
+           (c->op->format->is_microscaled ? expect_microscaled : expect_weight_of)(c, x, columns);
 }

@@ -10,6 +10,9 @@
 #define COMMUTES TW_TRAIT_COMMUTES
 #define FUSED TW_TRAIT_FUSED
 #define GROUPED TW_TRAIT_GROUPED
+#define CENTRES TW_TRAIT_CENTRES
+#define POINTWISE TW_TRAIT_POINTWISE
+#define ROWWISE TW_TRAIT_ROWWISE
 #define COLLECTIVE (TW_TRAIT_FUSED | TW_TRAIT_COLLECTIVE)
 
 #define NOTHING .kind = TW_ARG_NONE
@@ -28,6 +31,7 @@
 
 #define UNPACK(...) __VA_ARGS__
 #define FORMAT(id) .format = &TW_WEIGHT_FORMATS[TW_WEIGHT_##id]
+#define PLAIN(id) .plain = &TW_OPS[TW_OP_##id]
 #define WEIGHT(id, axis) {.name = #id, .is_packed = true, .column_axis = (axis)}
 #define OPTIONAL_WEIGHT(id, axis) \
     {.name = #id, .fallback = {NOTHING}, .is_packed = true, .column_axis = (axis)}
@@ -37,6 +41,8 @@
 #define NORM_KEYWORDS KEYWORD(cast_first, BOOL, FLAG(true)), KEYWORD(weight_offset, FLOAT, REAL(0))
 #define ROPE_KEYWORDS KEYWORD(interleaved, BOOL, FLAG(false))
 
+enum { EDGE_TRAITS = 0, FOREIGN_TRAITS = 0, STORE_TRAITS = 0 };
+#define TW_FAMILY(id, stem, trait_bits) enum { id##_TRAITS = (trait_bits) };
 #define TW_OP_WITH(id, spelling, kin, trait_bits, fields, outputs, ...) \
     static const tw_param id##_PARAMS[] = {__VA_ARGS__}; \
     _Static_assert(TW_COUNT_OF(id##_PARAMS) <= TW_MAX_PARAMS, "too many parameters");
@@ -46,12 +52,12 @@ static const tw_param OPERANDS[] = {NEEDS(a, OPERAND), NEEDS(b, OPERAND), NEEDS(
 
 #define SCALAR_OP(id, spelling, operands, takes, commutes) \
     {.code = TW_OP_##id, .name = #spelling, .family = TW_FAMILY_ELEMENTWISE, \
-     .traits = (commutes) ? COMMUTES : 0, .domain = TW_DOMAIN_##takes, \
+     .traits = ELEMENTWISE_TRAITS | ((commutes) ? COMMUTES : 0), .domain = TW_DOMAIN_##takes, \
      .param_count = (operands), .params = OPERANDS, .results = {"out"}},
 #define TW_OP_WITH(id, spelling, kin, trait_bits, fields, outputs, ...) \
-    {.code = TW_OP_##id, .name = #spelling, .family = TW_FAMILY_##kin, .traits = (trait_bits), \
-     .param_count = TW_COUNT_OF(id##_PARAMS), .params = id##_PARAMS, .results = {UNPACK outputs}, \
-     UNPACK fields},
+    {.code = TW_OP_##id, .name = #spelling, .family = TW_FAMILY_##kin, \
+     .traits = kin##_TRAITS | (trait_bits), .param_count = TW_COUNT_OF(id##_PARAMS), \
+     .params = id##_PARAMS, .results = {UNPACK outputs}, UNPACK fields},
 
 const tw_op TW_OPS[TW_OP_COUNT] = {
     TW_SCALAR_OPS(SCALAR_OP)
@@ -125,32 +131,26 @@ const tw_op *tw_op_activation(const char *name) {
     return gates ? op : NULL;
 }
 
-bool tw_op_is_layer_norm(const tw_op *op) {
-    return op->code == TW_OP_LAYER_NORM || op->code == TW_OP_ADD_LAYER_NORM ||
-           op->code == TW_OP_ADD_LAYER_NORM2;
+const tw_op *tw_quantiser_op(tw_quantiser_kind kind, const tw_weight_format *format) {
+    for (const tw_op *op = TW_OPS; op < TW_OPS + TW_OP_COUNT; op++)
+        if (op->quantiser == kind && !op->plain && (!op->format || op->format == format)) return op;
+    return NULL;
+}
+
+const tw_op *tw_quant_linear_op(const tw_weight_format *format, bool grouped) {
+    for (const tw_op *op = TW_OPS; op < TW_OPS + TW_OP_COUNT; op++)
+        if (op->family == TW_FAMILY_QUANT_LINEAR && op->format == format &&
+            (grouped ? op->traits & TW_TRAIT_GROUPED : !op->plain))
+            return op;
+    return NULL;
 }
 
 tw_opcode tw_op_quantiser(const tw_op *op) {
-    if (op->family == TW_FAMILY_QUANTISE) return op->code;
-    if (op->family == TW_FAMILY_QKV || tw_op_result(op, "q") < 0) return TW_OP_COUNT;
-    if (tw_op_result(op, "offset") >= 0) return TW_OP_QUANTIZE_ASYMMETRIC;
-    if (tw_op_result(op, "scale") < 0) return TW_OP_QUANTIZE;
-    return tw_op_param(op, "dims") >= 0 ? TW_OP_QUANTIZE_SYMMETRIC : TW_OP_QUANTIZE_MXFP4;
+    return op->quantiser ? tw_quantiser_op(op->quantiser, op->format)->code : TW_OP_COUNT;
 }
-
-enum { SUMMED_FORM = 1, GROUPED_FORM }; /* how far after a quantised linear ops.def has them */
 
 tw_opcode tw_op_quant_linear(const tw_op *op) {
-    if (op->traits & TW_TRAIT_GROUPED) return op->code - GROUPED_FORM;
-    return op->code - (op->traits & TW_TRAIT_COLLECTIVE ? SUMMED_FORM : 0);
-}
-
-tw_opcode tw_op_grouped_form(tw_opcode quant_linear) {
-    return quant_linear + GROUPED_FORM;
-}
-
-int tw_op_column_axis(const tw_op *op, int position) {
-    return op->params[position].column_axis;
+    return (op->plain ? op->plain : op)->code;
 }
 
 /* The public view of the table */
@@ -161,15 +161,18 @@ int tw_operator_count(void) {
 
 tw_operator_info tw_operator(int index) {
     const tw_op *op = &TW_OPS[index];
-    return (tw_operator_info){.name = op->name,
-                              .parameter_count = op->param_count,
-                              .results = op->results,
-                              .format = op->format ? op->format->name : NULL,
-                              .is_callable = is_callable(op),
-                              .is_fused = op->traits & TW_TRAIT_FUSED,
-                              .is_collective = op->traits & TW_TRAIT_COLLECTIVE,
-                              .is_grouped = op->traits & TW_TRAIT_GROUPED,
-                              .quantises = op->quantiser != TW_QUANTISER_NONE};
+    return (tw_operator_info){
+        .name = op->name,
+        .parameter_count = op->param_count,
+        .results = op->results,
+        .format = op->format ? op->format->name : NULL,
+        .plain = op->plain ? op->plain->name : NULL,
+        .quantiser = op->quantiser ? tw_quantiser_op(op->quantiser, op->format)->name : NULL,
+        .is_callable = is_callable(op),
+        .is_fused = op->traits & TW_TRAIT_FUSED,
+        .is_collective = op->traits & TW_TRAIT_COLLECTIVE,
+        .is_grouped = op->traits & TW_TRAIT_GROUPED,
+        .quantises = op->quantiser != TW_QUANTISER_NONE};
 }
 
 tw_parameter_info tw_operator_parameter(int index, int position) {

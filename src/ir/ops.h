@@ -20,46 +20,24 @@ typedef enum tw_family {
     TW_FAMILY_EDGE,
     TW_FAMILY_FOREIGN,
     TW_FAMILY_STORE,
-    TW_FAMILY_RESHAPE,
-    TW_FAMILY_PERMUTE,
-    TW_FAMILY_EXPAND,
-    TW_FAMILY_SLICE,
-    TW_FAMILY_FULL,
-    TW_FAMILY_ARANGE,
-    TW_FAMILY_CAST,
-    TW_FAMILY_CAT,
-    TW_FAMILY_WHERE,
-    TW_FAMILY_GATHER,
-    TW_FAMILY_SCATTER,
-    TW_FAMILY_ELEMENTWISE,
-    TW_FAMILY_REDUCE,
-    TW_FAMILY_ORDER,
-    TW_FAMILY_HISTOGRAM,
-    TW_FAMILY_QUOTIENT,
-    TW_FAMILY_TRUE_POSITIONS,
-    TW_FAMILY_MATMUL,
-    TW_FAMILY_LINEAR,
-    TW_FAMILY_ATTENTION,
-    TW_FAMILY_ROPE,
-    TW_FAMILY_SWIGLU,
-    TW_FAMILY_MULS_ADD,
-    TW_FAMILY_NORM,
-    TW_FAMILY_QKV,
-    TW_FAMILY_QUANTISE,
-    TW_FAMILY_QUANT_LINEAR,
-    TW_FAMILY_ALL_REDUCE,
-    TW_FAMILY_BLOCKS,
+#define TW_FAMILY(id, ...) TW_FAMILY_##id,
+#include "ir/ops.def" /* NOLINT(readability-duplicate-include): read once for each table */
     TW_FAMILY_COUNT,
 } tw_family;
 
 enum {
-    TW_TRAIT_KEPT = 1 << 0,       /* never dead, and never merged with its twin */
+    TW_TRAIT_KEPT = 1 << 0,       /* never dead, and never merged with an equal node */
     TW_TRAIT_VIEW = 1 << 1,       /* reads its first argument's memory another way */
     TW_TRAIT_CHEAP = 1 << 2,      /* a fusion may absorb it while it stays for other users */
     TW_TRAIT_COMMUTES = 1 << 3,   /* its first two arguments may swap */
     TW_TRAIT_FUSED = 1 << 4,      /* reports count it when it is formed */
     TW_TRAIT_COLLECTIVE = 1 << 5, /* all ranks of its `rank_group` run it together */
     TW_TRAIT_GROUPED = 1 << 6,    /* a linear with a weight for each group of rows, up to `ends` */
+    TW_TRAIT_CENTRES = 1 << 7,    /* a norm that subtracts the mean first */
+    /* Up to any quantiser, a result depends only on what its operands, broadcast, have at the same
+     * element, or in the same row. Sharding and the cost model need to know no more. */
+    TW_TRAIT_POINTWISE = 1 << 8,
+    TW_TRAIT_ROWWISE = 1 << 9,
 };
 
 typedef enum tw_param_kind {
@@ -110,6 +88,7 @@ typedef struct tw_op {
     tw_quantiser_kind quantiser; /* that it is, or ends with */
     /* Of a quantised linear's weight, or of a quantiser's result unless `out_dtype` says. */
     const tw_weight_format *format;
+    const struct tw_op *plain; /* itself without its quantiser, all-reduce or groups, or NULL */
     int param_count;
     const tw_param *params;
     const char *results[TW_MAX_RESULTS + 1]; /* ended by NULL */
@@ -134,22 +113,23 @@ int tw_op_place(const tw_op *op, int position, const char *keyword, tw_error *er
 /* The elementwise operator that swiglu's `activation` names, or NULL. */
 const tw_op *tw_op_activation(const char *name);
 
-/* Whether a norm subtracts the mean first. */
-bool tw_op_is_layer_norm(const tw_op *op);
+/* The operator that is only that quantiser. `format` is that of its result. */
+const tw_op *tw_quantiser_op(tw_quantiser_kind kind, const tw_weight_format *format);
+
+/* The linear for weights of that format, in its plain or its grouped form. */
+const tw_op *tw_quant_linear_op(const tw_weight_format *format, bool grouped);
 
 /* The quantiser that an operator is or ends with, or TW_OP_COUNT. */
 tw_opcode tw_op_quantiser(const tw_op *op);
 
-/* The quantised linear that an operator of that family is a form of, and that one's grouped form.
- */
 tw_opcode tw_op_quant_linear(const tw_op *op);
-tw_opcode tw_op_grouped_form(tw_opcode quant_linear);
 
 /* Where a collective's `rank` stands in its `rank_group`, or -1. */
 int tw_group_position(tw_arg rank, tw_arg group);
 
-/* For a linear's weight, its scale, its offset and the bias: the axis, from the end, that runs
- * along the result's columns. For any other parameter, 0. */
-int tw_op_column_axis(const tw_op *op, int position);
+/* A parameter's column_axis. It is 0 beyond the parameters, as for a foreign call's arguments. */
+static inline int tw_op_column_axis(const tw_op *op, int position) {
+    return position < op->param_count ? op->params[position].column_axis : 0;
+}
 
 #endif

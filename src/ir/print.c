@@ -1,7 +1,8 @@
-/* A graph to IR text. Parsing that text and printing again gives the same text. */
+/* A graph to IR text, or to JSON. Parsing the text and printing again gives the same text. */
 #include <inttypes.h>
 #include <stdio.h>
 
+#include "ir/json.h"
 #include "ir/text.h"
 
 typedef struct printer {
@@ -148,10 +149,41 @@ static bool print_graph(void *context) {
     return true;
 }
 
-char *tw_graph_print(const tw_graph *graph, tw_error *error) {
+static void print_json_tensor(tw_text *text, const tw_value *value, void *context) {
+    tw_text_printf(text, "{\"tensor\": \"%s\"}", ((const printer *)context)->names[value->id]);
+}
+
+static bool print_json(void *context) {
+    printer *p = context;
+    int printed = 0;
+    name_values(p);
+    tw_text_add(&p->text, "[");
+    TW_FOR_NODES (node, p->graph) {
+        if (node->op->family == TW_FAMILY_EDGE) continue;
+        tw_text_printf(&p->text, "%s{\"operator\": \"%s\", \"results\": [", printed++ ? ",\n" : "",
+                       tw_node_name(node));
+        for (int i = 0; i < node->result_count; i++)
+            tw_text_printf(&p->text, "%s\"%s\"", i ? ", " : "", p->names[node->results[i].id]);
+        tw_text_add(&p->text, "], \"arguments\": ");
+        tw_json_args(&p->text, node, print_json_tensor, p);
+        tw_text_add(&p->text, "}");
+    }
+    tw_text_add(&p->text, "]");
+    return true;
+}
+
+static char *print_with(bool (*print)(void *), const tw_graph *graph, tw_error *error) {
     tw_error_clear(error);
     printer p = {.graph = graph};
-    if (!tw_arena_try(&p.arena, print_graph, &p, error)) p.text.failed = true;
+    if (!tw_arena_try(&p.arena, print, &p, error)) p.text.failed = true;
     tw_arena_free(&p.arena);
     return tw_text_finish(&p.text, error);
+}
+
+char *tw_graph_print(const tw_graph *graph, tw_error *error) {
+    return print_with(print_graph, graph, error);
+}
+
+char *tw_graph_json(const tw_graph *graph, tw_error *error) {
+    return print_with(print_json, graph, error);
 }

@@ -63,20 +63,16 @@ static inline bool expect_weight(const call *c, const char *name, tw_size length
            (expect_floats(c, name, 0) && expect_vector(c, name, weight->type.dtype, length));
 }
 
+/* Each family's rule checks a call's arguments, and sets the types of its results. */
+#define TW_FAMILY(id, stem, traits) bool tw_infer_##stem(const call *c);
+#include "ir/ops.def"
+
 /* Sets the results of the quantiser that an operator ends with, if it does, given its input. */
 bool tw_infer_quantiser(const call *c, const tw_type *x);
-bool tw_infer_quant_linear(const call *c);
-
-bool tw_infer_order(const call *c);
-bool tw_infer_histogram(const call *c);
-bool tw_infer_quotient(const call *c);
-bool tw_infer_true_positions(const call *c);
 
 /* Checks the groups, and then one group's linear by its family's rule. */
 bool tw_infer_grouped(const call *c, bool (*plain)(const call *));
 
 bool tw_expect_group(const call *c);
-bool tw_infer_all_reduce(const call *c);
-bool tw_infer_blocks(const call *c);
 
 #endif

@@ -22,9 +22,8 @@ static const char *imported_by(const tw_rule *rule) {
     return rule->in_dialect && imports && root ? root->name : NULL;
 }
 
-void tw_defer_imports_for_rules(tw_pipeline *pipeline) {
-    tw_rule *const first = pipeline->rules.rules.items, *const end =
-                                                            first + pipeline->rules.rules.count;
+void tw_defer_imports_for_rules(tw_rule_set *set) {
+    tw_rule *const first = set->rules.items, *const end = first + set->rules.count;
     for (tw_rule *users = first; users < end; users++) {
         if (users->is_builtin || users->traced || strncmp(users->pass, "user", 4) != 0) continue;
         for (tw_rule *own = first; own < end; own++) {
@@ -35,10 +34,10 @@ void tw_defer_imports_for_rules(tw_pipeline *pipeline) {
     }
 }
 
-bool tw_defer_imports_for_text(tw_pipeline *pipeline, const char *pattern) {
+bool tw_defer_imports_for_text(tw_rule_set *set, const char *pattern) {
     bool any = false;
-    for (int i = 0; i < pipeline->rules.rules.count; i++) {
-        tw_rule *own = &pipeline->rules.rules.items[i];
+    for (int i = 0; i < set->rules.count; i++) {
+        tw_rule *own = &set->rules.items[i];
         const char *name = own->pass == DEFERRED ? NULL : imported_by(own);
         for (const char *at = name ? strstr(pattern, name) : NULL; at; at = strstr(at + 1, name)) {
             if (at[strlen(name)] != '.' && at[strlen(name)] != '(') continue;
@@ -60,20 +59,20 @@ static bool is_custom(const char *name) {
 }
 
 /* A call that the operator's import rules have all passed over is one that they do not know. */
-static bool is_known(const tw_pipeline *pipeline, const char *name) {
+static bool is_known(const tw_rule_set *set, const char *name) {
     bool is_made = false, is_imported = false;
-    for (int i = 0; i < pipeline->rules.rules.count; i++) {
-        const tw_rule *rule = &pipeline->rules.rules.items[i];
+    for (int i = 0; i < set->rules.count; i++) {
+        const tw_rule *rule = &set->rules.items[i];
         const bool imports =
             rule->in_dialect && !strcmp(rule->pass, "import") && rule->pattern.count == 1;
         if (matches(rule, name) && !imports) return true;
         is_imported |= matches(rule, name);
         is_made |= calls(rule->replacement.items, rule->replacement.count, name);
     }
-    return (is_made && !is_imported) || tw_is_rowwise(&pipeline->rules, name);
+    return (is_made && !is_imported) || tw_is_rowwise(set, name);
 }
 
-void tw_note_unknown_calls(const tw_pipeline *pipeline, tw_rewriter *rewriter) {
+void tw_note_unknown_calls(const tw_rule_set *set, tw_rewriter *rewriter) {
     tw_arena *arena = &rewriter->graph->arena;
     tw_counts all = {0};
     TW_FOR_NODES (node, rewriter->graph) {
@@ -81,5 +80,5 @@ void tw_note_unknown_calls(const tw_pipeline *pipeline, tw_rewriter *rewriter) {
             tw_counts_add(arena, &all, node->foreign->name, 1);
     }
     for (int i = 0; i < all.count; i++)
-        if (!is_known(pipeline, all.items[i].name)) TW_PUSH(arena, rewriter->unknown, all.items[i]);
+        if (!is_known(set, all.items[i].name)) TW_PUSH(arena, rewriter->unknown, all.items[i]);
 }

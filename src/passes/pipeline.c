@@ -276,7 +276,7 @@ static void bound_ranges(tw_token_ranges *ranges, const tw_rule *rule, tw_error 
 }
 
 bool tw_pipeline_finish(tw_pipeline *pipeline, tw_error *error) {
-    tw_defer_imports_for_rules(pipeline);
+    tw_defer_imports_for_rules(&pipeline->rules);
     pipeline->parallel_ranges = pipeline->ranges;
     pipeline->parallel_ranges.limit = 2 * TW_MAX_RANGES;
     for (int i = 0; i < pipeline->rules.rules.count; i++) {

@@ -4,39 +4,40 @@
 
 #include "passes/experts.h"
 
-enum { W8A16, W8A8, W8A8_STATIC, FP8 };
-
-/* The head decides the token, and loses more to 4 bits than any other layer, so it keeps 8. */
-const tw_scheme TW_SCHEMES[] = {
-    [W8A16] = {"w8a16", TW_OP_INT8_LINEAR, TW_OP_COUNT, 0, W8A16},
-    [W8A8] = {"w8a8", TW_OP_INT8_LINEAR, TW_OP_QUANTIZE_SYMMETRIC, 0, W8A8},
-    [W8A8_STATIC] = {"w8a8_static", TW_OP_INT8_LINEAR, TW_OP_QUANTIZE, 0, W8A8_STATIC},
-    [FP8] = {"fp8", TW_OP_FP8_LINEAR, TW_OP_QUANTIZE_SYMMETRIC, 0, FP8},
-    {"w4a16", TW_OP_INT4_LINEAR, TW_OP_COUNT, 64, W8A16},
-    {"w4a8", TW_OP_INT4_LINEAR, TW_OP_QUANTIZE_SYMMETRIC, 64, W8A8},
-    {"mxfp4", TW_OP_MXFP4_LINEAR, TW_OP_QUANTIZE_MXFP4, 32, W8A8},
-    {"mxfp4a16", TW_OP_MXFP4_LINEAR, TW_OP_COUNT, 32, W8A16},
-    {0},
+enum {
+#define TW_SCHEME(name, ...) SCHEME_##name,
+#include "base/formats.def"
+    SCHEME_COUNT
 };
 
-/* One linear on its way to a quantised one, whose arguments are set by name. */
+const tw_scheme TW_SCHEMES[SCHEME_COUNT + 1] = {
+#define TW_SCHEME(name, format, activations, head)                                                 \
+    {#name, &TW_WEIGHT_FORMATS[TW_WEIGHT_##format], TW_QUANTISER_##activations,                    \
+     &TW_SCHEMES[SCHEME_##head]},
+#include "base/formats.def" /* NOLINT(readability-duplicate-include): read once for each table */
+};
+
+/* A call whose arguments are set by name. */
+typedef struct named_call {
+    const tw_op *op;
+    tw_arg args[TW_MAX_PARAMS];
+} named_call;
+
+/* Does nothing if the operator has no such parameter. */
+static void set(named_call *call, const char *name, tw_arg arg) {
+    const int position = tw_op_param(call->op, name);
+    if (position >= 0) call->args[position] = arg;
+}
+
+/* One linear on its way to a quantised one. */
 typedef struct conversion {
     tw_builder builder;
     const tw_quantisation *settings;
     const tw_scheme *scheme;
-    const tw_node *linear;
+    tw_node *linear;
     int64_t depth, group_size;
-    tw_arg args[TW_MAX_PARAMS];
+    named_call quantised;
 } conversion;
-
-static tw_opcode quant_form(const conversion *c) {
-    const bool grouped = c->linear->op->traits & TW_TRAIT_GROUPED;
-    return grouped ? tw_op_grouped_form(c->scheme->linear) : c->scheme->linear;
-}
-
-static void set(conversion *c, const char *name, tw_arg arg) {
-    c->args[tw_op_param(&TW_OPS[quant_form(c)], name)] = arg;
-}
 
 /* Which linears */
 
@@ -69,16 +70,12 @@ static const tw_node *find_head(tw_graph *graph, const char *names) {
     return NULL;
 }
 
-static bool has_nibbles(const tw_scheme *scheme) {
-    return scheme->linear == TW_OP_INT4_LINEAR || scheme->linear == TW_OP_MXFP4_LINEAR;
-}
-
 static bool can_quantise(const tw_node *linear, const tw_scheme *scheme) {
     const tw_value *weight = tw_operand(linear, 1);
     tw_size depth = tw_dim(&weight->type, -1);
     return scheme && tw_value_is_weight(weight) && !tw_node_is(weight->node, TW_OP_CAT) &&
            tw_size_is_constant(depth) && depth.constant > 0 &&
-           !(has_nibbles(scheme) && depth.constant % 2 != 0);
+           depth.constant % tw_codes_per_byte(scheme->format) == 0;
 }
 
 static int input_number(const tw_graph *graph, const tw_value *input) {
@@ -108,86 +105,88 @@ static int64_t fitting_group(int64_t wanted, int64_t other, int64_t depth, int64
                           : largest_divisor(wanted, depth, other);
 }
 
+/* The last group of a microscaled format may be short, so its groups need not fit the depth. */
 static int64_t weight_group(const conversion *c) {
-    const bool is_dynamic = c->scheme->activations == TW_OP_QUANTIZE_SYMMETRIC;
+    if (c->scheme->format->is_microscaled) return c->group_size;
+    const bool is_dynamic = c->scheme->activations == TW_QUANTISER_SYMMETRIC;
     return fitting_group(c->group_size, is_dynamic ? c->settings->activation_group_size : 0,
-                         c->depth, 1 + has_nibbles(c->scheme));
+                         c->depth, tw_codes_per_byte(c->scheme->format));
 }
 
 static int64_t activation_group(const conversion *c) {
+    if (c->scheme->format->is_microscaled) return c->group_size;
     return fitting_group(c->settings->activation_group_size, weight_group(c), c->depth, 1);
 }
 
-static tw_node *add_quantiser(conversion *c, tw_opcode code, const tw_arg *args, int count) {
-    return tw_build(&c->builder, &TW_OPS[code], args, count);
+/* What a quantiser may need besides its input. Each kind takes some of it. */
+typedef struct scaling {
+    tw_arg scale;
+    tw_dtype dtype;
+    int64_t group_size;
+    bool per_tensor;
+} scaling;
+
+static tw_node *add_quantiser(conversion *c, tw_quantiser_kind kind, const tw_weight_format *format,
+                              tw_arg x, scaling how) {
+    tw_arg last_axis = TW_INT(-1);
+    named_call call = {tw_quantiser_op(kind, format), {x}};
+    set(&call, "scale", how.scale);
+    set(&call, "dims", TW_LIST(&last_axis, !how.per_tensor));
+    set(&call, "scale_dtype", TW_DTYPE(how.dtype));
+    set(&call, "out_dtype", TW_DTYPE(format->dtype));
+    if (how.group_size) set(&call, "group_size", TW_INT(how.group_size));
+    return tw_build(&c->builder, call.op, call.args, TW_MAX_PARAMS);
 }
 
-static tw_node *add_dynamic_quantiser(conversion *c, tw_opcode code, tw_arg x, int64_t group,
-                                      bool per_tensor, tw_dtype scale_dtype) {
-    tw_arg args[] = {x, TW_LIST(&TW_INT(-1), !per_tensor), TW_DTYPE(scale_dtype),
-                     TW_DTYPE(c->scheme->linear == TW_OP_FP8_LINEAR ? TW_F8E4M3 : TW_I8),
-                     group ? TW_INT(group) : TW_NONE};
-    return add_quantiser(c, code, args, TW_COUNT_OF(args));
-}
-
-/* Scales of groups are many, so they are f16. */
+/* Scales of groups are many, so a format may give them fewer bits. */
 static void quantise_weight(conversion *c) {
-    tw_arg weight = c->linear->args[1];
-    const tw_node *made;
-    if (c->scheme->linear == TW_OP_MXFP4_LINEAR) {
-        made = add_quantiser(c, TW_OP_QUANTIZE_MXFP4, (tw_arg[]){weight, TW_INT(c->group_size)}, 2);
-        set(c, "group_size", TW_INT(c->group_size));
-    } else if (c->scheme->linear == TW_OP_INT4_LINEAR) {
-        tw_arg args[] = {weight, TW_INT(weight_group(c)), TW_DTYPE(TW_F16)};
-        made = add_quantiser(c, TW_OP_QUANTIZE_INT4, args, TW_COUNT_OF(args));
-    } else {
-        bool coarse = !c->group_size || c->scheme->linear == TW_OP_FP8_LINEAR;
-        made = add_dynamic_quantiser(c, TW_OP_QUANTIZE_SYMMETRIC, weight, weight_group(c), false,
-                                     coarse ? TW_F32 : TW_F16);
-    }
+    const tw_weight_format *format = c->scheme->format;
+    const scaling how = {.dtype = c->group_size ? format->scale_dtype : TW_F32,
+                         .group_size = weight_group(c)};
+    const tw_node *made = add_quantiser(c, format->quantiser, format, c->linear->args[1], how);
     for (int i = 0; made && i < 2; i++) {
-        tw_value *part = &made->results[i];
-        if (c->scheme->linear != TW_OP_MXFP4_LINEAR)
-            part = tw_emit_transpose(&c->builder, part, -2, -1);
-        set(c, i ? "w_scale" : "w", TW_TENSOR(part));
+        tw_value *part = tw_emit_transpose(&c->builder, &made->results[i], -2,
+                                           tw_op_column_axis(c->quantised.op, 1));
+        set(&c->quantised, i ? "w_scale" : "w", TW_TENSOR(part));
     }
+    set(&c->quantised, "group_size", TW_INT(how.group_size));
 }
 
 static void quantise_activations(conversion *c, float largest) {
-    const tw_quantisation *settings = c->settings;
-    tw_arg x = c->linear->args[0], scale = TW_NONE;
-    const tw_node *made = NULL;
-    if (c->scheme->activations == TW_OP_QUANTIZE) {
+    const tw_weight_format *format = c->scheme->format;
+    tw_quantiser_kind kind = c->scheme->activations;
+    scaling how = {TW_NONE, TW_F32, activation_group(c), c->settings->per_tensor};
+    if (kind == TW_QUANTISER_STATIC) {
         float step = largest / 127 > 0 ? largest / 127 : 1;
-        scale = TW_TENSOR(
+        how.scale = TW_TENSOR(
             tw_emit(&c->builder, TW_OP_FULL, TW_LIST(NULL, 0), TW_FLOAT(step), TW_DTYPE(TW_F32)));
-        made = add_quantiser(c, TW_OP_QUANTIZE, (tw_arg[]){x, scale}, 2);
-    } else if (c->scheme->activations == TW_OP_QUANTIZE_MXFP4) {
-        made = add_quantiser(c, TW_OP_QUANTIZE_MXFP4, (tw_arg[]){x, TW_INT(c->group_size)}, 2);
-    } else if (c->scheme->activations == TW_OP_QUANTIZE_SYMMETRIC) {
-        bool offset = settings->asymmetric && c->scheme->linear != TW_OP_FP8_LINEAR;
-        made =
-            add_dynamic_quantiser(c, offset ? TW_OP_QUANTIZE_ASYMMETRIC : TW_OP_QUANTIZE_SYMMETRIC,
-                                  x, activation_group(c), settings->per_tensor, TW_F32);
     }
-    set(c, "x", made ? TW_TENSOR(made->results) : x);
-    set(c, "x_scale", made && made->result_count > 1 ? TW_TENSOR(&made->results[1]) : scale);
-    if (made && made->result_count > 2) set(c, "x_offset", TW_TENSOR(&made->results[2]));
+    if (kind == TW_QUANTISER_SYMMETRIC && c->settings->asymmetric && format->has_offsets)
+        kind = TW_QUANTISER_ASYMMETRIC;
+    const tw_arg x = c->linear->args[0];
+    const tw_node *made = kind ? add_quantiser(c, kind, format->activations, x, how) : NULL;
+    const int results = made ? made->result_count : 0;
+    set(&c->quantised, "x", made ? TW_TENSOR(made->results) : x);
+    set(&c->quantised, "x_scale", results > 1 ? TW_TENSOR(&made->results[1]) : how.scale);
+    if (results > 2) set(&c->quantised, "x_offset", TW_TENSOR(&made->results[2]));
 }
 
 /* The pass */
 
-static bool convert(conversion *c, tw_node *linear, float largest) {
+static bool convert(conversion *c, float largest) {
     tw_graph *graph = c->builder.graph;
+    tw_node *linear = c->linear;
+    named_call *call = &c->quantised;
+    call->op = tw_quant_linear_op(c->scheme->format, linear->op->traits & TW_TRAIT_GROUPED);
     quantise_weight(c);
     quantise_activations(c, largest);
-    set(c, linear->op->params[2].name, linear->args[2]); /* the bias, or the groups' ends */
-    set(c, "out_dtype", TW_DTYPE(linear->results->type.dtype));
-    tw_value *result = tw_emit_args(&c->builder, quant_form(c), c->args, TW_MAX_PARAMS);
+    set(call, linear->op->params[2].name, linear->args[2]); /* the bias, or the groups' ends */
+    set(call, "out_dtype", TW_DTYPE(linear->results->type.dtype));
+    tw_value *result = tw_emit_args(&c->builder, call->op->code, call->args, TW_MAX_PARAMS);
     if (tw_failed(c->builder.error)) return false;
     tw_value_replace(linear->results, result);
     tw_graph_remove(graph, linear);
-    graph->formed[quant_form(c)]++;
+    graph->formed[call->op->code]++;
     return true;
 }
 
@@ -212,7 +211,7 @@ bool tw_quantise_linears(tw_graph *graph, const tw_quantisation *settings,
         const tw_value *weight = tw_value_base(tw_operand(node, 1));
         if (is_named(&graph->arena, settings->skipped, weight->name)) continue;
 
-        bool is_static = scheme->activations == TW_OP_QUANTIZE;
+        bool is_static = scheme->activations == TW_QUANTISER_STATIC;
         int number = is_static ? input_number(graph, weight) : -1;
         if (calibration->observing && is_static) add_observer(graph, node, number);
         if (calibration->observing) continue;
@@ -226,11 +225,10 @@ bool tw_quantise_linears(tw_graph *graph, const tw_quantisation *settings,
                         settings,
                         scheme,
                         node,
-                        tw_dim(&tw_operand(node, 1)->type, -1).constant,
-                        scheme->group_size,
-                        {{0}}};
+                        .depth = tw_dim(&tw_operand(node, 1)->type, -1).constant,
+                        .group_size = scheme->format->group_size};
         if (settings->group_size && scheme == settings->scheme) c.group_size = settings->group_size;
-        if (!convert(&c, node, largest)) return false;
+        if (!convert(&c, largest)) return false;
         changed = true;
     }
     return changed;

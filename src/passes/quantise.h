@@ -7,18 +7,17 @@
 
 typedef struct tw_scheme {
     const char *name;
-    tw_opcode linear;
-    tw_opcode activations; /* their quantiser; TW_OP_COUNT leaves them floats */
-    int64_t group_size;    /* of weights, by default; 0 is one scale for each column */
-    int head;              /* the scheme of the output head, by default */
+    const tw_weight_format *format;
+    tw_quantiser_kind activations;
+    const struct tw_scheme *head; /* that of the output head, by default */
 } tw_scheme;
 
-/* Ends with a row of zeros. */
+/* Those of base/formats.def. It ends with a row of zeros. */
 extern const tw_scheme TW_SCHEMES[];
 
 typedef struct tw_quantisation {
     const tw_scheme *scheme, *head; /* NULL leaves floats */
-    int64_t group_size;             /* 0 takes the scheme's */
+    int64_t group_size;             /* 0 takes the format's */
     int64_t activation_group_size;  /* 0 is one scale for each token, or for the tensor */
     bool per_tensor, asymmetric;
     char *skipped, *head_names; /* patterns of parameters' names, between commas; may be NULL */

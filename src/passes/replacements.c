@@ -113,7 +113,7 @@ static bool add_outlines(void *context) {
     const tw_replacement *kept = keep_replacement(&set->arena, a->given);
     if (!check_example(a, kept)) { /* a dialect's translation may have dropped an argument */
         if (a->error->status == TW_ERROR_MEMORY ||
-            !tw_defer_imports_for_text(a->pipeline, kept->patterns[0]))
+            !tw_defer_imports_for_text(&a->pipeline->rules, kept->patterns[0]))
             return false;
         tw_error_clear(a->error);
         if (!check_example(a, kept)) return false;

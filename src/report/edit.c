@@ -87,7 +87,7 @@ static void study_import(editing *e) {
         if (node->foreign && node->foreign->call >= 0)
             TW_PUSH(&graph->arena, e->opaque, node->provenance.position);
     }
-    tw_note_unknown_calls(e->pipeline, &e->rewriter);
+    tw_note_unknown_calls(&e->pipeline->rules, &e->rewriter);
     if (e->pipeline->parallelism.tp > 1 && !tw_has_collectives(graph))
         tw_rewriter_note_miss(
             &e->rewriter, "shard", graph->last,
@@ -299,7 +299,8 @@ static bool check_request(const editing *e) {
         return tw_fail(e->error, TW_ERROR_OPTION,
                        "quantize does not go with a dialect: give a graph that %s has quantised",
                        pipeline->dialect);
-    if (scheme && (scheme->linear == TW_OP_INT4_LINEAR || scheme->activations == TW_OP_QUANTIZE))
+    if (scheme && (scheme->format->quantiser == TW_QUANTISER_FITTED ||
+                   scheme->activations == TW_QUANTISER_STATIC))
         return tw_fail(e->error, TW_ERROR_OPTION,
                        "quantize=%s needs tensorweld's own runtime: to rewrite only, give a graph "
                        "that is already quantised",

@@ -1,6 +1,6 @@
 /* First fit, in the order of first use. A decoder keeps few buffers alive at once, so this is close
  * to linear, and each layer reuses the memory of the one before, which is still in the cache. */
-#include "runtime/schedule.h"
+#include "runtime/executor.h"
 
 enum { ALIGNMENT = 64 };
 

@@ -1,56 +1,6 @@
 #include "runtime/schedule.h"
 
 #include "runtime/lower/lower.h"
-#include "runtime/thread_pool.h"
-
-/* Inputs and stores are the graph's edges, and are dealt with below. */
-static tw_lower *const LOWERINGS[TW_FAMILY_COUNT] = {
-    [TW_FAMILY_FOREIGN] = tw_lower_foreign,
-    [TW_FAMILY_RESHAPE] = tw_lower_reshape,
-    [TW_FAMILY_PERMUTE] = tw_lower_permute,
-    [TW_FAMILY_EXPAND] = tw_lower_expand,
-    [TW_FAMILY_SLICE] = tw_lower_slice,
-    [TW_FAMILY_FULL] = tw_lower_full,
-    [TW_FAMILY_ARANGE] = tw_lower_arange,
-    [TW_FAMILY_CAST] = tw_lower_cast,
-    [TW_FAMILY_CAT] = tw_lower_cat,
-    [TW_FAMILY_WHERE] = tw_lower_where,
-    [TW_FAMILY_GATHER] = tw_lower_gather,
-    [TW_FAMILY_SCATTER] = tw_lower_scatter,
-    [TW_FAMILY_ELEMENTWISE] = tw_lower_elementwise,
-    [TW_FAMILY_REDUCE] = tw_lower_reduce,
-    [TW_FAMILY_ORDER] = tw_lower_order,
-    [TW_FAMILY_HISTOGRAM] = tw_lower_histogram,
-    [TW_FAMILY_QUOTIENT] = tw_lower_quotient,
-    [TW_FAMILY_TRUE_POSITIONS] = tw_lower_true_positions,
-    [TW_FAMILY_MATMUL] = tw_lower_matmul,
-    [TW_FAMILY_LINEAR] = tw_lower_linear,
-    [TW_FAMILY_ATTENTION] = tw_lower_attention,
-    [TW_FAMILY_ROPE] = tw_lower_rope,
-    [TW_FAMILY_SWIGLU] = tw_lower_swiglu,
-    [TW_FAMILY_MULS_ADD] = tw_lower_muls_add,
-    [TW_FAMILY_NORM] = tw_lower_norm,
-    [TW_FAMILY_QKV] = tw_lower_qkv,
-    [TW_FAMILY_QUANTISE] = tw_lower_quantise,
-    [TW_FAMILY_QUANT_LINEAR] = tw_lower_quant_linear,
-    [TW_FAMILY_ALL_REDUCE] = tw_lower_all_reduce,
-    [TW_FAMILY_BLOCKS] = tw_lower_blocks,
-};
-
-static bool blame(const tw_node *node, tw_error *error) {
-    tw_error_prefix(error, "%s%s%s: ", tw_node_name(node), node->source ? " at " : "",
-                    node->source ? node->source : "");
-    return false;
-}
-
-/* Making a schedule */
-
-void tw_lower_node(tw_lowering *l, const tw_node *node) {
-    const tw_node *outer = l->node;
-    l->node = node;
-    if (LOWERINGS[node->op->family]) LOWERINGS[node->op->family](l);
-    l->node = outer;
-}
 
 static tw_place *place_edges(tw_lowering *l, tw_buffer_kind kind, const tw_tensor *tensors,
                              int count) {
@@ -147,7 +97,7 @@ static bool lower_graph(void *context) {
     if (given->switches.fuses_chains) tw_find_chains(l);
     TW_FOR_NODES (node, graph) {
         if (!tw_is_deferred(node) && !tw_lower_in_chain(l, node)) tw_lower_node(l, node);
-        if (tw_failed(l->error)) return blame(node, l->error);
+        if (tw_failed(l->error)) return tw_blame(node, l->error);
     }
     l->node = graph->last;
     for (int i = 0; i < written; i++) {
@@ -190,70 +140,4 @@ bool tw_schedule_prepare(tw_schedule *schedule, const tw_graph *graph, const tw_
     if (tw_arena_try(&schedule->arena, lower_graph, &lowering, error)) return true;
     tw_schedule_free(schedule);
     return false;
-}
-
-void tw_schedule_free(tw_schedule *schedule) {
-    tw_arena_free(&schedule->arena);
-    *schedule = (tw_schedule){0};
-}
-
-/* Running one */
-
-static void resolve(tw_tensor *tensor, const tw_place *place, const tw_operands *operands,
-                    char *workspace) {
-    tw_buffer *buffer = place->buffer;
-    char *base = NULL;
-    switch (buffer->kind) {
-    case TW_BUFFER_INPUT:
-        base = operands->inputs[buffer->index].data;
-        tensor->identity = operands->inputs[buffer->index].identity;
-        tensor->version = operands->inputs[buffer->index].version;
-        tensor->is_mapped = operands->inputs[buffer->index].is_mapped;
-        break;
-    case TW_BUFFER_OUTPUT: base = operands->outputs[buffer->index].data; break;
-    case TW_BUFFER_WORKSPACE: base = workspace + buffer->offset; break;
-    case TW_BUFFER_CONSTANT: base = (char *)&buffer->constant; break;
-    }
-    tensor->data = base               ? base + place->offset
-                   : tensor->identity ? NULL
-                                      : workspace; /* released, or empty */
-}
-
-static bool run_step(const tw_step *step, tw_execution *run) {
-    for (int i = 0; i < step->count; i++)
-        if (step->places[i].buffer)
-            resolve(&step->tensors[i], &step->places[i], run->operands, run->workspace);
-    return step->action(step, run) || blame(step->node, run->error);
-}
-
-const void *tw_lock_weight(const tw_execution *run, const tw_weight_key *key, tw_packer *pack,
-                           void *context) {
-    const void *packed = tw_weights_lock(run->weights, key, pack, context, run->error);
-    if (packed) tw_pool_prefetch(run->machine.pool, tw_weights_successor(run->weights));
-    return packed;
-}
-
-/* A weight and its copy are both in memory while it is packed, so the largest goes first. */
-static bool pack_heaviest(const tw_schedule *schedule, tw_execution run) {
-    run.only_packs = true;
-    return !schedule->heaviest || run_step(schedule->heaviest, &run);
-}
-
-static bool may_go_on(const tw_execution *run) {
-    const tw_host *host = run->host;
-    if (!host || !host->should_stop || tw_is_follower(run->operands)) return true;
-    return !host->should_stop(host->context) ||
-           tw_fail(run->error, TW_ERROR_INTERRUPTED, "the run was interrupted");
-}
-
-bool tw_schedule_run(const tw_schedule *schedule, tw_execution *run) {
-    tw_step_watcher *watcher = run->watcher;
-    if (!pack_heaviest(schedule, *run)) return false;
-    if (watcher) watcher->watch(watcher, NULL, run->operands->symbols);
-    for (int s = 0; s < schedule->steps.count; s++) {
-        const tw_step *step = &schedule->steps.items[s];
-        if (!may_go_on(run) || !run_step(step, run)) return false;
-        if (watcher) watcher->watch(watcher, step->node, run->operands->symbols);
-    }
-    return true;
 }

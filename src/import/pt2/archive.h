@@ -2,11 +2,21 @@
 #ifndef TW_IMPORT_PT2_ARCHIVE_H
 #define TW_IMPORT_PT2_ARCHIVE_H
 
-#include "import/pt2/pt2.h"
+#include <stddef.h>
+#include <stdint.h>
+
+#include "base/error.h"
+
+typedef struct tw_archive tw_archive;
 
 enum { TW_LARGEST_TEXT_MEMBER = 256 << 20 };
 
 tw_archive *tw_archive_open(const char *path, tw_error *error);
+
+/* The whole of a member, followed by a zero, for the caller to free. `name` is below the archive's
+ * one folder. NULL on failure, and with no error set, if there is no such member. */
+char *tw_archive_read(tw_archive *archive, const char *name, size_t *length, tw_error *error);
+void tw_archive_close(tw_archive *archive);
 
 /* The name, below the archive's folder, of the first member in `folder` with that ending. */
 const char *tw_archive_find(tw_archive *archive, const char *folder, const char *ending);

@@ -2,6 +2,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 
+#include "import/pt2/pt2.h"
 #include "import/pt2/reader.h"
 
 enum { SCHEMA_MAJOR = 8, METADATA_VERSION = 1 };

@@ -3,6 +3,7 @@
 #ifndef TW_IMPORT_PT2_READER_H
 #define TW_IMPORT_PT2_READER_H
 
+#include "import/model.h"
 #include "import/pt2/aliases.h"
 #include "import/pt2/archive.h"
 #include "import/pt2/document.h"

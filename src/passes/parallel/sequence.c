@@ -68,17 +68,14 @@ static bool works_by_row(const sequence *s, const tw_node *node) {
     if (node->result_count == 0 || node->results->type.rank < 2) return false;
     switch (node->op->family) {
     case TW_FAMILY_FOREIGN: return is_declared_rowwise(s, node);
-    case TW_FAMILY_ELEMENTWISE:
-    case TW_FAMILY_WHERE:
-    case TW_FAMILY_CAST:
-    case TW_FAMILY_MULS_ADD:
-    case TW_FAMILY_NORM: return true;
+    case TW_FAMILY_ROPE: /* these two follow column-parallel linears, which take all rows */
+    case TW_FAMILY_SWIGLU: return false;
     case TW_FAMILY_REDUCE: return tw_size_is(node->args[1].size, -1);
     case TW_FAMILY_RESHAPE:
         return tw_operand(node, 0)->type.rank >= 2 &&
                tw_size_equal(tw_dim(&tw_operand(node, 0)->type, -1),
                              tw_dim(&node->results->type, -1));
-    default: return false;
+    default: return node->op->traits & (TW_TRAIT_POINTWISE | TW_TRAIT_ROWWISE);
     }
 }
 
@@ -155,7 +152,7 @@ static tw_value *rows_of(const sequence *s, tw_builder *builder, const tw_node *
                       tw_group_position(tw_node_arg(leader->sum, "rank"), group_of(leader->sum)),
                       group_of(leader->sum).count};
     shape.dims[shape.rank - 1] = tw_dim(&operand->type, -1);
-    bool is_static_scale = tw_op_quantiser(node->op) == TW_OP_QUANTIZE &&
+    bool is_static_scale = node->op->quantiser == TW_QUANTISER_STATIC &&
                            node->operands[index].arg >= &node->args[tw_op_param(node->op, "scale")];
     if (is_static_scale) return NULL;
 
@@ -175,9 +172,8 @@ static tw_value *gather(tw_builder *builder, tw_value *rows, const tw_node *sum,
 }
 
 /* Builds `op` from those of `args`, which are for `node`, that it has parameters for. */
-static tw_node *build_stage(tw_builder *builder, tw_opcode code, const tw_node *node,
+static tw_node *build_stage(tw_builder *builder, const tw_op *op, const tw_node *node,
                             const tw_arg *args) {
-    const tw_op *op = &TW_OPS[code];
     tw_arg chosen[TW_MAX_PARAMS];
     for (int i = 0; i < op->param_count; i++)
         chosen[i] = args[tw_op_param(node->op, op->params[i].name)];
@@ -193,10 +189,7 @@ static void record(const sequence *s, const tw_value *value, tw_value *rows, con
 /* The norm works on this rank's rows, and its quantiser on all of them, after the gather. */
 static void sink_without_quantiser(const sequence *s, tw_builder *builder, tw_node *node,
                                    tw_arg *args, const tw_node *sum) {
-    tw_opcode code = tw_node_result(node, "sum")              ? TW_OP_ADD_RMS_NORM2
-                     : tw_op_param(node->op, "residual") >= 0 ? TW_OP_ADD_RMS_NORM
-                                                              : TW_OP_RMS_NORM;
-    tw_node *norm = build_stage(builder, code, node, args);
+    tw_node *norm = build_stage(builder, node->op->plain, node, args);
     if (!norm) return;
     tw_value *normed = norm->results;
     tw_arg bias = tw_node_arg(node, "bias");
@@ -205,7 +198,8 @@ static void sink_without_quantiser(const sequence *s, tw_builder *builder, tw_no
     record(s, tw_node_result(node, "sum"), tw_node_result(norm, "sum"), sum);
 
     args[0] = TW_TENSOR(gather(builder, normed, sum, &tw_operand(node, 0)->type));
-    tw_node *quantiser = build_stage(builder, tw_op_quantiser(node->op), node, args);
+    tw_node *quantiser =
+        build_stage(builder, tw_quantiser_op(node->op->quantiser, node->op->format), node, args);
     for (int i = 0; quantiser && i < quantiser->result_count; i++)
         tw_value_replace(&node->results[i], &quantiser->results[i]);
 }
@@ -230,8 +224,7 @@ static void sink(const sequence *s, tw_node *node, const fact *leader) {
     for (int i = 0; i < node->operand_count; i++)
         operands[i] = rows_of(s, &builder, node, i, leader);
     tw_node_arguments(s->graph, node, operands, args);
-    if (tw_op_quantiser(node->op) != TW_OP_COUNT &&
-        (!s->settings->narrow || scales_whole_tensor(node))) {
+    if (node->op->quantiser && (!s->settings->narrow || scales_whole_tensor(node))) {
         sink_without_quantiser(s, &builder, node, args, leader->sum);
         return;
     }

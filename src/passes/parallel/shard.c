@@ -106,7 +106,9 @@ static bool has_whole_groups(const tw_node *node) {
     tw_arg group = tw_node_arg(node, "group_size");
     return tw_size_is_constant(depth) && depth.constant > 1 &&
            (!tw_arg_is_given(group) ||
-            tw_dim(&tw_operand(node, 1)->type, -1).constant % (group.size.constant / 2) == 0);
+            tw_dim(&tw_operand(node, 1)->type, -1).constant %
+                    (group.size.constant / tw_codes_per_byte(node->op->format)) ==
+                0);
 }
 
 static void replace(tw_builder *builder, tw_node *node, tw_value *collective) {

@@ -25,7 +25,7 @@ static tw_value *join(tw_builder *builder, tw_value *left, tw_value *right) {
 static tw_value *quantise_part_of_rows(tw_builder *builder, const tw_ranks *ranks, tw_node *node,
                                        tw_arg *args) {
     tw_value *x = args[0].value, *extremes;
-    if (tw_node_is(node, TW_OP_QUANTIZE_SYMMETRIC)) {
+    if (node->op->quantiser == TW_QUANTISER_SYMMETRIC) {
         extremes = greatest(builder, apply(builder, TW_OP_ABS, x));
     } else {
         tw_value *least =

@@ -142,16 +142,11 @@ static bool divide_quantiser(const division *d) {
 static bool divide(const division *d) {
     const tw_op *op = d->node->op;
     if (op->family == TW_FAMILY_QUANTISE) return divide_quantiser(d);
-    if (d->node->result_count > 1 || tw_op_quantiser(op) != TW_OP_COUNT) return false;
+    if (d->node->result_count > 1 || op->quantiser) return false;
+    if (op->traits & TW_TRAIT_POINTWISE) return divide_broadcast(d);
+    if (op->traits & TW_TRAIT_ROWWISE) return d->cut.axis != -1 && divide_broadcast(d);
     switch (op->family) {
-    case TW_FAMILY_ELEMENTWISE:
-    case TW_FAMILY_WHERE:
-    case TW_FAMILY_CAST:
-    case TW_FAMILY_EXPAND:
-    case TW_FAMILY_SWIGLU:
-    case TW_FAMILY_MULS_ADD: return divide_broadcast(d);
-    case TW_FAMILY_ROPE:
-    case TW_FAMILY_NORM: return d->cut.axis != -1 && divide_broadcast(d);
+    case TW_FAMILY_EXPAND: return divide_broadcast(d);
     case TW_FAMILY_MATMUL: return d->cut.axis < -2 && divide_broadcast(d);
     case TW_FAMILY_CAT:
     case TW_FAMILY_REDUCE: return !works_along_cut(d) && divide_broadcast(d);

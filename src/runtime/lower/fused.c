@@ -23,7 +23,7 @@ tw_norm_stage tw_norm_stage_of(const tw_step *step, int weight) {
 enum { NORM_X, NORM_RESIDUAL, NORM_WEIGHT, NORM_BIAS, NORM_OUT, NORM_SUM, NORM_SCALE, NORM_PLACES };
 
 static bool run_norm(const tw_step *step, tw_execution *run) {
-    if (tw_op_is_layer_norm(step->node->op)) {
+    if (step->node->op->traits & TW_TRAIT_CENTRES) {
         tw_layer_norm(&run->machine, step->detail);
     } else if (step->count == NORM_PLACES) {
         tw_norm(&run->machine, step->detail);

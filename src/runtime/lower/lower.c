@@ -2,6 +2,20 @@
 
 #include "ir/concrete.h"
 
+/* Inputs and stores have none: schedule.c deals with the graph's edges. */
+static tw_lower *const LOWERINGS[TW_FAMILY_COUNT] = {
+    [TW_FAMILY_FOREIGN] = tw_lower_foreign,
+#define TW_FAMILY(id, stem, traits) [TW_FAMILY_##id] = tw_lower_##stem,
+#include "ir/ops.def"
+};
+
+void tw_lower_node(tw_lowering *l, const tw_node *node) {
+    const tw_node *outer = l->node;
+    l->node = node;
+    if (LOWERINGS[node->op->family]) LOWERINGS[node->op->family](l);
+    l->node = outer;
+}
+
 static tw_buffer *new_buffer(tw_lowering *l, tw_buffer_kind kind, size_t bytes) {
     tw_buffer *buffer = TW_NEW(&l->schedule->arena, tw_buffer, 1);
     *buffer = (tw_buffer){.kind = kind, .bytes = bytes, .first_step = -1, .last_step = -1};

@@ -6,7 +6,7 @@
 
 #include "comm/collectives.h"
 #include "kernels/gemm/grouped.h"
-#include "runtime/schedule.h"
+#include "runtime/executor.h"
 #include "runtime/views.h"
 
 typedef struct tw_chain_plan tw_chain_plan;
@@ -24,14 +24,9 @@ typedef struct tw_lowering {
 
 typedef void tw_lower(tw_lowering *l);
 
-tw_lower tw_lower_reshape, tw_lower_permute, tw_lower_expand, tw_lower_slice, tw_lower_full,
-    tw_lower_arange, tw_lower_cast, tw_lower_cat, tw_lower_where, tw_lower_gather, tw_lower_scatter;
-tw_lower tw_lower_elementwise, tw_lower_reduce, tw_lower_matmul, tw_lower_linear,
-    tw_lower_attention;
-tw_lower tw_lower_rope, tw_lower_swiglu, tw_lower_muls_add, tw_lower_norm, tw_lower_qkv;
-tw_lower tw_lower_quantise, tw_lower_quant_linear, tw_lower_foreign, tw_lower_all_reduce,
-    tw_lower_blocks;
-tw_lower tw_lower_order, tw_lower_histogram, tw_lower_quotient, tw_lower_true_positions;
+tw_lower tw_lower_foreign;
+#define TW_FAMILY(id, stem, traits) tw_lower tw_lower_##stem;
+#include "ir/ops.def"
 
 /* Lowers `node` by its family's function. */
 void tw_lower_node(tw_lowering *l, const tw_node *node);
