@@ -6,9 +6,8 @@
 
 /* In bytes. */
 typedef struct tw_footprint {
-    double
-        weights;  /* as they are prepared: the rank's own share, and narrow if they are quantised */
-    double cache; /* the inputs that the graph stores to */
+    double weights; /* as they are prepared: the rank's own share, quantised or not */
+    double cache;   /* the inputs that the graph stores to */
     double inputs;  /* the others */
     double working; /* the most that the values in between take at one time */
 } tw_footprint;

@@ -3,16 +3,16 @@
 #include <math.h>
 #include <stdlib.h>
 
-#include "engine/objects.h"
+#include "engine/program.h"
 
-static struct tw_range *find_range(const tw_ranges *ranges, uint64_t identity) {
+static struct tw_range *find_range(const tw_activation_ranges *ranges, uint64_t identity) {
     for (int i = 0; identity != 0 && i < ranges->count; i++)
         if (ranges->items[i].identity == identity) return &ranges->items[i];
     return NULL;
 }
 
 /* A NaN or an infinity would leave no steps for the other values, so those do not count. */
-static bool widen_range(tw_ranges *ranges, uint64_t identity, const tw_tensor *x) {
+static bool widen_range(tw_activation_ranges *ranges, uint64_t identity, const tw_tensor *x) {
     if (identity == 0) return true;
     struct tw_range *range = find_range(ranges, identity);
     if (!range) {

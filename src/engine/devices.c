@@ -4,7 +4,7 @@
 #include <unistd.h>
 
 #include "base/file.h"
-#include "engine/objects.h"
+#include "engine/engine.h"
 
 static const char HOST[] = "host", FALLBACK[] = "generic-cpu";
 

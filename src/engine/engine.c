@@ -1,6 +1,6 @@
 #include <stdlib.h>
 
-#include "engine/objects.h"
+#include "engine/engine.h"
 
 static const char *const KERNEL_SETS[] = {"avx512", "avx2", "reference"};
 

@@ -1,5 +1,5 @@
 /* Adding rules and passes to an engine. */
-#include "engine/objects.h"
+#include "engine/engine.h"
 #include "passes/users.h"
 
 /* What an addition changes, to go back to if it fails. */

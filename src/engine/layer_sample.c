@@ -34,9 +34,9 @@ static bool study_outline(void *context) {
     tw_layers layers = can_shorten(m->pipeline) ? tw_find_layers(graph) : (tw_layers){0};
     if (layers.count == 0) return true;
 
-    const int longer = TW_SAMPLE_PARTS + 1, further = layers.count - longer;
-    sample->part_count = TW_SAMPLE_PARTS;
-    for (int i = 0; i < TW_SAMPLE_PARTS; i++) {
+    const int longer = TW_LAYER_SAMPLE_PARTS + 1, further = layers.count - longer;
+    sample->part_count = TW_LAYER_SAMPLE_PARTS;
+    for (int i = 0; i < TW_LAYER_SAMPLE_PARTS; i++) {
         tw_keep_layers(graph, &layers, longer - i);
         sample->times[i] = i ? -further : 1 + further;
         sample->texts[i] = tw_graph_print(graph, m->error);
@@ -53,8 +53,8 @@ static bool keep_whole(tw_layer_sample *sample, const char *text, size_t length,
     return sample->texts[0] != NULL;
 }
 
-tw_layer_sample *tw_sample_create(const char *text, size_t length, const tw_pipeline *pipeline,
-                                  tw_error *error) {
+tw_layer_sample *tw_layer_sample_create(const char *text, size_t length,
+                                        const tw_pipeline *pipeline, tw_error *error) {
     tw_layer_sample *sample = calloc(1, sizeof *sample);
     if (!sample) return tw_no_memory(error);
     sample->outline = tw_graph_parse(text, length, "(graph)", error);
@@ -63,27 +63,27 @@ tw_layer_sample *tw_sample_create(const char *text, size_t length, const tw_pipe
                      error) &&
         (sample->part_count || keep_whole(sample, text, length, error)))
         return sample;
-    tw_sample_free(sample);
+    tw_layer_sample_free(sample);
     return NULL;
 }
 
 static void forget(struct tw_rewritten *rewritten) {
-    for (int i = 0; i < TW_SAMPLE_PARTS; i++)
+    for (int i = 0; i < TW_LAYER_SAMPLE_PARTS; i++)
         tw_graph_free(rewritten->graphs[i]);
     *rewritten = (struct tw_rewritten){0};
 }
 
-void tw_sample_free(tw_layer_sample *sample) {
+void tw_layer_sample_free(tw_layer_sample *sample) {
     if (!sample) return;
-    for (int i = 0; i < TW_SAMPLE_REWRITES; i++)
+    for (int i = 0; i < TW_LAYER_SAMPLE_REWRITES; i++)
         forget(&sample->rewrites[i]);
-    for (int i = 0; i < TW_SAMPLE_PARTS; i++)
+    for (int i = 0; i < TW_LAYER_SAMPLE_PARTS; i++)
         free(sample->texts[i]);
     tw_graph_free(sample->outline);
     free(sample);
 }
 
-int64_t *tw_sample_symbols(const tw_layer_sample *sample, tw_error *error) {
+int64_t *tw_layer_sample_symbols(const tw_layer_sample *sample, tw_error *error) {
     const int count = sample->outline->sizes.symbols.count;
     int64_t *symbols = calloc((size_t)count + 1, sizeof *symbols);
     if (!symbols) return tw_no_memory(error);
@@ -145,7 +145,8 @@ static struct tw_rewritten *find_rewritten(tw_layer_sample *sample, const tw_tri
                                            tw_error *error) {
     const uint64_t key = key_of(trial);
     struct tw_rewritten *oldest = sample->rewrites;
-    for (struct tw_rewritten *each = oldest; each < sample->rewrites + TW_SAMPLE_REWRITES; each++) {
+    for (struct tw_rewritten *each = oldest; each < sample->rewrites + TW_LAYER_SAMPLE_REWRITES;
+         each++) {
         if (each->graphs[0] && each->key == key) return each;
         if (each->last_use < oldest->last_use) oldest = each;
     }
@@ -162,8 +163,8 @@ static struct tw_rewritten *find_rewritten(tw_layer_sample *sample, const tw_tri
     return oldest;
 }
 
-bool tw_sample_cost(tw_layer_sample *sample, const tw_trial *trial, tw_step_cost *cost,
-                    tw_error *error) {
+bool tw_layer_sample_cost(tw_layer_sample *sample, const tw_trial *trial, tw_step_cost *cost,
+                          tw_error *error) {
     struct tw_rewritten *rewritten = find_rewritten(sample, trial, error);
     if (!rewritten) return false;
     rewritten->last_use = ++sample->clock;
@@ -175,9 +176,10 @@ bool tw_sample_cost(tw_layer_sample *sample, const tw_trial *trial, tw_step_cost
     return true;
 }
 
-bool tw_sample_has_used(const tw_layer_sample *sample, const tw_trial *trial, const char *name) {
+bool tw_layer_sample_has_used(const tw_layer_sample *sample, const tw_trial *trial,
+                              const char *name) {
     const uint64_t key = key_of(trial);
-    for (int i = 0; i < TW_SAMPLE_REWRITES; i++) {
+    for (int i = 0; i < TW_LAYER_SAMPLE_REWRITES; i++) {
         const struct tw_rewritten *each = &sample->rewrites[i];
         if (!each->graphs[0] || each->key != key) continue;
         for (int j = 0; j < each->changes.count; j++)

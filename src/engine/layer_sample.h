@@ -8,9 +8,9 @@
 
 #include "cost/sizes.h"
 #include "cost/step.h"
-#include "engine/objects.h"
+#include "engine/engine.h"
 
-enum { TW_SAMPLE_PARTS = 2, TW_SAMPLE_REWRITES = 128 };
+enum { TW_LAYER_SAMPLE_PARTS = 2, TW_LAYER_SAMPLE_REWRITES = 128 };
 
 typedef struct tw_layer_sample {
     tw_graph *outline; /* imported, for its symbols and inputs */
@@ -20,24 +20,24 @@ typedef struct tw_layer_sample {
     /* The sum of each part's cost, that many times, is the whole's. A graph that does not repeat is
      * one part. */
     int part_count;
-    char *texts[TW_SAMPLE_PARTS];
-    int times[TW_SAMPLE_PARTS];
+    char *texts[TW_LAYER_SAMPLE_PARTS];
+    int times[TW_LAYER_SAMPLE_PARTS];
 
     uint64_t clock;
     struct tw_rewritten {
         uint64_t key, last_use;
-        tw_graph *graphs[TW_SAMPLE_PARTS];
+        tw_graph *graphs[TW_LAYER_SAMPLE_PARTS];
         tw_counts changes; /* in the first: by pass, and by rule */
-    } rewrites[TW_SAMPLE_REWRITES];
+    } rewrites[TW_LAYER_SAMPLE_REWRITES];
 } tw_layer_sample;
 
 /* `pipeline` is like all those that the sample will serve. NULL on failure. */
-tw_layer_sample *tw_sample_create(const char *text, size_t length, const tw_pipeline *pipeline,
-                                  tw_error *error);
-void tw_sample_free(tw_layer_sample *sample);
+tw_layer_sample *tw_layer_sample_create(const char *text, size_t length,
+                                        const tw_pipeline *pipeline, tw_error *error);
+void tw_layer_sample_free(tw_layer_sample *sample);
 
 /* The symbols' examples, or else 1, for the caller to free. */
-int64_t *tw_sample_symbols(const tw_layer_sample *sample, tw_error *error);
+int64_t *tw_layer_sample_symbols(const tw_layer_sample *sample, tw_error *error);
 
 /* One rank's part of a step. */
 typedef struct tw_trial {
@@ -48,12 +48,13 @@ typedef struct tw_trial {
 } tw_trial;
 
 /* The names in `cost` last until the next call. */
-bool tw_sample_cost(tw_layer_sample *sample, const tw_trial *trial, tw_step_cost *cost,
-                    tw_error *error);
+bool tw_layer_sample_cost(tw_layer_sample *sample, const tw_trial *trial, tw_step_cost *cost,
+                          tw_error *error);
 
 /* Whether that pass, or a rule of that name, changed the graph of a trial. If not, disabling it
  * would change nothing. True where that is no longer known. */
-bool tw_sample_has_used(const tw_layer_sample *sample, const tw_trial *trial, const char *name);
+bool tw_layer_sample_has_used(const tw_layer_sample *sample, const tw_trial *trial,
+                              const char *name);
 
 /* Rewrites `text` for the trial. Whatever it returns, the rewriter's graph is to be freed. Its
  * counts of what fired also have each pass that changed the graph, if `counts_passes`. */

@@ -3,7 +3,7 @@
 #include <stdlib.h>
 
 #include "base/file.h"
-#include "engine/objects.h"
+#include "engine/engine.h"
 
 enum { MAX_THREADS = 1024, DEFAULT_TIMEOUT = 120, MAX_TIMEOUT = 1000000 };
 

@@ -5,7 +5,7 @@
 #include "base/clock.h"
 #include "base/median.h"
 #include "cost/work.h"
-#include "engine/objects.h"
+#include "engine/program.h"
 
 enum { MOST_RUNS = 100000 };
 

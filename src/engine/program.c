@@ -2,7 +2,7 @@
 #include <stdlib.h>
 
 #include "base/clock.h"
-#include "engine/objects.h"
+#include "engine/program.h"
 #include "import/aten.h"
 #include "ir/edges.h"
 #include "passes/passes.h"

@@ -1,5 +1,5 @@
 /* Making an engine one rank among several. */
-#include "engine/objects.h"
+#include "engine/engine.h"
 
 /* Leaves the engine with a single rank, of all its threads, whose world is returned. */
 static tw_world *become_rank(tw_engine *engine, int rank, int size, tw_error *error) {

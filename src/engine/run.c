@@ -1,5 +1,5 @@
 /* Running a program: on one rank, or on each of those that `tp` has made in this process. */
-#include "engine/objects.h"
+#include "engine/program.h"
 #include "ir/concrete.h"
 #include "runtime/views.h"
 

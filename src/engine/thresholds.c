@@ -30,9 +30,9 @@ static double gain_at(contest *c, int64_t tokens) {
     (void)tw_apply_sizes(roles, false, &sizes, c->symbols, &(tw_error){0});
     tw_trial trial = {&c->with, c->scenario, tokens, 0};
     tw_step_cost with, without;
-    if (tw_failed(c->error) || !tw_sample_cost(c->sample, &trial, &with, c->error)) return 0;
+    if (tw_failed(c->error) || !tw_layer_sample_cost(c->sample, &trial, &with, c->error)) return 0;
     trial.pipeline = &c->without;
-    if (!tw_sample_cost(c->sample, &trial, &without, c->error) ||
+    if (!tw_layer_sample_cost(c->sample, &trial, &without, c->error) ||
         fabs(with.seconds - without.seconds) <= TIE * without.seconds)
         return 0;
     c->matters = true;
@@ -92,7 +92,7 @@ static bool open_side(tw_pipeline *side, const tw_pipeline *pipeline, const int6
 bool tw_find_thresholds(tw_layer_sample *sample, const tw_pipeline *pipeline, const bool *automatic,
                         const tw_scenario *where, int64_t *thresholds, tw_error *error) {
     const bool is_parallel = pipeline->parallelism.tp > 1 || sample->communicates;
-    int64_t *symbols = tw_sample_symbols(sample, error);
+    int64_t *symbols = tw_layer_sample_symbols(sample, error);
     for (int i = 0; i < TW_THRESHOLD_COUNT; i++) {
         contest c = {sample, .scenario = {where->device, symbols, 0, where->ranks_per_host},
                      .symbols = symbols, .error = error};
@@ -113,11 +113,11 @@ const tw_pipeline *tw_engine_pipeline_for(const tw_engine *engine, const char *t
     if (!tw_has_automatic_threshold(engine)) return pipeline;
     const tw_scenario where = {.device = &engine->device};
     int64_t thresholds[TW_THRESHOLD_COUNT];
-    tw_layer_sample *sample = tw_sample_create(text, length, pipeline, error);
+    tw_layer_sample *sample = tw_layer_sample_create(text, length, pipeline, error);
     const bool is_made =
         sample &&
         tw_find_thresholds(sample, pipeline, engine->automatic, &where, thresholds, error) &&
         tw_pipeline_borrow(spare, pipeline, error) && tw_apply_thresholds(spare, thresholds, error);
-    tw_sample_free(sample);
+    tw_layer_sample_free(sample);
     return is_made ? spare : NULL;
 }

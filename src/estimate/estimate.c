@@ -121,7 +121,7 @@ static bool time_without(const estimating *e, const char *names, size_t length, 
     for (size_t at = 0; timed && at < length; at += strcspn(names + at, " ") + 1)
         timed = tw_pipeline_disable(&pipeline, names + at, strcspn(names + at, " "), e->error);
     trial.pipeline = &pipeline;
-    timed = timed && tw_sample_cost(e->estimator->sample, &trial, &cost, e->error);
+    timed = timed && tw_layer_sample_cost(e->estimator->sample, &trial, &cost, e->error);
     if (timed) *ms = 1e3 * cost.seconds;
     tw_pipeline_free(&pipeline);
     return timed;
@@ -141,7 +141,7 @@ static bool weigh_fusions(const estimating *e) {
         double ms = estimate->device_ms;
         tw_text_printf((tw_text[]){tw_text_over(name, LONGEST_NAME)}, "%.*s", (int)length, names);
         names += length;
-        if (tw_sample_has_used(e->estimator->sample, &e->prepared->trial, name) &&
+        if (tw_layer_sample_has_used(e->estimator->sample, &e->prepared->trial, name) &&
             !time_without(e, name, length, &ms))
             return false;
         if (fabs(ms - estimate->device_ms) > TIE * ms)

@@ -76,8 +76,8 @@ tw_estimator *tw_estimator_create(const tw_graph *graph, const tw_option *option
         engine_for(estimator, NULL, error))
         estimator->text = tw_graph_print(graph, error);
     if (estimator->text)
-        estimator->sample = tw_sample_create(estimator->text, strlen(estimator->text),
-                                             &estimator->setups->engine.pipeline, error);
+        estimator->sample = tw_layer_sample_create(estimator->text, strlen(estimator->text),
+                                                   &estimator->setups->engine.pipeline, error);
     if (estimator->sample) return estimator;
     tw_estimator_free(estimator);
     return NULL;
@@ -85,7 +85,7 @@ tw_estimator *tw_estimator_create(const tw_graph *graph, const tw_option *option
 
 void tw_estimator_free(tw_estimator *estimator) {
     if (!estimator) return;
-    tw_sample_free(estimator->sample);
+    tw_layer_sample_free(estimator->sample);
     for (struct tw_setup *setup = estimator->setups, *next; setup; setup = next) {
         next = setup->next;
         free_setup(setup);
@@ -128,7 +128,7 @@ static int set_symbol(const tw_graph *graph, tw_symbol_value size, int64_t *symb
 static bool choose_symbols(const tw_layer_sample *sample, const tw_step_case *step,
                            tw_prepared_case *prepared, tw_error *error) {
     const tw_graph *graph = sample->outline;
-    int64_t *symbols = prepared->symbols = tw_sample_symbols(sample, error);
+    int64_t *symbols = prepared->symbols = tw_layer_sample_symbols(sample, error);
     bool keeps_capacity = false;
     for (int i = 0; symbols && i < step->size_count; i++)
         keeps_capacity |=
@@ -166,13 +166,14 @@ static bool choose_thresholds(tw_estimator *estimator, const tw_engine *engine,
 static bool choose_rank(tw_layer_sample *sample, tw_prepared_case *prepared, tw_error *error) {
     const int last = sample->communicates ? 0 : prepared->pipeline.parallelism.tp - 1;
     tw_step_cost other;
-    if (!tw_sample_cost(sample, &prepared->trial, &prepared->cost, error)) return false;
+    if (!tw_layer_sample_cost(sample, &prepared->trial, &prepared->cost, error)) return false;
     if (last == 0) return true;
-    if (!tw_sample_cost(sample, &(tw_trial){&prepared->pipeline, prepared->trial.scenario, 1, last},
-                        &other, error))
+    if (!tw_layer_sample_cost(sample,
+                              &(tw_trial){&prepared->pipeline, prepared->trial.scenario, 1, last},
+                              &other, error))
         return false;
     if (other.footprint.weights > prepared->cost.footprint.weights) prepared->trial.rank = last;
-    return tw_sample_cost(sample, &prepared->trial, &prepared->cost, error);
+    return tw_layer_sample_cost(sample, &prepared->trial, &prepared->cost, error);
 }
 
 /* As for a program, rewriting is for the start of the range. */

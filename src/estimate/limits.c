@@ -4,7 +4,7 @@
 
 #include "base/clock.h"
 #include "cost/probes.h"
-#include "engine/objects.h"
+#include "engine/engine.h"
 
 /* Far more memory than the largest caches hold. */
 enum { SLICES = 256, SLICE_BYTES = 2 << 20, TRIES = 7, PROBES_PER_THREAD = 8 };

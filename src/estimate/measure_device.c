@@ -8,7 +8,7 @@
 #include "base/clock.h"
 #include "base/median.h"
 #include "cost/step.h"
-#include "engine/objects.h"
+#include "engine/program.h"
 
 enum { LEAST_ROUNDS = 5, MOST_ROUNDS = 99, TIME_BUDGET_MS = 5000 };
 enum { SWEEPS = 12, HALVINGS = 24, LARGEST_INPUT = 2 * 2048 * 2048 };

@@ -3,7 +3,7 @@
 #include <math.h>
 #include <stdlib.h>
 
-#include "engine/objects.h"
+#include "engine/engine.h"
 
 enum { TIME_DIGITS = 7, COUNT_DIGITS = 15 };
 

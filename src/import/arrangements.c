@@ -20,7 +20,7 @@ static tw_value *difference(tw_aten_call *call) {
 
 static tw_value *repeat_interleave(tw_aten_call *call) {
     tw_arg x = TW_TENSOR(tw_aten_self(call)), dim = tw_aten_arg(call, 2, "dim");
-    if (!tw_arg_is_given(dim)) x = joined(call, x, x.value->type.rank);
+    if (!tw_arg_is_given(dim)) x = flattened(call, x, x.value->type.rank);
     tw_type spaced = x.value->type;
     int axis = tw_aten_axis(call, dim, &spaced) + 1;
     if (spaced.rank == TW_MAX_RANK || spaced.rank == 0) return tw_aten_refuse(call);

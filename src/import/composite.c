@@ -16,8 +16,8 @@ static tw_value *layer_norm(tw_aten_call *call) {
     const int count = tw_aten_list(call, 1, "normalized_shape").count;
     tw_arg affine[] = {tw_aten_arg(call, 2, "weight"), tw_aten_arg(call, 3, "bias")};
     for (int i = 0; i < TW_COUNT_OF(affine); i++)
-        affine[i] = affine[i].kind == TW_ARG_TENSOR ? joined(call, affine[i], count) : TW_NONE;
-    tw_arg x = joined(call, TW_TENSOR(tw_aten_tensor(call, 0, "input")), count);
+        affine[i] = affine[i].kind == TW_ARG_TENSOR ? flattened(call, affine[i], count) : TW_NONE;
+    tw_arg x = flattened(call, TW_TENSOR(tw_aten_tensor(call, 0, "input")), count);
     return rounded(call, EMIT(LAYER_NORM, x, affine[0], affine[1], number(call, 4, "eps", 1e-5)));
 }
 
@@ -87,7 +87,7 @@ static tw_arg ordered_self(const tw_aten_call *call, tw_arg *axis) {
         x = TW_TENSOR(tw_emit_cast(call->builder, x.value, TW_I64));
     if (tw_arg_is_given(*axis) && !(axis->kind == TW_ARG_LIST && axis->count == 0)) return x;
     *axis = TW_INT(-1);
-    return joined(call, x, type->rank);
+    return flattened(call, x, type->rank);
 }
 
 /* Reverses the order of values, and is its own inverse. */

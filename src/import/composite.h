@@ -31,7 +31,7 @@ static inline tw_arg number(const tw_aten_call *call, int position, const char *
 }
 
 /* `x` with its last `count` axes as one. */
-static inline tw_arg joined(const tw_aten_call *call, tw_arg x, int count) {
+static inline tw_arg flattened(const tw_aten_call *call, tw_arg x, int count) {
     tw_type rows = x.value->type;
     if (count < 1 || count > rows.rank) return TW_TENSOR(tw_aten_refuse(call));
     rows.rank -= count - 1;

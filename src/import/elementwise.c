@@ -2,7 +2,7 @@
  * the dtype that it computes in, and numbers are rounded wherever its CPU kernels round them. */
 #include "import/call.h"
 
-static bool is_narrow_float(tw_dtype dtype) {
+static bool is_half_float(tw_dtype dtype) {
     return dtype == TW_BF16 || dtype == TW_F16;
 }
 
@@ -29,7 +29,7 @@ static tw_arg operand(const tw_aten_call *call, tw_arg arg, tw_dtype dtype) {
     double number;
     if (arg.kind == TW_ARG_TENSOR)
         return TW_TENSOR(tw_emit_cast(call->builder, aligned(call, arg.value), dtype));
-    if (is_narrow_float(dtype))
+    if (is_half_float(dtype))
         return tw_arg_number(arg, &number) ? TW_FLOAT(tw_round_to(dtype, (float)number))
                                            : TW_TENSOR(tw_aten_as_tensor(call, arg, dtype));
     if (tw_dtype_is_integer(dtype) && tw_arg_is_int(arg) &&
@@ -127,7 +127,7 @@ static tw_value *multiply_or_divide(tw_aten_call *call) {
     if (tw_arg_is_given(mode)) return tw_aten_refuse(call);
     if (dtype == TW_BOOL)
         return tw_emit(call->builder, TW_OP_BITWISE_AND, self, operand(call, other, dtype));
-    if (!is_narrow_float(dtype))
+    if (!is_half_float(dtype))
         return tw_emit(call->builder, call->variant, self, operand(call, other, dtype));
     if (other.kind != TW_ARG_TENSOR) return tw_emit(call->builder, call->variant, self, other);
 

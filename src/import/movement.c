@@ -1,4 +1,4 @@
-/* ATen's operators that make tensors, join them and index them. */
+/* ATen's operators that make tensors, concatenate them and index them. */
 #include <math.h>
 
 #include "import/call.h"
@@ -54,10 +54,10 @@ static tw_value *copy_into_input(tw_aten_call *call) {
     return value;
 }
 
-/* Joining */
+/* Concatenating */
 
 /* The variant says whether the pieces are stacked along a new axis. */
-static tw_value *join(tw_aten_call *call) {
+static tw_value *concatenate(tw_aten_call *call) {
     tw_arg given = tw_aten_list(call, 0, "tensors");
     int axis = tw_aten_axis(call, tw_aten_arg(call, 1, "dim"), call->out);
     tw_type layer = *call->out;
@@ -337,8 +337,8 @@ const tw_aten_row TW_ATEN_MOVEMENT[] = {
     {"arange.start arange.start_step", arange, true},
     {"copy", copy, 0},
     {"copy_", copy_into_input, 0},
-    {"cat concat concatenate", join, false},
-    {"stack", join, true},
+    {"cat concat concatenate", concatenate, false},
+    {"stack", concatenate, true},
     {"repeat", repeat, 0},
     {"constant_pad_nd", pad, false},
     {"pad", pad, true},

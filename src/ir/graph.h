@@ -28,7 +28,7 @@ typedef struct tw_foreign {
 
 /* Where a node comes from. One that is built on behalf of another inherits this. */
 typedef struct tw_provenance {
-    const char *stream;  /* nodes of different labels are never joined; may be NULL */
+    const char *stream;  /* nodes of different labels are never fused; may be NULL */
     const char *maker;   /* the rule or pass that formed it; NULL if it was only translated */
     bool by_user;        /* it stems from one of the user's rules */
     const tw_node *call; /* the foreign call that it was imported from, or NULL */
@@ -77,7 +77,7 @@ typedef struct tw_graph {
     uint64_t marks;
     uint64_t version;        /* changes whenever a node comes or goes, or a rule fires */
     uint64_t simple_version; /* that which tw_simplify last left */
-    tw_table twins;          /* tw_simplify's, kept from one call to the next */
+    tw_table computations;   /* tw_simplify's common subexpressions, kept between calls */
     int formed[TW_OP_COUNT]; /* how often the compiler has formed each fused operator */
     int merged_linears;
 } tw_graph;

@@ -33,7 +33,7 @@ struct item {
 };
 
 typedef struct tw_planner {
-    const tw_host_graph *originals;
+    const tw_host_graph *host;
     tw_graph *graph;
     tw_edit_plan plan;
     item *own;         /* the originals, by position */
@@ -63,12 +63,12 @@ static int position_of(const tw_node *node) {
 
 static window window_of(const planner *p, ref read) {
     if (read.item) return read.item->is_wanted ? (window){0} : read.item->reads;
-    const tw_original_value *original = &p->originals->values[read.index];
-    const tw_node *producer = p->originals->nodes[original->producer].node;
+    const tw_host_value *original = &p->host->values[read.index];
+    const tw_node *producer = p->host->nodes[original->producer].node;
     return (window){tw_is_write(producer) ? producer : NULL, original->overwritten};
 }
 
-static void narrow(window *all, window one) {
+static void intersect(window *all, window one) {
     if (one.opens && (!all->opens || position_of(one.opens) > position_of(all->opens)))
         all->opens = one.opens;
     if (one.closes && (!all->closes || position_of(one.closes) < position_of(all->closes)))
@@ -91,7 +91,7 @@ static item *new_item(planner *p, const tw_node *node, const tw_node *blamed) {
 
 static void set_operand(const planner *p, item *user, int index, ref operand) {
     user->operands[index] = operand;
-    narrow(&user->reads, window_of(p, operand));
+    intersect(&user->reads, window_of(p, operand));
 }
 
 /* These nodes only carry an operator and its settings: their items say what they read. */
@@ -116,42 +116,42 @@ static ref follow(planner *p, const tw_way *way, const tw_node *blamed) {
     return (ref){made, 0};
 }
 
-static const tw_piece *piece_at(const tw_piece *pieces, tw_size start) {
-    const tw_piece *best = NULL;
-    for (; pieces; pieces = pieces->next) {
-        const tw_node *slice = pieces->slice;
+static const tw_host_slice *slice_at(const tw_host_slice *slices, tw_size start) {
+    const tw_host_slice *best = NULL;
+    for (; slices; slices = slices->next) {
+        const tw_node *slice = slices->slice;
         if (tw_size_is(tw_node_arg(slice, "axis").size, -1) &&
             tw_size_is(tw_node_arg(slice, "step").size, 1) &&
             tw_size_equal(tw_node_arg(slice, "start").size, start) &&
             !tw_size_is(tw_node_arg(slice, "length").size, 0) &&
-            (!best || best->way->view || !pieces->way->view))
-            best = pieces;
+            (!best || best->way->view || !slices->way->view))
+            best = slices;
     }
     return best;
 }
 
-/* Columns of merged projections are the projections' results, joined. NULL if it is no such. */
-static item *join_pieces(planner *p, const tw_value *value, const tw_node *blamed) {
-    enum { MOST_PIECES = 64 };
+/* Columns of merged projections are the projections' results, concatenated. Else NULL. */
+static item *concatenate_slices(planner *p, const tw_value *value, const tw_node *blamed) {
+    enum { MOST_SLICES = 64 };
     const tw_node *node = value->node;
     const bool is_part = tw_node_is(node, TW_OP_SLICE) && tw_size_is(node->args[1].size, -1) &&
                          tw_size_is(tw_node_arg(node, "step").size, 1);
     const tw_value *whole = is_part ? tw_current(tw_operand(node, 0)) : value;
-    const tw_fate *fate = &p->originals->fates[whole->id];
-    if (!fate->pieces || fate->way || tw_is_wanted(p->originals, whole->node)) return NULL;
+    const tw_fate *fate = &p->host->fates[whole->id];
+    if (!fate->slices || fate->way || tw_is_wanted(p->host, whole->node)) return NULL;
 
     tw_sizes *sizes = &p->graph->sizes;
     tw_size at = is_part ? tw_node_arg(node, "start").size : tw_size_of(0);
     const tw_size end = tw_size_apply(sizes, TW_SIZE_ADD, at, tw_dim(&value->type, -1));
-    const tw_way *ways[MOST_PIECES];
-    tw_arg parts[MOST_PIECES];
+    const tw_way *ways[MOST_SLICES];
+    tw_arg parts[MOST_SLICES];
     int count = 0;
     for (; !tw_size_equal(at, end); count++) {
-        const tw_piece *piece = piece_at(fate->pieces, at);
-        if (!piece || count == MOST_PIECES) return NULL;
-        ways[count] = piece->way;
-        parts[count] = TW_TENSOR(piece->slice->results);
-        at = tw_size_apply(sizes, TW_SIZE_ADD, at, tw_node_arg(piece->slice, "length").size);
+        const tw_host_slice *found = slice_at(fate->slices, at);
+        if (!found || count == MOST_SLICES) return NULL;
+        ways[count] = found->way;
+        parts[count] = TW_TENSOR(found->slice->results);
+        at = tw_size_apply(sizes, TW_SIZE_ADD, at, tw_node_arg(found->slice, "length").size);
     }
     if (count == 0) return NULL;
     item *made = new_item(
@@ -174,7 +174,7 @@ static const tw_value *as_written(const tw_value *value) {
 static ref find(planner *p, const tw_value *value, const tw_node *blamed, bool replacing);
 
 static ref make(planner *p, const tw_value *value, const tw_node *blamed, bool replacing) {
-    const bool wanted = tw_is_wanted(p->originals, value->node);
+    const bool wanted = tw_is_wanted(p->host, value->node);
     if (wanted) blamed = value->node;
     value = as_written(value);
     const tw_node *node = value->node;
@@ -190,8 +190,8 @@ static ref make(planner *p, const tw_value *value, const tw_node *blamed, bool r
 
 /* The last equal original before the fusion is what its nodes read, copies and views included. */
 static const tw_way *last_original(const planner *p, const tw_fate *fate, const tw_node *blamed) {
-    for (const tw_way *way = fate->originals; way; way = way->outer) {
-        const tw_original_value *original = &p->originals->values[way->original];
+    for (const tw_way *way = fate->equals; way; way = way->outer) {
+        const tw_host_value *original = &p->host->values[way->original];
         const tw_node *end = original->overwritten;
         if (original->producer < blamed->provenance.last &&
             (!end || position_of(end) > blamed->provenance.last))
@@ -204,24 +204,24 @@ static const tw_way *last_original(const planner *p, const tw_fate *fate, const 
 static ref find(planner *p, const tw_value *value, const tw_node *blamed, bool replacing) {
     value = tw_current(value);
     const tw_node *node = value->node;
-    const tw_fate *fate = &p->originals->fates[value->id];
+    const tw_fate *fate = &p->host->fates[value->id];
     const tw_way *read = replacing && fate->reached ? NULL : last_original(p, fate, blamed);
     if (read) return follow(p, read, blamed);
-    if (tw_is_wanted(p->originals, node) || (replacing && fate->reached))
+    if (tw_is_wanted(p->host, node) || (replacing && fate->reached))
         return make(p, value, blamed, replacing);
     if (fate->way && !fate->way->view) return follow(p, fate->way, blamed);
     if (fate->replaces_original) return make(p, value, blamed, true);
-    item *joined = join_pieces(p, value, blamed);
-    if (joined) return (ref){joined, 0};
+    item *concatenated = concatenate_slices(p, value, blamed);
+    if (concatenated) return (ref){concatenated, 0};
     if (fate->way && !(node->op->traits & TW_TRAIT_VIEW)) return follow(p, fate->way, blamed);
     return make(p, value, blamed, false);
 }
 
 /* In the graph's order, so that the recursion finds most operands made. */
 static void make_items(planner *p) {
-    const tw_host_graph *originals = p->originals;
+    const tw_host_graph *host = p->host;
     for (const tw_node *node = p->graph->first; node != p->graph->last; node = node->next) {
-        if (node->result_count == 0 || !tw_is_wanted(originals, node)) continue;
+        if (node->result_count == 0 || !tw_is_wanted(host, node)) continue;
         const tw_node *call = node->provenance.call;
         if (call && call->provenance.by_user && as_written(node->results) == node->results)
             continue;
@@ -231,30 +231,29 @@ static void make_items(planner *p) {
             last = &(*last)->next_here;
         *last = made;
     }
-    for (int id = 0; id < originals->value_count; id++) {
-        const tw_original_value *original = &originals->values[id];
+    for (int id = 0; id < host->value_count; id++) {
+        const tw_host_value *original = &host->values[id];
         if (!original->replaced) continue;
         const tw_value *cause = original->reached ? original->reached : original->edited;
         p->replacements[id] = find(p, original->value, cause->node, true);
     }
-    for (int i = 0; i < originals->node_count; i++)
-        p->own[i] =
-            (item){originals->nodes[i].node, .operand_count = originals->nodes[i].operand_count};
+    for (int i = 0; i < host->node_count; i++)
+        p->own[i] = (item){host->nodes[i].node, .operand_count = host->nodes[i].operand_count};
 }
 
 /* What is needed, and in which order */
 
 static item *producer_of(const planner *p, const item *user, int index) {
     ref read = user->blamed ? user->operands[index]
-                            : (ref){NULL, p->originals->nodes[user - p->own].operands[index]};
-    if (!read.item && p->originals->values[read.index].replaced) read = p->replacements[read.index];
-    return read.item ? read.item : &p->own[p->originals->values[read.index].producer];
+                            : (ref){NULL, p->host->nodes[user - p->own].operands[index]};
+    if (!read.item && p->host->values[read.index].replaced) read = p->replacements[read.index];
+    return read.item ? read.item : &p->own[p->host->values[read.index].producer];
 }
 
 static void mark_needed(planner *p) {
     TW_VECTOR(item *) pending = {0};
-    for (int i = 0; i < p->originals->node_count; i++) {
-        p->own[i].needed = p->originals->nodes[i].is_root;
+    for (int i = 0; i < p->host->node_count; i++) {
+        p->own[i].needed = p->host->nodes[i].is_root;
         if (p->own[i].needed) TW_PUSH(&p->graph->arena, pending, &p->own[i]);
     }
     while (pending.count > 0) {
@@ -275,7 +274,7 @@ static void check_new(planner *p, const item *made, int position) {
         object_to_write(p, made->blamed, reads.closes);
     else if (reads.opens && position_of(reads.opens) > span->first)
         object_to_write(p, made->blamed, reads.opens);
-    else if (tw_is_unspelled(p->originals, made->node))
+    else if (tw_is_unspelled(p->host, made->node))
         object(p, made->blamed, "it needs %s, which the dialect cannot spell",
                made->node->op->name);
 }
@@ -311,19 +310,16 @@ static void place(planner *p, item *it, int position, const tw_node *blamed, int
     if (it->blamed || moves) it->step = TW_PUSH(&p->graph->arena, p->steps, it);
 }
 
-tw_edit_plan tw_plan_edits(const tw_host_graph *originals) {
-    tw_arena *arena = &originals->graph->arena;
+tw_edit_plan tw_plan_edits(const tw_host_graph *host) {
+    tw_arena *arena = &host->graph->arena;
     planner *p = TW_NEW(arena, planner, 1);
-    *p = (planner){originals,
-                   originals->graph,
-                   {.planner = p},
-                   .own = TW_NEW(arena, item, originals->node_count)};
-    p->wanted = TW_NEW(arena, item *, originals->node_count);
-    p->made = TW_NEW(arena, item *, originals->graph->value_count);
-    p->replacements = TW_NEW(arena, ref, originals->value_count);
+    *p = (planner){host, host->graph, {.planner = p}, .own = TW_NEW(arena, item, host->node_count)};
+    p->wanted = TW_NEW(arena, item *, host->node_count);
+    p->made = TW_NEW(arena, item *, host->graph->value_count);
+    p->replacements = TW_NEW(arena, ref, host->value_count);
     make_items(p);
     mark_needed(p);
-    for (int position = 0; position < originals->node_count; position++) {
+    for (int position = 0; position < host->node_count; position++) {
         for (item *made = p->wanted[position]; made; made = made->next_here)
             if (made->needed) place(p, made, position, made->blamed, 0);
         item *own = &p->own[position];
@@ -340,7 +336,7 @@ static void print_ref(tw_text *text, const planner *p, ref read) {
         return;
     }
     tw_text_add(text, "{\"tensor\": ");
-    tw_json_string(text, p->originals->values[read.index].value->name);
+    tw_json_string(text, p->host->values[read.index].value->name);
     tw_text_add(text, "}");
 }
 
@@ -383,9 +379,9 @@ void tw_print_edits(tw_text *text, const tw_edit_plan *plan) {
         print_step(text, p, p->steps.items[i]);
     }
     tw_text_add(text, "], \"replacements\": [");
-    for (int id = 0, printed = 0; id < p->originals->value_count; id++) {
+    for (int id = 0, printed = 0; id < p->host->value_count; id++) {
         const ref made = p->replacements[id];
-        if (!p->originals->values[id].replaced || (made.item && !made.item->placed)) continue;
+        if (!p->host->values[id].replaced || (made.item && !made.item->placed)) continue;
         tw_text_add(text, printed++ ? ",\n[" : "[");
         print_ref(text, p, (ref){NULL, id});
         tw_text_add(text, ", ");

@@ -17,7 +17,7 @@ typedef struct tw_edit_plan {
 } tw_edit_plan;
 
 /* All is in the graph's arena. The graph gains nodes, and is fit for nothing else after this. */
-tw_edit_plan tw_plan_edits(const tw_host_graph *originals);
+tw_edit_plan tw_plan_edits(const tw_host_graph *host);
 
 /* The members "steps" and "replacements", as docs/passes.md describes them. The plan has no
  * objections. */

@@ -41,7 +41,7 @@ const bool *tw_find_routers(tw_graph *graph) {
 typedef struct delay {
     tw_graph *graph;
     const tw_ranks *ranks;
-    int originals;
+    int first_new;
     uint64_t delayed; /* the mark of an all-reduce that this has moved */
     tw_error *error;
 } delay;
@@ -84,7 +84,7 @@ static bool find_chain(const delay *d, chain *c, const tw_use *use, bool takes_b
     if (value->uses->next || c->length == LONGEST_CHAIN) return false;
     c->uses[c->length++] = use;
     if (tw_node_is(node, TW_OP_ALL_REDUCE)) return true;
-    for (int i = 0; value->id < d->originals && i < node->operand_count; i++)
+    for (int i = 0; value->id < d->first_new && i < node->operand_count; i++)
         if (is_linear_in(node, i, takes_bias) && find_chain(d, c, &node->operands[i], takes_bias))
             return true;
     c->length--;
@@ -137,10 +137,10 @@ static void delay_past_add(const delay *d, tw_node *node) {
     add_sum_after(d, node);
 }
 
-void tw_delay_expert_sums(tw_graph *graph, const tw_ranks *ranks, int originals, tw_error *error) {
-    const delay d = {graph, ranks, originals, tw_graph_new_mark(graph), error};
+void tw_delay_expert_sums(tw_graph *graph, const tw_ranks *ranks, int first_new, tw_error *error) {
+    const delay d = {graph, ranks, first_new, tw_graph_new_mark(graph), error};
     TW_FOR_NODES (node, graph) {
-        if (node->result_count != 1 || node->results->id >= originals || tw_failed(error)) continue;
+        if (node->result_count != 1 || node->results->id >= first_new || tw_failed(error)) continue;
         if (tw_node_is(node, TW_OP_SUM)) delay_past_sum(&d, node);
         if (tw_node_is(node, TW_OP_ADD)) delay_past_add(&d, node);
     }

@@ -10,8 +10,8 @@ bool tw_has_experts(const tw_graph *graph);
  * a column for each expert, from whose result the groups of rows are worked out. */
 const bool *tw_find_routers(tw_graph *graph);
 
-/* Moves the all-reduce of sharded experts below the sum over each token's experts, and joins it
- * with that of a shared expert. Values from `originals` on are those that sharding has made. */
-void tw_delay_expert_sums(tw_graph *graph, const tw_ranks *ranks, int originals, tw_error *error);
+/* Moves the all-reduce of sharded experts below the sum over each token's experts, and merges it
+ * with that of a shared expert. Values from `first_new` on are those that sharding has made. */
+void tw_delay_expert_sums(tw_graph *graph, const tw_ranks *ranks, int first_new, tw_error *error);
 
 #endif

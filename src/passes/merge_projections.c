@@ -13,7 +13,7 @@ typedef struct projection {
 
 typedef TW_VECTOR(projection) projections;
 
-/* A float weight must be packed straight from its pieces; a narrow one is computed, once. */
+/* A float weight must be packed straight from its pieces; a quantised one is computed, once. */
 static bool is_mergeable(const tw_node *node) {
     if (node->provenance.by_user) return false;
     if (tw_node_is(node, TW_OP_LINEAR)) {
@@ -41,10 +41,10 @@ static tw_type by_column(const tw_node *node, int position, tw_size columns) {
 
 static bool differ_in_columns_only(const tw_node *a, const tw_node *b) {
     for (int i = 0; i < a->arg_count; i++) {
-        bool joins = tw_op_column_axis(a->op, i) && a->args[i].kind == TW_ARG_TENSOR &&
-                     b->args[i].kind == TW_ARG_TENSOR;
-        if (!joins && !tw_arg_identical(a->args[i], b->args[i])) return false;
-        if (!joins) continue;
+        bool is_concatenated = tw_op_column_axis(a->op, i) && a->args[i].kind == TW_ARG_TENSOR &&
+                               b->args[i].kind == TW_ARG_TENSOR;
+        if (!is_concatenated && !tw_arg_identical(a->args[i], b->args[i])) return false;
+        if (!is_concatenated) continue;
         tw_type first = by_column(a, i, tw_size_of(1)), second = by_column(b, i, tw_size_of(1));
         if (!tw_same_type(&first, &second)) return false;
     }
@@ -61,8 +61,8 @@ static bool is_normed(const tw_value *value, bool through_reshape) {
     return false;
 }
 
-static bool is_sibling(const void *family, const void *node) {
-    const tw_node *a = ((const projections *)family)->items->node, *b = node;
+static bool is_sibling(const void *siblings, const void *node) {
+    const tw_node *a = ((const projections *)siblings)->items->node, *b = node;
     return a->op == b->op && tw_same_stream(a, b) && differ_in_columns_only(a, b);
 }
 
@@ -74,22 +74,22 @@ static uint64_t sibling_hash(const tw_node *node) {
     return hash;
 }
 
-typedef TW_VECTOR(projections *) families;
+typedef TW_VECTOR(projections *) sibling_sets;
 
-/* The linears that can be merged with each other, each family in the graph's order. */
-static families find_families(tw_graph *graph) {
-    families found = {0};
+/* The linears that can be merged with each other, each set in the graph's order. */
+static sibling_sets find_siblings(tw_graph *graph) {
+    sibling_sets found = {0};
     tw_table table = {0};
     TW_FOR_NODES (node, graph) {
         if (!is_mergeable(node)) continue;
-        projections **family = (projections **)tw_table_slot(&graph->arena, &table,
-                                                             sibling_hash(node), is_sibling, node);
-        if (!*family) {
-            *family = TW_NEW(&graph->arena, projections, 1);
-            TW_PUSH(&graph->arena, found, *family);
+        projections **siblings = (projections **)tw_table_slot(
+            &graph->arena, &table, sibling_hash(node), is_sibling, node);
+        if (!*siblings) {
+            *siblings = TW_NEW(&graph->arena, projections, 1);
+            TW_PUSH(&graph->arena, found, *siblings);
         }
         int64_t width = tw_dim(&node->results->type, -1).constant;
-        TW_PUSH(&graph->arena, **family,
+        TW_PUSH(&graph->arena, **siblings,
                 ((projection){node, is_normed(node->results, true) ? width : 0}));
     }
     return found;
@@ -118,8 +118,9 @@ static bool merge(tw_graph *graph, tw_node *first, const projections *parts) {
     tw_builder builder = tw_builder_for(graph, first, &refusal);
     tw_arg args[TW_MAX_PARAMS];
     for (int i = 0; i < first->arg_count; i++) {
-        bool joins = tw_op_column_axis(first->op, i) && first->args[i].kind == TW_ARG_TENSOR;
-        args[i] = joins ? concatenate(&builder, parts, i) : first->args[i];
+        bool is_concatenated =
+            tw_op_column_axis(first->op, i) && first->args[i].kind == TW_ARG_TENSOR;
+        args[i] = is_concatenated ? concatenate(&builder, parts, i) : first->args[i];
     }
     tw_value *merged = tw_emit_args(&builder, first->op->code, args, first->arg_count);
 
@@ -145,7 +146,7 @@ static bool merge(tw_graph *graph, tw_node *first, const projections *parts) {
 
 bool tw_merge_projections(tw_graph *graph) {
     bool changed = false;
-    const families found = find_families(graph);
+    const sibling_sets found = find_siblings(graph);
     for (int i = 0; i < found.count; i++) {
         const projections *parts = found.items[i];
         if (parts->count < 2) continue;

@@ -126,17 +126,17 @@ static bool same_computation(const void *item, const void *key) {
 
 /* An earlier node that computes the same, or `node` itself. Foreign calls are never merged, since
  * nothing is known of what they do. */
-static tw_node *find_twin(tw_graph *graph, tw_node *node, bool keeps_repeats) {
+static tw_node *find_equal(tw_graph *graph, tw_node *node, bool keeps_repeats) {
     if (node->foreign || (node->op->traits & TW_TRAIT_KEPT)) return node;
     uint64_t hash = tw_hash_mix(node->op->code, tw_arg_hash(TW_LIST(node->args, node->arg_count)));
-    void **slot = tw_table_slot(&graph->arena, &graph->twins, hash, same_computation, node);
-    tw_node *twin = *slot;
-    if (twin && twin->order <= node->order) {
+    void **slot = tw_table_slot(&graph->arena, &graph->computations, hash, same_computation, node);
+    tw_node *equal = *slot;
+    if (equal && equal->order <= node->order) {
         const bool is_repeat =
-            twin->provenance.call && node->provenance.call && !(node->op->traits & TW_TRAIT_CHEAP);
-        return keeps_repeats && is_repeat ? node : twin;
+            equal->provenance.call && node->provenance.call && !(node->op->traits & TW_TRAIT_CHEAP);
+        return keeps_repeats && is_repeat ? node : equal;
     }
-    if (twin) twin->is_simple = false; /* the sweep has yet to reach it */
+    if (equal) equal->is_simple = false; /* the sweep has yet to reach it */
     return *slot = node;
 }
 
@@ -144,7 +144,7 @@ static tw_node *find_twin(tw_graph *graph, tw_node *node, bool keeps_repeats) {
 static bool simplify(tw_graph *graph, tw_node *node, tw_node **next, bool keeps_repeats) {
     node->is_simple = true;
     tw_value *simpler = try_fold(graph, node, next);
-    if (!simpler) simpler = find_twin(graph, node, keeps_repeats)->results;
+    if (!simpler) simpler = find_equal(graph, node, keeps_repeats)->results;
     if (simpler == node->results) return false;
     for (int i = 0; i < node->result_count; i++)
         tw_value_replace(&node->results[i], &simpler[i]);

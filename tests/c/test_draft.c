@@ -4,20 +4,22 @@
 #include <pthread.h>
 
 static tw_graph *drafted_norm(tw_error *error) {
-    tw_draft *d = tw_draft_create();
-    tw_term rows = tw_draft_symbol(d, "rows", 3), width = tw_draft_integer(d, 2);
-    tw_term shape = tw_draft_list(d, TW_TERMS(rows, width));
-    tw_term x = tw_draft_input(d, "x", TW_F32, shape),
-            state = tw_draft_input(d, "state", TW_F32, shape);
-    tw_term weight = tw_draft_param(d, "weight", TW_F32, tw_draft_list(d, TW_TERMS(width)));
-    tw_term out =
-        tw_draft_call(d, "add_rms_norm2",
-                      TW_TERMS(x, state, weight, tw_draft_float(d, 0),
-                               tw_draft_keyword(d, "cast_first", tw_draft_bool(d, false))));
-    tw_draft_call(d, "store", TW_TERMS(state, tw_draft_result(d, out, 1)));
-    tw_term all = tw_draft_call(d, "*", TW_TERMS(rows, width));
-    out = tw_draft_call(d, "reshape", TW_TERMS(out, tw_draft_list(d, TW_TERMS(all))));
-    return tw_draft_finish(d, TW_TERMS(out), error);
+    tw_graph_builder *d = tw_graph_builder_create();
+    tw_term rows = tw_graph_builder_symbol(d, "rows", 3), width = tw_graph_builder_integer(d, 2);
+    tw_term shape = tw_graph_builder_list(d, TW_TERMS(rows, width));
+    tw_term x = tw_graph_builder_input(d, "x", TW_F32, shape),
+            state = tw_graph_builder_input(d, "state", TW_F32, shape);
+    tw_term weight =
+        tw_graph_builder_param(d, "weight", TW_F32, tw_graph_builder_list(d, TW_TERMS(width)));
+    tw_term out = tw_graph_builder_call(
+        d, "add_rms_norm2",
+        TW_TERMS(x, state, weight, tw_graph_builder_float(d, 0),
+                 tw_graph_builder_keyword(d, "cast_first", tw_graph_builder_bool(d, false))));
+    tw_graph_builder_call(d, "store", TW_TERMS(state, tw_graph_builder_result(d, out, 1)));
+    tw_term all = tw_graph_builder_call(d, "*", TW_TERMS(rows, width));
+    out =
+        tw_graph_builder_call(d, "reshape", TW_TERMS(out, tw_graph_builder_list(d, TW_TERMS(all))));
+    return tw_graph_builder_finish(d, TW_TERMS(out), error);
 }
 
 static void a_draft_compiles_and_runs(void **state) {
@@ -39,30 +41,30 @@ static void a_draft_compiles_and_runs(void **state) {
     tw_graph_free(graph);
 }
 
-/* `mistake` is an expression in the draft `d` and its input `x`. */
+/* `mistake` is an expression in the builder `d` and its input `x`. */
 #define assert_refused(mistake, words)                                                             \
     do {                                                                                           \
         tw_error error;                                                                            \
-        tw_draft *d = tw_draft_create();                                                           \
-        tw_term x = tw_draft_input(d, "x", TW_F32, tw_draft_list(d, NULL, 0));                     \
-        tw_term later = tw_draft_call(d, "neg", TW_TERMS(mistake));                                \
-        assert_null(tw_draft_finish(d, TW_TERMS(x, later), &error));                               \
+        tw_graph_builder *d = tw_graph_builder_create();                                           \
+        tw_term x = tw_graph_builder_input(d, "x", TW_F32, tw_graph_builder_list(d, NULL, 0));     \
+        tw_term later = tw_graph_builder_call(d, "neg", TW_TERMS(mistake));                        \
+        assert_null(tw_graph_builder_finish(d, TW_TERMS(x, later), &error));                       \
         assert_error(&error, TW_ERROR_INPUT, words);                                               \
     } while (0)
 
 static void the_first_mistake_is_reported_at_the_end(void **state) {
     (void)state;
-    assert_refused(tw_draft_call(d, "rms_nrom", TW_TERMS(x)), "did you mean 'rms_norm'");
-    assert_refused(tw_draft_call(d, "add", TW_TERMS(x)), "add: ");
-    assert_refused(tw_draft_call(d, "+", TW_TERMS(x, x)), "+ takes two sizes");
-    assert_refused(tw_draft_symbol(d, "x", 1), "'x' is already defined");
-    assert_refused(tw_draft_symbol(d, "two words", 1), "is not a name");
-    assert_refused(tw_draft_symbol(d, "bf16", 1), "is not a name");
-    assert_refused(tw_draft_input(d, "y", TW_F32, x), "not a list of at most 8 sizes");
-    assert_refused(tw_draft_result(d, x, 1), "has no result 1");
-    assert_refused((tw_term){99}, "not of this draft");
+    assert_refused(tw_graph_builder_call(d, "rms_nrom", TW_TERMS(x)), "did you mean 'rms_norm'");
+    assert_refused(tw_graph_builder_call(d, "add", TW_TERMS(x)), "add: ");
+    assert_refused(tw_graph_builder_call(d, "+", TW_TERMS(x, x)), "+ takes two sizes");
+    assert_refused(tw_graph_builder_symbol(d, "x", 1), "'x' is already defined");
+    assert_refused(tw_graph_builder_symbol(d, "two words", 1), "is not a name");
+    assert_refused(tw_graph_builder_symbol(d, "bf16", 1), "is not a name");
+    assert_refused(tw_graph_builder_input(d, "y", TW_F32, x), "not a list of at most 8 sizes");
+    assert_refused(tw_graph_builder_result(d, x, 1), "has no result 1");
+    assert_refused((tw_term){99}, "not of this builder");
     tw_error error;
-    assert_null(tw_draft_finish(NULL, TW_TERMS(tw_draft_integer(NULL, 1)), &error));
+    assert_null(tw_graph_builder_finish(NULL, TW_TERMS(tw_graph_builder_integer(NULL, 1)), &error));
     assert_error(&error, TW_ERROR_MEMORY, "out of memory");
 }
 

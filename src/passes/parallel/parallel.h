@@ -25,7 +25,7 @@ int64_t tw_sp_threshold(const tw_parallelism *settings, const tw_graph *graph);
 
 typedef struct tw_sequence_settings {
     int64_t threshold;
-    bool narrow; /* the gather sinks below a norm's quantiser too */
+    bool sinks_quantisers; /* the gather sinks below a norm's quantiser too */
     bool slices; /* a whole operand gives up this rank's rows; else it ends the sharded part */
     bool keeps_batch_axis;    /* blocks of [1, T, H] are [1, T/p, H], and not matrices */
     const tw_rule_set *rules; /* for the foreign operators that work row by row */

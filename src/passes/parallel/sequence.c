@@ -224,7 +224,7 @@ static void sink(const sequence *s, tw_node *node, const fact *leader) {
     for (int i = 0; i < node->operand_count; i++)
         operands[i] = rows_of(s, &builder, node, i, leader);
     tw_node_arguments(s->graph, node, operands, args);
-    if (node->op->quantiser && (!s->settings->narrow || scales_whole_tensor(node))) {
+    if (node->op->quantiser && (!s->settings->sinks_quantisers || scales_whole_tensor(node))) {
         sink_without_quantiser(s, &builder, node, args, leader->sum);
         return;
     }
@@ -268,7 +268,8 @@ static bool meets_whole(const sequence *s, const tw_value *value, const tw_node 
 static bool may_sink(const sequence *s, const tw_node *node) {
     if (!s->settings->slices && reads_whole(s, node, node)) return false;
     if (node->op->family == TW_FAMILY_QUANTISE)
-        return s->settings->narrow && !scales_whole_tensor(node) && !reads_varying(s, node);
+        return s->settings->sinks_quantisers && !scales_whole_tensor(node) &&
+               !reads_varying(s, node);
     return works_by_row(s, node) && about(s, node->results)->norm && !reads_varying(s, node);
 }
 
@@ -313,8 +314,8 @@ static bool has_batch_axis(const sequence *s) {
 bool tw_split_sequence(tw_rewriter *rewriter, const tw_sequence_settings *settings) {
     tw_graph *graph = rewriter->graph;
     if (!tw_has_collectives(graph)) return false;
-    const int originals = graph->value_count;
-    sequence s = {graph, TW_NEW(&graph->arena, fact, originals + 1), originals, settings,
+    const int first_new = graph->value_count;
+    sequence s = {graph, TW_NEW(&graph->arena, fact, first_new + 1), first_new, settings,
                   .error = rewriter->error};
     study(&s);
     if (rewriter->tokens < settings->threshold) {
@@ -332,8 +333,8 @@ bool tw_split_sequence(tw_rewriter *rewriter, const tw_sequence_settings *settin
     }
     gather_for_other_users(&s);
     TW_FOR_NODES (node, graph) {
-        if (node->op->family == TW_FAMILY_BLOCKS && node->results->id >= originals)
+        if (node->op->family == TW_FAMILY_BLOCKS && node->results->id >= first_new)
             graph->formed[node->op->code]++;
     }
-    return graph->value_count > originals;
+    return graph->value_count > first_new;
 }

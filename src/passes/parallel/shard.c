@@ -1,6 +1,6 @@
 /* Tensor parallelism, from a graph's structure alone.
  *
- * A linear is row-parallel where a cut of its input reaches the columns of earlier linears: those
+ * A linear is row-parallel where a split of its input reaches the columns of earlier linears: those
  * become column-parallel, and all that lies between, attention and its cache too, is divided with
  * them. Any other wide linear, such as the output head, is split by column and gathered.
  * Grouped linears divide like the others, so each rank has a part of every expert. */
@@ -31,17 +31,17 @@ static int depth_axis(const tw_node *node, int operand) {
 }
 
 /* `spans` are of the last axis of the linear's x. */
-static bool trace_depth(tw_cutter *cutter, const tw_node *node, const tw_interval *spans,
-                        tw_part **pieces) {
-    tw_cut cuts[TW_MAX_PARAMS];
+static bool trace_depth(tw_splitter *splitter, const tw_node *node, const tw_interval *spans,
+                        tw_part **parts) {
+    tw_split splits[TW_MAX_PARAMS];
     tw_size depth = tw_dim(&tw_operand(node, 0)->type, -1);
     for (int i = 0; i < node->operand_count; i++) {
-        cuts[i] = (tw_cut){spans, depth_axis(node, i), false};
-        if (cuts[i].axis && !tw_cut_rescale(cutter, &cuts[i], depth,
-                                            tw_dim(&tw_operand(node, i)->type, cuts[i].axis)))
+        splits[i] = (tw_split){spans, depth_axis(node, i), false};
+        if (splits[i].axis && !tw_split_rescale(splitter, &splits[i], depth,
+                                                tw_dim(&tw_operand(node, i)->type, splits[i].axis)))
             return false;
     }
-    return tw_cut_trace(cutter, node, cuts, pieces);
+    return tw_split_trace(splitter, node, splits, parts);
 }
 
 static int64_t common_divisor(int64_t a, int64_t b) {
@@ -50,49 +50,49 @@ static int64_t common_divisor(int64_t a, int64_t b) {
 
 /* In units of the depth. KV heads stay with one rank if there are enough of them; otherwise each
  * gets some ranks, which share out its query heads. */
-static tw_interval share_by_family(int64_t units, int64_t families, int ranks, int rank) {
-    const int64_t family = units / families;
-    if (families >= ranks) {
-        const tw_interval own = tw_block_of(families, ranks, rank);
-        return (tw_interval){own.begin * family, own.end * family};
+static tw_interval share_by_kv_head(int64_t units, int64_t kv_heads, int ranks, int rank) {
+    const int64_t per_kv_head = units / kv_heads;
+    if (kv_heads >= ranks) {
+        const tw_interval own = tw_block_of(kv_heads, ranks, rank);
+        return (tw_interval){own.begin * per_kv_head, own.end * per_kv_head};
     }
     int64_t at = 0;
-    while (tw_block_of(ranks, families, at).end <= rank)
+    while (tw_block_of(ranks, kv_heads, at).end <= rank)
         at++;
-    const tw_interval holders = tw_block_of(ranks, families, at);
-    const tw_interval own = tw_block_of(family, tw_length(holders), rank - holders.begin);
-    return (tw_interval){at * family + own.begin, at * family + own.end};
+    const tw_interval holders = tw_block_of(ranks, kv_heads, at);
+    const tw_interval own = tw_block_of(per_kv_head, tw_length(holders), rank - holders.begin);
+    return (tw_interval){at * per_kv_head + own.begin, at * per_kv_head + own.end};
 }
 
 /* A query head and a KV head each cost two projections. An idle rank rules the sharing out. */
-static int64_t load_of(tw_interval units, int64_t family) {
-    return tw_length(units) ? tw_length(units) + tw_length(tw_families_of(units, family))
+static int64_t load_of(tw_interval units, int64_t per_kv_head) {
+    return tw_length(units) ? tw_length(units) + tw_length(tw_kv_heads_of(units, per_kv_head))
                             : INT64_MAX;
 }
 
 /* Shares out the depth so that no head or group of scales is split. A trace of the whole depth
- * shows how many of each there are. Families of heads are kept together, unless even shares, which
+ * shows how many of each there are. Query groups are kept together, unless even shares, which
  * repeat the KV heads at their edges, leave the busiest rank less to do. */
-static bool choose_spans(const tw_cutter *empty, const tw_node *node, tw_interval *spans) {
+static bool choose_spans(const tw_splitter *empty, const tw_node *node, tw_interval *spans) {
     const int ranks = empty->ranks->count;
     const int64_t depth = tw_dim(&tw_operand(node, 0)->type, -1).constant;
-    tw_cutter probe = *empty;
-    tw_part *pieces[TW_MAX_PARAMS];
+    tw_splitter probe = *empty;
+    tw_part *parts[TW_MAX_PARAMS];
     for (int i = 0; i < ranks; i++)
         spans[i] = (tw_interval){0, depth};
-    if (!trace_depth(&probe, node, spans, pieces)) return false;
+    if (!trace_depth(&probe, node, spans, parts)) return false;
 
-    int64_t families = depth, units = depth;
-    for (int i = 0; i < probe.pieces.count; i++) {
-        const tw_cut *cut = &probe.pieces.items[i]->cut;
-        families = common_divisor(families, tw_length(cut->spans[0]));
-        if (!cut->overlaps) units = common_divisor(units, tw_length(cut->spans[0]));
+    int64_t kv_heads = depth, units = depth;
+    for (int i = 0; i < probe.parts.count; i++) {
+        const tw_split *split = &probe.parts.items[i]->split;
+        kv_heads = common_divisor(kv_heads, tw_length(split->spans[0]));
+        if (!split->overlaps) units = common_divisor(units, tw_length(split->spans[0]));
     }
     int64_t together = 0, even = 0;
     for (int i = 0; i < ranks; i++) {
-        spans[i] = share_by_family(units, families, ranks, i);
-        together = tw_max(together, load_of(spans[i], units / families));
-        even = tw_max(even, load_of(tw_block_of(units, ranks, i), units / families));
+        spans[i] = share_by_kv_head(units, kv_heads, ranks, i);
+        together = tw_max(together, load_of(spans[i], units / kv_heads));
+        even = tw_max(even, load_of(tw_block_of(units, ranks, i), units / kv_heads));
     }
     for (int i = 0; i < ranks; i++) {
         const tw_interval own = even < together ? tw_block_of(units, ranks, i) : spans[i];
@@ -120,14 +120,14 @@ static void replace(tw_builder *builder, tw_node *node, tw_value *collective) {
 
 /* Only the first rank adds the bias, which so counts once and stands in no fusion's way. */
 static void split_depth(tw_graph *graph, const tw_ranks *ranks, tw_node *node, tw_error *error) {
-    tw_cutter cutter = {.graph = graph, .ranks = ranks};
+    tw_splitter splitter = {.graph = graph, .ranks = ranks};
     tw_interval *spans = TW_NEW(&graph->arena, tw_interval, ranks->count);
-    tw_part *pieces[TW_MAX_PARAMS];
-    if (!has_whole_groups(node) || !choose_spans(&cutter, node, spans) ||
-        !trace_depth(&cutter, node, spans, pieces))
+    tw_part *parts[TW_MAX_PARAMS];
+    if (!has_whole_groups(node) || !choose_spans(&splitter, node, spans) ||
+        !trace_depth(&splitter, node, spans, parts))
         return;
     tw_arg args[TW_MAX_PARAMS];
-    tw_cut_arguments(&cutter, node, pieces, args, error);
+    tw_split_arguments(&splitter, node, parts, args, error);
     const int bias = tw_op_param(node->op, "bias");
     if (ranks->position > 0 && bias >= 0) args[bias] = TW_NONE;
     tw_builder builder = {graph, node, node->source, node->provenance, .error = error};
@@ -160,19 +160,19 @@ bool tw_shard(tw_graph *graph, int rank, int tp, tw_error *error) {
     for (int i = 0; i < tp; i++)
         group[i] = TW_INT(rank - rank % tp + i);
     const tw_ranks ranks = {tp, rank % tp, TW_INT(rank), TW_LIST(group, tp)};
-    const int originals = graph->value_count;
+    const int first_new = graph->value_count;
     const bool *routers = tw_find_routers(graph); /* too small to be worth a collective */
 
     static void (*const SPLITS[])(tw_graph *, const tw_ranks *, tw_node *,
                                   tw_error *) = {split_depth, split_columns};
     for (int i = 0; i < TW_COUNT_OF(SPLITS); i++) {
         TW_FOR_NODES (node, graph) {
-            if (tw_is_divisible_linear(node) && node->results->id < originals &&
+            if (tw_is_divisible_linear(node) && node->results->id < first_new &&
                 !routers[node->results->id])
                 SPLITS[i](graph, &ranks, node, error);
             if (tw_failed(error)) return false;
         }
     }
-    tw_delay_expert_sums(graph, &ranks, originals, error);
-    return !tw_failed(error) && graph->value_count > originals;
+    tw_delay_expert_sums(graph, &ranks, first_new, error);
+    return !tw_failed(error) && graph->value_count > first_new;
 }

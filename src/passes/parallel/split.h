@@ -1,10 +1,10 @@
 /* Computing only a rank's part of a value.
  *
  * A slice is pushed up through the nodes that make the value, for as long as each can work on its
- * own part. Wherever that ends, the whole is computed and sliced. So any cut of any graph is right,
- * and one that reaches a linear's columns also saves the work.
+ * own part. Wherever that ends, the whole is computed and sliced. So any split of any graph is
+ * right, and one that reaches a linear's columns also saves the work.
  *
- * A cut is traced for all ranks at once, so that they all decide alike, and built for one. */
+ * A split is traced for all ranks at once, so that they all decide alike, and built for one. */
 #ifndef TW_PASSES_PARALLEL_SPLIT_H
 #define TW_PASSES_PARALLEL_SPLIT_H
 
@@ -16,55 +16,56 @@ typedef struct tw_ranks {
     tw_arg rank, group;
 } tw_ranks;
 
-typedef struct tw_cut {
+typedef struct tw_split {
     const tw_interval *spans; /* by rank */
     int axis;                 /* from the end; 0 leaves the value whole */
     bool overlaps;            /* ranks may share a span, as they do a KV head */
-} tw_cut;
+} tw_split;
 
 typedef struct tw_part {
     tw_value *value;
-    tw_cut cut;
+    tw_split split;
     struct tw_part **operands; /* NULL for those used whole; none if the whole is to be sliced */
-    struct tw_part *sibling;   /* another piece of the same node */
+    struct tw_part *sibling;   /* another part of the same node */
     tw_value *built;
 } tw_part;
 
-/* The pieces that one linear needs. Zero-initialised but for its first two fields, it is empty. */
-typedef struct tw_cutter {
+/* The parts that one linear needs. Zero-initialised but for its first two fields, it is empty. */
+typedef struct tw_splitter {
     tw_graph *graph;
     const tw_ranks *ranks;
-    TW_VECTOR(tw_part *) pieces;
+    TW_VECTOR(tw_part *) parts;
     tw_table by_node;
-} tw_cutter;
+} tw_splitter;
 
-/* Makes `cut`, of an axis of size `from`, take the same fractions of one of size `to`. False if
- * that would split an element. */
-bool tw_cut_rescale(const tw_cutter *cutter, tw_cut *cut, tw_size from, tw_size to);
+/* Makes `split`, of an axis of size `from`, take the same fractions of one of size `to`. False if
+ * that would divide an element. */
+bool tw_split_rescale(const tw_splitter *splitter, tw_split *split, tw_size from, tw_size to);
 
-/* Traces the cuts of `user`'s operands into `pieces`, one for each. Returns whether any reaches
+/* Traces the splits of `user`'s operands into `parts`, one for each. Returns whether any reaches
  * the columns of a linear that nothing needs whole. */
-bool tw_cut_trace(tw_cutter *cutter, const tw_node *user, const tw_cut *cuts, tw_part **pieces);
+bool tw_split_trace(tw_splitter *splitter, const tw_node *user, const tw_split *splits,
+                    tw_part **parts);
 
-/* Fills `args` with the node's, where each operand that has a piece is replaced by this rank's. */
-void tw_cut_arguments(tw_cutter *cutter, const tw_node *node, tw_part *const *pieces, tw_arg *args,
-                      tw_error *error);
+/* Fills `args` with the node's, where each operand that has a part is replaced by this rank's. */
+void tw_split_arguments(tw_splitter *splitter, const tw_node *node, tw_part *const *parts,
+                        tw_arg *args, tw_error *error);
 
-/* Whether it is one of the five linears, plain or grouped, with a weight that can be sliced at no
+/* Whether it is a linear, of any format, plain or grouped, with a weight that can be sliced at no
  * cost. */
 bool tw_is_divisible_linear(const tw_node *node);
 
 /* The axis of a linear's argument that runs along the result's columns, or 0. */
 int tw_linear_column_axis(const tw_node *node, int position);
 
-/* A family is the query heads that read one KV head. These are the families that `heads` touch. */
-static inline tw_interval tw_families_of(tw_interval heads, int64_t family) {
-    return (tw_interval){heads.begin / family, (heads.end + family - 1) / family};
+/* A query group is the query heads that read one KV head. These are the KV heads of `heads`. */
+static inline tw_interval tw_kv_heads_of(tw_interval heads, int64_t group) {
+    return (tw_interval){heads.begin / group, (heads.end + group - 1) / group};
 }
 
-/* Between the two halves of the work: cut_trace.c and cut_build.c. */
+/* Between the two halves of the work: split_trace.c and split_build.c. */
 enum { TW_HEADS_AXIS = -3 };
-int64_t tw_heads_per_family(const tw_node *attention);
+int64_t tw_heads_per_kv_head(const tw_node *attention);
 const tw_node *tw_cache_store(const tw_node *scatter);
 bool tw_scales_whole_rows(const tw_node *node);
 

@@ -1,4 +1,4 @@
-/* Following a cut up through the graph. This changes nothing. */
+/* Following a split up through the graph. This changes nothing. */
 #include <stdlib.h>
 
 #include "passes/parallel/split.h"
@@ -7,9 +7,9 @@ enum { DEEPEST_TRACE = 256 };
 
 /* Spans */
 
-static tw_interval *copy_spans(const tw_cutter *cutter, tw_cut *cut) {
-    tw_interval *spans = TW_NEW(&cutter->graph->arena, tw_interval, cutter->ranks->count);
-    cut->spans = memcpy(spans, cut->spans, (size_t)cutter->ranks->count * sizeof *spans);
+static tw_interval *copy_spans(const tw_splitter *splitter, tw_split *split) {
+    tw_interval *spans = TW_NEW(&splitter->graph->arena, tw_interval, splitter->ranks->count);
+    split->spans = memcpy(spans, split->spans, (size_t)splitter->ranks->count * sizeof *spans);
     return spans;
 }
 
@@ -20,22 +20,22 @@ static bool rescale(int64_t *position, int64_t from, int64_t to) {
     return product % from == 0;
 }
 
-bool tw_cut_rescale(const tw_cutter *cutter, tw_cut *cut, tw_size from, tw_size to) {
-    tw_interval *spans = copy_spans(cutter, cut);
+bool tw_split_rescale(const tw_splitter *splitter, tw_split *split, tw_size from, tw_size to) {
+    tw_interval *spans = copy_spans(splitter, split);
     bool exact = tw_size_is_constant(from) && tw_size_is_constant(to);
-    for (int i = 0; exact && i < cutter->ranks->count; i++)
+    for (int i = 0; exact && i < splitter->ranks->count; i++)
         exact = rescale(&spans[i].begin, from.constant, to.constant) &&
                 rescale(&spans[i].end, from.constant, to.constant);
     return exact;
 }
 
-/* How each operator divides. Each sets its operands' cuts, given that of the result `out`. */
+/* How each operator divides. Each sets its operands' splits, given that of the result `out`. */
 
 typedef struct division {
-    const tw_cutter *cutter;
+    const tw_splitter *splitter;
     const tw_node *node;
     const tw_type *out;
-    tw_cut cut, *cuts;
+    tw_split split, *splits;
 } division;
 
 static bool runs_along(const tw_value *operand, const tw_type *out, int axis) {
@@ -45,98 +45,98 @@ static bool runs_along(const tw_value *operand, const tw_type *out, int axis) {
 
 static bool divide_broadcast(const division *d) {
     for (int i = 0; i < d->node->operand_count; i++)
-        if (runs_along(tw_operand(d->node, i), d->out, d->cut.axis)) d->cuts[i] = d->cut;
+        if (runs_along(tw_operand(d->node, i), d->out, d->split.axis)) d->splits[i] = d->split;
     return true;
 }
 
-static bool works_along_cut(const division *d) {
-    return tw_size_is(tw_node_arg(d->node, "axis").size, d->cut.axis);
+static bool works_along_split(const division *d) {
+    return tw_size_is(tw_node_arg(d->node, "axis").size, d->split.axis);
 }
 
 static bool divide_slice(const division *d) {
-    if (!works_along_cut(d)) return divide_broadcast(d);
+    if (!works_along_split(d)) return divide_broadcast(d);
     tw_size start = tw_node_arg(d->node, "start").size;
     const int64_t step = tw_node_arg(d->node, "step").size.constant;
     if (!tw_size_is_constant(start) || start.constant < 0) return false;
-    d->cuts[0] = d->cut;
-    if (step > 1) { /* one of several interleaved parts, all of which then share a piece */
-        const tw_size length = tw_dim(d->out, d->cut.axis);
-        const tw_size whole = tw_dim(&tw_operand(d->node, 0)->type, d->cut.axis);
+    d->splits[0] = d->split;
+    if (step > 1) { /* one of several interleaved slices, all of which then share a part */
+        const tw_size length = tw_dim(d->out, d->split.axis);
+        const tw_size whole = tw_dim(&tw_operand(d->node, 0)->type, d->split.axis);
         return start.constant < step && whole.constant % step == 0 &&
                whole.constant / step == length.constant &&
-               tw_cut_rescale(d->cutter, d->cuts, length, whole);
+               tw_split_rescale(d->splitter, d->splits, length, whole);
     }
-    tw_interval *spans = copy_spans(d->cutter, d->cuts);
-    for (int i = 0; i < d->cutter->ranks->count; i++)
+    tw_interval *spans = copy_spans(d->splitter, d->splits);
+    for (int i = 0; i < d->splitter->ranks->count; i++)
         spans[i] = (tw_interval){spans[i].begin + start.constant, spans[i].end + start.constant};
     return true;
 }
 
 /* Along an axis after those that are indexed. */
 static bool divide_gather(const division *d) {
-    d->cuts[0] = d->cut;
-    return d->cut.axis >= tw_node_arg(d->node, "axis").size.constant + d->node->operand_count - 1;
+    d->splits[0] = d->split;
+    return d->split.axis >= tw_node_arg(d->node, "axis").size.constant + d->node->operand_count - 1;
 }
 
 static bool divide_permute(const division *d) {
     const tw_arg order = d->node->args[1];
-    d->cuts[0] = d->cut;
-    d->cuts[0].axis = (int)order.items[order.count + d->cut.axis].size.constant - order.count;
+    d->splits[0] = d->split;
+    d->splits[0].axis = (int)order.items[order.count + d->split.axis].size.constant - order.count;
     return true;
 }
 
 /* The source's axis is the one with as many elements before it: of several, the last, since the
  * others have size 1. */
 static bool divide_reshape(const division *d) {
-    tw_sizes *sizes = &d->cutter->graph->sizes;
+    tw_sizes *sizes = &d->splitter->graph->sizes;
     const tw_type *source = &tw_operand(d->node, 0)->type;
-    tw_size before = tw_size_product(sizes, d->out->dims, d->out->rank + d->cut.axis);
+    tw_size before = tw_size_product(sizes, d->out->dims, d->out->rank + d->split.axis);
     for (int axis = -1; axis >= -source->rank; axis--) {
         if (!tw_size_equal(before, tw_size_product(sizes, source->dims, source->rank + axis)))
             continue;
-        d->cuts[0] = d->cut;
-        d->cuts[0].axis = axis;
-        return tw_cut_rescale(d->cutter, d->cuts, tw_dim(d->out, d->cut.axis),
-                              tw_dim(source, axis));
+        d->splits[0] = d->split;
+        d->splits[0].axis = axis;
+        return tw_split_rescale(d->splitter, d->splits, tw_dim(d->out, d->split.axis),
+                                tw_dim(source, axis));
     }
     return false;
 }
 
 /* A rank has each KV head that one of its query heads reads. */
 static bool divide_attention(const division *d) {
-    if (d->cut.axis != TW_HEADS_AXIS ||
+    if (d->split.axis != TW_HEADS_AXIS ||
         !tw_size_is_constant(tw_dim(&tw_operand(d->node, 1)->type, TW_HEADS_AXIS)))
         return false;
-    tw_cut shared = {d->cut.spans, TW_HEADS_AXIS, true};
-    tw_interval *spans = copy_spans(d->cutter, &shared);
-    for (int i = 0; i < d->cutter->ranks->count; i++)
-        spans[i] = tw_families_of(spans[i], tw_heads_per_family(d->node));
+    tw_split shared = {d->split.spans, TW_HEADS_AXIS, true};
+    tw_interval *spans = copy_spans(d->splitter, &shared);
+    for (int i = 0; i < d->splitter->ranks->count; i++)
+        spans[i] = tw_kv_heads_of(spans[i], tw_heads_per_kv_head(d->node));
     divide_broadcast(d);
-    d->cuts[1] = d->cuts[2] = shared;
+    d->splits[1] = d->splits[2] = shared;
     return true;
 }
 
 static bool divide_linear(const division *d) {
     for (int i = 0; i < d->node->operand_count; i++) {
-        d->cuts[i] = d->cut;
-        d->cuts[i].axis =
+        d->splits[i] = d->split;
+        d->splits[i].axis =
             tw_linear_column_axis(d->node, (int)(d->node->operands[i].arg - d->node->args));
     }
-    return d->cut.axis == -1 && tw_is_divisible_linear(d->node);
+    return d->split.axis == -1 && tw_is_divisible_linear(d->node);
 }
 
-/* With scales by group, each result is cut in the same fractions as x, at whole groups. */
+/* With scales by group, each result is split in the same fractions as x, at whole groups. */
 static bool divide_quantiser(const division *d) {
     const tw_node *node = d->node;
     tw_arg group = tw_node_arg(node, "group_size");
-    if (d->cut.axis != -1) return false;
+    if (d->split.axis != -1) return false;
     if (!tw_arg_is_given(group)) return d->out == &node->results->type && divide_broadcast(d);
     tw_size width = tw_dim(&tw_operand(node, 0)->type, -1);
-    tw_cut groups = d->cuts[0] = d->cut;
+    tw_split groups = d->splits[0] = d->split;
     return width.constant % group.size.constant == 0 &&
-           tw_cut_rescale(d->cutter, &groups, tw_dim(d->out, -1),
-                          tw_dim(&node->results[1].type, -1)) &&
-           tw_cut_rescale(d->cutter, d->cuts, tw_dim(d->out, -1), width);
+           tw_split_rescale(d->splitter, &groups, tw_dim(d->out, -1),
+                            tw_dim(&node->results[1].type, -1)) &&
+           tw_split_rescale(d->splitter, d->splits, tw_dim(d->out, -1), width);
 }
 
 static bool divide(const division *d) {
@@ -144,13 +144,13 @@ static bool divide(const division *d) {
     if (op->family == TW_FAMILY_QUANTISE) return divide_quantiser(d);
     if (d->node->result_count > 1 || op->quantiser) return false;
     if (op->traits & TW_TRAIT_POINTWISE) return divide_broadcast(d);
-    if (op->traits & TW_TRAIT_ROWWISE) return d->cut.axis != -1 && divide_broadcast(d);
+    if (op->traits & TW_TRAIT_ROWWISE) return d->split.axis != -1 && divide_broadcast(d);
     switch (op->family) {
     case TW_FAMILY_EXPAND: return divide_broadcast(d);
-    case TW_FAMILY_MATMUL: return d->cut.axis < -2 && divide_broadcast(d);
+    case TW_FAMILY_MATMUL: return d->split.axis < -2 && divide_broadcast(d);
     case TW_FAMILY_CAT:
-    case TW_FAMILY_REDUCE: return !works_along_cut(d) && divide_broadcast(d);
-    case TW_FAMILY_SCATTER: d->cuts[0] = d->cuts[2] = d->cut; return !works_along_cut(d);
+    case TW_FAMILY_REDUCE: return !works_along_split(d) && divide_broadcast(d);
+    case TW_FAMILY_SCATTER: d->splits[0] = d->splits[2] = d->split; return !works_along_split(d);
     case TW_FAMILY_SLICE: return divide_slice(d);
     case TW_FAMILY_GATHER: return divide_gather(d);
     case TW_FAMILY_PERMUTE: return divide_permute(d);
@@ -179,7 +179,7 @@ int tw_linear_column_axis(const tw_node *node, int position) {
                : 0;
 }
 
-int64_t tw_heads_per_family(const tw_node *attention) {
+int64_t tw_heads_per_kv_head(const tw_node *attention) {
     return tw_dim(&attention->results->type, TW_HEADS_AXIS).constant /
            tw_dim(&tw_operand(attention, 1)->type, TW_HEADS_AXIS).constant;
 }
@@ -203,60 +203,63 @@ bool tw_scales_whole_rows(const tw_node *node) {
 
 /* Tracing */
 
-static bool is_of_node(const void *piece, const void *node) {
-    return ((const tw_part *)piece)->value->node == node;
+static bool is_of_node(const void *part, const void *node) {
+    return ((const tw_part *)part)->value->node == node;
 }
 
-static tw_part **pieces_of(tw_cutter *cutter, const tw_node *node) {
-    return (tw_part **)tw_table_slot(&cutter->graph->arena, &cutter->by_node,
+static tw_part **parts_of(tw_splitter *splitter, const tw_node *node) {
+    return (tw_part **)tw_table_slot(&splitter->graph->arena, &splitter->by_node,
                                      tw_hash_mix(0, (uintptr_t)node), is_of_node, node);
 }
 
-static tw_part *trace(tw_cutter *cutter, tw_value *value, tw_cut cut, int depth) {
-    if (cut.axis == 0) return NULL;
+static tw_part *trace(tw_splitter *splitter, tw_value *value, tw_split split, int depth) {
+    if (split.axis == 0) return NULL;
     const tw_node *node = value->node;
-    tw_arena *arena = &cutter->graph->arena;
-    tw_part **first = pieces_of(cutter, node);
+    tw_arena *arena = &splitter->graph->arena;
+    tw_part **first = parts_of(splitter, node);
     for (tw_part *known = *first; known; known = known->sibling)
-        if (known->value == value && known->cut.axis == cut.axis &&
-            !memcmp(known->cut.spans, cut.spans, (size_t)cutter->ranks->count * sizeof *cut.spans))
+        if (known->value == value && known->split.axis == split.axis &&
+            !memcmp(known->split.spans, split.spans,
+                    (size_t)splitter->ranks->count * sizeof *split.spans))
             return known;
-    tw_part *piece = TW_NEW(arena, tw_part, 1);
-    *piece = (tw_part){.value = value, .cut = cut, .sibling = *first};
-    *first = piece;
-    TW_PUSH(arena, cutter->pieces, piece);
+    tw_part *part = TW_NEW(arena, tw_part, 1);
+    *part = (tw_part){.value = value, .split = split, .sibling = *first};
+    *first = part;
+    TW_PUSH(arena, splitter->parts, part);
 
-    division d = {cutter, node, &value->type, cut, TW_NEW(arena, tw_cut, node->operand_count)};
-    if (depth == DEEPEST_TRACE || cutter->pieces.count > DEEPEST_TRACE * DEEPEST_TRACE ||
-        !tw_size_is_constant(tw_dim(d.out, cut.axis)) || tw_value_is_constant(value) || !divide(&d))
-        return piece;
-    piece->operands = TW_NEW(arena, tw_part *, node->operand_count);
+    division d = {splitter, node, &value->type, split,
+                  TW_NEW(arena, tw_split, node->operand_count)};
+    if (depth == DEEPEST_TRACE || splitter->parts.count > DEEPEST_TRACE * DEEPEST_TRACE ||
+        !tw_size_is_constant(tw_dim(d.out, split.axis)) || tw_value_is_constant(value) ||
+        !divide(&d))
+        return part;
+    part->operands = TW_NEW(arena, tw_part *, node->operand_count);
     /* A linear's weights are only sliced, whatever makes them. */
     depth = tw_is_divisible_linear(node) ? DEEPEST_TRACE : depth + 1;
     for (int i = 0; i < node->operand_count; i++)
-        piece->operands[i] = trace(cutter, tw_operand(node, i), d.cuts[i], depth);
-    return piece;
+        part->operands[i] = trace(splitter, tw_operand(node, i), d.splits[i], depth);
+    return part;
 }
 
-static bool takes_piece(tw_cutter *cutter, const tw_use *use) {
-    const tw_part *piece = *pieces_of(cutter, use->user);
-    bool takes = piece != NULL;
-    for (; takes && piece; piece = piece->sibling)
-        takes = piece->operands && piece->operands[use - use->user->operands];
+static bool takes_part(tw_splitter *splitter, const tw_use *use) {
+    const tw_part *part = *parts_of(splitter, use->user);
+    bool takes = part != NULL;
+    for (; takes && part; part = part->sibling)
+        takes = part->operands && part->operands[use - use->user->operands];
     return takes;
 }
 
-/* A cache's store and a row's scale need no whole, since a piece supplies them, if there is one. */
-static bool is_needed_whole(tw_cutter *cutter, const tw_node *node, const tw_node *root,
-                            tw_part *const *root_pieces) {
-    for (const tw_part *piece = *pieces_of(cutter, node); piece; piece = piece->sibling)
-        if (!piece->operands) return true;
-    bool one_piece = !(*pieces_of(cutter, node))->sibling;
-    int results = one_piece && tw_scales_whole_rows(node) ? 1 : node->result_count;
+/* A cache's store and a row's scale need no whole, since a part supplies them, if there is one. */
+static bool is_needed_whole(tw_splitter *splitter, const tw_node *node, const tw_node *root,
+                            tw_part *const *root_parts) {
+    for (const tw_part *part = *parts_of(splitter, node); part; part = part->sibling)
+        if (!part->operands) return true;
+    bool one_part = !(*parts_of(splitter, node))->sibling;
+    int results = one_part && tw_scales_whole_rows(node) ? 1 : node->result_count;
     for (int i = 0; i < results; i++) {
         TW_FOR_USES (use, &node->results[i]) {
-            if (one_piece && use->user == tw_cache_store(node)) continue;
-            if (use->user == root ? !root_pieces[use - root->operands] : !takes_piece(cutter, use))
+            if (one_part && use->user == tw_cache_store(node)) continue;
+            if (use->user == root ? !root_parts[use - root->operands] : !takes_part(splitter, use))
                 return true;
         }
     }
@@ -269,17 +272,18 @@ static int latest_first(const void *a, const void *b) {
     return (first < second) - (first > second);
 }
 
-bool tw_cut_trace(tw_cutter *cutter, const tw_node *user, const tw_cut *cuts, tw_part **pieces) {
+bool tw_split_trace(tw_splitter *splitter, const tw_node *user, const tw_split *splits,
+                    tw_part **parts) {
     for (int i = 0; i < user->operand_count; i++)
-        pieces[i] = trace(cutter, tw_operand(user, i), cuts[i], 0);
+        parts[i] = trace(splitter, tw_operand(user, i), splits[i], 0);
 
     /* What is computed whole anyway is sliced, and then needs its operands whole in turn. */
-    qsort(cutter->pieces.items, (size_t)cutter->pieces.count, sizeof(tw_part *), latest_first);
+    qsort(splitter->parts.items, (size_t)splitter->parts.count, sizeof(tw_part *), latest_first);
     bool reaches_columns = false;
-    for (int i = 0; i < cutter->pieces.count; i++) {
-        tw_part *piece = cutter->pieces.items[i];
-        if (is_needed_whole(cutter, piece->value->node, user, pieces)) piece->operands = NULL;
-        reaches_columns |= piece->operands && tw_is_divisible_linear(piece->value->node);
+    for (int i = 0; i < splitter->parts.count; i++) {
+        tw_part *part = splitter->parts.items[i];
+        if (is_needed_whole(splitter, part->value->node, user, parts)) part->operands = NULL;
+        reaches_columns |= part->operands && tw_is_divisible_linear(part->value->node);
     }
     return reaches_columns;
 }

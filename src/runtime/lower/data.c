@@ -91,8 +91,9 @@ bool tw_is_folded(const tw_node *node) {
     return true;
 }
 
-/* Transposed weights are joined as they lie in memory, which is far faster to copy and to pack. */
-static bool joins_transposed(const tw_lowering *l) {
+/* Transposed weights are concatenated as they lie in memory, which is far faster to copy and to
+ * pack. */
+static bool concatenates_transposed(const tw_lowering *l) {
     const tw_tensor *first = &l->places[tw_operand(l->node, 0)->id].tensor;
     return first->rank == 2 && first->strides[0] == 1 && tw_is_deferred(l->node);
 }
@@ -104,14 +105,14 @@ static tw_place transposed(tw_place place, bool transposes) {
 
 void tw_lower_cat(tw_lowering *l) {
     if (tw_is_folded(l->node)) return;
-    const tw_value *joined = l->node->results;
-    const bool flips = joins_transposed(l);
-    tw_place out = tw_result(l, joined);
+    const tw_value *whole = l->node->results;
+    const bool flips = concatenates_transposed(l);
+    tw_place out = tw_result(l, whole);
     const int axis = tw_axis_argument(l, out.tensor.rank);
     if (flips) {
         out.tensor.strides[0] = 1;
         out.tensor.strides[1] = out.tensor.shape[0];
-        l->places[joined->id] = out;
+        l->places[whole->id] = out;
     }
     int64_t start = 0;
     for (int i = 0; i < l->node->operand_count; i++) {

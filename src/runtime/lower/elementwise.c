@@ -76,7 +76,7 @@ void tw_lower_cast(tw_lowering *l) {
 struct tw_chain_plan {
     const tw_node *nodes[TW_CHAIN_LINKS]; /* from the end upwards */
     int count;
-    int stretch; /* see may_be_crossed */
+    int region; /* see may_be_crossed */
 };
 
 static bool is_link(const tw_node *node) {
@@ -87,7 +87,7 @@ static bool is_link(const tw_node *node) {
 }
 
 /* A link runs later than it stands, so it must not cross a node that may overwrite its operands.
- * The graph falls into stretches at all but these, and a chain lies within one. */
+ * The graph falls into regions at all but these, and a chain lies within one. */
 static bool may_be_crossed(const tw_node *node) {
     switch (node->op->family) {
     case TW_FAMILY_EDGE:
@@ -169,9 +169,9 @@ static tw_chain_plan *users_chain(const tw_lowering *l, const tw_node *node) {
     return plan;
 }
 
-static bool join_users(const tw_lowering *l, const tw_node *node, int stretch) {
+static bool extend_users_chain(const tw_lowering *l, const tw_node *node, int region) {
     tw_chain_plan *plan = users_chain(l, node);
-    if (!plan || plan->stretch != stretch || plan->count == TW_CHAIN_LINKS) return false;
+    if (!plan || plan->region != region || plan->count == TW_CHAIN_LINKS) return false;
     const int64_t elements = element_count(l, node);
     if (elements <= 0 || elements != element_count(l, plan->nodes[0])) return false;
     plan->nodes[plan->count++] = node;
@@ -186,12 +186,12 @@ static bool join_users(const tw_lowering *l, const tw_node *node, int stretch) {
 void tw_find_chains(tw_lowering *l) {
     tw_arena *arena = &l->schedule->arena;
     l->chains = TW_NEW(arena, tw_chain_plan *, l->graph->value_count);
-    int stretch = 0;
+    int region = 0;
     for (const tw_node *node = l->graph->last; node; node = node->previous) {
-        stretch += !may_be_crossed(node);
-        if (!is_link(node) || join_users(l, node, stretch)) continue;
+        region += !may_be_crossed(node);
+        if (!is_link(node) || extend_users_chain(l, node, region)) continue;
         tw_chain_plan *plan = l->chains[node->results->id] = TW_NEW(arena, tw_chain_plan, 1);
-        *plan = (tw_chain_plan){{node}, 1, stretch};
+        *plan = (tw_chain_plan){{node}, 1, region};
     }
 }
 
