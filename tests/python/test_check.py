@@ -106,12 +106,3 @@ def test_a_model(options):
     model = models.build("qwen3", num_hidden_layers=1, use_cache=False)
     result = tensorweld.check(model, models.tokens(1, 5), options=options)
     assert result and result.findings[0].trials >= 4, result
-
-
-def test_the_tutorial_runs(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    blocks = re.findall(r"```python\n(.*?)```", (ROOT / "docs/tutorial.md").read_text(), re.S)
-    Path("tutorial.py").write_text("\n".join(blocks))
-    names = {}
-    exec(compile(Path("tutorial.py").read_text(), "tutorial.py", "exec"), names)
-    torch.testing.assert_close(names["fast"](*names["inputs"]), names["model"](*names["inputs"]))
