@@ -156,7 +156,7 @@ def test_generate_gives_transformers_tokens(model, file):
     assert torch.equal(loaded.generate(ids, **settings), model.generate(ids, **settings))
 
 
-def test_the_cache_grows_and_long_prompts_come_in_pieces(model, file):
+def test_the_cache_grows_and_long_prompts_come_in_chunks(model, file):
     loaded = tensorweld.load(file)
     ids = tokens(2, 600)
     torch.testing.assert_close(
