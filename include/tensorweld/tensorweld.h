@@ -2,6 +2,7 @@
 #ifndef TENSORWELD_TENSORWELD_H
 #define TENSORWELD_TENSORWELD_H
 
+#include "tensorweld/builder.h"
 #include "tensorweld/check.h"
 #include "tensorweld/decoder.h"
 #include "tensorweld/draft.h"

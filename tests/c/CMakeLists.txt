@@ -4,8 +4,9 @@ add_library(tw_test_helpers STATIC helpers.c)
 target_link_libraries(tw_test_helpers PUBLIC tw_library ${CMOCKA_LIBRARY})
 target_compile_definitions(tw_test_helpers PUBLIC SOURCE_FOLDER="${PROJECT_SOURCE_DIR}")
 
-foreach(subject allocation chains draft dtype engine extend generate host layout mutation quantised run sampler
-                sizes stores system thread_pool text verify weights without_libraries)
+foreach(subject allocation builder chains dtype engine extend generate host layout mutation
+                quantised run sampler sizes stores system thread_pool text verify weights
+                without_libraries)
   add_executable(test_${subject} test_${subject}.c)
   target_link_libraries(test_${subject} PRIVATE tw_test_helpers)
   add_test(NAME ${subject} COMMAND test_${subject})
