@@ -78,7 +78,7 @@ typedef struct tw_parameter_info {
     int column_axis; /* of a linear's weight, scale or bias: -1 or -2; else 0 */
 } tw_parameter_info;
 
-/* `index` is below tw_operator_count(), and `position` below that operator's parameter_count. */
+/* An `index` or a `position` that is out of range gives zeros. */
 TW_API int tw_operator_count(void);
 TW_API tw_operator_info tw_operator(int index);
 TW_API tw_parameter_info tw_operator_parameter(int index, int position);

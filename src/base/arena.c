@@ -81,6 +81,11 @@ void *tw_arena_alloc(tw_arena *arena, size_t count, size_t size) {
     return arena->next - bytes;
 }
 
+void *tw_arena_copy(tw_arena *arena, const void *items, int count, size_t size) {
+    void *copy = tw_arena_alloc(arena, (size_t)count, size);
+    return count ? memcpy(copy, items, (size_t)count * size) : copy;
+}
+
 char *tw_arena_string(tw_arena *arena, const char *characters, size_t length) {
     return memcpy(tw_arena_alloc(arena, length + 1, 1), characters, length);
 }

@@ -6,7 +6,7 @@
 #define MICROSCALES .is_microscaled = true
 
 const tw_weight_format TW_WEIGHT_FORMATS[TW_WEIGHT_FORMAT_COUNT] = {
-#define TW_WEIGHT_FORMAT(id, name, linear, kind, operands, ...)                                    \
-    {TW_WEIGHT_##id, #name, .quantiser = TW_QUANTISER_##kind, operands, __VA_ARGS__},
+#define TW_WEIGHT_FORMAT(ID, name, linear, kind, operands, ...)                                    \
+    {#name, .id = TW_WEIGHT_##ID, .quantiser = TW_QUANTISER_##kind, operands, __VA_ARGS__},
 #include "base/formats.def"
 };

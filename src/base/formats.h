@@ -22,19 +22,18 @@ typedef enum tw_weight_format_id {
 } tw_weight_format_id;
 
 typedef struct tw_weight_format {
-    tw_weight_format_id id;
     const char *name;
-    int bits;               /* of a code: 4 or 8 */
-    tw_dtype dtype;         /* that holds codes: u8 for nibbles; f8e4m3 stands for f8e5m2 too */
-    bool high_nibble_first; /* whether the even element is in the high half of its byte */
-    float levels[16];       /* of the codes of 4 bits; a code of 8 is a number of `dtype` */
-    bool has_offsets;
-    bool is_microscaled;  /* see MICROSCALES in formats.def */
-    int group_size;       /* by default; 0 is one scale for each column */
-    tw_dtype scale_dtype; /* that the quantise pass gives to groups; u8 holds E8M0 exponents */
-    tw_quantiser_kind quantiser;
     /* The format of the quantised activations that it multiplies, if any. All multiply floats. */
     const struct tw_weight_format *activations;
+    tw_weight_format_id id;
+    tw_quantiser_kind quantiser;
+    int bits;               /* of a code: 4 or 8 */
+    tw_dtype dtype;         /* that holds codes: u8 for nibbles; f8e4m3 stands for f8e5m2 too */
+    float levels[16];       /* of the codes of 4 bits; a code of 8 is a number of `dtype` */
+    int group_size;         /* by default; 0 is one scale for each column */
+    tw_dtype scale_dtype;   /* that the quantise pass gives to groups; u8 holds E8M0 exponents */
+    bool high_nibble_first; /* whether the even element is in the high half of its byte */
+    bool has_offsets, is_microscaled; /* see `operands` in formats.def */
 } tw_weight_format;
 
 extern const tw_weight_format TW_WEIGHT_FORMATS[TW_WEIGHT_FORMAT_COUNT];

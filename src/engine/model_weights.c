@@ -2,6 +2,7 @@
 #include <inttypes.h>
 
 #include "import/model.h"
+#include "runtime/views.h"
 #include "runtime/weights.h"
 
 typedef struct gathering {
@@ -10,13 +11,6 @@ typedef struct gathering {
     const tw_tensor *pieces;
     int count;
 } gathering;
-
-static bool is_row_major(const tw_tensor *tensor) {
-    int64_t stride = 1;
-    for (int axis = tensor->rank - 1; axis >= 0; stride *= tensor->shape[axis--])
-        if (tensor->shape[axis] != 1 && tensor->strides[axis] != stride) return false;
-    return true;
-}
 
 /* A file need not align its tensors. */
 static float load_float(const char *element, tw_dtype dtype) {
@@ -61,12 +55,12 @@ static bool make_up(const tw_tensor *weight, const tw_tensor *pieces, int count)
     for (int i = 0; i < count && missing >= 0; i++) {
         const bool converts =
             tw_dtype_is_float(pieces[i].dtype) && tw_dtype_is_float(weight->dtype);
-        if (!pieces[i].data || !is_row_major(&pieces[i]) || tw_tensor_elements(&pieces[i]) < 0 ||
+        if (!pieces[i].data || !tw_is_row_major(&pieces[i]) || tw_tensor_elements(&pieces[i]) < 0 ||
             (pieces[i].dtype != weight->dtype && !converts))
             return false;
         missing -= tw_tensor_elements(&pieces[i]);
     }
-    return missing == 0 && is_row_major(weight);
+    return missing == 0 && tw_is_row_major(weight);
 }
 
 bool tw_model_set_weight(tw_model *model, const char *name, const tw_tensor *pieces, int count,

@@ -20,7 +20,9 @@ struct known_option {
     const char *key;
     bool (*apply)(const setting *s);
     const char *detail;
-    bool accumulates; /* otherwise the last one given counts */
+    bool accumulates;       /* otherwise the last one given counts */
+    bool is_for_scheme;     /* it is a setting of `quantize` */
+    tw_threshold threshold; /* that set_fusion or set_threshold works on */
 };
 
 static bool refuse(const setting *s, const char *expected) {
@@ -215,42 +217,21 @@ static bool set_shared_memory(const setting *s) {
     return read_flag(s, &s->engine->shared_memory);
 }
 
-static const char *const THRESHOLD_OPTIONS[TW_THRESHOLD_COUNT] = {
-    [TW_THRESHOLD_MATMUL_ALLREDUCE] = "matmul_allreduce_threshold",
-    [TW_THRESHOLD_ALLREDUCE_RMS] = "allreduce_rms_threshold",
-    [TW_THRESHOLD_SEQUENCE] = "sp_threshold"};
-
-const char *tw_threshold_option(tw_threshold which) {
-    return THRESHOLD_OPTIONS[which];
+/* Notes whether the value leaves the threshold to the cost model. */
+static bool is_automatic(const setting *s) {
+    return s->engine->automatic[s->option->threshold] = !strcmp(s->value, "auto");
 }
 
 static bool set_threshold(const setting *s) {
-    int which = 0;
     int64_t tokens = TW_NEVER;
-    while (strcmp(THRESHOLD_OPTIONS[which], s->option->key) != 0)
-        which++;
-    s->engine->automatic[which] = !strcmp(s->value, "auto");
-    if (s->engine->automatic[which]) return true;
+    if (is_automatic(s)) return true;
     return (!strcmp(s->value, "never") || is_count(s->value, &tokens) ||
             refuse(s, "a positive integer, auto or never")) &&
-           tw_pipeline_set_threshold(&s->engine->pipeline, which, tokens, s->error);
+           tw_pipeline_set_threshold(&s->engine->pipeline, s->option->threshold, tokens, s->error);
 }
 
-static bool set_fusion(const setting *s, tw_threshold which) {
-    s->engine->automatic[which] = !strcmp(s->value, "auto");
-    return s->engine->automatic[which] || set_switch(s);
-}
-
-static bool set_matmul_allreduce(const setting *s) {
-    return set_fusion(s, TW_THRESHOLD_MATMUL_ALLREDUCE);
-}
-
-static bool set_allreduce_rms(const setting *s) {
-    return set_fusion(s, TW_THRESHOLD_ALLREDUCE_RMS);
-}
-
-static bool set_sp(const setting *s) {
-    return set_fusion(s, TW_THRESHOLD_SEQUENCE);
+static bool set_fusion(const setting *s) {
+    return is_automatic(s) || set_switch(s);
 }
 
 static bool set_device(const setting *s) {
@@ -270,46 +251,54 @@ static bool set_dialect(const setting *s) {
 
 /* In the order in which they are applied: rules are loaded before any is disabled. */
 static const known_option OPTIONS[] = {
-    {"threads", set_threads, NULL, false},
-    {"compact_weights", set_compact_weights, NULL, false},
-    {"dialect", set_dialect, NULL, false},
-    {"rules", load_rules, NULL, true},
-    {"disable", disable, NULL, true},
-    {"compile_ranges", set_ranges, NULL, true},
+    {"threads", .apply = set_threads},
+    {"compact_weights", .apply = set_compact_weights},
+    {"dialect", .apply = set_dialect},
+    {"rules", load_rules, .accumulates = true},
+    {"disable", disable, .accumulates = true},
+    {"compile_ranges", set_ranges, .accumulates = true},
     {"fuse", set_switch,
-     "rms_norm rope swiglu merge_projections norm_quant add_norm qkv_rmsnorm_rope muls_add "
-     "quantize_before_gather sequence_parallel allreduce_rms matmul_allreduce user "
-     "layer_norm elementwise",
-     false},
-    {"enable_rms_norm", set_switch, "rms_norm", false},
-    {"enable_add_rms_norm", set_switch, "add_norm", false},
-    {"fuse_qknorm_rope", set_switch, "qkv_rmsnorm_rope", false},
-    {"fuse_muls_add", set_switch, "muls_add", false},
-    {"fuse_norm_quant", set_switch, "norm_quant", false},
-    {"enable_rms_norm_quant", set_switch, "norm_quant", false},
+     .detail = "rms_norm rope swiglu merge_projections norm_quant add_norm qkv_rmsnorm_rope "
+               "muls_add quantize_before_gather sequence_parallel allreduce_rms matmul_allreduce "
+               "user layer_norm elementwise"},
+    {"enable_rms_norm", set_switch, .detail = "rms_norm"},
+    {"enable_add_rms_norm", set_switch, .detail = "add_norm"},
+    {"fuse_qknorm_rope", set_switch, .detail = "qkv_rmsnorm_rope"},
+    {"fuse_muls_add", set_switch, .detail = "muls_add"},
+    {"fuse_norm_quant", set_switch, .detail = "norm_quant"},
+    {"enable_rms_norm_quant", set_switch, .detail = "norm_quant"},
 
-    /* A scheme, and up to tp, its settings. */
-    {"quantize", set_scheme, NULL, false},
-    {"quantize_head", set_head, NULL, false},
-    {"quantize_skip", add_skipped, NULL, true},
-    {"head_name", add_head_name, NULL, true},
-    {"calibration", refuse_calibration, NULL, false},
-    {"group_size", set_group_size, NULL, false},
-    {"activation_scales", set_activation_scales, "w8a8, w4a8 and fp8", false},
-    {"asymmetric", set_asymmetric, "w8a8 and w4a8, with scales per token or per tensor", false},
+    {"quantize", .apply = set_scheme},
+    {"quantize_head", set_head, .is_for_scheme = true},
+    {"quantize_skip", add_skipped, .accumulates = true, .is_for_scheme = true},
+    {"head_name", add_head_name, .accumulates = true, .is_for_scheme = true},
+    {"calibration", refuse_calibration, .is_for_scheme = true},
+    {"group_size", set_group_size, .is_for_scheme = true},
+    {"activation_scales", set_activation_scales, "w8a8, w4a8 and fp8", .is_for_scheme = true},
+    {"asymmetric", set_asymmetric, "w8a8 and w4a8, with scales per token or per tensor",
+     .is_for_scheme = true},
 
-    {"tp", set_tp, NULL, false},
-    {"timeout", set_timeout, NULL, false},
-    {"shared_memory", set_shared_memory, NULL, false},
-    {"enable_matmul_allreduce", set_matmul_allreduce, "matmul_allreduce", false},
-    {"fuse_allreduce_rms", set_allreduce_rms, "allreduce_rms", false},
-    {"enable_sp", set_sp, "sequence_parallel quantize_before_gather", false},
-    {"matmul_allreduce_threshold", set_threshold, NULL, false},
-    {"allreduce_rms_threshold", set_threshold, NULL, false},
-    {"sp_threshold", set_threshold, NULL, false},
-    {"device", set_device, NULL, false},
-    {"moe", set_moe, NULL, false},
+    {"tp", .apply = set_tp},
+    {"timeout", .apply = set_timeout},
+    {"shared_memory", .apply = set_shared_memory},
+    {"enable_matmul_allreduce", set_fusion, "matmul_allreduce",
+     .threshold = TW_THRESHOLD_MATMUL_ALLREDUCE},
+    {"fuse_allreduce_rms", set_fusion, "allreduce_rms", .threshold = TW_THRESHOLD_ALLREDUCE_RMS},
+    {"enable_sp", set_fusion, "sequence_parallel quantize_before_gather",
+     .threshold = TW_THRESHOLD_SEQUENCE},
+    {"matmul_allreduce_threshold", set_threshold, .threshold = TW_THRESHOLD_MATMUL_ALLREDUCE},
+    {"allreduce_rms_threshold", set_threshold, .threshold = TW_THRESHOLD_ALLREDUCE_RMS},
+    {"sp_threshold", set_threshold, .threshold = TW_THRESHOLD_SEQUENCE},
+    {"device", .apply = set_device},
+    {"moe", .apply = set_moe},
 };
+
+const char *tw_threshold_option(tw_threshold which) {
+    const known_option *known = OPTIONS;
+    while (known->apply != set_threshold || known->threshold != which)
+        known++;
+    return known->key;
+}
 
 static const known_option *find_option(const char *key) {
     for (const known_option *known = OPTIONS; known < OPTIONS + TW_COUNT_OF(OPTIONS); known++)
@@ -323,7 +312,7 @@ const char *tw_fusion_names(void) {
 
 bool tw_option_needs_scheme(const char *key) {
     const known_option *known = find_option(key);
-    return known && known > find_option("quantize") && known < find_option("tp");
+    return known && known->is_for_scheme;
 }
 
 static bool check_key(const tw_option *given, tw_error *error) {

@@ -1,22 +1,22 @@
 #include "import/aten.h"
 
-#include "import/composite.h"
+#include "import/call.h"
 
 static const tw_aten_row *const TABLES[] = {
     TW_ATEN_VIEWS,     TW_ATEN_MOVEMENT,    TW_ATEN_ELEMENTWISE, TW_ATEN_COMPUTE,
     TW_ATEN_COMPOSITE, TW_ATEN_COLLECTIVES, TW_ATEN_ROUTING,     TW_ATEN_COMPLEX,
     TW_ATEN_FUNCTIONS, TW_ATEN_ARRANGEMENTS};
 
+static const char *next_name(const char *name) {
+    name += strcspn(name, " ");
+    return name + strspn(name, " ");
+}
+
 static void index_rows(tw_arena *arena, tw_table *rows) {
-    for (int i = 0; i < TW_COUNT_OF(TABLES); i++) {
-        for (const tw_aten_row *row = TABLES[i]; row->names; row++) {
-            for (const char *name = row->names; *name; name += strspn(name, " ")) {
-                size_t length = strcspn(name, " ");
-                *tw_table_named(arena, rows, name, length) = (void *)row;
-                name += length;
-            }
-        }
-    }
+    for (int i = 0; i < TW_COUNT_OF(TABLES); i++)
+        for (const tw_aten_row *row = TABLES[i]; row->names; row++)
+            for (const char *at = row->names; *at; at = next_name(at))
+                *tw_table_named(arena, rows, at, strcspn(at, " ")) = (void *)row;
 }
 
 /* "aten.add.Tensor" in the namespace "aten." is "add.Tensor". NULL if it is in another. */
@@ -53,7 +53,7 @@ bool tw_aten_is_known(const char *full_name) {
     const char *name = short_name(full_name, "aten.", &length);
     for (int i = 0; name && i < TW_COUNT_OF(TABLES); i++)
         for (const tw_aten_row *row = TABLES[i]; row->names; row++)
-            for (const char *at = row->names; *at; at += strcspn(at, " "), at += strspn(at, " "))
+            for (const char *at = row->names; *at; at = next_name(at))
                 if (strcspn(at, " ") == length && !memcmp(at, name, length)) return true;
     return short_name(full_name, "tensorweld.", &length) != NULL;
 }
@@ -61,7 +61,7 @@ bool tw_aten_is_known(const char *full_name) {
 void tw_aten_list_operators(tw_text *text) {
     for (int i = 0; i < TW_COUNT_OF(TABLES); i++)
         for (const tw_aten_row *row = TABLES[i]; row->names; row++)
-            for (const char *at = row->names; *at; at += strcspn(at, " "), at += strspn(at, " "))
+            for (const char *at = row->names; *at; at = next_name(at))
                 tw_text_printf(text, "%.*s\n", (int)strcspn(at, " "), at);
 }
 

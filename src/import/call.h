@@ -26,8 +26,8 @@ typedef struct tw_aten_row {
 
 /* Each ends with a row of zeros. */
 extern const tw_aten_row TW_ATEN_VIEWS[], TW_ATEN_MOVEMENT[], TW_ATEN_ELEMENTWISE[],
-    TW_ATEN_COMPUTE[], TW_ATEN_COMPOSITE[], TW_ATEN_COLLECTIVES[];
-extern const tw_aten_row TW_ATEN_ROUTING[], TW_ATEN_COMPLEX[];
+    TW_ATEN_COMPUTE[], TW_ATEN_COMPOSITE[], TW_ATEN_COLLECTIVES[], TW_ATEN_ROUTING[],
+    TW_ATEN_COMPLEX[], TW_ATEN_FUNCTIONS[], TW_ATEN_ARRANGEMENTS[];
 
 /* Arguments are asked for by their position and their name in the operator's schema. */
 enum { TW_KEYWORD_ONLY = -1 };

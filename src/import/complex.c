@@ -1,6 +1,6 @@
 /* Complex numbers that are made from reals and end as reals, as in some models' RoPE. The IR
  * computes with none, so the call that leaves them translates all that lies behind it. */
-#include "import/call.h"
+#include "import/composite.h"
 
 enum { MOST_NODES = 64 };
 
@@ -10,10 +10,6 @@ typedef struct parts {
 
 static bool is_call(const tw_node *node, const char *name) {
     return node->foreign && !node->foreign->ordered && !strcmp(node->foreign->name, name);
-}
-
-static tw_arg emit(const tw_aten_call *call, tw_opcode code, tw_arg a, tw_arg b) {
-    return TW_TENSOR(tw_emit(call->builder, code, a, b));
 }
 
 static parts refused(const tw_aten_call *call) {
@@ -29,26 +25,25 @@ static parts from_pairs(const tw_aten_call *call, const tw_type *type) {
     const tw_arg x = TW_TENSOR(tw_emit_reshape(call->builder, tw_aten_self(call), &rows));
     tw_arg each[2];
     for (int i = 0; i < 2; i++)
-        each[i] = TW_TENSOR(tw_emit(call->builder, TW_OP_SLICE, x, TW_INT(-1), TW_INT(i),
-                                    TW_SIZE(half), TW_INT(2)));
+        each[i] = EMIT(SLICE, x, TW_INT(-1), TW_INT(i), TW_SIZE(half), TW_INT(2));
     return (parts){each[0], each[1]};
 }
 
 static parts from_polar(const tw_aten_call *call) {
     const tw_arg length = tw_aten_arg(call, 0, "abs"), angle = tw_aten_arg(call, 1, "angle");
-    const tw_arg cos = TW_TENSOR(tw_emit(call->builder, TW_OP_COS, angle));
-    const tw_arg sin = TW_TENSOR(tw_emit(call->builder, TW_OP_SIN, angle));
-    const tw_arg real = emit(call, TW_OP_MUL, length, cos);
-    return (parts){real, emit(call, TW_OP_MUL, length, sin)};
+    const tw_arg cos = EMIT(COS, angle);
+    const tw_arg sin = EMIT(SIN, angle);
+    const tw_arg real = EMIT(MUL, length, cos);
+    return (parts){real, EMIT(MUL, length, sin)};
 }
 
 static parts product(const tw_aten_call *call, parts a, parts b) {
-    const tw_arg reals = emit(call, TW_OP_MUL, a.real, b.real);
-    const tw_arg imaginaries = emit(call, TW_OP_MUL, a.imaginary, b.imaginary);
-    const tw_arg along = emit(call, TW_OP_MUL, a.imaginary, b.real);
-    const tw_arg across = emit(call, TW_OP_MUL, a.real, b.imaginary);
-    const tw_arg real = emit(call, TW_OP_SUB, reals, imaginaries);
-    return (parts){real, emit(call, TW_OP_ADD, along, across)};
+    const tw_arg reals = EMIT(MUL, a.real, b.real);
+    const tw_arg imaginaries = EMIT(MUL, a.imaginary, b.imaginary);
+    const tw_arg along = EMIT(MUL, a.imaginary, b.real);
+    const tw_arg across = EMIT(MUL, a.real, b.imaginary);
+    const tw_arg real = EMIT(SUB, reals, imaginaries);
+    return (parts){real, EMIT(ADD, along, across)};
 }
 
 static tw_arg viewed(const tw_aten_call *call, const tw_node *view, tw_arg part) {

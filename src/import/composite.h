@@ -5,9 +5,6 @@
 
 #include "import/call.h"
 
-/* Each ends with a row of zeros. */
-extern const tw_aten_row TW_ATEN_FUNCTIONS[], TW_ATEN_ARRANGEMENTS[];
-
 /* Builds a node for the `call` in scope, and gives its result as an argument. */
 #define EMIT(code, ...) TW_TENSOR(tw_emit(call->builder, TW_OP_##code, __VA_ARGS__))
 

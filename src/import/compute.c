@@ -2,7 +2,7 @@
 #include <float.h>
 #include <math.h>
 
-#include "import/call.h"
+#include "import/composite.h"
 
 /* Reductions */
 
@@ -37,11 +37,6 @@ static tw_value *emit_reduction(const tw_aten_call *call, tw_opcode code, tw_val
     return tw_emit(call->builder, code, TW_TENSOR(x), TW_INT(axis));
 }
 
-static tw_value *as_result(const tw_aten_call *call, tw_value *x) {
-    return tw_emit_reshape(call->builder, tw_emit_cast(call->builder, x, call->out->dtype),
-                           call->out);
-}
-
 /* The variant is the opcode. */
 static tw_value *reduce(tw_aten_call *call) {
     tw_value *x = tw_aten_self(call);
@@ -50,7 +45,7 @@ static tw_value *reduce(tw_aten_call *call) {
         return tw_aten_refuse(call); /* PyTorch rounds such a mean's result, but not its input */
     x = tw_emit_cast(call->builder, x, dtype);
     if (dtype == TW_BOOL || tw_dtype_is_integer(dtype)) x = tw_emit_cast(call->builder, x, TW_I64);
-    return as_result(call, emit_reduction(call, call->variant, x));
+    return rounded(call, TW_TENSOR(emit_reduction(call, call->variant, x)));
 }
 
 /* Counts the true elements for `any` (variant NE), and the false ones for `all` (EQ). */
@@ -59,7 +54,7 @@ static tw_value *quantify(tw_aten_call *call) {
     if (dim.kind == TW_ARG_LIST && dim.count == 0) return tw_aten_refuse(call);
     tw_value *x = tw_emit(call->builder, call->variant, TW_TENSOR(tw_aten_self(call)), TW_INT(0));
     x = emit_reduction(call, TW_OP_SUM, tw_emit_cast(call->builder, x, TW_I64));
-    return as_result(call, tw_emit(call->builder, call->variant, TW_TENSOR(x), TW_INT(0)));
+    return rounded(call, TW_TENSOR(tw_emit(call->builder, call->variant, TW_TENSOR(x), TW_INT(0))));
 }
 
 /* A softmax that gives zeros where a whole row is masked. */

@@ -30,26 +30,6 @@ tw_builder tw_builder_at(tw_graph *graph, tw_node *node, tw_error *error) {
 
 /* Checking arguments against a signature */
 
-static const char *const KIND_NAMES[] = {
-    [TW_PARAM_TENSOR] = "a tensor",
-    [TW_PARAM_TENSORS] = "a list of one or more tensors",
-    [TW_PARAM_OPERAND] = "a tensor or a number",
-    [TW_PARAM_NUMBER] = "a number",
-    [TW_PARAM_SIZE] = "an integer",
-    [TW_PARAM_SIZES] = "a list of at most 8 integers",
-    [TW_PARAM_COUNT] = "a positive constant",
-    [TW_PARAM_AXIS] = "an axis",
-    [TW_PARAM_AXES] = "a list of axes",
-    [TW_PARAM_LAST_AXES] = "a list of axes",
-    [TW_PARAM_RANK] = "a constant from 0 on",
-    [TW_PARAM_RANKS] = "a list of at most 64 ranks",
-    [TW_PARAM_FLOAT] = "a constant number",
-    [TW_PARAM_BOOL] = "true or false",
-    [TW_PARAM_DTYPE] = "a dtype",
-    [TW_PARAM_STRING] = "a string",
-};
-_Static_assert(TW_MAX_RANK == 8 && TW_MAX_GROUP == 64, "the messages above name the limits");
-
 static bool has_kind(tw_arg arg, tw_param_kind kind);
 
 static bool is_list_of(tw_arg arg, tw_param_kind kind) {
@@ -126,7 +106,7 @@ static bool complete_args(const tw_op *op, tw_arg *args, tw_arg *spare_items, tw
             continue;
         if (!has_kind(args[i], param->kind))
             return tw_fail(error, TW_ERROR_INPUT, "'%s' is %s, not %s", param->name,
-                           tw_show_arg(args[i]).text, KIND_NAMES[param->kind]);
+                           tw_show_arg(args[i]).text, TW_PARAM_KINDS[param->kind].description);
         if (!normalise(param, &args[i], args[0], spare_items, error)) return false;
     }
     return true;

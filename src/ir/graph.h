@@ -8,6 +8,9 @@
 
 #include "ir/ops.h"
 
+/* Of the text. Version 2 added guards; a graph without any is printed as version 1. */
+enum { TW_IR_VERSION = 2 };
+
 typedef struct tw_node tw_node;
 
 /* One mention of a value among a node's arguments. */

@@ -40,6 +40,20 @@
 #define ACTIVATION KEYWORD(activation, STRING, STRING("silu"))
 #define NORM_KEYWORDS KEYWORD(cast_first, BOOL, FLAG(true)), KEYWORD(weight_offset, FLOAT, REAL(0))
 #define ROPE_KEYWORDS KEYWORD(interleaved, BOOL, FLAG(false))
+#define AFFINE NULLABLE(weight, TENSOR), NULLABLE(bias, TENSOR), NEEDS(eps, FLOAT)
+#define STATIC_PARAMS NEEDS(scale, TENSOR), NULLABLE(offset, TENSOR)
+#define OUT_DTYPE DEFAULT(out_dtype, DTYPE, DTYPE(TW_I8))
+#define DYNAMIC_PARAMS NEEDS(dims, LAST_AXES), DEFAULT(scale_dtype, DTYPE, DTYPE(TW_F32)), OUT_DTYPE
+#define GROUPS KEYWORD(group_size, COUNT, NOTHING)
+#define MX_GROUPS DEFAULT(group_size, COUNT, INT(32))
+#define GROUP NEEDS(rank, RANK), NEEDS(rank_group, RANKS)
+#define PRODUCT NEEDS(mat1, TENSOR), NEEDS(mat2, TENSOR), NULLABLE(bias, TENSOR)
+#define ADD_NORM NEEDS(residual, TENSOR), NULLABLE(weight, TENSOR), NEEDS(eps, FLOAT)
+
+#define STATIC .quantiser = TW_QUANTISER_STATIC
+#define SYMMETRIC .quantiser = TW_QUANTISER_SYMMETRIC
+#define ASYMMETRIC .quantiser = TW_QUANTISER_ASYMMETRIC
+#define TO_MXFP4 .quantiser = TW_QUANTISER_MICROSCALED, FORMAT(MXFP4)
 
 enum { EDGE_TRAITS = 0, FOREIGN_TRAITS = 0, STORE_TRAITS = 0 };
 #define TW_FAMILY(id, stem, trait_bits) enum { id##_TRAITS = (trait_bits) };
@@ -64,6 +78,26 @@ const tw_op TW_OPS[TW_OP_COUNT] = {
 #include "ir/ops.def" /* NOLINT(readability-duplicate-include): read once for each table */
 };
 /* clang-format on */
+
+const tw_param_kind_names TW_PARAM_KINDS[] = {
+    [TW_PARAM_TENSOR] = {"tensor", "a tensor"},
+    [TW_PARAM_TENSORS] = {"tensor[]", "a list of one or more tensors"},
+    [TW_PARAM_OPERAND] = {"operand", "a tensor or a number"},
+    [TW_PARAM_NUMBER] = {"number", "a number"},
+    [TW_PARAM_SIZE] = {"int", "an integer"},
+    [TW_PARAM_SIZES] = {"int[]", "a list of at most 8 integers"},
+    [TW_PARAM_COUNT] = {"int", "a positive constant"},
+    [TW_PARAM_AXIS] = {"int", "an axis"},
+    [TW_PARAM_AXES] = {"int[]", "a list of axes"},
+    [TW_PARAM_LAST_AXES] = {"int[]", "a list of axes"},
+    [TW_PARAM_RANK] = {"int", "a constant from 0 on"},
+    [TW_PARAM_RANKS] = {"int[]", "a list of at most 64 ranks"},
+    [TW_PARAM_FLOAT] = {"float", "a constant number"},
+    [TW_PARAM_BOOL] = {"bool", "true or false"},
+    [TW_PARAM_DTYPE] = {"dtype", "a dtype"},
+    [TW_PARAM_STRING] = {"string", "a string"},
+};
+_Static_assert(TW_MAX_RANK == 8 && TW_MAX_GROUP == 64, "the messages above name the limits");
 
 static bool is_callable(const tw_op *op) {
     return op->family != TW_FAMILY_EDGE && op->family != TW_FAMILY_FOREIGN &&
@@ -160,6 +194,7 @@ int tw_operator_count(void) {
 }
 
 tw_operator_info tw_operator(int index) {
+    if (index < 0 || index >= TW_OP_COUNT) return (tw_operator_info){0};
     const tw_op *op = &TW_OPS[index];
     return (tw_operator_info){
         .name = op->name,
@@ -176,19 +211,11 @@ tw_operator_info tw_operator(int index) {
 }
 
 tw_parameter_info tw_operator_parameter(int index, int position) {
-    static const char *const TYPES[] = {
-        [TW_PARAM_TENSOR] = "tensor",   [TW_PARAM_TENSORS] = "tensor[]",
-        [TW_PARAM_OPERAND] = "operand", [TW_PARAM_NUMBER] = "number",
-        [TW_PARAM_SIZE] = "int",        [TW_PARAM_SIZES] = "int[]",
-        [TW_PARAM_COUNT] = "int",       [TW_PARAM_AXIS] = "int",
-        [TW_PARAM_AXES] = "int[]",      [TW_PARAM_LAST_AXES] = "int[]",
-        [TW_PARAM_RANK] = "int",        [TW_PARAM_RANKS] = "int[]",
-        [TW_PARAM_FLOAT] = "float",     [TW_PARAM_BOOL] = "bool",
-        [TW_PARAM_DTYPE] = "dtype",     [TW_PARAM_STRING] = "string",
-    };
+    if (position < 0 || position >= tw_operator(index).parameter_count)
+        return (tw_parameter_info){0};
     const tw_param *param = &TW_OPS[index].params[position];
     tw_parameter_info info = {.name = param->name,
-                              .type = TYPES[param->kind],
+                              .type = TW_PARAM_KINDS[param->kind].type,
                               .is_nullable = param->nullable || param->fallback.kind == TW_ARG_NONE,
                               .is_keyword_only = param->keyword_only,
                               .column_axis = param->column_axis};

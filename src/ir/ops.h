@@ -59,6 +59,12 @@ typedef enum tw_param_kind {
     TW_PARAM_STRING,
 } tw_param_kind;
 
+typedef struct tw_param_kind_names {
+    const char *type, *description; /* for hosts, and for messages */
+} tw_param_kind_names;
+
+extern const tw_param_kind_names TW_PARAM_KINDS[];
+
 typedef struct tw_param {
     const char *name;
     tw_param_kind kind;
@@ -81,17 +87,16 @@ enum { TW_MAX_PARAMS = 16, TW_MAX_RESULTS = 5 };
 
 typedef struct tw_op {
     tw_opcode code;
-    const char *name;
     tw_family family;
     unsigned traits;
     tw_domain domain;            /* of an elementwise operator */
     tw_quantiser_kind quantiser; /* that it is, or ends with */
+    int param_count;
+    const tw_param *params;
+    const char *name, *results[TW_MAX_RESULTS + 1]; /* the results are ended by NULL */
     /* Of a quantised linear's weight, or of a quantiser's result unless `out_dtype` says. */
     const tw_weight_format *format;
     const struct tw_op *plain; /* itself without its quantiser, all-reduce or groups, or NULL */
-    int param_count;
-    const tw_param *params;
-    const char *results[TW_MAX_RESULTS + 1]; /* ended by NULL */
 } tw_op;
 
 extern const tw_op TW_OPS[TW_OP_COUNT];

@@ -2,7 +2,7 @@
  * that parses also verifies. */
 #include "ir/builder.h"
 #include "ir/lexer.h"
-#include "ir/text.h"
+#include "tensorweld/graph.h"
 
 /* `repeat` lets a short text ask for a huge graph. */
 enum { MAX_STATEMENTS = 1000000, MAX_GRAPH_BYTES = 1 << 30 };

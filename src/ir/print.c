@@ -3,7 +3,7 @@
 #include <stdio.h>
 
 #include "ir/json.h"
-#include "ir/text.h"
+#include "tensorweld/graph.h"
 
 typedef struct printer {
     const tw_graph *graph;

@@ -107,7 +107,7 @@ static void judge(const tw_host_graph *host, tw_host_value *original) {
 /* How the other values are had from originals */
 
 static const tw_way *new_way(const tw_host_graph *host, tw_way way) {
-    return memcpy(TW_NEW(&host->graph->arena, tw_way, 1), &way, sizeof way);
+    return tw_arena_copy(&host->graph->arena, &way, 1, sizeof way);
 }
 
 static bool can_serve(const tw_host_value *original) {

@@ -58,20 +58,15 @@ bool tw_pipeline_init(tw_pipeline *pipeline, tw_error *error) {
     return true;
 }
 
-static void *copy_items(tw_arena *arena, const void *items, int count, size_t size) {
-    void *copy = tw_arena_alloc(arena, (size_t)count, size);
-    return count ? memcpy(copy, items, (size_t)count * size) : copy;
-}
-
 static bool copy_lists(void *context) {
     tw_pipeline *view = context;
     tw_arena *arena = &view->rules.arena;
     view->rules.rules.capacity = view->rules.rules.count;
     view->rules.rules.items =
-        copy_items(arena, view->rules.rules.items, view->rules.rules.count, sizeof(tw_rule));
+        tw_arena_copy(arena, view->rules.rules.items, view->rules.rules.count, sizeof(tw_rule));
     view->disabled.capacity = view->disabled.count;
-    view->disabled.items = (const char **)copy_items(arena, (const void *)view->disabled.items,
-                                                     view->disabled.count, sizeof(char *));
+    view->disabled.items = (const char **)tw_arena_copy(arena, (const void *)view->disabled.items,
+                                                        view->disabled.count, sizeof(char *));
     return true;
 }
 

@@ -45,11 +45,6 @@ static void add_stores(tw_lowering *l) {
     }
 }
 
-static const void *keep(tw_arena *arena, const void *items, int count, size_t size) {
-    void *copy = tw_arena_alloc(arena, (size_t)count, size);
-    return count ? memcpy(copy, items, (size_t)count * size) : copy;
-}
-
 /* Which inputs some step reads, rather than only finding a packed copy by them. */
 static void note_reads(tw_schedule *schedule, int input_count) {
     schedule->reads = TW_NEW(&schedule->arena, tw_input_use, input_count);
@@ -110,9 +105,9 @@ static bool lower_graph(void *context) {
     find_heaviest(l->schedule);
 
     l->schedule->made_for = (tw_operands){
-        keep(arena, given->symbols, graph->sizes.symbols.count, sizeof(int64_t)),
-        keep(arena, given->inputs, graph->inputs.count, sizeof(tw_tensor)),
-        keep(arena, given->outputs, output_count, sizeof(tw_tensor)),
+        tw_arena_copy(arena, given->symbols, graph->sizes.symbols.count, sizeof(int64_t)),
+        tw_arena_copy(arena, given->inputs, graph->inputs.count, sizeof(tw_tensor)),
+        tw_arena_copy(arena, given->outputs, output_count, sizeof(tw_tensor)),
         given->role,
         given->switches,
     };

@@ -142,8 +142,43 @@ static void quoted_text_is_always_utf8(void **state) {
     }
 }
 
+static void nodes_print_as_json(void **state) {
+    (void)state;
+    tw_error error;
+    tw_graph *graph = graph_of("graph { input x: f32[4] y = neg(x) y = cast(y, f16) return y }");
+    char *json = tw_graph_json(graph, &error);
+    assert_string_equal(json,
+                        "[{\"operator\": \"neg\", \"results\": [\"y\"], "
+                        "\"arguments\": [[\"a\", {\"tensor\": \"x\"}]]},\n"
+                        "{\"operator\": \"cast\", \"results\": [\"y.1\"], \"arguments\": "
+                        "[[\"x\", {\"tensor\": \"y\"}], [\"dtype\", {\"dtype\": \"f16\"}]]}]");
+    free(json);
+    tw_graph_free(graph);
+}
+
+static void the_operator_table_is_described(void **state) {
+    (void)state;
+    int index = 0;
+    while (strcmp(tw_operator(index).name, "grouped_mxfp4_linear") != 0)
+        index++;
+    const tw_operator_info info = tw_operator(index);
+    assert_string_equal(info.format, "mxfp4");
+    assert_string_equal(info.plain, "mxfp4_linear");
+    assert_true(info.is_fused && info.is_grouped && !info.is_collective && !info.quantiser);
+    assert_int_equal(tw_operator_parameter(index, 1).column_axis, -2);
+    const tw_parameter_info last = tw_operator_parameter(index, info.parameter_count - 1);
+    assert_string_equal(last.name, "group_size");
+    assert_string_equal(last.type, "int");
+    assert_string_equal(last.fallback, "32");
+    assert_true(last.is_keyword_only && !last.is_nullable);
+    assert_null(tw_operator_parameter(index, info.parameter_count).name);
+    assert_null(tw_operator(tw_operator_count()).name);
+}
+
 int main(void) {
     const struct CMUnitTest tests[] = {
+        cmocka_unit_test(nodes_print_as_json),
+        cmocka_unit_test(the_operator_table_is_described),
         cmocka_unit_test(quoted_text_is_always_utf8),
         cmocka_unit_test(every_way_of_saving_reads_the_same),
         cmocka_unit_test(rule_files_read_the_same_way),

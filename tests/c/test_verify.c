@@ -99,6 +99,18 @@ static void insertions_at_one_place_stay_in_order(void **state) {
     tw_graph_free(job.graph);
 }
 
+/* A pass looks a format's operators up by its row, and takes them to be there. */
+static void every_format_has_its_operators(void **state) {
+    (void)state;
+    for (int i = 0; i < TW_WEIGHT_FORMAT_COUNT; i++) {
+        const tw_weight_format *format = &TW_WEIGHT_FORMATS[i];
+        assert_non_null(tw_quantiser_op(format->quantiser, format));
+        assert_ptr_equal(tw_quant_linear_op(format, true)->plain,
+                         tw_quant_linear_op(format, false));
+        assert_int_equal(format->bits, format->quantiser == TW_QUANTISER_SYMMETRIC ? 8 : 4);
+    }
+}
+
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(a_use_before_its_definition),
@@ -108,6 +120,7 @@ int main(void) {
         cmocka_unit_test(an_operand_of_the_wrong_type),
         cmocka_unit_test(a_list_out_of_order),
         cmocka_unit_test(a_missing_return),
+        cmocka_unit_test(every_format_has_its_operators),
         cmocka_unit_test(insertions_at_one_place_stay_in_order),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);

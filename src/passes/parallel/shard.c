@@ -44,10 +44,6 @@ static bool trace_depth(tw_splitter *splitter, const tw_node *node, const tw_int
     return tw_split_trace(splitter, node, splits, parts);
 }
 
-static int64_t common_divisor(int64_t a, int64_t b) {
-    return b ? common_divisor(b, a % b) : a;
-}
-
 /* In units of the depth. KV heads stay with one rank if there are enough of them; otherwise each
  * gets some ranks, which share out its query heads. */
 static tw_interval share_by_kv_head(int64_t units, int64_t kv_heads, int ranks, int rank) {
@@ -85,8 +81,8 @@ static bool choose_spans(const tw_splitter *empty, const tw_node *node, tw_inter
     int64_t kv_heads = depth, units = depth;
     for (int i = 0; i < probe.parts.count; i++) {
         const tw_split *split = &probe.parts.items[i]->split;
-        kv_heads = common_divisor(kv_heads, tw_length(split->spans[0]));
-        if (!split->overlaps) units = common_divisor(units, tw_length(split->spans[0]));
+        kv_heads = tw_gcd(kv_heads, tw_length(split->spans[0]));
+        if (!split->overlaps) units = tw_gcd(units, tw_length(split->spans[0]));
     }
     int64_t together = 0, even = 0;
     for (int i = 0; i < ranks; i++) {

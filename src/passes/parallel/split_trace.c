@@ -8,8 +8,9 @@ enum { DEEPEST_TRACE = 256 };
 /* Spans */
 
 static tw_interval *copy_spans(const tw_splitter *splitter, tw_split *split) {
-    tw_interval *spans = TW_NEW(&splitter->graph->arena, tw_interval, splitter->ranks->count);
-    split->spans = memcpy(spans, split->spans, (size_t)splitter->ranks->count * sizeof *spans);
+    tw_interval *spans =
+        tw_arena_copy(&splitter->graph->arena, split->spans, splitter->ranks->count, sizeof *spans);
+    split->spans = spans;
     return spans;
 }
 
