@@ -45,6 +45,14 @@ def test_text_is_streamed_in_whole_characters():
     assert list(ours.decode_stream(ours.encode("c é\n 空b"))) == list("c é\n 空b")
 
 
+@pytest.mark.parametrize("backend", [byte_level, byte_fallback])
+def test_a_stream_goes_on_after_a_broken_character(backend):
+    ours, _ = both(backend())
+    *start, first, second, third, letter = ours.encode("a空c")
+    pieces = ours.decode_stream([*start, first, second, third, first, letter, first])
+    assert "".join(pieces) == "a空\ufffdc\ufffd"
+
+
 @pytest.mark.parametrize("splits", [False, True])
 def test_special_tokens_may_be_plain_text(splits):
     ours, theirs = both(byte_level(), split_special_tokens=splits)

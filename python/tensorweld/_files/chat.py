@@ -8,7 +8,7 @@ import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any, NoReturn
 
-from jinja2 import Template, TemplateError, meta, nodes
+from jinja2 import TemplateError, meta, nodes
 from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
@@ -52,11 +52,7 @@ _jinja = ImmutableSandboxedEnvironment(
 )
 _jinja.filters["tojson"] = _to_json
 _jinja.globals.update(raise_exception=_refuse, strftime_now=_now)
-
-
-@functools.lru_cache(8)
-def _compiled(template: str) -> Template:
-    return _jinja.from_string(template)
+_compiled = functools.lru_cache(8)(_jinja.from_string)
 
 
 def variables_of(template: str) -> set[str]:

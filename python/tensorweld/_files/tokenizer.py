@@ -108,18 +108,20 @@ class Tokenizer:
         return _clean_up(text) if self._cleans_up else text
 
     def _spell_stream(self, tokens: Iterable[int]) -> Iterator[str]:
-        window: list[int] = []
-        shown = ""
-        for token in tokens:
-            window.append(token)
-            text = self._spell(window)
-            if len(text) > len(shown) and not text.endswith(_PARTIAL):
-                yield text[len(shown) :]
-                last = self._spell([token])
-                window, shown = (
-                    ([token], last) if last.strip() and text.endswith(last) else (window, text)
-                )
-        if rest := self._spell(window)[len(shown) :]:
+        from tokenizers.decoders import DecodeStream
+
+        stream, pending = DecodeStream(skip_special_tokens=True), []
+        for token in map(int, tokens):
+            pending.append(token)
+            try:
+                piece = stream.step(self._backend, token)
+            except Exception:  # a stray byte has changed the spelling of the bytes before it
+                stream = DecodeStream(skip_special_tokens=True)
+                piece = stream.step(self._backend, pending)
+            if piece:
+                pending = []
+                yield piece
+        if rest := self._spell(pending):  # a character that was never finished
             yield rest
 
     def decode_stream(self, tokens: Iterable[int]) -> Iterator[str]:
