@@ -3,23 +3,12 @@
 
 #include <stdlib.h>
 
-static const char DEVICE[] = "tensorweld.device", ESTIMATOR[] = "tensorweld.estimator";
-
-static int to_device(PyObject *capsule, void *device) {
-    return (*(tw_device **)device = PyCapsule_GetPointer(capsule, DEVICE)) != NULL;
-}
-
-static int to_estimator(PyObject *capsule, void *estimator) {
-    return (*(tw_estimator **)estimator = PyCapsule_GetPointer(capsule, ESTIMATOR)) != NULL;
-}
+DEFINE_HANDLE(device)
+DEFINE_HANDLE(estimator)
 
 static PyObject *raise_either(PyObject *module, const tw_error *error) {
     return error->status == TW_ERROR_OPTION ? raise_option_error(module, error)
                                             : raise_error(error);
-}
-
-static void free_device(PyObject *capsule) {
-    tw_device_free(PyCapsule_GetPointer(capsule, DEVICE));
 }
 
 static PyObject *load_device(PyObject *module, PyObject *args) {
@@ -27,14 +16,7 @@ static PyObject *load_device(PyObject *module, PyObject *args) {
     if (!PyArg_ParseTuple(args, "y", &name)) return NULL;
     tw_error error;
     tw_device *device = tw_device_load(name, &error);
-    PyObject *capsule =
-        device ? PyCapsule_New(device, DEVICE, free_device) : raise_either(module, &error);
-    if (!capsule) tw_device_free(device);
-    return capsule;
-}
-
-static void free_estimator(PyObject *capsule) {
-    tw_estimator_free(PyCapsule_GetPointer(capsule, ESTIMATOR));
+    return device ? wrap_device(device, NULL, &error) : raise_either(module, &error);
 }
 
 static PyObject *create_estimator(PyObject *module, PyObject *args) {
@@ -51,10 +33,7 @@ static PyObject *create_estimator(PyObject *module, PyObject *args) {
     tw_graph_free(graph);
     PyEval_RestoreThread(thread);
     free(options);
-    PyObject *capsule = estimator ? PyCapsule_New(estimator, ESTIMATOR, free_estimator)
-                                  : raise_either(module, &error);
-    if (!capsule) tw_estimator_free(estimator);
-    return capsule;
+    return estimator ? wrap_estimator(estimator, NULL, &error) : raise_either(module, &error);
 }
 
 /* Cases */
@@ -93,9 +72,8 @@ static PyObject *answer(PyObject *module, PyObject *args, answerer *find) {
     PyObject *result = NULL;
     if (read_case(args, &estimator, &step)) {
         tw_error error;
-        PyThreadState *thread = PyEval_SaveThread();
-        char *text = find(estimator, &step, &error);
-        PyEval_RestoreThread(thread);
+        char *text;
+        WITHOUT_GIL(text = find(estimator, &step, &error));
         result = text ? string_or_error(text, &error) : raise_either(module, &error);
     }
     free((void *)step.sizes);

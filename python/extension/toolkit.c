@@ -1,4 +1,4 @@
-/* The functions of tensorweld/rewrite.h and tensorweld/check.h. They release the GIL, which the
+/* The functions of tensorweld/graph.h, rewrite.h and check.h. They release the GIL, which the
  * callbacks take again. A callback returns a string to refuse, and an exception ends the call. */
 #include "module.h"
 
@@ -24,6 +24,48 @@ static PyObject *decoded(const char *text) {
                 : Py_NewRef(Py_None);
 }
 
+/* Operators and graphs */
+
+/* Steals `item`. Without one, it drops the list. */
+static PyObject *appended(PyObject *list, PyObject *item) {
+    if (!item || PyList_Append(list, item) < 0) Py_CLEAR(list);
+    Py_XDECREF(item);
+    return list;
+}
+
+static PyObject *describe_operator(int index) {
+    tw_operator_info op = tw_operator(index);
+    PyObject *parameters = PyList_New(0), *results = PyList_New(0);
+    for (int i = 0; parameters && i < op.parameter_count; i++) {
+        tw_parameter_info p = tw_operator_parameter(index, i);
+        parameters =
+            appended(parameters, Py_BuildValue("sssiii", p.name, p.type, p.fallback, p.is_nullable,
+                                               p.is_keyword_only, p.column_axis));
+    }
+    for (int i = 0; results && op.results[i]; i++)
+        results = appended(results, PyUnicode_FromString(op.results[i]));
+    return Py_BuildValue("NsNzzziii", parameters, op.name, results, op.format, op.plain,
+                         op.quantiser, op.is_fused, op.is_collective, op.is_grouped);
+}
+
+static PyObject *operators(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(args)) {
+    PyObject *list = PyList_New(0);
+    for (int i = 0; list && i < tw_operator_count(); i++)
+        list = appended(list, describe_operator(i));
+    return list;
+}
+
+static PyObject *graph_json(PyObject *Py_UNUSED(module), PyObject *args) {
+    const char *text;
+    Py_ssize_t length;
+    if (!PyArg_ParseTuple(args, "s#", &text, &length)) return NULL;
+    tw_error error;
+    tw_graph *graph = tw_graph_parse(text, (size_t)length, "<graph>", &error);
+    char *json = graph ? tw_graph_json(graph, &error) : NULL;
+    tw_graph_free(graph);
+    return string_or_error(json, &error);
+}
+
 /* Rules */
 
 static PyObject *add_rules(PyObject *Py_UNUSED(module), PyObject *args) {
@@ -32,8 +74,7 @@ static PyObject *add_rules(PyObject *Py_UNUSED(module), PyObject *args) {
     Py_ssize_t length;
     tw_error error;
     if (!PyArg_ParseTuple(args, "O&s#s", to_engine, &engine, &text, &length, &name)) return NULL;
-    return tw_engine_add_rules(engine, text, (size_t)length, name, &error) ? Py_NewRef(Py_None)
-                                                                           : raise_error(&error);
+    return none_or_error(tw_engine_add_rules(engine, text, (size_t)length, name, &error), &error);
 }
 
 /* The replacement keeps the texts that it has traced. */
@@ -85,8 +126,7 @@ static PyObject *add_replacement(PyObject *Py_UNUSED(module), PyObject *args) {
     made.first_token = first;
     made.last_token = last;
     tw_error error;
-    return tw_engine_add_replacement(engine, &made, &error) ? Py_NewRef(Py_None)
-                                                            : raise_error(&error);
+    return none_or_error(tw_engine_add_replacement(engine, &made, &error), &error);
 }
 
 static PyObject *allow_strides(PyObject *Py_UNUSED(module), PyObject *args) {
@@ -94,7 +134,7 @@ static PyObject *allow_strides(PyObject *Py_UNUSED(module), PyObject *args) {
     const char *name;
     tw_error error;
     if (!PyArg_ParseTuple(args, "O&s", to_engine, &engine, &name)) return NULL;
-    return tw_engine_allow_strides(engine, name, &error) ? Py_NewRef(Py_None) : raise_error(&error);
+    return none_or_error(tw_engine_allow_strides(engine, name, &error), &error);
 }
 
 /* Rewriting */
@@ -146,9 +186,8 @@ static PyObject *page(PyObject *Py_UNUSED(module), PyObject *args) {
     long long tokens;
     if (!PyArg_ParseTuple(args, "O&L", to_program, &program, &tokens)) return NULL;
     tw_error error;
-    PyThreadState *thread = PyEval_SaveThread();
-    char *html = tw_program_html(program, tokens, &error);
-    PyEval_RestoreThread(thread);
+    char *html;
+    WITHOUT_GIL(html = tw_program_html(program, tokens, &error));
     return string_or_error(html, &error);
 }
 
@@ -237,9 +276,8 @@ static PyObject *check_rules(PyObject *Py_UNUSED(module), PyObject *args) {
     checking c;
     if (!PyArg_ParseTuple(args, "O&O&", to_engine, &engine, to_checking, &c)) return NULL;
     tw_error error;
-    PyThreadState *thread = PyEval_SaveThread();
-    tw_check *check = tw_check_rules(engine, &c.settings, &error);
-    PyEval_RestoreThread(thread);
+    tw_check *check;
+    WITHOUT_GIL(check = tw_check_rules(engine, &c.settings, &error));
     return findings_of(check, &error);
 }
 
@@ -264,6 +302,8 @@ static PyObject *check_graph(PyObject *Py_UNUSED(module), PyObject *args) {
 }
 
 PyMethodDef TOOLKIT_METHODS[] = {
+    {"operators", operators, METH_NOARGS, NULL},
+    {"graph_json", graph_json, METH_VARARGS, NULL},
     {"add_rules", add_rules, METH_VARARGS, NULL},
     {"add_replacement", add_replacement, METH_VARARGS, NULL},
     {"allow_strides", allow_strides, METH_VARARGS, NULL},

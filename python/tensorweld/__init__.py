@@ -79,9 +79,5 @@ def __dir__() -> list[str]:
     return [*__all__, "__version__"]
 
 
-def _register_operators() -> None:
-    for module in ("._ops.collective", "._ops.grouped", "._ops.inductor"):
-        importlib.import_module(module, __name__)
-
-
-after_import("torch", _register_operators)
+# That module imports the operators, and adds their lowerings.
+after_import("torch", lambda: importlib.import_module("._ops.inductor", __name__))

@@ -7,7 +7,7 @@ from checks import F32, assert_matches, check, rand
 from exporting import exported, run, small
 from models import build, tokens
 from rewriting import calls, rewrite, trace
-from tensorweld._ops import grouped
+from tensorweld._ops.composed import definition_of
 from tensorweld._report import recording
 
 ops = torch.ops.tensorweld
@@ -96,7 +96,7 @@ def test_grouped_kernels_match_the_definitions(kernel_set):
         ("fp8_linear", x, fp8[0].mT, ends, None, fp8[1].mT),
         ("mxfp4_linear", x4, w4, ends, x4_scale, w4_scale),
     ]:
-        want = getattr(grouped, f"grouped_{name}")(*args)
+        want = definition_of(f"grouped_{name}")(*args)
         assert_matches([getattr(ops, f"grouped_{name}")(*args)], [want])
     assert_matches([ops.grouped_linear(x, w, ends)[:9]], [torch._grouped_mm(x, w.mT, ends)[:9]])
 

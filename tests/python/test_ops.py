@@ -6,7 +6,9 @@ import sys
 import pytest
 import torch
 from checks import BF16, FLOATS, assert_matches, check, observe, rand
-from tensorweld._ops import fused
+from tensorweld._fx.operators import OPERATORS
+from tensorweld._ops.composed import definition_of
+from tensorweld._ops.definition import DEFINITIONS
 
 ops = torch.ops.tensorweld
 
@@ -52,7 +54,7 @@ def cases(dtype):
 def test_kernels_match_the_definitions(dtype, kernel_set):
     for name, args, kwargs in cases(dtype):
         got = getattr(ops, name)(*args, **kwargs)
-        want = getattr(fused, name)(*args, **kwargs)
+        want = definition_of(name)(*args, **kwargs)
         pairs = zip(got, want, strict=True) if isinstance(got, tuple) else [(got, want)]
         for ours, theirs in pairs:
             assert_matches([ours], [theirs])
@@ -64,6 +66,20 @@ def test_operators_trace_and_import(index):
     operator = getattr(ops, name).default
     torch.library.opcheck(operator, args, kwargs, test_utils=["test_schema", "test_faketensor"])
     assert not check(lambda *args: operator(*args, **kwargs), *args, exact=True).fallbacks
+
+
+def test_each_fused_row_of_the_table_is_an_operator():
+    for name, row in OPERATORS.items():
+        if row.is_fused:
+            taken = [each.name for each in getattr(ops, name).default._schema.arguments]
+            assert taken[: len(row.parameters)] == list(row.parameters)
+
+
+def test_a_row_without_a_definition_says_so(monkeypatch):
+    monkeypatch.delitem(DEFINITIONS, "fp8_linear")
+    x = rand(2, 8)
+    with pytest.raises(NotImplementedError, match="fp8_linear has no definition"):
+        definition_of("fp8_linear_all_reduce")(x, x, None, x, None, None, 0, [0])
 
 
 def test_a_called_operator_fuses_further():

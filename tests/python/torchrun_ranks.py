@@ -84,7 +84,8 @@ def functional_collectives_fuse_but_a_maximum_is_no_sum(rank, _):
 
 
 def the_operators_match_their_definitions(rank, _):
-    from tensorweld._ops import collective as definitions
+    from tensorweld._ops import collective
+    from tensorweld._ops.composed import definition_of
 
     def round_trip(x):
         rows = ops.reduce_scatter(x, 0, rank, GROUP)
@@ -97,7 +98,7 @@ def the_operators_match_their_definitions(rank, _):
         want = total.tensor_split(2)[rank], total * 2
         for got in (round_trip(x), compiled(round_trip, x)[0]):
             assert all(map(torch.equal, got, want))
-        for source in (ops, definitions):
+        for source in (ops, collective):
             assert torch.equal(source.all_reduce(x, rank, GROUP), total)
             assert torch.equal(source.reduce_scatter(x, 0, rank, GROUP), want[0])
             assert torch.equal(source.all_gather(want[0], 0, rank, GROUP), total)
@@ -106,7 +107,7 @@ def the_operators_match_their_definitions(rank, _):
     arguments = x, w, None, residual, None, 1e-6, rank, GROUP
     torch.testing.assert_close(
         ops.matmul_all_reduce_add_rms_norm(*arguments),
-        definitions.matmul_all_reduce_add_rms_norm(*arguments),
+        definition_of("matmul_all_reduce_add_rms_norm")(*arguments),
     )
     narrow = x, (w * 20).to(torch.int8), torch.tensor(0.05), None, None, None, None, None
     torch.testing.assert_close(

@@ -1,19 +1,13 @@
 """A linear layer whose weight stays quantised, spelt in `torch.ops.tensorweld`."""
 
 from dataclasses import dataclass
-from typing import Any, Literal, cast
+from typing import Any, cast
 
 import torch
 from torch import Tensor
 
-from .._ops import grouped  # noqa: F401  (registers the operators)
-
-Encoding = Literal["int8", "int4", "fp8", "mxfp4"]
-
-OPERATORS: dict[Encoding, str] = {
-    "int8": "static_quant_linear", "int4": "static_quant_linear_int4", "fp8": "fp8_linear",
-    "mxfp4": "mxfp4_linear",
-}  # fmt: skip
+from .._fx.operators import LINEARS
+from .._ops import library  # noqa: F401  (registers the operators)
 
 ops = torch.ops.tensorweld
 
@@ -22,7 +16,7 @@ ops = torch.ops.tensorweld
 class InputQuantiser:
     """How a layer's input is quantised. Without a static scale, one is found at each call."""
 
-    encoding: Encoding
+    encoding: str
     symmetric: bool = True
     per_tensor: bool = False
     group_size: int | None = None
@@ -61,12 +55,12 @@ def _frozen(tensor: Tensor) -> torch.nn.Parameter:
 
 
 class QuantLinear(torch.nn.Module):
-    """`weight` is [N, K], or [N, K/2] for four bits. Its scale and offset are [N, groups].
-    A stack of experts has another axis in front of each, and no bias."""
+    """`encoding` names a weight format. `weight` is [N, K], or u8 [N, K/2] for four bits, and its
+    scale and offset are [N, groups]. A stack of experts has another axis in front, and no bias."""
 
     def __init__(
         self,
-        encoding: Encoding,
+        encoding: str,
         weight: Tensor,
         scale: Tensor,
         offset: Tensor | None,
@@ -76,27 +70,26 @@ class QuantLinear(torch.nn.Module):
         super().__init__()
         self.encoding, self.quantiser = encoding, quantiser
         self.out_features = weight.shape[-2]
-        self.in_features = weight.shape[-1] * (2 if encoding in ("int4", "mxfp4") else 1)
+        self.in_features = weight.shape[-1] * (2 if weight.dtype == torch.uint8 else 1)
         self.weight, self.weight_scale = _frozen(weight), _frozen(scale)
         self.weight_offset = None if offset is None else _frozen(offset)
         self.bias = None if bias is None else _frozen(bias)
+        # Plain values, since a trace guards all that `forward` reads.
+        linear = LINEARS[encoding, weight.dim() == 3]
+        self._operator, self._keywords = linear.name, tuple(linear.parameters)
+        self._is_transposed = linear.parameters["w"].column_axis == -1
 
     def forward(self, x: Tensor, ends: Tensor | None = None) -> Tensor:
         """`ends` are those of each expert's rows."""
         q, x_scale, x_offset = self.quantiser.apply(x) if self.quantiser else (x, None, None)
-        given: dict[str, Any] = {"x_scale": x_scale, "out_dtype": x.dtype}
-        given |= {"bias": self.bias} if ends is None else {"ends": ends}
-        weight, scale = self.weight, self.weight_scale
-        if self.encoding == "mxfp4":
-            given |= {"w": weight, "w_scale": scale}
-            given["group_size"] = self.in_features // scale.shape[-1]
-        else:
-            given |= {"w": weight.mT, "w_scale": scale.mT}
-        if self.encoding in ("int8", "int4"):
-            offset = None if self.weight_offset is None else self.weight_offset.mT
-            given |= {"w_offset": offset, "x_offset": x_offset}
-        name = OPERATORS[self.encoding]
-        return cast(Tensor, getattr(ops, name if ends is None else f"grouped_{name}")(q, **given))
+        parts = {"w": self.weight, "w_scale": self.weight_scale, "w_offset": self.weight_offset}
+        if self._is_transposed:
+            parts = {name: None if part is None else part.mT for name, part in parts.items()}
+        known: dict[str, Any] = {"x": q, "x_scale": x_scale, "x_offset": x_offset, **parts}
+        known |= {"ends": ends, "bias": self.bias, "out_dtype": x.dtype}
+        if "group_size" in self._keywords:
+            known["group_size"] = self.in_features // self.weight_scale.shape[-1]
+        return cast(Tensor, getattr(ops, self._operator)(**{k: known[k] for k in self._keywords}))
 
     def extra_repr(self) -> str:
         inputs = self.quantiser.encoding if self.quantiser else "float"

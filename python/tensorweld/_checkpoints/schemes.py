@@ -7,9 +7,7 @@ from typing import Any
 
 import torch
 
-from .quant_linear import Encoding
-
-_ENCODINGS: dict[tuple[str, int], Encoding] = {
+_ENCODINGS: dict[tuple[str, int], str] = {
     ("int", 8): "int8",
     ("int", 4): "int4",
     ("float", 8): "fp8",
@@ -37,7 +35,7 @@ _UNSUPPORTED_SECTIONS = {
 class Quantisation:
     """Of a layer's weight, or of its input."""
 
-    encoding: Encoding
+    encoding: str
     strategy: str
     symmetric: bool
     dynamic: bool

@@ -1,14 +1,13 @@
-"""Giving a float model the narrow weights that `quantize` would make as it packs.
+"""Giving a float model the quantised weights that `quantize` would make as it packs.
 
 The compiler decides which linears are quantised, and how. This reads its decisions off the graph
 after that pass, runs the weights' own quantisers, and puts the results into the model.
 """
 
 import functools
-import re
+import json
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -16,8 +15,10 @@ from tqdm import tqdm
 
 from .. import _native
 from .._checkpoints.quant_experts import QuantExperts, projections_of
-from .._checkpoints.quant_linear import OPERATORS, InputQuantiser, QuantLinear
-from .._fx.text import HEADER, type_text
+from .._checkpoints.quant_linear import InputQuantiser, QuantLinear
+from .._fx.calls import decode
+from .._fx.operators import OPERATORS, Operator
+from .._fx.text import constant_text, fixed_type_text, graph_text
 from .._fx.translate import Known, value_name
 from .._options import Options
 from .._runtime.engine import Engine, Program
@@ -25,60 +26,54 @@ from .._runtime.graph import CompiledGraph
 from .._transformers.model_options import engine_options
 from .step import Step
 
-_ENCODINGS = {
-    form + name: encoding for encoding, name in OPERATORS.items() for form in ("", "grouped_")
-}
 _VIEWS = ("permute", "reshape")
 
 
-@dataclass(frozen=True)
-class _Call:
-    """A line of printed IR."""
-
-    op: str
-    arguments: list[str]
-
-    def keyword(self, name: str) -> str | None:
-        found = [each for each in self.arguments if each.startswith(f"{name}=")]
-        return found[0].partition("=")[2] if found else None
+class _Call(NamedTuple):
+    operator: Operator
+    arguments: dict[str, Any]  # a tensor by its name
 
 
 def _read_calls(text: str) -> dict[str, _Call]:
-    """By the name of each first result."""
-    lines = re.findall(r"^  ([\w.]+): .*? = (\w+)\((.*?)\)(?: @ .*)?$", text, re.MULTILINE)
+    """Those of the IR's own operators, by the name of each first result."""
     return {
-        name: _Call(op, re.findall(r"(?:\[[^]]*\]|[^, ])+", given)) for name, op, given in lines
+        node["results"][0]: _Call(
+            OPERATORS[node["operator"]],
+            {key: decode(each, lambda x: x.get("tensor")) for key, each in node["arguments"]},
+        )
+        for node in json.loads(_native.graph_json(text))
+        if node["results"] and node["operator"] in OPERATORS
     }
 
 
 def _behind_views(calls: dict[str, _Call], name: str) -> str:
-    while name in calls and calls[name].op in _VIEWS:
-        name = calls[name].arguments[0]
+    while name in calls and calls[name].operator.name in _VIEWS:
+        name = calls[name].arguments["x"]
     return name
 
 
 def _input_quantiser(calls: dict[str, _Call], linear: _Call) -> InputQuantiser | None:
-    call = calls.get(_behind_views(calls, linear.arguments[0]))
-    if call is None or "quantize" not in call.op:
+    call = calls.get(_behind_views(calls, linear.arguments["x"]))
+    if call is None or not call.operator.quantiser:
         return None
-    if call.op == "dynamic_quantize_mxfp4":
-        return InputQuantiser("mxfp4", group_size=int([*call.arguments, "32"][1]))
-    if call.op == "quantize":
-        return InputQuantiser("int8", static_scale=float(calls[call.arguments[1]].arguments[1]))
-    group = call.keyword("group_size")
+    quantiser, given = call
     return InputQuantiser(
-        "fp8" if _ENCODINGS[linear.op] == "fp8" else "int8",
-        symmetric=call.op.endswith("_symmetric"),
-        per_tensor=call.arguments[1] == "[]",
-        group_size=int(group) if group else None,
+        quantiser.format or ("fp8" if given["out_dtype"].is_floating_point else "int8"),
+        symmetric="offset" not in quantiser.results,
+        per_tensor=given.get("dims") == [],
+        group_size=given.get("group_size"),
+        static_scale=float(calls[given["scale"]].arguments["value"]) if "scale" in given else None,
     )
 
 
 def _quantise(engine: Engine, quantiser: _Call, weight: Tensor) -> list[Tensor]:
     """The values and the scales of a weight that is [..., N, K]."""
-    declared = type_text(weight.dtype, [str(size) for size in weight.shape])
-    call = f"{quantiser.op}({', '.join(['w', *quantiser.arguments[1:]])})"
-    text = f"{HEADER}\ngraph {{ input w: {declared} q, scale = {call} return q, scale }}"
+    settings = [f"{key}={constant_text(each)}" for key, each in quantiser.arguments.items()][1:]
+    text = graph_text([
+        f"input w: {fixed_type_text(weight.dtype, weight.shape)}",
+        f"q, scale = {quantiser.operator.name}({', '.join(['w', *settings])})",
+        "return q, scale",
+    ])  # fmt: skip
     program = Program(engine, text, 0)
     return program.empty_outputs([weight]) if weight.is_meta else program.run([weight])
 
@@ -95,7 +90,7 @@ def _decisions(step: Step, engine: Engine, calibration: Sequence[Tensor]) -> dic
     return _read_calls(next(iter(engine.programs)).text_after("quantize"))
 
 
-def _narrow_layer(
+def _quantised_layer(
     engine: Engine,
     calls: dict[str, _Call],
     linear: _Call,
@@ -105,7 +100,7 @@ def _narrow_layer(
 ) -> QuantLinear:
     values, scale = _quantise(engine, quantiser, weight)
     inputs = _input_quantiser(calls, linear)
-    return QuantLinear(_ENCODINGS[linear.op], values, scale, None, bias, inputs)
+    return QuantLinear(str(linear.operator.format), values, scale, None, bias, inputs)
 
 
 def _replace(model: Any, path: str, make: Callable[[Tensor, Tensor | None], QuantLinear]) -> None:
@@ -133,10 +128,10 @@ def quantise_model(model: Any, options: Options, calibration: Sequence[Tensor]) 
     paths = {value_name(node): name for node, name in step.trace.weights.items()}
     del step  # so that each float weight is freed as it is replaced
     linears = {}
-    for linear in (call for call in calls.values() if call.op in _ENCODINGS):
-        quantiser = calls.get(_behind_views(calls, linear.arguments[1]))
-        if quantiser:  # else the checkpoint had it narrow already
-            linears[paths[_behind_views(calls, quantiser.arguments[0])]] = linear, quantiser
+    for linear in (c for c in calls.values() if c.operator.format and c.operator.weight):
+        quantiser = calls.get(_behind_views(calls, linear.arguments["w"]))
+        if quantiser:  # else the checkpoint had it quantised already
+            linears[paths[_behind_views(calls, quantiser.arguments["x"])]] = linear, quantiser
 
     for path, (linear, quantiser) in tqdm(linears.items(), unit=" linears", disable=None):
-        _replace(model, path, functools.partial(_narrow_layer, engine, calls, linear, quantiser))
+        _replace(model, path, functools.partial(_quantised_layer, engine, calls, linear, quantiser))

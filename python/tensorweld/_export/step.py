@@ -10,7 +10,7 @@ from torch.fx import Graph, Node
 from .._checkpoints.loading import weightless_model
 from .._files.hub import Checkpoint
 from .._fx.translate import Known
-from .._runtime.graph import partition_of
+from .._runtime.graph import Partition
 from .._transformers.rope import make_rope_traceable
 from .._transformers.trace import (
     SIZE_NAMES,
@@ -18,7 +18,7 @@ from .._transformers.trace import (
     StepForm,
     Untraceable,
     find_cache_layout,
-    named_tensors,
+    model_tensors,
     trace_step,
 )
 
@@ -52,7 +52,7 @@ def _is_view_of(node: Any, source: Node) -> bool:
 
 
 def _take_length_from_mask(graph: Graph, mask: Node, positions: Node) -> None:
-    """The largest position chooses the frequencies of some RoPEs. A long prompt is run in pieces,
+    """The largest position chooses the frequencies of some RoPEs. A long prompt is run in chunks,
     which must all choose alike, and only the mask shows where the whole of it ends."""
 
     def call(target: Any, *arguments: Any) -> Node:
@@ -81,13 +81,8 @@ class Step:
         except RuntimeError as error:
             cause = str(error).partition("\n")[0]  # PyTorch adds pages of advice
             raise Untraceable(f"{type(model).__name__} is not one graph: {cause}") from error
-        self.held = [table[name] for table, name in named_tensors(model)]
-        self.names = [
-            f"{path}.{name}".lstrip(".")
-            for path, each in model.named_modules()
-            for name, tensor in [*each._parameters.items(), *each._buffers.items()]
-            if tensor is not None
-        ]
+        tensors = model_tensors(model)
+        self.names, self.held = list(tensors), list(tensors.values())
         self.placeholders: list[Node] = self.trace.module.graph.find_nodes(op="placeholder")
         names = ["input_ids", "attention_mask", "past_length", "position_ids"]
         layers = range(sum(token is not None for token in self._layout))
@@ -113,7 +108,7 @@ class Step:
 def model_text(checkpoint: Checkpoint, dtype: str = "auto") -> str:
     """No weights are read or made."""
     step = Step(weightless_model(checkpoint, getattr(torch, dtype, dtype)))
-    partition = partition_of(step.trace.module.graph, Known(step.trace.weights, labels=step.labels))
+    partition = Partition(step.trace.module.graph, Known(step.trace.weights, labels=step.labels))
     if len(partition.steps) != 1 or not partition.segments:
         raise ValueError("the model has operators that IR text cannot express")
     return partition.segments[0].text

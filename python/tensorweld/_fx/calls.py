@@ -6,7 +6,7 @@ by name, and as results what it returns and then the new values of what it write
 
 import functools
 import json
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -79,7 +79,7 @@ def _without_bases(operator: OpOverload, kwargs: dict[str, Any]) -> dict[str, An
 def custom_call(node: Node) -> tuple[OpOverload, Arguments] | None:
     """The custom operator that the node calls, with its arguments in their one spelling."""
     operator: Any = node.target
-    given: dict[str, Any] | None = dict(node.kwargs)
+    given: Mapping[str, Any] | None = node.kwargs
     if is_custom(operator):
         given = by_name(operator, node.args, dict(node.kwargs))
     elif getattr(operator, "__name__", None) in WRAPPERS and is_custom(node.args[0]):
@@ -93,10 +93,11 @@ def custom_call(node: Node) -> tuple[OpOverload, Arguments] | None:
     arguments = []
     for name, parameter in parameters_of(operator).items():
         value = given.get(name, parameter.default)
-        value = list(value) if isinstance(value, tuple) else value
-        value = float(value) if parameter.is_float and type(value) is int else value
-        may_be_default = parameter.has_default and not isinstance(value, Node)
-        arguments.append((name + DEFAULT * (may_be_default and value == parameter.default), value))
+        if type(value) is not Node:
+            value = list(value) if isinstance(value, tuple) else value
+            value = float(value) if parameter.is_float and type(value) is int else value
+            name += DEFAULT * (parameter.has_default and value == parameter.default)
+        arguments.append((name, value))
     return operator, arguments
 
 

@@ -16,14 +16,15 @@ from .._torch import (
     schema,
     sizes_key,
     tensor_metadata,
+    without_modes,
 )
 from . import calls, effects, fake, nodes
+from .for_rewriting import GraphText, only_observes
 from .host import HostOperators, Unfit, is_vendors
 from .sizes import work_out
 from .spellings import aten, spell
 from .strides import Strides
 from .text import DTYPE_CODES, DTYPES_BY_NAME, expression
-from .writer import GraphText, only_observes
 
 # What a new node takes over from the one that it is made for. The rest describes that one's value.
 _INHERITED = (
@@ -75,6 +76,7 @@ class Editor:
         self._replaced: dict[int, Any] = {}  # the values that the current step's results replace
         self._anchor = self._model = written.nodes[-1]  # new nodes stand before one, for the other
 
+    @without_modes()
     def carry_out(self, edits: dict[str, Any]) -> None:
         """After a failure, the graph means what it did."""
         replacements = [
@@ -321,7 +323,7 @@ class Editor:
     def _release(self, node: Node) -> bool:
         """Whether nothing needs the node, once it is rid of users that need only its type."""
         if not all(
-            only_observes(user) or (user.target is operator.getitem and not user.users)
+            only_observes(user.target) or (user.target is operator.getitem and not user.users)
             for user in node.users
         ):
             return False

@@ -50,12 +50,11 @@ def like(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def fresh(tensor: FakeTensor) -> FakeTensor:
-    """As `like`, without the mode's slow dispatch."""
-    with without_modes():
-        meta = torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")  # the least SymPy
-        if sizes_key(meta.stride()) != sizes_key(tensor.stride()):
-            meta = meta.new_empty_strided(tensor.shape, tensor.stride())
-        return FakeTensor(tensor.fake_mode, meta, tensor.device)
+    """As `like`, without the mode's slow dispatch. No mode may be active."""
+    meta = torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")  # the least SymPy
+    if sizes_key(meta.stride()) != sizes_key(tensor.stride()):
+        meta = meta.new_empty_strided(tensor.shape, tensor.stride())
+    return FakeTensor(tensor.fake_mode, meta, tensor.device)
 
 
 def evaluate(mode: FakeTensorMode, target: Callable[..., Any], args: Any, kwargs: Any) -> Any:

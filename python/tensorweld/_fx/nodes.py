@@ -3,6 +3,7 @@
 import operator
 import os
 import re
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
@@ -10,7 +11,11 @@ from torch.fx import Node
 
 from .. import _native
 from .._torch import FakeTensor, OpOverload, has_symbolic_layout, schema, size_hint
+from .operators import OPERATORS
 from .text import DTYPE_CODES, MAX_RANK, expression
+
+PLAIN_TYPES = (FakeTensor, torch.Tensor, torch.nn.Parameter)
+SIZE_TYPES = (int, torch.SymInt)
 
 _FRAME = re.compile(r'File "(.*)", line (\d+)')
 _LIBRARIES = tuple(os.path.dirname(path) + os.sep for path in (torch.__file__, _native.__file__))
@@ -20,15 +25,20 @@ def value(node: Node) -> Any:
     return node.meta.get("val")
 
 
+def values_of(node: Node) -> Sequence[Any]:
+    """One for each result."""
+    found = node.meta.get("val")
+    return found if isinstance(found, tuple | list) else [found]
+
+
 def tensors_of(node: Node) -> list[torch.Tensor]:
-    values = value(node) if isinstance(value(node), tuple | list) else [value(node)]
-    return [each for each in values if isinstance(each, torch.Tensor)]
+    return [each for each in values_of(node) if isinstance(each, torch.Tensor)]
 
 
 def is_plain(tensor: object) -> bool:
     """Whether it is nothing but strided memory of a known dtype on the CPU."""
     return (
-        type(tensor) in (FakeTensor, torch.Tensor, torch.nn.Parameter)
+        type(tensor) in PLAIN_TYPES
         and isinstance(tensor, torch.Tensor)
         and tensor.device.type == "cpu"
         and tensor.layout == torch.strided
@@ -59,20 +69,22 @@ def is_wrapped_float(node: Node) -> bool:
     return wrapped and not any(map(is_store, node.users))
 
 
+def symbols_of(values: Iterable[Any]) -> set[Any]:
+    """Those in sizes, and in the shapes of tensors."""
+    sizes = (size for each in values for size in getattr(each, "shape", [each]))
+    return {symbol for size in sizes for symbol in getattr(expression(size), "free_symbols", ())}
+
+
 def divided_symbols(node: Node) -> set[Any]:
     """The symbols of widths that the node splits into halves, heads or groups. Whether they divide
     evenly, as fusions need, shows only in their values."""
-
-    def symbols(sizes: Any) -> set[Any]:
-        return {s for size in sizes for s in getattr(expression(size), "free_symbols", ())}
-
-    name = str(node.target)
-    if name.startswith("tensorweld.") and re.search("quant|fp|qkv", name):
+    is_ours = isinstance(node.target, OpOverload) and node.target.namespace == "tensorweld"
+    ours = OPERATORS.get(str(node.target).split(".")[1]) if is_ours else None
+    if ours and (ours.quantiser or ours.format or "kv_heads" in ours.parameters):
         given = [value(each) for each in node.all_input_nodes]
-        sizes = [size for each in given for size in getattr(each, "shape", [each])]
-        return symbols(sizes) - symbols(given[0].shape[:-1])
+        return symbols_of(given) - symbols_of(given[0].shape[:-1])
     widths = [tensor.shape[-1] for tensor in tensors_of(node) if tensor.dim()]
-    return symbols(width for width in widths if "//" in str(expression(width)))
+    return symbols_of(width for width in widths if "//" in str(expression(width)))
 
 
 def mutates(node: Node) -> bool:

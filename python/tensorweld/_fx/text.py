@@ -1,7 +1,7 @@
 """Spelling PyTorch's dtypes, sizes and constants as IR text."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import reduce
 from typing import Any
 
@@ -61,6 +61,14 @@ def type_text(dtype: torch.dtype, sizes: Sequence[str]) -> str:
     return f"{constant_text(dtype)}[{', '.join(sizes)}]"
 
 
+def fixed_type_text(dtype: torch.dtype, shape: Sequence[int]) -> str:
+    return type_text(dtype, list(map(str, shape)))
+
+
+def graph_text(lines: Iterable[str]) -> str:
+    return "\n  ".join([f"{HEADER}\ngraph {{", *lines]) + "\n}\n"
+
+
 def constant_text(value: object) -> str:
     """What the IR cannot compute with, such as a device, is named in a string."""
     if value is None or isinstance(value, bool):
@@ -69,6 +77,8 @@ def constant_text(value: object) -> str:
         return size_text(value, {})
     if isinstance(value, float):
         return repr(float(value))
+    if isinstance(value, list | tuple):
+        return f"[{', '.join(map(constant_text, value))}]"
     if isinstance(value, torch.dtype) and value in DTYPE_CODES:
         return _NAMES[DTYPE_CODES[value]]
     text = type(value).__name__ if isinstance(value, torch.nn.Module) else str(value)

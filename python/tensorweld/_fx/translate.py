@@ -1,9 +1,9 @@
-"""FX nodes to IR text. Each is written as a foreign call, for C to import or hand back."""
+"""IR text for running. What the IR cannot express raises Inexpressible, and is left to PyTorch."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch.fx import Node
@@ -11,8 +11,8 @@ from torch.fx import Node
 from .._torch import OperatorBase
 from . import nodes
 from .calls import custom_call
-from .distributed import group_arguments
-from .text import HEADER, Inexpressible, constant_text, expression, size_text, type_text
+from .text import Inexpressible, expression, graph_text, size_text
+from .writer import Writer
 
 _LABEL = "tensorweld_label"
 
@@ -26,86 +26,6 @@ class Known:
     labels: Mapping[Any, tuple[str, int]] = field(default_factory=dict)  # symbols' names, examples
 
 
-class Symbols:
-    """The sizes that are known so far, each with the node that shows its value."""
-
-    def __init__(self, known: Known) -> None:
-        self._labels = {key: (text, 0) for key, text in known.constants.items()} | dict(
-            known.labels
-        )
-        self.names: dict[Any, str] = {}
-        self.sources: dict[Any, Node] = {}
-        self.examples: dict[Any, int] = {}
-
-    def learn(self, node: Node) -> None:
-        value = nodes.value(node)
-        for size in value.shape if nodes.is_plain(value) else [value]:
-            symbol = expression(size) if isinstance(size, torch.SymInt) else None
-            if symbol is not None and symbol.is_Symbol and symbol not in self.names:
-                label = self._labels.get(symbol, (str(symbol), nodes.example(size)))
-                self.names[symbol], self.examples[symbol] = label
-                self.sources[symbol] = node
-
-
-class Statement:
-    """One node as text, and what it needs. Raises Inexpressible if PyTorch must keep the node."""
-
-    def __init__(self, node: Node, symbols: Symbols) -> None:
-        self.node = node
-        self.operands: list[Node] = []
-        self.symbols: set[Any] = set()
-        self._known = symbols.names
-        self.text = "" if nodes.is_item(node) else self._call()
-
-    def _size(self, size: int | torch.SymInt) -> str:
-        self.symbols.update(getattr(expression(size), "free_symbols", ()))
-        return size_text(expression(size), self._known)
-
-    def _type(self, tensor: Any) -> str:
-        if not nodes.is_plain(tensor):
-            raise Inexpressible(tensor)
-        return type_text(tensor.dtype, [self._size(size) for size in tensor.shape])
-
-    def _argument(self, argument: Any) -> str:
-        if isinstance(argument, list | tuple):
-            return "[" + ", ".join(map(self._argument, argument)) + "]"
-        if isinstance(argument, dict | slice | torch.Tensor):
-            raise Inexpressible(argument)
-        if not isinstance(argument, Node):
-            return constant_text(argument)
-        value = nodes.value(argument)
-        if type(value) in (int, torch.SymInt):
-            return self._size(value)
-        self._type(value)
-        self.operands.append(argument)
-        return value_name(argument)
-
-    def _results(self) -> list[str]:
-        value = nodes.value(self.node)
-        if not isinstance(value, tuple | list):
-            return [f"{value_name(self.node)}: {self._type(value)}"]
-        return [
-            f"{value_name(self.node)}.{index}: {self._type(each)}"
-            for index, each in enumerate(value)
-            if each is not None
-        ]
-
-    def _call(self) -> str:
-        node = self.node
-        results = self._results()
-        if not results or not isinstance(node.target, OperatorBase):
-            raise Inexpressible(node)
-        custom = custom_call(node)
-        keywords = {**node.kwargs, **group_arguments(node)}
-        given = custom[1] if custom else [*((None, a) for a in node.args), *keywords.items()]
-        arguments = [f"{key}={self._argument(a)}" if key else self._argument(a) for key, a in given]
-        ordered = "ordered " if nodes.has_effect(node) else ""
-        source = nodes.source_of(node)
-        call = f"{nodes.operator_name(node)}({', '.join(arguments)})"
-        place = f" @ {constant_text(source)}" if source else ""
-        return f"{', '.join(results)} = {ordered}{call}{place}"
-
-
 def value_name(node: Node) -> str:
     """The underscore keeps a node called `f32` or `s0` from being read as a dtype or a symbol."""
     if nodes.is_item(node):
@@ -113,7 +33,7 @@ def value_name(node: Node) -> str:
     return node.meta.get(_LABEL) or f"{node.name}_"
 
 
-def label_weights(weights: Mapping[Node, str]) -> None:
+def _label_weights(weights: Mapping[Node, str]) -> None:
     """Parameters go by their own names, which `quantize_skip` matches and messages show."""
     taken: set[str] = set()
     for node, name in weights.items():
@@ -123,28 +43,71 @@ def label_weights(weights: Mapping[Node, str]) -> None:
         taken.add(label)
 
 
-def _input_line(node: Node, symbols: Symbols, known: Known) -> str:
-    name, value = value_name(node), nodes.value(node)
-    if node in known.constants:
-        return f"{name} = full([], {known.constants[node]}, f64)"
-    if not isinstance(value, torch.Tensor):
-        return f"input {name}: i64[] = {size_text(expression(value), symbols.names)}"
-    declared = type_text(
-        value.dtype, [size_text(expression(n), symbols.names) for n in value.shape]
-    )
-    return f"{'param' if node in known.weights else 'input'} {name}: {declared}"
+class ProgramWriter(Writer):
+    """It has only the symbols that it has learnt, each from a node that shows its value."""
 
+    def __init__(self, known: Known) -> None:
+        super().__init__()
+        self.known = known
+        self.sources: dict[Any, Node] = {}
+        self._labels = {key: (text, 0) for key, text in known.constants.items()} | {**known.labels}
+        _label_weights(known.weights)
 
-def graph_text(
-    symbols: Symbols,
-    used: Sequence[Any],
-    known: Known,
-    inputs: Sequence[Node],
-    statements: Sequence[Statement],
-    outputs: Sequence[Node],
-) -> str:
-    lines = [f"symbol {symbols.names[symbol]} = {symbols.examples[symbol]}" for symbol in used]
-    lines += [_input_line(node, symbols, known) for node in inputs]
-    lines += [statement.text for statement in statements if statement.text]
-    lines.append("return " + ", ".join(map(value_name, outputs)))
-    return "\n  ".join([f"{HEADER}\ngraph {{", *lines]) + "\n}\n"
+    def _name(self, node: Node) -> str:
+        return value_name(node)
+
+    def _size(self, size: int | torch.SymInt) -> str:
+        return size_text(expression(size), self.symbols)
+
+    def _odd_type(self, node: Node) -> NoReturn:
+        raise Inexpressible(node)
+
+    def _odd_argument(self, argument: Any) -> NoReturn:
+        raise Inexpressible(argument)
+
+    def learn(self, node: Node) -> None:
+        value = nodes.value(node)
+        for size in value.shape if nodes.is_plain(value) else [value]:
+            symbol = expression(size) if isinstance(size, torch.SymInt) else None
+            if symbol is not None and symbol.is_Symbol and symbol not in self.symbols:
+                label = self._labels.setdefault(symbol, (str(symbol), nodes.example(size)))
+                self.symbols[symbol], self.sources[symbol] = label[0], node
+
+    def _operand(self, node: Node) -> str:
+        value = nodes.value(node)
+        if type(value) in nodes.SIZE_TYPES:
+            return self._size(value)
+        if not (nodes.is_plain(value) and self._type(value)):
+            raise Inexpressible(node)
+        return value_name(node)
+
+    def statement(self, node: Node) -> str:
+        values = [each for each in nodes.values_of(node) if each is not None]
+        if not (
+            values and all(map(nodes.is_plain, values)) and isinstance(node.target, OperatorBase)
+        ):
+            raise Inexpressible(node)
+        self.names.update((each, self._operand(each)) for each in node.all_input_nodes)
+        results, custom = self._results(node, nodes.value(node)), custom_call(node)
+        name, arguments = nodes.operator_name(node), custom[1] if custom else None
+        return self._call(node, results, name, arguments, is_ordered=nodes.has_effect(node))
+
+    def _input(self, node: Node) -> str:
+        name, value = value_name(node), nodes.value(node)
+        if node in self.known.constants:
+            return f"{name} = full([], {self.known.constants[node]}, f64)"
+        if not isinstance(value, torch.Tensor):
+            return f"input {name}: i64[] = {self._size(value)}"
+        kind = "param" if node in self.known.weights else "input"
+        return f"{kind} {self._declare(node, name, value)}"
+
+    def graph(
+        self,
+        symbols: Iterable[Any],
+        inputs: Iterable[Node],
+        statements: Iterable[str],
+        outputs: Iterable[Node],
+    ) -> str:
+        lines = ["symbol {} = {}".format(*self._labels[symbol]) for symbol in symbols]
+        lines += [*map(self._input, inputs), *statements]
+        return graph_text([*lines, "return " + ", ".join(map(value_name, outputs))])

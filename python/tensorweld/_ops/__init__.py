@@ -1,1 +1,1 @@
-"""`torch.ops.tensorweld`."""
+"""`torch.ops.tensorweld`: the C table's fused operators, with their definitions in PyTorch."""

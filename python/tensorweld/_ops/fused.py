@@ -1,136 +1,36 @@
-"""`torch.ops.tensorweld`: the fused operators.
-
-Each function below is an operator's schema and its definition in plain PyTorch, which serves for
-tracing and on every device but the CPU.
-"""
-
-import inspect
-from collections.abc import Callable
-from typing import Any, TypeVar
+"""The definitions of the operators on floats."""
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
 from .._torch import safe_softmax
-from .operator import DECOMPOSITIONS, Decomposition, run_on_cpu, with_fresh_results
-
-Definition = TypeVar("Definition", bound=Callable[..., Any])
+from .definition import definition
 
 
-def opaque(definition: Definition) -> Definition:
-    """Registers an operator whose schema is its definition's signature, and that stays a call."""
-    name, signature = definition.__name__, inspect.signature(definition)
-    count = len(getattr(signature.return_annotation, "__args__", [Tensor]))
-
-    def on_cpu(*args: Any, **kwargs: Any) -> Any:
-        results = run_on_cpu(name, signature.bind(*args, **kwargs).arguments, count, count)
-        return tuple(results) if count > 1 else results[0]
-
-    anywhere = with_fresh_results(definition)
-    registered = torch.library.custom_op(f"tensorweld::{name}", anywhere, mutates_args=())
-    registered.register_fake(anywhere)
-    registered.register_kernel("cpu", on_cpu)
-    return definition
-
-
-def operator(definition: Definition, on_cpu: bool = True) -> Definition:
-    """Registers one that decomposes for Inductor."""
-    DECOMPOSITIONS[definition.__name__] = Decomposition(with_fresh_results(definition), on_cpu)
-    return opaque(definition)
-
-
-def product(definition: Definition) -> Definition:
-    """Registers one that decomposes only where we have no kernel."""
-    return operator(definition, on_cpu=False)
-
-
-def _inverse_rms(x: Tensor, eps: float) -> Tensor:
+def inverse_rms(x: Tensor, eps: float) -> Tensor:
     return torch.rsqrt(x.float().square().mean(-1, keepdim=True) + eps)
 
 
-@operator
+@definition
 def rms_norm(
-    x: Tensor,
-    weight: Tensor | None,
-    eps: float,
-    *,
-    cast_first: bool = True,
-    weight_offset: float = 0.0,
+    x: Tensor, weight: Tensor | None, eps: float, cast_first: bool, weight_offset: float
 ) -> Tensor:
-    normed = x.float() * _inverse_rms(x, eps)
+    normed = x.float() * inverse_rms(x, eps)
     if weight is None:
         return normed.to(x.dtype)
     factor = weight.float() + weight_offset if weight_offset else weight.float()
     return (factor * (normed.to(x.dtype) if cast_first else normed)).to(x.dtype)
 
 
-@operator
-def add_rms_norm(
-    x: Tensor,
-    residual: Tensor,
-    weight: Tensor | None,
-    eps: float,
-    *,
-    cast_first: bool = True,
-    weight_offset: float = 0.0,
-) -> Tensor:
-    return rms_norm(x + residual, weight, eps, cast_first=cast_first, weight_offset=weight_offset)
-
-
-@operator
-def add_rms_norm2(
-    x: Tensor,
-    residual: Tensor,
-    weight: Tensor | None,
-    eps: float,
-    *,
-    cast_first: bool = True,
-    weight_offset: float = 0.0,
-) -> tuple[Tensor, Tensor]:
-    total = x + residual
-    return rms_norm(total, weight, eps, cast_first=cast_first, weight_offset=weight_offset), total
-
-
-@operator
-def add_rms_norm_bias(
-    x: Tensor,
-    residual: Tensor,
-    weight: Tensor | None,
-    bias: Tensor | None,
-    eps: float,
-    *,
-    cast_first: bool = True,
-    weight_offset: float = 0.0,
-) -> tuple[Tensor, Tensor, Tensor]:
-    total = x + residual
-    normed = rms_norm(total, weight, eps, cast_first=cast_first, weight_offset=weight_offset)
-    return normed if bias is None else normed + bias, _inverse_rms(total, eps), total
-
-
-@operator
+@definition
 def layer_norm(x: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float) -> Tensor:
     weight, bias = (None if each is None else each.float() for each in (weight, bias))
     return functional.layer_norm(x.float(), x.shape[-1:], weight, bias, eps).to(x.dtype)
 
 
-@operator
-def add_layer_norm(
-    x: Tensor, residual: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float
-) -> Tensor:
-    return layer_norm(x + residual, weight, bias, eps)
-
-
-@operator
-def add_layer_norm2(
-    x: Tensor, residual: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float
-) -> tuple[Tensor, Tensor]:
-    total = x + residual
-    return layer_norm(total, weight, bias, eps), total
-
-
-@operator
-def rope(x: Tensor, cos: Tensor, sin: Tensor, *, interleaved: bool = False) -> Tensor:
+@definition
+def rope(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool) -> Tensor:
     width = cos.shape[-1]
     turned, kept = x[..., :width], x[..., width:]
     if interleaved:
@@ -140,8 +40,8 @@ def rope(x: Tensor, cos: Tensor, sin: Tensor, *, interleaved: bool = False) -> T
     return torch.cat((turned * cos + rotated * sin, kept), -1)
 
 
-@operator
-def swiglu(gate: Tensor, up: Tensor, *, activation: str = "silu") -> Tensor:
+@definition
+def swiglu(gate: Tensor, up: Tensor, activation: str) -> Tensor:
     if activation == "silu":
         return functional.silu(gate) * up
     if activation in ("gelu", "gelu_tanh"):
@@ -149,27 +49,26 @@ def swiglu(gate: Tensor, up: Tensor, *, activation: str = "silu") -> Tensor:
     raise ValueError(f'swiglu: the activation is "{activation}", not silu, gelu or gelu_tanh')
 
 
-@operator
+@definition
 def muls_add(x: Tensor, y: Tensor, scale: float) -> Tensor:
     return x * scale + y
 
 
-@product
-def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+@definition
+def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     return functional.linear(x, weight, bias)
 
 
-@product
+@definition
 def attention(
     q: Tensor,
     k: Tensor,
     v: Tensor,
-    mask: Tensor | None = None,
-    *,
-    causal: bool = False,
-    scale: float | None = None,
-    softcap: float | None = None,
-    safe: bool = True,
+    mask: Tensor | None,
+    causal: bool,
+    scale: float | None,
+    softcap: float | None,
+    safe: bool,
 ) -> Tensor:
     plain = softcap is None and safe
     if causal and not (plain and mask is None):  # PyTorch takes only one of the two
@@ -190,7 +89,7 @@ def attention(
     return (weights @ v).to(q.dtype)
 
 
-@operator
+@definition
 def qkv_rmsnorm_rope(
     qkv: Tensor,
     q_weight: Tensor | None,
@@ -200,12 +99,11 @@ def qkv_rmsnorm_rope(
     q_heads: int,
     kv_heads: int,
     eps: float,
-    q_bias: Tensor | None = None,
-    k_bias: Tensor | None = None,
-    *,
-    cast_first: bool = True,
-    weight_offset: float = 0.0,
-    interleaved: bool = False,
+    q_bias: Tensor | None,
+    k_bias: Tensor | None,
+    cast_first: bool,
+    weight_offset: float,
+    interleaved: bool,
 ) -> tuple[Tensor, Tensor, Tensor]:
     if cos.dim() <= qkv.dim():
         cos, sin = cos.unsqueeze(-2), sin.unsqueeze(-2)

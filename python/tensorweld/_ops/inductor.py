@@ -23,8 +23,7 @@ from .._torch import (
     is_inside_inductor,
     pytree,
 )
-from . import quantised  # noqa: F401  (it fills the table)
-from .operator import DECOMPOSITIONS, Decomposition
+from .library import DECOMPOSITIONS, Decomposition
 
 # The switch of each fusion of collectives, and its threshold.
 _COLLECTIVES = (

@@ -11,7 +11,7 @@ from torch.fx import GraphModule
 from torch.fx.experimental.proxy_tensor import make_fx
 
 from .. import _native
-from .._fx.writer import GraphText
+from .._fx.for_rewriting import GraphText
 from .._options import Options, option_pairs
 from .._runtime.weights import describe
 from .._torch import dispatch_functionalize, pytree
@@ -125,7 +125,7 @@ def check_function(
     described = b"".join(map(describe, tensors))
     text = GraphText(module.graph).text
     if isinstance(function, torch.nn.Module):  # its parameters come first, and may be quantised
-        text = text.replace("\ninput ", "\nparam ", len(list(function.parameters())))
+        text = text.replace("\n  input ", "\n  param ", len(list(function.parameters())))
     if rewrite:
         rewrite(module)
     for layouts in layouts_in(module.graph) if rewrite else [{}]:

@@ -15,9 +15,9 @@ from torch.fx import Graph, GraphModule
 from .. import _native
 from .._fx.edits import Editor
 from .._fx.fake import refresh
+from .._fx.for_rewriting import GraphText
 from .._fx.groups import Groups
 from .._fx.host import HostOperators, Unfit
-from .._fx.writer import GraphText
 from .._ops import inductor
 from .._options import option_pairs
 from .._report import Report, parse_report

@@ -14,9 +14,9 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
 
 from .._fx.calls import decode
+from .._fx.for_rewriting import RESERVED, GraphText
 from .._fx.sizes import symbols_in, work_out
 from .._fx.text import DTYPES_BY_NAME, constant_text
-from .._fx.writer import RESERVED, GraphText
 from .._torch import (
     ConstantSource,
     FakeTensorMode,

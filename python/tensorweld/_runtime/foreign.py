@@ -54,7 +54,7 @@ def _compute(node: Node, operands: Sequence["LentTensor"], integers: Sequence[in
     args, kwargs = map_aggregate((node.args, node.kwargs), fill)
     returned = node.target(*args, **kwargs)
     values = returned if isinstance(returned, tuple | list) else [returned]
-    traced = nodes.value(node) if isinstance(returned, tuple | list) else [nodes.value(node)]
+    traced = nodes.values_of(node)
     if is_functional_collective(node):  # its own wait will see only our copy
         values = [torch.ops._c10d_functional.wait_tensor(value) for value in values]
     return [value for value, shown in zip(values, traced, strict=True) if shown is not None]

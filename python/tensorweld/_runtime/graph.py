@@ -5,6 +5,7 @@ graph around the programs: arithmetic on sizes, outputs that are views of someth
 that depend on data for their shape, or lie on another device.
 """
 
+import itertools
 import operator
 from collections import Counter
 from collections.abc import Callable, Sequence
@@ -18,7 +19,7 @@ from torch.fx.node import map_arg
 from .._fx import nodes
 from .._fx.distributed import is_collective
 from .._fx.text import Inexpressible, expression
-from .._fx.translate import Known, Statement, Symbols, graph_text, label_weights
+from .._fx.translate import Known, ProgramWriter
 from .._report import Report, record
 from .._torch import OpOverload
 from .engine import Engine, Program
@@ -80,49 +81,46 @@ class Segment:
     """A run of nodes that becomes one program."""
 
     def __init__(self) -> None:
-        self.statements: list[Statement] = []
+        self.nodes: list[Node] = []
+        self.statements: dict[Node, str] = {}  # the item of a tuple has none
         self.inputs: list[Node] = []
         self.outputs: list[Node] = []
         self.text = ""
         self._weight_count = 0
 
-    def write(self, symbols: Symbols, known: Known) -> None:
+    def write(self, writer: ProgramWriter) -> None:
         """Finds the inputs, and writes the text. The outputs must be known."""
-        inside = {statement.node for statement in self.statements}
-        needed = dict.fromkeys(
-            operand
-            for each in self.statements
-            for operand in each.operands
-            if operand not in inside
-        )
-        wanted = set().union(*(statement.symbols for statement in self.statements))
+        known, inside = writer.known, set(self.nodes)
+        operands = dict.fromkeys(each for node in self.statements for each in node.all_input_nodes)
+        needed = {node: None for node in operands if node not in inside and nodes.tensors_of(node)}
+        values = map(nodes.values_of, [*self.statements, *operands])
+        wanted = nodes.symbols_of(itertools.chain.from_iterable(values))
         shown = {expression(size) for node in needed for size in nodes.value(node).shape}
-        for symbol in reversed(symbols.names):  # a source's other sizes are known before it
+        for symbol in reversed(writer.symbols):  # a source's other sizes are known before it
             if symbol in wanted and symbol not in shown and symbol not in known.constants:
-                source = symbols.sources[symbol]
+                source = writer.sources[symbol]
                 needed[source] = None
-                for size in getattr(nodes.value(source), "shape", ()):
-                    wanted.update(getattr(expression(size), "free_symbols", ()))
-                    shown.add(expression(size))
-        used = [each for each in symbols.names if each in wanted and each not in known.constants]
+                shape = getattr(nodes.value(source), "shape", ())
+                wanted |= nodes.symbols_of(shape)
+                shown.update(map(expression, shape))
+        used = [each for each in writer.symbols if each in wanted and each not in known.constants]
         declared = sorted(needed, key=lambda node: node not in known.weights)
         self.inputs = [node for node in declared if node not in known.constants]
         self._weight_count = sum(node in known.weights for node in self.inputs)
-        self.text = graph_text(symbols, used, known, declared, self.statements, self.outputs)
+        self.text = writer.graph(used, declared, self.statements.values(), self.outputs)
 
     def program_text(self) -> ProgramText:
         values = [nodes.value(node) for node in self.outputs]
         return ProgramText(
             self.text,
             self._weight_count,
-            any(is_collective(statement.node) for statement in self.statements),
+            any(map(is_collective, self.statements)),
             [index for index, node in enumerate(self.inputs) if not nodes.tensors_of(node)],
             [nodes.dense_order(value) or list(range(value.dim())) for value in values],
         )
 
     def compile(self, engine: Engine) -> ProgramCall:
-        calls = [statement.node for statement in self.statements if statement.text]
-        return ProgramCall(self.program_text(), engine, calls)
+        return ProgramCall(self.program_text(), engine, list(self.statements))
 
 
 def _depends_on_layout(node: Node) -> bool:
@@ -163,22 +161,21 @@ class Partition:
     """A graph, as a sequence of segments and of nodes that PyTorch keeps."""
 
     def __init__(self, graph: Graph, known: Known) -> None:
-        label_weights(known.weights)
-        self.symbols = Symbols(known)
+        self._writer = ProgramWriter(known)
         self.steps: list[Segment | Node] = []
         self.checks: list[Node] = []
         self.homes: dict[Node, Segment] = {}
         self.peeled: set[Node] = set()
-        self._known = known
         self._output = graph.output_node()
         hostile = any(map(_depends_on_layout, graph.nodes))
         for node in graph.nodes:
             if node.op in ("placeholder", "get_attr"):
-                self.symbols.learn(node)
+                self._writer.learn(node)
             elif _checks_sizes(node):
                 self.checks.append(node)
             elif node.op == "call_function" and not _is_arithmetic(node):
                 self._place(node, hostile)
+        self._finish()
 
     @property
     def segments(self) -> list[Segment]:
@@ -191,13 +188,15 @@ class Partition:
         try:
             if hostile or unsafe_store or home is None:
                 raise Inexpressible(node)
-            home.statements.append(Statement(node, self.symbols))
+            if not nodes.is_item(node):
+                home.statements[node] = self._writer.statement(node)
         except Inexpressible:
             self.steps.append(node)
-            self.symbols.learn(node)
+            self._writer.learn(node)
             return
         self.homes[node] = home
-        if len(home.statements) == 1:
+        home.nodes.append(node)
+        if len(home.nodes) == 1:
             self.steps.append(home)
 
     def _open_segment(self) -> Segment:
@@ -216,12 +215,12 @@ class Partition:
         )
         if size is None or node.op == "placeholder":
             return None
-        source = self.symbols.sources.get(size)
+        source = self._writer.sources.get(size)
         if source is not None and source is not node and not nodes.tensors_of(source):
             return source
         return int(size) if size.is_Integer else None
 
-    def finish(self) -> None:
+    def _finish(self) -> None:
         """Gives each segment the outputs that the rest needs of it, and writes its text."""
         users = [step for step in self.steps if isinstance(step, Node)] + [self._output]
         demands = [each for user in users for each in user.all_input_nodes]
@@ -238,7 +237,7 @@ class Partition:
                     node = base
                 if self.homes.get(node) is segment and node not in segment.outputs:
                     segment.outputs.append(node)
-            segment.write(self.symbols, self._known)
+            segment.write(self._writer)
             demands += segment.inputs
 
     def _peel(self, node: Node, segment: Segment) -> list[Node]:
@@ -252,17 +251,14 @@ class Partition:
         return [*needs, node]
 
 
-def partition_of(graph: Graph, known: Known) -> Partition:
-    partition = Partition(graph, known)
-    partition.finish()
-    return partition
+partition_of = Partition
 
 
 class CompiledGraph:
     """Takes the graph's inputs, and returns its outputs."""
 
     def __init__(self, module: GraphModule, known: Known | Partition, engine: Engine) -> None:
-        partition = known if isinstance(known, Partition) else partition_of(module.graph, known)
+        partition = known if isinstance(known, Partition) else Partition(module.graph, known)
         self.needs_nodes = False
         outer = Graph()
         copies: dict[Node, Any] = {}

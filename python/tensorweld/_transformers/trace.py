@@ -111,11 +111,6 @@ class Trace:
     facts: StepFacts
 
 
-def named_tensors(model: torch.nn.Module) -> list[tuple[dict[str, Any], str]]:
-    tensors = model_tensors(model)
-    return [(tensors, path) for path in tensors]
-
-
 def own_tensors(module: torch.nn.Module) -> list[tuple[str, torch.Tensor | None]]:
     return [*module._parameters.items(), *module._buffers.items()]
 
