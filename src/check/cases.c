@@ -5,21 +5,21 @@
 #include <stdlib.h>
 
 #include "base/random.h"
+#include "check/instance.h"
 #include "import/aten.h"
 #include "ir/concrete.h"
 #include "ir/json.h"
-#include "rewrite/instance.h"
 #include "rewrite/traced.h"
 
 /* One rank's part of a case. */
-typedef struct making {
+typedef struct case_part {
     tw_checker *checker;
     const tw_rule *rule;
     tw_case *made;
     int rank;
     tw_graph *graph;
     bool is_guessed;
-} making;
+} case_part;
 
 /* Foreign operators */
 
@@ -42,7 +42,7 @@ static tw_param parameter_of(const char *word) {
 }
 
 static void find_parameters(void *context, const tw_statement *statement, tw_param *params) {
-    const tw_check_host *host = ((making *)context)->checker->settings->host;
+    const tw_check_host *host = ((case_part *)context)->checker->settings->host;
     const char *signature = host->signature(host->context, statement->foreign->name);
     for (int i = 0; i < statement->arg_count; i++) {
         const char *keyword = statement->foreign->keywords[i], *word = signature ? signature : "";
@@ -73,7 +73,7 @@ static void collect_integers(tw_arena *arena, const tw_arg *args, int count, int
 }
 
 static bool find_types(void *context, tw_node *node) {
-    making *m = context;
+    case_part *m = context;
     const tw_check_host *host = m->checker->settings->host;
     tw_arena *arena = &m->graph->arena;
     tw_tensor *operands = TW_NEW(arena, tw_tensor, node->operand_count), results[TW_MAX_RESULTS];
@@ -113,7 +113,7 @@ static bool find_types(void *context, tw_node *node) {
 
 /* Takes the two sides of the first rewrite that the engine would make, and lets none happen. */
 static bool take_sides(void *context, const tw_match *match, tw_outcome *outcome) {
-    making *m = context;
+    case_part *m = context;
     if (m->made->before.texts[m->rank]) return false;
     m->made->attends = tw_rule_attends(match->rule);
     for (int v = 0; v < match->rule->variables.count; v++) {
@@ -126,7 +126,7 @@ static bool take_sides(void *context, const tw_match *match, tw_outcome *outcome
 }
 
 static bool apply_rule(void *context) {
-    making *m = context;
+    case_part *m = context;
     tw_case *made = m->made;
     tw_guesser guesser = {
         m->graph,   made->seed,          made->dtype, made->scale,
@@ -146,7 +146,7 @@ static bool apply_rule(void *context) {
 }
 
 /* Frees the graph, which may be NULL. */
-static bool make_part(making m) {
+static bool make_part(case_part m) {
     m.made->before.ranks = m.made->after.ranks = m.rank + 1;
     bool made = m.graph && tw_arena_try(&m.graph->arena, apply_rule, &m, m.checker->error);
     tw_graph_free(m.graph);
@@ -155,7 +155,8 @@ static bool make_part(making m) {
 
 bool tw_guess_case(tw_checker *checker, const tw_rule *rule, tw_case *made) {
     for (int rank = 0; rank < made->ranks; rank++)
-        if (!make_part((making){checker, rule, made, rank, tw_graph_create(checker->error), true}))
+        if (!make_part(
+                (case_part){checker, rule, made, rank, tw_graph_create(checker->error), true}))
             return false;
     return true;
 }
@@ -197,7 +198,7 @@ bool tw_example_case(tw_checker *checker, const tw_rule *rule, const char *examp
         tw_graph *graph = tw_graph_parse(text, strlen(text), "its example", &made->refusal);
         free(text);
         if (made->refusal.status == TW_ERROR_MEMORY) (void)tw_fail_memory(checker->error);
-        if (!make_part((making){checker, rule, made, rank, graph, false})) return false;
+        if (!make_part((case_part){checker, rule, made, rank, graph, false})) return false;
     }
     return true;
 }
@@ -295,12 +296,6 @@ static void study_sides(const char *pattern, const char *replacement, tw_case *c
     tw_graph_free(made);
 }
 
-static void note_refusal(tw_checker *checker, tw_case *made, const tw_error *cause) {
-    if (tw_failed(cause))
-        tw_error_set(cause->status == TW_ERROR_UNSUPPORTED ? &made->refusal : checker->error,
-                     cause->status, "%s", cause->message);
-}
-
 bool tw_case_accepts(tw_checker *checker, const tw_rule *rule, tw_case *made,
                      const tw_tensors *inputs) {
     const tw_replacement *traced = rule->traced;
@@ -318,7 +313,7 @@ bool tw_case_accepts(tw_checker *checker, const tw_rule *rule, tw_case *made,
     char *match = tw_text_finish(&text, &cause);
     const bool accepted = match && traced->accepts(traced->context, made->arguments, match, &cause);
     free(match);
-    note_refusal(checker, made, &cause);
+    tw_route_failure(&cause, &made->refusal, checker->error);
     return accepted;
 }
 
@@ -332,12 +327,12 @@ bool tw_traced_case(tw_checker *checker, const tw_rule *outline, tw_case *made) 
     if (made->arguments &&
         traced->trace(traced->context, made->arguments, &pattern, &replacement, &cause)) {
         study_sides(pattern, replacement, made, &cause);
-        made->before = (tw_check_side){.ranks = 1, .texts = {tw_copy_string(pattern)}};
-        made->after = (tw_check_side){.ranks = 1, .texts = {tw_copy_string(replacement)}};
+        made->before = (tw_rank_graphs){.ranks = 1, .texts = {tw_copy_string(pattern)}};
+        made->after = (tw_rank_graphs){.ranks = 1, .texts = {tw_copy_string(replacement)}};
         if (!made->before.texts[0] || !made->after.texts[0]) (void)tw_fail_memory(&cause);
     }
     tw_graph_free(example);
-    note_refusal(checker, made, &cause);
+    tw_route_failure(&cause, &made->refusal, checker->error);
     return made->before.ranks > 0 && !tw_failed(&cause) &&
            tw_case_accepts(checker, outline, made, NULL);
 }

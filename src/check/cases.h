@@ -10,7 +10,7 @@ typedef struct tw_case {
     int64_t width; /* the same */
     tw_dtype dtype;
     int ranks;
-    tw_check_side before, after;
+    tw_rank_graphs before, after;
     char *arguments;  /* of a traced rule, on the heap */
     bool attends;     /* see tw_rule_attends */
     int effort;       /* how many calls of the host it took */

@@ -5,8 +5,8 @@
 
 #include <stdlib.h>
 
+#include "check/instance.h"
 #include "engine/objects.h"
-#include "rewrite/instance.h"
 
 /* Zero-initialised but for its settings, it is ready. */
 typedef struct tw_checker {
@@ -48,27 +48,27 @@ int tw_memory_owner(const tw_tensors *tensors, int index);
 size_t tw_span_of(const tw_tensor *tensor);
 
 /* One graph for each rank, as IR text that it owns. Zero-initialised, it is empty. */
-typedef struct tw_check_side {
+typedef struct tw_rank_graphs {
     int ranks;
     char *texts[TW_MAX_GROUP];
     tw_tensors results[TW_MAX_GROUP]; /* of the last run: the outputs, then the stored inputs */
     bool lacks_kernel;                /* it failed at an operator that nothing here can run */
-} tw_check_side;
+} tw_rank_graphs;
 
-void tw_side_free(tw_check_side *side);
+void tw_rank_graphs_free(tw_rank_graphs *graphs);
 
 /* `inputs` has each rank's. A failure that is the graph's own goes to `cause`. */
-bool tw_side_run(tw_checker *checker, tw_check_side *side, const tw_tensors *inputs,
-                 tw_error *cause);
+bool tw_rank_graphs_run(tw_checker *checker, tw_rank_graphs *graphs, const tw_tensors *inputs,
+                        tw_error *cause);
 
 /* Gives one rank of each side the graph whose outputs are what a rewrite replaces, or what with. */
 void tw_take_sides(tw_graph *graph, const tw_rule *rule, const tw_outcome *outcome, int rank,
-                   tw_check_side *before, tw_check_side *after, tw_error *error);
+                   tw_rank_graphs *before, tw_rank_graphs *after, tw_error *error);
 
 typedef enum tw_disparity {
     TW_SAME_BITS,
     TW_SAME,    /* but for the last bits of f32 */
-    TW_FLIPS,   /* a few narrow values are a step apart, as such last bits cause */
+    TW_FLIPS,   /* a few values of a coarser dtype are a step apart, as such last bits cause */
     TW_ROUNDED, /* many are */
     TW_WRONG,
 } tw_disparity;
@@ -80,12 +80,12 @@ typedef struct tw_difference {
     double error; /* the largest in any result, relative to that result's largest value */
 } tw_difference;
 
-tw_difference tw_compare_sides(const tw_check_side *before, const tw_check_side *after,
-                               double tolerance);
+tw_difference tw_compare_results(const tw_rank_graphs *before, const tw_rank_graphs *after,
+                                 double tolerance);
 
 /* Such as "result 0, bf16[2, 4], at [1, 3]: 0.5 before, 0.25 after; 3 of 8 elements differ". */
-void tw_describe_difference(tw_text *text, const tw_check_side *before, const tw_check_side *after,
-                            tw_difference found);
+void tw_describe_difference(tw_text *text, const tw_rank_graphs *before,
+                            const tw_rank_graphs *after, tw_difference found);
 
 static inline bool tw_holds_numbers(tw_dtype dtype) {
     return dtype <= TW_F64;
@@ -112,7 +112,7 @@ typedef enum tw_values {
     TW_VALUES_COUNT,
 } tw_values;
 
-typedef enum tw_layout {
+typedef enum tw_input_layout {
     TW_LAYOUT_CONTIGUOUS,
     TW_LAYOUT_ALIASED, /* contiguous, and inputs of one type are one tensor */
     TW_LAYOUT_SLICED,  /* with a gap after each row */
@@ -121,11 +121,11 @@ typedef enum tw_layout {
     TW_LAYOUT_STEPPED,  /* every other element */
     TW_LAYOUT_BROADCAST,
     TW_LAYOUT_COUNT,
-} tw_layout;
+} tw_input_layout;
 
 typedef struct tw_input_recipe {
     tw_values values;
-    tw_layout layout;
+    tw_input_layout layout;
     bool nudged; /* each float moves by up to a step of its dtype */
     uint64_t seed;
     int scale;             /* for the graph's symbols; see tw_guesser */
@@ -138,7 +138,7 @@ bool tw_make_inputs(const char *text, int rank, tw_input_recipe recipe, tw_tenso
                     tw_error *error);
 
 /* The inputs' values and the statements that the outputs need, indented. */
-void tw_describe_inputs(tw_text *text, const tw_check_side *side, const tw_tensors *inputs);
-void tw_describe_side(tw_text *text, const char *heading, const tw_check_side *side);
+void tw_describe_inputs(tw_text *text, const tw_rank_graphs *graphs, const tw_tensors *inputs);
+void tw_describe_statements(tw_text *text, const char *heading, const tw_rank_graphs *graphs);
 
 #endif

@@ -20,10 +20,10 @@ typedef struct checking {
 } checking;
 
 /* The passes up to one, of whose rewrites only the first few are made. */
-typedef struct excerpt {
+typedef struct partial_run {
     const char *pass;
     int allowed, made;
-    tw_check_side *before, *after; /* if given, they get the two sides of the next rewrite */
+    tw_rank_graphs *before, *after; /* if given, they get the two sides of the next rewrite */
     int rank;
     bool has_begun; /* the pass itself; a user's rule may run before the one that it names */
     const tw_check_host *host;
@@ -31,16 +31,16 @@ typedef struct excerpt {
     const char *rule;
     bool attends;
     tw_phrase source;
-} excerpt;
+} partial_run;
 
 static bool note_pass(void *context, const char *pass) {
-    excerpt *e = context;
+    partial_run *e = context;
     e->has_begun = !strcmp(pass, e->pass);
     return false;
 }
 
 /* A host gets a spelling only of what was formed, and only in operators that it has. */
-static bool is_for_host(const excerpt *e, const tw_match *match) {
+static bool is_for_host(const partial_run *e, const tw_match *match) {
     const tw_rule *rule = match->rule;
     for (int i = 0; e->host && e->host->signature && i < rule->replacement.count; i++) {
         const tw_foreign *call = rule->replacement.items[i].foreign;
@@ -53,7 +53,7 @@ static bool is_for_host(const excerpt *e, const tw_match *match) {
 }
 
 static bool permits(void *context, const tw_match *match, tw_outcome *outcome) {
-    excerpt *e = context;
+    partial_run *e = context;
     tw_rewriter *rewriter = e->job.rewriter;
     if (match->rule->in_dialect && !is_for_host(e, match)) return false;
     if (!e->has_begun) return true;
@@ -76,7 +76,7 @@ static float typical_magnitude(const void *context, int input) {
 }
 
 static bool run_job(void *context) {
-    excerpt *e = context;
+    partial_run *e = context;
     const bool exports = !strcmp(e->pass, TW_EXPORT);
     e->job.last_pass = exports ? NULL : e->pass;
     if (!tw_pipeline_run(&e->job)) return false;
@@ -84,11 +84,11 @@ static bool run_job(void *context) {
     return !exports || tw_pipeline_export(&e->job);
 }
 
-static bool make_side(checking *c, excerpt *e, tw_check_side *side) {
+static bool make_graphs(checking *c, partial_run *e, tw_rank_graphs *graphs) {
     tw_error *error = c->checker.error;
     const char *text = c->program->text;
-    tw_side_free(side);
-    side->ranks = c->ranks;
+    tw_rank_graphs_free(graphs);
+    graphs->ranks = c->ranks;
     for (e->rank = 0; e->rank < c->ranks && !tw_failed(error); e->rank++) {
         tw_rewriter rewriter = {.graph = tw_graph_parse(text, strlen(text), "(graph)", error),
                                 .tokens = c->tokens,
@@ -102,33 +102,33 @@ static bool make_side(checking *c, excerpt *e, tw_check_side *side) {
         e->has_begun = false;
         e->made = 0;
         if (rewriter.graph && tw_arena_try(&rewriter.graph->arena, run_job, e, error))
-            side->texts[e->rank] = tw_graph_print(rewriter.graph, error);
+            graphs->texts[e->rank] = tw_graph_print(rewriter.graph, error);
         tw_graph_free(rewriter.graph);
     }
     e->job.rewriter = NULL;
     return !tw_failed(error);
 }
 
-static bool run_side(checking *c, tw_check_side *side) {
+static bool run_graphs(checking *c, tw_rank_graphs *graphs) {
     c->runs++;
-    return tw_side_run(&c->checker, side, c->inputs, &c->cause);
+    return tw_rank_graphs_run(&c->checker, graphs, c->inputs, &c->cause);
 }
 
-static bool keeps_bits(checking *c, const tw_check_side *base, tw_check_side *side) {
-    return run_side(c, side) && tw_compare_sides(base, side, 0).disparity == TW_SAME_BITS;
+static bool keeps_bits(checking *c, const tw_rank_graphs *base, tw_rank_graphs *graphs) {
+    return run_graphs(c, graphs) && tw_compare_results(base, graphs, 0).disparity == TW_SAME_BITS;
 }
 
 /* Judges the rewrite that follows the first `index` of the pass. Returns whether it is sound. */
 static bool judge_rewrite(checking *c, const char *pass, int index, int count) {
-    tw_check_side whole = {0}, before = {.ranks = c->ranks}, after = {.ranks = c->ranks};
-    excerpt e = {pass, index, .before = &before, .after = &after};
-    bool sound = make_side(c, &e, &whole);
+    tw_rank_graphs whole = {0}, before = {.ranks = c->ranks}, after = {.ranks = c->ranks};
+    partial_run e = {pass, index, .before = &before, .after = &after};
+    bool sound = make_graphs(c, &e, &whole);
     for (int rank = 0; rank < c->ranks; rank++)
         if (!before.texts[rank] || !after.texts[rank]) e.rule = NULL;
-    if (sound && e.rule && run_side(c, &before)) {
-        const bool ran = run_side(c, &after);
+    if (sound && e.rule && run_graphs(c, &before)) {
+        const bool ran = run_graphs(c, &after);
         tw_difference found = {0};
-        if (ran) found = tw_compare_sides(&before, &after, c->checker.settings->tolerance);
+        if (ran) found = tw_compare_results(&before, &after, c->checker.settings->tolerance);
         sound = ran && found.disparity < (e.attends ? TW_WRONG : TW_ROUNDED);
         tw_text detail = {0};
         tw_text_printf(&detail,
@@ -141,31 +141,32 @@ static bool judge_rewrite(checking *c, const char *pass, int index, int count) {
         else
             tw_checker_find(&c->checker, e.rule, TW_REFUTED, c->runs, &detail);
     }
-    tw_side_free(&whole);
-    tw_side_free(&before);
-    tw_side_free(&after);
+    tw_rank_graphs_free(&whole);
+    tw_rank_graphs_free(&before);
+    tw_rank_graphs_free(&after);
     return sound;
 }
 
 /* Returns whether all `count` rewrites are sound. `last` has the results of them all. */
-static bool judge_rewrites(checking *c, const char *pass, int count, const tw_check_side *last,
+static bool judge_rewrites(checking *c, const char *pass, int count, const tw_rank_graphs *last,
                            bool last_ran) {
-    tw_check_side base = {0}, probe = {0};
+    tw_rank_graphs base = {0}, probe = {0};
     bool sound = true;
     for (int good = 0; sound && good < count;) {
-        if (!make_side(c, &(excerpt){.pass = pass, good}, &base) || !run_side(c, &base)) break;
-        if (last_ran && tw_compare_sides(&base, last, 0).disparity == TW_SAME_BITS) break;
+        if (!make_graphs(c, &(partial_run){.pass = pass, good}, &base) || !run_graphs(c, &base))
+            break;
+        if (last_ran && tw_compare_results(&base, last, 0).disparity == TW_SAME_BITS) break;
         int bad = count;
         while (bad - good > 1 && !tw_failed(c->checker.error)) {
             const int middle = good + (bad - good) / 2;
-            bool same = make_side(c, &(excerpt){.pass = pass, middle}, &probe) &&
+            bool same = make_graphs(c, &(partial_run){.pass = pass, middle}, &probe) &&
                         keeps_bits(c, &base, &probe);
             *(same ? &good : &bad) = middle;
         }
         sound = judge_rewrite(c, pass, good++, count);
     }
-    tw_side_free(&base);
-    tw_side_free(&probe);
+    tw_rank_graphs_free(&base);
+    tw_rank_graphs_free(&probe);
     return sound && !tw_failed(c->checker.error);
 }
 
@@ -175,22 +176,22 @@ static bool may_change(const char *pass) {
     return !strcmp(pass, "quantize") || !strcmp(pass, "shard");
 }
 
-static bool same_texts(const tw_check_side *a, const tw_check_side *b) {
+static bool same_texts(const tw_rank_graphs *a, const tw_rank_graphs *b) {
     for (int rank = 0; rank < a->ranks; rank++)
         if (strcmp(a->texts[rank], b->texts[rank]) != 0) return false;
     return true;
 }
 
 /* Moves `base` on to the graph after the pass, if that is sound. */
-static bool check_pass(checking *c, const char *pass, tw_check_side *base, tw_check_side *next) {
-    excerpt all = {.pass = pass, INT_MAX};
-    if (!make_side(c, &all, next)) return false;
+static bool check_pass(checking *c, const char *pass, tw_rank_graphs *base, tw_rank_graphs *next) {
+    partial_run all = {.pass = pass, INT_MAX};
+    if (!make_graphs(c, &all, next)) return false;
     if (same_texts(base, next)) return true;
-    const bool ran = run_side(c, next);
+    const bool ran = run_graphs(c, next);
     const tw_error cause = c->cause;
     tw_difference found = {0};
     if (ran && !may_change(pass))
-        found = tw_compare_sides(base, next, DRIFT + c->checker.settings->tolerance);
+        found = tw_compare_results(base, next, DRIFT + c->checker.settings->tolerance);
     if (tw_failed(c->checker.error) || next->lacks_kernel) return false;
     const bool may_differ = !ran || may_change(pass) || found.disparity != TW_SAME_BITS;
     if (may_differ && !judge_rewrites(c, pass, all.made, next, ran)) return false;
@@ -202,20 +203,21 @@ static bool check_pass(checking *c, const char *pass, tw_check_side *base, tw_ch
         tw_checker_find(&c->checker, pass, TW_REFUTED, c->runs, &detail);
         return false;
     }
-    const tw_check_side earlier = *base;
+    const tw_rank_graphs earlier = *base;
     *base = *next;
     *next = earlier;
     return true;
 }
 
 static void check_passes(checking *c) {
-    tw_check_side base = {0}, next = {0};
-    bool sound = make_side(c, &(excerpt){.pass = tw_pass_name(0)}, &base) && run_side(c, &base);
+    tw_rank_graphs base = {0}, next = {0};
+    bool sound =
+        make_graphs(c, &(partial_run){.pass = tw_pass_name(0)}, &base) && run_graphs(c, &base);
     for (int i = 0; sound && tw_pass_name(i); i++)
         sound = check_pass(c, tw_pass_name(i), &base, &next);
     if (sound && *c->pipeline->dialect) sound = check_pass(c, TW_EXPORT, &base, &next);
-    tw_side_free(&base);
-    tw_side_free(&next);
+    tw_rank_graphs_free(&base);
+    tw_rank_graphs_free(&next);
     if (tw_failed(c->checker.error) || tw_check_finding(c->checker.check, 0)) return;
     tw_text detail = {0};
     if (!sound) tw_text_printf(&detail, "it cannot be run: %s", c->cause.message);

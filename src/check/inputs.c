@@ -74,7 +74,7 @@ static void set_strides(tw_tensor *tensor, const int *order, int64_t step, int64
     }
 }
 
-static void lay_out(tw_tensor *tensor, tw_layout layout) {
+static void lay_out(tw_tensor *tensor, tw_input_layout layout) {
     const int rank = tensor->rank;
     int order[TW_MAX_RANK];
     for (int i = 0; i < rank; i++)

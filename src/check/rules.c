@@ -17,7 +17,7 @@ enum {
     MOST_WIDE_ELEMENTS = 1 << 17,
 };
 
-typedef struct trying {
+typedef struct rule_check {
     tw_checker *checker;
     const tw_rule *rule;
     uint64_t seed;
@@ -26,7 +26,7 @@ typedef struct trying {
     int64_t smallest; /* the elements of the counterexample's inputs; -1 without one */
     tw_text counterexample;
     tw_error obstacle; /* the latest reason for which a case came to nothing */
-} trying;
+} rule_check;
 
 static int64_t count_elements(const tw_tensors *inputs, int ranks) {
     int64_t elements = 0;
@@ -37,7 +37,7 @@ static int64_t count_elements(const tw_tensors *inputs, int ranks) {
 }
 
 /* `failure` is the replacement's, if it could not run. */
-static void keep_counterexample(trying *t, const tw_case *c, const tw_tensors *inputs,
+static void keep_counterexample(rule_check *t, const tw_case *c, const tw_tensors *inputs,
                                 tw_difference difference, const tw_error *failure) {
     const int64_t elements = count_elements(inputs, c->before.ranks);
     if (t->smallest >= 0 && elements >= t->smallest) return;
@@ -49,38 +49,38 @@ static void keep_counterexample(trying *t, const tw_case *c, const tw_tensors *i
     else
         tw_describe_difference(text, &c->before, &c->after, difference);
     tw_describe_inputs(text, &c->before, inputs);
-    tw_describe_side(text, "before", &c->before);
-    tw_describe_side(text, "after", &c->after);
+    tw_describe_statements(text, "before", &c->before);
+    tw_describe_statements(text, "after", &c->after);
 }
 
-static void note_obstacle(trying *t, const tw_error *cause) {
+static void note_obstacle(rule_check *t, const tw_error *cause) {
     if (cause->status == TW_ERROR_MEMORY) (void)tw_fail_memory(t->checker->error);
     if (tw_failed(cause)) t->obstacle = *cause;
 }
 
 typedef enum result { NOT_RUN, SAME, DIFFERENT } result;
 
-static bool run_pattern(trying *t, tw_check_side *side, tw_input_recipe recipe, tw_tensors *inputs,
-                        tw_error *cause) {
-    for (int rank = 0; rank < side->ranks; rank++)
-        if (!tw_make_inputs(side->texts[rank], rank, recipe, &inputs[rank], cause)) return false;
-    return tw_side_run(t->checker, side, inputs, cause);
+static bool run_pattern(rule_check *t, tw_rank_graphs *graphs, tw_input_recipe recipe,
+                        tw_tensors *inputs, tw_error *cause) {
+    for (int rank = 0; rank < graphs->ranks; rank++)
+        if (!tw_make_inputs(graphs->texts[rank], rank, recipe, &inputs[rank], cause)) return false;
+    return tw_rank_graphs_run(t->checker, graphs, inputs, cause);
 }
 
 /* A softmax of large scores magnifies their roundings, a weighted sum may cancel, and scores in f16
  * may overflow. Such inputs say nothing of a rule. They show in that the pattern's own results move
  * about as far when its inputs move by a step. */
-static bool is_ill_conditioned(trying *t, const tw_case *c, tw_input_recipe recipe,
+static bool is_ill_conditioned(rule_check *t, const tw_case *c, tw_input_recipe recipe,
                                tw_difference found) {
     const tw_tensor *worst = &c->before.results[found.rank].items[found.result];
     if (worst->dtype == TW_F16 && isnan(tw_element(worst, found.position))) return true;
     tw_tensors inputs[MOST_RANKS] = {{0}};
-    tw_check_side again = {.ranks = c->before.ranks};
+    tw_rank_graphs again = {.ranks = c->before.ranks};
     memcpy((void *)again.texts, (const void *)c->before.texts, sizeof again.texts);
     tw_error cause = {0};
     recipe.nudged = true;
     const bool is_ill = run_pattern(t, &again, recipe, inputs, &cause) &&
-                        found.error < NUDGES * tw_compare_sides(&c->before, &again, 0).error;
+                        found.error < NUDGES * tw_compare_results(&c->before, &again, 0).error;
     note_obstacle(t, &cause);
     for (int rank = 0; rank < again.ranks; rank++) {
         tw_tensors_free(&inputs[rank]);
@@ -89,7 +89,7 @@ static bool is_ill_conditioned(trying *t, const tw_case *c, tw_input_recipe reci
     return is_ill;
 }
 
-static result run_inputs(trying *t, tw_case *c, tw_values values, tw_layout layout,
+static result run_inputs(rule_check *t, tw_case *c, tw_values values, tw_input_layout layout,
                          tw_tensors *inputs) {
     const tw_input_recipe recipe = {values, layout, .seed = tw_hash_mix(c->seed + values, layout),
                                     c->scale, c->width ? MOST_WIDE_ELEMENTS : INT64_MAX};
@@ -97,7 +97,7 @@ static result run_inputs(trying *t, tw_case *c, tw_values values, tw_layout layo
     const bool ran = run_pattern(t, &c->before, recipe, inputs, &cause);
     if (ran && layout > TW_LAYOUT_ALIASED && !tw_case_accepts(t->checker, t->rule, c, inputs))
         return NOT_RUN;
-    const bool both_ran = ran && tw_side_run(t->checker, &c->after, inputs, &cause);
+    const bool both_ran = ran && tw_rank_graphs_run(t->checker, &c->after, inputs, &cause);
     t->lacks_kernel |= c->before.lacks_kernel || c->after.lacks_kernel;
     if (!ran || t->lacks_kernel) {
         note_obstacle(t, &cause);
@@ -107,7 +107,8 @@ static result run_inputs(trying *t, tw_case *c, tw_values values, tw_layout layo
         if (tw_failed(&cause)) keep_counterexample(t, c, inputs, (tw_difference){0}, &cause);
         return DIFFERENT;
     }
-    tw_difference found = tw_compare_sides(&c->before, &c->after, t->checker->settings->tolerance);
+    tw_difference found =
+        tw_compare_results(&c->before, &c->after, t->checker->settings->tolerance);
     /* Once a rule is known to be wrong, a single flip shows it. */
     tw_disparity least = c->attends ? TW_WRONG : t->smallest >= 0 ? TW_FLIPS : TW_ROUNDED;
     if (found.disparity < least) return SAME;
@@ -130,26 +131,26 @@ static bool calls_host(const tw_rule *rule) {
 }
 
 /* Our own kernels are tested on strides, so a rule with no others gets one layout for each case. */
-static bool is_worth_laying_out(const trying *t, const tw_case *c, tw_layout layout) {
+static bool is_worth_laying_out(const rule_check *t, const tw_case *c, tw_input_layout layout) {
     if (calls_host(t->rule) && !t->rule->takes_strides) return layout == TW_LAYOUT_ALIASED;
     if (calls_host(t->rule)) return !c->width || layout == TW_LAYOUT_SLICED;
     return !c->width && (int)layout == 1 + t->passed % (TW_LAYOUT_COUNT - 1);
 }
 
-static bool passes(trying *t, tw_case *c, tw_tensors *inputs) {
+static bool passes(rule_check *t, tw_case *c, tw_tensors *inputs) {
     if (run_inputs(t, c, TW_VALUES_ORDINARY, TW_LAYOUT_CONTIGUOUS, inputs) != SAME) return false;
     for (tw_values values = TW_VALUES_ORDINARY + 1; values < TW_VALUES_COUNT; values++)
         if (is_worth_running(c, values) &&
             run_inputs(t, c, values, TW_LAYOUT_CONTIGUOUS, inputs) == DIFFERENT)
             return false;
-    for (tw_layout layout = TW_LAYOUT_CONTIGUOUS + 1; layout < TW_LAYOUT_COUNT; layout++)
+    for (tw_input_layout layout = TW_LAYOUT_CONTIGUOUS + 1; layout < TW_LAYOUT_COUNT; layout++)
         if (is_worth_laying_out(t, c, layout) &&
             run_inputs(t, c, TW_VALUES_ORDINARY, layout, inputs) == DIFFERENT)
             return false;
     return true;
 }
 
-static void run_case(trying *t, tw_case *c) {
+static void run_case(rule_check *t, tw_case *c) {
     tw_tensors inputs[MOST_RANKS] = {{0}};
     t->passed += passes(t, c, inputs);
     for (int rank = 0; rank < MOST_RANKS; rank++)
@@ -167,7 +168,7 @@ static bool communicates(const tw_rule *rule) {
 }
 
 /* Most guesses for a rule with examples come to nothing, so they get most of the tries. */
-static void try_case(trying *t, int scale, int64_t width, int ranks) {
+static void try_case(rule_check *t, int scale, int64_t width, int ranks) {
     static const tw_dtype DTYPES[] = {TW_BF16, TW_F32, TW_F16};
     const tw_rule *rule = t->rule;
     tw_case c = {.seed = tw_random(&t->seed),
@@ -187,8 +188,8 @@ static void try_case(trying *t, int scale, int64_t width, int ranks) {
         run_case(t, &c);
     else if (!width && (example >= 0 || rule->examples.count == 0))
         note_obstacle(t, &c.refusal);
-    tw_side_free(&c.before);
-    tw_side_free(&c.after);
+    tw_rank_graphs_free(&c.before);
+    tw_rank_graphs_free(&c.after);
     free(c.arguments);
 }
 
@@ -201,12 +202,12 @@ static const char *find_unrunnable(const tw_checker *checker, const tw_rule *rul
     return NULL;
 }
 
-static bool may_go_on(const trying *t, int trials) {
+static bool may_go_on(const rule_check *t, int trials) {
     return !tw_failed(t->checker->error) && !t->lacks_kernel &&
            t->tries / TRIES_PER_TRIAL < trials && t->effort / EFFORT_PER_TRIAL < trials;
 }
 
-static void try_small_cases(trying *t, int wanted, int trials) {
+static void try_small_cases(rule_check *t, int wanted, int trials) {
     while (t->smallest < 0 && t->passed < wanted && may_go_on(t, trials))
         try_case(t, t->passed ? t->passed % 3 : t->tries % 3, 0,
                  2 * t->passed < trials ? 2 : MOST_RANKS);
@@ -214,7 +215,7 @@ static void try_small_cases(trying *t, int wanted, int trials) {
 
 /* Widths of real models' rows: beyond a kernel's usual blocks, and no multiple of them. The later
  * ones are for rules whose guards or costs rule the earlier out. */
-static void try_wide_cases(trying *t, int wanted) {
+static void try_wide_cases(rule_check *t, int wanted) {
     static const int64_t WIDTHS[] = {14336, 5120, 2880, 896, 256, 128, 64};
     const int tries = t->tries, effort = t->effort;
     for (int i = 0; i < TW_COUNT_OF(WIDTHS) && t->smallest < 0 && t->passed < wanted; i++) {
@@ -226,7 +227,7 @@ static void try_wide_cases(trying *t, int wanted) {
     t->effort = effort;
 }
 
-static void shrink_counterexample(trying *t, int trials) {
+static void shrink_counterexample(rule_check *t, int trials) {
     const int passed = t->passed;
     for (t->tries = t->effort = 0;
          t->smallest > SMALL && t->passed - passed < 4 * trials && may_go_on(t, 1 + trials / 6);)
@@ -234,7 +235,7 @@ static void shrink_counterexample(trying *t, int trials) {
     t->passed = passed;
 }
 
-static void try_cases(trying *t, int trials) {
+static void try_cases(rule_check *t, int trials) {
     const int wide = (int)tw_min(WIDE_TRIALS, trials / 2);
     try_small_cases(t, trials - wide, trials);
     if (t->smallest >= 0) shrink_counterexample(t, trials);
@@ -246,7 +247,7 @@ static void check_rule(tw_checker *checker, const tw_rule *rule) {
     const tw_check_settings *settings = checker->settings;
     const int trials =
         settings->trials ? settings->trials : DEFAULT_TRIALS / (communicates(rule) ? 3 : 1);
-    trying t = {checker, rule, settings->seed, .smallest = -1};
+    rule_check t = {checker, rule, settings->seed, .smallest = -1};
     const char *unrunnable = find_unrunnable(checker, rule);
     checker->lends_strides = rule->takes_strides;
     if (!unrunnable) try_cases(&t, trials);

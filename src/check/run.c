@@ -26,12 +26,12 @@ size_t tw_span_of(const tw_tensor *tensor) {
     return (size_t)span * tw_dtype_size(tensor->dtype);
 }
 
-void tw_side_free(tw_check_side *side) {
-    for (int rank = 0; rank < side->ranks; rank++) {
-        free(side->texts[rank]);
-        tw_tensors_free(&side->results[rank]);
+void tw_rank_graphs_free(tw_rank_graphs *graphs) {
+    for (int rank = 0; rank < graphs->ranks; rank++) {
+        free(graphs->texts[rank]);
+        tw_tensors_free(&graphs->results[rank]);
     }
-    *side = (tw_check_side){0};
+    *graphs = (tw_rank_graphs){0};
 }
 
 /* A replacement that asks what is used may leave the rest undone. */
@@ -42,18 +42,18 @@ static bool asks_of_users(const tw_rule *rule) {
     return false;
 }
 
-static char *print_cut(tw_graph *graph, tw_arg *outputs, int count, tw_error *error) {
-    tw_node *cut =
+static char *print_returning(tw_graph *graph, tw_arg *outputs, int count, tw_error *error) {
+    tw_node *ending =
         tw_graph_insert(graph, NULL, &TW_OPS[TW_OP_RETURN], &TW_LIST(outputs, count), 1, NULL, 0);
     tw_error cause;
     char *text = tw_graph_print(graph, &cause);
-    tw_graph_remove(graph, cut);
+    tw_graph_remove(graph, ending);
     if (!text) (void)tw_fail_memory(error);
     return text;
 }
 
 void tw_take_sides(tw_graph *graph, const tw_rule *rule, const tw_outcome *outcome, int rank,
-                   tw_check_side *before, tw_check_side *after, tw_error *error) {
+                   tw_rank_graphs *before, tw_rank_graphs *after, tw_error *error) {
     tw_arg *old = TW_NEW(&graph->arena, tw_arg, outcome->count);
     tw_arg *made = TW_NEW(&graph->arena, tw_arg, outcome->count);
     int count = 0;
@@ -63,8 +63,8 @@ void tw_take_sides(tw_graph *graph, const tw_rule *rule, const tw_outcome *outco
         made[count++] = TW_TENSOR(outcome->replacements[i]);
     }
     if (count == 0) return;
-    before->texts[rank] = print_cut(graph, old, count, error);
-    after->texts[rank] = print_cut(graph, made, count, error);
+    before->texts[rank] = print_returning(graph, old, count, error);
+    after->texts[rank] = print_returning(graph, made, count, error);
 }
 
 /* Engines */
@@ -101,7 +101,6 @@ typedef struct rank_run {
     tw_error error, host_error;
     int rank, ranks;
     bool lends_strides, lacks_kernel;
-    pthread_t thread;
 } rank_run;
 
 static tw_tensor contiguous_copy(const tw_tensor *tensor) {
@@ -185,85 +184,51 @@ static bool prepare(rank_run *run, tw_engine *engine, const char *text, const tw
     return true;
 }
 
-static void *run_rank(void *context) {
-    rank_run *run = context;
+static void run_rank(void *runs, int64_t rank, int thread) {
+    (void)thread;
+    rank_run *run = (rank_run *)runs + rank;
     const tw_host host = {run, .call = run->host ? call_host : NULL};
     tw_program_run(run->program, run->inputs, tw_graph_input_count(run->graph), run->results->items,
                    tw_graph_output_count(run->graph), &host, &run->error);
-    return NULL;
 }
 
 /* All ranks */
 
-/* A rank that could not start has no run to fail in, so the others must not begin theirs. */
-typedef struct start_line {
-    pthread_mutex_t gate;
-    bool is_off;
-} start_line;
-
-typedef struct runner {
-    start_line *line;
-    rank_run run;
-} runner;
-
-static void *wait_and_run(void *context) {
-    runner *self = context;
-    pthread_mutex_lock(&self->line->gate);
-    const bool is_off = self->line->is_off;
-    pthread_mutex_unlock(&self->line->gate);
-    return is_off ? NULL : run_rank(&self->run);
-}
-
-static void run_together(runner *runners, int ranks) {
-    start_line line = {PTHREAD_MUTEX_INITIALIZER, false};
-    pthread_mutex_lock(&line.gate);
-    int started = 1;
-    for (; started < ranks && !line.is_off; started += !line.is_off) {
-        runners[started].line = &line;
-        line.is_off = pthread_create(&runners[started].run.thread, NULL, wait_and_run,
-                                     &runners[started]) != 0;
-    }
-    pthread_mutex_unlock(&line.gate);
-    if (line.is_off)
-        tw_error_set(&runners->run.error, TW_ERROR_MEMORY, "cannot start a thread for each rank");
-    else
-        run_rank(&runners->run);
-    while (--started > 0)
-        pthread_join(runners[started].run.thread, NULL);
-}
-
-bool tw_side_run(tw_checker *checker, tw_check_side *side, const tw_tensors *inputs,
-                 tw_error *cause) {
+bool tw_rank_graphs_run(tw_checker *checker, tw_rank_graphs *graphs, const tw_tensors *inputs,
+                        tw_error *cause) {
     tw_error_clear(cause);
-    side->lacks_kernel = false;
-    if (side->ranks < 1 || tw_failed(checker->error) || !ready_engines(checker, side->ranks))
+    graphs->lacks_kernel = false;
+    if (graphs->ranks < 1 || tw_failed(checker->error) || !ready_engines(checker, graphs->ranks))
         return false;
-    runner *runners = calloc((size_t)side->ranks, sizeof *runners);
-    if (!runners) return tw_fail_memory(checker->error);
+    rank_run *runs = calloc((size_t)graphs->ranks, sizeof *runs);
+    if (!runs) return tw_fail_memory(checker->error);
     bool ready = true;
-    for (int rank = 0; rank < side->ranks && ready; rank++) {
-        rank_run *run = &runners[rank].run;
+    for (int rank = 0; rank < graphs->ranks && ready; rank++) {
+        rank_run *run = &runs[rank];
         *run = (rank_run){.rank = rank,
-                          .ranks = side->ranks,
+                          .ranks = graphs->ranks,
                           .host = checker->settings->host,
-                          .results = &side->results[rank],
+                          .results = &graphs->results[rank],
                           .lends_strides = checker->lends_strides};
-        ready = prepare(run, checker->engines[rank], side->texts[rank], &inputs[rank]);
+        ready = prepare(run, checker->engines[rank], graphs->texts[rank], &inputs[rank]);
     }
-    if (ready) run_together(runners, side->ranks);
+    tw_thread_pool *pool = ready ? tw_pool_create(graphs->ranks) : NULL;
+    if (ready && !(pool && tw_pool_run_together(pool, run_rank, runs)))
+        tw_error_set(&runs->error, TW_ERROR_MEMORY, "cannot start a thread for each rank");
+    tw_pool_free(pool);
 
-    for (int rank = 0; rank < side->ranks; rank++) {
-        rank_run *run = &runners[rank].run;
+    for (int rank = 0; rank < graphs->ranks; rank++) {
+        rank_run *run = &runs[rank];
         const tw_error *own = tw_failed(&run->host_error) ? &run->host_error : &run->error;
         bool is_fatal = own->status == TW_ERROR_MEMORY || own->status == TW_ERROR_HOST;
         if (tw_failed(own))
             tw_error_set(is_fatal ? checker->error : cause, own->status, "%s", own->message);
-        side->lacks_kernel |= run->host ? run->lacks_kernel : own->status == TW_ERROR_UNSUPPORTED;
+        graphs->lacks_kernel |= run->host ? run->lacks_kernel : own->status == TW_ERROR_UNSUPPORTED;
         tw_program_free(run->program);
         tw_graph_free(run->graph);
         free(run->inputs);
     }
-    free(runners);
-    if (tw_failed(cause) && side->ranks > 1) free_engines(checker); /* they are out of step */
+    free(runs);
+    if (tw_failed(cause) && graphs->ranks > 1) free_engines(checker); /* they are out of step */
     return !tw_failed(cause) && !tw_failed(checker->error);
 }

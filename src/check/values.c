@@ -63,8 +63,8 @@ static tw_difference compare(const tw_tensor *before, const tw_tensor *after, do
     return found;
 }
 
-tw_difference tw_compare_sides(const tw_check_side *before, const tw_check_side *after,
-                               double tolerance) {
+tw_difference tw_compare_results(const tw_rank_graphs *before, const tw_rank_graphs *after,
+                                 double tolerance) {
     tw_difference worst = {0};
     for (int rank = 0; rank < before->ranks; rank++) {
         const tw_tensors *a = &before->results[rank], *b = &after->results[rank];
@@ -101,8 +101,8 @@ static void add_element(tw_text *text, const tw_tensor *tensor, int64_t position
     tw_text_add_float(text, tw_parse_float(decimal, NULL));
 }
 
-void tw_describe_difference(tw_text *text, const tw_check_side *before, const tw_check_side *after,
-                            tw_difference found) {
+void tw_describe_difference(tw_text *text, const tw_rank_graphs *before,
+                            const tw_rank_graphs *after, tw_difference found) {
     const tw_tensor *a = &before->results[found.rank].items[found.result];
     const tw_tensor *b = &after->results[found.rank].items[found.result];
     if (before->ranks > 1) tw_text_printf(text, "on rank %d of %d, ", found.rank, before->ranks);
@@ -136,16 +136,16 @@ static void add_layout(tw_text *text, const tw_graph *graph, const tw_tensors *i
         tw_text_printf(text, " in the memory of %s", graph->inputs.items[owner]->name);
 }
 
-void tw_describe_inputs(tw_text *text, const tw_check_side *side, const tw_tensors *inputs) {
+void tw_describe_inputs(tw_text *text, const tw_rank_graphs *graphs, const tw_tensors *inputs) {
     tw_error error;
-    tw_graph *graph = tw_graph_parse(side->texts[0], strlen(side->texts[0]), "<check>", &error);
+    tw_graph *graph = tw_graph_parse(graphs->texts[0], strlen(graphs->texts[0]), "<check>", &error);
     text->failed |= !graph;
-    for (int rank = 0; graph && rank < side->ranks; rank++) {
+    for (int rank = 0; graph && rank < graphs->ranks; rank++) {
         for (int i = 0; i < inputs[rank].count && i < graph->inputs.count; i++) {
             const tw_tensor *tensor = &inputs[rank].items[i];
             const int64_t count = tw_tensor_elements(tensor);
             tw_text_add(text, "\n  ");
-            if (side->ranks > 1) tw_text_printf(text, "rank %d's ", rank);
+            if (graphs->ranks > 1) tw_text_printf(text, "rank %d's ", rank);
             tw_text_printf(text, "%s: %s", graph->inputs.items[i]->name,
                            tw_show_tensor(tensor).text);
             add_layout(text, graph, &inputs[rank], i);
@@ -160,9 +160,9 @@ void tw_describe_inputs(tw_text *text, const tw_check_side *side, const tw_tenso
     tw_graph_free(graph);
 }
 
-void tw_describe_side(tw_text *text, const char *heading, const tw_check_side *side) {
+void tw_describe_statements(tw_text *text, const char *heading, const tw_rank_graphs *graphs) {
     tw_error error;
-    tw_graph *graph = tw_graph_parse(side->texts[0], strlen(side->texts[0]), "<check>", &error);
+    tw_graph *graph = tw_graph_parse(graphs->texts[0], strlen(graphs->texts[0]), "<check>", &error);
     if (graph) tw_graph_prune_all(graph);
     char *printed = graph ? tw_graph_print(graph, &error) : NULL;
     text->failed |= !printed;

@@ -12,7 +12,7 @@ enum {
 };
 
 typedef struct pipeline {
-    const tw_party *party;
+    const tw_communicator *comm;
     const tw_reduction *reduction;
     const tw_group *group;
     int64_t rows, row_bytes, tiles;
@@ -49,37 +49,37 @@ static bool post_partial(const pipeline *p, int64_t tile, bool two_steps) {
     const tw_reduction *reduction = p->reduction;
     const tw_interval rows = rows_of(p, tile);
     const int64_t bytes = tw_length(rows) * p->row_bytes;
-    char *slot = tw_channel_slot(p->party->channel, p->party->error);
+    char *slot = tw_channel_slot(p->comm->channel, p->comm->error);
     if (!slot) return false;
     if (!reduction->produce)
-        tw_copy_bytes(p->party->machine, slot,
+        tw_copy_bytes(p->comm->machine, slot,
                       (const char *)reduction->partial + rows.begin * p->row_bytes, bytes);
     else if (!reduction->produce(reduction->context, rows, slot))
         return false;
-    if (!two_steps) return tw_post_to_all(p->party, bytes);
+    if (!two_steps) return tw_post_to_all(p->comm, bytes);
 
     tw_interval sent[TW_MAX_GROUP], received[TW_MAX_GROUP];
     for (int i = 0; i < p->group->count; i++) {
         sent[i] = block_of(p, tile, i);
         received[i] = block_of(p, tile, p->group->position);
     }
-    return tw_channel_post(p->party->channel, sent, received, p->party->error);
+    return tw_channel_post(p->comm->channel, sent, received, p->comm->error);
 }
 
 static bool sum_tile(const pipeline *p, int64_t tile) {
     const char *slots[TW_MAX_GROUP];
-    if (!tw_channel_collect(p->party->channel, slots, p->party->error)) return false;
-    tw_sum_rows(p->party->machine, p->reduction->out, rows_of(p, tile), slots, p->group->count,
+    if (!tw_channel_collect(p->comm->channel, slots, p->comm->error)) return false;
+    tw_sum_rows(p->comm->machine, p->reduction->out, rows_of(p, tile), slots, p->group->count,
                 p->reduction->norm);
-    tw_channel_release(p->party->channel);
+    tw_channel_release(p->comm->channel);
     return true;
 }
 
 static bool post_block_sum(const pipeline *p, int64_t tile) {
-    const tw_party *party = p->party;
+    const tw_communicator *comm = p->comm;
     const char *parts[TW_MAX_GROUP];
-    char *slot = tw_channel_slot(party->channel, party->error);
-    if (!slot || !tw_channel_collect(party->channel, parts, party->error)) return false;
+    char *slot = tw_channel_slot(comm->channel, comm->error);
+    if (!slot || !tw_channel_collect(comm->channel, parts, comm->error)) return false;
     const tw_interval own = block_of(p, tile, p->group->position);
     tw_interval sent[TW_MAX_GROUP], received[TW_MAX_GROUP];
     for (int i = 0; i < p->group->count; i++) {
@@ -88,10 +88,10 @@ static bool post_block_sum(const pipeline *p, int64_t tile) {
         received[i] = block_of(p, tile, i);
     }
     const tw_dtype dtype = p->reduction->out->dtype;
-    tw_sum_elements(party->machine, slot + own.begin, dtype, tw_length(own) / tw_float_size(dtype),
+    tw_sum_elements(comm->machine, slot + own.begin, dtype, tw_length(own) / tw_float_size(dtype),
                     parts, p->group->count);
-    tw_channel_release(party->channel);
-    return tw_channel_post(party->channel, sent, received, party->error);
+    tw_channel_release(comm->channel);
+    return tw_channel_post(comm->channel, sent, received, comm->error);
 }
 
 /* The norm finds the rows still in the cache. */
@@ -99,19 +99,19 @@ static void normalise(const pipeline *p, tw_interval rows) {
     const tw_tensor *out = p->reduction->out;
     const char *summed = (const char *)out->data + rows.begin * p->row_bytes;
     if (p->reduction->norm)
-        tw_sum_rows(p->party->machine, out, rows, &summed, 1, p->reduction->norm);
+        tw_sum_rows(p->comm->machine, out, rows, &summed, 1, p->reduction->norm);
 }
 
 static bool gather_tile(const pipeline *p, int64_t tile) {
     const char *slots[TW_MAX_GROUP];
-    if (!tw_channel_collect(p->party->channel, slots, p->party->error)) return false;
+    if (!tw_channel_collect(p->comm->channel, slots, p->comm->error)) return false;
     char *out = (char *)p->reduction->out->data + rows_of(p, tile).begin * p->row_bytes;
     for (int i = 0; i < p->group->count; i++) {
         tw_interval block = block_of(p, tile, i);
-        tw_copy_bytes(p->party->machine, out + block.begin, slots[i] + block.begin,
+        tw_copy_bytes(p->comm->machine, out + block.begin, slots[i] + block.begin,
                       tw_length(block));
     }
-    tw_channel_release(p->party->channel);
+    tw_channel_release(p->comm->channel);
     normalise(p, rows_of(p, tile));
     return true;
 }
@@ -129,11 +129,11 @@ static bool run_pipeline(const pipeline *p) {
     return going && (!two_steps || gather_tile(p, p->tiles - 1));
 }
 
-bool tw_all_reduce(const tw_party *party, const tw_reduction *reduction) {
+bool tw_all_reduce(const tw_communicator *comm, const tw_reduction *reduction) {
     const tw_tensor *out = reduction->out;
-    pipeline p = {party,
+    pipeline p = {comm,
                   reduction,
-                  tw_channel_group(party->channel),
+                  tw_channel_group(comm->channel),
                   out->shape[0],
                   bytes_of_row(out),
                   count_tiles(out, reduction->produce ? PRODUCT_TILE_ROWS : 1)};
@@ -146,8 +146,8 @@ bool tw_all_reduce(const tw_party *party, const tw_reduction *reduction) {
         tw_tensor_dense(out->data, out->dtype, 2, (int64_t[]){tw_tensor_elements(out), 1});
     if (reduction->produce && !reduction->produce(reduction->context, all, out->data)) return false;
     if (!tw_all_reduce(
-            party, &(tw_reduction){.out = &column,
-                                   .partial = reduction->produce ? out->data : reduction->partial}))
+            comm, &(tw_reduction){.out = &column,
+                                  .partial = reduction->produce ? out->data : reduction->partial}))
         return false;
     normalise(&p, all);
     return true;

@@ -1,54 +1,54 @@
-/* The collectives that scatter and gather blocks. A block is `outer` runs within the whole, and
+/* The collectives that scatter and gather blocks. A block is `outer` segments within the whole, and
  * passes through the channel as one flat sequence of bytes. */
 #include "comm/collectives.h"
 #include "kernels/support.h"
 
 /* Where a rank's block lies in the whole, in bytes. */
-typedef struct runs {
+typedef struct segments {
     int64_t first, length, stride, total;
-} runs;
+} segments;
 
-static runs runs_of(const tw_layout *layout, int count, int position) {
+static segments segments_of(const tw_block_layout *layout, int count, int position) {
     int64_t step = layout->inner * (int64_t)tw_dtype_size(layout->dtype);
     tw_interval block = tw_block_of(layout->size, count, position);
-    return (runs){block.begin * step, tw_length(block) * step, layout->size * step,
-                  layout->outer * tw_length(block) * step};
+    return (segments){block.begin * step, tw_length(block) * step, layout->size * step,
+                      layout->outer * tw_length(block) * step};
 }
 
 /* How much of a block is in the chunk that starts `done` bytes into it. */
-static int64_t bytes_in_chunk(const runs *block, int64_t done, int64_t chunk) {
+static int64_t bytes_in_chunk(const segments *block, int64_t done, int64_t chunk) {
     return tw_max(tw_min(chunk, block->total - done), 0);
 }
 
 /* Where in the whole a block's bytes from `at` on lie, as far as they are adjacent there. */
-static tw_interval stretch_at(const runs *block, int64_t at, int64_t end) {
+static tw_interval segment_at(const segments *block, int64_t at, int64_t end) {
     int64_t begin = block->first + at / block->length * block->stride + at % block->length;
     return (tw_interval){begin, begin + tw_min(block->length - at % block->length, end - at)};
 }
 
-bool tw_post_to_all(const tw_party *party, int64_t bytes) {
+bool tw_post_to_all(const tw_communicator *comm, int64_t bytes) {
     tw_interval all[TW_MAX_GROUP];
-    for (int i = 0; i < tw_channel_group(party->channel)->count; i++)
+    for (int i = 0; i < tw_channel_group(comm->channel)->count; i++)
         all[i] = (tw_interval){0, bytes};
-    return tw_channel_post(party->channel, all, all, party->error);
+    return tw_channel_post(comm->channel, all, all, comm->error);
 }
 
-bool tw_reduce_scatter(const tw_party *party, const tw_layout *layout, void *block,
+bool tw_reduce_scatter(const tw_communicator *comm, const tw_block_layout *layout, void *block,
                        const void *whole) {
-    const tw_group *group = tw_channel_group(party->channel);
-    const runs own = runs_of(layout, group->count, group->position);
+    const tw_group *group = tw_channel_group(comm->channel);
+    const segments own = segments_of(layout, group->count, group->position);
     const int64_t chunk = tw_min(TW_CHUNK_BYTES, TW_SLOT_BYTES / TW_MAX_GROUP);
     const int64_t own_offset = group->position * chunk;
-    for (int64_t done = 0; done < runs_of(layout, group->count, 0).total; done += chunk) {
-        char *slot = tw_channel_slot(party->channel, party->error);
+    for (int64_t done = 0; done < segments_of(layout, group->count, 0).total; done += chunk) {
+        char *slot = tw_channel_slot(comm->channel, comm->error);
         if (!slot) return false;
         tw_interval sent[TW_MAX_GROUP], received[TW_MAX_GROUP];
         for (int i = 0; i < group->count; i++) {
-            const runs theirs = runs_of(layout, group->count, i);
+            const segments theirs = segments_of(layout, group->count, i);
             const int64_t end = done + bytes_in_chunk(&theirs, done, chunk);
             for (int64_t at = done; at < end;) {
-                tw_interval from = stretch_at(&theirs, at, end);
-                tw_copy_bytes(party->machine, slot + i * chunk + at - done,
+                tw_interval from = segment_at(&theirs, at, end);
+                tw_copy_bytes(comm->machine, slot + i * chunk + at - done,
                               (const char *)whole + from.begin, tw_length(from));
                 at += tw_length(from);
             }
@@ -56,68 +56,69 @@ bool tw_reduce_scatter(const tw_party *party, const tw_layout *layout, void *blo
             received[i] = (tw_interval){own_offset, own_offset + bytes_in_chunk(&own, done, chunk)};
         }
         const char *parts[TW_MAX_GROUP];
-        if (!tw_channel_post(party->channel, sent, received, party->error) ||
-            !tw_channel_collect(party->channel, parts, party->error))
+        if (!tw_channel_post(comm->channel, sent, received, comm->error) ||
+            !tw_channel_collect(comm->channel, parts, comm->error))
             return false;
         for (int i = 0; i < group->count; i++)
             parts[i] += own_offset;
         if (done < own.total)
-            tw_sum_elements(party->machine, (char *)block + done, layout->dtype,
+            tw_sum_elements(comm->machine, (char *)block + done, layout->dtype,
                             bytes_in_chunk(&own, done, chunk) / tw_float_size(layout->dtype), parts,
                             group->count);
-        tw_channel_release(party->channel);
+        tw_channel_release(comm->channel);
     }
     return true;
 }
 
 /* Gathers blocks that lie where `blocks` says. The first is the largest. */
-static bool gather(const tw_party *party, const runs *blocks, char *whole, const char *block) {
-    const tw_group *group = tw_channel_group(party->channel);
+static bool gather(const tw_communicator *comm, const segments *blocks, char *whole,
+                   const char *block) {
+    const tw_group *group = tw_channel_group(comm->channel);
     for (int64_t done = 0; done < blocks[0].total; done += TW_CHUNK_BYTES) {
-        char *slot = tw_channel_slot(party->channel, party->error);
+        char *slot = tw_channel_slot(comm->channel, comm->error);
         if (!slot) return false;
         const int64_t own_bytes = bytes_in_chunk(&blocks[group->position], done, TW_CHUNK_BYTES);
-        if (own_bytes > 0) tw_copy_bytes(party->machine, slot, block + done, own_bytes);
+        if (own_bytes > 0) tw_copy_bytes(comm->machine, slot, block + done, own_bytes);
         tw_interval sent[TW_MAX_GROUP], received[TW_MAX_GROUP];
         for (int i = 0; i < group->count; i++) {
             sent[i] = (tw_interval){0, own_bytes};
             received[i] = (tw_interval){0, bytes_in_chunk(&blocks[i], done, TW_CHUNK_BYTES)};
         }
         const char *slots[TW_MAX_GROUP];
-        if (!tw_channel_post(party->channel, sent, received, party->error) ||
-            !tw_channel_collect(party->channel, slots, party->error))
+        if (!tw_channel_post(comm->channel, sent, received, comm->error) ||
+            !tw_channel_collect(comm->channel, slots, comm->error))
             return false;
         for (int i = 0; whole && i < group->count; i++) {
             for (int64_t at = done, end = done + received[i].end; at < end;) {
-                tw_interval to = stretch_at(&blocks[i], at, end);
-                tw_copy_bytes(party->machine, whole + to.begin, slots[i] + at - done,
-                              tw_length(to));
+                tw_interval to = segment_at(&blocks[i], at, end);
+                tw_copy_bytes(comm->machine, whole + to.begin, slots[i] + at - done, tw_length(to));
                 at += tw_length(to);
             }
         }
-        tw_channel_release(party->channel);
+        tw_channel_release(comm->channel);
     }
     return true;
 }
 
-bool tw_all_gather(const tw_party *party, const tw_layout *layout, void *whole, const void *block) {
-    const int count = tw_channel_group(party->channel)->count;
-    runs blocks[TW_MAX_GROUP] = {0};
+bool tw_all_gather(const tw_communicator *comm, const tw_block_layout *layout, void *whole,
+                   const void *block) {
+    const int count = tw_channel_group(comm->channel)->count;
+    segments blocks[TW_MAX_GROUP] = {0};
     for (int i = 0; i < count; i++)
-        blocks[i] = runs_of(layout, count, i);
-    return gather(party, blocks, whole, block);
+        blocks[i] = segments_of(layout, count, i);
+    return gather(comm, blocks, whole, block);
 }
 
-bool tw_broadcast_bytes(const tw_party *party, void *data, int64_t bytes) {
-    const runs blocks[TW_MAX_GROUP] = {{.length = bytes, .total = bytes}};
-    return gather(party, blocks, tw_channel_group(party->channel)->position ? data : NULL, data);
+bool tw_broadcast_bytes(const tw_communicator *comm, void *data, int64_t bytes) {
+    const segments blocks[TW_MAX_GROUP] = {{.length = bytes, .total = bytes}};
+    return gather(comm, blocks, tw_channel_group(comm->channel)->position ? data : NULL, data);
 }
 
-bool tw_barrier(const tw_party *party) {
+bool tw_barrier(const tw_communicator *comm) {
     const char *slots[TW_MAX_GROUP];
-    if (!tw_channel_slot(party->channel, party->error) || !tw_post_to_all(party, 0) ||
-        !tw_channel_collect(party->channel, slots, party->error))
+    if (!tw_channel_slot(comm->channel, comm->error) || !tw_post_to_all(comm, 0) ||
+        !tw_channel_collect(comm->channel, slots, comm->error))
         return false;
-    tw_channel_release(party->channel);
+    tw_channel_release(comm->channel);
     return true;
 }

@@ -40,11 +40,11 @@ static TW_PRINTF(3) bool break_channel(tw_channel *channel, tw_error *error, con
     return tw_fail(error, TW_ERROR_RANK, "%s", cause);
 }
 
-static bool check_agenda(const tw_channel *channel, int position, uint64_t theirs,
-                         tw_error *error) {
-    if (theirs == channel->agenda) return true;
+static bool check_signature(const tw_channel *channel, int position, uint64_t theirs,
+                            tw_error *error) {
+    if (theirs == channel->signature) return true;
     return tw_fail(error, TW_ERROR_RANK, "rank %d %s than rank %d", channel->group.ranks[position],
-                   theirs >> 32 != channel->agenda >> 32
+                   theirs >> 32 != channel->signature >> 32
                        ? "has other options, or another kernel set (see TENSORWELD_ISA),"
                        : "runs another graph, or other sizes or tokens,",
                    channel->group.ranks[channel->group.position]);
@@ -102,8 +102,10 @@ static const char *await_message(tw_channel *channel, int position, uint64_t num
             atomic_load_explicit(&window->released, memory_order_acquire) >= end_of_run(channel);
         int slot = find_slot(window, number);
         if (slot >= 0) {
-            uint64_t agenda = atomic_load_explicit(&window->agendas[slot], memory_order_relaxed);
-            return check_agenda(channel, position, agenda, error) ? window->slots[slot] : NULL;
+            uint64_t signature =
+                atomic_load_explicit(&window->signatures[slot], memory_order_relaxed);
+            return check_signature(channel, position, signature, error) ? window->slots[slot]
+                                                                        : NULL;
         }
         if (ended)
             tw_error_set(error, TW_ERROR_RANK, "rank %d has failed in this call",
@@ -178,20 +180,20 @@ bool tw_channel_swap(tw_channel *channel, char *all, size_t bytes, tw_error *err
 /* Runs */
 
 /* A transport cannot take messages whose sizes disagree, so where there is one, all ranks first
- * compare their agendas through it. */
-bool tw_channel_begin(tw_channel *channel, tw_agenda agenda, tw_error *error) {
+ * compare their signatures through it. */
+bool tw_channel_begin(tw_channel *channel, tw_run_signature signature, tw_error *error) {
     channel->run++;
     channel->posted_before_run = channel->collected = channel->posted;
-    channel->agenda = (uint64_t)agenda.settings << 32 | agenda.work;
+    channel->signature = (uint64_t)signature.settings << 32 | signature.work;
     if (tw_failed(&channel->broken))
         return tw_fail(error, TW_ERROR_RANK, "%s", channel->broken.message);
     if (!channel->transport) return true;
 
-    uint64_t *agendas = own_window(channel)->swapped;
-    agendas[channel->group.position] = channel->agenda;
-    bool agreed = tw_channel_swap(channel, (char *)agendas, sizeof *agendas, error);
+    uint64_t *signatures = own_window(channel)->swapped;
+    signatures[channel->group.position] = channel->signature;
+    bool agreed = tw_channel_swap(channel, (char *)signatures, sizeof *signatures, error);
     for (int i = 0; agreed && i < channel->group.count; i++)
-        agreed = check_agenda(channel, i, agendas[i], error);
+        agreed = check_signature(channel, i, signatures[i], error);
     return agreed;
 }
 
@@ -222,7 +224,7 @@ bool tw_channel_post(tw_channel *channel, const tw_interval *sent, const tw_inte
     tw_window *window = own_window(channel);
     const uint64_t slot = channel->posted++ % TW_SLOTS;
     channel->held[slot] = number_of(channel, channel->posted);
-    atomic_store_explicit(&window->agendas[slot], channel->agenda, memory_order_relaxed);
+    atomic_store_explicit(&window->signatures[slot], channel->signature, memory_order_relaxed);
     atomic_store_explicit(&window->posted[slot], channel->held[slot], memory_order_release);
     if (!channel->transport) return true;
 

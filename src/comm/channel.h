@@ -23,10 +23,10 @@ typedef struct tw_group {
 typedef struct tw_channel tw_channel;
 
 /* What the ranks of a run must agree on. */
-typedef struct tw_agenda {
+typedef struct tw_run_signature {
     uint32_t settings; /* the compiler's options, and the kernel set */
     uint32_t work;     /* such as the collectives' kinds, order and sizes */
-} tw_agenda;
+} tw_run_signature;
 
 /* Opening and closing: connect.c */
 
@@ -44,7 +44,7 @@ const tw_group *tw_channel_group(const tw_channel *channel);
 
 /* A run is ended whether or not it, or its beginning, failed. Ranks that share memory can then
  * begin another, unless one is gone or late; with a transport, a failure is final. */
-bool tw_channel_begin(tw_channel *channel, tw_agenda agenda, tw_error *error);
+bool tw_channel_begin(tw_channel *channel, tw_run_signature signature, tw_error *error);
 void tw_channel_end(tw_channel *channel, bool succeeded);
 
 /* The slot for the next message. At most TW_SLOTS - 1 others may await collection. NULL on

@@ -7,14 +7,15 @@
 #include "comm/channel.h"
 #include "kernels/kernels.h"
 
-/* One rank's means for a collective, within a run of its channel. */
-typedef struct tw_party {
+/* What one rank needs for a collective, within a run of its channel. */
+typedef struct tw_communicator {
     tw_channel *channel;
     const tw_machine *machine;
     tw_error *error;
-} tw_party;
+} tw_communicator;
 
-/* Writes these rows of a rank's partial result. False, with the party's error set, on failure. */
+/* Writes these rows of a rank's partial result. False, with the communicator's error set, on
+ * failure. */
 typedef bool tw_producer(void *context, tw_interval rows, void *into);
 
 typedef struct tw_reduction {
@@ -29,30 +30,34 @@ typedef struct tw_reduction {
  * once the next has been produced, by when the other ranks' have arrived. */
 int64_t tw_reduction_tiles(const tw_tensor *out);
 
-bool tw_all_reduce(const tw_party *party, const tw_reduction *reduction);
+bool tw_all_reduce(const tw_communicator *comm, const tw_reduction *reduction);
 
 /* A whole tensor as [outer, size, inner], of which each rank has its block of the middle axis. */
-typedef struct tw_layout {
+typedef struct tw_block_layout {
     tw_dtype dtype;
     int64_t outer, size, inner;
-} tw_layout;
+} tw_block_layout;
 
-bool tw_reduce_scatter(const tw_party *party, const tw_layout *layout, void *block,
+bool tw_reduce_scatter(const tw_communicator *comm, const tw_block_layout *layout, void *block,
                        const void *whole);
 
 /* With NULL for `whole`, this rank only gives. */
-bool tw_all_gather(const tw_party *party, const tw_layout *layout, void *whole, const void *block);
+bool tw_all_gather(const tw_communicator *comm, const tw_block_layout *layout, void *whole,
+                   const void *block);
 
 /* From the group's first rank to the others. */
-bool tw_broadcast_bytes(const tw_party *party, void *data, int64_t bytes);
+bool tw_broadcast_bytes(const tw_communicator *comm, void *data, int64_t bytes);
 
 /* Among ranks that share memory. */
-bool tw_barrier(const tw_party *party);
+bool tw_barrier(const tw_communicator *comm);
 
 /* Posts a slot whose first `bytes` every rank reads of every other. For this folder only. */
-bool tw_post_to_all(const tw_party *party, int64_t bytes);
+bool tw_post_to_all(const tw_communicator *comm, int64_t bytes);
 
 /* The bytes of one message of a long collective: few enough to stay in the second cache. */
 enum { TW_CHUNK_BYTES = 64 << 10 };
+
+#define tw_party tw_communicator
+#define tw_layout tw_block_layout
 
 #endif

@@ -78,11 +78,11 @@ bool tw_channels_create(tw_channel **channels, int count, double seconds, tw_err
 /* Between processes */
 
 /* How a rank's window can be found. */
-typedef struct card {
+typedef struct window_address {
     uint64_t host; /* 0 if it is not to be shared */
     uint64_t cookie;
     int32_t process, file;
-} card;
+} window_address;
 
 /* Processes in other network or process namespaces count as other hosts. */
 static uint64_t host_identity(void) {
@@ -99,12 +99,13 @@ static uint64_t host_identity(void) {
            1;
 }
 
-static card open_own_window(tw_channel *channel, bool may_share) {
-    card own = {.host = may_share ? host_identity() : 0, .process = getpid()};
+static window_address open_own_window(tw_channel *channel, bool may_share) {
+    window_address own = {.host = may_share ? host_identity() : 0, .process = getpid()};
     if (own.host && getrandom(&own.cookie, sizeof own.cookie, 0) == sizeof own.cookie)
         channel->file = memfd_create("tensorweld", MFD_CLOEXEC);
     own.file = channel->file;
-    if (own.file < 0 || ftruncate(own.file, sizeof(tw_window)) != 0) own = (card){.file = -1};
+    if (own.file < 0 || ftruncate(own.file, sizeof(tw_window)) != 0)
+        own = (window_address){.file = -1};
     tw_window *window = map(sizeof *window, PROT_READ | PROT_WRITE, own.file);
     if (window) window->cookie = own.cookie;
     channel->peers[channel->group.position].window = window;
@@ -112,7 +113,7 @@ static card open_own_window(tw_channel *channel, bool may_share) {
 }
 
 /* NULL if it cannot be read from here. */
-static tw_window *map_peer_window(tw_peer *peer, const card *theirs) {
+static tw_window *map_peer_window(tw_peer *peer, const window_address *theirs) {
     snprintf(peer->path, sizeof peer->path, "/proc/%d/fd/%d", theirs->process, theirs->file);
     int file = open(peer->path, O_RDONLY | O_CLOEXEC | O_NONBLOCK);
     struct stat status;
@@ -128,18 +129,18 @@ static tw_window *map_peer_window(tw_peer *peer, const card *theirs) {
 }
 
 /* Two ranks share memory if each could map the other's window. */
-static bool meet_peers(tw_channel *channel, card own, tw_error *error) {
+static bool share_windows(tw_channel *channel, window_address own, tw_error *error) {
     const int count = channel->group.count, position = channel->group.position;
     char *scratch = channel->peers[position].window->slots[0];
-    card *cards = (card *)scratch;
-    cards[position] = own;
+    window_address *addresses = (window_address *)scratch;
+    addresses[position] = own;
     if (!tw_channel_swap(channel, scratch, sizeof own, error)) return false;
 
     tw_window *windows[TW_MAX_GROUP] = {0};
     uint64_t seen = 0, *all_seen = (uint64_t *)scratch;
     for (int i = 0; i < count; i++) {
-        if (i != position && own.host && cards[i].host == own.host)
-            windows[i] = map_peer_window(&channel->peers[i], &cards[i]);
+        if (i != position && own.host && addresses[i].host == own.host)
+            windows[i] = map_peer_window(&channel->peers[i], &addresses[i]);
         seen |= (uint64_t)(windows[i] != NULL) << i;
     }
     all_seen[position] = seen;
@@ -165,9 +166,9 @@ tw_channel *tw_channel_connect(const tw_transport *transport, const tw_group *gr
     if (channel) {
         channel->group = *group;
         channel->transport = group->count > 1 ? transport : NULL;
-        card own = open_own_window(channel, may_share && group->count > 1);
+        window_address own = open_own_window(channel, may_share && group->count > 1);
         if (channel->peers[group->position].window &&
-            (group->count == 1 || meet_peers(channel, own, error)))
+            (group->count == 1 || share_windows(channel, own, error)))
             return channel;
     }
     (void)tw_fail_memory(error); /* unless another cause came first */

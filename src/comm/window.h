@@ -12,14 +12,15 @@
 enum { TW_RUN_SHIFT = 24 };
 
 typedef struct tw_window {
-    /* In one cache line, which readers watch: for each slot, its message and that run's agenda. */
+    /* In one cache line, which readers watch: for each slot, its message and that run's signature.
+     */
     alignas(128) _Atomic uint64_t posted[TW_SLOTS];
-    _Atomic uint64_t agendas[TW_SLOTS];
+    _Atomic uint64_t signatures[TW_SLOTS];
 
     /* The owner has done with everyone's messages up to this one. */
     alignas(128) _Atomic uint64_t released;
 
-    uint64_t swapped[TW_MAX_GROUP]; /* agendas, on their way through the transport */
+    uint64_t swapped[TW_MAX_GROUP]; /* signatures, on their way through the transport */
     uint64_t cookie;                /* tells this window from whatever else a peer might map */
     alignas(4096) char slots[TW_SLOTS][TW_SLOT_BYTES];
 } tw_window;
@@ -40,7 +41,7 @@ struct tw_channel {
     int file;                     /* of our window, or -1 */
     struct tw_shared_pages *pool; /* that holds all windows, within one process; else NULL */
 
-    uint64_t run, agenda;
+    uint64_t run, signature;
     uint64_t posted, collected; /* counts, through all runs */
     uint64_t posted_before_run;
     uint64_t held[TW_SLOTS]; /* the numbers of the messages in our slots */

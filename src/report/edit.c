@@ -38,8 +38,8 @@ typedef struct editing {
 
     /* Of the current run */
     tw_rewriter rewriter;
-    tw_host_graph originals;
-    tw_frames frames;
+    tw_host_graph host_graph;
+    tw_snapshots snapshots;
     tw_edit_plan plan;
     positions opaque; /* of the calls that were not imported */
     bool stopped, again;
@@ -77,7 +77,7 @@ static bool imports_by_range(const tw_pipeline *pipeline) {
     return false;
 }
 
-static void study_import(editing *e) {
+static void after_import(editing *e) {
     tw_graph *graph = e->rewriter.graph;
     find_weights(graph);
     TW_FOR_NODES (node, graph) { /* PyTorch's own norm is one more spelling that is recognised */
@@ -161,8 +161,8 @@ static bool skips(void *context, const char *pass) {
 
 static void after_pass(void *context, const char *pass) {
     editing *e = context;
-    if (!strcmp(pass, "import")) study_import(e);
-    if (e->request->wants_page) tw_frames_add(&e->frames, e->rewriter.graph, pass);
+    if (!strcmp(pass, "import")) after_import(e);
+    if (e->request->wants_page) tw_snapshots_add(&e->snapshots, e->rewriter.graph, pass);
 }
 
 /* Banning */
@@ -171,7 +171,7 @@ static const char *copy(editing *e, const char *string) {
     return string ? tw_arena_string(&e->arena, string, strlen(string)) : NULL;
 }
 
-static bool is_pass(const char *name) {
+static bool is_pass_name(const char *name) {
     return !strcmp(name, "quantize") || !strcmp(name, "sequence_parallel") ||
            !strcmp(name, "import");
 }
@@ -179,7 +179,7 @@ static bool is_pass(const char *name) {
 static void add_ban(editing *e, const tw_node *node, const char *reason) {
     const char *maker = node->provenance.maker;
     if (!maker || !strcmp(maker, "import")) return;
-    int position = is_pass(maker) ? -1 : node->provenance.position;
+    int position = is_pass_name(maker) ? -1 : node->provenance.position;
     if (find_ban(e, maker, position)) return;
     for (int i = 0; i < e->bans.count && !reason; i++) /* this was the next best after that */
         if (position >= 0 && e->bans.items[i].position == position)
@@ -193,7 +193,7 @@ static void add_ban(editing *e, const tw_node *node, const char *reason) {
 static void ban_unspelled(editing *e, int first_export_miss) {
     tw_graph *graph = e->rewriter.graph;
     TW_FOR_NODES (node, graph) {
-        if (!node->provenance.maker || !tw_is_unspelled(&e->originals, node)) continue;
+        if (!node->provenance.maker || !tw_is_unspelled(&e->host_graph, node)) continue;
         if (tw_node_is(node, TW_OP_RMS_NORM) || tw_node_is(node, TW_OP_ROPE) ||
             tw_node_is(node, TW_OP_SWIGLU) || tw_node_is(node, TW_OP_LAYER_NORM)) {
             graph->formed[node->op->code]--;
@@ -224,7 +224,7 @@ static bool is_spelled(const tw_pipeline *pipeline, int code) {
 static void forget_reformed(tw_graph *graph) {
     TW_FOR_NODES (node, graph) {
         tw_provenance *origin = &node->provenance;
-        if (node->op->family != TW_FAMILY_NORM || !origin->maker || is_pass(origin->maker) ||
+        if (node->op->family != TW_FAMILY_NORM || !origin->maker || is_pass_name(origin->maker) ||
             origin->by_user || origin->first != origin->last ||
             strncmp(origin->maker, "add_", 4) != 0)
             continue;
@@ -259,8 +259,8 @@ static bool run_passes(void *context) {
     editing *e = context;
     tw_graph *graph = e->rewriter.graph;
     const tw_pipeline_job job = {.pipeline = e->pipeline, .rewriter = &e->rewriter, .shard = -1};
-    e->originals = tw_host_graph_note(graph, *e->pipeline->dialect || e->limits->users_only);
-    if (e->request->wants_page) tw_frames_add(&e->frames, graph, NULL);
+    e->host_graph = tw_host_graph_note(graph, *e->pipeline->dialect || e->limits->users_only);
+    if (e->request->wants_page) tw_snapshots_add(&e->snapshots, graph, NULL);
     const double start = tw_now_ms();
     if (!tw_pipeline_run(&job)) return false;
     if (*e->pipeline->dialect) forget_reformed(graph);
@@ -270,8 +270,8 @@ static bool run_passes(void *context) {
     ban_unspelled(e, first_export_miss);
     if (e->again) return true;
 
-    tw_host_graph_judge(&e->originals);
-    e->plan = tw_plan_edits(&e->originals);
+    tw_host_graph_judge(&e->host_graph);
+    e->plan = tw_plan_edits(&e->host_graph);
     const tw_objection *objections = e->plan.objections.items;
     for (int i = 0; i < e->plan.objections.count; i++)
         add_ban(e, objections[i].node, objections[i].reason);
@@ -318,7 +318,7 @@ static bool run_until_settled(editing *e) {
             .supervisor = {e, permits, skips, after_pass},
             .users_only = e->limits->users_only};
         e->opaque = (positions){0};
-        e->frames = (tw_frames){0};
+        e->snapshots = (tw_snapshots){0};
         e->stopped = e->again = false;
         if (!e->rewriter.graph || !tw_arena_try(&e->arena, run_guarded, e, e->error)) return false;
         if (!e->again) return true;
@@ -355,7 +355,7 @@ tw_edits *tw_engine_edit_within(tw_engine *engine, const tw_edit_request *reques
         edits->json = tw_text_finish(&json, error);
         edits->report = tw_report_of(&e.rewriter, e.rewrite_ms, false, error);
         if (edits->report && request->wants_page)
-            edits->html = tw_page_of(&e.rewriter, &e.frames, edits->report, error);
+            edits->html = tw_page_of(&e.rewriter, &e.snapshots, edits->report, error);
     }
     tw_graph_free(e.rewriter.graph);
     tw_arena_free(&e.arena);

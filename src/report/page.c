@@ -27,20 +27,20 @@ static const char HEAD[] =
     ".mark{fill:#c4161c;color:#c4161c;font-weight:700}\n"
     "</style></head><body>\n<h1>What fused, and what did not</h1>\n";
 
-/* What is known of a node, by the id of its first result, for the pair of frames being drawn. */
-typedef struct look {
+/* What is known of a node, by the id of its first result, for the pair of snapshots being drawn. */
+typedef struct node_view {
     bool before, after;
     int colour, row;
-} look;
+} node_view;
 
 typedef struct page {
     const tw_rewriter *rewriter;
-    const tw_frames *frames;
+    const tw_snapshots *snapshots;
     const tw_report *report;
     tw_arena arena;
     tw_text text;
     int first, end; /* the layer's positions */
-    look *looks;
+    node_view *views;
 } page;
 
 static void add_escaped(page *p, const char *string, size_t most) {
@@ -112,8 +112,8 @@ static int miss_number(const page *p, const tw_node *node) {
 
 /* Colours */
 
-static look *look_of(const page *p, const tw_node *node) {
-    return &p->looks[node->result_count ? node->results->id : p->rewriter->graph->value_count];
+static node_view *view_of(const page *p, const tw_node *node) {
+    return &p->views[node->result_count ? node->results->id : p->rewriter->graph->value_count];
 }
 
 static bool is_shown(const page *p, const tw_node *node) {
@@ -122,34 +122,36 @@ static bool is_shown(const page *p, const tw_node *node) {
 }
 
 /* What stands in a value's place after the pass, or NULL if it was absorbed. */
-static const tw_value *heir_of(const page *p, const tw_value *value) {
-    while (value && !look_of(p, value->node)->after)
+static const tw_value *successor_of(const page *p, const tw_value *value) {
+    while (value && !view_of(p, value->node)->after)
         value = value->successor;
     return value;
 }
 
-static int colour_of_heir(const page *p, const tw_node *node) {
+static int colour_of_successor(const page *p, const tw_node *node) {
     for (int i = 0; i < node->result_count; i++) {
-        const tw_value *heir = heir_of(p, &node->results[i]);
-        for (; heir && look_of(p, heir->node)->colour == PLAIN && !look_of(p, heir->node)->before &&
-               (heir->node->op->traits & TW_TRAIT_VIEW);)
-            heir = tw_operand(heir->node, 0);
-        if (heir && look_of(p, heir->node)->colour != PLAIN) return look_of(p, heir->node)->colour;
+        const tw_value *successor = successor_of(p, &node->results[i]);
+        for (; successor && view_of(p, successor->node)->colour == PLAIN &&
+               !view_of(p, successor->node)->before &&
+               (successor->node->op->traits & TW_TRAIT_VIEW);)
+            successor = tw_operand(successor->node, 0);
+        if (successor && view_of(p, successor->node)->colour != PLAIN)
+            return view_of(p, successor->node)->colour;
     }
     return PLAIN;
 }
 
 /* A formed node gets a colour. One that is gone has that of what replaced it, or else of its user.
  */
-static int choose_colours(const page *p, const tw_frame *before, const tw_frame *after) {
+static int choose_colours(const page *p, const tw_snapshot *before, const tw_snapshot *after) {
     for (int id = 0; id <= p->rewriter->graph->value_count; id++)
-        p->looks[id] = (look){.colour = PLAIN};
+        p->views[id] = (node_view){.colour = PLAIN};
     for (int i = 0; i < before->count; i++)
-        look_of(p, before->nodes[i].node)->before = true;
+        view_of(p, before->nodes[i].node)->before = true;
     int formed = 0;
     for (int i = 0; i < after->count; i++) {
         const tw_node *node = after->nodes[i].node;
-        look *own = look_of(p, node);
+        node_view *own = view_of(p, node);
         own->after = true;
         if (!own->before &&
             (node->foreign || (node->op->traits & TW_TRAIT_FUSED) || node->provenance.by_user))
@@ -157,13 +159,13 @@ static int choose_colours(const page *p, const tw_frame *before, const tw_frame 
     }
     for (int i = before->count - 1; i >= 0; i--) {
         const tw_node *node = before->nodes[i].node;
-        look *own = look_of(p, node);
+        node_view *own = view_of(p, node);
         if (own->after) continue;
-        if (colour_of_heir(p, node) != PLAIN) own->colour = colour_of_heir(p, node);
+        if (colour_of_successor(p, node) != PLAIN) own->colour = colour_of_successor(p, node);
         for (int o = 0; o < node->operand_count; o++) {
             const tw_value *operand = before->nodes[i].operands[o];
-            look *inner = look_of(p, operand->node);
-            if (!inner->after && inner->colour == PLAIN && !heir_of(p, operand))
+            node_view *inner = view_of(p, operand->node);
+            if (!inner->after && inner->colour == PLAIN && !successor_of(p, operand))
                 inner->colour = own->colour;
         }
     }
@@ -172,8 +174,8 @@ static int choose_colours(const page *p, const tw_frame *before, const tw_frame 
 
 /* Drawing */
 
-static void add_label(page *p, const struct tw_framed_node *framed, bool is_outer) {
-    const tw_node *node = framed->node;
+static void add_label(page *p, const struct tw_snapshot_node *entry, bool is_outer) {
+    const tw_node *node = entry->node;
     char label[512];
     tw_text text = tw_text_over(label, sizeof label);
     const char *name = node->result_count ? node->results->name : NULL;
@@ -199,9 +201,9 @@ static void add_tooltip(page *p, const tw_node *node) {
     add_element(p, "title", call);
 }
 
-static void draw_node(page *p, const struct tw_framed_node *framed, bool is_outer) {
-    const tw_node *node = framed->node;
-    const look *own = look_of(p, node);
+static void draw_node(page *p, const struct tw_snapshot_node *entry, bool is_outer) {
+    const tw_node *node = entry->node;
+    const node_view *own = view_of(p, node);
     const int y = (own->row - 1) * ROW + 2, miss = is_outer ? 0 : miss_number(p, node);
     tw_text_printf(&p->text, "<g class=\"%s", miss ? "miss " : "");
     if (!is_outer && own->colour != PLAIN)
@@ -214,7 +216,7 @@ static void draw_node(page *p, const struct tw_framed_node *framed, bool is_oute
                    "<rect x=\"%d\" y=\"%d\" width=\"%d\" height=\"%d\" rx=\"4\"/>"
                    "<text x=\"%d\" y=\"%d\">",
                    LEFT, y, WIDTH, BOX, LEFT + 8, y + 15);
-    add_label(p, framed, is_outer);
+    add_label(p, entry, is_outer);
     tw_text_printf(&p->text, "</text><text class=\"type\" x=\"%d\" y=\"%d\">", LEFT + WIDTH - 8,
                    y + 15);
     if (node->result_count) add_escaped(p, tw_show_type(&node->results->type).text, 28);
@@ -233,55 +235,55 @@ static void draw_edge(page *p, int from_row, int to_row) {
 }
 
 /* A row for each node of the layer, and above it for each operand that comes from outside. */
-static void draw_frame(page *p, const tw_frame *frame, const char *caption) {
-    TW_VECTOR(struct tw_framed_node) rows = {0};
-    for (int i = 0; i < frame->count; i++)
-        look_of(p, frame->nodes[i].node)->row = 0;
-    for (int i = 0; i < frame->count; i++) {
-        const struct tw_framed_node *framed = &frame->nodes[i];
-        if (!is_shown(p, framed->node)) continue;
-        for (int o = 0; o < framed->node->operand_count; o++) {
-            const tw_node *producer = framed->operands[o]->node;
-            if (look_of(p, producer)->row == 0)
-                look_of(p, producer)->row =
-                    1 + TW_PUSH(&p->arena, rows, ((struct tw_framed_node){producer, NULL}));
+static void draw_snapshot(page *p, const tw_snapshot *snapshot, const char *caption) {
+    TW_VECTOR(struct tw_snapshot_node) rows = {0};
+    for (int i = 0; i < snapshot->count; i++)
+        view_of(p, snapshot->nodes[i].node)->row = 0;
+    for (int i = 0; i < snapshot->count; i++) {
+        const struct tw_snapshot_node *entry = &snapshot->nodes[i];
+        if (!is_shown(p, entry->node)) continue;
+        for (int o = 0; o < entry->node->operand_count; o++) {
+            const tw_node *producer = entry->operands[o]->node;
+            if (view_of(p, producer)->row == 0)
+                view_of(p, producer)->row =
+                    1 + TW_PUSH(&p->arena, rows, ((struct tw_snapshot_node){producer, NULL}));
         }
-        TW_PUSH(&p->arena, rows, *framed);
-        look_of(p, framed->node)->row = rows.count;
+        TW_PUSH(&p->arena, rows, *entry);
+        view_of(p, entry->node)->row = rows.count;
     }
     tw_text_printf(&p->text,
                    "<figure><figcaption>%s: %d nodes in the whole graph</figcaption>"
                    "<svg viewBox=\"0 0 %d %d\">\n",
-                   caption, frame->count, LEFT + WIDTH + 36, rows.count * ROW + 2);
+                   caption, snapshot->count, LEFT + WIDTH + 36, rows.count * ROW + 2);
     for (int row = 1; row <= rows.count; row++) {
-        const struct tw_framed_node *framed = &rows.items[row - 1];
-        look_of(p, framed->node)->row = row; /* nodes without results share one */
-        for (int o = 0; framed->operands && o < framed->node->operand_count; o++)
-            draw_edge(p, look_of(p, framed->operands[o]->node)->row, row);
-        draw_node(p, framed, !framed->operands);
+        const struct tw_snapshot_node *entry = &rows.items[row - 1];
+        view_of(p, entry->node)->row = row; /* nodes without results share one */
+        for (int o = 0; entry->operands && o < entry->node->operand_count; o++)
+            draw_edge(p, view_of(p, entry->operands[o]->node)->row, row);
+        draw_node(p, entry, !entry->operands);
     }
     tw_text_add(&p->text, "</svg></figure>\n");
 }
 
-static void draw_pass(page *p, const tw_frame *before, const tw_frame *after, bool is_last) {
+static void draw_pass(page *p, const tw_snapshot *before, const tw_snapshot *after, bool is_last) {
     int formed = choose_colours(p, before, after);
     tw_text_printf(&p->text, "<details%s><summary>", is_last ? " open" : "");
     add_escaped(p, after->pass ? after->pass : "No pass changed the graph", SIZE_MAX);
     tw_text_printf(&p->text, " <span>%d to %d nodes; %d formed in this layer</span></summary>",
                    before->count, after->count, formed);
     tw_text_add(&p->text, "<div class=\"pair\">\n");
-    draw_frame(p, before, "Before");
-    draw_frame(p, after, "After");
+    draw_snapshot(p, before, "Before");
+    draw_snapshot(p, after, "After");
     tw_text_add(&p->text, "</div></details>\n");
 }
 
 static bool write_page(void *context) {
     page *p = context;
     const tw_rewriter *rewriter = p->rewriter;
-    const tw_frame *frames = p->frames->items;
-    const int count = p->frames->count;
-    p->looks = TW_NEW(&p->arena, look, rewriter->graph->value_count + 1);
-    tw_find_layer(&p->arena, frames,
+    const tw_snapshot *snapshots = p->snapshots->items;
+    const int count = p->snapshots->count;
+    p->views = TW_NEW(&p->arena, node_view, rewriter->graph->value_count + 1);
+    tw_find_layer(&p->arena, snapshots,
                   rewriter->misses.count ? rewriter->misses.items->root->provenance.position : -1,
                   &p->first, &p->end);
     tw_text_add(&p->text, HEAD);
@@ -293,14 +295,14 @@ static bool write_page(void *context) {
                 "fused to the one that they became. Grey nodes changed in another way, and a red "
                 "outline marks a miss. Point at a node for its arguments and its source.</p>\n");
     for (int i = count > 1; i < count; i++)
-        draw_pass(p, &frames[i > 0 ? i - 1 : 0], &frames[i], i == count - 1);
+        draw_pass(p, &snapshots[i > 0 ? i - 1 : 0], &snapshots[i], i == count - 1);
     tw_text_add(&p->text, "</body></html>\n");
     return true;
 }
 
-char *tw_page_of(const tw_rewriter *rewriter, const tw_frames *frames, const tw_report *report,
-                 tw_error *error) {
-    page p = {.rewriter = rewriter, .frames = frames, .report = report};
+char *tw_page_of(const tw_rewriter *rewriter, const tw_snapshots *snapshots,
+                 const tw_report *report, tw_error *error) {
+    page p = {.rewriter = rewriter, .snapshots = snapshots, .report = report};
     if (!tw_arena_try(&p.arena, write_page, &p, error)) p.text.failed = true;
     tw_arena_free(&p.arena);
     return tw_text_finish(&p.text, error);
@@ -308,19 +310,19 @@ char *tw_page_of(const tw_rewriter *rewriter, const tw_frames *frames, const tw_
 
 /* Of a program */
 
-typedef struct filming {
+typedef struct recording {
     tw_pipeline_job job;
-    tw_frames frames;
-} filming;
+    tw_snapshots snapshots;
+} recording;
 
-static void add_frame(void *context, const char *pass) {
-    filming *film = context;
-    tw_frames_add(&film->frames, film->job.rewriter->graph, pass);
+static void add_snapshot(void *context, const char *pass) {
+    recording *recorded = context;
+    tw_snapshots_add(&recorded->snapshots, recorded->job.rewriter->graph, pass);
 }
 
-static bool run_filmed(void *context) {
-    add_frame(context, NULL);
-    return tw_pipeline_run(&((filming *)context)->job);
+static bool run_recorded(void *context) {
+    add_snapshot(context, NULL);
+    return tw_pipeline_run(&((recording *)context)->job);
 }
 
 char *tw_program_html(tw_program *program, int64_t tokens, tw_error *error) {
@@ -329,15 +331,16 @@ char *tw_program_html(tw_program *program, int64_t tokens, tw_error *error) {
         .graph = tw_graph_parse(program->text, strlen(program->text), "(graph)", error),
         .tokens = program->ranges->starts[tw_token_range(program->ranges, tokens)],
         .error = error};
-    filming film = {.job = {.pipeline = program->pipeline,
-                            .rewriter = &rewriter,
-                            .calibration = tw_program_calibration(program),
-                            .shard = program->sharded ? 0 : -1}};
-    rewriter.supervisor = (tw_supervisor){&film, .after_pass = add_frame};
-    bool ran = rewriter.graph && tw_arena_try(&rewriter.graph->arena, run_filmed, &film, error);
+    recording recorded = {.job = {.pipeline = program->pipeline,
+                                  .rewriter = &rewriter,
+                                  .calibration = tw_program_calibration(program),
+                                  .shard = program->sharded ? 0 : -1}};
+    rewriter.supervisor = (tw_supervisor){&recorded, .after_pass = add_snapshot};
+    bool ran =
+        rewriter.graph && tw_arena_try(&rewriter.graph->arena, run_recorded, &recorded, error);
     tw_engine_unlock(program->engine);
     tw_report *report = ran ? tw_report_of(&rewriter, 0, true, error) : NULL;
-    char *html = report ? tw_page_of(&rewriter, &film.frames, report, error) : NULL;
+    char *html = report ? tw_page_of(&rewriter, &recorded.snapshots, report, error) : NULL;
     tw_report_free(report);
     tw_graph_free(rewriter.graph);
     return html;

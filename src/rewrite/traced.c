@@ -313,10 +313,10 @@ static void write_match(tw_text *text, void *context) {
     tw_text_add(text, "]}");
 }
 
-void tw_host_refused(tw_rewriter *rewriter, const tw_error *cause, tw_error *refusal) {
+void tw_route_failure(const tw_error *cause, tw_error *refusal, tw_error *fatal) {
     if (tw_failed(cause))
-        tw_error_set(cause->status == TW_ERROR_UNSUPPORTED ? refusal : rewriter->error,
-                     cause->status, "%s", cause->message);
+        tw_error_set(cause->status == TW_ERROR_UNSUPPORTED ? refusal : fatal, cause->status, "%s",
+                     cause->message);
 }
 
 bool tw_ask_extra_check(tw_rewriter *rewriter, const tw_match *match, tw_error *refusal) {
@@ -325,6 +325,6 @@ bool tw_ask_extra_check(tw_rewriter *rewriter, const tw_match *match, tw_error *
     const char *described = tw_arena_text(&rewriter->graph->arena, write_match, (void *)match);
     tw_error cause = {0};
     if (traced->accepts(traced->context, match->rule->arguments, described, &cause)) return true;
-    tw_host_refused(rewriter, &cause, refusal);
+    tw_route_failure(&cause, refusal, rewriter->error);
     return false;
 }

@@ -9,7 +9,7 @@
 enum { SHRINK_FACTOR = 4, ALWAYS_KEPT_BYTES = 4 << 20 };
 
 /* How long a host's threads may take to turn up. */
-enum { PATIENCE_SECONDS = 2 };
+enum { ARRIVAL_SECONDS = 2 };
 
 /* Threads cannot be lost one at a time, so they wait for each other without a deadline. */
 static bool connect_ranks(tw_local_ranks *local, tw_error *error) {
@@ -42,7 +42,7 @@ tw_local_ranks *tw_local_ranks_create(int count, int threads, tw_error *error) {
 void tw_local_ranks_free(tw_local_ranks *local) {
     if (!local) return;
     tw_pool_free(local->leaders);
-    tw_placement_free(local->placement);
+    free(local->placement);
     for (tw_rank *rank = local->ranks; rank < local->ranks + local->count; rank++) {
         tw_pool_free(rank->pool);
         tw_world_close(&rank->world);
@@ -65,30 +65,30 @@ bool tw_rank_reserve(tw_rank *rank, size_t bytes, tw_error *error) {
 
 /* Running. Ranks wait for each other, so none starts before each has a thread. */
 
-enum { CALLED_OFF = -TW_MAX_GROUP };
+enum { CANCELLED = -TW_MAX_GROUP };
 
-typedef struct muster {
+typedef struct start_barrier {
     tw_local_ranks *local;
     tw_rank_work *work;
     void *context;
     pthread_t caller;
     atomic_int arrived, next_position;
-} muster;
+} start_barrier;
 
-static void run_rank(const muster *m, int position) {
+static void run_rank(const start_barrier *barrier, int position) {
     cpu_set_t before;
-    bool moved = tw_placement_enter(m->local->placement, position, &before);
-    m->work(m->context, position);
+    bool moved = tw_placement_enter(barrier->local->placement, position, &before);
+    barrier->work(barrier->context, position);
     if (moved) sched_setaffinity(0, sizeof before, &before);
 }
 
-static bool await_others(muster *m, bool may_call_off) {
+static bool await_others(start_barrier *barrier, bool may_cancel) {
     const time_t start = time(NULL);
-    int arrived = atomic_fetch_add(&m->arrived, 1) + 1;
-    for (int waits = 0; arrived > 0 && arrived < m->local->count;
-         arrived = atomic_load(&m->arrived)) {
-        if (may_call_off && time(NULL) - start >= PATIENCE_SECONDS)
-            atomic_compare_exchange_strong(&m->arrived, &arrived, CALLED_OFF);
+    int arrived = atomic_fetch_add(&barrier->arrived, 1) + 1;
+    for (int waits = 0; arrived > 0 && arrived < barrier->local->count;
+         arrived = atomic_load(&barrier->arrived)) {
+        if (may_cancel && time(NULL) - start >= ARRIVAL_SECONDS)
+            atomic_compare_exchange_strong(&barrier->arrived, &arrived, CANCELLED);
         tw_pool_pause(&waits);
     }
     return arrived > 0;
@@ -101,36 +101,34 @@ static void lead_on_own_thread(void *argument, int64_t task, int thread) {
 }
 
 static void lead_on_loan(void *argument) {
-    muster *m = argument;
-    int position =
-        pthread_equal(pthread_self(), m->caller) ? 0 : atomic_fetch_add(&m->next_position, 1);
-    if (position < m->local->count && await_others(m, true)) run_rank(m, position);
+    start_barrier *barrier = argument;
+    int position = pthread_equal(pthread_self(), barrier->caller)
+                       ? 0
+                       : atomic_fetch_add(&barrier->next_position, 1);
+    if (position < barrier->local->count && await_others(barrier, true))
+        run_rank(barrier, position);
 }
 
 /* A host's pool is borrowed so that it does not fight ours for the cores; but its threads are not
  * ours to place, and would idle while each rank's pool did the work. */
-static bool run_on_loan(tw_local_ranks *local, const tw_host *host, muster *m) {
-    if (!host || !host->fork || local->spurned || local->placement ||
+static bool run_on_loan(tw_local_ranks *local, const tw_host *host, start_barrier *barrier) {
+    if (!host || !host->fork || local->host_lent_too_few || local->placement ||
         local->threads != local->count)
         return false;
-    host->fork(host->context, local->count, lead_on_loan, m);
-    local->spurned = atomic_exchange(&m->arrived, 0) != local->count;
-    return !local->spurned;
+    host->fork(host->context, local->count, lead_on_loan, barrier);
+    local->host_lent_too_few = atomic_exchange(&barrier->arrived, 0) != local->count;
+    return !local->host_lent_too_few;
 }
 
 bool tw_local_ranks_run(tw_local_ranks *local, const tw_host *host, tw_rank_work *work,
                         void *context, tw_error *error) {
-    muster m = {local, work, context, pthread_self(), 0, 1};
+    start_barrier barrier = {local, work, context, pthread_self(), 0, 1};
     for (int i = 0; i < local->count; i++)
         tw_error_clear(&local->ranks[i].error);
-    if (!run_on_loan(local, host, &m)) {
-        tw_machine machine;
-        tw_pool_attach(local->leaders, NULL, &machine);
-        if (!tw_pool_is_complete(local->leaders))
-            return tw_fail(error, TW_ERROR_MEMORY,
-                           "the system refuses a thread for each of %d ranks", local->count);
-        machine.parallel(machine.pool, local->count, lead_on_own_thread, &m);
-    }
+    if (!run_on_loan(local, host, &barrier) &&
+        !tw_pool_run_together(local->leaders, lead_on_own_thread, &barrier))
+        return tw_fail(error, TW_ERROR_MEMORY, "the system refuses a thread for each of %d ranks",
+                       local->count);
     for (int i = 0; i < local->count; i++) {
         const tw_error *own = &local->ranks[i].error;
         if (tw_failed(own) && (!tw_failed(error) || error->status == TW_ERROR_RANK)) *error = *own;

@@ -5,11 +5,10 @@
 
 #include <stdatomic.h>
 
-#include "comm/world.h"
+#include "runtime/executor.h"
 #include "runtime/placement.h"
 #include "runtime/system.h"
 #include "runtime/thread_pool.h"
-#include "runtime/weights.h"
 
 typedef struct tw_rank {
     tw_thread_pool *pool;
@@ -23,8 +22,8 @@ typedef struct tw_rank {
 typedef struct tw_local_ranks {
     int count, threads;
     tw_thread_pool *leaders; /* a thread for each rank */
-    tw_placement *placement; /* NULL where it makes no difference */
-    bool spurned;            /* the host once lent too few threads */
+    cpu_set_t *placement;    /* NULL where it makes no difference */
+    bool host_lent_too_few;  /* so its threads are not asked for again */
     tw_rank ranks[];
 } tw_local_ranks;
 
@@ -42,5 +41,8 @@ bool tw_local_ranks_run(tw_local_ranks *local, const tw_host *host, tw_rank_work
 
 /* Gives the rank a workspace of that size or more. */
 bool tw_rank_reserve(tw_rank *rank, size_t bytes, tw_error *error);
+
+/* By input, for one of the `count` ranks that share a caller's tensors. In that graph's arena. */
+const tw_store_duty *tw_find_store_duties(tw_graph *const *graphs, int count, int position);
 
 #endif

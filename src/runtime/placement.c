@@ -3,15 +3,10 @@
 #include <stdlib.h>
 
 #ifdef TW_HAVE_HWLOC
-#include <hwloc.h>
+#include <hwloc/glibc-sched.h>
 #endif
 
 enum { MAX_NODES = 64 };
-
-struct tw_placement {
-    int ranks;
-    cpu_set_t processors[];
-};
 
 #ifdef TW_HAVE_HWLOC
 /* Nodes of other kinds of memory repeat the processors of an earlier one, and are left out. */
@@ -28,12 +23,9 @@ static int find_nodes(cpu_set_t *nodes) {
     for (int i = 0; i < found && count < MAX_NODES; i++) {
         hwloc_const_cpuset_t own =
             hwloc_get_obj_by_type(topology, HWLOC_OBJ_NUMANODE, (unsigned)i)->cpuset;
-        CPU_ZERO(&nodes[count]);
-        for (unsigned processor = 0; processor < CPU_SETSIZE; processor++) {
-            if (!hwloc_bitmap_isset(own, processor) || !CPU_ISSET(processor, &unclaimed)) continue;
-            CPU_SET(processor, &nodes[count]);
-            CPU_CLR(processor, &unclaimed);
-        }
+        hwloc_cpuset_to_glibc_sched_affinity(topology, own, &nodes[count], sizeof *nodes);
+        CPU_AND(&nodes[count], &nodes[count], &unclaimed);
+        CPU_XOR(&unclaimed, &unclaimed, &nodes[count]);
         count += CPU_COUNT(&nodes[count]) > 0;
     }
     hwloc_topology_destroy(topology);
@@ -47,26 +39,17 @@ static int find_nodes(cpu_set_t *nodes) {
 #endif
 
 /* Neighbouring ranks share a node, or a rank has neighbouring nodes. */
-tw_placement *tw_placement_create(int ranks) {
+cpu_set_t *tw_placement_create(int ranks) {
     cpu_set_t nodes[MAX_NODES];
     const int count = find_nodes(nodes);
-    tw_placement *placement =
-        count > 1 ? calloc(1, sizeof *placement + (size_t)ranks * sizeof *nodes) : NULL;
-    if (placement) placement->ranks = ranks;
-    for (int rank = 0; placement && rank < ranks; rank++) {
-        cpu_set_t *own = &placement->processors[rank];
+    cpu_set_t *placement = count > 1 ? calloc((size_t)ranks, sizeof *placement) : NULL;
+    for (int rank = 0; placement && rank < ranks; rank++)
         for (int node = rank * count / ranks; node * ranks < (rank + 1) * count; node++)
-            CPU_OR(own, own, &nodes[node]);
-    }
+            CPU_OR(&placement[rank], &placement[rank], &nodes[node]);
     return placement;
 }
 
-void tw_placement_free(tw_placement *placement) {
-    free(placement);
-}
-
-bool tw_placement_enter(const tw_placement *placement, int position, cpu_set_t *before) {
-    return placement && position < placement->ranks &&
-           sched_getaffinity(0, sizeof *before, before) == 0 &&
-           sched_setaffinity(0, sizeof *before, &placement->processors[position]) == 0;
+bool tw_placement_enter(const cpu_set_t *placement, int position, cpu_set_t *before) {
+    return placement && sched_getaffinity(0, sizeof *before, before) == 0 &&
+           sched_setaffinity(0, sizeof *before, &placement[position]) == 0;
 }

@@ -6,14 +6,12 @@
 #include <sched.h>
 #include <stdbool.h>
 
-typedef struct tw_placement tw_placement;
-
-/* Shares out the nodes whose processors this thread may use. NULL if there is only one, or if the
- * topology is unknown, as it is in a build without hwloc. */
-tw_placement *tw_placement_create(int ranks);
-void tw_placement_free(tw_placement *placement);
+/* Shares out the nodes whose processors this thread may use. Returns each rank's processors, for
+ * the caller to free(). NULL if there is only one node, or if the topology is unknown, as it is in
+ * a build without hwloc. */
+cpu_set_t *tw_placement_create(int ranks);
 
 /* Binds this thread to a rank's processors. If it did, `before` has those that it had. */
-bool tw_placement_enter(const tw_placement *placement, int position, cpu_set_t *before);
+bool tw_placement_enter(const cpu_set_t *placement, int position, cpu_set_t *before);
 
 #endif

@@ -215,9 +215,12 @@ void tw_pool_prefetch(tw_thread_pool *pool, tw_pages memory) {
     atomic_store_explicit(&pool->expected, (uintptr_t)memory.data, memory_order_release);
 }
 
-bool tw_pool_is_complete(tw_thread_pool *pool) {
+bool tw_pool_run_together(tw_thread_pool *pool, tw_task *task, void *argument) {
+    tw_pool_attach(pool, NULL, &(tw_machine){0});
     if (!pool->owner) start_workers(pool);
-    return pool->started == pool->threads - 1;
+    if (pool->started < pool->threads - 1) return false;
+    run_in_parallel(pool, pool->threads, task, argument);
+    return true;
 }
 
 tw_thread_pool *tw_pool_create(int threads) {

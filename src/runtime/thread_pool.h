@@ -16,8 +16,9 @@ void tw_pool_free(tw_thread_pool *pool);
 /* Lends `machine` the pool for one run. If the host has threads of its own, they do the work. */
 void tw_pool_attach(tw_thread_pool *pool, const tw_host *host, tw_machine *machine);
 
-/* Starts the workers of an enlisted pool, and says whether the system gave all of them. */
-bool tw_pool_is_complete(tw_thread_pool *pool);
+/* Runs as many tasks as the pool has threads, so they may wait for each other. False, and none has
+ * run, if the system refused a thread. */
+bool tw_pool_run_together(tw_thread_pool *pool, tw_task *task, void *argument);
 
 /* Names memory that a later job is likely to read, each thread its block. Workers with nothing to
  * do then prefetch the start of theirs. It is never read, and so need not exist. */

@@ -298,7 +298,7 @@ static void ranks_are_placed_by_numa_node(void **state) {
 #endif
     if (!CPU_ISSET(0, &before) || !CPU_ISSET(1, &before)) skip();
     setenv("HWLOC_SYNTHETIC", "node:2 pu:1", 1);
-    tw_placement *placement = tw_placement_create(4);
+    cpu_set_t *placement = tw_placement_create(4);
     rank whole = RUN(LAYER, 2, NULL, {"tp", "1"}), split = RUN(LAYER, 2, NULL, {"tp", "2"});
     unsetenv("HWLOC_SYNTHETIC");
     assert_close(&split, &whole, 0);
@@ -309,7 +309,7 @@ static void ranks_are_placed_by_numa_node(void **state) {
         REQUIRE(CPU_COUNT(&now) == 1 && CPU_ISSET(position / 2, &now));
     }
     REQUIRE(sched_setaffinity(0, sizeof before, &before) == 0);
-    tw_placement_free(placement);
+    free(placement);
     stop(&whole);
     stop(&split);
 }

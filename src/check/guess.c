@@ -1,7 +1,7 @@
 /* Guessing one argument. Sizes come from small pools, so that axes are often equal by chance: that
  * is where a rule that takes one axis for another still has the right types. */
 #include "base/random.h"
-#include "rewrite/instance.h"
+#include "check/instance.h"
 
 int64_t tw_guess_size(uint64_t *seed, int scale) {
     static const int64_t POOLS[][8] = {

@@ -1,6 +1,6 @@
 /* Statements are built in their written order. Each argument's guess comes from a seed of its own,
  * so that after a refusal only the one that was blamed is guessed again. */
-#include "rewrite/instance.h"
+#include "check/instance.h"
 
 #include <ctype.h>
 
@@ -18,6 +18,54 @@ typedef struct guessing {
     uint64_t seeds[TW_MAX_ARGUMENTS];
     int failures[TW_MAX_ARGUMENTS];
 } guessing;
+
+/* What a variable stands for follows from what the rule does with it, since its name is the
+ * author's to choose. */
+
+static bool is_variable(const tw_expr *expr, int variable) {
+    return expr->kind == TW_EXPR_VARIABLE && expr->variable == variable;
+}
+
+static const tw_statement *native_statement(const tw_rule *rule, int index) {
+    const tw_statement *statement = tw_rule_statement(rule, index);
+    return statement->op && !statement->foreign ? statement : NULL;
+}
+
+/* The first parameter of one of our operators that the rule gives the variable to, or NULL. */
+static const tw_param *parameter_given(const tw_rule *rule, int variable) {
+    for (int i = 0; i < tw_rule_statements(rule); i++) {
+        const tw_statement *statement = native_statement(rule, i);
+        for (int a = 0; statement && a < statement->arg_count; a++)
+            if (is_variable(&statement->args[a], variable)) return &statement->op->params[a];
+    }
+    return NULL;
+}
+
+static bool is_under_root(const tw_rule *rule, int variable) {
+    for (int i = 0; i < tw_rule_statements(rule); i++) {
+        const tw_statement *statement = native_statement(rule, i);
+        const tw_opcode code = statement ? statement->op->code : TW_OP_COUNT;
+        if ((code == TW_OP_SQRT || code == TW_OP_RSQRT || code == TW_OP_POW) &&
+            is_variable(statement->args, variable))
+            return true;
+    }
+    return false;
+}
+
+bool tw_is_epsilon(const tw_rule *rule, int variable) {
+    for (int i = 0; i < tw_rule_statements(rule); i++) {
+        const tw_statement *statement = native_statement(rule, i);
+        for (int a = 0; statement && a < statement->arg_count; a++) {
+            if (!is_variable(&statement->args[a], variable)) continue;
+            if (a == tw_op_param(statement->op, "eps")) return true;
+            if (statement->op->code == TW_OP_ADD && is_under_root(rule, statement->results[0]))
+                return true;
+        }
+    }
+    return false;
+}
+
+/* Statements */
 
 static tw_param item_of(const tw_param *list) {
     tw_param_kind kind = list->kind == TW_PARAM_TENSORS ? TW_PARAM_TENSOR : TW_PARAM_SIZE;
@@ -138,7 +186,7 @@ static void remove_since(tw_graph *graph, const tw_node *last, int input_count) 
  * that says what it counts. Any other may be a size or an axis. */
 static tw_param_kind refined_kind(guessing *s, const tw_expr *arg, tw_param_kind declared) {
     const tw_param *own =
-        arg->kind == TW_EXPR_VARIABLE ? tw_parameter_given(s->match.rule, arg->variable) : NULL;
+        arg->kind == TW_EXPR_VARIABLE ? parameter_given(s->match.rule, arg->variable) : NULL;
     switch (own ? own->kind : TW_PARAM_TENSOR) {
     case TW_PARAM_SIZE:
     case TW_PARAM_SIZES:

@@ -1,7 +1,7 @@
 /* Making up graphs that hold a rule's pattern, for the checker. A pattern has no types, so they are
  * guessed, from those that the graph has so far, until the shape rules and the guards agree. */
-#ifndef TW_REWRITE_INSTANCE_H
-#define TW_REWRITE_INSTANCE_H
+#ifndef TW_CHECK_INSTANCE_H
+#define TW_CHECK_INSTANCE_H
 
 #include "rewrite/rule.h"
 
@@ -49,9 +49,6 @@ static inline const tw_statement *tw_rule_statement(const tw_rule *rule, int ind
     return index < rule->pattern.count ? &rule->pattern.items[index]
                                        : &rule->replacement.items[index - rule->pattern.count];
 }
-
-/* The first parameter of one of our operators that the rule gives the variable to, or NULL. */
-const tw_param *tw_parameter_given(const tw_rule *rule, int variable);
 
 /* Whether it is a norm's epsilon, or is added under a root. A negative one would cancel the sum,
  * and magnify the last bits in which two sound sides differ. */
