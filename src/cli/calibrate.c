@@ -43,9 +43,8 @@ bool command_calibrate(invocation *call, tw_error *error) {
     }
     char *text = device ? tw_device_print(device, error) : NULL;
     if (text) fputs(text, stdout);
-    const bool is_stored = text && output_text(path, text, error);
+    const bool is_stored = output_text(path, text, error);
     if (is_stored) fprintf(stderr, "wrote %s\n", path);
-    free(text);
     tw_device_free(device);
     tw_engine_free(engine);
     return is_stored;

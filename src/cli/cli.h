@@ -7,25 +7,38 @@
 enum { EXIT_BAD_INPUT = 1, EXIT_BAD_USAGE = 2 };
 enum { MAX_ARGUMENTS = 256 };
 
+/* The flags of estimate that are lists. Of a sweep's cases, the later of these change faster, so
+ * that neighbours share a rewrite. */
+enum { BY_SCHEME, BY_TP, BY_DEVICE, BY_BATCH, BY_TOKENS, BY_CONTEXT, SWEEP_AXES };
+
+typedef struct sweep_flags {
+    int lengths[SWEEP_AXES]; /* 0 for a flag that is not given */
+    const char *schemes[MAX_ARGUMENTS], *devices[MAX_ARGUMENTS];
+    int64_t counts[SWEEP_AXES][MAX_ARGUMENTS];
+    tw_step_case common;
+    const char *trace_path;
+} sweep_flags;
+
 /* A command line, with the flags that the command knows taken out of the compiler's options. */
 typedef struct invocation {
-    const char *graph_path;
+    const char *command, *graph_path;
     const char *print_after, *output_path, *html;
     bool json, csv, profile;
     bool graph_only; /* the command needs no weights */
     int runs;
     int64_t context; /* -1 if it is not given */
-    int token_count, size_count, option_count, input_count, own_count;
+    int token_count, size_count, option_count, input_count;
     const char *input_paths[MAX_ARGUMENTS];
     int64_t tokens[MAX_ARGUMENTS];
-    tw_option sizes[MAX_ARGUMENTS];
+    tw_symbol_value sizes[MAX_ARGUMENTS];
     tw_option options[MAX_ARGUMENTS + 2]; /* with room for mpirun's and a command's own */
     char ranks[12];                       /* the value of mpirun's option */
-    struct own_flag {
-        const char *flag;
-        char *value;
-    } own[MAX_ARGUMENTS]; /* those that the command reads itself */
+    tw_check_settings check;
+    sweep_flags sweep;
 } invocation;
+
+/* `words` starts with the command's name. They are written to, and `call` points into them. */
+bool read_flags(int count, char **words, bool has_graph, invocation *call, tw_error *error);
 
 /* A graph, compiled with an invocation's options. */
 typedef struct compiled {
@@ -42,9 +55,10 @@ typedef struct compiled {
 bool open_graph(const invocation *call, compiled *result, tw_error *error);
 void close_graph(compiled *graph);
 
-/* Compiles the file of `first` again, with the options that `call` has now. Close it before that.
+/* Compiles the graph of `first` with the options that `call` has by then. `first` must outlive it.
  */
-bool open_twin(const invocation *call, const compiled *first, compiled *result, tw_error *error);
+#define open_twin reopen_graph
+bool reopen_graph(const invocation *call, const compiled *first, compiled *result, tw_error *error);
 
 /* A symbol's value, or NULL; and an input's number, or -1. */
 int64_t *find_symbol(const compiled *graph, const char *name);
@@ -63,17 +77,11 @@ int64_t chosen_tokens(const invocation *call, const compiled *graph);
 bool fail(tw_error *error, tw_status status, const char *format, ...)
     __attribute__((format(printf, 3, 4)));
 
-/* A whole decimal number, not negative. */
-bool parse_count(const char *text, int64_t *count);
-bool parse_size(const tw_option *size, int64_t *value, tw_error *error);
-
-/* Ends `text` at its first `separator`, and returns what followed. NULL if there is none. */
-char *split_at(char *text, char separator);
+/* Returns whether there was a text. One of JSON lacks its line end, and gets it here. */
+bool print_and_free(char *text, bool json);
 
 /* The report for that many tokens, as text or as JSON, for the caller to free. NULL on failure. */
 char *describe_fusions(const compiled *graph, int64_t tokens, bool json, tw_error *error);
-
-bool write_page(const compiled *graph, int64_t tokens, const char *path, tw_error *error);
 
 bool command_opt(invocation *call, tw_error *error);
 bool command_explain(invocation *call, tw_error *error);

@@ -4,6 +4,7 @@
 #include <string.h>
 
 #include "cli/mpi.h"
+#include "cli/output_file.h"
 
 int64_t *find_symbol(const compiled *graph, const char *name) {
     for (int i = 0; i < tw_graph_symbol_count(graph->graph); i++)
@@ -19,14 +20,8 @@ int find_input(const compiled *graph, const char *name) {
 
 bool is_size_given(const invocation *call, const char *name) {
     for (int i = 0; i < call->size_count; i++)
-        if (!strcmp(call->sizes[i].key, name)) return true;
+        if (!strcmp(call->sizes[i].name, name)) return true;
     return false;
-}
-
-static bool set_symbol(compiled *graph, const tw_option *size, tw_error *error) {
-    int64_t *symbol = find_symbol(graph, size->key);
-    if (!symbol) return fail(error, TW_ERROR_OPTION, "the graph has no symbol '%s'", size->key);
-    return parse_size(size, symbol, error);
 }
 
 static bool load_graph(const invocation *call, compiled *result, tw_error *error) {
@@ -54,8 +49,12 @@ static bool compile_graph(const invocation *call, compiled *result, tw_error *er
         int64_t example = tw_graph_symbol(result->graph, i).example;
         result->symbols[i] = example < 0 ? 1 : example;
     }
-    for (int i = 0; i < call->size_count; i++)
-        if (!set_symbol(result, &call->sizes[i], error)) return false;
+    for (int i = 0; i < call->size_count; i++) {
+        const tw_symbol_value size = call->sizes[i];
+        int64_t *symbol = find_symbol(result, size.name);
+        if (!symbol) return fail(error, TW_ERROR_OPTION, "the graph has no symbol '%s'", size.name);
+        *symbol = size.value;
+    }
     return true;
 }
 
@@ -64,7 +63,8 @@ bool open_graph(const invocation *call, compiled *result, tw_error *error) {
     return compile_graph(call, result, error);
 }
 
-bool open_twin(const invocation *call, const compiled *first, compiled *result, tw_error *error) {
+bool reopen_graph(const invocation *call, const compiled *first, compiled *result,
+                  tw_error *error) {
     *result = (compiled){.graph = first->graph, .model = first->model};
     return compile_graph(call, result, error);
 }
@@ -88,12 +88,11 @@ char *describe_fusions(const compiled *graph, int64_t tokens, bool json, tw_erro
     return text;
 }
 
-static bool print_and_close(char *text, const char *ending, compiled *graph) {
-    bool made = text != NULL;
-    if (made) printf("%s%s", text, ending);
+bool print_and_free(char *text, bool json) {
+    if (!text) return false;
+    printf("%s%s", text, json ? "\n" : "");
     free(text);
-    close_graph(graph);
-    return made;
+    return true;
 }
 
 bool command_opt(invocation *call, tw_error *error) {
@@ -103,7 +102,8 @@ bool command_opt(invocation *call, tw_error *error) {
     if (open_graph(call, &graph, error))
         text =
             tw_program_print(graph.program, chosen_tokens(call, &graph), call->print_after, error);
-    return print_and_close(text, "", &graph);
+    close_graph(&graph);
+    return print_and_free(text, false);
 }
 
 bool command_explain(invocation *call, tw_error *error) {
@@ -111,7 +111,10 @@ bool command_explain(invocation *call, tw_error *error) {
     char *text = NULL;
     call->graph_only = true;
     if (open_graph(call, &graph, error) &&
-        (!call->html || write_page(&graph, chosen_tokens(call, &graph), call->html, error)))
+        (!call->html ||
+         output_text(call->html, tw_program_html(graph.program, chosen_tokens(call, &graph), error),
+                     error)))
         text = describe_fusions(&graph, chosen_tokens(call, &graph), call->json, error);
-    return print_and_close(text, call->json ? "\n" : "", &graph);
+    close_graph(&graph);
+    return print_and_free(text, call->json);
 }

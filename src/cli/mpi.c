@@ -78,10 +78,6 @@ static bool finish(void *context, void *handle, double seconds) {
     return status == MPI_SUCCESS && completed;
 }
 
-bool has_mpi(void) {
-    return true;
-}
-
 static int world_size(void) {
     int size = 1;
     if (is_started()) MPI_Comm_size(MPI_COMM_WORLD, &size);
@@ -139,10 +135,6 @@ void end_ranks(bool succeeded) {
 
 #else
 
-bool has_mpi(void) {
-    return false;
-}
-
 bool has_other_ranks(void) {
     return false;
 }
@@ -156,8 +148,7 @@ bool start_ranks(invocation *call, tw_error *error) {
 }
 
 bool join_ranks(tw_engine *engine, tw_error *error) {
-    (void)engine;
-    (void)error;
+    (void)engine, (void)error;
     return true;
 }
 

@@ -4,12 +4,8 @@
 
 #include "cli/cli.h"
 
-/* Whether this build can. */
-bool has_mpi(void);
-
-/* Starts MPI if a launcher has started several of this process, and fails if
- * that is another MPI's. `tp` then defaults to their number, and
- * only the first keeps its standard output. */
+/* Starts MPI if a launcher has started several of this process, and fails if that is another MPI's.
+ * `tp` then defaults to their number, and only the first keeps its standard output. */
 bool start_ranks(invocation *call, tw_error *error);
 
 /* These do what is right for a single process too. They come after start_ranks. */

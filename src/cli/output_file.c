@@ -43,9 +43,10 @@ bool output_commit(output_file *out, tw_error *error) {
     return cannot_write(out, cause, error);
 }
 
-bool output_text(const char *path, const char *text, tw_error *error) {
+bool output_text(const char *path, char *text, tw_error *error) {
     output_file out;
-    if (!output_open(&out, path, error)) return false;
-    fputs(text, out.stream);
-    return output_commit(&out, error);
+    const bool opened = text && output_open(&out, path, error);
+    if (opened) fputs(text, out.stream);
+    free(text);
+    return opened && output_commit(&out, error);
 }

@@ -1,5 +1,4 @@
-/* A file that is replaced whole, or not at all: it is written beside its place, and then renamed.
- */
+/* A file that is replaced whole or not at all: it is written beside its place, then renamed. */
 #ifndef TW_CLI_OUTPUT_FILE_H
 #define TW_CLI_OUTPUT_FILE_H
 
@@ -21,7 +20,7 @@ bool output_open(output_file *out, const char *path, tw_error *error);
 /* Fails if any write to the stream has, and then leaves nothing behind. */
 bool output_commit(output_file *out, tw_error *error);
 
-/* All three steps, for a text. */
-bool output_text(const char *path, const char *text, tw_error *error);
+/* All three steps, for a text, which it frees. A NULL is an earlier failure. */
+bool output_text(const char *path, char *text, tw_error *error);
 
 #endif
