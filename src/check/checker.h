@@ -6,7 +6,7 @@
 #include <stdlib.h>
 
 #include "check/instance.h"
-#include "engine/objects.h"
+#include "engine/program.h"
 
 /* Zero-initialised but for its settings, it is ready. */
 typedef struct tw_checker {

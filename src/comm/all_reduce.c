@@ -133,7 +133,7 @@ bool tw_all_reduce(const tw_communicator *comm, const tw_reduction *reduction) {
     const tw_tensor *out = reduction->out;
     pipeline p = {comm,
                   reduction,
-                  tw_channel_group(comm->channel),
+                  &comm->channel->group,
                   out->shape[0],
                   bytes_of_row(out),
                   count_tiles(out, reduction->produce ? PRODUCT_TILE_ROWS : 1)};

@@ -28,14 +28,14 @@ static tw_interval segment_at(const segments *block, int64_t at, int64_t end) {
 
 bool tw_post_to_all(const tw_communicator *comm, int64_t bytes) {
     tw_interval all[TW_MAX_GROUP];
-    for (int i = 0; i < tw_channel_group(comm->channel)->count; i++)
+    for (int i = 0; i < comm->channel->group.count; i++)
         all[i] = (tw_interval){0, bytes};
     return tw_channel_post(comm->channel, all, all, comm->error);
 }
 
 bool tw_reduce_scatter(const tw_communicator *comm, const tw_block_layout *layout, void *block,
                        const void *whole) {
-    const tw_group *group = tw_channel_group(comm->channel);
+    const tw_group *group = &comm->channel->group;
     const segments own = segments_of(layout, group->count, group->position);
     const int64_t chunk = tw_min(TW_CHUNK_BYTES, TW_SLOT_BYTES / TW_MAX_GROUP);
     const int64_t own_offset = group->position * chunk;
@@ -73,7 +73,7 @@ bool tw_reduce_scatter(const tw_communicator *comm, const tw_block_layout *layou
 /* Gathers blocks that lie where `blocks` says. The first is the largest. */
 static bool gather(const tw_communicator *comm, const segments *blocks, char *whole,
                    const char *block) {
-    const tw_group *group = tw_channel_group(comm->channel);
+    const tw_group *group = &comm->channel->group;
     for (int64_t done = 0; done < blocks[0].total; done += TW_CHUNK_BYTES) {
         char *slot = tw_channel_slot(comm->channel, comm->error);
         if (!slot) return false;
@@ -102,7 +102,7 @@ static bool gather(const tw_communicator *comm, const segments *blocks, char *wh
 
 bool tw_all_gather(const tw_communicator *comm, const tw_block_layout *layout, void *whole,
                    const void *block) {
-    const int count = tw_channel_group(comm->channel)->count;
+    const int count = comm->channel->group.count;
     segments blocks[TW_MAX_GROUP] = {0};
     for (int i = 0; i < count; i++)
         blocks[i] = segments_of(layout, count, i);
@@ -111,7 +111,7 @@ bool tw_all_gather(const tw_communicator *comm, const tw_block_layout *layout, v
 
 bool tw_broadcast_bytes(const tw_communicator *comm, void *data, int64_t bytes) {
     const segments blocks[TW_MAX_GROUP] = {{.length = bytes, .total = bytes}};
-    return gather(comm, blocks, tw_channel_group(comm->channel)->position ? data : NULL, data);
+    return gather(comm, blocks, comm->channel->group.position ? data : NULL, data);
 }
 
 bool tw_barrier(const tw_communicator *comm) {

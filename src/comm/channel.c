@@ -1,5 +1,7 @@
 /* Posting and collecting messages. A rank publishes with a release store of a number, and its
  * readers wait on that with acquire loads; nothing else is shared. */
+#include "comm/channel.h"
+
 #include <sched.h>
 #include <stdarg.h>
 #include <stdio.h>
@@ -8,7 +10,6 @@
 
 #include "base/clock.h"
 #include "base/spin.h"
-#include "comm/window.h"
 
 /* A wait spins for the gaps within a step, and then yields, so that more ranks than processors
  * make progress. A long one naps, and then also looks at the clock and at the other process. */

@@ -9,18 +9,42 @@
 #ifndef TW_COMM_CHANNEL_H
 #define TW_COMM_CHANNEL_H
 
+#include <sys/types.h>
+
 #include "base/error.h"
 #include "base/interval.h"
-#include "tensorweld/transport.h"
-
-enum { TW_SLOTS = 4, TW_SLOT_BYTES = 2 << 20 };
+#include "comm/window.h"
 
 typedef struct tw_group {
     int count, position; /* of this rank */
     int ranks[TW_MAX_GROUP];
 } tw_group;
 
-typedef struct tw_channel tw_channel;
+typedef struct tw_peer {
+    tw_window *window;
+    bool is_remote;    /* the window is then our copy */
+    uint64_t released; /* as last seen */
+    char path[48];     /* of another process's window, which is there while that lives; or empty */
+    ino_t inode;
+} tw_peer;
+
+/* Other files read only the group. */
+typedef struct tw_channel {
+    tw_group group;
+    tw_peer peers[TW_MAX_GROUP];
+    const tw_transport *transport; /* NULL if all ranks share memory */
+    double seconds;
+    int file;                     /* of our window, or -1 */
+    struct tw_shared_pages *pool; /* that holds all windows, within one process; else NULL */
+
+    uint64_t run, signature;
+    uint64_t posted, collected; /* counts, through all runs */
+    uint64_t posted_before_run;
+    uint64_t held[TW_SLOTS]; /* the numbers of the messages in our slots */
+    void *exchanges[TW_SLOTS];
+    bool abandoned;  /* the transport may still write to our memory */
+    tw_error broken; /* why no further run can begin */
+} tw_channel;
 
 /* What the ranks of a run must agree on. */
 typedef struct tw_run_signature {
@@ -38,9 +62,11 @@ tw_channel *tw_channel_connect(const tw_transport *transport, const tw_group *gr
                                double seconds, tw_error *error);
 void tw_channel_close(tw_channel *channel);
 
-const tw_group *tw_channel_group(const tw_channel *channel);
-
 /* Runs and messages: channel.c */
+
+/* Swaps `bytes` with each rank, by the transport. `all` is by position, and stays allocated if this
+ * fails. */
+bool tw_channel_swap(tw_channel *channel, char *all, size_t bytes, tw_error *error);
 
 /* A run is ended whether or not it, or its beginning, failed. Ranks that share memory can then
  * begin another, unless one is gone or late; with a transport, a failure is final. */
@@ -59,5 +85,7 @@ bool tw_channel_post(tw_channel *channel, const tw_interval *sent, const tw_inte
 /* Waits for the oldest message of every rank, and gives their slots, valid until the release. */
 bool tw_channel_collect(tw_channel *channel, const char **slots, tw_error *error);
 void tw_channel_release(tw_channel *channel);
+
+#define tw_channel_group(channel) (&(channel)->group)
 
 #endif

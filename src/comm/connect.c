@@ -10,7 +10,7 @@
 #include <unistd.h>
 
 #include "base/arena.h"
-#include "comm/window.h"
+#include "comm/channel.h"
 
 /* The windows of one process's ranks, freed with the last of their channels. */
 typedef struct tw_shared_pages {
@@ -33,10 +33,6 @@ static tw_channel *new_channel(double seconds) {
     tw_channel *channel = calloc(1, sizeof *channel);
     if (channel) *channel = (tw_channel){.seconds = seconds, .file = -1};
     return channel;
-}
-
-const tw_group *tw_channel_group(const tw_channel *channel) {
-    return &channel->group;
 }
 
 void tw_channel_close(tw_channel *channel) {

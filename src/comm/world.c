@@ -38,7 +38,7 @@ static bool can_connect(const tw_world *world, const tw_group *group, tw_error *
 
 tw_channel *tw_world_channel(tw_world *world, const tw_group *group, tw_error *error) {
     for (int i = 0; i < world->count; i++)
-        if (tw_same_group(tw_channel_group(world->channels[i]), group)) return world->channels[i];
+        if (tw_same_group(&world->channels[i]->group, group)) return world->channels[i];
     if (!can_connect(world, group, error)) return NULL;
     tw_channel *channel =
         tw_channel_connect(&world->transport, group, world->may_share, world->seconds, error);

@@ -2,7 +2,7 @@
 #ifndef TW_REPORT_REPORTS_H
 #define TW_REPORT_REPORTS_H
 
-#include "engine/objects.h"
+#include "engine/program.h"
 
 /* `falls_back` says that foreign calls are left to a host in the middle of a run. */
 tw_report *tw_report_of(const tw_rewriter *rewriter, double rewrite_ms, bool falls_back,

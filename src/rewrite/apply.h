@@ -5,7 +5,7 @@
 #define TW_REWRITE_APPLY_H
 
 #include "ir/builder.h"
-#include "rewrite/rewrite.h"
+#include "rewrite/rewriter.h"
 
 /* Rewrites the graph, or returns false with its meaning unchanged. */
 bool tw_apply_match(tw_rewriter *rewriter, tw_match *match, tw_outcome *outcome);

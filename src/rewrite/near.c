@@ -2,6 +2,7 @@
  * a flaw is a miss only where the rest of the match is evidence enough, and every guard holds. */
 #include "rewrite/apply.h"
 #include "rewrite/expr.h"
+#include "rewrite/rewrite.h"
 
 typedef struct finding {
     tw_graph *graph;

@@ -2,7 +2,7 @@
 #ifndef TW_REWRITE_TRACED_H
 #define TW_REWRITE_TRACED_H
 
-#include "rewrite/rewrite.h"
+#include "rewrite/rewriter.h"
 #include "tensorweld/rewrite.h"
 
 /* Casts and reshapes come and go with the operands' types. */

@@ -1,5 +1,28 @@
-/* The list of near misses. */
-#include "rewrite/rewrite.h"
+#include "rewrite/rewriter.h"
+
+/* Counts */
+
+static tw_count *find_count(const tw_counts *counts, const char *name) {
+    for (int i = counts->count - 1; i >= 0; i--)
+        if (counts->items[i].name == name || !strcmp(counts->items[i].name, name))
+            return &counts->items[i];
+    return NULL;
+}
+
+void tw_counts_add(tw_arena *arena, tw_counts *counts, const char *name, int count) {
+    tw_count *found = find_count(counts, name);
+    if (found)
+        found->count += count;
+    else
+        TW_PUSH(arena, *counts, ((tw_count){name, count}));
+}
+
+int tw_counts_get(const tw_counts *counts, const char *name) {
+    const tw_count *found = find_count(counts, name);
+    return found ? found->count : 0;
+}
+
+/* Near misses */
 
 /* The forms of one fusion are refused for one reason, which is one miss. */
 void tw_rewriter_add_miss(tw_rewriter *rewriter, tw_near_miss miss) {
