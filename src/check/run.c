@@ -213,7 +213,8 @@ bool tw_rank_graphs_run(tw_checker *checker, tw_rank_graphs *graphs, const tw_te
         ready = prepare(run, checker->engines[rank], graphs->texts[rank], &inputs[rank]);
     }
     tw_thread_pool *pool = ready ? tw_pool_create(graphs->ranks) : NULL;
-    if (ready && !(pool && tw_pool_run_together(pool, run_rank, runs)))
+    if (ready && !pool) (void)tw_fail_memory(&runs->error);
+    if (pool && !tw_pool_run_together(pool, run_rank, runs))
         tw_error_set(&runs->error, TW_ERROR_MEMORY, "cannot start a thread for each rank");
     tw_pool_free(pool);
 

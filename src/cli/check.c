@@ -15,7 +15,8 @@ static bool is_rule_file(const char *path) {
          starts = strchr(line, '\n'))
         if (!starts || sscanf(line, " %15[^# \t\r\n] %15s", first, second) < 1) *first = '\0';
     if (file) fclose(file);
-    return !strcmp(first, "rule") || !strcmp(first, "pass") || !strcmp(second, "rules");
+    return !strcmp(first, "rule") || !strcmp(first, "pass") || !strcmp(first, "for") ||
+           !strcmp(first, "table") || !strcmp(second, "rules");
 }
 
 static tw_check *check_rules(invocation *call, tw_error *error) {

@@ -2,6 +2,7 @@
 #include <stdio.h>
 
 #include "rewrite/expr.h"
+#include "rewrite/family.h"
 
 typedef struct parser {
     tw_lexer lexer;
@@ -9,6 +10,8 @@ typedef struct parser {
     const tw_rule_homes *homes;
     const char *pass;
     bool takes_strides;
+    int first_rule; /* of this file, in the set */
+    tw_families families;
 
     tw_rule rule;
     bool in_replacement;
@@ -318,6 +321,13 @@ static void choose_pass(parser *p) {
 
 /* Rules */
 
+static int find_rule(const parser *p, const char *name) {
+    int at = p->set->rules.count - 1;
+    while (at >= 0 && strcmp(p->set->rules.items[at].name, name) != 0)
+        at--;
+    return at;
+}
+
 static void parse_heading(parser *p) {
     tw_lexer *lexer = &p->lexer;
     tw_token name = tw_expect_name(lexer, "the rule's name");
@@ -325,9 +335,8 @@ static void parse_heading(parser *p) {
                         .pass = p->pass,
                         .takes_strides = p->takes_strides,
                         .last_token = INT64_MAX};
-    for (int i = 0; i < p->set->rules.count; i++)
-        if (strcmp(p->set->rules.items[i].name, p->rule.name) == 0)
-            tw_syntax_error(lexer, name, "there is already a rule called '%s'", p->rule.name);
+    if (find_rule(p, p->rule.name) >= 0)
+        tw_syntax_error(lexer, name, "there is already a rule called '%s'", p->rule.name);
     if (tw_accept(lexer, "level")) {
         tw_token at = lexer->token;
         int64_t level = tw_expect_integer(lexer);
@@ -400,7 +409,7 @@ static void parse_right_side(parser *p) {
 }
 
 /* The graph is read only when the rule is checked. */
-static void parse_example(parser *p) {
+static void parse_example(parser *p, tw_rule *rule) {
     tw_lexer *lexer = &p->lexer;
     const char *start = lexer->token.start;
     tw_expect(lexer, "{");
@@ -413,7 +422,43 @@ static void parse_example(parser *p) {
     size_t capacity = (size_t)(lexer->consumed - start) + sizeof "graph ";
     char *text = TW_NEW(lexer->arena, char, capacity);
     snprintf(text, capacity, "graph %.*s", (int)(lexer->consumed - start), start);
-    TW_PUSH(lexer->arena, p->rule.examples, text);
+    TW_PUSH(lexer->arena, rule->examples, text);
+}
+
+/* "example NAME { ... }" stands apart from its rule, as one for a single member of a family must.
+ */
+static void parse_named_example(parser *p) {
+    const tw_token at = tw_expect_name(&p->lexer, "the name of a rule");
+    const char *name = tw_token_text(&p->lexer, at);
+    const int found = find_rule(p, name);
+    if (found < p->first_rule)
+        tw_syntax_error(&p->lexer, at, "there is no rule '%s' above, in this file", name);
+    else
+        parse_example(p, &p->set->rules.items[found]);
+}
+
+static void parse_rule(parser *p) {
+    tw_lexer *lexer = &p->lexer;
+    parse_heading(p);
+    parse_left_side(p);
+    parse_right_side(p);
+    while (tw_token_is(lexer->token, "example") && tw_second_token(lexer).kind != TW_TOKEN_NAME) {
+        tw_take(lexer);
+        parse_example(p, &p->rule);
+    }
+    TW_PUSH(lexer->arena, p->set->rules, p->rule);
+}
+
+/* Files */
+
+static void parse_family_item(void *context) {
+    parser *p = context;
+    if (tw_accept(&p->lexer, "rule"))
+        parse_rule(p);
+    else if (tw_accept(&p->lexer, "example"))
+        parse_named_example(p);
+    else
+        tw_unexpected(&p->lexer, "'rule', 'example' or the family's '}'");
 }
 
 static void parse_pass(parser *p) {
@@ -446,22 +491,22 @@ static bool parse_file(void *context) {
     tw_lexer *lexer = &p->lexer;
     tw_lexer_version(lexer, "rules", TW_RULES_VERSION);
     while (lexer->token.kind != TW_TOKEN_END) {
-        if (tw_accept(lexer, "pass")) {
+        if (tw_accept(lexer, "pass"))
             parse_pass(p);
-        } else if (tw_accept(lexer, "operands")) {
+        else if (tw_accept(lexer, "operands"))
             parse_operands(p);
-        } else if (tw_accept(lexer, "rowwise")) {
+        else if (tw_accept(lexer, "rowwise"))
             parse_rowwise(p);
-        } else if (tw_accept(lexer, "rule")) {
-            parse_heading(p);
-            parse_left_side(p);
-            parse_right_side(p);
-            while (tw_accept(lexer, "example"))
-                parse_example(p);
-            TW_PUSH(lexer->arena, p->set->rules, p->rule);
-        } else {
+        else if (tw_accept(lexer, "rule"))
+            parse_rule(p);
+        else if (tw_accept(lexer, "example"))
+            parse_named_example(p);
+        else if (tw_accept(lexer, "table"))
+            tw_parse_table(lexer, &p->families);
+        else if (tw_accept(lexer, "for"))
+            tw_parse_family(lexer, &p->families, parse_family_item, p);
+        else
             tw_unexpected(lexer, "'rule' or 'pass'");
-        }
     }
     return tw_lexer_ok(lexer);
 }
@@ -471,6 +516,7 @@ bool tw_rules_parse(tw_rule_set *set, const char *text, size_t length, const cha
     parser p = {.lexer = tw_lexer_open(text, length, file_name, &set->arena, error),
                 .set = set,
                 .homes = homes,
+                .first_rule = set->rules.count,
                 .pass = homes->fallback,
                 .takes_strides = homes->takes_strides};
     const int declared = set->rowwise.count;

@@ -110,12 +110,14 @@ static void damage_is_refused_or_sound(void **state) {
 int main(void) {
     parser ir = {try_ir, SOURCE_FOLDER "/tests/ir/import/*.tw", 200};
     parser rules = {try_rules, SOURCE_FOLDER "/rules/*.rules", 100};
+    parser families = {try_rules, SOURCE_FOLDER "/tests/fuzz/seeds/*.rules", 3000};
     parser device = {try_device, SOURCE_FOLDER "/devices/*.device", 500};
     parser pt2 = {try_pt2, SOURCE_FOLDER "/tests/fuzz/seeds/*.jsonl", 500};
     parser safetensors = {try_safetensors, SOURCE_FOLDER "/tests/fuzz/seeds/*.safetensors", 5000};
     const struct CMUnitTest tests[] = {
         {"ir", damage_is_refused_or_sound, NULL, NULL, &ir},
         {"rules", damage_is_refused_or_sound, NULL, NULL, &rules},
+        {"families", damage_is_refused_or_sound, NULL, NULL, &families},
         {"device", damage_is_refused_or_sound, NULL, NULL, &device},
         {"pt2", damage_is_refused_or_sound, NULL, NULL, &pt2},
         {"safetensors", damage_is_refused_or_sound, NULL, NULL, &safetensors},

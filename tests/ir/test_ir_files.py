@@ -103,3 +103,10 @@ def test_ir_file(path: Path, tmp_path: Path) -> None:
         path.write_text(actual, "utf-8")
     else:
         assert actual == expected
+
+
+def test_families_expand_within_a_limit(tmp_path: Path) -> None:
+    file = tmp_path / "large.rules"
+    file.write_text(f"table t [{'1,' * 600}]\n" + f"for a in t {{{' ' * 1000}}}\n" * 2, "utf-8")
+    result = tensorweld(["opt", "unread.tw", "--rules"], file)
+    assert re.search(r"large\.rules:1:\d+: a file's families expand to at most", result.stderr)

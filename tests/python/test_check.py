@@ -7,6 +7,7 @@ import pytest
 import tensorweld
 import torch
 from checks import F32, rand, rms
+from rule_files import rules_of
 from test_user_rules import INTO_RULE, manager_with, ops, with_text
 
 ROOT = Path(__file__).resolve().parents[2]
@@ -14,7 +15,7 @@ WRONG = ROOT / "tests/ir/check/wrong.rules"
 
 
 def rule_names(*paths):
-    return [name for path in paths for name in re.findall(r"^rule (\S+)", path.read_text(), re.M)]
+    return [name for path in paths for name in rules_of(path)]
 
 
 def test_every_built_in_rule_passes():

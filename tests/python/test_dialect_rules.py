@@ -8,6 +8,7 @@ import pytest
 import stand_ins  # noqa: F401  (it defines the operators)
 import torch
 from checks import rand
+from rule_files import rules_of
 from tensorweld import PassManager
 from test_probes import add_norm, xrw
 from vendor_references import REFERENCES
@@ -16,11 +17,7 @@ FOLDER = Path(__file__).resolve().parents[2] / "rules/dialects"
 RULES = {
     name: (dialect, text)
     for dialect in ("tensor_cast", "vllm_ascend")
-    for text, name in re.findall(
-        r"^(rule (\S+) .*?^}\n(?:example {\n.*?^}\n)*)",
-        (FOLDER / f"{dialect}.rules").read_text(),
-        re.M | re.S,
-    )
+    for name, text in rules_of(FOLDER / f"{dialect}.rules").items()
 }
 # These take an activation that rounds at each step for one that rounds once.
 WRITTEN_OUT = re.compile(r"tensor_cast\.(silu\.product|gelu\.(erf|tanh|tanh_of_power))")
