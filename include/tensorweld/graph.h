@@ -65,7 +65,6 @@ typedef struct tw_operator_info {
     bool is_callable; /* false for inputs and the like, which text cannot call */
     bool is_fused, is_collective;
     bool is_grouped; /* a linear with a weight for each group of rows */
-    bool quantises;  /* it is a quantiser, or ends with one */
 } tw_operator_info;
 
 typedef struct tw_parameter_info {

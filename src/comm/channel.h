@@ -86,6 +86,4 @@ bool tw_channel_post(tw_channel *channel, const tw_interval *sent, const tw_inte
 bool tw_channel_collect(tw_channel *channel, const char **slots, tw_error *error);
 void tw_channel_release(tw_channel *channel);
 
-#define tw_channel_group(channel) (&(channel)->group)
-
 #endif

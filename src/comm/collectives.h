@@ -57,7 +57,4 @@ bool tw_post_to_all(const tw_communicator *comm, int64_t bytes);
 /* The bytes of one message of a long collective: few enough to stay in the second cache. */
 enum { TW_CHUNK_BYTES = 64 << 10 };
 
-#define tw_party tw_communicator
-#define tw_layout tw_block_layout
-
 #endif

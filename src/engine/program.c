@@ -108,8 +108,8 @@ static bool rewrite(void *context) {
         group->position = job->shard % group->count;
         group->ranks[i] = job->shard - group->position + i;
     }
-    variant->meetings =
-        tw_find_meetings(job->rewriter->graph, group->count ? &variant->role : NULL);
+    variant->collective_groups =
+        tw_find_collective_groups(job->rewriter->graph, group->count ? &variant->role : NULL);
     return true;
 }
 

@@ -3,7 +3,7 @@
 #define TW_ENGINE_PROGRAM_H
 
 #include "engine/engine.h"
-#include "runtime/session.h"
+#include "runtime/collective_run.h"
 
 /* A program for one range of token counts, and one rank. A range's ranks follow each other. */
 typedef struct tw_variant {
@@ -11,7 +11,7 @@ typedef struct tw_variant {
     int generation;       /* of the engine's ranges when it was made */
     double rewrite_ms;
     tw_role role; /* its group is empty unless the graph was sharded here */
-    tw_meetings meetings;
+    tw_collective_groups collective_groups;
     tw_schedule schedule;
 } tw_variant;
 

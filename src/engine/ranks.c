@@ -39,7 +39,7 @@ bool tw_engine_join(tw_engine *engine, const tw_transport *transport, tw_error *
 
 static bool join_channel(tw_engine *engine, tw_channel *channel, tw_error *error) {
     if (!tw_engine_lock(engine, error)) return false;
-    const tw_group *group = tw_channel_group(channel);
+    const tw_group *group = &channel->group;
     tw_world *world = become_rank(engine, group->position, group->count, error);
     if (world) {
         tw_world_close(world);

@@ -77,15 +77,15 @@ static bool run_rank(const call *c, int position, tw_error *error) {
                         .watcher = position == 0 ? program->watcher : NULL};
     tw_pool_attach(rank->pool, c->lender, &run.machine);
 
-    tw_session session;
-    bool ran = tw_session_begin(&session, &rank->world, &variant->meetings, engine->fingerprint,
-                                graph, &operands, error) &&
+    tw_collective_run collectives;
+    bool ran = tw_collective_run_begin(&collectives, &rank->world, &variant->collective_groups,
+                                       engine->fingerprint, graph, &operands, error) &&
                tw_schedule_prepare(&variant->schedule, graph, &run.machine, &operands, error) &&
                check_released(graph, &variant->schedule, c->inputs, error) &&
                tw_rank_reserve(rank, variant->schedule.workspace_bytes, error);
     run.workspace = rank->workspace.data;
     ran = ran && tw_schedule_run(&variant->schedule, &run);
-    tw_session_end(&session, ran);
+    tw_collective_run_end(&collectives, ran);
     return ran;
 }
 

@@ -206,8 +206,7 @@ tw_operator_info tw_operator(int index) {
         .is_callable = is_callable(op),
         .is_fused = op->traits & TW_TRAIT_FUSED,
         .is_collective = op->traits & TW_TRAIT_COLLECTIVE,
-        .is_grouped = op->traits & TW_TRAIT_GROUPED,
-        .quantises = op->quantiser != TW_QUANTISER_NONE};
+        .is_grouped = op->traits & TW_TRAIT_GROUPED};
 }
 
 tw_parameter_info tw_operator_parameter(int index, int position) {

@@ -173,7 +173,7 @@ static void trace(tw_rewriter *rewriter, specialised *made) {
         made->rule = rule;
         if (cause.status == TW_ERROR_INPUT) cause.status = TW_ERROR_UNSUPPORTED;
     }
-    tw_host_refused(rewriter, &cause, &made->refusal);
+    tw_route_failure(&cause, &made->refusal, rewriter->error);
 }
 
 const tw_rule *tw_specialise(tw_rewriter *rewriter, const tw_match *match, tw_error *refusal) {

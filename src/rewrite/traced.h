@@ -24,8 +24,6 @@ const char *tw_outline_arguments(tw_graph *graph, const tw_match *match);
 
 /* Passes on the failure of one of a host's functions: as a refusal, or as the run's end. */
 void tw_route_failure(const tw_error *cause, tw_error *refusal, tw_error *fatal);
-#define tw_host_refused(rewriter, cause, refusal)                                                  \
-    tw_route_failure(cause, refusal, (rewriter)->error)
 
 bool tw_ask_extra_check(tw_rewriter *rewriter, const tw_match *match, tw_error *refusal);
 

@@ -1,6 +1,5 @@
 """Checking rules and graphs."""
 
-import re
 from pathlib import Path
 
 import pytest

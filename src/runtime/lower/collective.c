@@ -9,14 +9,15 @@ tw_group tw_group_of(const tw_node *collective) {
     return group;
 }
 
-static bool find_party(tw_execution *run, const tw_group *group, tw_party *party) {
-    *party = (tw_party){tw_world_channel(run->world, group, run->error), &run->machine, run->error};
-    return party->channel != NULL;
+static bool find_communicator(tw_execution *run, const tw_group *group, tw_communicator *comm) {
+    *comm = (tw_communicator){tw_world_channel(run->world, group, run->error), &run->machine,
+                              run->error};
+    return comm->channel != NULL;
 }
 
-static bool party_of(const tw_step *step, tw_execution *run, tw_party *party) {
+static bool communicator_of(const tw_step *step, tw_execution *run, tw_communicator *comm) {
     tw_group group = tw_group_of(step->node);
-    return find_party(run, &group, party);
+    return find_communicator(run, &group, comm);
 }
 
 static tw_place row_major(tw_lowering *l, tw_place place) {
@@ -48,8 +49,8 @@ bool tw_run_reduction(const tw_step *step, tw_execution *run, tw_reduction reduc
                               .sum = tw_step_tensor(step, SUM)};
         reduction.norm = &norm;
     }
-    tw_party party;
-    return party_of(step, run, &party) && tw_all_reduce(&party, &reduction);
+    tw_communicator comm;
+    return communicator_of(step, run, &comm) && tw_all_reduce(&comm, &reduction);
 }
 
 tw_interval tw_sample_tile(const tw_tensor *out, bool longer) {
@@ -83,11 +84,11 @@ enum { BLOCK, WHOLE };
 
 static bool run_blocks(const tw_step *step, tw_execution *run) {
     const tw_tensor *t = step->tensors;
-    tw_party party;
-    if (!party_of(step, run, &party)) return false;
+    tw_communicator comm;
+    if (!communicator_of(step, run, &comm)) return false;
     if (tw_node_is(step->node, TW_OP_REDUCE_SCATTER))
-        return tw_reduce_scatter(&party, step->detail, t[BLOCK].data, t[WHOLE].data);
-    return tw_all_gather(&party, step->detail, step->places[WHOLE].buffer ? t[WHOLE].data : NULL,
+        return tw_reduce_scatter(&comm, step->detail, t[BLOCK].data, t[WHOLE].data);
+    return tw_all_gather(&comm, step->detail, step->places[WHOLE].buffer ? t[WHOLE].data : NULL,
                          t[BLOCK].data);
 }
 
@@ -111,8 +112,8 @@ void tw_lower_blocks(tw_lowering *l) {
 
     const tw_tensor *whole = &places[WHOLE].tensor;
     const int axis = whole->rank + (int)tw_size_argument(l, "dim");
-    tw_layout *layout = TW_NEW(&l->schedule->arena, tw_layout, 1);
-    *layout = (tw_layout){whole->dtype, 1, whole->shape[axis], 1};
+    tw_block_layout *layout = TW_NEW(&l->schedule->arena, tw_block_layout, 1);
+    *layout = (tw_block_layout){whole->dtype, 1, whole->shape[axis], 1};
     for (int i = 0; i < whole->rank; i++)
         if (i != axis) *(i < axis ? &layout->outer : &layout->inner) *= whole->shape[i];
     if (gathers && tw_is_follower(l->operands) && is_only_returned(node->results))
@@ -124,8 +125,8 @@ void tw_lower_blocks(tw_lowering *l) {
 
 static bool run_barrier(const tw_step *step, tw_execution *run) {
     (void)step;
-    tw_party party;
-    return find_party(run, &run->operands->role->group, &party) && tw_barrier(&party);
+    tw_communicator comm;
+    return find_communicator(run, &run->operands->role->group, &comm) && tw_barrier(&comm);
 }
 
 void tw_add_barrier(tw_lowering *l) {
@@ -134,9 +135,9 @@ void tw_add_barrier(tw_lowering *l) {
 
 static bool run_broadcast(const tw_step *step, tw_execution *run) {
     const tw_tensor *value = step->tensors;
-    tw_party party;
-    return find_party(run, &run->operands->role->group, &party) &&
-           tw_broadcast_bytes(&party, value->data,
+    tw_communicator comm;
+    return find_communicator(run, &run->operands->role->group, &comm) &&
+           tw_broadcast_bytes(&comm, value->data,
                               tw_tensor_elements(value) * (int64_t)tw_dtype_size(value->dtype));
 }
 
