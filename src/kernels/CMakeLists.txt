@@ -1,11 +1,13 @@
-file(GLOB sources CONFIGURE_DEPENDS *.c attention/*.c gemm/*.c rowwise/*.c tensor/*.c isa/reference/*.c)
-add_library(tw_kernels STATIC ${sources} isa/sets.c)
+file(GLOB sources CONFIGURE_DEPENDS *.c attention/*.c gemm/*.c rowwise/*.c tensor/*.c isa/*.c
+     isa/reference/*.c)
+file(GLOB vector_sources CONFIGURE_DEPENDS isa/vector/*.c)
+add_library(tw_kernels STATIC ${sources})
 target_link_libraries(tw_kernels PUBLIC tw_base)
 
-# Compiles SOURCES into tw_kernels with the instructions that FLAGS allow, and with the vector
-# primitives of the folder SIMD. Nothing else is compiled with those flags.
-function(tw_add_vector_kernels name)
-  cmake_parse_arguments(ARG "" SIMD "FLAGS;SOURCES" ${ARGN})
+# For the folder of an instruction set: compiles SOURCES into tw_kernels with the instructions that
+# FLAGS allow, and with the folder's simd.h. Nothing else is compiled with those flags.
+function(tw_add_kernels name)
+  cmake_parse_arguments(ARG "" "" "FLAGS;SOURCES" ${ARGN})
   add_library(${name} OBJECT ${ARG_SOURCES})
   target_compile_options(${name} PRIVATE ${ARG_FLAGS})
   if(TW_SANITIZE OR CMAKE_BUILD_TYPE STREQUAL "Debug")
@@ -13,25 +15,30 @@ function(tw_add_vector_kernels name)
     # At -O0, GCC 12 crashes on them.
     target_compile_options(${name} PRIVATE -O1 -DTW_KEEP_LOOPS)
   endif()
-  target_include_directories(${name} PRIVATE isa/${ARG_SIMD})
+  target_include_directories(${name} PRIVATE ${CMAKE_CURRENT_SOURCE_DIR})
   target_link_libraries(${name} PRIVATE tw_base)
   target_sources(tw_kernels PRIVATE $<TARGET_OBJECTS:${name}>)
 endfunction()
 
-file(GLOB vector_sources CONFIGURE_DEPENDS isa/vector/*.c)
+# Lists the sets that the folder's set.c defines, fastest first. That file is compiled without
+# flags, as it runs before anything is known about the processor.
+function(tw_add_kernel_sets)
+  target_sources(tw_kernels PRIVATE set.c)
+  set_property(TARGET tw_kernels APPEND PROPERTY KERNEL_SETS ${ARGN})
+endfunction()
 
-# ThreadSanitizer looks at the loops that share out work, which all kernel sets have in common.
-if(CMAKE_SYSTEM_PROCESSOR MATCHES "^(x86_64|amd64|AMD64)$" AND CMAKE_SIZEOF_VOID_P EQUAL 8
-   AND NOT TW_SANITIZE STREQUAL "thread")
-  set(avx2_flags -mavx2 -mfma -mf16c -mprfchw) # PREFETCHW is a no-op where it is not supported
-  set(avx512_flags ${avx2_flags} -mavx512f -mavx512bw -mavx512vl -mavx512dq)
-  tw_add_vector_kernels(tw_kernels_avx2 SIMD avx2 FLAGS ${avx2_flags} SOURCES ${vector_sources})
-  tw_add_vector_kernels(tw_kernels_avx512
-    SIMD avx512 FLAGS ${avx512_flags} SOURCES ${vector_sources})
-  tw_add_vector_kernels(tw_kernels_avx512_bf16
-    SIMD avx512 FLAGS ${avx512_flags} -mavx512bf16 SOURCES isa/avx512/dot_bf16.c)
-  tw_add_vector_kernels(tw_kernels_avx512_vnni
-    SIMD avx512 FLAGS ${avx512_flags} -mavx512vnni SOURCES isa/avx512/dot_vnni.c)
-  target_sources(tw_kernels PRIVATE isa/x86.c)
-  target_compile_definitions(tw_kernels PRIVATE TW_X86_KERNELS)
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "^(x86_64|amd64|AMD64)$" AND CMAKE_SIZEOF_VOID_P EQUAL 8)
+  set(is_x86_64 TRUE)
 endif()
+
+# The instruction sets, fastest first. Each folder returns at once on other processors.
+# ThreadSanitizer looks at the loops that share out work, which all kernel sets have in common.
+if(NOT TW_SANITIZE STREQUAL "thread")
+  add_subdirectory(isa/avx512)
+  add_subdirectory(isa/avx2)
+endif()
+
+get_property(sets TARGET tw_kernels PROPERTY KERNEL_SETS)
+list(TRANSFORM sets REPLACE ".+" "SET(\\0)")
+list(JOIN sets "" sets)
+set_source_files_properties(isa/sets.c PROPERTIES COMPILE_DEFINITIONS "TW_KERNEL_SETS=${sets}")

@@ -1,8 +1,8 @@
 /* The kernels: every computation of the runtime, on strided tensors.
  *
  * Kernels know no graph, and neither allocate nor start threads: a tw_machine lends them both.
- * Loops are written once; a kernel set supplies only the innermost pieces, and whatever it leaves
- * out comes from the reference set, which defines each operator.
+ * Loops are written once; a kernel set supplies only the innermost ones. The reference set defines
+ * each operator. gemm.h, quantisers.h and routing.h declare the kernels that are not here.
  *
  * What holds for all of them:
  *  - The caller has checked shapes and dtypes. Any size may be zero.
@@ -27,8 +27,9 @@
 
 typedef struct tw_kernel_set tw_kernel_set;
 
-/* The set called "reference", "avx2" or "avx512", or with NULL the fastest one. Returns NULL if
- * the name is unknown or the processor lacks the instructions. */
+/* The sets that this processor can run, fastest first, and then NULL. */
+const tw_kernel_set *tw_kernel_set_at(int index);
+/* The one of those with that name, or with NULL the fastest. Returns NULL if there is none. */
 const tw_kernel_set *tw_kernel_set_find(const char *name);
 const char *tw_kernel_set_name(const tw_kernel_set *set);
 
@@ -179,39 +180,6 @@ void tw_swiglu(const tw_machine *machine, tw_scalar_op activation, const tw_tens
 /* r(r(x * scale) + y). Same types. */
 void tw_muls_add(const tw_machine *machine, const tw_tensor *out, const tw_tensor *x,
                  const tw_tensor *y, float scale);
-
-/* Matrix products, on floats of one dtype. An output element is r(sum + bias), its sum taken in an
- * order that depends on K alone: not on the other rows or columns, nor on how many there are. */
-
-/* A weight is packed from `count` pieces [N_i, K], which stand for their concatenation along N.
- * The packed form suits this machine's kernel set only, and wants 64-byte alignment. */
-size_t tw_packed_size(const tw_machine *machine, tw_dtype dtype, int64_t n, int64_t k);
-void tw_pack_weight(const tw_machine *machine, void *packed, const tw_tensor *pieces, int count);
-
-/* Some weights can instead be packed compactly: in about 12 bits a number, with the same products.
- * That takes longer, and so is for weights that are kept. Parts that do not shrink put their other
- * 4 bits at `spill`, in the same allocation; the packer returns how many bytes they took. */
-bool tw_can_compact(const tw_machine *machine, tw_dtype dtype, int64_t k);
-size_t tw_compact_size(int64_t n, int64_t k);
-size_t tw_largest_spill(int64_t n, int64_t k);
-size_t tw_pack_compact(const tw_machine *machine, void *packed, void *spill,
-                       const tw_tensor *pieces, int count);
-
-typedef struct tw_linear_args {
-    const tw_tensor *x;    /* rows [..., K] */
-    const void *packed;    /* from [N, K] */
-    const tw_tensor *bias; /* optional; rows [N], of the output's dtype */
-    const tw_tensor *out;  /* [..., N] */
-    bool is_compact;
-} tw_linear_args;
-
-size_t tw_linear_scratch(const tw_machine *machine, const tw_linear_args *args);
-void tw_linear(const tw_machine *machine, const tw_linear_args *args);
-
-/* out [..., M, N] = a [..., M, K] (rows) times b [..., K, N], with one leading shape. */
-size_t tw_matmul_scratch(const tw_machine *machine, const tw_tensor *a, const tw_tensor *b);
-void tw_matmul(const tw_machine *machine, const tw_tensor *out, const tw_tensor *a,
-               const tw_tensor *b);
 
 /* softmax(q k^T * scale + mask) v, where query head h uses KV head h / (H / KV heads).
  * A query that may see no key gives zeros. A key that no query of a batch entry may see has no

@@ -67,7 +67,7 @@ char *tw_position_address(const tw_tensor *tensor, int axes, int64_t position) {
 /* A walk's merged axes, the innermost first. */
 typedef struct loop_nest {
     const tw_walk *walk;
-    void (*visit)(void *context, const tw_run *run);
+    void (*visit)(void *context, const tw_strided_run *run);
     void *context;
     int64_t positions, tasks;
     int depth;
@@ -116,7 +116,7 @@ static void walk_task(void *argument, int64_t task, int thread) {
         rest /= nest->sizes[loop];
     }
 
-    tw_run run;
+    tw_strided_run run;
     for (int64_t position = share.begin; position < share.end; position += run.length) {
         run.length = tw_min(nest->sizes[0] - counters[0], share.end - position);
         for (int i = 0; i < walk->count; i++) {
@@ -136,7 +136,7 @@ static void walk_task(void *argument, int64_t task, int thread) {
 }
 
 static void walk_axes(const tw_machine *machine, const tw_walk *walk, int axes,
-                      void (*visit)(void *context, const tw_run *run), void *context) {
+                      void (*visit)(void *context, const tw_strided_run *run), void *context) {
     loop_nest nest; /* not cleared: it is large, and most calls are tiny */
     nest.positions = tw_position_count(walk->tensors[0], axes);
     if (nest.positions == 0) return;
@@ -149,7 +149,7 @@ static void walk_axes(const tw_machine *machine, const tw_walk *walk, int axes,
 }
 
 void tw_walk_elements(const tw_machine *machine, const tw_walk *walk,
-                      void (*visit)(void *context, const tw_run *run)) {
+                      void (*visit)(void *context, const tw_strided_run *run)) {
     walk_axes(machine, walk, walk->tensors[0]->rank, visit, walk->context);
 }
 
@@ -158,7 +158,7 @@ typedef struct row_visitor {
     void (*visit)(void *context, char *const *rows);
 } row_visitor;
 
-static void visit_rows(void *context, const tw_run *run) {
+static void visit_rows(void *context, const tw_strided_run *run) {
     const row_visitor *visitor = context;
     char *rows[TW_WALK_TENSORS];
     for (int64_t row = 0; row < run->length; row++) {

@@ -35,11 +35,11 @@ static inline tw_machine tw_one_thread(const tw_machine *machine) {
 enum { TW_WALK_TENSORS = TW_MAX_RANK + 2 }; /* a gather's output, input and indices */
 
 /* Consecutive positions of a walk, along which each tensor advances evenly. */
-typedef struct tw_run {
+typedef struct tw_strided_run {
     int64_t length;
     char *data[TW_WALK_TENSORS];
     int64_t steps[TW_WALK_TENSORS]; /* in bytes */
-} tw_run;
+} tw_strided_run;
 
 /* The tensors agree in the axes that are walked. Any but the first may be NULL, and its data in a
  * visit is then NULL too. On one thread, positions are visited in row-major order. */
@@ -52,7 +52,7 @@ typedef struct tw_walk {
 
 /* Visits every element once, in runs as long as the strides allow. */
 void tw_walk_elements(const tw_machine *machine, const tw_walk *walk,
-                      void (*visit)(void *context, const tw_run *run));
+                      void (*visit)(void *context, const tw_strided_run *run));
 
 /* Visits every position of all but the first tensor's last axis, with each tensor's address. */
 void tw_walk_rows(const tw_machine *machine, const tw_walk *walk,
@@ -61,5 +61,9 @@ void tw_walk_rows(const tw_machine *machine, const tw_walk *walk,
 /* The number of positions in the first `axes` axes, and the address of one of them. */
 int64_t tw_position_count(const tw_tensor *tensor, int axes);
 char *tw_position_address(const tw_tensor *tensor, int axes, int64_t position);
+
+static inline int64_t tw_row_count(const tw_tensor *tensor) {
+    return tw_position_count(tensor, tensor->rank - 1);
+}
 
 #endif

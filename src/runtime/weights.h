@@ -9,6 +9,7 @@
 #include <pthread.h>
 
 #include "base/error.h"
+#include "kernels/gemm.h"
 #include "runtime/system.h"
 #include "tensorweld/tensor.h"
 

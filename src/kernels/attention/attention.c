@@ -1,4 +1,4 @@
-/* Attention with a running softmax, on the tiles of the linear driver.
+/* Attention with a running softmax, on the GEMM's micro-kernels.
  *
  * The queries of all heads that share a KV head are the rows of one matrix, token by token. A task
  * takes a block of those rows through the keys, TW_KEY_BLOCK at a time:
@@ -14,12 +14,13 @@
 #include <math.h>
 
 #include "kernels/attention/visibility.h"
-#include "kernels/gemm/linear.h"
+#include "kernels/gemm/pack.h"
 #include "kernels/walk.h"
 
 enum {
-    MAX_BLOCK_ROWS = 32 * TW_TILE_ROWS,
-    MAX_IN_PLACE_ROWS = 3 * TW_TILE_ROWS,
+    MAX_BLOCK_ROWS = 192,
+    MAX_TILE_ROWS = 32, /* which bounds the scores on the stack */
+    MAX_IN_PLACE_ROWS = 3 * TW_CACHE_TILE_ROWS,
     /* Keys are split until there are this many tasks. Many rows take more to hold and to merge. */
     FEW_ROWS_TASKS = 32,
     MANY_ROWS_TASKS = 8,
@@ -31,7 +32,7 @@ typedef struct attention_plan {
     int64_t group;     /* query heads for each KV head */
     int64_t head_rows; /* queries for each KV head */
     int64_t heads;     /* KV heads in the whole batch */
-    int64_t blocks_per_head, blocks, block_rows;
+    int64_t blocks_per_head, blocks, block_rows, tile_rows;
     int64_t max_parts;
     int64_t depth, key_lines, query_stride;
     int64_t width; /* of the values, padded to whole tiles */
@@ -45,7 +46,7 @@ typedef struct attention_plan {
 } attention_plan;
 
 static void lay_out_scratch(attention_plan *plan, const tw_attention_args *args, int threads) {
-    int64_t key_bytes = TW_TILE_PANELS * plan->key_lines * TW_CACHE_LINE;
+    int64_t key_bytes = TW_MAX_TILE_PANELS * plan->key_lines * TW_CACHE_LINE;
     int64_t *workspace = &plan->workspace_bytes, *result = &plan->result_bytes;
     tw_reserve(workspace, plan->block_rows * plan->query_stride);
     plan->keys_offset = tw_reserve(workspace, key_bytes);
@@ -75,17 +76,18 @@ static attention_plan make_plan(const tw_machine *machine, const tw_attention_ar
     plan.blocks_per_head = tw_ceil_div(plan.head_rows, MAX_BLOCK_ROWS);
     plan.blocks = plan.heads * plan.blocks_per_head;
     plan.block_rows = tw_ceil_div(plan.head_rows, plan.blocks_per_head);
-    bool many_rows = tw_ceil_div(plan.block_rows, TW_TILE_ROWS) >= TW_WIDEN_FROM_TILES;
+    const tw_micro_kernel *kernel = tw_micro_kernel_for(machine->set, k->dtype);
+    bool many_rows = tw_repays_widening(kernel, plan.block_rows);
     plan.max_parts = tw_ceil_div(many_rows ? MANY_ROWS_TASKS : FEW_ROWS_TASKS, plan.blocks);
 
-    const tw_multiplier *multiplier = tw_multiplier_for(machine->set, k->dtype);
     plan.depth = tw_row_width(q);
     plan.key_lines = tw_panel_lines(k->dtype, plan.depth);
     plan.in_place = machine->set->attention->score_keys && plan.block_rows <= MAX_IN_PLACE_ROWS;
-    tw_dtype query_dtype = plan.in_place ? TW_F32 : multiplier->left_dtype;
+    plan.tile_rows = plan.in_place ? TW_CACHE_TILE_ROWS : tw_min(kernel->shape.rows, MAX_TILE_ROWS);
+    tw_dtype query_dtype = plan.in_place ? TW_F32 : kernel->left_dtype;
     plan.query_stride = tw_round_up(plan.depth * tw_float_size(query_dtype), TW_CACHE_LINE);
-    plan.width = tw_round_up(tw_row_width(args->v), TW_TILE_COLUMNS);
-    plan.widens = many_rows && multiplier->widen;
+    plan.width = tw_round_up(tw_row_width(args->v), TW_SUMS_WIDTH);
+    plan.widens = many_rows && kernel->widen;
     lay_out_scratch(&plan, args, machine->threads);
     return plan;
 }
@@ -156,7 +158,7 @@ typedef struct sweep {
     int64_t first_key;
     uint64_t seen[MAX_BLOCK_ROWS];
     tw_tile keys; /* the right-hand side of the scores' tiles */
-    const tw_multiplier *key_multiplier;
+    const tw_micro_kernel *key_kernel;
 } sweep;
 
 /* Returns the keys outside which no row sees any. */
@@ -172,7 +174,7 @@ static tw_interval begin_sweep(sweep *state) {
         if (plan->in_place)
             job->set->attention->stage_query((float *)staged, q, plan->depth);
         else
-            tw_stage_left_row(job->set, staged, q, plan->depth);
+            tw_pack_left_row(job->set, staged, q, plan->depth);
         state->result.softmaxes[row] = (tw_running_softmax){.max = -INFINITY};
         tw_sight sight = tw_sight_of(&job->visibility, block->batch, at.head, at.token);
         state->sights[row] = sight;
@@ -215,15 +217,15 @@ static void pack_keys(sweep *state, int64_t count) {
             int64_t key = tw_min(panel * TW_PANEL_COLUMNS + i, count - 1);
             columns[i] = tw_span_at(first, key * k->strides[2]).data;
         }
-        job->set->products->pack(packed + panel * lines * TW_CACHE_LINE, columns, k->dtype,
-                                 plan->depth);
+        job->set->gemm->pack(packed + panel * lines * TW_CACHE_LINE, columns, k->dtype,
+                             plan->depth);
     }
 
-    state->key_multiplier = tw_multiplier_for(job->set, k->dtype);
+    state->key_kernel = tw_micro_kernel_for(job->set, k->dtype);
     if (plan->widens) {
         char *widened = state->workspace + plan->widened_offset;
-        state->key_multiplier->widen((float *)widened, packed, panels * lines);
-        state->key_multiplier = job->set->f32;
+        state->key_kernel->widen((float *)widened, packed, panels * lines);
+        state->key_kernel = job->set->f32;
         packed = widened;
         lines *= tw_line_depth(k->dtype);
     }
@@ -247,7 +249,7 @@ static void weigh_scores(const sweep *state, int64_t first_row, int rows, int64_
     const attention_job *job = state->job;
     const tw_tensor *mask = job->args->mask;
     bool biased = mask && mask->dtype != TW_BOOL;
-    tw_span biases[TW_TILE_ROWS];
+    tw_span biases[MAX_TILE_ROWS];
     for (int row = 0; biased && row < rows; row++) {
         tw_span whole_row = {state->sights[first_row + row].mask, mask->dtype};
         biases[row] = tw_span_at(whole_row, state->first_key);
@@ -277,23 +279,23 @@ static void add_packed_values(const sweep *state, int64_t first_row, int rows, i
                     .panel_stride = (int64_t)TW_KEY_BLOCK * TW_CACHE_LINE,
                     .sums_stride = job->plan.width * FLOAT_SIZE,
                     .resume = true};
-    for (int64_t column = 0; column < width; column += TW_TILE_COLUMNS) {
-        tile.panels = (int)tw_ceil_div(tw_min(TW_TILE_COLUMNS, width - column), TW_PANEL_COLUMNS);
+    for (int64_t column = 0; column < width; column += TW_SUMS_WIDTH) {
+        tile.panels = (int)tw_ceil_div(tw_min(TW_SUMS_WIDTH, width - column), TW_PANEL_COLUMNS);
         tile.right = (const char *)(values + column * TW_KEY_BLOCK);
         tile.sums = (char *)(state->result.outputs + first_row * job->plan.width + column);
-        job->set->f32->multiply(&tile);
+        tw_multiply_tiles(job->set->f32, &tile);
     }
 }
 
 static void attend_packed(const sweep *state, int64_t first_row, int rows, uint64_t seen) {
-    _Alignas(TW_CACHE_LINE) float scores[TW_TILE_ROWS * TW_KEY_BLOCK];
+    _Alignas(TW_CACHE_LINE) float scores[MAX_TILE_ROWS * TW_KEY_BLOCK];
     int64_t keys = tw_seen_end(seen);
     tw_tile tile = state->keys;
     tile.rows = rows;
     tile.panels = (int)tw_ceil_div(keys, TW_PANEL_COLUMNS);
     tile.left = state->workspace + first_row * tile.left_stride;
     tile.sums = (char *)scores;
-    state->key_multiplier->multiply(&tile);
+    tw_multiply_tiles(state->key_kernel, &tile);
     weigh_scores(state, first_row, rows, keys, scores);
     add_packed_values(state, first_row, rows, keys, scores);
 }
@@ -309,7 +311,7 @@ static void attend_in_place(const sweep *state, int64_t first_row, int rows, uin
     bool alike = k->strides[2] == v->strides[2];
     bool last = state->first_key + TW_KEY_BLOCK >= state->end_key;
 
-    _Alignas(TW_CACHE_LINE) float scores[TW_TILE_ROWS * TW_KEY_BLOCK];
+    _Alignas(TW_CACHE_LINE) float scores[TW_CACHE_TILE_ROWS * TW_KEY_BLOCK];
     tw_cache_tile tile = {.rows = rows,
                           .seen = seen,
                           .cache = keys,
@@ -334,14 +336,15 @@ static void attend_in_place(const sweep *state, int64_t first_row, int rows, uin
 
 static void attend_key_block(sweep *state) {
     bool in_place = state->job->plan.in_place;
+    int64_t tile_rows = state->job->plan.tile_rows;
     uint64_t any = find_seen(state);
     if (!any) return;
     if (!in_place) {
         pack_keys(state, tw_seen_end(any));
         pack_values(state, any);
     }
-    for (int64_t first_row = 0; first_row < state->block.rows; first_row += TW_TILE_ROWS) {
-        int rows = (int)tw_min(TW_TILE_ROWS, state->block.rows - first_row);
+    for (int64_t first_row = 0; first_row < state->block.rows; first_row += tile_rows) {
+        int rows = (int)tw_min(tile_rows, state->block.rows - first_row);
         uint64_t seen = 0;
         for (int row = 0; row < rows; row++)
             seen |= state->seen[first_row + row];
@@ -449,7 +452,7 @@ void tw_attention(const tw_machine *machine, const tw_attention_args *args) {
     job.parts = tw_ceil_div(keys, job.part_keys);
 
     int64_t tasks = plan->blocks * job.parts;
-    int64_t tiles = plan->blocks * tw_ceil_div(plan->block_rows, TW_TILE_ROWS);
+    int64_t tiles = plan->blocks * tw_ceil_div(plan->block_rows, plan->tile_rows);
     run_tasks(machine, 2 * tiles * keys * (plan->depth + plan->width), tasks, sweep_task, &job);
     if (job.parts > 1)
         run_tasks(machine, 2 * tasks * plan->block_rows * plan->width, plan->blocks, merge_task,

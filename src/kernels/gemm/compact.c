@@ -8,16 +8,17 @@ void tw_read_compact(const tw_kernel_set *set, char *lines, tw_compact_cursor *f
     }
     const char *fourth_lines = (const char *)from->header + from->header->spill_at;
     for (const int64_t end = from->done + count; from->done < end; from->done++) {
-        memcpy(lines, from->blocks + from->done * TW_BLOCK_BYTES, TW_BLOCK_BYTES);
-        memcpy(lines + TW_BLOCK_BYTES, fourth_lines + from->done * TW_CACHE_LINE, TW_CACHE_LINE);
-        lines += TW_PLAIN_BLOCK_BYTES;
+        memcpy(lines, from->packets + from->done * TW_PACKET_BYTES, TW_PACKET_BYTES);
+        memcpy(lines + TW_PACKET_BYTES, fourth_lines + from->done * TW_CACHE_LINE, TW_CACHE_LINE);
+        lines += TW_PLAIN_PACKET_BYTES;
     }
 }
 
 /* For spilled panels, which are rare: chunks are turned back into plain lines. */
 static void multiply_in_chunks(const tw_kernel_set *set, const tw_tile *whole) {
-    _Alignas(TW_CACHE_LINE) char chunk[TW_TILE_PANELS][TW_CHUNK_BLOCKS * TW_PLAIN_BLOCK_BYTES];
-    tw_compact_cursor cursors[TW_TILE_PANELS];
+    _Alignas(
+        TW_CACHE_LINE) char chunk[TW_MAX_TILE_PANELS][TW_CHUNK_PACKETS * TW_PLAIN_PACKET_BYTES];
+    tw_compact_cursor cursors[TW_MAX_TILE_PANELS];
     for (int panel = 0; panel < whole->panels; panel++)
         cursors[panel] =
             tw_open_compact(whole->right + panel * whole->panel_stride, 2 * whole->lines);
@@ -26,17 +27,12 @@ static void multiply_in_chunks(const tw_kernel_set *set, const tw_tile *whole) {
     tile.panel_stride = sizeof chunk[0];
     tile.streams = false;
     for (int64_t line = 0; line < whole->lines; line += tile.lines) {
-        tile.lines = tw_min((int64_t)TW_CHUNK_BLOCKS * TW_BLOCK_LINES, whole->lines - line);
+        tile.lines = tw_min((int64_t)TW_CHUNK_PACKETS * TW_PACKET_LINES, whole->lines - line);
         for (int panel = 0; panel < whole->panels; panel++)
-            tw_read_compact(set, chunk[panel], &cursors[panel], tile.lines / TW_BLOCK_LINES);
-        const char *left = whole->left + 2 * line * tw_float_size(set->bf16->left_dtype);
+            tw_read_compact(set, chunk[panel], &cursors[panel], tile.lines / TW_PACKET_LINES);
+        tile.left = whole->left + 2 * line * tw_float_size(set->bf16->left_dtype);
         tile.resume = line > 0;
-        for (int row = 0; row < whole->rows; row += tile.rows) {
-            tile.rows = (int)tw_min(TW_TILE_ROWS, whole->rows - row);
-            tile.left = left + row * tile.left_stride;
-            tile.sums = whole->sums + row * tile.sums_stride;
-            set->bf16->multiply(&tile);
-        }
+        tw_multiply_tiles(set->bf16, &tile);
     }
 }
 

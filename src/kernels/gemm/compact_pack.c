@@ -7,7 +7,7 @@
 
 enum {
     LEAST_DEPTH = 128, /* below it, the headers cost much of the gain */
-    MOST_DEPTH = TW_NO_PAIR * TW_BLOCK_DEPTH / 2,
+    MOST_DEPTH = TW_NO_PAIR * TW_PACKET_DEPTH / 2,
     CHUNK_DEPTH = 128,
     MAGNITUDES = 128, /* the high bytes without a sign */
     KEPT_MAGNITUDES = TW_HIGH_BYTES / 2,
@@ -16,7 +16,7 @@ enum {
 };
 
 bool tw_can_compact(const tw_machine *machine, tw_dtype dtype, int64_t k) {
-    return machine->set->compaction && dtype == TW_BF16 && k % TW_BLOCK_DEPTH == 0 &&
+    return machine->set->compaction && dtype == TW_BF16 && k % TW_PACKET_DEPTH == 0 &&
            k >= LEAST_DEPTH && k <= MOST_DEPTH;
 }
 
@@ -25,13 +25,13 @@ size_t tw_compact_size(int64_t n, int64_t k) {
 }
 
 size_t tw_largest_spill(int64_t n, int64_t k) {
-    return (size_t)(tw_ceil_div(n, TW_PANEL_COLUMNS) * (k / TW_BLOCK_DEPTH) * TW_CACHE_LINE);
+    return (size_t)(tw_ceil_div(n, TW_PANEL_COLUMNS) * (k / TW_PACKET_DEPTH) * TW_CACHE_LINE);
 }
 
 typedef struct pack_job {
     const tw_kernel_set *set;
     char *packed, *spill;
-    tw_pieces weight;
+    tw_weight_source weight;
     int64_t tasks;
     _Atomic int64_t spilled_bytes;
 } pack_job;
@@ -92,7 +92,7 @@ static bool try_compacting(const pack_job *job, tw_compact_header *header,
     for (int64_t k = 0; k < depth; k += CHUNK_DEPTH) {
         const tw_interval depths = {k, tw_min(k + CHUNK_DEPTH, depth)};
         tw_pack_lines(job->set, lines, TW_BF16, source, depths);
-        if (!job->set->compaction->compact(&cursor, lines, tw_length(depths) / TW_BLOCK_DEPTH))
+        if (!job->set->compaction->compact(&cursor, lines, tw_length(depths) / TW_PACKET_DEPTH))
             return false;
     }
     header->spill_at = 0;
@@ -101,16 +101,16 @@ static bool try_compacting(const pack_job *job, tw_compact_header *header,
 }
 
 static void spill_panel(pack_job *job, tw_compact_header *header, const tw_panel_source *source) {
-    const int64_t depth = job->weight.depth, count = depth / TW_BLOCK_DEPTH;
-    char *blocks = (char *)header + tw_compact_header_bytes(depth);
+    const int64_t depth = job->weight.depth, count = depth / TW_PACKET_DEPTH;
+    char *packets = (char *)header + tw_compact_header_bytes(depth);
     char *fourth_lines = job->spill + atomic_fetch_add(&job->spilled_bytes, count * TW_CACHE_LINE);
     header->spill_at = fourth_lines - (char *)header;
-    for (int64_t block = 0; block < count; block++) {
-        char plain[TW_PLAIN_BLOCK_BYTES];
+    for (int64_t packet = 0; packet < count; packet++) {
+        char plain[TW_PLAIN_PACKET_BYTES];
         tw_pack_lines(job->set, plain, TW_BF16, source,
-                      (tw_interval){block * TW_BLOCK_DEPTH, (block + 1) * TW_BLOCK_DEPTH});
-        memcpy(blocks + block * TW_BLOCK_BYTES, plain, TW_BLOCK_BYTES);
-        memcpy(fourth_lines + block * TW_CACHE_LINE, plain + TW_BLOCK_BYTES, TW_CACHE_LINE);
+                      (tw_interval){packet * TW_PACKET_DEPTH, (packet + 1) * TW_PACKET_DEPTH});
+        memcpy(packets + packet * TW_PACKET_BYTES, plain, TW_PACKET_BYTES);
+        memcpy(fourth_lines + packet * TW_CACHE_LINE, plain + TW_PACKET_BYTES, TW_CACHE_LINE);
     }
 }
 
@@ -135,8 +135,8 @@ size_t tw_pack_compact(const tw_machine *machine, void *packed, void *spill,
     pack_job job = {.set = machine->set,
                     .packed = packed,
                     .spill = spill,
-                    .weight = tw_pieces_of(pieces, count)};
-    const tw_pieces *weight = &job.weight;
+                    .weight = tw_weight_source_of(pieces, count)};
+    const tw_weight_source *weight = &job.weight;
     job.tasks =
         tw_min(tw_task_count(machine, PACK_WORK * weight->columns * weight->depth), weight->panels);
     tw_run_tasks(machine, job.tasks, pack_task, &job);

@@ -2,8 +2,7 @@
  * and then is a weight like any other. So a matmul and a linear give the same bits.
  *
  * With enough blocks, each is one thread's work. Otherwise all threads work on each in turn. */
-#include "kernels/gemm/linear.h"
-#include "kernels/walk.h"
+#include "kernels/gemm/driver.h"
 
 enum { MAX_PACKED_BYTES = 512 << 10, MIN_BLOCKS_PER_THREAD = 2 };
 
@@ -27,9 +26,9 @@ static matmul_job make_job(const tw_machine *machine, const tw_tensor *a, const 
     int64_t matrices = tw_position_count(a, a->rank - 2);
     if (matrices == 0 || job.rows == 0 || job.columns == 0) return job;
 
-    int64_t strip_bytes = TW_TILE_COLUMNS * tw_max(job.depth, 1) * tw_float_size(a->dtype);
-    int64_t strips = tw_max(MAX_PACKED_BYTES / strip_bytes, 1);
-    job.block_columns = tw_min(strips * TW_TILE_COLUMNS, job.columns);
+    int64_t tile_bytes = TW_SUMS_WIDTH * tw_max(job.depth, 1) * tw_float_size(a->dtype);
+    int64_t tiles = tw_max(MAX_PACKED_BYTES / tile_bytes, 1);
+    job.block_columns = tw_min(tiles * TW_SUMS_WIDTH, job.columns);
     job.blocks_per_matrix = tw_ceil_div(job.columns, job.block_columns);
     job.blocks = matrices * job.blocks_per_matrix;
 
@@ -37,8 +36,8 @@ static matmul_job make_job(const tw_machine *machine, const tw_tensor *a, const 
     job.workers = apart ? machine->threads : 1;
     job.worker = apart ? tw_one_thread(machine) : *machine;
     job.packed_bytes = (int64_t)tw_packed_size(machine, a->dtype, job.block_columns, job.depth);
-    job.worker_bytes =
-        job.packed_bytes + tw_linear_scratch_for(&job.worker, &(tw_linear_args){.x = a}, job.rows);
+    const tw_gemm_args args = {.x.values = a, .out = b}; /* which is as wide as the result */
+    job.worker_bytes = job.packed_bytes + tw_gemm_part_scratch(&job.worker, &args, job.rows);
     return job;
 }
 
@@ -82,8 +81,9 @@ static void block_task(void *argument, int64_t task, int thread) {
     tw_machine worker = job->worker;
     worker.scratch = packed + job->packed_bytes;
     tw_pack_weight(&worker, packed, &weight, 1);
-    tw_linear_args args = {.x = &x, .packed = packed, .out = &out};
-    tw_linear_part(&worker, &args, tw_whole_product(&out), job->columns);
+    tw_gemm_args args = {.x.values = &x, .packed = packed, .out = &out};
+    tw_gemm_part(&worker, &args, (tw_interval){0, job->rows},
+                 (tw_interval){0, tw_ceil_div(columns, TW_PANEL_COLUMNS)}, job->columns);
 }
 
 void tw_matmul(const tw_machine *machine, const tw_tensor *out, const tw_tensor *a,

@@ -16,8 +16,8 @@ size_t tw_packed_size(const tw_machine *machine, tw_dtype dtype, int64_t n, int6
     return (size_t)(tw_ceil_div(n, TW_PANEL_COLUMNS) * panel_bytes(dtype, k));
 }
 
-tw_pieces tw_pieces_of(const tw_tensor *pieces, int count) {
-    tw_pieces weight = {.items = pieces};
+tw_weight_source tw_weight_source_of(const tw_tensor *pieces, int count) {
+    tw_weight_source weight = {.pieces = pieces};
     for (int i = 0; i < count; i++)
         weight.columns += pieces[i].shape[0];
     if (weight.columns == 0) return weight;
@@ -27,9 +27,9 @@ tw_pieces tw_pieces_of(const tw_tensor *pieces, int count) {
     return weight;
 }
 
-void tw_locate_panel(const tw_pieces *weight, int64_t panel, tw_panel_source *source) {
+void tw_locate_panel(const tw_weight_source *weight, int64_t panel, tw_panel_source *source) {
     int64_t size = tw_float_size(weight->dtype), piece_start = 0;
-    const tw_tensor *piece = weight->items;
+    const tw_tensor *piece = weight->pieces;
     source->adjacent = true;
     for (int i = 0; i < TW_PANEL_COLUMNS; i++) {
         int64_t column = tw_min(panel * TW_PANEL_COLUMNS + i, weight->columns - 1);
@@ -63,7 +63,7 @@ void tw_pack_lines(const tw_kernel_set *set, char *lines, tw_dtype dtype,
         const char *columns[TW_PANEL_COLUMNS];
         for (int i = 0; i < TW_PANEL_COLUMNS; i++)
             columns[i] = source->columns[i] + depths.begin * source->steps[i];
-        set->products->pack(lines, columns, dtype, tw_length(depths));
+        set->gemm->pack(lines, columns, dtype, tw_length(depths));
         return;
     }
     switch (dtype) {
@@ -76,7 +76,7 @@ void tw_pack_lines(const tw_kernel_set *set, char *lines, tw_dtype dtype,
 typedef struct pack_job {
     const tw_kernel_set *set;
     char *packed;
-    tw_pieces weight;
+    tw_weight_source weight;
     int64_t tasks;
 } pack_job;
 
@@ -106,9 +106,21 @@ static void pack_task(void *argument, int64_t task, int thread) {
 }
 
 void tw_pack_weight(const tw_machine *machine, void *packed, const tw_tensor *pieces, int count) {
-    pack_job job = {.set = machine->set, .packed = packed, .weight = tw_pieces_of(pieces, count)};
-    const tw_pieces *weight = &job.weight;
+    pack_job job = {
+        .set = machine->set, .packed = packed, .weight = tw_weight_source_of(pieces, count)};
+    const tw_weight_source *weight = &job.weight;
     if (weight->depth == 0) return;
     job.tasks = tw_min(tw_task_count(machine, weight->columns * weight->depth), weight->panels);
     tw_run_tasks(machine, job.tasks, pack_task, &job);
+}
+
+void tw_pack_left_row(const tw_kernel_set *set, void *out, tw_span in, int64_t count) {
+    tw_span left = {out, tw_micro_kernel_for(set, in.dtype)->left_dtype};
+    size_t size = (size_t)tw_float_size(left.dtype);
+    if (count == 0) return;
+    if (left.dtype == in.dtype)
+        memcpy(out, in.data, (size_t)count * size);
+    else
+        set->rows->convert(left, in, count);
+    if (count % tw_line_depth(in.dtype) != 0) memset((char *)out + (size_t)count * size, 0, size);
 }

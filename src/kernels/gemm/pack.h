@@ -1,17 +1,18 @@
-/* Reading a weight's pieces as panels, for the packers. */
+/* Packing floats: a weight's pieces as panels, and rows as a micro-kernel's left operand. */
 #ifndef TW_KERNELS_GEMM_PACK_H
 #define TW_KERNELS_GEMM_PACK_H
 
+#include "kernels/gemm.h"
 #include "kernels/isa/set.h"
 
 /* A weight [columns, depth], in pieces that follow each other along its columns. */
-typedef struct tw_pieces {
-    const tw_tensor *items;
+typedef struct tw_weight_source {
+    const tw_tensor *pieces;
     tw_dtype dtype;
     int64_t columns, depth, panels;
-} tw_pieces;
+} tw_weight_source;
 
-tw_pieces tw_pieces_of(const tw_tensor *pieces, int count);
+tw_weight_source tw_weight_source_of(const tw_tensor *pieces, int count);
 
 /* Where a panel's columns are. */
 typedef struct tw_panel_source {
@@ -21,10 +22,13 @@ typedef struct tw_panel_source {
 } tw_panel_source;
 
 /* The weight's last column also fills the rest of the last panel. */
-void tw_locate_panel(const tw_pieces *weight, int64_t panel, tw_panel_source *source);
+void tw_locate_panel(const tw_weight_source *weight, int64_t panel, tw_panel_source *source);
 
 /* Writes the lines that hold `depths`, which start where a line does. */
 void tw_pack_lines(const tw_kernel_set *set, char *lines, tw_dtype dtype,
                    const tw_panel_source *source, tw_interval depths);
+
+/* Writes `count` elements as a row of a tile's left operand, for panels of in's dtype. */
+void tw_pack_left_row(const tw_kernel_set *set, void *out, tw_span in, int64_t count);
 
 #endif

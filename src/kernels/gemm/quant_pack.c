@@ -1,4 +1,5 @@
-/* Packs narrow weights into the lines that set_quantised.h describes, a word of a column at a time.
+/* Packs quantised weights into the lines that set_quantised.h describes, a word of a column at a
+ * time.
  */
 #include "kernels/gemm/quant_pack.h"
 
@@ -9,11 +10,9 @@
  */
 enum { BLOCK_PANELS = 16, BLOCK_LINES = 16, WORD_BYTES = 4, PACK_WORK = 4 };
 
-static tw_format format_of(const tw_quant_tensor *x, const tw_quant_tensor *weight) {
-    if (weight->encoding == TW_ENCODING_INT4) return TW_FORMAT_INT4;
-    if (weight->encoding == TW_ENCODING_MXFP4) return TW_FORMAT_E2M1;
-    return x->encoding == TW_ENCODING_INT8 ? TW_FORMAT_BIASED_INT8
-                                           : tw_byte_format(weight->values->dtype);
+static tw_encoding packed_encoding(const tw_gemm_operand *x, const tw_gemm_operand *weight) {
+    const tw_encoding given = tw_encoding_of(weight->format, weight->values->dtype);
+    return given == TW_ENCODING_INT8 && x->format ? TW_ENCODING_BIASED_INT8 : given;
 }
 
 static tw_group_table table_of(tw_dtype dtype, int64_t groups) {
@@ -21,14 +20,15 @@ static tw_group_table table_of(tw_dtype dtype, int64_t groups) {
     return (tw_group_table){NULL, dtype, groups, groups * group_stride, group_stride, 0};
 }
 
-tw_quant_layout tw_quant_layout_of(const tw_quant_tensor *x, const tw_quant_tensor *weight) {
+tw_quant_layout tw_quant_layout_of(const tw_gemm_operand *x, const tw_gemm_operand *weight) {
     tw_quant_layout layout = {.columns = weight->values->shape[0],
-                              .shape.format = format_of(x, weight),
+                              .shape.encoding = packed_encoding(x, weight),
+                              .shape.levels = weight->format->levels,
                               .has_offsets = weight->offset != NULL};
     tw_quant_panels *shape = &layout.shape;
-    layout.depth = weight->values->shape[1] * (tw_is_nibble(shape->format) ? 2 : 1);
+    layout.depth = weight->values->shape[1] * tw_codes_per_byte(weight->format);
     layout.panels = tw_ceil_div(layout.columns, TW_PANEL_COLUMNS);
-    shape->lines = tw_ceil_div(layout.depth, tw_quant_line_depth(shape->format));
+    shape->lines = tw_ceil_div(layout.depth, tw_quant_line_depth(shape->encoding));
     shape->stride = shape->lines * TW_CACHE_LINE;
     shape->group_size = tw_group_size(weight, layout.depth);
     layout.groups = tw_ceil_div(layout.depth, shape->group_size);
@@ -46,7 +46,7 @@ tw_quant_layout tw_quant_layout_of(const tw_quant_tensor *x, const tw_quant_tens
 
 static void place_table(tw_group_table *table, const char *data, tw_tile_panels panels) {
     table->data = data + panels.first * table->panel_stride;
-    table->ahead = tw_max(tw_panel_advance(panels) * table->panel_stride, 2L * TW_CACHE_LINE);
+    table->ahead = tw_max(panels.advance * table->panel_stride, 2L * TW_CACHE_LINE);
     table->panel_stride *= panels.spacing;
 }
 
@@ -56,28 +56,28 @@ tw_quant_panels tw_quant_panels_at(const tw_quant_layout *layout, const void *pa
     tw_quant_panels result = layout->shape;
     result.count = panels.count;
     result.codes = base + panels.first * result.stride;
-    result.ahead = tw_panel_advance(panels) * result.stride;
+    result.ahead = panels.advance * result.stride;
     result.stride *= panels.spacing;
     place_table(&result.scales, base + layout->scales_at, panels);
     if (layout->has_offsets) place_table(&result.offsets, base + layout->offsets_at, panels);
     return result;
 }
 
-size_t tw_quant_packed_size(const tw_machine *machine, const tw_quant_tensor *x,
-                            const tw_quant_tensor *weight) {
+size_t tw_quant_packed_size(const tw_machine *machine, const tw_gemm_operand *x,
+                            const tw_gemm_operand *weight) {
     (void)machine;
     return (size_t)tw_quant_layout_of(x, weight).bytes;
 }
 
 typedef struct pack_job {
-    const tw_quant_tensor *weight;
+    const tw_gemm_operand *weight;
     void *packed;
     tw_quant_layout layout;
     int64_t tasks;
 } pack_job;
 
 static tw_quant_panels panel_at(const pack_job *job, int64_t panel) {
-    return tw_quant_panels_at(&job->layout, job->packed, (tw_tile_panels){panel, 1, 1});
+    return tw_quant_panels_at(&job->layout, job->packed, (tw_tile_panels){panel, 1, 1, 1});
 }
 
 /* The last column also fills the rest of the last panel. */
@@ -123,8 +123,9 @@ static uint32_t interleave_nibbles(uint32_t word) {
     return swap_bits(swap_bits(word, 0x0000ff00, 8), 0x00f000f0, 4);
 }
 
-static void store_line(uint8_t *restrict line, tw_format format, const uint32_t *words) {
-    if (format != TW_FORMAT_BIASED_INT8 && !tw_is_nibble(format)) {
+static void store_line(uint8_t *restrict line, tw_encoding encoding, bool high_nibble_first,
+                       const uint32_t *words) {
+    if (encoding != TW_ENCODING_BIASED_INT8 && !tw_is_nibble(encoding)) {
         for (int k = 0; k < WORD_BYTES; k++) {
             for (int column = 0; column < TW_PANEL_COLUMNS; column++)
                 line[k * TW_PANEL_COLUMNS + column] = (uint8_t)(words[column] >> 8 * k);
@@ -133,8 +134,8 @@ static void store_line(uint8_t *restrict line, tw_format format, const uint32_t 
     }
     for (int column = 0; column < TW_PANEL_COLUMNS; column++) {
         uint32_t word = words[column];
-        if (format == TW_FORMAT_INT4) word = swap_bits(word, 0x0f0f0f0f, 4);
-        word = tw_is_nibble(format) ? interleave_nibbles(word) : word ^ 0x80808080;
+        if (high_nibble_first) word = swap_bits(word, 0x0f0f0f0f, 4);
+        word = tw_is_nibble(encoding) ? interleave_nibbles(word) : word ^ 0x80808080;
         for (int k = 0; k < WORD_BYTES; k++)
             line[column * WORD_BYTES + k] = (uint8_t)(word >> 8 * k);
     }
@@ -155,7 +156,8 @@ static void pack_lines(const pack_job *job, int64_t panel, const uint8_t *const 
                             : step == 1        ? load_word(bytes, 1, WORD_BYTES)
                                                : load_word(bytes, step, WORD_BYTES);
         }
-        store_line(codes + line * TW_CACHE_LINE, shape->format, words);
+        store_line(codes + line * TW_CACHE_LINE, shape->encoding,
+                   job->weight->format->high_nibble_first, words);
     }
 }
 
@@ -175,7 +177,7 @@ static void move_nans_to_scales(const tw_quant_panels *panel) {
 }
 
 static void pack_block(const pack_job *job, int64_t first_panel, int64_t count) {
-    const tw_quant_tensor *weight = job->weight;
+    const tw_gemm_operand *weight = job->weight;
     const uint8_t *columns[BLOCK_PANELS][TW_PANEL_COLUMNS];
     for (int64_t i = 0; i < count; i++) {
         for (int column = 0; column < TW_PANEL_COLUMNS; column++)
@@ -193,7 +195,7 @@ static void pack_block(const pack_job *job, int64_t first_panel, int64_t count) 
         tw_quant_panels panel = panel_at(job, index);
         pack_table(job, &panel.scales, weight->scale, index);
         if (weight->offset) pack_table(job, &panel.offsets, weight->offset, index);
-        if (panel.format == TW_FORMAT_E4M3) move_nans_to_scales(&panel);
+        if (panel.encoding == TW_ENCODING_E4M3) move_nans_to_scales(&panel);
     }
 }
 
@@ -205,8 +207,8 @@ static void pack_task(void *argument, int64_t task, int thread) {
         pack_block(job, panel, tw_min(BLOCK_PANELS, panels.end - panel));
 }
 
-void tw_pack_quant(const tw_machine *machine, void *packed, const tw_quant_tensor *x,
-                   const tw_quant_tensor *weight) {
+void tw_pack_quant(const tw_machine *machine, void *packed, const tw_gemm_operand *x,
+                   const tw_gemm_operand *weight) {
     pack_job job = {.weight = weight, .packed = packed, .layout = tw_quant_layout_of(x, weight)};
     if (job.layout.bytes == 0) return;
     job.tasks = tw_min(tw_task_count(machine, job.layout.bytes * PACK_WORK), job.layout.panels);

@@ -1,7 +1,7 @@
 /* What a kernel set supplies: the innermost loops, over adjacent elements, on one thread.
  *
  * They come in tables. A set that has no code of its own for one names the reference set's.
- * The drivers in this folder do the rest: strides, blocking, packing and the split into tasks. */
+ * The drivers do the rest: strides, blocking, packing and the split into tasks. */
 #ifndef TW_KERNELS_ISA_SET_H
 #define TW_KERNELS_ISA_SET_H
 
@@ -62,7 +62,7 @@ typedef struct tw_row_kernels {
     void (*muls_add)(tw_span out, tw_span x, tw_span y, float scale, int64_t count);
 } tw_row_kernels;
 
-/* Products.
+/* GEMMs.
  *
  * The right-hand matrix is cut into panels of TW_PANEL_COLUMNS columns. A panel is a sequence of
  * cache lines, each with the next values along K for all of its columns:
@@ -74,24 +74,25 @@ typedef struct tw_row_kernels {
  * An odd K is padded with zeros. Columns past the matrix's last hold values that nothing uses. */
 enum {
     TW_PANEL_COLUMNS = 16,
-    TW_TILE_ROWS = 6,
-    TW_TILE_PANELS = 4,
-    TW_TILE_COLUMNS = TW_TILE_PANELS * TW_PANEL_COLUMNS,
+    TW_MAX_TILE_PANELS = 4,
+    TW_SUMS_WIDTH = TW_MAX_TILE_PANELS * TW_PANEL_COLUMNS, /* of a tile's sums, whatever its own */
 };
+
+/* A tile is the part of a result that one call of a micro-kernel computes. Each micro-kernel
+ * declares the largest that it takes, and takes any smaller one too. */
+typedef struct tw_tile_shape {
+    int rows, panels;
+} tw_tile_shape;
 
 /* The panels of one tile: first, first + spacing, and so on. */
 typedef struct tw_tile_panels {
     int64_t first, spacing;
-    int count; /* 1 to TW_TILE_PANELS */
+    int count;
+    int advance; /* how many panels on, each one's successor in the next tile lies */
 } tw_tile_panels;
 
 static inline int64_t tw_panel_at(tw_tile_panels panels, int64_t index) {
     return panels.first + index * panels.spacing;
-}
-
-/* How many panels on, each one's successor lies. Spaced ones are followed by their neighbours. */
-static inline int64_t tw_panel_advance(tw_tile_panels panels) {
-    return panels.spacing > 1 ? 1 : TW_TILE_PANELS;
 }
 
 /* How many values along K a line holds. */
@@ -116,13 +117,12 @@ typedef struct tw_hint {
     int64_t step;
 } tw_hint;
 
-/* sums [rows, TW_TILE_COLUMNS] = left [rows, K] times the panels, with each sum taken along K in
+/* sums [rows, TW_SUMS_WIDTH] = left [rows, K] times the panels, with each sum taken along K in
  * order. The sums of panels that are not there are left with any value. Strides are in bytes. */
 typedef struct tw_tile {
-    int rows;   /* 1 to TW_TILE_ROWS */
-    int panels; /* 1 to TW_TILE_PANELS */
+    int rows, panels;
     int64_t lines;
-    const char *left; /* of the multiplier's left_dtype, padded along K as the panels are */
+    const char *left; /* of the micro-kernel's left_dtype, padded along K as the panels are */
     int64_t left_stride;
     const char *right;
     int64_t panel_stride;
@@ -138,36 +138,64 @@ typedef struct tw_tile {
 } tw_tile;
 
 /* Multiplies by panels of one dtype. */
-typedef struct tw_multiplier {
+typedef struct tw_micro_kernel {
+    tw_tile_shape shape;
     void (*multiply)(const tw_tile *tile);
     tw_dtype left_dtype;
-    /* Optional: rewrites lines as f32 lines, for which the f32 multiplier gives the same bits in
+    /* Optional: rewrites lines as f32 lines, for which the f32 micro-kernel gives the same bits in
      * less time. It pays when many tiles share the panels. */
     void (*widen)(float *out, const void *panel, int64_t lines);
-    /* For bf16, in a set that compacts: streams whole compact panels of which none is spilled, for
-     * up to TW_COMPACT_ROWS rows. */
+    /* For bf16, in a set that compacts: streams whole compact panels of which none is spilled. */
+    tw_tile_shape compact_shape;
     void (*multiply_compact)(const tw_tile *tile);
-} tw_multiplier;
+} tw_micro_kernel;
 
-/* Some whole rows of a product's result. */
-typedef struct tw_product_rows {
+/* Whether so many rows make enough tiles that widening the panels once costs less than doing so in
+ * each. */
+static inline bool tw_repays_widening(const tw_micro_kernel *kernel, int64_t rows) {
+    enum { MOST_PLAIN_TILES = 7 };
+    return rows > (int64_t)MOST_PLAIN_TILES * kernel->shape.rows;
+}
+
+/* Multiplies a tile that may exceed the micro-kernel's shape, in as many calls as that takes. */
+static inline void tw_multiply_tiles(const tw_micro_kernel *kernel, const tw_tile *whole) {
+    if (whole->rows <= kernel->shape.rows && whole->panels <= kernel->shape.panels) {
+        kernel->multiply(whole);
+        return;
+    }
+    tw_tile tile = *whole;
+    for (int64_t panel = 0; panel < whole->panels; panel += tile.panels) {
+        tile.panels = (int)tw_min(kernel->shape.panels, whole->panels - panel);
+        tile.right = whole->right + panel * tile.panel_stride;
+        for (int64_t row = 0; row < whole->rows; row += tile.rows) {
+            tile.rows = (int)tw_min(kernel->shape.rows, whole->rows - row);
+            tile.left = whole->left + row * tile.left_stride;
+            tile.sums =
+                whole->sums + row * tile.sums_stride + panel * TW_PANEL_COLUMNS * sizeof(float);
+            kernel->multiply(&tile);
+        }
+    }
+}
+
+/* What becomes of a tile's sums, in some whole rows of the result. */
+typedef struct tw_epilogue {
     tw_span out;
     int64_t rows, columns, stride; /* which is in elements */
     const void *bias;              /* optional; of the output's dtype */
-} tw_product_rows;
+} tw_epilogue;
 
-typedef struct tw_product_kernels {
+typedef struct tw_gemm_kernels {
     /* Packs a panel from TW_PANEL_COLUMNS columns, each of `depth` adjacent elements. */
     void (*pack)(void *panel, const char *const *columns, tw_dtype dtype, int64_t depth);
-    /* May prefetch what `finish` will store to, which would otherwise wait for those lines. */
-    void (*claim)(const tw_product_rows *to, tw_tile_panels panels);
-    /* Stores r(sums + bias), from rows of TW_TILE_COLUMNS sums, in those panels' columns. */
-    void (*finish)(const tw_product_rows *to, tw_tile_panels panels, const float *sums);
-} tw_product_kernels;
+    /* May prefetch what `store` will write to, which would otherwise wait for those lines. */
+    void (*prefetch_out)(const tw_epilogue *to, tw_tile_panels panels);
+    /* Stores r(sums + bias), from rows of TW_SUMS_WIDTH sums, in those panels' columns. */
+    void (*store)(const tw_epilogue *to, tw_tile_panels panels, const float *sums);
+} tw_gemm_kernels;
 
 /* Attention. It takes keys a block at a time, and names those of a block by the bits of a word. */
 
-enum { TW_KEY_BLOCK = TW_TILE_COLUMNS, TW_TOTAL_LANES = 16 };
+enum { TW_KEY_BLOCK = TW_SUMS_WIDTH, TW_TOTAL_LANES = 16, TW_CACHE_TILE_ROWS = 6 };
 
 /* A key whose score is this far below the greatest gets no weight. That keeps subnormal numbers,
  * which are slow to multiply, out of the product with the values. */
@@ -194,12 +222,12 @@ typedef struct tw_score_tile {
     const tw_span *biases; /* optional */
     tw_running_softmax *softmaxes;
     float *outputs; /* [rows, width]: the values so far, weighed by exp(score - max) */
-    int64_t width;  /* a multiple of TW_TILE_COLUMNS */
+    int64_t width;  /* a multiple of TW_SUMS_WIDTH */
 } tw_score_tile;
 
 /* Some queries, and one block of keys or of values where the caller has it. */
 typedef struct tw_cache_tile {
-    int rows;      /* 1 to TW_TILE_ROWS */
+    int rows;      /* 1 to TW_CACHE_TILE_ROWS */
     uint64_t seen; /* by any of them; not 0 */
     tw_span cache; /* [TW_KEY_BLOCK, width], as far as the last key that is seen */
     int64_t cache_stride, width;
@@ -232,23 +260,33 @@ struct tw_kernel_set {
     const char *name;
     bool (*is_supported)(void);
     const tw_row_kernels *rows;
-    const tw_product_kernels *products;
-    const tw_multiplier *f16, *bf16, *f32;
+    const tw_gemm_kernels *gemm;
+    const tw_micro_kernel *f16, *bf16, *f32;
     const tw_attention_kernels *attention;
     const struct tw_compaction_kernels *compaction; /* optional; see set_compact.h */
 
     /* See set_quantised.h. Without `dots`, integers are multiplied in portable C. */
     const struct tw_quantiser_kernels *quantisers;
-    const struct tw_decoding_kernels *decoding;
+    const struct tw_dequant_kernels *dequant;
     const struct tw_dot_kernels *dots;
 };
 
-/* Declares the tables that a folder defines. */
+/* Declares the tables that a folder may define. */
 #define TW_DECLARE_KERNELS(folder)                                                                 \
     extern const tw_row_kernels tw_##folder##_rows;                                                \
-    extern const tw_product_kernels tw_##folder##_products;                                        \
-    extern const tw_multiplier tw_##folder##_f16, tw_##folder##_bf16, tw_##folder##_f32;           \
-    extern const tw_attention_kernels tw_##folder##_attention
+    extern const tw_gemm_kernels tw_##folder##_gemm;                                               \
+    extern const tw_micro_kernel tw_##folder##_f16, tw_##folder##_bf16, tw_##folder##_f32;         \
+    extern const tw_attention_kernels tw_##folder##_attention;                                     \
+    extern const struct tw_compaction_kernels tw_##folder##_compaction;                            \
+    extern const struct tw_quantiser_kernels tw_##folder##_quantisers;                             \
+    extern const struct tw_dequant_kernels tw_##folder##_dequant;                                  \
+    extern const struct tw_dot_kernels tw_##folder##_dots
+
+/* Initialises a set with a folder's tables, but for the float micro-kernels and the optional. */
+#define TW_TABLES_OF(folder)                                                                       \
+    .rows = &tw_##folder##_rows, .gemm = &tw_##folder##_gemm,                                      \
+    .attention = &tw_##folder##_attention, .quantisers = &tw_##folder##_quantisers,                \
+    .dequant = &tw_##folder##_dequant
 
 TW_DECLARE_KERNELS(reference);
 
@@ -256,7 +294,7 @@ static inline tw_map_kernel *tw_map_kernel_for(const tw_kernel_set *set, tw_scal
     return set->rows->map[op] ? set->rows->map[op] : tw_reference_rows.map[op];
 }
 
-static inline const tw_multiplier *tw_multiplier_for(const tw_kernel_set *set, tw_dtype dtype) {
+static inline const tw_micro_kernel *tw_micro_kernel_for(const tw_kernel_set *set, tw_dtype dtype) {
     if (dtype == TW_F32) return set->f32;
     return dtype == TW_BF16 ? set->bf16 : set->f16;
 }

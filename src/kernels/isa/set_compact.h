@@ -4,11 +4,11 @@
  * So a panel has a table of 16, and each weight an index into it and its own low byte. The few
  * weights whose high byte is not in the table are listed as patches.
  *
- * A panel is a header and then blocks, each of three cache lines that stand for four plain ones: a
+ * A panel is a header and then packets, each of three cache lines that stand for four plain ones: a
  * line of indices, and a line of low bytes for each pair of plain lines. The first pair's indices
  * are in the low nibbles. The order of the weights within a pair is the set's own.
  *
- * A panel that would need too many patches is spilled: its blocks hold three plain lines each, and
+ * A panel that would need too many patches is spilled: its packets hold three plain lines each, and
  * the fourth lines lie elsewhere. */
 #ifndef TW_KERNELS_ISA_SET_COMPACT_H
 #define TW_KERNELS_ISA_SET_COMPACT_H
@@ -16,15 +16,13 @@
 #include "kernels/isa/set.h"
 
 enum {
-    TW_BLOCK_LINES = 4,
-    TW_BLOCK_DEPTH = 2 * TW_BLOCK_LINES,
-    TW_BLOCK_WEIGHTS = TW_BLOCK_DEPTH * TW_PANEL_COLUMNS,
-    TW_PLAIN_BLOCK_BYTES = TW_BLOCK_LINES * TW_CACHE_LINE,
-    TW_BLOCK_BYTES = TW_PLAIN_BLOCK_BYTES * 3 / 4,
+    TW_PACKET_LINES = 4,
+    TW_PACKET_DEPTH = 2 * TW_PACKET_LINES,
+    TW_PACKET_WEIGHTS = TW_PACKET_DEPTH * TW_PANEL_COLUMNS,
+    TW_PLAIN_PACKET_BYTES = TW_PACKET_LINES * TW_CACHE_LINE,
+    TW_PACKET_BYTES = TW_PLAIN_PACKET_BYTES * 3 / 4,
     TW_HIGH_BYTES = 16,
     TW_WEIGHTS_PER_PATCH = 512, /* a header has room for at least one patch in so many */
-    /* Up to so many rows, restoring a weight in registers costs less than storing it. */
-    TW_COMPACT_ROWS = 8,
 };
 
 typedef struct tw_patch {
@@ -48,15 +46,15 @@ static inline int64_t tw_compact_header_bytes(int64_t depth) {
 }
 
 static inline int64_t tw_compact_panel_bytes(int64_t depth) {
-    return tw_compact_header_bytes(depth) + depth / TW_BLOCK_DEPTH * TW_BLOCK_BYTES;
+    return tw_compact_header_bytes(depth) + depth / TW_PACKET_DEPTH * TW_PACKET_BYTES;
 }
 
 /* A place in a panel, which is written or read from its start to its end. */
 typedef struct tw_compact_cursor {
     tw_compact_header *header;
-    char *blocks;
+    char *packets;
     tw_patch *patch; /* the next one */
-    int64_t done;    /* blocks */
+    int64_t done;    /* packets */
 } tw_compact_cursor;
 
 static inline tw_compact_cursor tw_open_compact(const char *panel, int64_t depth) {
@@ -65,7 +63,7 @@ static inline tw_compact_cursor tw_open_compact(const char *panel, int64_t depth
                                header->patches, 0};
 }
 
-/* Both move the cursor past `count` blocks of a panel that is not spilled. */
+/* Both move the cursor past `count` packets of a panel that is not spilled. */
 typedef struct tw_compaction_kernels {
     /* Returns false if the patches would leave the header no room for the mark of their end. */
     bool (*compact)(tw_compact_cursor *to, const char *lines, int64_t count);

@@ -1,20 +1,38 @@
-/* The kernel sets for x86-64, and the tables that they are made of. */
+/* What an x86-64 processor and its operating system support, for the kernel sets to ask. */
 #ifndef TW_KERNELS_ISA_X86_H
 #define TW_KERNELS_ISA_X86_H
 
-#include "kernels/isa/set_compact.h"
-#include "kernels/isa/set_quantised.h"
+#include <cpuid.h>
+#include <stdbool.h>
 
-TW_DECLARE_KERNELS(avx2);
-TW_DECLARE_KERNELS(avx512);
-TW_DECLARE_QUANTISED_KERNELS(avx2);
-TW_DECLARE_QUANTISED_KERNELS(avx512);
-extern const tw_multiplier tw_avx512_dot_bf16;
-extern const tw_compaction_kernels tw_avx2_compaction, tw_avx512_compaction;
-extern const tw_dot_kernels tw_avx2_dots, tw_avx512_dots, tw_avx512_vnni_dots;
+/* The bits of XCR0 that tell which registers the operating system saves. */
+enum { SAVES_YMM = 0x06, SAVES_ZMM = 0xe6 };
 
-extern const tw_kernel_set tw_avx2_set, tw_avx512_set;
-extern const tw_kernel_set tw_avx512_vnni_set; /* "avx512" where there is AVX512-VNNI */
-extern const tw_kernel_set tw_avx512_dot_set;  /* and where there is AVX512-BF16 too */
+typedef struct cpuid_leaf {
+    unsigned eax, ebx, ecx, edx;
+} cpuid_leaf;
+
+/* All zeros if the processor has no such leaf. */
+static inline cpuid_leaf read_cpuid(unsigned leaf, unsigned subleaf) {
+    cpuid_leaf result = {0};
+    __get_cpuid_count(leaf, subleaf, &result.eax, &result.ebx, &result.ecx, &result.edx);
+    return result;
+}
+
+/* Faults without OSXSAVE. */
+static inline unsigned saved_registers(void) {
+    unsigned low, high;
+    __asm__ volatile("xgetbv" : "=a"(low), "=d"(high) : "c"(0));
+    return low;
+}
+
+static inline bool has_all(unsigned bits, unsigned wanted) {
+    return (bits & wanted) == wanted;
+}
+
+static inline bool has_avx2(void) {
+    return has_all(read_cpuid(1, 0).ecx, bit_OSXSAVE | bit_AVX | bit_FMA | bit_F16C) &&
+           has_all(saved_registers(), SAVES_YMM) && has_all(read_cpuid(7, 0).ebx, bit_AVX2);
+}
 
 #endif

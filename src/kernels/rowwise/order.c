@@ -165,7 +165,7 @@ static int64_t thread_bytes(const tw_order_args *args) {
 }
 
 static order_job make_job(const tw_machine *machine, const tw_order_args *args) {
-    const int64_t rows = tw_position_count(args->x, args->x->rank - 1);
+    const int64_t rows = tw_row_count(args->x);
     const int64_t tasks = tw_task_count(machine, tw_tensor_elements(args->x) * ORDER_WORK);
     return (order_job){args, machine->scratch, rows, tw_min(tasks, rows)};
 }

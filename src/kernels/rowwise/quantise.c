@@ -2,7 +2,7 @@
  *
  * A row is one thread's work, and stays in its cache: it is produced, widened to fp32, measured and
  * encoded. One scale for many rows needs all of them measured first, so they are produced twice. */
-#include "kernels/quantised.h"
+#include "kernels/quantisers.h"
 
 #include "kernels/isa/set_quantised.h"
 #include "kernels/rowwise/norm.h"
@@ -35,7 +35,7 @@ static bool varies(const tw_tensor *parameter) {
 static quantise_plan make_plan(const tw_tensor *x, const tw_quantise_stage *stage) {
     int64_t width = tw_row_width(x), size = sizeof(float);
     quantise_plan plan = {.width = width, .group_size = tw_max(width, 1), .groups = 1};
-    if (stage->kind == TW_QUANTISE_STATIC) {
+    if (stage->kind == TW_QUANTISER_STATIC) {
         if (width > 1 && (varies(stage->scale) || varies(stage->offset))) {
             plan.group_size = 1;
             plan.groups = width;
@@ -68,7 +68,8 @@ struct quantise_job {
     const tw_machine *machine;
     const tw_quantise_stage *stage;
     quantise_plan plan;
-    tw_format format;
+    tw_encoding encoding;
+    float greatest_level; /* in magnitude */
     int64_t rows, tasks;
     bool shares_scales;
 };
@@ -122,7 +123,7 @@ static tw_groups produce_groups(const quantise_job *job, const workspace *work, 
  * all of it counts as above zero. */
 static void measure(const quantise_job *job, const workspace *work, const tw_groups *x) {
     const tw_quantiser_kernels *kernels = job->machine->set->quantisers;
-    if (job->stage->kind == TW_QUANTISE_ASYMMETRIC || job->stage->kind == TW_QUANTISE_INT4) {
+    if (job->stage->kind == TW_QUANTISER_ASYMMETRIC || job->stage->kind == TW_QUANTISER_FITTED) {
         kernels->find_peaks(work->scales, x, TW_ABOVE_ZERO);
         kernels->find_peaks(work->offsets, x, TW_BELOW_ZERO);
     } else {
@@ -150,7 +151,7 @@ static void store_scales(const quantise_job *job, float *scales, int64_t row) {
 }
 
 static void choose_symmetric(const quantise_job *job, const workspace *work, int64_t row) {
-    float greatest = job->format == TW_FORMAT_INT8 ? 127 : tw_minifloat_of(job->format).greatest;
+    const float greatest = job->greatest_level;
     for (int64_t i = 0; i < job->plan.groups; i++)
         work->scales[i] /= greatest;
     store_scales(job, work->scales, row);
@@ -170,28 +171,32 @@ static void choose_asymmetric(const quantise_job *job, const workspace *work, in
     }
 }
 
-static uint8_t mxfp4_scale(float peak) {
-    enum { GREATEST_E2M1_EXPONENT = 2 };
+static uint8_t microscale(float peak, int64_t greatest_exponent) {
     if (!isfinite(peak)) return isnan(peak) ? TW_E8M0_NAN : TW_E8M0_GREATEST;
-    return (uint8_t)tw_max((int64_t)(tw_float_bits(peak) >> 23) - GREATEST_E2M1_EXPONENT, 0);
+    return (uint8_t)tw_max((int64_t)(tw_float_bits(peak) >> 23) - greatest_exponent, 0);
 }
 
-static void choose_mxfp4(const quantise_job *job, const workspace *work, int64_t row) {
+static void choose_microscaled(const quantise_job *job, const workspace *work, int64_t row) {
     int64_t groups = job->plan.groups;
+    const int64_t exponent = (int64_t)(tw_float_bits(job->greatest_level) >> 23) - 127;
     uint8_t *stored = (uint8_t *)job->stage->scale->data + row * groups;
     for (int64_t i = 0; i < groups; i++) {
-        stored[i] = job->plan.width > 0 ? mxfp4_scale(work->scales[i]) : TW_E8M0_ONE;
+        stored[i] = job->plan.width > 0 ? microscale(work->scales[i], exponent) : TW_E8M0_ONE;
         work->scales[i] = tw_e8m0_value(stored[i]);
     }
 }
 
-static void choose_int4(const quantise_job *job, const workspace *work, const tw_groups *x,
-                        int64_t row) {
+static void choose_fitted(const quantise_job *job, const workspace *work, const tw_groups *x,
+                          int64_t row) {
     for (int64_t i = 0; i < job->plan.groups; i++) {
         float above = work->scales[i], below = work->offsets[i];
         work->scales[i] = above > below || isnan(above) ? above : -below;
     }
-    job->machine->set->quantisers->fit_int4(work->scales, x, job->stage->scale->dtype);
+    const tw_dtype dtype = job->stage->scale->dtype;
+    if (job->encoding == TW_ENCODING_INT4)
+        job->machine->set->quantisers->fit_int4(work->scales, x, dtype);
+    else
+        tw_fit_levels(work->scales, x, dtype, job->stage->format->levels);
     store_scales(job, work->scales, row);
 }
 
@@ -199,9 +204,9 @@ static void choose_int4(const quantise_job *job, const workspace *work, const tw
 static void choose(const quantise_job *job, const workspace *work, const tw_groups *x,
                    int64_t row) {
     switch (job->stage->kind) {
-    case TW_QUANTISE_ASYMMETRIC: choose_asymmetric(job, work, row); break;
-    case TW_QUANTISE_MXFP4: choose_mxfp4(job, work, row); break;
-    case TW_QUANTISE_INT4: choose_int4(job, work, x, row); break;
+    case TW_QUANTISER_ASYMMETRIC: choose_asymmetric(job, work, row); break;
+    case TW_QUANTISER_MICROSCALED: choose_microscaled(job, work, row); break;
+    case TW_QUANTISER_FITTED: choose_fitted(job, work, x, row); break;
     default: choose_symmetric(job, work, row); break;
     }
 }
@@ -219,7 +224,7 @@ static float greater(float a, float b) {
     return a > b || isnan(a) ? a : b;
 }
 
-static range join(range a, range b) {
+static range merge_ranges(range a, range b) {
     return (range){greater(a.above, b.above), greater(a.below, b.below)};
 }
 
@@ -230,7 +235,7 @@ static void measure_task(void *argument, int64_t task, int thread) {
     for (int64_t row = rows.begin; row < rows.end; row++) {
         tw_groups x = produce_groups(job, &work, row);
         measure(job, &work, &x);
-        *work.seen = join(*work.seen, (range){work.scales[0], work.offsets[0]});
+        *work.seen = merge_ranges(*work.seen, (range){work.scales[0], work.offsets[0]});
     }
 }
 
@@ -241,7 +246,7 @@ static range measure_tensor(quantise_job *job) {
         *workspace_of(job, thread).seen = all;
     tw_run_tasks(machine, job->tasks, measure_task, job);
     for (int thread = 0; thread < machine->threads; thread++)
-        all = join(all, *workspace_of(job, thread).seen);
+        all = merge_ranges(all, *workspace_of(job, thread).seen);
     return all;
 }
 
@@ -272,19 +277,23 @@ static void encode_task(void *argument, int64_t task, int thread) {
             measure(job, &work, &x);
             choose(job, &work, &x, row);
         }
-        job->machine->set->quantisers->encode((uint8_t *)q->data + row * tw_row_width(q),
-                                              job->format, &x, chosen.scales, chosen.offsets);
+        uint8_t *codes = (uint8_t *)q->data + row * tw_row_width(q);
+        if (job->encoding == TW_ENCODING_LEVELS)
+            tw_encode_levels(codes, job->stage->format, &x, chosen.scales);
+        else
+            job->machine->set->quantisers->encode(codes, job->encoding, &x, chosen.scales,
+                                                  chosen.offsets);
     }
 }
 
-static tw_format format_of(const tw_quantise_stage *stage) {
-    if (stage->kind == TW_QUANTISE_MXFP4) return TW_FORMAT_E2M1;
-    return stage->kind == TW_QUANTISE_INT4 ? TW_FORMAT_INT4 : tw_byte_format(stage->q->dtype);
+static float greatest_level(const quantise_job *job) {
+    if (tw_is_nibble(job->encoding)) return fabsf(tw_peak_level(job->stage->format->levels));
+    return job->encoding == TW_ENCODING_INT8 ? 127 : tw_minifloat_of(job->encoding).greatest;
 }
 
 static void quantise_nothing(const quantise_job *job) {
     if (job->norm) tw_norm(job->machine, job->norm);
-    if (job->stage->kind == TW_QUANTISE_STATIC || job->plan.groups == 0) return;
+    if (job->stage->kind == TW_QUANTISER_STATIC || job->plan.groups == 0) return;
     for (int64_t row = 0; row < (job->stage->per_tensor ? 1 : job->rows); row++)
         choose_for_range(job, (range){0}, row);
 }
@@ -293,17 +302,18 @@ static void run_job(const tw_machine *machine, quantise_job *job, const tw_quant
     job->machine = machine;
     job->stage = stage;
     job->plan = make_plan(job->x, stage);
-    job->format = format_of(stage);
-    job->rows = tw_position_count(job->x, job->x->rank - 1);
+    job->encoding = tw_encoding_of(stage->format, stage->q->dtype);
+    job->greatest_level = greatest_level(job);
+    job->rows = tw_row_count(job->x);
     if (job->rows == 0 || job->plan.width == 0) {
         quantise_nothing(job);
         return;
     }
-    int64_t work = ENCODE_WORK + (stage->kind == TW_QUANTISE_INT4 ? FIT_WORK : 0) +
+    int64_t work = ENCODE_WORK + (stage->kind == TW_QUANTISER_FITTED ? FIT_WORK : 0) +
                    (job->produce != produce_input ? PRODUCE_WORK : 0);
     job->tasks = tw_min(tw_task_count(machine, job->rows * job->plan.width * work), job->rows);
 
-    if (stage->kind == TW_QUANTISE_STATIC) {
+    if (stage->kind == TW_QUANTISER_STATIC) {
         load_static(job, shared_workspace(job).scales, stage->scale);
         load_static(job, shared_workspace(job).offsets, stage->offset);
         job->shares_scales = true;

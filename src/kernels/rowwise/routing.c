@@ -1,3 +1,4 @@
+/* Histograms, quotients and the positions of true elements, for routing tokens to experts. */
 #include "kernels/routing.h"
 
 #include "kernels/elements.h"
@@ -43,7 +44,7 @@ typedef struct bins {
 } bins;
 
 /* The bin is found in fp32, in PyTorch's order, so that an element at an edge falls as it does. */
-static void count_run(void *context, const tw_run *run) {
+static void count_run(void *context, const tw_strided_run *run) {
     const bins *b = context;
     for (int64_t i = 0; i < run->length; i++) {
         const float value = *(const float *)(run->data[0] + i * run->steps[0]);
@@ -69,7 +70,7 @@ typedef struct division {
     int64_t divisor;
 } division;
 
-static void divide_run(void *context, const tw_run *run) {
+static void divide_run(void *context, const tw_strided_run *run) {
     const division *d = context;
     int64_t values[TW_CHUNK];
     for (int64_t done = 0; done < run->length; done += TW_CHUNK) {

@@ -12,12 +12,12 @@ static bool is_whole(tw_dtype dtype) {
     return dtype == TW_BOOL || tw_dtype_is_integer(dtype);
 }
 
-static void move_run(void *context, const tw_run *run) {
+static void move_run(void *context, const tw_strided_run *run) {
     tw_move_elements(run->data[OUT], run->steps[OUT], run->data[IN], run->steps[IN],
                      size_of(context, IN), run->length);
 }
 
-static void cast_floats(void *context, const tw_run *run) {
+static void cast_floats(void *context, const tw_strided_run *run) {
     const tw_mapping *job = context;
     tw_span out = {run->data[OUT], job->dtypes[OUT]}, in = {run->data[IN], job->dtypes[IN]};
     const int64_t out_size = tw_float_size(out.dtype), in_size = tw_float_size(in.dtype);
@@ -46,7 +46,7 @@ static void store_as_floats(const tw_mapping *job, char *out, int64_t out_step,
     tw_move_elements(out, out_step, rounded, out_size, out_size, count);
 }
 
-static void cast_integers(void *context, const tw_run *run) {
+static void cast_integers(void *context, const tw_strided_run *run) {
     const tw_mapping *job = context;
     int64_t values[TW_CHUNK];
     for (int64_t done = 0; done < run->length; done += TW_CHUNK) {
@@ -62,7 +62,7 @@ static void cast_integers(void *context, const tw_run *run) {
 }
 
 /* The casts that are rare in models: from floats to integers, and from or to f64. */
-static void cast_through_double(void *context, const tw_run *run) {
+static void cast_through_double(void *context, const tw_strided_run *run) {
     const tw_mapping *job = context;
     for (int64_t i = 0; i < run->length; i++) {
         double value = tw_load_double(run->data[IN] + i * run->steps[IN], job->dtypes[IN]);
@@ -100,7 +100,7 @@ enum { CONDITION = 1, CHOSEN, OTHERWISE };
         return true;                                                                               \
     }
 
-static bool select_constants(int64_t size, const tw_run *run) {
+static bool select_constants(int64_t size, const tw_strided_run *run) {
     if (run->steps[CONDITION] != 1 || run->steps[CHOSEN] || run->steps[OTHERWISE]) return false;
     void *restrict out = run->data[OUT];
     const char *restrict condition = run->data[CONDITION];
@@ -110,7 +110,7 @@ static bool select_constants(int64_t size, const tw_run *run) {
     return false;
 }
 
-TW_INLINE void select_sized(int64_t size, const tw_run *run) {
+TW_INLINE void select_sized(int64_t size, const tw_strided_run *run) {
     char *restrict out = run->data[OUT];
     for (int64_t i = 0; i < run->length; i++) {
         const char *chosen = run->data[CHOSEN] + i * run->steps[CHOSEN];
@@ -120,7 +120,7 @@ TW_INLINE void select_sized(int64_t size, const tw_run *run) {
     }
 }
 
-static void select_run(void *context, const tw_run *run) {
+static void select_run(void *context, const tw_strided_run *run) {
     const int64_t size = size_of(context, OUT);
     if (select_constants(size, run)) return;
     TW_WITH_ELEMENT_SIZE(size, select_sized, run)

@@ -17,7 +17,7 @@ typedef struct index_check {
     bool ascending; /* strictly, from 0 up, so that no two indices name one place */
 } index_check;
 
-static void check_run(void *context, const tw_run *run) {
+static void check_run(void *context, const tw_strided_run *run) {
     index_check *check = context;
     int64_t values[TW_CHUNK];
     for (int64_t done = 0; done < run->length && !check->failed; done += TW_CHUNK) {
@@ -69,8 +69,8 @@ typedef struct index_job {
 } index_job;
 
 /* The offsets, in bytes, that the indices select for `count` positions of a run. */
-static void find_offsets(const index_job *job, const tw_run *run, int64_t first, int64_t count,
-                         int64_t *offsets) {
+static void find_offsets(const index_job *job, const tw_strided_run *run, int64_t first,
+                         int64_t count, int64_t *offsets) {
     int64_t values[TW_CHUNK];
     for (int64_t i = 0; i < count; i++)
         offsets[i] = (first + i) * run->steps[INDEXED];
@@ -95,14 +95,14 @@ TW_INLINE void move_at_offsets(int64_t size, bool scatters, char *plain, int64_t
     }
 }
 
-static bool indices_are_constant(const index_job *job, const tw_run *run) {
+static bool indices_are_constant(const index_job *job, const tw_strided_run *run) {
     for (int which = 0; which < job->count; which++) {
         if (run->steps[FIRST_INDEX + which] != 0) return false;
     }
     return true;
 }
 
-static void move_run(void *context, const tw_run *run) {
+static void move_run(void *context, const tw_strided_run *run) {
     const index_job *job = context;
     char *plain = run->data[PLAIN], *indexed = run->data[INDEXED];
     int64_t plain_step = run->steps[PLAIN], indexed_step = run->steps[INDEXED];

@@ -44,7 +44,7 @@ static void apply_muls_add(const tw_mapping *job, tw_span out, const tw_span *op
                              count);
 }
 
-static void map_run(applier *apply, const tw_mapping *job, const tw_run *run) {
+static void map_run(applier *apply, const tw_mapping *job, const tw_strided_run *run) {
     _Alignas(TW_CACHE_LINE) float gathered[TW_MOST_OPERANDS][TW_CHUNK];
     tw_span operands[TW_MOST_OPERANDS] = {0};
     for (int64_t done = 0; done < run->length; done += TW_CHUNK) {
@@ -63,16 +63,16 @@ static void map_run(applier *apply, const tw_mapping *job, const tw_run *run) {
     }
 }
 
-static void visit_operator(void *context, const tw_run *run) {
+static void visit_operator(void *context, const tw_strided_run *run) {
     const tw_mapping *job = context;
     map_run(job->dtypes[0] == TW_BOOL ? apply_comparison : apply_operator, job, run);
 }
 
-static void visit_swiglu(void *context, const tw_run *run) {
+static void visit_swiglu(void *context, const tw_strided_run *run) {
     map_run(apply_swiglu, context, run);
 }
 
-static void visit_muls_add(void *context, const tw_run *run) {
+static void visit_muls_add(void *context, const tw_strided_run *run) {
     map_run(apply_muls_add, context, run);
 }
 

@@ -1,28 +1,28 @@
 /* A chain of elementwise operators. Each link runs the loop that it would run alone, and so gives
- * the same bits, but on one strip at a time, whose values stay in the first-level cache. */
+ * the same bits, but on one chunk at a time, whose values stay in the first-level cache. */
 #include "kernels/tensor/mapping.h"
 
-enum { STRIP_BYTES = 20 << 10 }; /* for all links together */
+enum { CHUNK_BYTES = 20 << 10 }; /* for all links together */
 
 _Static_assert(TW_WALK_TENSORS - TW_CHAIN_INPUTS >= 1, "one walk takes them all");
-_Static_assert(STRIP_BYTES >= sizeof(double) * TW_CHAIN_LINKS * TW_CACHE_LINE, "a strip has room");
+_Static_assert(CHUNK_BYTES >= sizeof(double) * TW_CHAIN_LINKS * TW_CACHE_LINE, "a chunk has room");
 
 typedef struct chain_job {
     const tw_chain *chain;
     tw_mapping mappings[TW_CHAIN_LINKS];
     int64_t sizes[TW_CHAIN_LINKS]; /* of each link's elements */
-    int64_t strip;                 /* in elements */
+    int64_t chunk;                 /* in elements */
 } chain_job;
 
-/* Where each input and each link has the current strip. */
-typedef struct strips {
+/* Where each input and each link has the current chunk. */
+typedef struct chunks {
     char *data[TW_CHAIN_INPUTS + TW_CHAIN_LINKS];
     int64_t steps[TW_CHAIN_INPUTS + TW_CHAIN_LINKS];
-} strips;
+} chunks;
 
-static void run_link(chain_job *job, const strips *at, int index, int64_t length) {
+static void run_link(chain_job *job, const chunks *at, int index, int64_t length) {
     const tw_chain_link *link = &job->chain->links[index];
-    tw_run run; /* not cleared: few of its tensors are in use */
+    tw_strided_run run; /* not cleared: few of its tensors are in use */
     run.length = length;
     for (int i = 0; i <= link->operand_count; i++) {
         const int value = i == 0 ? TW_CHAIN_INPUTS + index : link->operands[i - 1];
@@ -32,23 +32,23 @@ static void run_link(chain_job *job, const strips *at, int index, int64_t length
     job->mappings[index].visit(&job->mappings[index], &run);
 }
 
-static void visit_chain(void *context, const tw_run *run) {
+static void visit_chain(void *context, const tw_strided_run *run) {
     chain_job *job = context;
     const tw_chain *chain = job->chain;
-    _Alignas(TW_CACHE_LINE) char memory[STRIP_BYTES];
-    strips at = {0};
-    for (int64_t i = 0, used = 0; i < chain->link_count; used += job->strip * job->sizes[i++]) {
+    _Alignas(TW_CACHE_LINE) char memory[CHUNK_BYTES];
+    chunks at = {0};
+    for (int64_t i = 0, used = 0; i < chain->link_count; used += job->chunk * job->sizes[i++]) {
         at.data[TW_CHAIN_INPUTS + i] = memory + used;
         at.steps[TW_CHAIN_INPUTS + i] = job->sizes[i];
     }
-    for (int64_t done = 0; done < run->length; done += job->strip) {
+    for (int64_t done = 0; done < run->length; done += job->chunk) {
         for (int i = 0; i <= chain->input_count; i++) {
             const int value = i == 0 ? TW_CHAIN_INPUTS + chain->link_count - 1 : i - 1;
             at.data[value] = run->data[i] + done * run->steps[i];
             at.steps[value] = run->steps[i];
         }
         for (int i = 0; i < chain->link_count; i++)
-            run_link(job, &at, i, tw_min(job->strip, run->length - done));
+            run_link(job, &at, i, tw_min(job->chunk, run->length - done));
     }
 }
 
@@ -81,6 +81,6 @@ void tw_map_chain(const tw_machine *machine, const tw_chain *chain, const tw_ten
         bytes += job.sizes[i] = (int64_t)tw_dtype_size(chain->links[i].dtype);
         walk.work += job.mappings[i].work;
     }
-    job.strip = STRIP_BYTES / tw_max(bytes, 1) / TW_CACHE_LINE * TW_CACHE_LINE;
+    job.chunk = CHUNK_BYTES / tw_max(bytes, 1) / TW_CACHE_LINE * TW_CACHE_LINE;
     tw_walk_elements(machine, &walk, visit_chain);
 }

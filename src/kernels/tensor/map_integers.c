@@ -71,7 +71,7 @@ static bool is_logic(const tw_mapping *job) {
 
 /* A chunk of an operand as adjacent i64, in place or in `buffer`. A repeated element is still in
  * the buffer from the first chunk. */
-static const int64_t *integer_chunk(const tw_mapping *job, const tw_run *run, int operand,
+static const int64_t *integer_chunk(const tw_mapping *job, const tw_strided_run *run, int operand,
                                     int64_t first, int64_t count, int64_t *buffer) {
     int64_t step = run->steps[operand];
     const char *data = run->data[operand] + first * step;
@@ -80,7 +80,7 @@ static const int64_t *integer_chunk(const tw_mapping *job, const tw_run *run, in
     return buffer;
 }
 
-static void integer_run(void *context, const tw_run *run) {
+static void integer_run(void *context, const tw_strided_run *run) {
     const tw_mapping *job = context;
     int64_t left[TW_CHUNK], right[TW_CHUNK], results[TW_CHUNK];
     for (int64_t done = 0; done < run->length; done += TW_CHUNK) {
@@ -97,8 +97,8 @@ static void integer_run(void *context, const tw_run *run) {
     }
 }
 
-static const uint8_t *boolean_chunk(const tw_run *run, int operand, int64_t first, int64_t count,
-                                    uint8_t *buffer) {
+static const uint8_t *boolean_chunk(const tw_strided_run *run, int operand, int64_t first,
+                                    int64_t count, uint8_t *buffer) {
     int64_t step = run->steps[operand];
     const char *data = run->data[operand] + first * step;
     if (step == 1) return (const uint8_t *)data;
@@ -106,7 +106,7 @@ static const uint8_t *boolean_chunk(const tw_run *run, int operand, int64_t firs
     return buffer;
 }
 
-static void boolean_run(void *context, const tw_run *run) {
+static void boolean_run(void *context, const tw_strided_run *run) {
     const tw_mapping *job = context;
     uint8_t left[TW_CHUNK], right[TW_CHUNK];
     for (int64_t done = 0; done < run->length; done += TW_CHUNK) {

@@ -1,5 +1,5 @@
 /* One elementwise operator, cast or choice, with its loop picked for its dtypes. A walk visits with
- * it, whether over whole tensors or over the strips of a chain. */
+ * it, whether over whole tensors or over the chunks of a chain. */
 #ifndef TW_KERNELS_TENSOR_MAPPING_H
 #define TW_KERNELS_TENSOR_MAPPING_H
 
@@ -13,8 +13,9 @@ typedef struct tw_mapping {
     int count;                             /* of operands */
     tw_dtype dtypes[1 + TW_MOST_OPERANDS]; /* the result's, and then theirs */
 
-    void (*visit)(void *mapping, const tw_run *run); /* whose tensors are in that order too */
-    int64_t work;                                    /* for each element */
+    void (*visit)(void *mapping,
+                  const tw_strided_run *run); /* whose tensors are in that order too */
+    int64_t work;                             /* for each element */
 } tw_mapping;
 
 void tw_plan_map(tw_mapping *mapping);

@@ -5,7 +5,8 @@
 #define TW_RUNTIME_LOWER_LOWER_H
 
 #include "comm/collectives.h"
-#include "kernels/gemm/grouped.h"
+#include "kernels/gemm.h"
+#include "kernels/quantisers.h"
 #include "runtime/executor.h"
 #include "runtime/views.h"
 
@@ -49,12 +50,6 @@ tw_norm_stage tw_norm_stage_of(const tw_step *step, int weight);
 
 /* Lowers a reduction if it sums a few whole rows, which then need no transposing. */
 bool tw_lower_short_sum(tw_lowering *l);
-
-/* The packed size of a weight that is a matrix or a stack of them, given that of one matrix. */
-size_t tw_stack_bytes(const tw_lowering *l, const tw_tensor *weight, size_t matrix_bytes);
-
-/* For actions: whether a grouped linear's `ends` fit its rows. */
-bool tw_check_groups(const tw_tensor *ends, const tw_tensor *x, tw_error *error);
 
 /* A step that ends with an all-reduce starts with these places. The first is its result, as a
  * matrix. Its action then says where the partial result comes from. */

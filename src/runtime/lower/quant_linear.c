@@ -6,31 +6,18 @@
  * parameters and by a hash of those nodes, so that all graphs of a model share it. */
 #include <inttypes.h>
 
-#include "runtime/lower/lower.h"
+#include "runtime/lower/gemm.h"
 #include "runtime/system.h"
-
-enum { VALUES, SCALE, OFFSET, PARTS };
-enum {
-    OUT,
-    X = TW_REDUCTION_PLACES,
-    BIAS = X + PARTS,
-    ENDS,
-    SCRATCH,
-    PACKED,
-    KEYS
-}; /* a step's places */
 
 static const char *const X_PARTS[PARTS] = {"x", "x_scale", "x_offset"};
 static const char *const W_PARTS[PARTS] = {"w", "w_scale", "w_offset"};
 
-/* What both packing and multiplying need. The weight's tensors are one group's, without data. */
+/* The weight's tensors are one group's, without data. */
 typedef struct quant_step {
+    tw_gemm_step gemm;
     const tw_graph *graph;
     const tw_node *node;
     tw_tensor weight[PARTS];
-    tw_quant_linear_args args;
-    uint64_t recipe;
-    size_t matrix_bytes, packed_bytes;
 } quant_step;
 
 /* Which nodes prepare weights */
@@ -38,7 +25,7 @@ typedef struct quant_step {
 static bool is_weight_part(const tw_use *use) {
     const tw_node *user = use->user;
     return user->op->family == TW_FAMILY_QUANT_LINEAR &&
-           user->op->params[use->arg - user->args].name[0] == 'w';
+           user->op->params[use->arg - user->args].is_packed;
 }
 
 /* `visits` bounds the walk. A node that exceeds it is lowered in its turn, which is only slower. */
@@ -89,38 +76,40 @@ static uint64_t trace_recipe(tw_lowering *l, tw_arg arg, uint64_t hash, keys *fo
 }
 
 /* The parameters that the packed weight can be kept by. None if it must be packed at every run. */
-static keys find_keys(tw_lowering *l, quant_step *step) {
+static keys find_keys(tw_lowering *l, tw_gemm_step *gemm) {
     keys found = {0};
-    const tw_quant_tensor *x = &step->args.x;
-    step->recipe =
-        tw_hash_mix(tw_hash_mix(tw_op_quant_linear(l->node->op), x->encoding), x->offset != NULL);
-    step->recipe = tw_hash_mix(step->recipe, (uint64_t)x->group_size);
-    step->recipe = tw_hash_mix(step->recipe, (uint64_t)step->args.weight.group_size);
+    const tw_gemm_operand *x = &gemm->args.x, *weight = &gemm->args.weight;
+    uint64_t *recipe = &gemm->key.recipe;
+    *recipe =
+        tw_hash_mix(tw_hash_mix(weight->format->id + 1, x->format != NULL), x->offset != NULL);
+    *recipe =
+        tw_hash_mix(tw_hash_mix(*recipe, (uint64_t)x->group_size), (uint64_t)weight->group_size);
     for (int i = 0; i < PARTS; i++) {
         tw_arg part = tw_node_arg(l->node, W_PARTS[i]);
         if (part.kind == TW_ARG_TENSOR && !tw_value_is_constant(part.value)) return (keys){0};
-        step->recipe = trace_recipe(l, part, step->recipe, &found);
+        *recipe = trace_recipe(l, part, *recipe, &found);
     }
     for (int i = 0; i < found.count; i++)
         if (found.items[i].tensor.identity == 0) return (keys){0};
     return found;
 }
 
-/* The kernel's view of each side */
+/* The kernel's view of each operand */
 
-/* Repeats a side's scale and offset to one entry for each row and group, and describes the side. */
-static tw_quant_tensor describe_side(const tw_node *node, tw_encoding encoding, tw_tensor *parts,
-                                     bool has_offset) {
-    tw_quant_tensor side = {encoding, 0, &parts[VALUES], NULL, has_offset ? &parts[OFFSET] : NULL};
-    if (encoding == TW_ENCODING_FLOAT) return side;
-    side.scale = &parts[SCALE];
-    if (encoding == TW_ENCODING_MXFP4) {
-        side.group_size = tw_node_arg(node, "group_size").size.constant;
-        return side;
+/* Repeats the scale and the offset to one entry for each row and group, and describes them all. */
+static tw_gemm_operand describe(const tw_node *node, const tw_weight_format *format,
+                                tw_tensor *parts, const char *offset) {
+    const bool has_offset = tw_arg_is_given(tw_node_arg(node, offset));
+    tw_gemm_operand operand = {format, 0, &parts[VALUES], NULL, has_offset ? &parts[OFFSET] : NULL};
+    if (!format) return operand;
+    operand.scale = &parts[SCALE];
+    if (format->is_microscaled) {
+        operand.group_size = tw_node_arg(node, "group_size").size.constant;
+        return operand;
     }
     tw_tensor grid = parts[VALUES];
     int64_t *groups = &grid.shape[grid.rank - 1];
-    int64_t depth = *groups * (encoding == TW_ENCODING_INT4 ? 2 : 1);
+    int64_t depth = *groups * tw_codes_per_byte(format);
     *groups = 1;
     for (int i = SCALE; i < OFFSET + has_offset; i++) {
         if (tw_tensor_elements(&parts[i]) == 1) parts[i].rank = 0;
@@ -129,29 +118,13 @@ static tw_quant_tensor describe_side(const tw_node *node, tw_encoding encoding, 
     }
     for (int i = SCALE; i < OFFSET + has_offset; i++)
         tw_view_broadcast(&parts[i], &grid);
-    side.group_size = depth > 0 ? depth / *groups : 1;
-    return side;
+    operand.group_size = depth > 0 ? depth / *groups : 1;
+    return operand;
 }
 
-static tw_encoding weight_encoding(const tw_node *node) {
-    switch (tw_op_quant_linear(node->op)) {
-    case TW_OP_INT8_LINEAR: return TW_ENCODING_INT8;
-    case TW_OP_INT4_LINEAR: return TW_ENCODING_INT4;
-    case TW_OP_FP8_LINEAR: return TW_ENCODING_FP8;
-    default: return TW_ENCODING_MXFP4;
-    }
-}
-
-static tw_quant_tensor describe_activations(const tw_node *node, tw_tensor *parts) {
-    tw_encoding encoding = weight_encoding(node);
-    if (encoding == TW_ENCODING_INT4) encoding = TW_ENCODING_INT8;
-    if (tw_dtype_is_float(parts[VALUES].dtype)) encoding = TW_ENCODING_FLOAT;
-    return describe_side(node, encoding, parts, tw_arg_is_given(tw_node_arg(node, "x_offset")));
-}
-
-/* Kernels take a weight by column, as only MXFP4's is given. */
-static tw_quant_tensor describe_weight(const tw_node *node, tw_tensor *parts) {
-    for (int i = 0; i < PARTS && weight_encoding(node) != TW_ENCODING_MXFP4; i++) {
+/* Kernels take a weight by column, as only a microscaled one is given. */
+static tw_gemm_operand describe_weight(const tw_node *node, tw_tensor *parts) {
+    for (int i = 0; i < PARTS && !node->op->format->is_microscaled; i++) {
         if (parts[i].rank == 1) {
             parts[i].rank = 2;
             parts[i].shape[1] = 1;
@@ -159,8 +132,7 @@ static tw_quant_tensor describe_weight(const tw_node *node, tw_tensor *parts) {
             tw_view_swapped(&parts[i], 0, 1);
         }
     }
-    return describe_side(node, weight_encoding(node), parts,
-                         tw_arg_is_given(tw_node_arg(node, "w_offset")));
+    return describe(node, node->op->format, parts, W_PARTS[OFFSET]);
 }
 
 /* Whether it can be fast */
@@ -169,8 +141,7 @@ static tw_quant_tensor describe_weight(const tw_node *node, tw_tensor *parts) {
 static int64_t group_depth(const tw_node *node, const char *name, int axis) {
     const tw_value *scale = tw_arg_value(tw_node_arg(node, name));
     if (!scale || scale->type.rank < -axis) return 0;
-    if (weight_encoding(node) == TW_ENCODING_MXFP4)
-        return tw_node_arg(node, "group_size").size.constant;
+    if (node->op->format->is_microscaled) return tw_node_arg(node, "group_size").size.constant;
     const tw_size depth = tw_dim(&tw_operand(node, 0)->type, -1),
                   count = tw_dim(&scale->type, axis);
     const bool is_known = tw_size_is_constant(depth) && tw_size_is_constant(count);
@@ -178,16 +149,16 @@ static int64_t group_depth(const tw_node *node, const char *name, int axis) {
 }
 
 bool tw_is_slow_linear(const tw_node *node, tw_phrase *reason) {
-    enum { SHORTEST_FAST_STRETCH = 16 };
+    enum { SHORTEST_FAST_SEGMENT = 16 };
     if (node->op->family != TW_FAMILY_QUANT_LINEAR) return false;
-    const bool is_decoded = weight_encoding(node) == TW_ENCODING_FP8; /* each side by itself */
+    const bool is_decoded = node->op->format->dtype == TW_F8E4M3; /* each side by itself */
     const int64_t left = group_depth(node, "x_scale", -1), right = group_depth(node, "w_scale", -2);
-    const int64_t stretch = is_decoded && left && right ? tw_min(left, right) : tw_gcd(left, right);
-    if (stretch == 0 || stretch >= SHORTEST_FAST_STRETCH) return false;
+    const int64_t segment = is_decoded && left && right ? tw_min(left, right) : tw_gcd(left, right);
+    if (segment == 0 || segment >= SHORTEST_FAST_SEGMENT) return false;
     tw_text_printf((tw_text[]){tw_text_over(reason->text, sizeof reason->text)},
                    "a scale changes every %" PRId64 " elements, so scaling takes longer than the "
                    "products; groups with a common divisor of %d or more are fast",
-                   stretch, SHORTEST_FAST_STRETCH);
+                   segment, SHORTEST_FAST_SEGMENT);
     return true;
 }
 
@@ -195,12 +166,13 @@ bool tw_is_slow_linear(const tw_node *node, tw_phrase *reason) {
 
 static bool run_pack(const tw_step *step, tw_execution *run) {
     const quant_step *linear = step->detail;
-    for (size_t offset = 0; offset < linear->packed_bytes; offset += linear->matrix_bytes) {
+    const tw_gemm_step *gemm = &linear->gemm;
+    for (size_t offset = 0; offset < gemm->key.bytes; offset += gemm->matrix_bytes) {
         tw_tensor parts[PARTS];
         for (int i = 0; i < PARTS; i++)
-            parts[i] = tw_view_matrix(&step->tensors[i], (int64_t)(offset / linear->matrix_bytes));
-        tw_quant_tensor weight = describe_weight(linear->node, parts);
-        tw_pack_quant(&run->machine, (char *)step->tensors[PARTS].data + offset, &linear->args.x,
+            parts[i] = tw_view_matrix(&step->tensors[i], (int64_t)(offset / gemm->matrix_bytes));
+        tw_gemm_operand weight = describe_weight(linear->node, parts);
+        tw_pack_quant(&run->machine, (char *)step->tensors[PARTS].data + offset, &gemm->args.x,
                       &weight);
     }
     return true;
@@ -231,7 +203,7 @@ static bool schedule_packing(void *context) {
         &job->schedule,          linear->graph, &job->run->machine,
         job->run->operands,      linear->node,  TW_NEW(arena, tw_place, linear->graph->value_count),
         .error = job->run->error};
-    for (int i = KEYS; i < job->step->count; i++) {
+    for (int i = SOURCES; i < job->step->count; i++) {
         const tw_place *key = &job->step->places[i];
         l.places[linear->graph->inputs.items[key->buffer->index]->id] = *key;
     }
@@ -244,144 +216,52 @@ static bool schedule_packing(void *context) {
 
 static bool pack_from_parameters(const tw_weight_key *key, tw_pages *packed, void *context) {
     (void)key;
-    first_packing *job = context;
-    tw_execution run = *job->run;
-    bool done = tw_arena_try(&job->schedule.arena, schedule_packing, job, run.error);
-    tw_pages workspace = done ? tw_pages_allocate(job->schedule.workspace_bytes) : (tw_pages){0};
+    const tw_gemm_call *call = context;
+    first_packing job = {.step = call->step, .run = call->run};
+    tw_execution run = *job.run;
+    bool done = tw_arena_try(&job.schedule.arena, schedule_packing, &job, run.error);
+    tw_pages workspace = done ? tw_pages_allocate(job.schedule.workspace_bytes) : (tw_pages){0};
     run.workspace = workspace.data;
     run.watcher = NULL;
     run.operands = &(tw_operands){run.operands->symbols, run.operands->inputs,
                                   &(tw_tensor){.data = packed->data}, .role = NULL};
-    done = done &&
-           (workspace.data ? tw_schedule_run(&job->schedule, &run) : tw_fail_memory(run.error));
+    done =
+        done && (workspace.data ? tw_schedule_run(&job.schedule, &run) : tw_fail_memory(run.error));
     tw_pages_free(&workspace);
-    tw_schedule_free(&job->schedule);
+    tw_schedule_free(&job.schedule);
     return done;
-}
-
-/* Multiplying */
-
-typedef struct product {
-    const tw_step *step;
-    tw_execution *run;
-} product;
-
-/* The arguments for some rows of a product whose x and result are matrices. */
-typedef struct tile {
-    tw_quant_linear_args args;
-    tw_tensor x[PARTS], out;
-} tile;
-
-static void describe_tile(tile *part, const tw_quant_linear_args *whole, tw_interval rows) {
-    part->args = *whole;
-    const tw_tensor **x[PARTS] = {&part->args.x.values, &part->args.x.scale, &part->args.x.offset};
-    for (int i = 0; i < PARTS && *x[i]; i++) {
-        part->x[i] = tw_view_rows(*x[i], rows);
-        *x[i] = &part->x[i];
-    }
-    part->out = tw_view_rows(whole->out, rows);
-    part->args.out = &part->out;
-}
-
-static bool run_kernel(const tw_step *step, tw_execution *run, const tw_quant_linear_args *args) {
-    const tw_row_groups groups = {tw_step_tensor(step, ENDS),
-                                  ((const quant_step *)step->detail)->matrix_bytes};
-    if (groups.ends && !tw_check_groups(groups.ends, args->x.values, run->error)) return false;
-    if (groups.ends)
-        tw_grouped_quant_linear(&run->machine, args, &groups);
-    else
-        tw_quant_linear(&run->machine, args);
-    return true;
-}
-
-static bool multiply(const tw_step *step, tw_execution *run, tw_quant_linear_args args) {
-    const quant_step *linear = step->detail;
-    tw_weight_key key = {&step->tensors[KEYS], step->key_count, linear->recipe,
-                         linear->packed_bytes};
-    args.packed = key.count ? tw_lock_weight(run, &key, pack_from_parameters,
-                                             &(first_packing){.step = step, .run = run})
-                            : step->tensors[PACKED].data;
-    if (!args.packed) return false;
-    run->machine.scratch = step->tensors[SCRATCH].data;
-    const bool done = run->only_packs || run_kernel(step, run, &args);
-    if (key.count) tw_weights_unlock(run->weights);
-    return done;
-}
-
-static bool multiply_rows(void *context, tw_interval rows, void *into) {
-    const product *job = context;
-    tile part;
-    describe_tile(&part, &((const quant_step *)job->step->detail)->args, rows);
-    part.out.data = into;
-    return multiply(job->step, job->run, part.args);
-}
-
-static bool is_summed(const tw_node *node) {
-    return node->op->traits & TW_TRAIT_COLLECTIVE;
-}
-
-static bool run_quant_linear(const tw_step *step, tw_execution *run) {
-    if (!is_summed(step->node))
-        return multiply(step, run, ((const quant_step *)step->detail)->args);
-    return tw_run_reduction(
-        step, run, (tw_reduction){.produce = multiply_rows, .context = &(product){step, run}});
-}
-
-static size_t scratch_bytes(const tw_lowering *l, const tw_quant_linear_args *args,
-                            const tw_tensor *ends) {
-    if (ends)
-        return tw_grouped_quant_linear_scratch(l->machine, args, &(tw_row_groups){.ends = ends});
-    if (!is_summed(l->node)) return tw_quant_linear_scratch(l->machine, args);
-    size_t most = 0;
-    for (int longer = 0; longer < 2; longer++) {
-        tile part;
-        describe_tile(&part, args, tw_sample_tile(args->out, longer));
-        size_t bytes = tw_quant_linear_scratch(l->machine, &part.args);
-        if (bytes > most) most = bytes;
-    }
-    return most;
 }
 
 void tw_lower_quant_linear(tw_lowering *l) {
     const tw_node *node = l->node;
     quant_step *linear = TW_NEW(&l->schedule->arena, quant_step, 1);
-    *linear = (quant_step){.graph = l->graph, .node = node};
-    tw_place fixed[KEYS] = {0};
+    *linear = (quant_step){.gemm.pack = pack_from_parameters, .graph = l->graph, .node = node};
+    tw_gemm_step *gemm = &linear->gemm;
+    tw_place x_places[PARTS];
     tw_tensor x[PARTS];
     for (int i = 0; i < PARTS; i++) {
         const tw_value *part = tw_arg_value(tw_node_arg(node, W_PARTS[i]));
         if (part) linear->weight[i] = tw_view_matrix((tw_tensor[]){tw_extent(l, part)}, 0);
-        fixed[X + i] = i == VALUES ? tw_rows(l, tw_argument(l, "x")) : tw_argument(l, X_PARTS[i]);
-        if (is_summed(node)) fixed[X + i] = tw_as_matrix(l, fixed[X + i]);
-        x[i] = fixed[X + i].tensor;
+        x_places[i] = i == VALUES ? tw_rows(l, tw_argument(l, "x")) : tw_argument(l, X_PARTS[i]);
+        if (node->op->traits & TW_TRAIT_COLLECTIVE) x_places[i] = tw_as_matrix(l, x_places[i]);
+        x[i] = x_places[i].tensor;
     }
-    linear->args.x = describe_activations(node, x);
-    linear->args.weight = describe_weight(node, linear->weight);
-    linear->matrix_bytes = tw_quant_packed_size(l->machine, &linear->args.x, &linear->args.weight);
+    const bool is_float = tw_dtype_is_float(x[VALUES].dtype);
+    gemm->args.x =
+        describe(node, is_float ? NULL : node->op->format->activations, x, X_PARTS[OFFSET]);
+    gemm->args.weight = describe_weight(node, linear->weight);
+    gemm->matrix_bytes = tw_quant_packed_size(l->machine, &gemm->args.x, &gemm->args.weight);
     const tw_tensor stack = tw_extent(l, tw_operand(node, 1));
-    linear->packed_bytes = tw_stack_bytes(l, &stack, linear->matrix_bytes);
+    gemm->key.bytes = tw_stack_bytes(l, &stack, gemm->matrix_bytes);
 
-    keys found = find_keys(l, linear);
+    const keys found = find_keys(l, gemm);
+    tw_place *places = TW_NEW(&l->schedule->arena, tw_place, SOURCES + found.count);
+    memcpy(places + X, x_places, sizeof x_places);
+    for (int i = 0; i < found.count; i++)
+        places[SOURCES + i] = found.items[i];
     if (found.count == 0) {
-        fixed[PACKED] = tw_scratch(l, linear->packed_bytes);
-        add_packing(l, linear, fixed[PACKED]);
+        places[PACKED] = tw_scratch(l, gemm->key.bytes);
+        add_packing(l, linear, places[PACKED]);
     }
-    fixed[BIAS] = tw_rows(l, tw_argument(l, "bias"));
-    fixed[ENDS] = tw_argument(l, "ends");
-    if (is_summed(node))
-        tw_reduction_places(l, fixed);
-    else
-        fixed[OUT] = tw_result(l, node->results);
-    fixed[SCRATCH] = tw_scratch(l, 0);
-    tw_place *places = TW_NEW(&l->schedule->arena, tw_place, KEYS + found.count);
-    for (int i = 0; i < KEYS + found.count; i++)
-        places[i] = i < KEYS ? fixed[i] : found.items[i - KEYS];
-
-    tw_step *step = tw_add_step(l, run_quant_linear, places, KEYS + found.count);
-    step->key_count = found.count;
-    step->detail = linear;
-    linear->args.x = describe_activations(node, &step->tensors[X]);
-    linear->args.bias = tw_step_tensor(step, BIAS);
-    linear->args.out = &step->tensors[OUT];
-    fixed[SCRATCH].buffer->bytes = scratch_bytes(l, &linear->args, tw_step_tensor(step, ENDS));
+    tw_add_gemm_step(l, tw_run_gemm_step, gemm, places, found.count);
 }

@@ -5,22 +5,13 @@
 
 enum { Q, SCALE, OFFSET, SCRATCH };
 
-static tw_quantiser kind_of(const tw_op *op) {
-    switch (tw_op_quantiser(op)) {
-    case TW_OP_QUANTIZE: return TW_QUANTISE_STATIC;
-    case TW_OP_QUANTIZE_SYMMETRIC: return TW_QUANTISE_SYMMETRIC;
-    case TW_OP_QUANTIZE_ASYMMETRIC: return TW_QUANTISE_ASYMMETRIC;
-    case TW_OP_QUANTIZE_MXFP4: return TW_QUANTISE_MXFP4;
-    default: return TW_QUANTISE_INT4;
-    }
-}
-
 static tw_quantise_stage make_stage(const tw_node *node, const tw_tensor *q, const tw_tensor *scale,
                                     const tw_tensor *offset) {
     tw_arg group = tw_node_arg(node, "group_size");
-    tw_quantiser kind = kind_of(node->op);
+    tw_quantiser_kind kind = node->op->quantiser;
     return (tw_quantise_stage){kind,
-                               kind != TW_QUANTISE_STATIC && scale->rank == 0,
+                               node->op->format,
+                               kind != TW_QUANTISER_STATIC && scale->rank == 0,
                                tw_arg_is_given(group) ? group.size.constant : 0,
                                q,
                                scale,

@@ -98,22 +98,3 @@ static bool run_true_positions(const tw_step *step, tw_execution *run) {
 void tw_lower_true_positions(tw_lowering *l) {
     TW_ADD_STEP(l, run_true_positions, tw_result(l, l->node->results), tw_argument(l, "mask"));
 }
-
-/* What the grouped linears share */
-
-size_t tw_stack_bytes(const tw_lowering *l, const tw_tensor *weight, size_t matrix_bytes) {
-    int64_t bytes;
-    if (!__builtin_mul_overflow(weight->rank == 3 ? weight->shape[0] : 1, matrix_bytes, &bytes))
-        return (size_t)bytes;
-    tw_error_set(l->error, TW_ERROR_MEMORY, "out of memory for a weight");
-    return 0;
-}
-
-bool tw_check_groups(const tw_tensor *ends, const tw_tensor *x, tw_error *error) {
-    const int64_t group = tw_find_bad_group(ends, x->shape[0]);
-    return group < 0 ||
-           tw_fail(error, TW_ERROR_INDEX,
-                   "group %" PRId64 " ends at row %.0f, which is before its start or beyond the "
-                   "%" PRId64 " rows of x",
-                   group, tw_tensor_get(ends, group), x->shape[0]);
-}

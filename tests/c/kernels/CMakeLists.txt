@@ -13,7 +13,7 @@ else()
   target_sources(tw_kernels_harness PRIVATE variants_none.c)
 endif()
 
-foreach(subject attention fused map moves quant_linear products quantise routing rowwise)
+foreach(subject attention fused gemm map moves quant_gemm quantise routing rowwise)
   add_executable(test_kernels_${subject} test_${subject}.c)
   target_link_libraries(test_kernels_${subject} PRIVATE tw_kernels_harness)
   add_test(NAME kernels_${subject} COMMAND test_kernels_${subject})

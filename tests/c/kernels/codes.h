@@ -1,4 +1,4 @@
-/* The narrow formats as their specifications put them, for tests to hold the kernels to. */
+/* The quantised formats as their specifications put them, for tests to hold the kernels to. */
 #ifndef TW_TESTS_KERNELS_CODES_H
 #define TW_TESTS_KERNELS_CODES_H
 
@@ -37,6 +37,18 @@ static inline int e2m1_code(const tw_tensor *pairs, int64_t position) {
 
 static inline int int4_value(const tw_tensor *pairs, int64_t position) {
     return (*byte_at(pairs, position / 2) >> (position % 2 ? 0 : 4) & 15) - 8;
+}
+
+/* A format that no kernel knows, with levels that are neither evenly spaced nor in order. */
+static const tw_weight_format UNEVEN = {.id = TW_WEIGHT_FORMAT_COUNT,
+                                        .bits = 4,
+                                        .dtype = TW_U8,
+                                        .levels = {0, -1, 0.07F, -0.7F, 0.16F, -0.5F, 0.25F, -0.4F,
+                                                   0.33F, -0.3F, 0.45F, -0.2F, 0.6F, -0.1F, 0.72F,
+                                                   0.9F}};
+
+static inline double uneven_value(const tw_tensor *pairs, int64_t position) {
+    return UNEVEN.levels[e2m1_code(pairs, position)];
 }
 
 #endif

@@ -1,4 +1,4 @@
-/* The AVX512-BF16 multiplier's own source, with its one special instruction done in software. */
+/* The AVX512-BF16 micro-kernel's own source, with its one special instruction done in software. */
 #include <float.h>
 
 #include "kernels/isa/vector/vector.h"

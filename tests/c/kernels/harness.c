@@ -40,9 +40,9 @@ int64_t random_below(fixture *f, int64_t bound) {
 
 static int run_on_set(const char *name, const tw_kernel_set *set, const struct CMUnitTest *tests,
                       size_t count) {
-    print_message("Kernel set %s%s\n", name, set ? "" : ": skipped, as this processor lacks it");
+    print_message("Kernel set %s\n", name);
     int failures = 0;
-    for (size_t i = 0; set && i < count; i++) {
+    for (size_t i = 0; i < count; i++) {
         fixture f = {.set = set,
                      .machine = {.set = set, .threads = 1},
                      .reference = {.set = tw_kernel_set_find("reference"), .threads = 1},
@@ -56,10 +56,10 @@ static int run_on_set(const char *name, const tw_kernel_set *set, const struct C
 }
 
 int run_on_every_set(const struct CMUnitTest *tests, size_t count) {
-    const char *const names[] = {"reference", "avx2", "avx512"};
     int failures = 0;
-    for (size_t i = 0; i < COUNT(names); i++)
-        failures += run_on_set(names[i], tw_kernel_set_find(names[i]), tests, count);
+    const tw_kernel_set *set;
+    for (int i = 0; (set = tw_kernel_set_at(i)); i++)
+        failures += run_on_set(tw_kernel_set_name(set), set, tests, count);
     tw_kernel_set other;
     const char *name = other_avx512_variant(&other);
     if (name) failures += run_on_set(name, &other, tests, count);

@@ -12,9 +12,10 @@
 #include <cmocka.h>
 
 #include "base/dtype.h"
-#include "kernels/kernels.h"
+#include "kernels/gemm.h"
 
 #define COUNT(array) (sizeof(array) / sizeof((array)[0]))
+#define FORMAT(id) (&TW_WEIGHT_FORMATS[TW_WEIGHT_##id])
 
 static const tw_dtype FLOATS[] = {TW_BF16, TW_F16, TW_F32};
 

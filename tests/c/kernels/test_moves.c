@@ -25,9 +25,14 @@ static void sets_are_found_by_name(void **state) {
     assert_string_equal(tw_kernel_set_name(tw_kernel_set_find(name)), name);
     assert_null(tw_kernel_set_find("avx"));
 
+    int count = 0;
+    for (const tw_kernel_set *set; (set = tw_kernel_set_at(count)); count++)
+        assert_ptr_equal(tw_kernel_set_find(tw_kernel_set_name(set)), set);
+    assert_ptr_equal(tw_kernel_set_at(count - 1), f->reference.set);
+
     const tw_kernel_set *fastest = tw_kernel_set_find("avx512");
     if (!fastest) fastest = tw_kernel_set_find("avx2");
-    assert_ptr_equal(tw_kernel_set_find(NULL), fastest ? fastest : f->reference.set);
+    assert_ptr_equal(tw_kernel_set_find(NULL), fastest ? fastest : tw_kernel_set_at(0));
 }
 
 static void check_copy(fixture *f, tw_tensor in, tw_dtype dtype, layout out_layout) {

@@ -1,24 +1,24 @@
 /* The quantisers: against their formulas, against the reference's bits, and fused against not. */
 #include "codes.h"
-#include "kernels/quantised.h"
+#include "kernels/quantisers.h"
 
 typedef struct recipe {
-    tw_quantiser kind;
+    tw_quantiser_kind kind;
     tw_dtype dtype;
     bool per_tensor;
     int64_t group_size;
 } recipe;
 
 static const recipe RECIPES[] = {
-    {TW_QUANTISE_STATIC, TW_I8, true, 0},         {TW_QUANTISE_STATIC, TW_I8, false, 0},
-    {TW_QUANTISE_STATIC, TW_F8E4M3, false, 0},    {TW_QUANTISE_STATIC, TW_F8E5M2, true, 0},
-    {TW_QUANTISE_SYMMETRIC, TW_I8, true, 0},      {TW_QUANTISE_SYMMETRIC, TW_I8, false, 0},
-    {TW_QUANTISE_SYMMETRIC, TW_I8, false, 1},     {TW_QUANTISE_SYMMETRIC, TW_I8, false, 32},
-    {TW_QUANTISE_SYMMETRIC, TW_F8E4M3, false, 7}, {TW_QUANTISE_SYMMETRIC, TW_F8E5M2, false, 0},
-    {TW_QUANTISE_ASYMMETRIC, TW_I8, true, 0},     {TW_QUANTISE_ASYMMETRIC, TW_I8, false, 0},
-    {TW_QUANTISE_ASYMMETRIC, TW_I8, false, 20},   {TW_QUANTISE_MXFP4, TW_U8, false, 32},
-    {TW_QUANTISE_MXFP4, TW_U8, false, 6},         {TW_QUANTISE_INT4, TW_U8, false, 32},
-    {TW_QUANTISE_INT4, TW_U8, false, 0},
+    {TW_QUANTISER_STATIC, TW_I8, true, 0},         {TW_QUANTISER_STATIC, TW_I8, false, 0},
+    {TW_QUANTISER_STATIC, TW_F8E4M3, false, 0},    {TW_QUANTISER_STATIC, TW_F8E5M2, true, 0},
+    {TW_QUANTISER_SYMMETRIC, TW_I8, true, 0},      {TW_QUANTISER_SYMMETRIC, TW_I8, false, 0},
+    {TW_QUANTISER_SYMMETRIC, TW_I8, false, 1},     {TW_QUANTISER_SYMMETRIC, TW_I8, false, 32},
+    {TW_QUANTISER_SYMMETRIC, TW_F8E4M3, false, 7}, {TW_QUANTISER_SYMMETRIC, TW_F8E5M2, false, 0},
+    {TW_QUANTISER_ASYMMETRIC, TW_I8, true, 0},     {TW_QUANTISER_ASYMMETRIC, TW_I8, false, 0},
+    {TW_QUANTISER_ASYMMETRIC, TW_I8, false, 20},   {TW_QUANTISER_MICROSCALED, TW_U8, false, 32},
+    {TW_QUANTISER_MICROSCALED, TW_U8, false, 6},   {TW_QUANTISER_FITTED, TW_U8, false, 32},
+    {TW_QUANTISER_FITTED, TW_U8, false, 0},
 };
 
 /* A stage with its tensors. A static one's `per_tensor` stands for strides of 0. */
@@ -38,7 +38,7 @@ static result blank_result(fixture *f, recipe how, const tw_tensor *x, tw_dtype 
     int64_t width = width_of(x), *last = &sizes.sizes[sizes.rank - 1];
     if (how.dtype == TW_U8) *last /= 2;
     r.q = blank_tensor(f, how.dtype, sizes, DENSE);
-    if (how.kind == TW_QUANTISE_STATIC) {
+    if (how.kind == TW_QUANTISER_STATIC) {
         r.scale = blank_tensor(f, scale_dtype, SHAPE(width), how.per_tensor ? REPEAT_LAST : DENSE);
         r.offset = blank_tensor(f, width % 2 ? TW_I32 : TW_F32, SHAPE(width),
                                 how.per_tensor ? REPEAT_LAST : DENSE);
@@ -51,15 +51,23 @@ static result blank_result(fixture *f, recipe how, const tw_tensor *x, tw_dtype 
     }
     *last = how.group_size ? (width + how.group_size - 1) / how.group_size : 1;
     if (how.per_tensor) sizes.rank = 0;
-    r.scale = blank_tensor(f, how.kind == TW_QUANTISE_MXFP4 ? TW_U8 : scale_dtype, sizes, DENSE);
+    r.scale =
+        blank_tensor(f, how.kind == TW_QUANTISER_MICROSCALED ? TW_U8 : scale_dtype, sizes, DENSE);
     r.offset = blank_tensor(f, TW_I32, sizes, DENSE);
-    r.has_offset = how.kind == TW_QUANTISE_ASYMMETRIC;
+    r.has_offset = how.kind == TW_QUANTISER_ASYMMETRIC;
     return r;
+}
+
+static const tw_weight_format *format_of(recipe how) {
+    if (how.dtype != TW_U8) return NULL;
+    return how.kind == TW_QUANTISER_FITTED ? FORMAT(INT4) : FORMAT(MXFP4);
 }
 
 static tw_quantise_stage stage_of(const result *r) {
     return (tw_quantise_stage){.kind = r->how.kind,
-                               .per_tensor = r->how.per_tensor && r->how.kind != TW_QUANTISE_STATIC,
+                               .format = format_of(r->how),
+                               .per_tensor =
+                                   r->how.per_tensor && r->how.kind != TW_QUANTISER_STATIC,
                                .group_size = r->how.group_size,
                                .q = &r->q,
                                .scale = &r->scale,
@@ -67,8 +75,8 @@ static tw_quantise_stage stage_of(const result *r) {
 }
 
 static trial trial_of(fixture *f, const result *r) {
-    return r->how.kind == TW_QUANTISE_STATIC ? TRIAL(f, &r->q)
-                                             : TRIAL(f, &r->q, &r->scale, &r->offset);
+    return r->how.kind == TW_QUANTISER_STATIC ? TRIAL(f, &r->q)
+                                              : TRIAL(f, &r->q, &r->scale, &r->offset);
 }
 
 static tw_quantise_stage prepare(fixture *f, tw_machine *machine, const tw_tensor *x,
@@ -117,9 +125,9 @@ static int clamped(float value, double low, double high) {
 static void check_code(const result *r, int64_t position, float x, int64_t group) {
     float quotient = x / (float)scale_value(&r->scale, group);
     float offset = r->has_offset ? (float)tw_tensor_get(&r->offset, group) : 0;
-    if (r->how.kind == TW_QUANTISE_INT4)
+    if (r->how.kind == TW_QUANTISER_FITTED)
         assert_int_equal(int4_value(&r->q, position), clamped(quotient, -8, 7));
-    else if (r->how.kind == TW_QUANTISE_MXFP4)
+    else if (r->how.kind == TW_QUANTISER_MICROSCALED)
         assert_int_equal(e2m1_code(&r->q, position), nearest_code(TW_U8, quotient));
     else if (r->how.dtype == TW_I8)
         assert_int_equal((int8_t)*byte_at(&r->q, position),
@@ -148,14 +156,14 @@ static void check_scale(const result *r, int64_t group, const double *x, int64_t
     }
     float peak = high > -low ? high : low;
     double scale = tw_tensor_get(&r->scale, group), expected;
-    if (r->how.kind == TW_QUANTISE_MXFP4) {
+    if (r->how.kind == TW_QUANTISER_MICROSCALED) {
         expected = isnan(peak) ? 255 : fmin(fmax(logbf(peak) - 2 + 127, 0), 254);
         if (count == 0) expected = 127;
-    } else if (r->how.kind == TW_QUANTISE_ASYMMETRIC) {
+    } else if (r->how.kind == TW_QUANTISER_ASYMMETRIC) {
         expected = as_stored(r, (high - low) / 255);
         assert_int_equal(tw_tensor_get(&r->offset, group) + 1000,
                          clamped(-128 - low / (float)expected, -1000, 1000) + 1000);
-    } else if (r->how.kind == TW_QUANTISE_INT4) {
+    } else if (r->how.kind == TW_QUANTISER_FITTED) {
         expected = as_stored(r, peak / -8);
         /* The search sums its errors in fp32. */
         if (isfinite(expected) && expected != 1) {
@@ -173,7 +181,7 @@ static void check_scale(const result *r, int64_t group, const double *x, int64_t
 static void check_formulas(fixture *f, const tw_tensor *x, const result *r) {
     const double *values = values_of(f, x);
     int64_t count = tw_tensor_elements(x), width = width_of(x);
-    if (r->how.kind == TW_QUANTISE_STATIC) {
+    if (r->how.kind == TW_QUANTISER_STATIC) {
         for (int64_t i = 0; i < count; i++)
             check_code(r, i, (float)values[i], i % width);
         return;
@@ -249,7 +257,8 @@ static void ties_go_to_even_codes(void **state) {
                     : (float)(small_float_value(dtype, code) + small_float_value(dtype, next)) / 2;
             tw_tensor_set(&x, i, nextafterf(value, value * (float)(i % POINTS / 2 % 3)));
         }
-        recipe how = {dtype == TW_U8 ? TW_QUANTISE_MXFP4 : TW_QUANTISE_STATIC, dtype, false, 0};
+        recipe how = {dtype == TW_U8 ? TW_QUANTISER_MICROSCALED : TW_QUANTISER_STATIC, dtype, false,
+                      0};
         result r = blank_result(f, how, &x, TW_F32);
         r.has_offset = false;
         if (dtype != TW_U8) r.scale = filled_tensor(f, TW_F32, SHAPE(WIDTH), 1);
@@ -272,14 +281,14 @@ static void codes_near_ties_are_those_of_the_quotient(void **state) {
         tw_tensor_set(&x, row * WIDTH + 1 + row % (WIDTH - 1),
                       nextafterf(tie, tie * (float)(row % 3)));
     }
-    check_quantiser(f, (recipe){TW_QUANTISE_SYMMETRIC, TW_I8, false, 0}, &x, TW_F32);
+    check_quantiser(f, (recipe){TW_QUANTISER_SYMMETRIC, TW_I8, false, 0}, &x, TW_F32);
 }
 
 static void int4_search_beats_the_plain_scale(void **state) {
     enum { GROUPS = 200, SIZE = 32 };
     fixture *f = *state;
     tw_tensor x = random_tensor(f, TW_BF16, SHAPE(GROUPS, SIZE), DENSE);
-    result r = blank_result(f, (recipe){TW_QUANTISE_INT4, TW_U8, false, SIZE}, &x, TW_F16);
+    result r = blank_result(f, (recipe){TW_QUANTISER_FITTED, TW_U8, false, SIZE}, &x, TW_F16);
     quantise_on(f, f->machine, &x, &r);
     const double *values = values_of(f, &x);
     double plain = 0, searched = 0;
@@ -291,6 +300,30 @@ static void int4_search_beats_the_plain_scale(void **state) {
         searched += int4_error(values, SIZE, tw_tensor_get(&r.scale, group));
     }
     assert_true(searched < 0.9 * plain);
+}
+
+static void any_levels_take_the_nearest_code(void **state) {
+    enum { GROUPS = 20, SIZE = 32 };
+    static const tw_quantiser_kind KINDS[] = {TW_QUANTISER_FITTED, TW_QUANTISER_SYMMETRIC,
+                                              TW_QUANTISER_MICROSCALED};
+    fixture *f = *state;
+    const tw_tensor x = random_tensor(f, TW_BF16, SHAPE(GROUPS / 2, 2 * SIZE), DENSE);
+    const double *values = values_of(f, &x);
+    double errors[COUNT(KINDS)] = {0};
+    for (size_t k = 0; k < COUNT(KINDS); k++) {
+        result r = blank_result(f, (recipe){KINDS[k], TW_U8, false, SIZE}, &x, TW_F16);
+        tw_quantise_stage stage = prepare(f, &f->machine, &x, &r);
+        stage.format = &UNEVEN;
+        tw_quantise(&f->machine, &x, &stage);
+        for (int i = 0; i < GROUPS * SIZE; i++) {
+            const double scale = scale_value(&r.scale, i / SIZE);
+            const double miss = fabs(values[i] - scale * uneven_value(&r.q, i));
+            for (int code = 0; code < 16; code++)
+                assert_true(miss <= fabs(values[i] - scale * UNEVEN.levels[code]) + 1e-6);
+            errors[k] += miss * miss;
+        }
+    }
+    assert_true(errors[0] < errors[1] && errors[1] < 0.03 * GROUPS * SIZE);
 }
 
 static void check_fused_norm(fixture *f, recipe how, tw_dtype dtype, shape sizes, int options) {
@@ -363,6 +396,7 @@ int main(void) {
         cmocka_unit_test(ties_go_to_even_codes),
         cmocka_unit_test(codes_near_ties_are_those_of_the_quotient),
         cmocka_unit_test(int4_search_beats_the_plain_scale),
+        cmocka_unit_test(any_levels_take_the_nearest_code),
         cmocka_unit_test(fusing_changes_no_bits),
     };
     return run_on_every_set(tests, COUNT(tests));

@@ -1,7 +1,6 @@
 /* The kernels of a mixture of experts: routing against its definitions, and the grouped linears
  * against the plain ones. */
 #include "harness.h"
-#include "kernels/gemm/grouped.h"
 #include "kernels/routing.h"
 
 /* Routing */
@@ -126,33 +125,33 @@ static void check_floats(fixture *f, tw_dtype dtype, const int64_t *loads) {
                        (tw_tensor[]){random_tensor(f, dtype, SHAPE(COLUMNS, DEPTH), DENSE)}, 1);
         const tw_tensor in = slice(x, 0, first, loads[group]);
         const tw_tensor out = slice(expected, 0, first, loads[group]);
-        const tw_linear_args args = {.x = &in, .packed = own, .out = &out};
-        f->machine.scratch = allocate(f, tw_linear_scratch(&f->machine, &args), 64);
-        tw_linear(&f->machine, &args);
+        const tw_gemm_args args = {.x.values = &in, .packed = own, .out = &out};
+        f->machine.scratch = allocate(f, tw_gemm_scratch(&f->machine, &args), 64);
+        tw_gemm(&f->machine, &args);
     }
     tw_tensor out = blank_tensor(f, dtype, SHAPE(rows, COLUMNS), DENSE);
-    const tw_linear_args args = {.x = &x, .packed = packed, .out = &out};
+    const tw_gemm_args args = {.x.values = &x, .packed = packed, .out = &out};
     for (trial t = TRIAL(f, &out); next_trial(&t);) {
-        t.machine.scratch = allocate(f, tw_grouped_linear_scratch(&t.machine, &args, &groups), 64);
-        tw_grouped_linear(&t.machine, &args, &groups);
+        t.machine.scratch = allocate(f, tw_grouped_gemm_scratch(&t.machine, &args, &groups), 64);
+        tw_grouped_gemm(&t.machine, &args, &groups);
     }
     assert_same_bits(&out, &expected);
     release(f);
 }
 
-static void check_integers(fixture *f, tw_encoding encoding, const int64_t *loads) {
+static void check_integers(fixture *f, bool is_float, const int64_t *loads) {
     int64_t rows;
     const tw_tensor ends = ends_of(f, loads, &rows);
-    const bool is_float = encoding == TW_ENCODING_FLOAT;
     const tw_tensor x[] = {random_tensor(f, is_float ? TW_BF16 : TW_I8, SHAPE(rows, DEPTH), PADDED),
                            random_tensor(f, TW_F32, SHAPE(rows, 1), DENSE),
                            random_tensor(f, TW_I8, SHAPE(rows, 1), DENSE)};
     tw_tensor w[] = {blank_tensor(f, TW_U8, SHAPE(COLUMNS, DEPTH / 2), DENSE),
                      random_tensor(f, TW_F16, SHAPE(COLUMNS, DEPTH / 32), DENSE)};
     tw_tensor part[COUNT(x)], out;
-    tw_quant_linear_args args = {{encoding, DEPTH, &part[0], &part[1], is_float ? NULL : &part[2]},
-                                 {TW_ENCODING_INT4, 32, &w[0], &w[1], NULL},
-                                 .out = &out};
+    tw_gemm_args args = {
+        {is_float ? NULL : FORMAT(INT8), DEPTH, &part[0], &part[1], is_float ? NULL : &part[2]},
+        {FORMAT(INT4), 32, &w[0], &w[1], NULL},
+        .out = &out};
     const tw_row_groups groups = {&ends, tw_quant_packed_size(&f->machine, &args.x, &args.weight)};
     const tw_tensor expected = filled_tensor(f, TW_BF16, SHAPE(rows, COLUMNS), 0);
     char *packed = allocate(f, GROUPS * groups.packed_bytes, 64);
@@ -163,16 +162,15 @@ static void check_integers(fixture *f, tw_encoding encoding, const int64_t *load
         for (size_t i = 0; i < COUNT(x); i++)
             part[i] = slice(x[i], 0, first, loads[group]);
         out = slice(expected, 0, first, loads[group]);
-        f->machine.scratch = allocate(f, tw_quant_linear_scratch(&f->machine, &args), 64);
-        tw_quant_linear(&f->machine, &args);
+        f->machine.scratch = allocate(f, tw_gemm_scratch(&f->machine, &args), 64);
+        tw_gemm(&f->machine, &args);
     }
     memcpy(part, x, sizeof x);
     out = blank_tensor(f, TW_BF16, SHAPE(rows, COLUMNS), DENSE);
     args.packed = packed;
     for (trial t = TRIAL(f, &out); next_trial(&t);) {
-        t.machine.scratch =
-            allocate(f, tw_grouped_quant_linear_scratch(&t.machine, &args, &groups), 64);
-        tw_grouped_quant_linear(&t.machine, &args, &groups);
+        t.machine.scratch = allocate(f, tw_grouped_gemm_scratch(&t.machine, &args, &groups), 64);
+        tw_grouped_gemm(&t.machine, &args, &groups);
     }
     assert_same_bits(&out, &expected);
     release(f);
@@ -181,8 +179,8 @@ static void check_integers(fixture *f, tw_encoding encoding, const int64_t *load
 static void each_group_gets_the_bits_of_its_plain_linear(void **state) {
     for (size_t i = 0; i < COUNT(LOADS); i++) {
         check_floats(*state, FLOATS[i % COUNT(FLOATS)], LOADS[i]);
-        check_integers(*state, TW_ENCODING_FLOAT, LOADS[i]);
-        check_integers(*state, TW_ENCODING_INT8, LOADS[i]);
+        check_integers(*state, true, LOADS[i]);
+        check_integers(*state, false, LOADS[i]);
     }
 }
 

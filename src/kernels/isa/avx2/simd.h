@@ -4,8 +4,9 @@
 
 #include <immintrin.h>
 
-#include "kernels/isa/x86.h"
+#include "kernels/isa/set.h"
 
+TW_DECLARE_KERNELS(avx2);
 #define VEC_EXPORT(table) tw_avx2_##table
 
 enum { VEC_LANES = 8, VEC_REGISTERS = 16 };
@@ -194,7 +195,7 @@ TW_INLINE vec vec_zip(vec even, vec odd, int half) {
     return half == 0 ? low : high;
 }
 
-/* Narrow numbers */
+/* Quantised numbers */
 
 TW_INLINE vec vec_round(vec value) {
     return _mm256_round_ps(value, _MM_FROUND_TO_NEAREST_INT | _MM_FROUND_NO_EXC);

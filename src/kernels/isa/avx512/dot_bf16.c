@@ -16,4 +16,5 @@ static void multiply_compact(const tw_tile *tile) {
     multiply_compact_tile(TW_F32, tile);
 }
 
-const tw_multiplier tw_avx512_dot_bf16 = {multiply, TW_BF16, NULL, multiply_compact};
+const tw_micro_kernel tw_avx512_dot_bf16 = {TILE_SHAPE, multiply,      TW_BF16,
+                                            NULL,       COMPACT_SHAPE, multiply_compact};

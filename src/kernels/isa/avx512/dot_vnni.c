@@ -12,16 +12,17 @@ TW_INLINE vec_words accumulate(vec_words sums, vec_words left, vec_words right) 
 }
 
 /* A line of bytes meets one word of each left row, and one of nibbles two. */
-TW_INLINE void multiply_line(tw_format format, int rows, int panels, pass *state) {
-    const int words = tw_is_nibble(format) ? 2 : 1;
+TW_INLINE void multiply_line(tw_encoding encoding, int rows, int panels, pass *state) {
+    const int words = tw_is_nibble(encoding) ? 2 : 1;
     UNROLLED
     for (int word = 0; word < words; word++) {
         if (word > 0) forget_line(rows, panels);
         vec_words right[TILE_VECTORS];
         UNROLLED
         for (int v = 0; v < panels; v++)
-            right[v] = tw_is_nibble(format) ? codes_of_nibbles(format, load_codes(state, v), word)
-                                            : load_codes(state, v);
+            right[v] = tw_is_nibble(encoding)
+                           ? codes_of_nibbles(encoding, load_codes(state, v), word)
+                           : load_codes(state, v);
         UNROLLED
         for (int row = 0; row < rows; row++) {
             const vec_words left = load_left(state, row, word);
@@ -33,32 +34,34 @@ TW_INLINE void multiply_line(tw_format format, int rows, int panels, pass *state
     end_line(state, words);
 }
 
-TW_INLINE void multiply_stretch(tw_format format, bool streams, int rows, int panels, pass *state,
-                                int64_t end) {
-    start_dots(rows, panels, state, state->stretch + offsetof(tw_stretch, start));
+TW_INLINE void multiply_segment(tw_encoding encoding, bool streams, int rows, int panels,
+                                pass *state, int64_t end) {
+    start_dots(rows, panels, state, state->segment + offsetof(tw_segment, start));
     do {
         begin_line(streams, panels, state);
-        multiply_line(format, rows, panels, state);
+        multiply_line(encoding, rows, panels, state);
     } while (state->offset != end);
 }
 
-TW_INLINE void widen_as(tw_format format, char *out, const char *codes, int64_t lines) {
+TW_INLINE void widen_as(tw_encoding encoding, char *out, const char *codes, int64_t lines) {
     for (int64_t line = 0; line < lines; line++) {
         const vec_words words = vec_load_words(codes + line * TW_CACHE_LINE);
         UNROLLED
         for (int half = 0; half < 2; half++, out += TW_CACHE_LINE)
-            vec_store(out, (vec)codes_of_nibbles(format, words, half));
+            vec_store(out, (vec)codes_of_nibbles(encoding, words, half));
     }
 }
 
-static void widen(char *out, const char *codes, tw_format format, int64_t lines) {
-    if (format == TW_FORMAT_INT4)
-        widen_as(TW_FORMAT_INT4, out, codes, lines);
+static void widen(char *out, const char *codes, tw_encoding encoding, int64_t lines) {
+    if (encoding == TW_ENCODING_INT4)
+        widen_as(TW_ENCODING_INT4, out, codes, lines);
     else
-        widen_as(TW_FORMAT_E2M1, out, codes, lines);
+        widen_as(TW_ENCODING_E2M1, out, codes, lines);
 }
 
-const tw_dot_kernels tw_avx512_vnni_dots = {.multiply = multiply,
+const tw_dot_kernels tw_avx512_vnni_dots = {.shape = TILE_SHAPE,
+                                            .multiply = multiply,
+                                            .scale_columns = scale_columns,
                                             .apply_offsets = apply_offsets,
                                             .widen_table = widen_table,
                                             .widen = widen};

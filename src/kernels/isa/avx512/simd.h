@@ -4,8 +4,9 @@
 
 #include <immintrin.h>
 
-#include "kernels/isa/x86.h"
+#include "kernels/isa/set.h"
 
+TW_DECLARE_KERNELS(avx512);
 #define VEC_EXPORT(table) tw_avx512_##table
 
 enum { VEC_LANES = 16, VEC_REGISTERS = 32 };
@@ -195,7 +196,7 @@ TW_INLINE vec vec_zip(vec even, vec odd, int half) {
     return _mm512_permutex2var_ps(even, (__m512i)(lanes + 8 * half), odd);
 }
 
-/* Narrow numbers */
+/* Quantised numbers */
 
 TW_INLINE vec vec_round(vec value) {
     return _mm512_roundscale_ps(value, _MM_FROUND_TO_NEAREST_INT | _MM_FROUND_NO_EXC);

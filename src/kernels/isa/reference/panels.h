@@ -1,19 +1,20 @@
-/* Reads narrow panels, a number for each of their columns at a time. */
+/* Reads quantised panels, a number for each of their columns at a time. */
 #ifndef TW_KERNELS_ISA_REFERENCE_PANELS_H
 #define TW_KERNELS_ISA_REFERENCE_PANELS_H
 
 #include "kernels/isa/set_quantised.h"
 
-/* The values of the codes at `k`. */
-TW_INLINE void load_code_values(float *restrict out, tw_format format, const char *panel,
-                                int64_t k) {
-    int64_t depth = tw_quant_line_depth(format), step = k % depth;
-    const uint8_t *line = (const uint8_t *)panel + k / depth * TW_CACHE_LINE;
+/* What the codes at `k` stand for, before offsets and scales. */
+TW_INLINE void load_levels(float *restrict out, tw_encoding encoding, const tw_quant_panels *right,
+                           int64_t panel, int64_t k) {
+    int64_t depth = tw_quant_line_depth(encoding), step = k % depth;
+    const uint8_t *line =
+        (const uint8_t *)right->codes + panel * right->stride + k / depth * TW_CACHE_LINE;
     for (int64_t column = 0; column < TW_PANEL_COLUMNS; column++) {
-        bool by_words = format == TW_FORMAT_BIASED_INT8 || tw_is_nibble(format);
+        bool by_words = encoding == TW_ENCODING_BIASED_INT8 || tw_is_nibble(encoding);
         uint8_t code = by_words ? (uint8_t)(line[column * 4 + step % 4] >> step / 4 * 4)
                                 : line[step * TW_PANEL_COLUMNS + column];
-        out[column] = tw_code_value(format, code);
+        out[column] = tw_code_value(encoding, right->levels, code);
     }
 }
 

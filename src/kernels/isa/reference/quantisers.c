@@ -1,7 +1,7 @@
 /* The definitions of the quantisers' loops, in portable C. */
 #include "kernels/isa/set_quantised.h"
 
-static void find_peaks(float *peaks, const tw_groups *x, tw_side side) {
+static void find_peaks(float *peaks, const tw_groups *x, tw_peak_side side) {
     for (int64_t first = 0; first < x->count; first += x->size) {
         int32_t peak = 0;
         for (int64_t i = first, end = tw_min(first + x->size, x->count); i < end; i++) {
@@ -18,18 +18,29 @@ static float clamp(float value, float low, float high) {
     return value < high ? value : high;
 }
 
-/* Errors are taken in steps of each scale, and then relative to the peak, so that their squares
- * stay in range. */
-static float best_int4_scale(const float *values, int64_t count, float peak, tw_dtype dtype) {
+/* Of two that are as near, the first. A NaN gives 0. */
+static int nearest_level(const float *levels, float value) {
+    int nearest = 0;
+    for (int code = 1; code < 16; code++)
+        if (fabsf(value - levels[code]) < fabsf(value - levels[nearest])) nearest = code;
+    return nearest;
+}
+
+/* Without `levels`, for int4. Errors are taken in steps of each scale, and then relative to the
+ * peak, so that their squares stay in range. */
+TW_INLINE float best_scale(const float *levels, const float *values, int64_t count, float peak,
+                           tw_dtype dtype) {
+    const float reach = levels ? tw_peak_level(levels) / TW_INT4_PEAK_CODES[0] : 1;
     float scales[TW_INT4_TRIALS], reciprocals[TW_INT4_TRIALS], errors[TW_INT4_TRIALS] = {0};
     for (int trial = 0; trial < TW_INT4_TRIALS; trial++) {
-        scales[trial] = tw_round_to(dtype, peak / TW_INT4_PEAK_CODES[trial]);
+        scales[trial] = tw_round_to(dtype, peak / (TW_INT4_PEAK_CODES[trial] * reach));
         reciprocals[trial] = 1 / scales[trial];
     }
     for (int64_t i = 0; i < count; i++) {
         for (int trial = 0; trial < TW_INT4_TRIALS; trial++) {
             float steps = values[i] * reciprocals[trial];
-            float miss = steps - rintf(clamp(steps, -8, 7));
+            float miss = steps - (levels ? levels[nearest_level(levels, steps)]
+                                         : rintf(clamp(steps, -8, 7)));
             errors[trial] += miss * miss;
         }
     }
@@ -42,10 +53,24 @@ static float best_int4_scale(const float *values, int64_t count, float peak, tw_
     return scales[tw_trial_of_key(best)];
 }
 
+void tw_fit_levels(float *peaks, const tw_groups *x, tw_dtype dtype, const float *levels) {
+    for (int64_t first = 0; first < x->count; first += x->size, peaks++)
+        *peaks =
+            best_scale(levels, x->values + first, tw_min(x->size, x->count - first), *peaks, dtype);
+}
+
 static void fit_int4(float *peaks, const tw_groups *x, tw_dtype dtype) {
     for (int64_t first = 0; first < x->count; first += x->size, peaks++)
         *peaks =
-            best_int4_scale(x->values + first, tw_min(x->size, x->count - first), *peaks, dtype);
+            best_scale(NULL, x->values + first, tw_min(x->size, x->count - first), *peaks, dtype);
+}
+
+void tw_encode_levels(uint8_t *q, const tw_weight_format *format, const tw_groups *x,
+                      const float *scales) {
+    memset(q, 0, (size_t)x->count / 2);
+    for (int64_t i = 0; i < x->count; i++)
+        q[i / 2] |= nearest_level(format->levels, x->values[i] / scales[i / x->size])
+                    << tw_nibble_shift(format, i);
 }
 
 /* The nearest code, or of two the even one. It saturates. */
@@ -63,33 +88,33 @@ static int integer_code(float value, float low, float high) {
     return isnan(value) ? 0 : (int)rintf(clamp(value, low, high));
 }
 
-TW_INLINE uint8_t code_of(tw_format format, float quotient, float offset) {
-    switch (format) {
-    case TW_FORMAT_INT8: return (uint8_t)integer_code(rintf(quotient) + offset, -128, 127);
-    case TW_FORMAT_INT4: return (uint8_t)(integer_code(quotient, -8, 7) + 8);
-    default: return minifloat_code(tw_minifloat_of(format), quotient);
+TW_INLINE uint8_t code_of(tw_encoding encoding, float quotient, float offset) {
+    switch (encoding) {
+    case TW_ENCODING_INT8: return (uint8_t)integer_code(rintf(quotient) + offset, -128, 127);
+    case TW_ENCODING_INT4: return (uint8_t)(integer_code(quotient, -8, 7) + 8);
+    default: return minifloat_code(tw_minifloat_of(encoding), quotient);
     }
 }
 
-TW_INLINE void encode_as(tw_format format, uint8_t *q, const tw_groups *x, const float *scales,
+TW_INLINE void encode_as(tw_encoding encoding, uint8_t *q, const tw_groups *x, const float *scales,
                          const float *offsets) {
     for (int64_t first = 0, group = 0; first < x->count; first += x->size, group++) {
         for (int64_t i = first, end = tw_min(first + x->size, x->count); i < end; i++) {
-            uint8_t code = code_of(format, x->values[i] / scales[group],
-                                   format == TW_FORMAT_INT8 ? offsets[group] : 0);
-            if (!tw_is_nibble(format))
+            uint8_t code = code_of(encoding, x->values[i] / scales[group],
+                                   encoding == TW_ENCODING_INT8 ? offsets[group] : 0);
+            if (!tw_is_nibble(encoding))
                 q[i] = code;
             else if (i % 2 == 0)
-                q[i / 2] = format == TW_FORMAT_INT4 ? (uint8_t)(code << 4) : code;
+                q[i / 2] = encoding == TW_ENCODING_INT4 ? (uint8_t)(code << 4) : code;
             else
-                q[i / 2] |= format == TW_FORMAT_INT4 ? code : (uint8_t)(code << 4);
+                q[i / 2] |= encoding == TW_ENCODING_INT4 ? code : (uint8_t)(code << 4);
         }
     }
 }
 
-static void encode(uint8_t *q, tw_format format, const tw_groups *x, const float *scales,
+static void encode(uint8_t *q, tw_encoding encoding, const tw_groups *x, const float *scales,
                    const float *offsets) {
-    TW_WITH_FORMAT(format, encode_as, q, x, scales, offsets);
+    TW_WITH_ENCODING(encoding, encode_as, q, x, scales, offsets);
 }
 
 const tw_quantiser_kernels tw_reference_quantisers = {find_peaks, fit_int4, encode};

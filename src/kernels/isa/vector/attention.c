@@ -2,9 +2,10 @@
 #include <float.h>
 
 #include "kernels/isa/vector/functions.h"
-#include "kernels/isa/vector/twins.h"
+#include "kernels/isa/vector/vector_pair.h"
 
 enum { BLOCK_VECTORS = TW_KEY_BLOCK / VEC_LANES };
+_Static_assert((int)TW_CACHE_TILE_ROWS == TILE_ROWS, "WITH_ROWS covers the queries of a tile");
 
 static uint64_t seen_keys(const void *mask, tw_dtype dtype, float hiding, int64_t count) {
     uint64_t seen = 0;
@@ -122,7 +123,8 @@ static void pack_values(float *panels, tw_span values, int64_t stride, uint64_t 
     WITH_DTYPE(values.dtype, pack_values_as, panels, values.data, stride, seen, keys, width)
 }
 
-/* Products with the cache as it lies: in twins, and what is left of a row in single vectors. */
+/* Products with the cache as it lies: in pairs of vectors, and what is left of a row in single
+ * vectors. */
 
 enum { MOST_SUMS = 4, LINE_ELEMENTS = TW_CACHE_LINE / sizeof(uint16_t) };
 
@@ -135,10 +137,10 @@ TW_INLINE tw_span cache_row(tw_dtype dtype, const tw_cache_tile *tile, int64_t k
     return tw_span_at((tw_span){tile->cache.data, dtype}, key * tile->cache_stride);
 }
 
-/* For the twins `index` after `column`, where a step starts: once for each cache line's worth. */
+/* For the pair `index` after `column`, where a step starts: once for each cache line's worth. */
 TW_INLINE void prefetch_cache(const tw_cache_tile *tile, tw_span row, int64_t column,
                               int64_t index) {
-    const int64_t size = tw_float_size(row.dtype), bytes = TWIN_LANES * size;
+    const int64_t size = tw_float_size(row.dtype), bytes = PAIR_LANES * size;
     const uintptr_t ahead = (uintptr_t)row.data + (uintptr_t)(column * size) + tile->ahead;
     UNROLLED
     for (int64_t offset = index * bytes; offset < (index + 1) * bytes; offset += VEC_BYTES)
@@ -147,8 +149,8 @@ TW_INLINE void prefetch_cache(const tw_cache_tile *tile, tw_span row, int64_t co
 
 static void stage_query(float *out, tw_span query, int64_t count) {
     int64_t i = 0;
-    for (; i < count - count % LINE_ELEMENTS; i += TWIN_LANES)
-        twins_store(TW_F32, out, i, twins_load(query.dtype, query.data, i));
+    for (; i < count - count % LINE_ELEMENTS; i += PAIR_LANES)
+        pair_store(TW_F32, out, i, pair_load(query.dtype, query.data, i));
     for (; i < count; i += VEC_LANES)
         span_store((tw_span){out, TW_F32}, i, count, span_load(query, i, count));
 }
@@ -186,13 +188,14 @@ TW_INLINE void score_line(int rows, const tw_cache_tile *tile, const tw_span *ke
                           vec (*sums)[MOST_SUMS]) {
     UNROLLED
     for (int64_t v = 0; v < LINE_ELEMENTS / VEC_LANES; v++) {
-        /* Makes the compiler load the twins again: keeping them in registers would spill sums. */
+        /* Makes the compiler load the pairs again: keeping them in registers would spill sums. */
         __asm__ volatile("" ::: "memory");
         vec cached[MOST_SUMS];
         UNROLLED
         for (int i = 0; i < row_sums(rows); i++) {
             if (v % 2 == 0) prefetch_cache(tile, keys[i], column, v / 2);
-            const twins both = twins_load(keys[i].dtype, keys[i].data, column + v / 2 * TWIN_LANES);
+            const vector_pair both =
+                pair_load(keys[i].dtype, keys[i].data, column + v / 2 * PAIR_LANES);
             cached[i] = v % 2 == 0 ? both.first : both.second;
         }
         score_vector(rows, tile, cached, column + v * VEC_LANES, column + LINE_ELEMENTS, sums);
@@ -216,7 +219,7 @@ TW_INLINE void score_rows(int rows, tw_dtype dtype, const tw_cache_tile *tile) {
     const int count = row_sums(rows);
     for (int64_t first = 0; first < end; first += count) {
         tw_span keys[MOST_SUMS];
-        vec sums[TW_TILE_ROWS][MOST_SUMS];
+        vec sums[TILE_ROWS][MOST_SUMS];
         UNROLLED
         for (int i = 0; i < count; i++) {
             keys[i] = cache_row(dtype, tile, tw_min(first + i, end - 1));
@@ -246,32 +249,34 @@ static void score_keys(const tw_cache_tile *tile) {
     WITH_DTYPE(copy.cache.dtype, score_keys_as, &copy)
 }
 
-/* Takes `count` twins of each value, from `column` on. */
-TW_INLINE void add_twins(int rows, int count, tw_dtype dtype, const tw_cache_tile *tile,
+/* Takes `count` vector pairs of each value, from `column` on. */
+TW_INLINE void add_pairs(int rows, int count, tw_dtype dtype, const tw_cache_tile *tile,
                          int64_t column) {
-    twins sums[TW_TILE_ROWS][MOST_SUMS / 2] = {0};
+    vector_pair sums[TILE_ROWS][MOST_SUMS / 2] = {0};
     for (uint64_t left = tile->seen; left != 0; left &= left - 1) {
         const int64_t key = __builtin_ctzll(left);
         UNROLLED
         for (int i = 0; i < count; i++) {
             const tw_span cached = cache_row(dtype, tile, key);
             prefetch_cache(tile, cached, column, i);
-            const twins value = twins_load(dtype, cached.data, column + (int64_t)i * TWIN_LANES);
+            const vector_pair value =
+                pair_load(dtype, cached.data, column + (int64_t)i * PAIR_LANES);
             UNROLLED
             for (int64_t row = 0; row < rows; row++) {
                 const vec weight = vec_splat(tile->scores[row * TW_KEY_BLOCK + key]);
-                sums[row][i] = (twins){vec_fma_into(sums[row][i].first, weight, value.first),
-                                       vec_fma_into(sums[row][i].second, weight, value.second)};
+                sums[row][i] =
+                    (vector_pair){vec_fma_into(sums[row][i].first, weight, value.first),
+                                  vec_fma_into(sums[row][i].second, weight, value.second)};
             }
         }
     }
     UNROLLED
     for (int64_t i = 0; i < (int64_t)rows * count; i++) {
         float *out =
-            tile->vectors + i / count * tile->vectors_stride + column + i % count * TWIN_LANES;
-        twins_store(TW_F32, out, 0,
-                    twins_add(twins_load(TW_F32, out, 0),
-                              twins_in_order(dtype, sums[i / count][i % count])));
+            tile->vectors + i / count * tile->vectors_stride + column + i % count * PAIR_LANES;
+        pair_store(
+            TW_F32, out, 0,
+            pair_add(pair_load(TW_F32, out, 0), pair_in_order(dtype, sums[i / count][i % count])));
     }
 }
 
@@ -292,11 +297,11 @@ static void add_vector(const tw_cache_tile *tile, int64_t column) {
 TW_INLINE void add_rows(int rows, tw_dtype dtype, const tw_cache_tile *tile) {
     const int count = row_sums(rows) / 2;
     int64_t column = 0;
-    for (; column + (int64_t)count * TWIN_LANES <= tile->width;
-         column += (int64_t)count * TWIN_LANES)
-        add_twins(rows, count, dtype, tile, column);
-    for (; count > 1 && column + TWIN_LANES <= tile->width; column += TWIN_LANES)
-        add_twins(rows, 1, dtype, tile, column);
+    for (; column + (int64_t)count * PAIR_LANES <= tile->width;
+         column += (int64_t)count * PAIR_LANES)
+        add_pairs(rows, count, dtype, tile, column);
+    for (; count > 1 && column + PAIR_LANES <= tile->width; column += PAIR_LANES)
+        add_pairs(rows, 1, dtype, tile, column);
 }
 
 TW_INLINE void add_values_as(tw_dtype dtype, const tw_cache_tile *tile) {
@@ -306,7 +311,7 @@ TW_INLINE void add_values_as(tw_dtype dtype, const tw_cache_tile *tile) {
 static void add_values(const tw_cache_tile *tile) {
     const tw_cache_tile copy = *tile;
     WITH_DTYPE(copy.cache.dtype, add_values_as, &copy)
-    for (int64_t column = tile->width - tile->width % TWIN_LANES; column < tile->width;
+    for (int64_t column = tile->width - tile->width % PAIR_LANES; column < tile->width;
          column += VEC_LANES)
         add_vector(tile, column);
 }

@@ -5,11 +5,16 @@
 #include "kernels/isa/vector/compact_lines.h"
 #include "kernels/isa/vector/tile.h"
 
-enum { PASS_ROWS = VEC_REGISTERS < 32 ? TW_COMPACT_ROWS / 2 : TW_COMPACT_ROWS };
+enum {
+    COMPACT_ROWS =
+        8, /* up to so many, restoring a weight in registers costs less than storing it */
+    PASS_ROWS = VEC_REGISTERS < 32 ? COMPACT_ROWS / 2 : COMPACT_ROWS,
+};
+#define COMPACT_SHAPE {COMPACT_ROWS, TILE_PANELS}
 
 typedef struct compact_pass {
-    const char *panels[TW_TILE_PANELS];
-    tw_patch *patches[TW_TILE_PANELS];
+    const char *panels[TILE_PANELS];
+    tw_patch *patches[TILE_PANELS];
     vec sums[PASS_ROWS][TILE_VECTORS];
 } compact_pass;
 
@@ -29,13 +34,13 @@ TW_INLINE void multiply_words(tw_dtype dtype, int rows, int panels, compact_pass
     }
 }
 
-/* The block `number`, which lies at `offset` in each panel. */
-TW_INLINE void multiply_block(tw_dtype dtype, int rows, int panels, compact_pass *state,
-                              int64_t number, int64_t offset, const tw_tile *tile) {
+/* The packet `number`, which lies at `offset` in each panel. */
+TW_INLINE void multiply_packet(tw_dtype dtype, int rows, int panels, compact_pass *state,
+                               int64_t number, int64_t offset, const tw_tile *tile) {
     const int64_t line_bytes = (int64_t)tw_line_depth(dtype) * 4; /* of the left */
     vec_words high[TILE_VECTORS], words[TILE_VECTORS];
     UNROLLED
-    for (int line = 0; line < TW_BLOCK_LINES; line++) {
+    for (int line = 0; line < TW_PACKET_LINES; line++) {
         /* Makes the compiler load things again: keeping them in registers would spill sums. */
         if (VEC_REGISTERS < 32) __asm__ volatile("" ::: "memory");
         UNROLLED
@@ -49,7 +54,7 @@ TW_INLINE void multiply_block(tw_dtype dtype, int rows, int panels, compact_pass
             words[v] = restore_words(state->panels[v / LINE_VECTORS] + offset, line,
                                      v % LINE_VECTORS, high[v]);
         multiply_words(dtype, rows, panels, state, words,
-                       tile->left + (number * TW_BLOCK_LINES + line) * line_bytes,
+                       tile->left + (number * TW_PACKET_LINES + line) * line_bytes,
                        tile->left_stride);
     }
 }
@@ -68,14 +73,14 @@ TW_INLINE void multiply_compact_pass(tw_dtype dtype, int rows, int panels, const
         state.sums[i % rows][i / rows] = vec_zero();
 
     int64_t offset = tw_compact_header_bytes(2 * tile->lines);
-    const int64_t blocks = tile->lines / TW_BLOCK_LINES;
-    for (int64_t number = 0; number < blocks; number++, offset += TW_BLOCK_BYTES) {
+    const int64_t packets = tile->lines / TW_PACKET_LINES;
+    for (int64_t number = 0; number < packets; number++, offset += TW_PACKET_BYTES) {
         const int64_t ahead = stream_ahead(panels, offset);
         UNROLLED
-        for (int64_t i = 0; i < panels * TW_BLOCK_BYTES / TW_CACHE_LINE; i++)
+        for (int64_t i = 0; i < panels * TW_PACKET_BYTES / TW_CACHE_LINE; i++)
             tw_prefetch((uintptr_t)state.panels[i % panels] +
                         (uintptr_t)(ahead + i / panels * TW_CACHE_LINE));
-        multiply_block(dtype, rows, panels, &state, number, offset, tile);
+        multiply_packet(dtype, rows, panels, &state, number, offset, tile);
     }
     char *sums = tile->sums + (int64_t)first_panel * LINE_VECTORS * VEC_BYTES;
     UNROLLED
@@ -97,7 +102,7 @@ TW_INLINE void multiply_more_rows(int beyond_four, tw_dtype dtype, const tw_tile
 
 /* With TW_F32, the panels' words reach `accumulate` as they are. */
 TW_INLINE void multiply_compact_tile(tw_dtype dtype, const tw_tile *shared) {
-    _Static_assert(TW_COMPACT_ROWS == 8, "there is a case for each number of rows");
+    _Static_assert(COMPACT_ROWS == 8, "there is a case for each number of rows");
     for (tw_tile tile = *shared;; tile.rows -= PASS_ROWS) {
         if (PASS_ROWS > 4 && tile.rows > 4) {
             WITH_FEW_ROWS(tile.rows - 4, multiply_more_rows, dtype, &tile)

@@ -1,4 +1,4 @@
-/* Between plain bf16 lines and the blocks of compact panels. */
+/* Between plain bf16 lines and the packets of compact panels. */
 #include "kernels/isa/vector/compact_lines.h"
 
 typedef uint8_t vec_bytes __attribute__((vector_size(VEC_BYTES)));
@@ -16,7 +16,7 @@ TW_INLINE vec_words indices_of(vec_words high, const uint8_t *table) {
 /* Patches the bytes of `high` that `missed` has a bit for. The vector starts at `first`. */
 TW_INLINE bool add_patches(tw_compact_cursor *to, tw_patch first, vec_words high, uint64_t missed) {
     for (; missed != 0; missed &= missed - 1) {
-        if ((char *)(to->patch + 1) == to->blocks) return false;
+        if ((char *)(to->patch + 1) == to->packets) return false;
         const int byte = __builtin_ctzll(missed);
         *to->patch++ =
             (tw_patch){first.pair, (uint8_t)(first.place + byte), ((vec_bytes)high)[byte]};
@@ -24,20 +24,20 @@ TW_INLINE bool add_patches(tw_compact_cursor *to, tw_patch first, vec_words high
     return true;
 }
 
-TW_INLINE bool compact_block(tw_compact_cursor *to, const uint8_t *table, const char *lines) {
-    char *block = to->blocks + to->done * TW_BLOCK_BYTES;
+TW_INLINE bool compact_packet(tw_compact_cursor *to, const uint8_t *table, const char *lines) {
+    char *packet = to->packets + to->done * TW_PACKET_BYTES;
     vec_words indices[LINE_VECTORS] = {0};
     UNROLLED
     for (int64_t half = 0; half < 2; half++) {
         UNROLLED
         for (int64_t v = 0; v < LINE_VECTORS; v++) {
             const char *plain = lines + 2 * half * TW_CACHE_LINE + v * VEC_BYTES;
-            const vec_pairs a = (vec_pairs)vec_load_words(plain);
-            const vec_pairs b = (vec_pairs)vec_load_words(plain + TW_CACHE_LINE);
+            const vec_byte_pairs a = (vec_byte_pairs)vec_load_words(plain);
+            const vec_byte_pairs b = (vec_byte_pairs)vec_load_words(plain + TW_CACHE_LINE);
             const vec_words low = vec_unzip_bytes((vec_words)(a & 0xff), (vec_words)(b & 0xff));
             const vec_words high = vec_unzip_bytes((vec_words)(a >> 8), (vec_words)(b >> 8));
             const vec_words found = indices_of(high, table);
-            vec_store(block + (1 + half) * TW_CACHE_LINE + v * VEC_BYTES, (vec)low);
+            vec_store(packet + (1 + half) * TW_CACHE_LINE + v * VEC_BYTES, (vec)low);
             indices[v] |= found << 4 * half;
             const tw_patch first = {(uint16_t)(2 * to->done + half), (uint8_t)(v * VEC_BYTES), 0};
             if (!add_patches(to, first, high,
@@ -47,7 +47,7 @@ TW_INLINE bool compact_block(tw_compact_cursor *to, const uint8_t *table, const 
     }
     UNROLLED
     for (int64_t v = 0; v < LINE_VECTORS; v++)
-        vec_store(block + v * VEC_BYTES, (vec)indices[v]);
+        vec_store(packet + v * VEC_BYTES, (vec)indices[v]);
     return true;
 }
 
@@ -57,8 +57,8 @@ static bool compact(tw_compact_cursor *to, const char *lines, int64_t count) {
     tw_compact_cursor at = *to;
     uint8_t table[TW_HIGH_BYTES];
     memcpy(table, at.header->high_bytes, sizeof table);
-    for (; at.done < to->done + count; at.done++, lines += TW_PLAIN_BLOCK_BYTES)
-        if (!compact_block(&at, table, lines)) return false;
+    for (; at.done < to->done + count; at.done++, lines += TW_PLAIN_PACKET_BYTES)
+        if (!compact_packet(&at, table, lines)) return false;
     *to = at;
     return true;
 }
@@ -68,15 +68,15 @@ static void expand(char *lines, tw_compact_cursor *from, int64_t count) {
     uint8_t table[TW_HIGH_BYTES];
     memcpy(table, at.header->high_bytes, sizeof table);
     for (const int64_t end = at.done + count; at.done < end; at.done++) {
-        const char *block = at.blocks + at.done * TW_BLOCK_BYTES;
+        const char *packet = at.packets + at.done * TW_PACKET_BYTES;
         vec_words high[LINE_VECTORS];
         UNROLLED
-        for (int line = 0; line < TW_BLOCK_LINES; line++, lines += TW_CACHE_LINE) {
+        for (int line = 0; line < TW_PACKET_LINES; line++, lines += TW_CACHE_LINE) {
             if (line % 2 == 0)
-                load_high_bytes(high, table, block, line / 2, 2 * at.done + line / 2, &at.patch);
+                load_high_bytes(high, table, packet, line / 2, 2 * at.done + line / 2, &at.patch);
             UNROLLED
             for (int64_t v = 0; v < LINE_VECTORS; v++)
-                vec_store(lines + v * VEC_BYTES, (vec)restore_words(block, line, v, high[v]));
+                vec_store(lines + v * VEC_BYTES, (vec)restore_words(packet, line, v, high[v]));
         }
     }
     *from = at;

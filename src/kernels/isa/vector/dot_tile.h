@@ -16,22 +16,22 @@ typedef struct pass {
     int64_t left_stride;
     /* What comes next: in the panels, and in the first left row. */
     int64_t offset;
-    const char *left, *stretch, *run;
-    vec_words dots[TW_TILE_ROWS][TILE_VECTORS];
+    const char *left, *segment, *run;
+    vec_words dots[TILE_ROWS][TILE_VECTORS];
 } pass;
 
 /* Whether it offers `widen`, after which MXFP4 comes as biased int8. */
 TW_INLINE bool widens_nibbles(void);
 /* Sets `dots` to the products of the lines up to the offset `end`, and moves past them. */
-TW_INLINE void multiply_stretch(tw_format format, bool streams, int rows, int panels, pass *state,
-                                int64_t end);
+TW_INLINE void multiply_segment(tw_encoding encoding, bool streams, int rows, int panels,
+                                pass *state, int64_t end);
 
 /* The low or the high nibbles, as unsigned codes. */
-TW_INLINE vec_words codes_of_nibbles(tw_format format, vec_words words, int half) {
+TW_INLINE vec_words codes_of_nibbles(tw_encoding encoding, vec_words words, int half) {
     static const uint8_t BIASED_E2M1[16] = {12, 13, 14, 15, 16, 18, 20, 24,
                                             12, 11, 10, 9,  8,  6,  4,  0};
     vec_words nibbles = words >> 4 * half & 0x0f0f0f0f;
-    return format == TW_FORMAT_E2M1 ? vec_look_up_bytes(BIASED_E2M1, nibbles) : nibbles;
+    return encoding == TW_ENCODING_E2M1 ? vec_look_up_bytes(BIASED_E2M1, nibbles) : nibbles;
 }
 
 TW_INLINE vec_words splat_word(const void *data) {
@@ -78,7 +78,7 @@ TW_INLINE void forget_line(int rows, int panels) {
 }
 
 TW_INLINE void add_scaled(tw_scaling_order order, int rows, int panels, const pass *state,
-                          const float *scales, const char *stretch, int64_t left_stride,
+                          const float *scales, const char *segment, int64_t left_stride,
                           float *sums) {
     vec right_scales[TILE_VECTORS];
     UNROLLED
@@ -86,10 +86,10 @@ TW_INLINE void add_scaled(tw_scaling_order order, int rows, int panels, const pa
         right_scales[v] = vec_load(scales + v * VEC_LANES);
     UNROLLED
     for (int64_t row = 0; row < rows; row++) {
-        vec left_scale = vec_splat(((const tw_stretch *)(stretch + row * left_stride))->scale);
+        vec left_scale = vec_splat(((const tw_segment *)(segment + row * left_stride))->scale);
         UNROLLED
         for (int64_t v = 0; v < (int64_t)panels * LINE_VECTORS; v++) {
-            float *sum = sums + row * TW_TILE_COLUMNS + v * VEC_LANES;
+            float *sum = sums + row * TW_SUMS_WIDTH + v * VEC_LANES;
             vec factor = left_scale;
             if (order != TW_COLUMNS_LAST) factor *= right_scales[v];
             if (order == TW_CAPPED_PRODUCT) factor = vec_min(vec_splat(FLT_MAX), factor);
@@ -104,95 +104,94 @@ TW_INLINE void store_dots(int rows, int panels, const pass *state, int32_t *dots
     for (int64_t row = 0; row < rows; row++) {
         UNROLLED
         for (int64_t v = 0; v < (int64_t)panels * LINE_VECTORS; v++)
-            vec_store(dots + row * TW_TILE_COLUMNS + v * VEC_LANES, (vec)state->dots[row][v]);
+            vec_store(dots + row * TW_SUMS_WIDTH + v * VEC_LANES, (vec)state->dots[row][v]);
     }
 }
 
-TW_INLINE void multiply_pass(tw_format format, tw_scaling_order order, bool streams, int rows,
+TW_INLINE void multiply_pass(tw_encoding encoding, tw_scaling_order order, bool streams, int rows,
                              int panels, const tw_dot_tile *tile, int first_panel) {
     const int64_t column = (int64_t)first_panel * TW_PANEL_COLUMNS;
     /* Places along K are in bytes of a panel, though they may lie within a line. */
-    const int64_t unit = TW_CACHE_LINE / tw_quant_line_depth(format);
-    const int64_t bytes = tile->depth * unit, stretch_bytes = tile->stretch_depth * unit;
+    const int64_t unit = TW_CACHE_LINE / tw_quant_line_depth(encoding);
+    const int64_t bytes = tile->depth * unit, segment_bytes = tile->segment_depth * unit;
     pass state;
     state.right = locate_panels(panels, &tile->right, first_panel);
     state.hints = share_hints(tile->hints, tile->right.lines, first_panel);
     state.left_stride = tile->left_stride;
     state.left = tile->left;
-    state.stretch = tile->left + tile->stretches_at;
+    state.segment = tile->left + tile->segments_at;
     state.run = tile->left + tile->runs_at;
-    int64_t group_left = tile->stretches_per_group;
+    int64_t group_left = tile->segments_per_group;
     const float *scales = tile->scales + column;
     float *sums = tile->sums + column;
     int32_t *dots = tile->dots ? tile->dots + column : NULL;
 
-    for (int64_t at = 0; at != bytes; state.stretch += sizeof(tw_stretch)) {
+    for (int64_t at = 0; at != bytes; state.segment += sizeof(tw_segment)) {
         state.offset = at & -TW_CACHE_LINE;
-        at = tw_min(at + stretch_bytes, bytes);
-        multiply_stretch(format, streams, rows, panels, &state,
+        at = tw_min(at + segment_bytes, bytes);
+        multiply_segment(encoding, streams, rows, panels, &state,
                          (at + TW_CACHE_LINE - 1) & -TW_CACHE_LINE);
         if (dots) {
             store_dots(rows, panels, &state, dots);
-            dots += (int64_t)rows * TW_TILE_COLUMNS;
+            dots += (int64_t)rows * TW_SUMS_WIDTH;
         } else {
-            add_scaled(order, rows, panels, &state, scales, state.stretch, state.left_stride, sums);
+            add_scaled(order, rows, panels, &state, scales, state.segment, state.left_stride, sums);
         }
         if (--group_left == 0) {
-            group_left = tile->stretches_per_group;
-            scales += TW_TILE_COLUMNS;
+            group_left = tile->segments_per_group;
+            scales += TW_SUMS_WIDTH;
         }
     }
 }
 
-TW_INLINE void multiply_rows(int rows, tw_format format, tw_scaling_order order,
+TW_INLINE void multiply_rows(int rows, tw_encoding encoding, tw_scaling_order order,
                              const tw_dot_tile *tile) {
     UNROLLED
     for (int64_t row = 0; row < rows; row++) {
         UNROLLED
         for (int64_t v = 0; v < TILE_VECTORS; v++)
-            vec_store(tile->sums + row * TW_TILE_COLUMNS + v * VEC_LANES, vec_zero());
+            vec_store(tile->sums + row * TW_SUMS_WIDTH + v * VEC_LANES, vec_zero());
     }
     const int panels = fitting_panels(rows + 1, 3);
     /* One of several tiles has at least half a tile's rows. */
-    const bool streams = rows < TW_TILE_ROWS / 2 || tile->streams;
-    for (int first = 0; first < TW_TILE_PANELS && first < tile->right.count; first += panels) {
+    const bool streams = rows < TILE_ROWS / 2 || tile->streams;
+    for (int first = 0; first < TILE_PANELS && first < tile->right.count; first += panels) {
         if (streams)
-            multiply_pass(format, order, true, rows, panels, tile, first);
+            multiply_pass(encoding, order, true, rows, panels, tile, first);
         else
-            multiply_pass(format, order, false, rows, panels, tile, first);
+            multiply_pass(encoding, order, false, rows, panels, tile, first);
     }
 }
 
 /* A function for each variant keeps the compiler's work in bounds. */
-#define DEFINE_MULTIPLY(name, format, order)                                                       \
+#define DEFINE_MULTIPLY(name, encoding, order)                                                     \
     static __attribute__((noinline)) void name(const tw_dot_tile *tile) {                          \
-        WITH_ROWS(tile->rows, multiply_rows, format, order, tile);                                 \
+        WITH_ROWS(tile->rows, multiply_rows, encoding, order, tile);                               \
     }
 
-DEFINE_MULTIPLY(multiply_int4, TW_FORMAT_INT4, TW_PRODUCT)
-DEFINE_MULTIPLY(multiply_e2m1, TW_FORMAT_E2M1, TW_CAPPED_PRODUCT)
-DEFINE_MULTIPLY(multiply_widened_e2m1, TW_FORMAT_BIASED_INT8, TW_CAPPED_PRODUCT)
-DEFINE_MULTIPLY(multiply_int8_groups, TW_FORMAT_BIASED_INT8, TW_PRODUCT)
-DEFINE_MULTIPLY(multiply_int8_columns, TW_FORMAT_BIASED_INT8, TW_COLUMNS_LAST)
+DEFINE_MULTIPLY(multiply_int4, TW_ENCODING_INT4, TW_PRODUCT)
+DEFINE_MULTIPLY(multiply_e2m1, TW_ENCODING_E2M1, TW_CAPPED_PRODUCT)
+DEFINE_MULTIPLY(multiply_widened_e2m1, TW_ENCODING_BIASED_INT8, TW_CAPPED_PRODUCT)
+DEFINE_MULTIPLY(multiply_int8_groups, TW_ENCODING_BIASED_INT8, TW_PRODUCT)
+DEFINE_MULTIPLY(multiply_int8_columns, TW_ENCODING_BIASED_INT8, TW_COLUMNS_LAST)
 
 static void scale_columns(int rows, float *sums, const float *scales) {
-    for (int row = 0; row < rows; row++, sums += TW_TILE_COLUMNS) {
+    for (int row = 0; row < rows; row++, sums += TW_SUMS_WIDTH) {
         UNROLLED
-        for (int column = 0; column < TW_TILE_COLUMNS; column += VEC_LANES)
+        for (int column = 0; column < TW_SUMS_WIDTH; column += VEC_LANES)
             vec_store(sums + column, vec_load(sums + column) * vec_load(scales + column));
     }
 }
 
 static void multiply(const tw_dot_tile *tile) {
-    if (tile->right.format == TW_FORMAT_INT4) {
+    if (tile->right.encoding == TW_ENCODING_INT4) {
         multiply_int4(tile);
-    } else if (tile->right.format == TW_FORMAT_E2M1) {
+    } else if (tile->right.encoding == TW_ENCODING_E2M1) {
         multiply_e2m1(tile);
     } else if (widens_nibbles() && tile->order == TW_CAPPED_PRODUCT) {
         multiply_widened_e2m1(tile);
     } else if (tile->order == TW_COLUMNS_LAST) {
         multiply_int8_columns(tile);
-        scale_columns(tile->rows, tile->sums, tile->scales);
     } else {
         multiply_int8_groups(tile);
     }
@@ -220,8 +219,8 @@ static void widen_table(float *out, const tw_group_table *table, int panels) {
  *
  *   sum (x - a)(w - b) = sum xw - a sum w - b sum (x - a)
  *
- * Up to this depth fp32 holds all but the last difference exactly. Longer stretches take f64. */
-enum { MAX_FP32_STRETCH = (1 << 24) / (128 * (128 + 256)) };
+ * Up to this depth fp32 holds all but the last difference exactly. Longer segments take f64. */
+enum { MAX_FP32_SEGMENT = (1 << 24) / (128 * (128 + 256)) };
 
 typedef double vec_doubles __attribute__((vector_size(2 * VEC_BYTES)));
 
@@ -237,25 +236,24 @@ TW_INLINE vec subtract_offsets(bool in_f64, vec_ints dots, float a, vec_ints col
 }
 
 TW_INLINE void add_with_offsets(bool in_f64, const tw_dot_tile *tile, const int32_t *column_sums,
-                                int64_t stretch, int64_t group) {
+                                int64_t segment, int64_t group) {
     vec scales[TILE_VECTORS], offsets[TILE_VECTORS] = {0};
     vec_ints columns[TILE_VECTORS] = {0};
     UNROLLED
     for (int64_t v = 0; v < TILE_VECTORS; v++) {
-        int64_t entry = group * TW_TILE_COLUMNS + v * VEC_LANES;
+        int64_t entry = group * TW_SUMS_WIDTH + v * VEC_LANES;
         scales[v] = vec_load(tile->scales + entry);
         if (tile->offsets) offsets[v] = vec_load(tile->offsets + entry);
         if (column_sums)
-            columns[v] =
-                (vec_ints)vec_load(column_sums + stretch * TW_TILE_COLUMNS + v * VEC_LANES);
+            columns[v] = (vec_ints)vec_load(column_sums + segment * TW_SUMS_WIDTH + v * VEC_LANES);
     }
-    const int32_t *dots = tile->dots + stretch * tile->rows * TW_TILE_COLUMNS;
-    double start_to_sum = -1.0 / tile->bias, depth = (double)tile->stretch_depth;
+    const int32_t *dots = tile->dots + segment * tile->rows * TW_SUMS_WIDTH;
+    double start_to_sum = -1.0 / tile->bias, depth = (double)tile->segment_depth;
     float *sums = tile->sums;
-    for (int row = 0; row < tile->rows; row++, dots += TW_TILE_COLUMNS, sums += TW_TILE_COLUMNS) {
+    for (int row = 0; row < tile->rows; row++, dots += TW_SUMS_WIDTH, sums += TW_SUMS_WIDTH) {
         const char *left = tile->left + row * tile->left_stride;
-        tw_stretch terms = ((const tw_stretch *)(left + tile->stretches_at))[stretch];
-        float offset = column_sums ? ((const float *)(left + tile->offsets_at))[stretch] : 0;
+        tw_segment terms = ((const tw_segment *)(left + tile->segments_at))[segment];
+        float offset = column_sums ? ((const float *)(left + tile->offsets_at))[segment] : 0;
         double row_sum = terms.start * start_to_sum - offset * depth;
         UNROLLED
         for (int64_t v = 0; v < TILE_VECTORS; v++) {
@@ -269,13 +267,13 @@ TW_INLINE void add_with_offsets(bool in_f64, const tw_dot_tile *tile, const int3
 
 static void apply_offsets(const tw_dot_tile *shared, const int32_t *column_sums) {
     const tw_dot_tile tile = *shared; /* for all the compiler knows, a store could change it */
-    int64_t stretches = tw_ceil_div(tile.depth, tile.stretch_depth);
-    for (int64_t stretch = 0, group = 0; stretch < stretches; group++) {
-        for (int64_t i = 0; i < tile.stretches_per_group; i++, stretch++) {
-            if (tile.stretch_depth > MAX_FP32_STRETCH)
-                add_with_offsets(true, &tile, column_sums, stretch, group);
+    int64_t segments = tw_ceil_div(tile.depth, tile.segment_depth);
+    for (int64_t segment = 0, group = 0; segment < segments; group++) {
+        for (int64_t i = 0; i < tile.segments_per_group; i++, segment++) {
+            if (tile.segment_depth > MAX_FP32_SEGMENT)
+                add_with_offsets(true, &tile, column_sums, segment, group);
             else
-                add_with_offsets(false, &tile, column_sums, stretch, group);
+                add_with_offsets(false, &tile, column_sums, segment, group);
         }
     }
 }

@@ -9,11 +9,11 @@ TW_INLINE bool widens_nibbles(void) {
 }
 
 TW_INLINE vec_words every_other_byte(vec_words words, int first) {
-    return (vec_words)(first == 0 ? (vec_pairs)words & 0xff : (vec_pairs)words >> 8);
+    return (vec_words)(first == 0 ? (vec_byte_pairs)words & 0xff : (vec_byte_pairs)words >> 8);
 }
 
 /* Each half of a line meets one word of the left. */
-TW_INLINE void multiply_lines(tw_format format, bool streams, int rows, int panels, pass *state,
+TW_INLINE void multiply_lines(tw_encoding encoding, bool streams, int rows, int panels, pass *state,
                               int64_t end) {
     do {
         begin_line(streams, panels, state);
@@ -23,8 +23,8 @@ TW_INLINE void multiply_lines(tw_format format, bool streams, int rows, int pane
             vec_words right[TILE_VECTORS];
             UNROLLED
             for (int v = 0; v < panels * LINE_VECTORS; v++)
-                right[v] = tw_is_nibble(format)
-                               ? codes_of_nibbles(format, load_codes(state, v), half)
+                right[v] = tw_is_nibble(encoding)
+                               ? codes_of_nibbles(encoding, load_codes(state, v), half)
                                : every_other_byte(load_codes(state, v), half);
             UNROLLED
             for (int row = 0; row < rows; row++) {
@@ -33,7 +33,7 @@ TW_INLINE void multiply_lines(tw_format format, bool streams, int rows, int pane
                 UNROLLED
                 for (int v = 0; v < panels * LINE_VECTORS; v++)
                     dots[v] =
-                        tw_is_nibble(format)
+                        tw_is_nibble(encoding)
                             ? vec_subtract_shorts_into(dots[v], vec_dot_byte_pairs(right[v], left))
                             : vec_add_words_into(dots[v], vec_dot_shorts(right[v], left));
             }
@@ -42,11 +42,11 @@ TW_INLINE void multiply_lines(tw_format format, bool streams, int rows, int pane
     } while (state->offset != end);
 }
 
-TW_INLINE void multiply_run(tw_format format, bool streams, int rows, int panels, pass *state,
+TW_INLINE void multiply_run(tw_encoding encoding, bool streams, int rows, int panels, pass *state,
                             int64_t end) {
     start_dots(rows, panels, state, state->run);
     state->run += sizeof(uint32_t);
-    multiply_lines(format, streams, rows, panels, state,
+    multiply_lines(encoding, streams, rows, panels, state,
                    tw_min(state->offset + (int64_t)TW_RUN_LINES * TW_CACHE_LINE, end));
     const vec_words minus_ones = ~(vec_words){0};
     UNROLLED
@@ -57,12 +57,12 @@ TW_INLINE void multiply_run(tw_format format, bool streams, int rows, int panels
     }
 }
 
-TW_INLINE void multiply_nibbles(tw_format format, bool streams, int rows, int panels, pass *state,
-                                int64_t end) {
+TW_INLINE void multiply_nibbles(tw_encoding encoding, bool streams, int rows, int panels,
+                                pass *state, int64_t end) {
     /* Of the earlier runs. They are to stay in memory, and out of the way. */
-    volatile vec_words totals[TW_TILE_ROWS][TILE_VECTORS];
+    volatile vec_words totals[TILE_ROWS][TILE_VECTORS];
     for (bool has_totals = false;; has_totals = true) {
-        multiply_run(format, streams, rows, panels, state, end);
+        multiply_run(encoding, streams, rows, panels, state, end);
         if (has_totals) {
             UNROLLED
             for (int i = 0; i < rows * panels * LINE_VECTORS; i++)
@@ -75,17 +75,19 @@ TW_INLINE void multiply_nibbles(tw_format format, bool streams, int rows, int pa
     }
 }
 
-TW_INLINE void multiply_stretch(tw_format format, bool streams, int rows, int panels, pass *state,
-                                int64_t end) {
-    if (tw_is_nibble(format)) {
-        multiply_nibbles(format, streams, rows, panels, state, end);
+TW_INLINE void multiply_segment(tw_encoding encoding, bool streams, int rows, int panels,
+                                pass *state, int64_t end) {
+    if (tw_is_nibble(encoding)) {
+        multiply_nibbles(encoding, streams, rows, panels, state, end);
     } else {
-        start_dots(rows, panels, state, state->stretch + offsetof(tw_stretch, start));
-        multiply_lines(format, streams, rows, panels, state, end);
+        start_dots(rows, panels, state, state->segment + offsetof(tw_segment, start));
+        multiply_lines(encoding, streams, rows, panels, state, end);
     }
 }
 
-const tw_dot_kernels VEC_EXPORT(dots) = {.multiply = multiply,
+const tw_dot_kernels VEC_EXPORT(dots) = {.shape = TILE_SHAPE,
+                                         .multiply = multiply,
+                                         .scale_columns = scale_columns,
                                          .apply_offsets = apply_offsets,
                                          .widen_table = widen_table,
                                          .in_shorts = true};

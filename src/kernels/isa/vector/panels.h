@@ -1,4 +1,4 @@
-/* Reads the tables of narrow panels, and keeps the panels coming from memory. */
+/* Reads the tables of quantised panels, and keeps the panels coming from memory. */
 #ifndef TW_KERNELS_ISA_VECTOR_PANELS_H
 #define TW_KERNELS_ISA_VECTOR_PANELS_H
 
@@ -16,7 +16,7 @@ TW_INLINE vec load_table_vector(tw_dtype dtype, const char *entry, int64_t vecto
 
 /* The panels that a pass reads side by side. Where some are missing, the last stands in. */
 typedef struct pass_panels {
-    const char *codes[TW_TILE_PANELS], *scales[TW_TILE_PANELS];
+    const char *codes[TILE_PANELS], *scales[TILE_PANELS];
 } pass_panels;
 
 TW_INLINE pass_panels locate_panels(int panels, const tw_quant_panels *right, int first_panel) {

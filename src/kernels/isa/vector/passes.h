@@ -5,13 +5,14 @@
 
 #include "kernels/isa/vector/vector.h"
 
-enum { TILE_VECTORS = TW_TILE_COLUMNS / VEC_LANES };
+enum { TILE_PANELS = TW_MAX_TILE_PANELS, TILE_VECTORS = TILE_PANELS * LINE_VECTORS };
+#define TILE_SHAPE {TILE_ROWS, TILE_PANELS}
 
 /* How many panels a pass takes, if each vector of columns needs `registers` and `spare` more are
  * needed besides. */
 TW_INLINE int fitting_panels(int registers, int spare) {
     int fitting = (VEC_REGISTERS - spare) / (registers * LINE_VECTORS);
-    return fitting >= TW_TILE_PANELS ? TW_TILE_PANELS : fitting >= 2 ? 2 : 1;
+    return fitting >= TILE_PANELS ? TILE_PANELS : fitting >= 2 ? 2 : 1;
 }
 
 /* What to prefetch, from a panel's start, when `offset` is read in `panels` side by side. */
@@ -30,7 +31,7 @@ TW_INLINE pass_hints share_hints(const tw_hint *hints, int64_t lines, int first_
     for (int i = 0; i < 2; i++) {
         share.steps[i] = (uintptr_t)hints[i].step;
         share.addresses[i] =
-            hints[i].address + share.steps[i] * (uintptr_t)(lines * first_panel) / TW_TILE_PANELS;
+            hints[i].address + share.steps[i] * (uintptr_t)(lines * first_panel) / TILE_PANELS;
         /* Prefetching an address that is not mapped would walk the page tables each time. */
         static const char MAPPED;
         if (hints[i].step == 0) share.addresses[i] = (uintptr_t)&MAPPED;
@@ -38,10 +39,10 @@ TW_INLINE pass_hints share_hints(const tw_hint *hints, int64_t lines, int first_
     return share;
 }
 
-/* For the line at `offset`. A narrow pass skips lines and keeps the step, since a prefetch that
- * repeats another is not free. */
+/* For the line at `offset`. A pass of few panels skips lines and keeps the step, since a prefetch
+ * that repeats another is not free. */
 TW_INLINE void follow_hints(pass_hints *hints, int panels, int64_t offset) {
-    if (offset % ((int64_t)TW_TILE_PANELS / panels * TW_CACHE_LINE) != 0) return;
+    if (offset % ((int64_t)TILE_PANELS / panels * TW_CACHE_LINE) != 0) return;
     UNROLLED
     for (int i = 0; i < 2; i++) {
         tw_prefetch(hints->addresses[i]);

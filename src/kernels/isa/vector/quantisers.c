@@ -2,7 +2,7 @@
 #include <math.h>
 
 #include "kernels/isa/set_quantised.h"
-#include "kernels/isa/vector/twins.h"
+#include "kernels/isa/vector/vector_pair.h"
 
 TW_INLINE vec load_values(const float *values, int64_t index, int64_t end) {
     return span_load((tw_span){(void *)values, TW_F32}, index, end);
@@ -15,16 +15,16 @@ TW_INLINE int32_t fold_max_ints(vec_ints value) {
     return value[0];
 }
 
-TW_INLINE vec_ints peak_keys(vec values, tw_side side) {
+TW_INLINE vec_ints peak_keys(vec values, tw_peak_side side) {
     return (vec_ints)TW_PEAK_KEY((vec_words)values, side);
 }
 
-TW_INLINE void find_peaks_on(tw_side side, float *peaks, tw_groups row) {
+TW_INLINE void find_peaks_on(tw_peak_side side, float *peaks, tw_groups row) {
     for (int64_t first = 0; first < row.count; first += row.size) {
         vec_ints peak = {0};
         int64_t i = first, end = tw_min(first + row.size, row.count);
-        for (; i + TWIN_LANES <= end; i += TWIN_LANES) {
-            const twins values = twins_load(TW_F32, row.values, i);
+        for (; i + PAIR_LANES <= end; i += PAIR_LANES) {
+            const vector_pair values = pair_load(TW_F32, row.values, i);
             peak = vec_max_ints(
                 peak, vec_max_ints(peak_keys(values.first, side), peak_keys(values.second, side)));
         }
@@ -34,7 +34,7 @@ TW_INLINE void find_peaks_on(tw_side side, float *peaks, tw_groups row) {
     }
 }
 
-static void find_peaks(float *peaks, const tw_groups *x, tw_side side) {
+static void find_peaks(float *peaks, const tw_groups *x, tw_peak_side side) {
     if (side == TW_EITHER_SIDE)
         find_peaks_on(TW_EITHER_SIDE, peaks, *x);
     else
@@ -83,8 +83,8 @@ static void fit_int4(float *peaks, const tw_groups *x, tw_dtype dtype) {
             best_int4_scale(x->values + first, tw_min(x->size, x->count - first), *peaks, dtype);
 }
 
-/* Adding a power of two whose last place is one step of the format rounds to that step, and leaves
- * the number of steps in the low bits. */
+/* Adding a power of two whose last place is one step of the encoding rounds to that step, and
+ * leaves the number of steps in the low bits. */
 TW_INLINE vec_words minifloat_codes(tw_minifloat type, vec value) {
     int dropped_bits = 23 - type.mantissa_bits;
     float least_normal = tw_power_of_two(1 - type.exponent_bias);
@@ -102,21 +102,21 @@ TW_INLINE vec_words integer_codes(vec value, float low, float high) {
         vec_select(vec_is_nan(value), vec_zero(), clamp(value, low, high)));
 }
 
-TW_INLINE vec_words codes_of(tw_format format, vec quotient, vec offset) {
-    switch (format) {
-    case TW_FORMAT_INT8: return integer_codes(vec_round(quotient) + offset, -128, 127);
-    case TW_FORMAT_INT4: return integer_codes(quotient, -8, 7) + 8;
-    default: return minifloat_codes(tw_minifloat_of(format), quotient);
+TW_INLINE vec_words codes_of(tw_encoding encoding, vec quotient, vec offset) {
+    switch (encoding) {
+    case TW_ENCODING_INT8: return integer_codes(vec_round(quotient) + offset, -128, 127);
+    case TW_ENCODING_INT4: return integer_codes(quotient, -8, 7) + 8;
+    default: return minifloat_codes(tw_minifloat_of(encoding), quotient);
     }
 }
 
 /* Stores the codes of the elements from `index` on, as far as `end`. */
-TW_INLINE void store_codes(tw_format format, uint8_t *q, int64_t index, int64_t end,
+TW_INLINE void store_codes(tw_encoding encoding, uint8_t *q, int64_t index, int64_t end,
                            vec_words codes) {
-    int per_byte = tw_is_nibble(format) ? 2 : 1;
-    if (tw_is_nibble(format)) {
+    int per_byte = tw_is_nibble(encoding) ? 2 : 1;
+    if (tw_is_nibble(encoding)) {
         vec_words odd = (vec_words)vec_swap((vec)codes, 1);
-        codes = format == TW_FORMAT_INT4 ? codes << 4 | odd : codes | odd << 4;
+        codes = encoding == TW_ENCODING_INT4 ? codes << 4 | odd : codes | odd << 4;
     }
     vec bytes = vec_gather_bytes(codes, per_byte);
     if (__builtin_expect(index + VEC_LANES <= end, true))
@@ -154,14 +154,14 @@ TW_INLINE bool encode_clear_bytes(uint8_t *q, const float *values, vec reciproca
     return vec_mask_bits(is_clear) == (1U << VEC_LANES) - 1;
 }
 
-TW_INLINE void encode_as(tw_format format, uint8_t *q, tw_groups x, const float *scales,
+TW_INLINE void encode_as(tw_encoding encoding, uint8_t *q, tw_groups x, const float *scales,
                          const float *offsets) {
-    bool has_offsets = format == TW_FORMAT_INT8;
-    if (x.size == 1 && !tw_is_nibble(format)) {
+    bool has_offsets = encoding == TW_ENCODING_INT8;
+    if (x.size == 1 && !tw_is_nibble(encoding)) {
         for (int64_t i = 0; i < x.count; i += VEC_LANES) {
             vec quotient = load_values(x.values, i, x.count) / load_values(scales, i, x.count);
             vec offset = has_offsets ? load_values(offsets, i, x.count) : vec_zero();
-            store_codes(format, q, i, x.count, codes_of(format, quotient, offset));
+            store_codes(encoding, q, i, x.count, codes_of(encoding, quotient, offset));
         }
         return;
     }
@@ -173,14 +173,14 @@ TW_INLINE void encode_as(tw_format format, uint8_t *q, tw_groups x, const float 
             if (!encode_clear_bytes(q + i, x.values + i, vec_splat(reciprocal)))
                 encode_bytes(q + i, x.values + i, scale);
         for (; i < end; i += VEC_LANES)
-            store_codes(format, q, i, end,
-                        codes_of(format, load_values(x.values, i, end) / scale, offset));
+            store_codes(encoding, q, i, end,
+                        codes_of(encoding, load_values(x.values, i, end) / scale, offset));
     }
 }
 
-static void encode(uint8_t *q, tw_format format, const tw_groups *x, const float *scales,
+static void encode(uint8_t *q, tw_encoding encoding, const tw_groups *x, const float *scales,
                    const float *offsets) {
-    TW_WITH_FORMAT(format, encode_as, q, *x, scales, offsets);
+    TW_WITH_ENCODING(encoding, encode_as, q, *x, scales, offsets);
 }
 
 const tw_quantiser_kernels VEC_EXPORT(quantisers) = {find_peaks, fit_int4, encode};

@@ -3,7 +3,7 @@
  * A span's last, partial vector goes through the same code as the others. Where dtypes may differ,
  * they are tested at each load and store, which spares a loop for each combination. */
 #include "kernels/isa/vector/functions.h"
-#include "kernels/isa/vector/twins.h"
+#include "kernels/isa/vector/vector_pair.h"
 
 TW_INLINE tw_span typed(tw_dtype dtype, tw_span span) {
     return (tw_span){span.data, dtype};
@@ -99,7 +99,7 @@ ARITHMETIC_OPS(DEFINE_ARITHMETIC)
 
 /* Sums */
 
-enum { SUM_VECTORS = TW_SUM_LANES / VEC_LANES, SUM_TWINS = SUM_VECTORS / 2 };
+enum { SUM_VECTORS = TW_SUM_LANES / VEC_LANES, SUM_PAIRS = SUM_VECTORS / 2 };
 
 TW_INLINE float fold_lanes(vec *lanes) {
     UNROLLED
@@ -111,10 +111,10 @@ TW_INLINE float fold_lanes(vec *lanes) {
     return vec_fold_sum(lanes[0]);
 }
 
-TW_INLINE void lanes_of_twins(tw_dtype dtype, vec *lanes, const twins *sums) {
+TW_INLINE void lanes_of_pairs(tw_dtype dtype, vec *lanes, const vector_pair *sums) {
     UNROLLED
-    for (int64_t j = 0; j < SUM_TWINS; j++) {
-        const twins ordered = twins_in_order(dtype, sums[j]);
+    for (int64_t j = 0; j < SUM_PAIRS; j++) {
+        const vector_pair ordered = pair_in_order(dtype, sums[j]);
         lanes[2 * j] = ordered.first;
         lanes[2 * j + 1] = ordered.second;
     }
@@ -129,18 +129,18 @@ typedef enum terms { VALUES, SQUARES, DEVIATIONS } terms;
 
 TW_INLINE void sum_in_lanes(tw_dtype dtype, float *total, tw_span in, int64_t count, terms kind,
                             float centre) {
-    twins sums[SUM_TWINS] = {0};
+    vector_pair sums[SUM_PAIRS] = {0};
     int64_t first = 0;
     for (; first + TW_SUM_LANES <= count; first += TW_SUM_LANES) {
         UNROLLED
-        for (int64_t j = 0; j < SUM_TWINS; j++) {
-            twins value = twins_load(dtype, in.data, first + j * TWIN_LANES);
-            if (kind == DEVIATIONS) value = twins_subtract(value, twins_splat(centre));
-            sums[j] = twins_add(sums[j], kind == VALUES ? value : twins_multiply(value, value));
+        for (int64_t j = 0; j < SUM_PAIRS; j++) {
+            vector_pair value = pair_load(dtype, in.data, first + j * PAIR_LANES);
+            if (kind == DEVIATIONS) value = pair_subtract(value, pair_splat(centre));
+            sums[j] = pair_add(sums[j], kind == VALUES ? value : pair_multiply(value, value));
         }
     }
     vec lanes[SUM_VECTORS];
-    lanes_of_twins(dtype, lanes, sums);
+    lanes_of_pairs(dtype, lanes, sums);
     UNROLLED
     for (int64_t j = 0; j < SUM_VECTORS; j++) {
         const int64_t index = first + j * VEC_LANES;
@@ -195,10 +195,9 @@ TW_INLINE vec add_up(tw_dtype dtype, addends parts, int64_t index, int64_t end) 
 
 TW_INLINE void sum_parts_as(tw_dtype dtype, tw_span out, addends parts, int64_t count) {
     int64_t i = 0;
-    for (; parts.count == 2 && i + TWIN_LANES <= count; i += TWIN_LANES)
-        twins_store(
-            dtype, out.data, i,
-            twins_add(twins_load(dtype, parts.first, i), twins_load(dtype, parts.second, i)));
+    for (; parts.count == 2 && i + PAIR_LANES <= count; i += PAIR_LANES)
+        pair_store(dtype, out.data, i,
+                   pair_add(pair_load(dtype, parts.first, i), pair_load(dtype, parts.second, i)));
     for (; i < count; i += VEC_LANES)
         span_store(typed(dtype, out), i, count, add_up(dtype, parts, i, count));
 }
@@ -219,33 +218,33 @@ TW_INLINE vec add_vector(tw_dtype dtype, tw_span out, addends parts, const void 
     return value * value;
 }
 
-TW_INLINE twins add_twins(tw_dtype dtype, tw_span out, addends parts, const void *residual,
-                          int64_t index) {
-    twins value = twins_load(dtype, parts.first, index);
+TW_INLINE vector_pair add_pairs(tw_dtype dtype, tw_span out, addends parts, const void *residual,
+                                int64_t index) {
+    vector_pair value = pair_load(dtype, parts.first, index);
     if (parts.count > 1) {
-        value = twins_add(value, twins_load(dtype, parts.second, index));
+        value = pair_add(value, pair_load(dtype, parts.second, index));
         for (int part = 2; part < parts.count; part++)
-            value = twins_add(value, twins_load(dtype, parts.all[part], index));
-        value = twins_round(dtype, value);
+            value = pair_add(value, pair_load(dtype, parts.all[part], index));
+        value = pair_round(dtype, value);
     }
-    value = twins_add(value, twins_load(dtype, residual, index));
-    twins_store(dtype, out.data, index, value);
-    value = twins_round(dtype, value);
-    return twins_multiply(value, value);
+    value = pair_add(value, pair_load(dtype, residual, index));
+    pair_store(dtype, out.data, index, value);
+    value = pair_round(dtype, value);
+    return pair_multiply(value, value);
 }
 
 TW_INLINE void add_residual_as(tw_dtype dtype, float *squares, tw_span out, addends parts,
                                const void *residual, int64_t count) {
-    twins sums[SUM_TWINS] = {0};
+    vector_pair sums[SUM_PAIRS] = {0};
     int64_t first = 0;
     for (; first + TW_SUM_LANES <= count; first += TW_SUM_LANES) {
         UNROLLED
-        for (int64_t j = 0; j < SUM_TWINS; j++)
+        for (int64_t j = 0; j < SUM_PAIRS; j++)
             sums[j] =
-                twins_add(sums[j], add_twins(dtype, out, parts, residual, first + j * TWIN_LANES));
+                pair_add(sums[j], add_pairs(dtype, out, parts, residual, first + j * PAIR_LANES));
     }
     vec lanes[SUM_VECTORS];
-    lanes_of_twins(dtype, lanes, sums);
+    lanes_of_pairs(dtype, lanes, sums);
     UNROLLED
     for (int64_t j = 0; j < SUM_VECTORS; j++)
         if (first + j * VEC_LANES < count)
@@ -272,16 +271,16 @@ static float max(tw_span in, int64_t count) {
     return nans ? NAN : vec_spread_max(greatest)[0];
 }
 
-/* Fused operators. Where the operands have one dtype, there is a loop for each, which takes twins
+/* Fused operators. Where the operands have one dtype, there is a loop for each, which takes pairs
  * as far as they go. */
 
-/* For the twins at `index`. */
+/* For the pair at `index`. */
 TW_INLINE void prefetch_next(tw_dtype dtype, const tw_next_rows *next, int64_t index) {
     const int64_t size = tw_float_size(dtype);
     if (next->count == 0 || index * size % TW_CACHE_LINE != 0) return;
     for (int row = 0; row < next->count; row++) {
         UNROLLED
-        for (int64_t offset = 0; offset < TWIN_LANES * size; offset += TW_CACHE_LINE)
+        for (int64_t offset = 0; offset < PAIR_LANES * size; offset += TW_CACHE_LINE)
             tw_prefetch(next->starts[row] + (uintptr_t)(index * size + offset));
     }
 }
@@ -303,26 +302,26 @@ static void scale_spans(tw_span out, tw_span in, const tw_scaling *how, int64_t 
     }
 }
 
-TW_INLINE void scale_twins(tw_dtype dtype, void *out, const void *in, const tw_scaling *how,
+TW_INLINE void scale_pairs(tw_dtype dtype, void *out, const void *in, const tw_scaling *how,
                            int64_t count) {
-    const twins factor = twins_splat(how->factor), offset = twins_splat(how->weight_offset);
+    const vector_pair factor = pair_splat(how->factor), offset = pair_splat(how->weight_offset);
     const bool cast_first = how->cast_first, has_offset = how->weight_offset != 0;
     const void *weights = how->weight.data;
-    for (int64_t i = 0; i < count; i += TWIN_LANES) {
+    for (int64_t i = 0; i < count; i += PAIR_LANES) {
         prefetch_next(dtype, &how->next, i);
-        twins value = twins_multiply(twins_load(dtype, in, i), factor);
-        twins weight = twins_load(dtype, weights, i);
-        if (cast_first) value = twins_round(dtype, value);
-        if (has_offset) weight = twins_add(weight, offset);
-        twins_store(dtype, out, i, twins_multiply(value, weight));
+        vector_pair value = pair_multiply(pair_load(dtype, in, i), factor);
+        vector_pair weight = pair_load(dtype, weights, i);
+        if (cast_first) value = pair_round(dtype, value);
+        if (has_offset) weight = pair_add(weight, offset);
+        pair_store(dtype, out, i, pair_multiply(value, weight));
     }
 }
 
 static void scale(tw_span out, tw_span in, const tw_scaling *how, int64_t count) {
     const bool alike = how->weight.data && !how->bias.data && in.dtype == out.dtype &&
                        how->weight.dtype == out.dtype;
-    const int64_t whole = alike ? count - count % TWIN_LANES : 0;
-    WITH_DTYPE(out.dtype, scale_twins, out.data, in.data, how, whole)
+    const int64_t whole = alike ? count - count % PAIR_LANES : 0;
+    WITH_DTYPE(out.dtype, scale_pairs, out.data, in.data, how, whole)
     if (whole < count) scale_spans(out, in, how, whole, count);
 }
 
@@ -332,12 +331,12 @@ TW_INLINE void standardise_as(tw_dtype dtype, tw_span out, tw_span in, const tw_
     const float centre = how->centre, factor = how->factor;
     const bool alike = weight.data && bias.data && weight.dtype == dtype && bias.dtype == dtype;
     int64_t i = 0;
-    for (; alike && i + TWIN_LANES <= count; i += TWIN_LANES) {
+    for (; alike && i + PAIR_LANES <= count; i += PAIR_LANES) {
         prefetch_next(dtype, &how->next, i);
-        twins value = twins_subtract(twins_load(dtype, in.data, i), twins_splat(centre));
-        value = twins_multiply(value, twins_splat(factor));
-        value = twins_multiply(value, twins_load(dtype, weight.data, i));
-        twins_store(dtype, out.data, i, twins_add(value, twins_load(dtype, bias.data, i)));
+        vector_pair value = pair_subtract(pair_load(dtype, in.data, i), pair_splat(centre));
+        value = pair_multiply(value, pair_splat(factor));
+        value = pair_multiply(value, pair_load(dtype, weight.data, i));
+        pair_store(dtype, out.data, i, pair_add(value, pair_load(dtype, bias.data, i)));
     }
     for (; i < count; i += VEC_LANES) {
         vec value = (span_load(typed(dtype, in), i, count) - centre) * factor;
@@ -369,20 +368,20 @@ TW_INLINE void rope_neighbours(tw_dtype dtype, rope_row row, tw_span x, int64_t 
     }
 }
 
-TW_INLINE twins rounded_product(tw_dtype dtype, twins x, tw_span table, int64_t index) {
-    return twins_round(dtype, twins_multiply(x, twins_load(dtype, table.data, index)));
+TW_INLINE vector_pair rounded_product(tw_dtype dtype, vector_pair x, tw_span table, int64_t index) {
+    return pair_round(dtype, pair_multiply(x, pair_load(dtype, table.data, index)));
 }
 
 TW_INLINE void rope_halves(tw_dtype dtype, rope_row row, tw_span x, int64_t half) {
     int64_t i = 0;
-    for (; i + TWIN_LANES <= half; i += TWIN_LANES) {
-        const twins a = twins_load(dtype, x.data, i), b = twins_load(dtype, x.data, half + i);
-        twins_store(dtype, row.out.data, i,
-                    twins_subtract(rounded_product(dtype, a, row.cos, i),
-                                   rounded_product(dtype, b, row.sin, i)));
-        twins_store(dtype, row.out.data, half + i,
-                    twins_add(rounded_product(dtype, b, row.cos, half + i),
-                              rounded_product(dtype, a, row.sin, half + i)));
+    for (; i + PAIR_LANES <= half; i += PAIR_LANES) {
+        const vector_pair a = pair_load(dtype, x.data, i), b = pair_load(dtype, x.data, half + i);
+        pair_store(dtype, row.out.data, i,
+                   pair_subtract(rounded_product(dtype, a, row.cos, i),
+                                 rounded_product(dtype, b, row.sin, i)));
+        pair_store(dtype, row.out.data, half + i,
+                   pair_add(rounded_product(dtype, b, row.cos, half + i),
+                            rounded_product(dtype, a, row.sin, half + i)));
     }
     for (; i < half; i += VEC_LANES) {
         vec a = span_load(typed(dtype, x), i, half);
@@ -410,10 +409,11 @@ TW_INLINE vec activate(tw_scalar_op activation, vec x) {
 TW_INLINE void swiglu_as(tw_dtype dtype, tw_scalar_op activation, tw_span out, tw_span gate,
                          tw_span up, int64_t count) {
     int64_t i = 0;
-    for (; activation == TW_SCALAR_SILU && i + TWIN_LANES <= count; i += TWIN_LANES) {
-        const twins x = twins_load(dtype, gate.data, i);
-        const twins active = twins_round(dtype, (twins){vec_silu(x.first), vec_silu(x.second)});
-        twins_store(dtype, out.data, i, twins_multiply(active, twins_load(dtype, up.data, i)));
+    for (; activation == TW_SCALAR_SILU && i + PAIR_LANES <= count; i += PAIR_LANES) {
+        const vector_pair x = pair_load(dtype, gate.data, i);
+        const vector_pair active =
+            pair_round(dtype, (vector_pair){vec_silu(x.first), vec_silu(x.second)});
+        pair_store(dtype, out.data, i, pair_multiply(active, pair_load(dtype, up.data, i)));
     }
     for (; i < count; i += VEC_LANES) {
         vec active = activate(activation, span_load(typed(dtype, gate), i, count));

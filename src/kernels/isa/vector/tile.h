@@ -25,8 +25,8 @@ TW_INLINE vec load_right(tw_dtype dtype, const char *line, int64_t k, int64_t ve
 /* The part of a tile that is in registers: all its rows, by as many panels as fit. Those two
  * numbers travel as arguments, where every compiler sees that they are constants. */
 typedef struct pass {
-    const char *right[TW_TILE_PANELS];
-    vec sums[TW_TILE_ROWS][TILE_VECTORS];
+    const char *right[TILE_PANELS];
+    vec sums[TILE_ROWS][TILE_VECTORS];
 } pass;
 
 TW_INLINE void multiply_line(tw_dtype dtype, int rows, int panels, pass *state, const char *left,
@@ -114,7 +114,7 @@ TW_INLINE void multiply_rows(int rows, tw_dtype dtype, const tw_tile *tile) {
     /* A panel takes registers for its sums and for its line. Two more hold the left and a constant.
      * A lone row uses each vector of a line once, and so keeps none. */
     int panels = fitting_panels(rows == 1 ? 1 : rows + 1, 2);
-    for (int first = 0; first < TW_TILE_PANELS && first < tile->panels; first += panels)
+    for (int first = 0; first < TILE_PANELS && first < tile->panels; first += panels)
         multiply_pass(dtype, rows, panels, tile, first);
 }
 

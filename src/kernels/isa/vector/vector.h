@@ -23,7 +23,7 @@
  *   vec_exchange(a, b, d)         swaps a's lane i + d with b's lane i, where i & d is 0
  *   vec_zip(even, odd, h)         the first or the second half of their lanes, taken in turns
  *
- * and for narrow numbers:
+ * and for quantised numbers:
  *
  *   vec_ints, vec_shorts          as many int32_t, and as many uint16_t, with C's operators
  *   vec_round, vec_round_to_ints  to nearest even
@@ -53,11 +53,12 @@
 #define UNROLLED _Pragma("GCC unroll 16")
 #endif
 
-typedef uint16_t vec_pairs __attribute__((vector_size(sizeof(vec)))); /* of bytes */
+typedef uint16_t vec_byte_pairs __attribute__((vector_size(sizeof(vec)))); /* of bytes */
 
 enum {
     VEC_BYTES = sizeof(vec),
     LINE_VECTORS = TW_PANEL_COLUMNS / VEC_LANES,
+    TILE_ROWS = 6, /* WITH_ROWS has a case for each number up to it */
 };
 
 TW_INLINE vec vec_zero(void) {
@@ -160,6 +161,5 @@ TW_INLINE void span_store(tw_span span, int64_t index, int64_t end, vec value) {
     case 3: loop(3, __VA_ARGS__); break;                                                           \
     default: loop(4, __VA_ARGS__); break;                                                          \
     }
-_Static_assert(TW_TILE_ROWS == 6, "WITH_ROWS has a case for each number of rows");
 
 #endif

@@ -1,4 +1,4 @@
-/* Matrix products with fp32 fused multiply-adds, and the packing and storing around them. */
+/* Micro-kernels on fp32 fused multiply-adds, and the GEMM's packing and storing. */
 #include "kernels/isa/vector/compact_tile.h"
 
 TW_INLINE vec accumulate(vec sums, vec left, vec right) {
@@ -84,7 +84,7 @@ static void pack(void *panel, const char *const *columns, tw_dtype dtype, int64_
         pack_square(panel, columns, dtype, vector, bytes - rest, rest);
 }
 
-static void claim(const tw_product_rows *to, tw_tile_panels panels) {
+static void prefetch_out(const tw_epilogue *to, tw_tile_panels panels) {
     for (int i = 0; i < panels.count; i++) {
         const int64_t column = tw_panel_at(panels, i) * TW_PANEL_COLUMNS;
         for (int64_t row = 0; row < to->rows; row++)
@@ -92,8 +92,7 @@ static void claim(const tw_product_rows *to, tw_tile_panels panels) {
     }
 }
 
-TW_INLINE void finish_as(tw_dtype dtype, tw_product_rows to, tw_tile_panels panels,
-                         const float *sums) {
+TW_INLINE void store_as(tw_dtype dtype, tw_epilogue to, tw_tile_panels panels, const float *sums) {
     for (int64_t v = 0; v < (int64_t)panels.count * LINE_VECTORS; v++, sums += VEC_LANES) {
         const int64_t column =
             tw_panel_at(panels, v / LINE_VECTORS) * TW_PANEL_COLUMNS + v % LINE_VECTORS * VEC_LANES;
@@ -104,15 +103,16 @@ TW_INLINE void finish_as(tw_dtype dtype, tw_product_rows to, tw_tile_panels pane
                                : vec_splat(-0.0F);
         for (int64_t row = 0; row < to.rows; row++)
             span_store(tw_span_at((tw_span){to.out.data, dtype}, row * to.stride), column,
-                       to.columns, vec_load(sums + row * TW_TILE_COLUMNS) + addend);
+                       to.columns, vec_load(sums + row * TW_SUMS_WIDTH) + addend);
     }
 }
 
-static void finish(const tw_product_rows *to, tw_tile_panels panels, const float *sums) {
-    WITH_DTYPE(to->out.dtype, finish_as, *to, panels, sums)
+static void store(const tw_epilogue *to, tw_tile_panels panels, const float *sums) {
+    WITH_DTYPE(to->out.dtype, store_as, *to, panels, sums)
 }
 
-const tw_product_kernels VEC_EXPORT(products) = {.pack = pack, .claim = claim, .finish = finish};
-const tw_multiplier VEC_EXPORT(f16) = {multiply_f16, TW_F32, widen_f16, NULL};
-const tw_multiplier VEC_EXPORT(bf16) = {multiply_bf16, TW_F32, widen_bf16, multiply_compact};
-const tw_multiplier VEC_EXPORT(f32) = {multiply_f32, TW_F32, NULL, NULL};
+const tw_micro_kernel VEC_EXPORT(f16) = {TILE_SHAPE, multiply_f16, TW_F32, .widen = widen_f16};
+const tw_micro_kernel VEC_EXPORT(bf16) = {TILE_SHAPE, multiply_bf16, TW_F32,
+                                          widen_bf16, COMPACT_SHAPE, multiply_compact};
+const tw_micro_kernel VEC_EXPORT(f32) = {TILE_SHAPE, multiply_f32, .left_dtype = TW_F32};
+const tw_gemm_kernels VEC_EXPORT(gemm) = {pack, prefetch_out, store};

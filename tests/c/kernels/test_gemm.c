@@ -1,4 +1,4 @@
-/* Packing, linear and matmul, against sums in double precision. */
+/* Packing, the float GEMM and matmul, against sums in double precision. */
 #include <float.h>
 
 #include "harness.h"
@@ -19,9 +19,9 @@ static tw_tensor linear(fixture *f, tw_tensor x, const tw_tensor *pieces, int co
     for (trial t = TRIAL(f, &out); next_trial(&t);) {
         void *packed = allocate(f, tw_packed_size(&t.machine, x.dtype, *n, pieces[0].shape[1]), 64);
         tw_pack_weight(&t.machine, packed, pieces, count);
-        tw_linear_args args = {.x = &x, .packed = packed, .bias = bias, .out = &out};
-        t.machine.scratch = allocate(f, tw_linear_scratch(&t.machine, &args), 64);
-        tw_linear(&t.machine, &args);
+        tw_gemm_args args = {.x.values = &x, .packed = packed, .bias = bias, .out = &out};
+        t.machine.scratch = allocate(f, tw_gemm_scratch(&t.machine, &args), 64);
+        tw_gemm(&t.machine, &args);
     }
     return out;
 }
@@ -77,7 +77,7 @@ static void linear_blocks_large_sizes(void **state) {
         {1, 530, 1030}, /* rounds of tasks, over panels */
         {61, 1100, 20}, /* and over tiles */
         {580, 66, 3},   /* blocks of rows */
-        {401, 200, 37}, /* bands of them */
+        {401, 200, 37}, /* parts of them for each thread */
         {11, 345, 150}, /* spaced panels, of which the last is partial */
     };
     for (size_t d = 0; d < COUNT(FLOATS); d++) {
@@ -162,9 +162,9 @@ static size_t check_compact(fixture *f, const tw_tensor *pieces, int count, int6
             tw_pack_compact(&t.machine, packed, packed + tw_compact_size(n, k), pieces, count);
         char *trimmed = allocate(f, tw_compact_size(n, k) + spilled, 64);
         memcpy(trimmed, packed, tw_compact_size(n, k) + spilled);
-        tw_linear_args args = {.x = &x, .packed = trimmed, .out = &out, .is_compact = true};
-        t.machine.scratch = allocate(f, tw_linear_scratch(&t.machine, &args), 64);
-        tw_linear(&t.machine, &args);
+        tw_gemm_args args = {.x.values = &x, .packed = trimmed, .out = &out, .is_compact = true};
+        t.machine.scratch = allocate(f, tw_gemm_scratch(&t.machine, &args), 64);
+        tw_gemm(&t.machine, &args);
     }
     assert_same_bits(&out, &expected);
     return spilled;
@@ -200,7 +200,7 @@ static void compact_weights_give_the_same_bits(void **state) {
  * each high byte once, as patches, and the last has nothing in common. */
 static void compact_panels_expand_to_the_plain_ones(void **state) {
     enum { DEPTH = 2048, PANELS = 9, COLUMNS = PANELS * TW_PANEL_COLUMNS };
-    enum { PANEL_WEIGHTS = DEPTH * TW_PANEL_COLUMNS, HALF = DEPTH / TW_BLOCK_DEPTH / 2 };
+    enum { PANEL_WEIGHTS = DEPTH * TW_PANEL_COLUMNS, HALF = DEPTH / TW_PACKET_DEPTH / 2 };
     fixture *f = *state;
     if (!tw_can_compact(&f->machine, TW_BF16, DEPTH)) return;
     const tw_tensor weight = random_tensor(f, TW_BF16, SHAPE(COLUMNS, DEPTH), DENSE);
@@ -240,8 +240,8 @@ static void memory_stays_small(void **state) {
     for (int64_t depth = 64; depth <= 16384; depth *= 4) {
         tw_tensor x = tw_tensor_dense(NULL, TW_BF16, 2, (int64_t[]){1 << 20, depth});
         tw_tensor out = tw_tensor_dense(NULL, TW_BF16, 2, (int64_t[]){1 << 20, 4096});
-        tw_linear_args args = {.x = &x, .out = &out};
-        assert_in_range(tw_linear_scratch(&f->machine, &args), 1, 4 << 20);
+        tw_gemm_args args = {.x.values = &x, .out = &out};
+        assert_in_range(tw_gemm_scratch(&f->machine, &args), 1, 4 << 20);
     }
 }
 

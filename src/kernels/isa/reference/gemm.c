@@ -1,7 +1,9 @@
-/* Matrix products in portable C. The loops over a panel's columns are left for the compiler to
+/* The GEMM's kernels in portable C. The loops over a panel's columns are left for the compiler to
  * vectorise, which changes no sum's order. */
 #include "kernels/isa/reference/spans.h"
 #include "kernels/isa/set.h"
+
+enum { TILE_ROWS = 6 };
 
 TW_INLINE void pack_as(tw_dtype dtype, char *panel, const char *const *columns, int64_t depth) {
     int64_t size = tw_float_size(dtype);
@@ -22,16 +24,16 @@ static void pack(void *panel, const char *const *columns, tw_dtype dtype, int64_
     }
 }
 
-static void claim(const tw_product_rows *to, tw_tile_panels panels) {
+static void prefetch_out(const tw_epilogue *to, tw_tile_panels panels) {
     (void)to, (void)panels;
 }
 
-static void finish(const tw_product_rows *to, tw_tile_panels panels, const float *sums) {
+static void store_tile(const tw_epilogue *to, tw_tile_panels panels, const float *sums) {
     for (int64_t i = 0; i < (int64_t)panels.count * TW_PANEL_COLUMNS; i++) {
         const int64_t column =
             tw_panel_at(panels, i / TW_PANEL_COLUMNS) * TW_PANEL_COLUMNS + i % TW_PANEL_COLUMNS;
         for (int64_t row = 0; row < to->rows && column < to->columns; row++) {
-            float sum = sums[row * TW_TILE_COLUMNS + i];
+            float sum = sums[row * TW_SUMS_WIDTH + i];
             if (to->bias) sum += load_element(to->bias, to->out.dtype, column);
             store(to->out, row * to->stride + column, sum);
         }
@@ -70,7 +72,7 @@ TW_INLINE void multiply_panel(tw_dtype dtype, const tw_tile *tile, int64_t panel
     float widened[CHUNK_LINES * 2 * TW_PANEL_COLUMNS];
     int64_t depth = tw_line_depth(dtype);
     char *sums = tile->sums + panel * TW_PANEL_COLUMNS * (int64_t)sizeof(float);
-    float own[TW_TILE_ROWS][TW_PANEL_COLUMNS] = {0};
+    float own[TILE_ROWS][TW_PANEL_COLUMNS] = {0};
     for (int row = 0; row < tile->rows && tile->resume; row++)
         memcpy(own[row], sums + row * tile->sums_stride, sizeof own[row]);
 
@@ -106,7 +108,8 @@ static void multiply_f32(const tw_tile *tile) {
         multiply_panel(TW_F32, tile, panel);
 }
 
-const tw_product_kernels tw_reference_products = {.pack = pack, .claim = claim, .finish = finish};
-const tw_multiplier tw_reference_f16 = {multiply_f16, TW_F32, widen_f16, NULL};
-const tw_multiplier tw_reference_bf16 = {multiply_bf16, TW_F32, widen_bf16, NULL};
-const tw_multiplier tw_reference_f32 = {multiply_f32, TW_F32, NULL, NULL};
+#define SHAPE {TILE_ROWS, TW_MAX_TILE_PANELS}
+const tw_micro_kernel tw_reference_f16 = {SHAPE, multiply_f16, TW_F32, .widen = widen_f16};
+const tw_micro_kernel tw_reference_bf16 = {SHAPE, multiply_bf16, TW_F32, .widen = widen_bf16};
+const tw_micro_kernel tw_reference_f32 = {SHAPE, multiply_f32, .left_dtype = TW_F32};
+const tw_gemm_kernels tw_reference_gemm = {pack, prefetch_out, store_tile};

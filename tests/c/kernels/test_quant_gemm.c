@@ -1,10 +1,9 @@
-/* The quantised linears and their packing, against sums in double precision. */
+/* The quantised GEMMs and their packing, against sums in double precision. */
 #include <float.h>
 
 #include "codes.h"
-#include "kernels/quantised.h"
 
-typedef enum kind { FLOAT, INT8, INT4, E4M3, E5M2, MXFP4 } kind;
+typedef enum kind { FLOAT, INT8, INT4, E4M3, E5M2, MXFP4, LEVELS } kind;
 typedef enum offsets { NONE, WHOLE, FRACTIONAL } offsets;
 
 /* A group of 0 is the whole row. */
@@ -25,7 +24,7 @@ static const pairing PLAIN[] = {
     {FORM(MXFP4, 32), FORM(MXFP4, 32)},   {FORM(FLOAT, 0), FORM(INT8, 0)},
     {FORM(FLOAT, 0), FORM(INT4, 0)},      {FORM(FLOAT, 0), FORM(MXFP4, 32)},
     {FORM(E4M3, 0), FORM(E4M3, 0)},       {FORM(E5M2, 0), FORM(E5M2, 0)},
-    {{INT8, 0, WHOLE}, {INT8, 0, WHOLE}},
+    {{INT8, 0, WHOLE}, {INT8, 0, WHOLE}}, {FORM(FLOAT, 0), FORM(LEVELS, 0)},
 };
 
 /* For a K that is a multiple of GROUPED_DEPTH. */
@@ -57,6 +56,8 @@ static const pairing GROUPED[] = {
     {FORM(FLOAT, 0), FORM(MXFP4, 10)},
     {FORM(FLOAT, 0), FORM(E4M3, 6)},
     {FORM(E5M2, 3), FORM(E4M3, 32)},
+    {FORM(FLOAT, 0), {LEVELS, 24, FRACTIONAL}},
+    {FORM(INT8, 32), FORM(LEVELS, 48)},
 };
 
 typedef struct operand {
@@ -66,12 +67,12 @@ typedef struct operand {
 } operand;
 
 static bool is_nibbles(kind of) {
-    return of == INT4 || of == MXFP4;
+    return of == INT4 || of == MXFP4 || of == LEVELS;
 }
 
 static operand random_operand(fixture *f, form how, int64_t rows, int64_t depth, layout order) {
-    static const tw_dtype DTYPES[] = {
-        [INT8] = TW_I8, [INT4] = TW_U8, [E4M3] = TW_F8E4M3, [E5M2] = TW_F8E5M2, [MXFP4] = TW_U8};
+    static const tw_dtype DTYPES[] = {[INT8] = TW_I8,     [INT4] = TW_U8,  [E4M3] = TW_F8E4M3,
+                                      [E5M2] = TW_F8E5M2, [MXFP4] = TW_U8, [LEVELS] = TW_U8};
     if (how.group == 0) how.group = depth > 0 ? depth : 1;
     operand o = {.form = how, .rows = rows, .depth = depth};
     tw_dtype any_float = FLOATS[random_below(f, 3)];
@@ -102,10 +103,10 @@ static operand rows_of(operand o, int64_t begin, int64_t count) {
     return o;
 }
 
-static tw_quant_tensor quant_of(const operand *o) {
-    static const tw_encoding ENCODINGS[] = {TW_ENCODING_FLOAT, TW_ENCODING_INT8, TW_ENCODING_INT4,
-                                            TW_ENCODING_FP8,   TW_ENCODING_FP8,  TW_ENCODING_MXFP4};
-    return (tw_quant_tensor){.encoding = ENCODINGS[o->form.kind],
+static tw_gemm_operand quant_of(const operand *o) {
+    static const tw_weight_format *const FORMATS[] = {
+        NULL, FORMAT(INT8), FORMAT(INT4), FORMAT(FP8), FORMAT(FP8), FORMAT(MXFP4), &UNEVEN};
+    return (tw_gemm_operand){.format = FORMATS[o->form.kind],
                              .group_size = o->form.group,
                              .values = &o->values,
                              .scale = o->form.kind == FLOAT ? NULL : &o->scale,
@@ -116,6 +117,7 @@ static double code_value(const operand *o, int64_t position) {
     switch (o->form.kind) {
     case INT4: return int4_value(&o->values, position);
     case MXFP4: return e2m1_value(e2m1_code(&o->values, position));
+    case LEVELS: return uneven_value(&o->values, position);
     case E4M3:
     case E5M2: return fp8_value(o->values.dtype, *byte_at(&o->values, position));
     default: return tw_tensor_get(&o->values, position);
@@ -137,8 +139,7 @@ static double *dequantise(fixture *f, const operand *o) {
 
 static void run_linear(fixture *f, tw_machine machine, const operand *x, const operand *weight,
                        const tw_tensor *bias, const tw_tensor *out) {
-    tw_quant_linear_args args = {
-        .x = quant_of(x), .weight = quant_of(weight), .bias = bias, .out = out};
+    tw_gemm_args args = {.x = quant_of(x), .weight = quant_of(weight), .bias = bias, .out = out};
     void *packed = allocate(f, tw_quant_packed_size(&machine, &args.x, &args.weight), 64);
     tw_pack_quant(&machine, packed, &args.x, &args.weight);
 
@@ -146,8 +147,8 @@ static void run_linear(fixture *f, tw_machine machine, const operand *x, const o
     gone.values.data = gone.scale.data = gone.offset.data = NULL;
     args.weight = quant_of(&gone);
     args.packed = packed;
-    machine.scratch = allocate(f, tw_quant_linear_scratch(&machine, &args), 64);
-    tw_quant_linear(&machine, &args);
+    machine.scratch = allocate(f, tw_gemm_scratch(&machine, &args), 64);
+    tw_gemm(&machine, &args);
 }
 
 static tw_tensor linear(fixture *f, const operand *x, const operand *weight) {
@@ -389,7 +390,7 @@ static void packed_weights_stay_quantised(void **state) {
     for (size_t p = 0; p < COUNT(PLAIN) + COUNT(GROUPED); p++) {
         operand x = random_operand(f, any_pairing(p).x, 1, GROUPED_DEPTH, DENSE);
         operand weight = random_operand(f, any_pairing(p).weight, 64, GROUPED_DEPTH, DENSE);
-        tw_quant_tensor left = quant_of(&x), right = quant_of(&weight);
+        tw_gemm_operand left = quant_of(&x), right = quant_of(&weight);
         size_t per_group = tw_dtype_size(weight.scale.dtype) +
                            (right.offset ? tw_dtype_size(weight.offset.dtype) : 0);
         assert_true(tw_quant_packed_size(&f->machine, &left, &right) <=

@@ -1,0 +1,162 @@
+/* The GEMM's method for float weights, plain or compact.
+ *
+ * An f32 result would show the error of one long sum, so there the slices are of a fixed depth, and
+ * summed apart. A compact weight is expanded a slice at a time, or for few rows in registers. */
+#include "kernels/gemm/compact.h"
+#include "kernels/gemm/driver.h"
+#include "kernels/gemm/pack.h"
+
+enum {
+    FEW_TILES_SLICE_BYTES = 32 << 10,   /* in the first cache, as their rows leave room there */
+    MANY_TILES_SLICE_BYTES = 128 << 10, /* in the second */
+    SLICE_UNIT = 32, /* slices start at multiples of this k, which are whole cache lines */
+    F32_SLICE_DEPTH = 128,
+    MAX_PREFETCH_SHARES = 4, /* how many tiles share the prefetching of one panel */
+};
+
+/* Whether slices are widened or expanded into the workspace. */
+static bool rewrites(const tw_gemm_job *job) {
+    return !job->floats.streams_compact && (job->floats.widens || job->args->is_compact);
+}
+
+static void plan(tw_gemm_job *job) {
+    tw_float_plan *own = &job->floats;
+    const bool is_compact = job->args->is_compact;
+    const tw_dtype dtype = own->dtype = job->args->x.values->dtype;
+    const tw_micro_kernel *kernel = own->kernel = tw_micro_kernel_for(job->machine->set, dtype);
+    const int64_t left_size = tw_float_size(kernel->left_dtype);
+    own->header_bytes = is_compact ? tw_compact_header_bytes(job->depth) : 0;
+    own->line_bytes = is_compact ? TW_PACKET_BYTES / TW_PACKET_LINES : TW_CACHE_LINE;
+    job->panel_bytes = own->header_bytes + tw_panel_lines(dtype, job->depth) * own->line_bytes;
+
+    tw_plan_blocks(job, left_size);
+    const bool many_tiles = tw_repays_widening(kernel, job->block_rows);
+    own->streams_compact = is_compact && job->block_rows <= kernel->compact_shape.rows;
+    own->widens = many_tiles && kernel->widen;
+    job->shape = own->widens ? job->machine->set->f32->shape : kernel->shape;
+    if (own->streams_compact) job->shape = kernel->compact_shape;
+
+    const int64_t bytes_per_k =
+        tw_float_size(own->widens ? TW_F32 : dtype) * job->shape.panels * TW_PANEL_COLUMNS;
+    const int64_t slice_bytes = many_tiles ? MANY_TILES_SLICE_BYTES : FEW_TILES_SLICE_BYTES;
+    const bool is_one_slice = dtype == TW_F32 || job->block_rows <= job->shape.rows;
+    const int64_t slices = is_one_slice ? 1 : tw_ceil_div(job->depth * bytes_per_k, slice_bytes);
+    const int64_t depth = tw_round_up(tw_ceil_div(job->depth, slices), SLICE_UNIT);
+    tw_plan_slices(job, dtype == TW_F32 ? tw_min(depth, F32_SLICE_DEPTH) : depth, left_size);
+    job->widened_at =
+        tw_reserve(&job->workspace_bytes, rewrites(job) ? job->slice_depth * bytes_per_k : 0);
+}
+
+static void pack_row(const tw_gemm_job *job, int64_t row, const tw_gemm_row *x) {
+    const tw_span in = {(void *)x->values, job->floats.dtype};
+    for (int64_t slice = 0; slice < job->slices; slice++) {
+        const tw_interval depths = tw_slice_depths(job, slice);
+        tw_pack_left_row(job->machine->set, tw_packed_row(job, slice, row),
+                         tw_span_at(in, depths.begin), tw_length(depths));
+    }
+}
+
+/* Where a slice starts in the packed weight, in bytes. */
+static int64_t slice_offset(const tw_gemm_job *job, int64_t panel, int64_t slice) {
+    const tw_float_plan *own = &job->floats;
+    const int64_t line = tw_panel_lines(own->dtype, slice * job->slice_depth);
+    return panel * job->panel_bytes + (slice > 0 ? own->header_bytes + line * own->line_bytes : 0);
+}
+
+/* Through a buffer that stays in the first cache. */
+static void widen_compact(const tw_gemm_job *job, float *out, tw_compact_cursor *cursor,
+                          int64_t packets) {
+    _Alignas(TW_CACHE_LINE) char lines[TW_CHUNK_PACKETS * TW_PLAIN_PACKET_BYTES];
+    for (int64_t packet = 0; packet < packets; packet += TW_CHUNK_PACKETS) {
+        const int64_t count = tw_min(TW_CHUNK_PACKETS, packets - packet);
+        tw_read_compact(job->machine->set, lines, cursor, count);
+        job->floats.kernel->widen(out + packet * TW_PACKET_WEIGHTS, lines, count * TW_PACKET_LINES);
+    }
+}
+
+/* Widens the tile's panels, or expands them, or both. */
+static void rewrite_slice(const tw_gemm_job *job, tw_macro_tile *at) {
+    const tw_float_plan *own = &job->floats;
+    tw_tile *tile = &at->tile;
+    const int64_t lines = tile->lines * (own->widens ? tw_line_depth(own->dtype) : 1);
+    const int64_t packets = tile->lines / TW_PACKET_LINES;
+    for (int64_t panel = 0; panel < tile->panels; panel++) {
+        const char *in = tile->right + panel * tile->panel_stride;
+        char *out = at->workspace + job->widened_at + panel * lines * TW_CACHE_LINE;
+        if (!job->args->is_compact) {
+            own->kernel->widen((float *)out, in, tile->lines);
+            continue;
+        }
+        if (at->slice == 0) at->cursors[panel] = tw_open_compact(in, job->depth);
+        if (own->widens)
+            widen_compact(job, (float *)out, &at->cursors[panel], packets);
+        else
+            tw_read_compact(job->machine->set, out, &at->cursors[panel], packets);
+    }
+    tile->right = at->workspace + job->widened_at;
+    tile->lines = lines;
+    tile->panel_stride = lines * TW_CACHE_LINE;
+}
+
+static void begin_slice(const tw_gemm_job *job, tw_macro_tile *at) {
+    const tw_dtype dtype = job->floats.dtype;
+    const char *packed = job->args->packed;
+    at->tile = (tw_tile){.panels = at->panels.count,
+                         .lines = tw_panel_lines(dtype, tw_length(tw_slice_depths(job, at->slice))),
+                         .left_stride = job->left_stride,
+                         .right = packed + slice_offset(job, at->panels.first, at->slice),
+                         .panel_stride = at->panels.spacing * job->panel_bytes,
+                         .sums_stride = TW_SUMS_ROW_BYTES,
+                         .resume = at->slice > 0 && dtype != TW_F32,
+                         .adds = at->slice > 0 && dtype == TW_F32,
+                         .streams = job->tiles == 1};
+    if (rewrites(job)) rewrite_slice(job, at);
+}
+
+/* Has a macro-tile's last tiles bring in the slice that comes next, each a share of one panel, and
+ * every tile the rows of the next. One of few tiles has its rows at hand, and little time, so there
+ * both hints go to panels. */
+static void set_hints(const tw_gemm_job *job, const tw_macro_tile *at, tw_tile *tile) {
+    const tw_float_plan *own = &job->floats;
+    const bool wraps = at->slice == job->slices - 1;
+    const int64_t next_panel = at->panels.first + (wraps ? at->panels.advance : 0);
+    const uintptr_t next = (uintptr_t)job->args->packed +
+                           (uintptr_t)slice_offset(job, next_panel, wraps ? 0 : at->slice + 1);
+    const int64_t panel_stride = at->panels.spacing * job->panel_bytes;
+    /* These are ints, which some processors divide in a third of the time. */
+    const int step = (int)own->line_bytes / (own->widens ? tw_line_depth(own->dtype) : 1);
+    const int width = job->shape.panels, tiles = (int)tw_length(at->tiles);
+    if (tiles < width) {
+        for (int i = 0; i < 2; i++) {
+            const int panel = (2 * at->tiles_to_come + i) % width;
+            tile->hints[i] = (tw_hint){next + (uintptr_t)(panel * panel_stride), step};
+        }
+        return;
+    }
+    const int shares = tiles >= MAX_PREFETCH_SHARES * width ? MAX_PREFETCH_SHARES
+                       : tiles >= 2 * width                 ? 2
+                                                            : 1;
+    const int share = at->tiles_to_come / width, panel = at->tiles_to_come % width;
+    const int64_t offset = panel * panel_stride + share * tile->lines * (step / shares);
+    tile->hints[0] = tw_next_rows_hint(job, at, tile->lines);
+    tile->hints[1] =
+        share < shares ? (tw_hint){next + (uintptr_t)offset, step / shares} : (tw_hint){0};
+}
+
+static void multiply(const tw_gemm_job *job, tw_macro_tile *at) {
+    tw_tile *tile = &at->tile;
+    tile->rows = at->rows;
+    tile->left = at->left;
+    tile->sums = (char *)at->sums;
+    if (!tile->streams) set_hints(job, at, tile);
+    if (job->floats.streams_compact)
+        tw_stream_compact(job->machine->set, tile);
+    else
+        (job->floats.widens ? job->machine->set->f32 : job->floats.kernel)->multiply(tile);
+}
+
+const tw_gemm_method tw_float_method = {.plan = plan,
+                                        .pack_row = pack_row,
+                                        .begin_slice = begin_slice,
+                                        .multiply = multiply,
+                                        .prefetches_out = true};

@@ -1,0 +1,8 @@
+if(NOT is_x86_64)
+  return()
+endif()
+set(flags -mavx2 -mfma -mf16c -mprfchw -mavx512f -mavx512bw -mavx512vl -mavx512dq)
+tw_add_kernels(tw_kernels_avx512 FLAGS ${flags} SOURCES ${vector_sources})
+tw_add_kernels(tw_kernels_avx512_bf16 FLAGS ${flags} -mavx512bf16 SOURCES dot_bf16.c)
+tw_add_kernels(tw_kernels_avx512_vnni FLAGS ${flags} -mavx512vnni SOURCES dot_vnni.c)
+tw_add_kernel_sets(tw_avx512_bf16_set tw_avx512_vnni_set tw_avx512_set)
