@@ -7,7 +7,6 @@
 #include <time.h>
 
 #include "cli/mpi.h"
-#include "cli/profile.h"
 #include "cli/workload.h"
 
 enum { FUSED, UNFUSED, SIDES };
@@ -258,7 +257,7 @@ bool command_bench(invocation *call, tw_error *error) {
     char *fusions = NULL;
     bool opened = open_graph(call, &sides[FUSED], error);
     call->options[call->option_count++] = (tw_option){"fuse", "false"};
-    if (opened && open_twin(call, &sides[FUSED], &sides[UNFUSED], error) &&
+    if (opened && reopen_graph(call, &sides[FUSED], &sides[UNFUSED], error) &&
         (!limits || tw_engine_measure_limits(sides[FUSED].engine, limits, error))) {
         if (call->token_count == 0) choose_default_tokens(call, &sides[FUSED]);
         if (measure(call, sides, limits, results, error))

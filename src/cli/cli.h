@@ -11,13 +11,15 @@ enum { MAX_ARGUMENTS = 256 };
  * that neighbours share a rewrite. */
 enum { BY_SCHEME, BY_TP, BY_DEVICE, BY_BATCH, BY_TOKENS, BY_CONTEXT, SWEEP_AXES };
 
-typedef struct sweep_flags {
+typedef struct sweep {
     int lengths[SWEEP_AXES]; /* 0 for a flag that is not given */
-    const char *schemes[MAX_ARGUMENTS], *devices[MAX_ARGUMENTS];
+    const char *schemes[MAX_ARGUMENTS], *device_names[MAX_ARGUMENTS];
     int64_t counts[SWEEP_AXES][MAX_ARGUMENTS];
     tw_step_case common;
     const char *trace_path;
-} sweep_flags;
+    tw_device *devices[MAX_ARGUMENTS]; /* the command fills in these two */
+    int case_count;
+} sweep;
 
 /* A command line, with the flags that the command knows taken out of the compiler's options. */
 typedef struct invocation {
@@ -34,7 +36,7 @@ typedef struct invocation {
     tw_option options[MAX_ARGUMENTS + 2]; /* with room for mpirun's and a command's own */
     char ranks[12];                       /* the value of mpirun's option */
     tw_check_settings check;
-    sweep_flags sweep;
+    sweep sweep;
 } invocation;
 
 /* `words` starts with the command's name. They are written to, and `call` points into them. */
@@ -57,7 +59,6 @@ void close_graph(compiled *graph);
 
 /* Compiles the graph of `first` with the options that `call` has by then. `first` must outlive it.
  */
-#define open_twin reopen_graph
 bool reopen_graph(const invocation *call, const compiled *first, compiled *result, tw_error *error);
 
 /* A symbol's value, or NULL; and an input's number, or -1. */
@@ -82,6 +83,9 @@ bool print_and_free(char *text, bool json);
 
 /* The report for that many tokens, as text or as JSON, for the caller to free. NULL on failure. */
 char *describe_fusions(const compiled *graph, int64_t tokens, bool json, tw_error *error);
+
+void print_limits(const tw_limits *limits, bool json);
+void print_profile(const tw_profile *profile, bool json);
 
 bool command_opt(invocation *call, tw_error *error);
 bool command_explain(invocation *call, tw_error *error);

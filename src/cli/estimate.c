@@ -7,24 +7,17 @@
 
 enum { MOST_CASES = 100000 };
 
-typedef struct sweep {
-    const sweep_flags *flags;
-    tw_device *devices[MAX_ARGUMENTS];
-    tw_step_case common;
-    int case_count;
-} sweep;
-
 /* The cases */
 
 static bool count_cases(sweep *s, const invocation *call, tw_error *error) {
     int64_t cases = 1;
     for (int axis = 0; axis < SWEEP_AXES; axis++)
-        cases *= s->flags->lengths[axis] ? s->flags->lengths[axis] : 1;
+        cases *= s->lengths[axis] ? s->lengths[axis] : 1;
     if (cases > MOST_CASES)
         return fail(error, TW_ERROR_OPTION, "a sweep has at most %d cases, not %" PRId64,
                     MOST_CASES, cases);
     if (call->json && call->csv) return fail(error, TW_ERROR_OPTION, "choose --json or --csv");
-    if (cases > 1 && s->flags->trace_path)
+    if (cases > 1 && s->trace_path)
         return fail(error, TW_ERROR_OPTION, "--trace is for one case, not a sweep");
     s->case_count = (int)cases;
     s->common.weighs_fusions = cases == 1 && !call->csv;
@@ -46,13 +39,11 @@ static bool check_options(invocation *call, tw_error *error) {
 }
 
 static bool read_sweep(sweep *s, invocation *call, tw_error *error) {
-    sweep_flags *flags = &call->sweep;
-    *s = (sweep){flags, .common = flags->common};
     s->common.sizes = call->sizes;
     s->common.size_count = call->size_count;
-    if (flags->lengths[BY_DEVICE] == 0) flags->devices[flags->lengths[BY_DEVICE]++] = "host";
-    for (int i = 0; i < flags->lengths[BY_DEVICE]; i++) {
-        s->devices[i] = tw_device_load(flags->devices[i], error);
+    if (s->lengths[BY_DEVICE] == 0) s->device_names[s->lengths[BY_DEVICE]++] = "host";
+    for (int i = 0; i < s->lengths[BY_DEVICE]; i++) {
+        s->devices[i] = tw_device_load(s->device_names[i], error);
         if (!s->devices[i]) return false;
     }
     return count_cases(s, call, error) && check_options(call, error);
@@ -61,17 +52,17 @@ static bool read_sweep(sweep *s, invocation *call, tw_error *error) {
 static tw_step_case case_at(const sweep *s, int number) {
     int at[SWEEP_AXES];
     for (int axis = SWEEP_AXES - 1; axis >= 0; axis--) {
-        const int length = s->flags->lengths[axis] ? s->flags->lengths[axis] : 1;
+        const int length = s->lengths[axis] ? s->lengths[axis] : 1;
         at[axis] = number % length;
         number /= length;
     }
     tw_step_case step = s->common;
     step.device = s->devices[at[BY_DEVICE]];
-    step.quantize = s->flags->schemes[at[BY_SCHEME]];
-    step.tp = (int)s->flags->counts[BY_TP][at[BY_TP]];
-    step.batch = s->flags->counts[BY_BATCH][at[BY_BATCH]];
-    step.tokens = s->flags->counts[BY_TOKENS][at[BY_TOKENS]];
-    step.context = s->flags->counts[BY_CONTEXT][at[BY_CONTEXT]];
+    step.quantize = s->schemes[at[BY_SCHEME]];
+    step.tp = (int)s->counts[BY_TP][at[BY_TP]];
+    step.batch = s->counts[BY_BATCH][at[BY_BATCH]];
+    step.tokens = s->counts[BY_TOKENS][at[BY_TOKENS]];
+    step.context = s->counts[BY_CONTEXT][at[BY_CONTEXT]];
     return step;
 }
 
@@ -102,9 +93,8 @@ static bool run_sweep(tw_estimator *estimator, const sweep *s, const invocation 
         is_sound = estimates[i] != NULL;
     }
     const tw_step_case first = case_at(s, 0);
-    if (is_sound && s->flags->trace_path)
-        is_sound =
-            output_text(s->flags->trace_path, tw_estimator_trace(estimator, &first, error), error);
+    if (is_sound && s->trace_path)
+        is_sound = output_text(s->trace_path, tw_estimator_trace(estimator, &first, error), error);
     is_sound =
         is_sound && print_and_free(describe(estimator, s, call, estimates, error), call->json);
     for (int i = 0; i < s->case_count; i++)
@@ -114,14 +104,14 @@ static bool run_sweep(tw_estimator *estimator, const sweep *s, const invocation 
 }
 
 bool command_estimate(invocation *call, tw_error *error) {
-    sweep s;
-    tw_graph *graph = read_sweep(&s, call, error) ? tw_graph_load(call->graph_path, error) : NULL;
+    sweep *s = &call->sweep;
+    tw_graph *graph = read_sweep(s, call, error) ? tw_graph_load(call->graph_path, error) : NULL;
     tw_estimator *estimator =
         graph ? tw_estimator_create(graph, call->options, call->option_count, error) : NULL;
     tw_graph_free(graph);
-    const bool is_done = estimator && run_sweep(estimator, &s, call, error);
+    const bool is_done = estimator && run_sweep(estimator, s, call, error);
     tw_estimator_free(estimator);
-    for (int i = 0; i < call->sweep.lengths[BY_DEVICE]; i++)
-        tw_device_free(s.devices[i]);
+    for (int i = 0; i < s->lengths[BY_DEVICE]; i++)
+        tw_device_free(s->devices[i]);
     return is_done;
 }

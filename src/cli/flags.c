@@ -86,7 +86,7 @@ static void replace_all(char *text, char old, char replacement) {
 
 /* The command's flag of that name, or any command's switch. Its target is NULL if there is none. */
 static flag find_flag(invocation *call, const char *name) {
-    sweep_flags *s = &call->sweep;
+    sweep *s = &call->sweep;
     const char *const from_one = "counts from 1, such as 2 or 2,4,8";
     const flag flags[] = {
         {"json", "explain check bench estimate", SWITCH, .target = &call->json},
@@ -107,7 +107,8 @@ static flag find_flag(invocation *call, const char *name) {
         {"runs", "bench", INT, &call->runs, NULL, "1 to 1000000", 1, 1000000},
         {"context", "bench", INT64, &call->context, NULL, "a count", 0, INT32_MAX},
         {"quantize", "estimate", NAMES, (void *)s->schemes, .length = &s->lengths[BY_SCHEME]},
-        {"device", "estimate", NAMES_OR_PATH, (void *)s->devices, .length = &s->lengths[BY_DEVICE]},
+        {"device", "estimate", NAMES_OR_PATH, (void *)s->device_names,
+         .length = &s->lengths[BY_DEVICE]},
         {"tp", "estimate", COUNTS, s->counts[BY_TP], &s->lengths[BY_TP], from_one, 1, INT32_MAX},
         {"batch", "estimate", COUNTS, s->counts[BY_BATCH], &s->lengths[BY_BATCH], from_one, 1,
          INT32_MAX},

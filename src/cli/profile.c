@@ -1,7 +1,8 @@
-#include "cli/profile.h"
-
+/* The part of bench's output that --profile adds. */
 #include <math.h>
 #include <stdio.h>
+
+#include "cli/cli.h"
 
 void print_limits(const tw_limits *limits, bool json) {
     printf(json ? "{\"read_gb_s\": %.4g, \"f32_gflop_s\": %.4g, \"bf16_gflop_s\": %.4g, "

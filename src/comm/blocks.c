@@ -20,10 +20,16 @@ static int64_t bytes_in_chunk(const segments *block, int64_t done, int64_t chunk
     return tw_max(tw_min(chunk, block->total - done), 0);
 }
 
-/* Where in the whole a block's bytes from `at` on lie, as far as they are adjacent there. */
-static tw_interval segment_at(const segments *block, int64_t at, int64_t end) {
-    int64_t begin = block->first + at / block->length * block->stride + at % block->length;
-    return (tw_interval){begin, begin + tw_min(block->length - at % block->length, end - at)};
+/* Copies `bytes` of a block, from `at` on, between their places in the whole and a flat chunk. */
+static void copy_chunk(const tw_communicator *comm, const segments *block, int64_t at,
+                       int64_t bytes, char *to, const char *from, bool to_whole) {
+    for (int64_t flat = 0, length; flat < bytes; flat += length, at += length) {
+        const int64_t place =
+            block->first + at / block->length * block->stride + at % block->length;
+        length = tw_min(block->length - at % block->length, bytes - flat);
+        tw_copy_bytes(comm->machine, to + (to_whole ? place : flat),
+                      from + (to_whole ? flat : place), length);
+    }
 }
 
 bool tw_post_to_all(const tw_communicator *comm, int64_t bytes) {
@@ -45,14 +51,9 @@ bool tw_reduce_scatter(const tw_communicator *comm, const tw_block_layout *layou
         tw_interval sent[TW_MAX_GROUP], received[TW_MAX_GROUP];
         for (int i = 0; i < group->count; i++) {
             const segments theirs = segments_of(layout, group->count, i);
-            const int64_t end = done + bytes_in_chunk(&theirs, done, chunk);
-            for (int64_t at = done; at < end;) {
-                tw_interval from = segment_at(&theirs, at, end);
-                tw_copy_bytes(comm->machine, slot + i * chunk + at - done,
-                              (const char *)whole + from.begin, tw_length(from));
-                at += tw_length(from);
-            }
-            sent[i] = (tw_interval){i * chunk, i * chunk + end - done};
+            const int64_t bytes = bytes_in_chunk(&theirs, done, chunk);
+            copy_chunk(comm, &theirs, done, bytes, slot + i * chunk, whole, false);
+            sent[i] = (tw_interval){i * chunk, i * chunk + bytes};
             received[i] = (tw_interval){own_offset, own_offset + bytes_in_chunk(&own, done, chunk)};
         }
         const char *parts[TW_MAX_GROUP];
@@ -88,13 +89,8 @@ static bool gather(const tw_communicator *comm, const segments *blocks, char *wh
         if (!tw_channel_post(comm->channel, sent, received, comm->error) ||
             !tw_channel_collect(comm->channel, slots, comm->error))
             return false;
-        for (int i = 0; whole && i < group->count; i++) {
-            for (int64_t at = done, end = done + received[i].end; at < end;) {
-                tw_interval to = segment_at(&blocks[i], at, end);
-                tw_copy_bytes(comm->machine, whole + to.begin, slots[i] + at - done, tw_length(to));
-                at += tw_length(to);
-            }
-        }
+        for (int i = 0; whole && i < group->count; i++)
+            copy_chunk(comm, &blocks[i], done, received[i].end, whole, slots[i], true);
         tw_channel_release(comm->channel);
     }
     return true;

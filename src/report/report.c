@@ -1,3 +1,4 @@
+/* Reports: what formed, what fired, what is left to the host, and the misses, with their counts. */
 #include <math.h>
 #include <stdlib.h>
 
