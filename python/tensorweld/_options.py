@@ -1,5 +1,6 @@
 """The compiler's options, which C reads and checks, and what a dtype's and a graph's names mean."""
 
+import fnmatch
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
@@ -27,6 +28,23 @@ def option_pairs(options: Options) -> list[tuple[bytes, bytes]]:
                 text = item if isinstance(item, bytes) else _range_text(item)
                 pairs.append((os.fsencode(str(key)), os.fsencode(text)))
     return pairs
+
+
+def skipped_names(options: Options, parameters: Sequence[Sequence[str]]) -> list[str]:
+    """The option `quantize_skip` as whole names. `parameters` has each one's names: a graph may
+    know a tied weight by any of them."""
+    skipped = []
+    for _, patterns in option_pairs({"quantize_skip": options.get("quantize_skip")}):
+        for pattern in filter(None, patterns.decode().split(",")):
+            found = [
+                names
+                for names in parameters
+                if any(fnmatch.fnmatchcase(f".{name}.", f"*.{pattern}.*") for name in names)
+            ]
+            if not found:  # a typo would quantise what it was meant to spare
+                raise _native.OptionError(f"quantize_skip: no parameter's name has '{pattern}'")
+            skipped += [name for names in found for name in names]
+    return skipped
 
 
 def torch_dtype_name(dtype: str) -> str:

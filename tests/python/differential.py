@@ -21,7 +21,7 @@ from dataclasses import dataclass, field
 import tensorweld
 import torch
 from random_graphs import SCOPE, Kind, Program, Step, compiled, random_program, without_dead_steps
-from tensorweld._fx.translate import Known
+from tensorweld._fx.for_running import Known
 from tensorweld._report import recording
 from tensorweld._runtime.engine import Engine
 from tensorweld._runtime.graph import CompiledGraph

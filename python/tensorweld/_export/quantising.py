@@ -17,9 +17,9 @@ from .. import _native
 from .._checkpoints.quant_experts import QuantExperts, projections_of
 from .._checkpoints.quant_linear import InputQuantiser, QuantLinear
 from .._fx.calls import decode
+from .._fx.for_running import Known, value_name
 from .._fx.operators import OPERATORS, Operator
 from .._fx.text import constant_text, fixed_type_text, graph_text
-from .._fx.translate import Known, value_name
 from .._options import Options
 from .._runtime.engine import Engine, Program
 from .._runtime.graph import CompiledGraph

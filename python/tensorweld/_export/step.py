@@ -9,7 +9,7 @@ from torch.fx import Graph, Node
 
 from .._checkpoints.loading import weightless_model
 from .._files.hub import Checkpoint
-from .._fx.translate import Known
+from .._fx.for_running import Known
 from .._runtime.graph import Partition
 from .._transformers.rope import make_rope_traceable
 from .._transformers.trace import (

@@ -13,8 +13,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from .. import _native
-from .._options import option_pairs
-from .._parameter_names import skipped_names
+from .._options import option_pairs, skipped_names
 from .._report import Report, parse_report
 from .generation_config import GENERATION_CONFIG, KEYS, Generation, as_list
 from .tokenizer import TOKENIZER, Tokenizer

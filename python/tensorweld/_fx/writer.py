@@ -1,8 +1,8 @@
 """FX nodes as IR text. Each becomes a foreign call, which C imports or hands back.
 
-`Writer` spells a node. Its two subclasses, for running and for rewriting, say what values are
-called, and what becomes of a size, a type or an argument that the IR has no words for. Writing is
-most of a rewrite's time, so what repeats is cached.
+`Writer` spells a node. Its subclasses, in for_running.py and for_rewriting.py, say what values are
+called, and what becomes of a size, a type or an argument that the IR cannot express. Writing is
+much of a rewrite's time, so what repeats is cached.
 """
 
 from abc import ABC, abstractmethod

@@ -9,8 +9,8 @@ from torch.fx import GraphModule, Node
 
 from .._fx import nodes
 from .._fx.distributed import local_part
+from .._fx.for_running import Known
 from .._fx.text import expression
-from .._fx.translate import Known
 from .._options import Options
 from .._torch import aot_autograd
 from .engine import Engine

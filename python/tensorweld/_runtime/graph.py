@@ -18,8 +18,8 @@ from torch.fx.node import map_arg
 
 from .._fx import nodes
 from .._fx.distributed import is_collective
+from .._fx.for_running import Known, ProgramWriter
 from .._fx.text import Inexpressible, expression
-from .._fx.translate import Known, ProgramWriter
 from .._report import Report, record
 from .._torch import OpOverload
 from .engine import Engine, Program
@@ -249,9 +249,6 @@ class Partition:
             needs += node.all_input_nodes[1:] if not nodes.is_store(node) else []
             node = nodes.parent(node)
         return [*needs, node]
-
-
-partition_of = Partition
 
 
 class CompiledGraph:

@@ -17,7 +17,7 @@ import torch
 from torch import Tensor
 from torch.nn import Module
 
-from .._fx.text import HEADER, type_text
+from .._fx.text import graph_text, type_text
 from .._runtime.backend import NEEDS_GRADIENTS
 from .._runtime.engine import Engine, Program
 from .cache_keyword import cache_keyword
@@ -146,7 +146,7 @@ class Head:
         ]
         lines.append(f"input x: {type_text(x.dtype, ['tokens', str(x.shape[-1])])}")
         lines += [f"logits = linear(x, {', '.join(parts)})", "return logits"]
-        text = "\n".join([HEADER, "graph {", *lines, "}"])
+        text = graph_text(lines)
         if text not in self._programs:
             self._programs[text] = Program(self._engine, text, len(parts))
         logits = self._programs[text].run([*parts.values(), x.reshape(-1, x.shape[-1])])[0]

@@ -6,8 +6,7 @@ from typing import Any
 import torch
 
 from .._fx.distributed import is_sharded
-from .._options import Options, option_pairs
-from .._parameter_names import skipped_names
+from .._options import Options, option_pairs, skipped_names
 from .inner_models import inner_models, is_decoder, text_decoder
 
 

@@ -11,10 +11,10 @@ import torch
 from torch import Tensor
 from transformers.cache_utils import DynamicCache
 
+from .._fx.for_running import Known
 from .._fx.size_guards import Guard, all_hold, size_is_not
-from .._fx.translate import Known
 from .._runtime.engine import Engine
-from .._runtime.graph import CompiledGraph, partition_of
+from .._runtime.graph import CompiledGraph, Partition
 from .._storage import cache_key
 from .cache import window_of
 from .fast_path import LeavesFastPath
@@ -71,7 +71,7 @@ class Tracer:
         with probe.without_side_effects(state):
             trace = trace_step(self.model, form, probe.layout, probe.sizes, self._with_sources)
             guards = trace.facts.size_guards + self._guards_against_one(state, form, probe)
-        partition = partition_of(trace.module.graph, Known(trace.weights))
+        partition = Partition(trace.module.graph, Known(trace.weights))
         graph = CompiledGraph(trace.module, partition, self._engine)
         if not graph.needs_nodes and (stored := StoredStep.of(trace.module, partition, guards)):
             stored.save(key)
