@@ -2,16 +2,13 @@
 
 #include "engine/engine.h"
 
-static const char *const KERNEL_SETS[] = {"avx512", "avx2", "reference"};
-
 const char *tw_version(void) {
     return TW_VERSION;
 }
 
 const char *tw_available_kernel_set(int index) {
-    for (int i = 0; i < TW_COUNT_OF(KERNEL_SETS); i++)
-        if (tw_kernel_set_find(KERNEL_SETS[i]) && index-- == 0) return KERNEL_SETS[i];
-    return NULL;
+    const tw_kernel_set *set = tw_kernel_set_at(index);
+    return set ? tw_kernel_set_name(set) : NULL;
 }
 
 static bool choose_kernel_set(tw_engine *engine, tw_error *error) {

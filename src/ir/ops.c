@@ -179,14 +179,6 @@ const tw_op *tw_quant_linear_op(const tw_weight_format *format, bool grouped) {
     return NULL;
 }
 
-tw_opcode tw_op_quantiser(const tw_op *op) {
-    return op->quantiser ? tw_quantiser_op(op->quantiser, op->format)->code : TW_OP_COUNT;
-}
-
-tw_opcode tw_op_quant_linear(const tw_op *op) {
-    return (op->plain ? op->plain : op)->code;
-}
-
 /* The public view of the table */
 
 int tw_operator_count(void) {

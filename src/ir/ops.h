@@ -124,11 +124,6 @@ const tw_op *tw_quantiser_op(tw_quantiser_kind kind, const tw_weight_format *for
 /* The linear for weights of that format, in its plain or its grouped form. */
 const tw_op *tw_quant_linear_op(const tw_weight_format *format, bool grouped);
 
-/* The quantiser that an operator is or ends with, or TW_OP_COUNT. */
-tw_opcode tw_op_quantiser(const tw_op *op);
-
-tw_opcode tw_op_quant_linear(const tw_op *op);
-
 /* Where a collective's `rank` stands in its `rank_group`, or -1. */
 int tw_group_position(tw_arg rank, tw_arg group);
 

@@ -31,11 +31,10 @@ static tw_place by_column(tw_lowering *l, const char *name, int64_t width) {
 
 int tw_quantiser_places(tw_lowering *l, const tw_tensor *x, tw_place *places) {
     static const char *const NAMES[] = {"q", "scale", "offset"};
-    tw_opcode quantiser = tw_op_quantiser(l->node->op);
-    if (quantiser == TW_OP_COUNT) return 0;
+    if (!l->node->op->quantiser) return 0;
     int64_t width = tw_evaluate(l, tw_dim(&tw_operand(l->node, 0)->type, -1));
     for (int i = Q; i <= OFFSET; i++)
-        places[i] = quantiser == TW_OP_QUANTIZE && i != Q
+        places[i] = l->node->op->quantiser == TW_QUANTISER_STATIC && i != Q
                         ? by_column(l, NAMES[i], width)
                         : tw_result(l, tw_node_result(l->node, NAMES[i]));
     tw_quantise_stage stage = make_stage(l->node, &places[Q].tensor, &places[SCALE].tensor,

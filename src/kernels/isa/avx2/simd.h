@@ -12,33 +12,18 @@ TW_DECLARE_KERNELS(avx2);
 enum { VEC_LANES = 8, VEC_REGISTERS = 16 };
 
 typedef __m256 vec;
-typedef uint32_t vec_words __attribute__((vector_size(32)));
-typedef int32_t vec_ints __attribute__((vector_size(32)));
-typedef uint16_t vec_shorts __attribute__((vector_size(16)));
+typedef __m256i vec_bits;
 typedef __m128i vec_halves;
 typedef __m256 vec_mask;
+
+#define MM(name) _mm256_##name
+#include "kernels/isa/x86_simd.h"
 
 /* Memory */
 
 /* Zen 3 streams slower with more. */
 TW_INLINE int64_t vec_lines_in_flight(void) {
     return 32;
-}
-
-TW_INLINE vec vec_splat(float value) {
-    return _mm256_set1_ps(value);
-}
-
-TW_INLINE vec vec_load(const void *data) {
-    return _mm256_loadu_ps(data);
-}
-
-TW_INLINE vec_words vec_load_words(const void *data) {
-    return (vec_words)_mm256_loadu_si256(data);
-}
-
-TW_INLINE void vec_store(void *data, vec value) {
-    _mm256_storeu_ps(data, value);
 }
 
 /* AVX2 has no masked moves of less than a word. */
@@ -70,16 +55,8 @@ TW_INLINE vec vec_from_low_bytes(vec_halves halves) {
     return (vec)_mm256_castsi128_si256(halves);
 }
 
-TW_INLINE vec_words vec_extend(vec_halves halves) {
-    return (vec_words)_mm256_cvtepu16_epi32(halves);
-}
-
 TW_INLINE vec_halves vec_truncate(vec_words words) {
     return _mm_packus_epi32(vec_low_bytes((vec)words), _mm256_extracti128_si256((__m256i)words, 1));
-}
-
-TW_INLINE vec vec_from_f16(vec_halves halves) {
-    return _mm256_cvtph_ps(halves);
 }
 
 TW_INLINE vec_halves vec_to_f16(vec value) {
@@ -92,31 +69,6 @@ TW_INLINE vec_words vec_round_upper_halves(vec value) {
 }
 
 /* Arithmetic */
-
-TW_INLINE vec vec_fma(vec a, vec b, vec c) {
-    return _mm256_fmadd_ps(a, b, c);
-}
-
-TW_INLINE vec vec_fma_into(vec sums, vec a, vec b) {
-    __asm__ volatile("vfmadd231ps %2, %1, %0" : "+x"(sums) : "x"(a), "x"(b));
-    return sums;
-}
-
-TW_INLINE vec vec_min(vec a, vec b) {
-    return _mm256_min_ps(a, b);
-}
-
-TW_INLINE vec vec_max(vec a, vec b) {
-    return _mm256_max_ps(a, b);
-}
-
-TW_INLINE vec vec_sqrt(vec value) {
-    return _mm256_sqrt_ps(value);
-}
-
-TW_INLINE vec vec_floor(vec value) {
-    return _mm256_floor_ps(value);
-}
 
 /* In two steps, as the power itself may be out of a float's range. */
 TW_INLINE vec vec_ldexp(vec value, vec exponent) {
@@ -201,18 +153,6 @@ TW_INLINE vec vec_round(vec value) {
     return _mm256_round_ps(value, _MM_FROUND_TO_NEAREST_INT | _MM_FROUND_NO_EXC);
 }
 
-TW_INLINE vec_ints vec_round_to_ints(vec value) {
-    return (vec_ints)_mm256_cvtps_epi32(value);
-}
-
-TW_INLINE vec vec_from_ints(vec_ints value) {
-    return _mm256_cvtepi32_ps((__m256i)value);
-}
-
-TW_INLINE vec_ints vec_max_ints(vec_ints a, vec_ints b) {
-    return (vec_ints)_mm256_max_epi32((__m256i)a, (__m256i)b);
-}
-
 TW_INLINE vec_ints vec_load_signed_bytes(const void *data) {
     return (vec_ints)_mm256_cvtepi8_epi32(_mm_loadl_epi64(data));
 }
@@ -243,33 +183,6 @@ TW_INLINE vec vec_look_up(const float *table, vec_words indices) {
 TW_INLINE vec_words vec_look_up_bytes(const void *table, vec_words indices) {
     return (vec_words)_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(_mm_loadu_si128(table)),
                                           (__m256i)indices);
-}
-
-TW_INLINE vec_words vec_zip_bytes(vec_words low, vec_words high, int half) {
-    return (vec_words)(half == 0 ? _mm256_unpacklo_epi8((__m256i)low, (__m256i)high)
-                                 : _mm256_unpackhi_epi8((__m256i)low, (__m256i)high));
-}
-
-TW_INLINE vec_words vec_unzip_bytes(vec_words first, vec_words second) {
-    return (vec_words)_mm256_packus_epi16((__m256i)first, (__m256i)second);
-}
-
-TW_INLINE vec_words vec_add_words_into(vec_words sums, vec_words terms) {
-    __asm__ volatile("vpaddd %1, %0, %0" : "+x"(sums) : "x"(terms));
-    return sums;
-}
-
-TW_INLINE vec_words vec_subtract_shorts_into(vec_words sums, vec_words terms) {
-    __asm__ volatile("vpsubw %1, %0, %0" : "+x"(sums) : "x"(terms));
-    return sums;
-}
-
-TW_INLINE vec_words vec_dot_byte_pairs(vec_words a, vec_words b) {
-    return (vec_words)_mm256_maddubs_epi16((__m256i)a, (__m256i)b);
-}
-
-TW_INLINE vec_words vec_dot_shorts(vec_words a, vec_words b) {
-    return (vec_words)_mm256_madd_epi16((__m256i)a, (__m256i)b);
 }
 
 #endif

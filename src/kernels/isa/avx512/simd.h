@@ -12,33 +12,18 @@ TW_DECLARE_KERNELS(avx512);
 enum { VEC_LANES = 16, VEC_REGISTERS = 32 };
 
 typedef __m512 vec;
-typedef uint32_t vec_words __attribute__((vector_size(64)));
-typedef int32_t vec_ints __attribute__((vector_size(64)));
-typedef uint16_t vec_shorts __attribute__((vector_size(32)));
+typedef __m512i vec_bits;
 typedef __m256i vec_halves;
 typedef __mmask16 vec_mask;
+
+#define MM(name) _mm512_##name
+#include "kernels/isa/x86_simd.h"
 
 /* Memory */
 
 /* Ice Lake streams 5% slower with more, and Zen 4 slower with fewer. */
 TW_INLINE int64_t vec_lines_in_flight(void) {
     return __builtin_cpu_is("intel") ? 64 : 128;
-}
-
-TW_INLINE vec vec_splat(float value) {
-    return _mm512_set1_ps(value);
-}
-
-TW_INLINE vec vec_load(const void *data) {
-    return _mm512_loadu_ps(data);
-}
-
-TW_INLINE vec_words vec_load_words(const void *data) {
-    return (vec_words)_mm512_loadu_si512(data);
-}
-
-TW_INLINE void vec_store(void *data, vec value) {
-    _mm512_storeu_ps(data, value);
 }
 
 TW_INLINE __mmask64 first_bytes(int64_t bytes) {
@@ -71,16 +56,8 @@ TW_INLINE vec vec_from_low_bytes(vec_halves halves) {
     return (vec)_mm512_castsi256_si512(halves);
 }
 
-TW_INLINE vec_words vec_extend(vec_halves halves) {
-    return (vec_words)_mm512_cvtepu16_epi32(halves);
-}
-
 TW_INLINE vec_halves vec_truncate(vec_words words) {
     return _mm512_cvtepi32_epi16((__m512i)words);
-}
-
-TW_INLINE vec vec_from_f16(vec_halves halves) {
-    return _mm512_cvtph_ps(halves);
 }
 
 TW_INLINE vec_halves vec_to_f16(vec value) {
@@ -94,31 +71,6 @@ TW_INLINE vec_words vec_round_upper_halves(vec value) {
 }
 
 /* Arithmetic */
-
-TW_INLINE vec vec_fma(vec a, vec b, vec c) {
-    return _mm512_fmadd_ps(a, b, c);
-}
-
-TW_INLINE vec vec_fma_into(vec sums, vec a, vec b) {
-    __asm__ volatile("vfmadd231ps %2, %1, %0" : "+v"(sums) : "v"(a), "v"(b));
-    return sums;
-}
-
-TW_INLINE vec vec_min(vec a, vec b) {
-    return _mm512_min_ps(a, b);
-}
-
-TW_INLINE vec vec_max(vec a, vec b) {
-    return _mm512_max_ps(a, b);
-}
-
-TW_INLINE vec vec_sqrt(vec value) {
-    return _mm512_sqrt_ps(value);
-}
-
-TW_INLINE vec vec_floor(vec value) {
-    return _mm512_floor_ps(value);
-}
 
 TW_INLINE vec vec_ldexp(vec value, vec exponent) {
     return _mm512_scalef_ps(value, exponent);
@@ -202,18 +154,6 @@ TW_INLINE vec vec_round(vec value) {
     return _mm512_roundscale_ps(value, _MM_FROUND_TO_NEAREST_INT | _MM_FROUND_NO_EXC);
 }
 
-TW_INLINE vec_ints vec_round_to_ints(vec value) {
-    return (vec_ints)_mm512_cvtps_epi32(value);
-}
-
-TW_INLINE vec vec_from_ints(vec_ints value) {
-    return _mm512_cvtepi32_ps((__m512i)value);
-}
-
-TW_INLINE vec_ints vec_max_ints(vec_ints a, vec_ints b) {
-    return (vec_ints)_mm512_max_epi32((__m512i)a, (__m512i)b);
-}
-
 TW_INLINE vec_ints vec_load_signed_bytes(const void *data) {
     return (vec_ints)_mm512_cvtepi8_epi32(_mm_loadu_si128(data));
 }
@@ -243,33 +183,6 @@ TW_INLINE vec vec_look_up(const float *table, vec_words indices) {
 TW_INLINE vec_words vec_look_up_bytes(const void *table, vec_words indices) {
     return (vec_words)_mm512_shuffle_epi8(_mm512_broadcast_i32x4(_mm_loadu_si128(table)),
                                           (__m512i)indices);
-}
-
-TW_INLINE vec_words vec_zip_bytes(vec_words low, vec_words high, int half) {
-    return (vec_words)(half == 0 ? _mm512_unpacklo_epi8((__m512i)low, (__m512i)high)
-                                 : _mm512_unpackhi_epi8((__m512i)low, (__m512i)high));
-}
-
-TW_INLINE vec_words vec_unzip_bytes(vec_words first, vec_words second) {
-    return (vec_words)_mm512_packus_epi16((__m512i)first, (__m512i)second);
-}
-
-TW_INLINE vec_words vec_add_words_into(vec_words sums, vec_words terms) {
-    __asm__ volatile("vpaddd %1, %0, %0" : "+v"(sums) : "v"(terms));
-    return sums;
-}
-
-TW_INLINE vec_words vec_subtract_shorts_into(vec_words sums, vec_words terms) {
-    __asm__ volatile("vpsubw %1, %0, %0" : "+v"(sums) : "v"(terms));
-    return sums;
-}
-
-TW_INLINE vec_words vec_dot_byte_pairs(vec_words a, vec_words b) {
-    return (vec_words)_mm512_maddubs_epi16((__m512i)a, (__m512i)b);
-}
-
-TW_INLINE vec_words vec_dot_shorts(vec_words a, vec_words b) {
-    return (vec_words)_mm512_madd_epi16((__m512i)a, (__m512i)b);
 }
 
 #endif

@@ -1,0 +1,99 @@
+/* The vector primitives that differ among x86's instruction sets only in their width. A simd.h
+ * includes this after it has defined vec, vec_bits, vec_halves and MM(name), for its intrinsics. */
+#ifndef TW_KERNELS_ISA_X86_SIMD_H
+#define TW_KERNELS_ISA_X86_SIMD_H
+
+typedef uint32_t vec_words __attribute__((vector_size(sizeof(vec))));
+typedef int32_t vec_ints __attribute__((vector_size(sizeof(vec))));
+typedef uint16_t vec_shorts __attribute__((vector_size(sizeof(vec_halves))));
+typedef long long vec_unaligned __attribute__((vector_size(sizeof(vec)), may_alias, aligned(1)));
+
+TW_INLINE vec vec_splat(float value) {
+    return MM(set1_ps)(value);
+}
+
+TW_INLINE vec vec_load(const void *data) {
+    return MM(loadu_ps)(data);
+}
+
+TW_INLINE vec_words vec_load_words(const void *data) {
+    return (vec_words)*(const vec_unaligned *)data;
+}
+
+TW_INLINE void vec_store(void *data, vec value) {
+    MM(storeu_ps)(data, value);
+}
+
+TW_INLINE vec_words vec_extend(vec_halves halves) {
+    return (vec_words)MM(cvtepu16_epi32)(halves);
+}
+
+TW_INLINE vec vec_from_f16(vec_halves halves) {
+    return MM(cvtph_ps)(halves);
+}
+
+TW_INLINE vec vec_fma(vec a, vec b, vec c) {
+    return MM(fmadd_ps)(a, b, c);
+}
+
+TW_INLINE vec vec_fma_into(vec sums, vec a, vec b) {
+    __asm__ volatile("vfmadd231ps %2, %1, %0" : "+v"(sums) : "v"(a), "v"(b));
+    return sums;
+}
+
+TW_INLINE vec vec_min(vec a, vec b) {
+    return MM(min_ps)(a, b);
+}
+
+TW_INLINE vec vec_max(vec a, vec b) {
+    return MM(max_ps)(a, b);
+}
+
+TW_INLINE vec vec_sqrt(vec value) {
+    return MM(sqrt_ps)(value);
+}
+
+TW_INLINE vec vec_floor(vec value) {
+    return MM(floor_ps)(value);
+}
+
+TW_INLINE vec_ints vec_round_to_ints(vec value) {
+    return (vec_ints)MM(cvtps_epi32)(value);
+}
+
+TW_INLINE vec vec_from_ints(vec_ints value) {
+    return MM(cvtepi32_ps)((vec_bits)value);
+}
+
+TW_INLINE vec_ints vec_max_ints(vec_ints a, vec_ints b) {
+    return (vec_ints)MM(max_epi32)((vec_bits)a, (vec_bits)b);
+}
+
+TW_INLINE vec_words vec_zip_bytes(vec_words low, vec_words high, int half) {
+    return (vec_words)(half == 0 ? MM(unpacklo_epi8)((vec_bits)low, (vec_bits)high)
+                                 : MM(unpackhi_epi8)((vec_bits)low, (vec_bits)high));
+}
+
+TW_INLINE vec_words vec_unzip_bytes(vec_words first, vec_words second) {
+    return (vec_words)MM(packus_epi16)((vec_bits)first, (vec_bits)second);
+}
+
+TW_INLINE vec_words vec_add_words_into(vec_words sums, vec_words terms) {
+    __asm__ volatile("vpaddd %1, %0, %0" : "+v"(sums) : "v"(terms));
+    return sums;
+}
+
+TW_INLINE vec_words vec_subtract_shorts_into(vec_words sums, vec_words terms) {
+    __asm__ volatile("vpsubw %1, %0, %0" : "+v"(sums) : "v"(terms));
+    return sums;
+}
+
+TW_INLINE vec_words vec_dot_byte_pairs(vec_words a, vec_words b) {
+    return (vec_words)MM(maddubs_epi16)((vec_bits)a, (vec_bits)b);
+}
+
+TW_INLINE vec_words vec_dot_shorts(vec_words a, vec_words b) {
+    return (vec_words)MM(madd_epi16)((vec_bits)a, (vec_bits)b);
+}
+
+#endif
