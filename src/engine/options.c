@@ -321,9 +321,8 @@ static bool check_key(const tw_option *given, tw_error *error) {
     tw_nearest nearest = {.word = given->key};
     for (int i = 0; i < TW_COUNT_OF(OPTIONS); i++)
         tw_nearest_offer(&nearest, OPTIONS[i].key);
-    return nearest.distance == 0 ||
-           tw_fail(error, TW_ERROR_OPTION, "unknown option '%s'; did you mean '%s'?", given->key,
-                   nearest.best);
+    return nearest.distance == 0 || tw_fail(error, TW_ERROR_OPTION, "unknown option '%s'%s",
+                                            given->key, tw_suggest(given->key, nearest.best).text);
 }
 
 static bool is_given_again(const tw_option *options, int count) {

@@ -148,8 +148,8 @@ static bool disable(void *context) {
     }
     if (nearest.distance > 0)
         return tw_fail(request->error, TW_ERROR_OPTION,
-                       "there is no pass or rule '%s' to disable; did you mean '%s'?", nearest.word,
-                       nearest.best);
+                       "there is no pass or rule '%s' to disable%s", nearest.word,
+                       tw_suggest(nearest.word, nearest.best).text);
     TW_PUSH(arena, pipeline->disabled, nearest.word);
     return true;
 }

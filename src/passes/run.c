@@ -74,8 +74,8 @@ int tw_find_pass(const char *name, tw_error *error) {
         if (!strcmp(PASSES[i].name, name)) return i;
         tw_nearest_offer(&nearest, PASSES[i].name);
     }
-    tw_error_set(error, TW_ERROR_OPTION, "unknown pass '%s'; did you mean '%s'?", name,
-                 nearest.best);
+    tw_error_set(error, TW_ERROR_OPTION, "unknown pass '%s'%s", name,
+                 tw_suggest(name, nearest.best).text);
     return -1;
 }
 

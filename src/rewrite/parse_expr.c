@@ -47,8 +47,8 @@ static tw_expr parse_name(tw_lexer *lexer, const tw_rule *rule) {
     if (!function && tw_op_find(name, strlen(name)))
         tw_syntax_error(lexer, at, "the operator %s needs a statement of its own", name);
     else if (!function)
-        tw_syntax_error(lexer, at, "unknown function '%s'; did you mean '%s'?", name,
-                        tw_function_nearest(name));
+        tw_syntax_error(lexer, at, "unknown function '%s'%s", name,
+                        tw_suggest(name, tw_function_nearest(name)).text);
     expr_list args = parse_items(lexer, rule, ")");
     if (function && args.count == function->arity)
         return make_call(lexer, function, args.items, args.count);

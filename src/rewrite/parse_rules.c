@@ -225,8 +225,8 @@ static void parse_call(parser *p, tw_statement *statement, int result_count) {
                           ? &TW_OPS[TW_OP_FOREIGN]
                           : tw_op_find(own, tw_plain_length(own));
     if (!op) {
-        tw_syntax_error(lexer, name, "unknown operator '%.*s'; did you mean '%s'?", name.length,
-                        name.start, tw_op_nearest(own));
+        tw_syntax_error(lexer, name, "unknown operator '%.*s'%s", name.length, name.start,
+                        tw_suggest(own, tw_op_nearest(own)).text);
         return;
     }
     if (op->code != TW_OP_FOREIGN && tw_op_result_count(op) != result_count)
@@ -468,8 +468,8 @@ static void parse_pass(parser *p) {
         tw_nearest_offer(&nearest, p->homes->names[i]);
     p->pass = nearest.best;
     if (nearest.distance > 0)
-        tw_syntax_error(&p->lexer, name, "unknown pass '%s'; did you mean '%s'?", nearest.word,
-                        nearest.best);
+        tw_syntax_error(&p->lexer, name, "unknown pass '%s'%s", nearest.word,
+                        tw_suggest(nearest.word, nearest.best).text);
 }
 
 static void parse_operands(parser *p) {
