@@ -58,6 +58,12 @@ TW_API size_t tw_dtype_size(tw_dtype dtype);
 TW_API tw_tensor tw_tensor_dense(void *data, tw_dtype dtype, int rank, const int64_t *shape);
 TW_API int64_t tw_tensor_elements(const tw_tensor *tensor);
 
+/* The bytes from its first element to the end of its last, gaps included. */
+TW_API size_t tw_tensor_span(const tw_tensor *tensor);
+
+/* Copies its elements to `memory` in row-major order. */
+TW_API void tw_tensor_flatten(void *memory, const tw_tensor *tensor);
+
 /* One element by its row-major position, for tools and tests. Booleans, integers and floats of 16
  * bits or more; other dtypes read as NaN and are not written. */
 TW_API double tw_tensor_get(const tw_tensor *tensor, int64_t position);

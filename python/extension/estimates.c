@@ -6,20 +6,14 @@
 DEFINE_HANDLE(device)
 DEFINE_HANDLE(estimator)
 
-static PyObject *raise_either(PyObject *module, const tw_error *error) {
-    return error->status == TW_ERROR_OPTION ? raise_option_error(module, error)
-                                            : raise_error(error);
-}
-
-static PyObject *load_device(PyObject *module, PyObject *args) {
+static PyObject *load_device(PyObject *Py_UNUSED(module), PyObject *args) {
     const char *name;
     if (!PyArg_ParseTuple(args, "y", &name)) return NULL;
     tw_error error;
-    tw_device *device = tw_device_load(name, &error);
-    return device ? wrap_device(device, NULL, &error) : raise_either(module, &error);
+    return wrap_device(tw_device_load(name, &error), NULL, &error);
 }
 
-static PyObject *create_estimator(PyObject *module, PyObject *args) {
+static PyObject *create_estimator(PyObject *Py_UNUSED(module), PyObject *args) {
     const char *path;
     PyObject *pairs;
     int count;
@@ -33,7 +27,7 @@ static PyObject *create_estimator(PyObject *module, PyObject *args) {
     tw_graph_free(graph);
     PyEval_RestoreThread(thread);
     free(options);
-    return estimator ? wrap_estimator(estimator, NULL, &error) : raise_either(module, &error);
+    return wrap_estimator(estimator, NULL, &error);
 }
 
 /* Cases */
@@ -66,7 +60,7 @@ static bool read_case(PyObject *args, tw_estimator **estimator, tw_step_case *st
 
 typedef char *answerer(tw_estimator *estimator, const tw_step_case *step, tw_error *error);
 
-static PyObject *answer(PyObject *module, PyObject *args, answerer *find) {
+static PyObject *answer(PyObject *args, answerer *find) {
     tw_estimator *estimator;
     tw_step_case step = {0};
     PyObject *result = NULL;
@@ -74,7 +68,7 @@ static PyObject *answer(PyObject *module, PyObject *args, answerer *find) {
         tw_error error;
         char *text;
         WITHOUT_GIL(text = find(estimator, &step, &error));
-        result = text ? string_or_error(text, &error) : raise_either(module, &error);
+        result = string_or_error(text, &error);
     }
     free((void *)step.sizes);
     return result;
@@ -102,16 +96,16 @@ static char *describe_rewrites(tw_estimator *estimator, const tw_step_case *step
     return json;
 }
 
-static PyObject *estimate_step(PyObject *module, PyObject *args) {
-    return answer(module, args, describe_step);
+static PyObject *estimate_step(PyObject *Py_UNUSED(module), PyObject *args) {
+    return answer(args, describe_step);
 }
 
-static PyObject *estimate_report(PyObject *module, PyObject *args) {
-    return answer(module, args, describe_rewrites);
+static PyObject *estimate_report(PyObject *Py_UNUSED(module), PyObject *args) {
+    return answer(args, describe_rewrites);
 }
 
-static PyObject *estimate_trace(PyObject *module, PyObject *args) {
-    return answer(module, args, tw_estimator_trace);
+static PyObject *estimate_trace(PyObject *Py_UNUSED(module), PyObject *args) {
+    return answer(args, tw_estimator_trace);
 }
 
 PyMethodDef ESTIMATE_METHODS[] = {

@@ -3,6 +3,12 @@
 #include <dlfcn.h>
 #include <time.h>
 
+PyObject *appended(PyObject *list, PyObject *item) {
+    if (!item || PyList_Append(list, item) < 0) Py_CLEAR(list);
+    Py_XDECREF(item);
+    return list;
+}
+
 /* Steals `item`. Returns the tuple, or frees it and returns NULL if there is no item. */
 static PyObject *with_item(PyObject *tuple, int index, PyObject *item) {
     if (item && PyTuple_SetItem(tuple, index, item) == 0) return tuple;
@@ -24,11 +30,8 @@ PyObject *lend_memory(void *data, size_t bytes) {
 
 /* (memory, dtype, shape, strides, the input that it lies in or -1) */
 static PyObject *lend_tensor(const tw_tensor *tensor, int input) {
-    int64_t span = tensor->data && tw_tensor_elements(tensor) > 0;
-    for (int axis = 0; span > 0 && axis < tensor->rank; axis++)
-        span += (tensor->shape[axis] - 1) * tensor->strides[axis];
     return Py_BuildValue("NiNNi",
-                         lend_memory(tensor->data, (size_t)span * tw_dtype_size(tensor->dtype)),
+                         lend_memory(tensor->data, tensor->data ? tw_tensor_span(tensor) : 0),
                          (int)tensor->dtype, integer_tuple(tensor->shape, tensor->rank),
                          integer_tuple(tensor->strides, tensor->rank), input);
 }

@@ -25,10 +25,16 @@ void python_host_leave(python_host *host);
 /* The entry to the OpenMP runtime that this process has loaded, or NULL. */
 void *find_openmp(void);
 
+/* Steals `item`. Without one, it drops the list. */
+PyObject *appended(PyObject *list, PyObject *item);
+
 PyObject *lend_memory(void *data, size_t bytes);
 PyObject *integer_tuple(const int64_t *integers, int count);
 
 /* As _native.pyi's LentTensor. `inputs` may be NULL. */
 PyObject *lend_tensors(const tw_tensor *tensors, const int *inputs, int count);
+
+/* `object` has the methods of _runtime.ranks.Transport, and must outlive the engine. */
+tw_transport python_transport(PyObject *object, int rank, int size);
 
 #endif

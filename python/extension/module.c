@@ -3,7 +3,6 @@
  * Tensors cross as bytes, each a tw_tensor from describe(), so that Python can keep the
  * descriptions of weights from call to call. Whatever may wait for an engine releases the GIL. */
 #include "module.h"
-#include "transport.h"
 
 #include <stdlib.h>
 
@@ -11,25 +10,20 @@
 DEFINE_HANDLE(engine)
 DEFINE_HANDLE(program)
 
+static PyObject *option_error;
+
 PyObject *raise_error(const tw_error *error) {
     if (PyErr_Occurred()) return NULL; /* that of a foreign call, or of a signal */
     PyObject *type = PyExc_RuntimeError;
     switch (error->status) {
-    case TW_ERROR_INPUT:
-    case TW_ERROR_OPTION: type = PyExc_ValueError; break;
+    case TW_ERROR_INPUT: type = PyExc_ValueError; break;
+    case TW_ERROR_OPTION: type = option_error; break;
     case TW_ERROR_INDEX: type = PyExc_IndexError; break;
     case TW_ERROR_UNSUPPORTED: type = PyExc_NotImplementedError; break;
     case TW_ERROR_MEMORY: type = PyExc_MemoryError; break;
     default: break;
     }
     PyErr_Format(type, "%s", error->message); /* this replaces what is not UTF-8 */
-    return NULL;
-}
-
-PyObject *raise_option_error(PyObject *module, const tw_error *error) {
-    PyObject *type = PyObject_GetAttrString(module, "OptionError");
-    if (type) PyErr_Format(type, "%s", error->message);
-    Py_XDECREF(type);
     return NULL;
 }
 
@@ -68,18 +62,17 @@ tw_option *read_options(PyObject *pairs, int *count) {
     return options;
 }
 
-static PyObject *create_engine(PyObject *module, PyObject *pairs) {
+static PyObject *create_engine(PyObject *Py_UNUSED(module), PyObject *pairs) {
     int count;
     tw_option *options = read_options(pairs, &count);
     if (!options) return NULL;
     tw_error error;
     tw_engine *engine = tw_engine_create(options, count, &error);
     free(options);
-    if (error.status == TW_ERROR_OPTION) return raise_option_error(module, &error);
     return wrap_engine(engine, NULL, &error);
 }
 
-static PyObject *join(PyObject *module, PyObject *args) {
+static PyObject *join(PyObject *Py_UNUSED(module), PyObject *args) {
     PyObject *capsule, *object;
     tw_engine *engine;
     int rank, size;
@@ -90,9 +83,7 @@ static PyObject *join(PyObject *module, PyObject *args) {
     tw_transport transport = python_transport(object, rank, size);
     bool joined;
     WITHOUT_GIL(joined = tw_engine_join(engine, &transport, &error));
-    if (!joined)
-        return error.status == TW_ERROR_OPTION ? raise_option_error(module, &error)
-                                               : raise_error(&error);
+    if (!joined) return raise_error(&error);
     PyCapsule_SetContext(capsule, Py_NewRef(object));
     Py_RETURN_NONE;
 }
@@ -225,12 +216,10 @@ static PyObject *describe_outputs(PyObject *Py_UNUSED(module), PyObject *args) {
     WITHOUT_GIL(described = tw_program_describe(program, inputs.items, inputs.count, outputs,
                                                 &tokens, &error));
 
-    PyObject *list = described ? PyList_New(count) : raise_error(&error);
-    for (int i = 0; list && i < count; i++) {
-        PyObject *item = Py_BuildValue("iN", (int)outputs[i].dtype,
-                                       integer_tuple(outputs[i].shape, outputs[i].rank));
-        if (!item || PyList_SetItem(list, i, item) < 0) Py_CLEAR(list);
-    }
+    PyObject *list = described ? PyList_New(0) : raise_error(&error);
+    for (int i = 0; list && i < count; i++)
+        list = appended(list, Py_BuildValue("iN", (int)outputs[i].dtype,
+                                            integer_tuple(outputs[i].shape, outputs[i].rank)));
     free(outputs);
     return Py_BuildValue("NL", list, (long long)tokens);
 }
@@ -259,11 +248,8 @@ static PyObject *run(PyObject *Py_UNUSED(module), PyObject *args) {
 
 PyObject *list_names(const char *(*name_of)(int index)) {
     PyObject *names = PyList_New(0);
-    for (int i = 0; names && name_of(i); i++) {
-        PyObject *name = PyUnicode_FromString(name_of(i));
-        if (!name || PyList_Append(names, name) < 0) Py_CLEAR(names);
-        Py_XDECREF(name);
-    }
+    for (int i = 0; names && name_of(i); i++)
+        names = appended(names, PyUnicode_FromString(name_of(i)));
     return names;
 }
 
@@ -302,8 +288,8 @@ PyMODINIT_FUNC PyInit__native(void);
 PyMODINIT_FUNC PyInit__native(void) {
     PyObject *module = PyModule_Create(&MODULE);
     if (!module) return NULL;
-    PyObject *type = PyErr_NewException("tensorweld.OptionError", PyExc_ValueError, NULL);
-    if (PyModule_AddObjectRef(module, "OptionError", type) < 0 ||
+    option_error = PyErr_NewException("tensorweld.OptionError", PyExc_ValueError, NULL);
+    if (PyModule_AddObjectRef(module, "OptionError", option_error) < 0 ||
         PyModule_AddFunctions(module, MODEL_METHODS) < 0 ||
         PyModule_AddFunctions(module, GENERATE_METHODS) < 0 ||
         PyModule_AddFunctions(module, ESTIMATE_METHODS) < 0 ||
@@ -311,6 +297,5 @@ PyMODINIT_FUNC PyInit__native(void) {
         PyModule_AddFunctions(module, WATCH_METHODS) < 0 ||
         PyModule_AddFunctions(module, WEIGHT_METHODS) < 0)
         Py_CLEAR(module);
-    Py_XDECREF(type);
     return module;
 }

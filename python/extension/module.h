@@ -4,9 +4,8 @@
 
 #include "host.h"
 
-/* These set an exception, and return NULL. */
+/* Sets an exception, and returns NULL. */
 PyObject *raise_error(const tw_error *error);
-PyObject *raise_option_error(PyObject *module, const tw_error *error);
 
 /* Frees `text`. */
 PyObject *string_or_error(char *text, const tw_error *error);

@@ -26,13 +26,6 @@ static PyObject *decoded(const char *text) {
 
 /* Operators and graphs */
 
-/* Steals `item`. Without one, it drops the list. */
-static PyObject *appended(PyObject *list, PyObject *item) {
-    if (!item || PyList_Append(list, item) < 0) Py_CLEAR(list);
-    Py_XDECREF(item);
-    return list;
-}
-
 static PyObject *describe_operator(int index) {
     tw_operator_info op = tw_operator(index);
     PyObject *parameters = PyList_New(0), *results = PyList_New(0);
@@ -143,7 +136,7 @@ static PyObject *pass_names(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(arg
     return list_names(tw_pass_name);
 }
 
-static PyObject *edit(PyObject *module, PyObject *args) {
+static PyObject *edit(PyObject *Py_UNUSED(module), PyObject *args) {
     tw_engine *engine;
     tw_edit_request request = {0};
     Py_ssize_t length;
@@ -170,13 +163,10 @@ static PyObject *edit(PyObject *module, PyObject *args) {
     tw_edits *edits = tw_engine_edit_within(engine, &request, &limits, &error);
     char *report = edits ? tw_report_json(tw_edits_report(edits), &error) : NULL;
     PyEval_RestoreThread(thread);
-    PyObject *result = NULL;
-    if (report)
-        result = Py_BuildValue("NNN", decoded(tw_edits_json(edits)),
-                               string_or_error(report, &error), decoded(tw_edits_html(edits)));
-    else
-        result = error.status == TW_ERROR_OPTION ? raise_option_error(module, &error)
-                                                 : raise_error(&error);
+    PyObject *result =
+        report ? Py_BuildValue("NNN", decoded(tw_edits_json(edits)),
+                               string_or_error(report, &error), decoded(tw_edits_html(edits)))
+               : raise_error(&error);
     tw_edits_free(edits);
     return result;
 }

@@ -1,16 +1,11 @@
 /* A tw_transport whose functions are the methods of a Python object. */
-#include "transport.h"
-
-#include "tensorweld/transport.h"
+#include "host.h"
 
 /* [(peer, memory), ...] */
 static PyObject *lend_messages(const tw_message *messages, int count) {
-    PyObject *list = PyList_New(count);
-    for (int i = 0; list && i < count; i++) {
-        PyObject *item =
-            Py_BuildValue("iN", messages[i].peer, lend_memory(messages[i].data, messages[i].bytes));
-        if (!item || PyList_SetItem(list, i, item) < 0) Py_CLEAR(list);
-    }
+    PyObject *list = PyList_New(0);
+    for (const tw_message *m = messages; list && m < messages + count; m++)
+        list = appended(list, Py_BuildValue("iN", m->peer, lend_memory(m->data, m->bytes)));
     return list;
 }
 

@@ -10,16 +10,6 @@
 /* A weight of up to SMALL bytes is read whole. EDGE bytes are read at each end of any weight. */
 enum { SMALL = 64 << 10, EDGE = 64 };
 
-/* From a tensor's first byte to its last. */
-static size_t span_of(const tw_tensor *tensor) {
-    int64_t span = 1;
-    for (int axis = 0; axis < tensor->rank; axis++) {
-        if (tensor->shape[axis] == 0) return 0;
-        span += (tensor->shape[axis] - 1) * tensor->strides[axis];
-    }
-    return (size_t)span * tw_dtype_size(tensor->dtype);
-}
-
 /* Fingerprints */
 
 static uint64_t mix(uint64_t hash, uint64_t word) {
@@ -39,7 +29,7 @@ static uint64_t mix_bytes(uint64_t hash, const char *bytes, size_t count) {
 }
 
 static uint64_t mix_edges(uint64_t hash, const tw_tensor *tensor) {
-    const size_t span = span_of(tensor), edge = span < EDGE ? span : EDGE;
+    const size_t span = tw_tensor_span(tensor), edge = span < EDGE ? span : EDGE;
     if (span == 0) return hash;
     const char *first = tensor->data;
     return mix_bytes(mix_bytes(hash, first, edge), first + span - edge, edge);
@@ -82,7 +72,7 @@ static uint64_t mix_matrix(uint64_t hash, const char *data, size_t size, const i
 }
 
 static uint64_t mix_lattice(uint64_t hash, const tw_tensor *tensor) {
-    const size_t span = span_of(tensor), size = tw_dtype_size(tensor->dtype);
+    const size_t span = tw_tensor_span(tensor), size = tw_dtype_size(tensor->dtype);
     if (span <= SMALL || tensor->rank < 2) return mix_bytes(hash, tensor->data, span);
     const int last = tensor->rank - 1;
     const int64_t rows = tensor->shape[last - 1], columns = tensor->shape[last];
@@ -118,7 +108,7 @@ static PyObject *fingerprint(PyObject *Py_UNUSED(module), PyObject *args) {
 static bool has_only_file_pages(int pagemap, const tw_tensor *tensor) {
     enum { BATCH = 1024 };
     const size_t page = (size_t)sysconf(_SC_PAGESIZE), start = (uintptr_t)tensor->data;
-    const size_t end = (start + span_of(tensor) + page - 1) / page;
+    const size_t end = (start + tw_tensor_span(tensor) + page - 1) / page;
     uint64_t entries[BATCH];
     for (size_t next = start / page; next < end; next += BATCH) {
         const size_t count = end - next < BATCH ? end - next : BATCH;
@@ -155,7 +145,7 @@ static PyObject *unload(PyObject *Py_UNUSED(module), PyObject *bytes) {
         edges = mix_edges(edges, &tensors.items[i]);
     for (int i = 0; i < tensors.count; i++) {
         char *data = tensors.items[i].data;
-        const size_t span = span_of(&tensors.items[i]);
+        const size_t span = tw_tensor_span(&tensors.items[i]);
         const size_t lead = EDGE + -((uintptr_t)data + EDGE) % page;
         if (span >= lead + page + EDGE)
             madvise(data + lead, (span - lead - EDGE) / page * page, MADV_DONTNEED);

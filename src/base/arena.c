@@ -90,6 +90,10 @@ char *tw_arena_string(tw_arena *arena, const char *characters, size_t length) {
     return memcpy(tw_arena_alloc(arena, length + 1, 1), characters, length);
 }
 
+char *tw_arena_strdup(tw_arena *arena, const char *string) {
+    return string ? tw_arena_string(arena, string, strlen(string)) : NULL;
+}
+
 void *tw_arena_grow(tw_arena *arena, void *items, int count, int *capacity, size_t size) {
     if (items && count < *capacity) return items;
     if (count > INT32_MAX / 2) longjmp(*arena->exhausted, 1);

@@ -28,6 +28,7 @@ void tw_arena_free(tw_arena *arena);
 void *tw_arena_alloc(tw_arena *arena, size_t count, size_t size) __attribute__((returns_nonnull));
 void *tw_arena_copy(tw_arena *arena, const void *items, int count, size_t size);
 char *tw_arena_string(tw_arena *arena, const char *characters, size_t length);
+char *tw_arena_strdup(tw_arena *arena, const char *string); /* NULL stays NULL */
 #define TW_NEW(arena, type, count) ((type *)tw_arena_alloc(arena, (size_t)(count), sizeof(type)))
 
 /* A growing array; zero-initialised, it is empty. Pushing may move the items. */

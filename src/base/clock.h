@@ -1,6 +1,8 @@
+/* Timing runs. */
 #ifndef TW_BASE_CLOCK_H
 #define TW_BASE_CLOCK_H
 
+#include <stdlib.h>
 #include <time.h>
 
 /* From an arbitrary start, and never going back. */
@@ -8,6 +10,17 @@ static inline double tw_now_ms(void) {
     struct timespec now;
     clock_gettime(CLOCK_MONOTONIC, &now);
     return 1e3 * (double)now.tv_sec + 1e-6 * (double)now.tv_nsec;
+}
+
+/* Compares two doubles, for qsort. */
+static inline int tw_ascending(const void *a, const void *b) {
+    return (*(const double *)a > *(const double *)b) - (*(const double *)a < *(const double *)b);
+}
+
+/* Sorts the values, of which there is at least one. Of two in the middle, it takes the greater. */
+static inline double tw_median(double *values, size_t count) {
+    qsort(values, count, sizeof *values, tw_ascending);
+    return values[count / 2];
 }
 
 #endif

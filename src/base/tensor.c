@@ -20,6 +20,13 @@ int64_t tw_tensor_elements(const tw_tensor *tensor) {
     return (int64_t)count;
 }
 
+size_t tw_tensor_span(const tw_tensor *tensor) {
+    int64_t span = tw_tensor_elements(tensor) > 0;
+    for (int axis = 0; span > 0 && axis < tensor->rank; axis++)
+        span += (tensor->shape[axis] - 1) * tensor->strides[axis];
+    return (size_t)span * tw_dtype_size(tensor->dtype);
+}
+
 static void *element_at(const tw_tensor *tensor, int64_t position) {
     int64_t offset = 0;
     for (int axis = tensor->rank - 1; axis > 0; axis--) {
@@ -28,6 +35,15 @@ static void *element_at(const tw_tensor *tensor, int64_t position) {
     }
     if (tensor->rank > 0) offset += position * tensor->strides[0];
     return (char *)tensor->data + (size_t)offset * tw_dtype_size(tensor->dtype);
+}
+
+void tw_tensor_flatten(void *memory, const tw_tensor *tensor) {
+    const tw_tensor dense = tw_tensor_dense(memory, tensor->dtype, tensor->rank, tensor->shape);
+    const int64_t count = tw_tensor_elements(tensor);
+    const int64_t run = memcmp(dense.strides, tensor->strides, sizeof dense.strides) ? 1 : count;
+    for (int64_t i = 0; i < count; i += run)
+        memcpy(element_at(&dense, i), element_at(tensor, i),
+               (size_t)run * tw_dtype_size(dense.dtype));
 }
 
 double tw_tensor_get(const tw_tensor *tensor, int64_t position) {

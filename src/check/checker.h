@@ -44,9 +44,6 @@ void tw_tensors_free(tw_tensors *tensors);
 /* The first of the tensors that has the memory of this one. */
 int tw_memory_owner(const tw_tensors *tensors, int index);
 
-/* The bytes from a tensor's first element to the end of its last. */
-size_t tw_span_of(const tw_tensor *tensor);
-
 /* One graph for each rank, as IR text that it owns. Zero-initialised, it is empty. */
 typedef struct tw_rank_graphs {
     int ranks;

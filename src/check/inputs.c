@@ -90,7 +90,7 @@ static void lay_out(tw_tensor *tensor, tw_input_layout layout) {
 
 /* The gaps hold values too, as they do in a slice of a larger tensor. */
 static bool allocate(tw_tensor *tensor, tw_input_recipe recipe, uint64_t seed) {
-    const int64_t span = (int64_t)(tw_span_of(tensor) / tw_dtype_size(tensor->dtype));
+    const int64_t span = (int64_t)(tw_tensor_span(tensor) / tw_dtype_size(tensor->dtype));
     tensor->data = calloc((size_t)span + 1, tw_dtype_size(tensor->dtype));
     const tw_tensor memory = tw_tensor_dense(tensor->data, tensor->dtype, 1, &span);
     if (tensor->data) fill(&memory, recipe.values, seed);

@@ -19,13 +19,6 @@ void tw_tensors_free(tw_tensors *tensors) {
     *tensors = (tw_tensors){0};
 }
 
-size_t tw_span_of(const tw_tensor *tensor) {
-    int64_t span = tw_tensor_elements(tensor) > 0;
-    for (int axis = 0; span > 0 && axis < tensor->rank; axis++)
-        span += (tensor->shape[axis] - 1) * tensor->strides[axis];
-    return (size_t)span * tw_dtype_size(tensor->dtype);
-}
-
 void tw_rank_graphs_free(tw_rank_graphs *graphs) {
     for (int rank = 0; rank < graphs->ranks; rank++) {
         free(graphs->texts[rank]);
@@ -104,15 +97,8 @@ typedef struct rank_run {
 } rank_run;
 
 static tw_tensor contiguous_copy(const tw_tensor *tensor) {
-    const int64_t count = tw_tensor_elements(tensor);
-    const size_t size = tw_dtype_size(tensor->dtype);
-    char *memory = calloc((size_t)count + 1, size);
-    for (int64_t i = 0; memory && i < count; i++) {
-        int64_t offset = 0;
-        for (int64_t axis = tensor->rank - 1, rest = i; axis >= 0; rest /= tensor->shape[axis--])
-            offset += rest % tensor->shape[axis] * tensor->strides[axis];
-        memcpy(memory + (size_t)i * size, (char *)tensor->data + (size_t)offset * size, size);
-    }
+    void *memory = calloc((size_t)tw_tensor_elements(tensor) + 1, tw_dtype_size(tensor->dtype));
+    if (memory) tw_tensor_flatten(memory, tensor);
     return tw_tensor_dense(memory, tensor->dtype, tensor->rank, tensor->shape);
 }
 
@@ -152,9 +138,9 @@ static bool call_host(void *context, const tw_foreign_call *call) {
 }
 
 static bool add_result(rank_run *run, tw_tensor tensor) {
-    void *memory = calloc(1, tw_span_of(&tensor) + 1);
+    void *memory = calloc(1, tw_tensor_span(&tensor) + 1);
     if (!memory) return tw_fail_memory(&run->error);
-    if (tensor.data) memcpy(memory, tensor.data, tw_span_of(&tensor));
+    if (tensor.data) memcpy(memory, tensor.data, tw_tensor_span(&tensor));
     tensor.data = memory;
     tensor.identity = 0;
     run->results->items[run->results->count++] = tensor;

@@ -1,6 +1,5 @@
 /* tensorweld check: of a rule file, of the built-in rules, or of a graph. */
 #include <stdio.h>
-#include <stdlib.h>
 #include <string.h>
 
 #include "cli/workload.h"

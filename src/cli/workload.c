@@ -54,21 +54,6 @@ bool workload_start(workload *work, const compiled *graph, tw_error *error) {
     return true;
 }
 
-static void copy_elements(char *to, const tw_tensor *from) {
-    size_t size = tw_dtype_size(from->dtype);
-    tw_tensor dense = tw_tensor_dense(to, from->dtype, from->rank, from->shape);
-    if (!memcmp(dense.strides, from->strides, sizeof dense.strides)) {
-        memcpy(to, from->data, bytes_of(from));
-        return;
-    }
-    for (int64_t i = 0; i < tw_tensor_elements(from); i++) {
-        int64_t offset = 0;
-        for (int axis = 0; axis < from->rank; axis++)
-            offset += i / dense.strides[axis] % from->shape[axis] * from->strides[axis];
-        memcpy(to + (size_t)i * size, (char *)from->data + (size_t)offset * size, size);
-    }
-}
-
 bool workload_adopt(workload *work, int index, const tw_tensor *tensor, bool is_stored,
                     tw_error *error) {
     tw_tensor *input = &work->inputs[index];
@@ -77,7 +62,7 @@ bool workload_adopt(workload *work, int index, const tw_tensor *tensor, bool is_
     if (tensor->data && !is_stored && (uintptr_t)tensor->data % tw_dtype_size(tensor->dtype) == 0)
         return true;
     if (!allocate(&work->owned[index], bytes_of(tensor), error)) return false;
-    if (tensor->data) copy_elements(work->owned[index], tensor);
+    if (tensor->data) tw_tensor_flatten(work->owned[index], tensor);
     *input = tw_tensor_dense(work->owned[index], tensor->dtype, tensor->rank, tensor->shape);
     input->identity = (uint64_t)index + 1;
     input->version = version;

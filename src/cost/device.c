@@ -58,6 +58,7 @@ static const key LINK_KEYS[] = {
     {0},
 };
 
+static const tw_link BLANK_LINK = {.efficiency = 0.7, .startup = 20e-6};
 static const char *const LINK_KINDS[] = {"switch", "mesh", "shared"};
 
 /* Within these, no time overflows. */
@@ -83,10 +84,6 @@ tw_device tw_blank_device(const char *name) {
                         .overlap = 0.3};
     snprintf(device.name, sizeof device.name, "%s", name);
     return device;
-}
-
-tw_link tw_blank_link(void) {
-    return (tw_link){.efficiency = 0.7, .startup = 20e-6};
 }
 
 /* Reading */
@@ -175,7 +172,7 @@ static const char *flaw_of_link(const tw_link *link, const tw_link *before, int 
 static void read_link(reader *r) {
     tw_lexer *lexer = &r->lexer;
     const tw_token start = tw_take(lexer);
-    tw_link link = tw_blank_link();
+    tw_link link = BLANK_LINK;
     tw_table given = {0};
     tw_expect(lexer, "{");
     while (tw_lexer_ok(lexer) && !tw_accept(lexer, "}")) {
@@ -318,12 +315,11 @@ static void write_figures(tw_text *text, const key *keys, const void *owner, con
 
 static void write_all_figures(tw_text *text, const tw_device *device) {
     const tw_device blank = tw_blank_device("");
-    const tw_link blank_link = tw_blank_link();
     write_figures(text, DEVICE_KEYS, device, &blank, "\n");
     for (int i = 0; i < device->link_count; i++) {
         tw_text_printf(text, "%slink { kind = %s  ", i ? "" : "\n",
                        LINK_KINDS[device->links[i].kind]);
-        write_figures(text, LINK_KEYS, &device->links[i], &blank_link, "  ");
+        write_figures(text, LINK_KEYS, &device->links[i], &BLANK_LINK, "  ");
         tw_text_add(text, "}\n");
     }
 }

@@ -53,7 +53,6 @@ struct tw_device {
 
 /* With the defaults of all that a file may leave out. */
 tw_device tw_blank_device(const char *name);
-tw_link tw_blank_link(void);
 
 /* The device is named after the file, unless the text names it. */
 bool tw_device_read(const char *text, size_t length, const char *file_name, tw_device *device,

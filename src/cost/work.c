@@ -16,7 +16,7 @@ static double size_at(const tw_value *value, int axis, const int64_t *symbols) {
                                                                                     : 0;
 }
 
-double tw_elements_of(const tw_value *value, const int64_t *symbols) {
+static double elements_of(const tw_value *value, const int64_t *symbols) {
     double count = 1;
     for (int axis = 0; axis < value->type.rank; axis++)
         count *= size_at(value, axis, symbols);
@@ -24,7 +24,7 @@ double tw_elements_of(const tw_value *value, const int64_t *symbols) {
 }
 
 double tw_bytes_of(const tw_value *value, const int64_t *symbols) {
-    return tw_elements_of(value, symbols) * (double)tw_dtype_size(value->type.dtype);
+    return elements_of(value, symbols) * (double)tw_dtype_size(value->type.dtype);
 }
 
 bool tw_is_prepared(const tw_value *value) {
@@ -79,14 +79,14 @@ static void route(tw_work *work, const tw_node *node, const int64_t *symbols) {
 
 static tw_work product_work(const tw_node *node, const int64_t *symbols) {
     const tw_value *x = tw_operand(node, 0), *weight = tw_operand(node, 1);
-    const double results = tw_elements_of(node->results, symbols);
+    const double results = elements_of(node->results, symbols);
     const double packing = x->type.dtype == TW_U8 ? 2 : 1;
     tw_work work = {TW_WORK_PRODUCT,
                     .bytes = all_bytes(node, symbols),
                     .dtype = x->type.dtype,
                     .columns = size_at(node->results, -1, symbols),
                     .depth = size_at(x, -1, symbols) * packing,
-                    .left_elements = tw_elements_of(x, symbols) * packing,
+                    .left_elements = elements_of(x, symbols) * packing,
                     .right_bytes = bytes_read(weight, symbols)};
     work.ops = 2 * results * work.depth;
     work.right_elements = work.columns * work.depth;
@@ -112,8 +112,8 @@ static tw_work attention_work(const tw_node *node, const int64_t *symbols, int64
     double read = context < 0 ? keys : fmin(keys, (double)context + tokens);
     double seen = context < 0 ? keys : fmin(keys, (double)context + (tokens + 1) / 2);
     return (tw_work){TW_WORK_ATTENTION,
-                     .ops = 2 * seen *
-                            (tw_elements_of(q, symbols) + tw_elements_of(node->results, symbols)),
+                     .ops =
+                         2 * seen * (elements_of(q, symbols) + elements_of(node->results, symbols)),
                      .bytes = bytes_read(q, symbols) + tw_bytes_of(node->results, symbols) +
                               ratio(read, keys) * (bytes_read(k, symbols) + bytes_read(v, symbols)),
                      .dtype = q->type.dtype,
@@ -139,14 +139,14 @@ static double ops_per_element(const tw_op *op) {
 }
 
 static tw_work vector_work(const tw_node *node, const int64_t *symbols) {
-    double elements = node->operand_count ? tw_elements_of(tw_operand(node, 0), symbols) : 0;
-    if (node->result_count) elements = fmax(elements, tw_elements_of(node->results, symbols));
+    double elements = node->operand_count ? elements_of(tw_operand(node, 0), symbols) : 0;
+    if (node->result_count) elements = fmax(elements, elements_of(node->results, symbols));
     return (tw_work){TW_WORK_VECTOR, .ops = elements * ops_per_element(node->op),
                      .bytes = all_bytes(node, symbols), .dtype = TW_F32};
 }
 
 static tw_work copying_work(const tw_value *copied, const int64_t *symbols) {
-    return (tw_work){TW_WORK_VECTOR, .ops = tw_elements_of(copied, symbols),
+    return (tw_work){TW_WORK_VECTOR, .ops = elements_of(copied, symbols),
                      .bytes = 2 * tw_bytes_of(copied, symbols), .dtype = TW_F32};
 }
 
@@ -164,13 +164,13 @@ static bool is_factor(const tw_node *node, const tw_value *weight) {
 /* Each row goes to one expert, unless a table of indices sends it to several. */
 static double routed_rows(const tw_node *node, const int64_t *symbols) {
     const tw_value *x = tw_operand(node, 0);
-    double rows = ratio(tw_elements_of(x, symbols), size_at(x, -1, symbols));
+    double rows = ratio(elements_of(x, symbols), size_at(x, -1, symbols));
     for (int i = 1; i < node->operand_count; i++) {
         const tw_value *indices = tw_operand(node, i);
         const tw_dtype dtype = indices->type.dtype;
         if ((dtype == TW_I32 || dtype == TW_I64) && indices->type.rank > 1 &&
             !tw_is_prepared(indices))
-            rows = fmax(rows, tw_elements_of(indices, symbols));
+            rows = fmax(rows, elements_of(indices, symbols));
     }
     return rows;
 }
@@ -182,7 +182,7 @@ static tw_work inferred_work(const tw_node *node, const int64_t *symbols) {
         if (!is_factor(node, weight)) continue;
         if (work.kind != TW_WORK_PRODUCT)
             work = (tw_work){TW_WORK_PRODUCT, .bytes = work.bytes, .dtype = x->type.dtype,
-                             .left_elements = tw_elements_of(x, symbols)};
+                             .left_elements = elements_of(x, symbols)};
         const double rows = routed_rows(node, symbols);
         const double experts = chosen_experts(weight, rows, symbols);
         work.rows = ratio(rows, experts);
@@ -207,7 +207,7 @@ static double ending_bytes(const tw_node *collective, const int64_t *symbols) {
 
 tw_work tw_ending_work(const tw_node *collective, const int64_t *symbols) {
     if (tw_op_param(collective->op, "residual") < 0) return (tw_work){.dtype = TW_F32};
-    return (tw_work){TW_WORK_VECTOR, .ops = ROW_OPS * tw_elements_of(collective->results, symbols),
+    return (tw_work){TW_WORK_VECTOR, .ops = ROW_OPS * elements_of(collective->results, symbols),
                      .bytes = ending_bytes(collective, symbols), .dtype = TW_F32};
 }
 

@@ -24,8 +24,7 @@ typedef struct tw_work {
     bool has_bf16_weight; /* that factor is one, and is prepared beforehand */
 } tw_work;
 
-/* The elements and the bytes of a value, as it is seen and not as it is stored. */
-double tw_elements_of(const tw_value *value, const int64_t *symbols);
+/* The bytes of a value, as it is seen and not as it is stored. */
 double tw_bytes_of(const tw_value *value, const int64_t *symbols);
 
 /* Whether `value` is a parameter, or is prepared from parameters once and for all. */

@@ -69,7 +69,7 @@ static bool name_edges(void *context) {
     tw_model *model = context;
     tw_graph *graph = model->graph;
     tw_table taken = {0};
-    model->path = tw_arena_string(&graph->arena, model->path, strlen(model->path));
+    model->path = tw_arena_strdup(&graph->arena, model->path);
     for (int i = 0; i < graph->inputs.count; i++) {
         if (!model->archive)
             TW_PUSH(&graph->arena, model->inputs,

@@ -3,7 +3,6 @@
 #include <stdlib.h>
 
 #include "base/clock.h"
-#include "base/median.h"
 #include "cost/work.h"
 #include "engine/program.h"
 

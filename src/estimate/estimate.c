@@ -44,13 +44,12 @@ static void describe_operators(owned_estimate *owned, const tw_step_cost *cost) 
     double by[TW_BOUND_COUNT] = {0};
     for (int i = 0; i < cost->row_count; i++) {
         const tw_cost_row *row = &cost->rows[i];
-        operators[i] =
-            (tw_operator_estimate){tw_arena_string(&owned->arena, row->name, strlen(row->name)),
-                                   (int)row->count,
-                                   1e3 * row->seconds,
-                                   row->ops,
-                                   row->bytes,
-                                   tw_main_bound(row->by)};
+        operators[i] = (tw_operator_estimate){tw_arena_strdup(&owned->arena, row->name),
+                                              (int)row->count,
+                                              1e3 * row->seconds,
+                                              row->ops,
+                                              row->bytes,
+                                              tw_main_bound(row->by)};
         for (int bound = 0; bound < TW_BOUND_COUNT; bound++)
             by[bound] += row->by[bound];
     }
@@ -85,7 +84,7 @@ static bool describe(void *context) {
     const double step_ms = fmax(1e3 * cost->seconds, e->step->host_ms);
     tw_estimate *estimate = &e->owned->estimate;
     *estimate = (tw_estimate){
-        .device = tw_arena_string(&e->owned->arena, device->name, strlen(device->name)),
+        .device = tw_arena_strdup(&e->owned->arena, device->name),
         .quantize = scheme ? scheme->name : "none",
         .tp = tp,
         .devices = (tp + cost->sharing - 1) / cost->sharing,

@@ -50,17 +50,13 @@ static const tw_engine *engine_for(tw_estimator *estimator, const char *quantize
     return tw_no_memory(error); /* unless another cause came first */
 }
 
-static const char *keep(tw_arena *arena, const char *string) {
-    return string ? tw_arena_string(arena, string, strlen(string)) : NULL;
-}
-
 static bool keep_options(void *context) {
     tw_estimator *estimator = context;
     tw_arena *arena = &estimator->arena;
     tw_option *copies = TW_NEW(arena, tw_option, estimator->option_count);
     for (int i = 0; i < estimator->option_count; i++)
-        copies[i] = (tw_option){keep(arena, estimator->options[i].key),
-                                keep(arena, estimator->options[i].value)};
+        copies[i] = (tw_option){tw_arena_strdup(arena, estimator->options[i].key),
+                                tw_arena_strdup(arena, estimator->options[i].value)};
     estimator->options = copies;
     return true;
 }

@@ -6,7 +6,6 @@
 #include <unistd.h>
 
 #include "base/clock.h"
-#include "base/median.h"
 #include "cost/step.h"
 #include "engine/program.h"
 

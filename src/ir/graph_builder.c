@@ -54,7 +54,7 @@ static term term_at(request *r, int index) {
 }
 
 static const char *kept_name(const request *r) {
-    return tw_arena_string(&r->builder->graph->arena, r->name, strlen(r->name));
+    return tw_arena_strdup(&r->builder->graph->arena, r->name);
 }
 
 /* The graph is copied as text, so its names must read as names there. */

@@ -1,7 +1,6 @@
 /* The shape rules of the operators that route tokens to experts, and of the experts' linears. */
 #include <math.h>
 
-#include "ir/graph.h"
 #include "ir/shape_rule.h"
 
 static tw_type positions(tw_size count) {

@@ -15,6 +15,12 @@
 #define TW_INLINE static inline __attribute__((always_inline))
 #endif
 
+/* Calls the TW_INLINE function `loop` with a float dtype as a constant first argument. */
+#define WITH_DTYPE(dtype, loop, ...)                                                               \
+    ((dtype) == TW_F16    ? loop(TW_F16, __VA_ARGS__)                                              \
+     : (dtype) == TW_BF16 ? loop(TW_BF16, __VA_ARGS__)                                             \
+                          : loop(TW_F32, __VA_ARGS__))
+
 enum { TW_CACHE_LINE = 64 };
 
 /* Into the second-level cache, which can have more misses outstanding than the first. */

@@ -3,7 +3,6 @@
  */
 #include "passes/edits.h"
 
-#include "ir/builder.h"
 #include "ir/json.h"
 
 enum { DEEPEST_HOIST = 2000 };

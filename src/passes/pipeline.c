@@ -103,7 +103,7 @@ typedef struct adding {
 static bool keep_pass(void *context) {
     adding *a = context;
     tw_arena *arena = &a->pipeline->rules.arena;
-    a->pass.name = tw_arena_string(arena, a->pass.name, strlen(a->pass.name));
+    a->pass.name = tw_arena_strdup(arena, a->pass.name);
     TW_PUSH(arena, a->pipeline->added, a->pass);
     return true;
 }

@@ -77,20 +77,17 @@ static bool check_replacement(const tw_pipeline *pipeline, const tw_replacement 
            tw_fail(error, TW_ERROR_INPUT, "it needs a pattern, and a function that traces");
 }
 
-static const char *keep(tw_arena *arena, const char *string) {
-    return tw_arena_string(arena, string, strlen(string));
-}
-
 static const tw_replacement *keep_replacement(tw_arena *arena, const tw_replacement *given) {
     tw_replacement *kept = TW_NEW(arena, tw_replacement, 1);
     const char **patterns = TW_NEW(arena, const char *, given->pattern_count);
     tw_scalar *scalars = TW_NEW(arena, tw_scalar, given->scalar_count);
     for (int i = 0; i < given->pattern_count; i++)
-        patterns[i] = keep(arena, given->patterns[i]);
+        patterns[i] = tw_arena_strdup(arena, given->patterns[i]);
     for (int i = 0; i < given->scalar_count; i++)
-        scalars[i] = (tw_scalar){keep(arena, given->scalars[i].name), given->scalars[i].example};
+        scalars[i] =
+            (tw_scalar){tw_arena_strdup(arena, given->scalars[i].name), given->scalars[i].example};
     *kept = *given;
-    kept->name = keep(arena, given->name);
+    kept->name = tw_arena_strdup(arena, given->name);
     kept->patterns = patterns;
     kept->example = NULL;
     kept->scalars = scalars;

@@ -167,10 +167,6 @@ static void after_pass(void *context, const char *pass) {
 
 /* Banning */
 
-static const char *copy(editing *e, const char *string) {
-    return string ? tw_arena_string(&e->arena, string, strlen(string)) : NULL;
-}
-
 static bool is_pass_name(const char *name) {
     return !strcmp(name, "quantize") || !strcmp(name, "sequence_parallel") ||
            !strcmp(name, "import");
@@ -184,7 +180,7 @@ static void add_ban(editing *e, const tw_node *node, const char *reason) {
     for (int i = 0; i < e->bans.count && !reason; i++) /* this was the next best after that */
         if (position >= 0 && e->bans.items[i].position == position)
             reason = e->bans.items[i].reason;
-    ban added = {copy(e, maker), position, copy(e, reason)};
+    ban added = {tw_arena_strdup(&e->arena, maker), position, tw_arena_strdup(&e->arena, reason)};
     TW_PUSH(&e->arena, e->bans, added);
     e->again = true;
 }

@@ -22,10 +22,6 @@ struct tw_report {
 
 /* Gathering */
 
-static const char *keep(tw_report *report, const char *string) {
-    return string ? tw_arena_string(&report->arena, string, strlen(string)) : NULL;
-}
-
 /* The position of `key` in a list of `count` items. A new key gets the next. */
 static int position_of(tw_report *report, tw_table *index, const char *key, int count) {
     int **position = (int **)tw_table_named(&report->arena, index, key, strlen(key));
@@ -39,7 +35,7 @@ static void tally(tw_report *report, tallies *list, const char *name, int count)
     if (at < list->count)
         list->items[at].count += count;
     else
-        TW_PUSH(&report->arena, *list, ((tw_tally){keep(report, name), count}));
+        TW_PUSH(&report->arena, *list, ((tw_tally){tw_arena_strdup(&report->arena, name), count}));
 }
 
 static void write_key(tw_text *text, void *context) {
@@ -62,9 +58,9 @@ static void add_miss(tw_report *report, const tw_near_miss *near) {
         report->misses.items[at].count++;
         return;
     }
-    tw_miss miss = {keep(report, near->rule),
-                    keep(report, near->reason),
-                    keep(report, near->source),
+    tw_miss miss = {tw_arena_strdup(&report->arena, near->rule),
+                    tw_arena_strdup(&report->arena, near->reason),
+                    tw_arena_strdup(&report->arena, near->source),
                     1,
                     near->matched,
                     near->statements};
@@ -211,8 +207,8 @@ char *tw_report_json(const tw_report *report, tw_error *error) {
         const tw_miss *miss = &report->misses.items[i];
         tw_text_printf(&text, "%s{\"rule\": \"%s\", \"reason\": ", i ? ", " : "", miss->rule);
         tw_text_add_quoted(&text, miss->reason);
-        tw_text_add(&text, miss->source ? ", \"source\": " : ", \"source\": null");
-        if (miss->source) tw_text_add_quoted(&text, miss->source);
+        tw_text_add(&text, ", \"source\": ");
+        tw_json_string(&text, miss->source);
         tw_text_printf(&text, ", \"count\": %d, \"matched\": %d, \"statements\": %d}", miss->count,
                        miss->matched, miss->statements);
     }

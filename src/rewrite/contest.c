@@ -51,12 +51,9 @@ static bool compete(tw_match *users, void *context) {
     if (!tw_failed(why)) return false;
     tw_arena *arena = &rewriter->graph->arena;
     const int statements = tw_required_statements(users->rule);
-    const tw_near_miss loss = {users->rule->name,
-                               users->nodes[0],
-                               tw_arena_string(arena, why->message, strlen(why->message)),
-                               statements,
-                               statements,
-                               .is_users = true};
+    const tw_near_miss loss = {
+        users->rule->name, users->nodes[0], tw_arena_strdup(arena, why->message),
+        statements,        statements,      .is_users = true};
     TW_PUSH(arena, rewriter->losses, loss);
     return false;
 }

@@ -1,7 +1,6 @@
 /* Matches that are one detail short. Any two operators are one detail away from some small rule, so
  * a flaw is a miss only where the rest of the match is evidence enough, and every guard holds. */
 #include "rewrite/apply.h"
-#include "rewrite/expr.h"
 #include "rewrite/rewrite.h"
 
 typedef struct finding {

@@ -30,7 +30,7 @@ void tw_rewriter_add_miss(tw_rewriter *rewriter, tw_near_miss miss) {
         const tw_near_miss *last = &rewriter->misses.items[rewriter->misses.count - 1];
         if (last->root == miss.root && strcmp(last->reason, miss.reason) == 0) return;
     }
-    miss.reason = tw_arena_string(&rewriter->graph->arena, miss.reason, strlen(miss.reason));
+    miss.reason = tw_arena_strdup(&rewriter->graph->arena, miss.reason);
     if (!miss.source) miss.source = miss.root->source;
     TW_PUSH(&rewriter->graph->arena, rewriter->misses, miss);
 }

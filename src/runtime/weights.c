@@ -71,11 +71,8 @@ static bool has_data(const tw_weight_key *key, tw_error *error) {
 }
 
 void tw_unload_if_mapped(const tw_tensor *tensor) {
-    if (!tensor->is_mapped || tw_tensor_elements(tensor) == 0) return;
-    int64_t span = 1;
-    for (int axis = 0; axis < tensor->rank; axis++)
-        span += (tensor->shape[axis] - 1) * tensor->strides[axis];
-    tw_pages_unload(tensor->data, (size_t)span * tw_dtype_size(tensor->dtype));
+    if (tensor->is_mapped && tw_tensor_elements(tensor) > 0)
+        tw_pages_unload(tensor->data, tw_tensor_span(tensor));
 }
 
 /* Of a stack of experts, nobody knows which will be read. */

@@ -138,7 +138,7 @@ static const char *functional_name(tw_reader *r, const char *name) {
     if (is_special ? word[2] != 'i' || starts_with(word, "__invert") : overload[-1] != '_')
         return NULL;
     const char *dropped = is_special ? word + 2 : overload - 1;
-    char *functional = tw_arena_string(&r->model->graph->arena, name, strlen(name));
+    char *functional = tw_arena_strdup(&r->model->graph->arena, name);
     memcpy(functional + (dropped - name), dropped + 1, strlen(dropped + 1) + 1);
     return functional;
 }

@@ -17,7 +17,7 @@ static const char *key_of(tw_reader *r, json_t *tree, size_t index) {
         tw_text_add((tw_text[]){tw_text_over(key, sizeof key)},
                     json_string_value(json_array_get(keys, index)));
     json_decref(parsed);
-    return *key ? tw_arena_string(&r->scratch, key, strlen(key)) : NULL;
+    return *key ? tw_arena_strdup(&r->scratch, key) : NULL;
 }
 
 /* A leaf is named by the path to it. One that starts with no key starts with "output". */

@@ -41,7 +41,7 @@ const char *tw_keep_name(tw_reader *r, const char *text) {
 static bool find_symbol(void *context, const char *name, tw_size *size) {
     tw_reader *r = context;
     const tw_size *known = *tw_table_named(&r->scratch, &r->symbols, name, strlen(name));
-    if (!known) r->unknown_symbol = tw_arena_string(&r->scratch, name, strlen(name));
+    if (!known) r->unknown_symbol = tw_arena_strdup(&r->scratch, name);
     if (!known) known = r->assumed;
     if (known) *size = *known;
     return known != NULL;

@@ -1,4 +1,5 @@
-#include "kernels/gemm/compact.h"
+/* Reading compact panels, for the GEMM. */
+#include "kernels/gemm/pack.h"
 
 void tw_read_compact(const tw_kernel_set *set, char *lines, tw_compact_cursor *from,
                      int64_t count) {

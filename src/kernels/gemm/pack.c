@@ -66,11 +66,7 @@ void tw_pack_lines(const tw_kernel_set *set, char *lines, tw_dtype dtype,
         set->gemm->pack(lines, columns, dtype, tw_length(depths));
         return;
     }
-    switch (dtype) {
-    case TW_F16: pack_strided(TW_F16, lines, source, depths); break;
-    case TW_BF16: pack_strided(TW_BF16, lines, source, depths); break;
-    default: pack_strided(TW_F32, lines, source, depths); break;
-    }
+    WITH_DTYPE(dtype, pack_strided, lines, source, depths);
 }
 
 typedef struct pack_job {

@@ -4,6 +4,7 @@
 
 #include "kernels/gemm.h"
 #include "kernels/isa/set.h"
+#include "kernels/isa/set_compact.h"
 
 /* A weight [columns, depth], in pieces that follow each other along its columns. */
 typedef struct tw_weight_source {
@@ -30,5 +31,14 @@ void tw_pack_lines(const tw_kernel_set *set, char *lines, tw_dtype dtype,
 
 /* Writes `count` elements as a row of a tile's left operand, for panels of in's dtype. */
 void tw_pack_left_row(const tw_kernel_set *set, void *out, tw_span in, int64_t count);
+
+/* Reading compact panels, in compact.c */
+
+/* So many packets of each of a tile's panels fit the first cache with ease. */
+enum { TW_CHUNK_PACKETS = 8 };
+
+/* As a set's `expand` and `multiply_compact`, for panels that may be spilled. */
+void tw_read_compact(const tw_kernel_set *set, char *lines, tw_compact_cursor *from, int64_t count);
+void tw_stream_compact(const tw_kernel_set *set, const tw_tile *tile);
 
 #endif

@@ -3,7 +3,6 @@
 #include <math.h>
 
 #include "kernels/rowwise/norm.h"
-#include "kernels/rowwise/row_sum.h"
 #include "kernels/walk.h"
 
 enum { X, RESIDUAL, SUM, OUT, TENSORS };

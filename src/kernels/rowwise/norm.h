@@ -1,4 +1,4 @@
-/* What the other drivers use of the norm. */
+/* What the other drivers use of the norm, and of its sums. */
 #ifndef TW_KERNELS_ROWWISE_NORM_H
 #define TW_KERNELS_ROWWISE_NORM_H
 
@@ -27,5 +27,13 @@ tw_span tw_norm_row(const tw_kernel_set *set, const tw_norm_args *args, int64_t 
  */
 void tw_norm_summed_row(const tw_kernel_set *set, const tw_norm_args *args, int64_t position,
                         const char *const *parts, int count);
+
+/* Of a row of any width. All means are taken from this, so that a fused one has the same bits. */
+static inline float tw_row_sum(const tw_row_kernels *kernels, tw_span row, int64_t width) {
+    double total = 0;
+    for (int64_t done = 0; done < width; done += TW_SUM_BLOCK)
+        total += kernels->sum(tw_span_at(row, done), tw_min(TW_SUM_BLOCK, width - done));
+    return (float)total;
+}
 
 #endif

@@ -3,7 +3,7 @@
  * A float row is summed a block at a time, and the blocks' sums are added in f64, so the error does
  * not grow with the row's length. */
 #include "kernels/elements.h"
-#include "kernels/rowwise/row_sum.h"
+#include "kernels/rowwise/norm.h"
 #include "kernels/walk.h"
 
 enum { OUT, IN };

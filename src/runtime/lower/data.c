@@ -49,7 +49,7 @@ void tw_lower_slice(tw_lowering *l) {
                      start, axis, tw_show_tensor(&x.tensor).text);
         return;
     }
-    x = tw_narrowed(x, axis, start, length);
+    x = tw_sliced(x, axis, start, length);
     if (length > 1) x.tensor.strides[axis] *= step;
     tw_set_result(l, x);
 }
@@ -117,7 +117,7 @@ void tw_lower_cat(tw_lowering *l) {
     int64_t start = 0;
     for (int i = 0; i < l->node->operand_count; i++) {
         tw_place piece = l->places[tw_operand(l->node, i)->id];
-        tw_place part = tw_narrowed(out, axis, start, piece.tensor.shape[axis]);
+        tw_place part = tw_sliced(out, axis, start, piece.tensor.shape[axis]);
         tw_add_copy(l, transposed(part, flips), transposed(piece, flips));
         start += piece.tensor.shape[axis];
     }

@@ -89,7 +89,7 @@ tw_place tw_repeated(tw_place place, const tw_tensor *extent) {
     return place;
 }
 
-tw_place tw_narrowed(tw_place place, int axis, int64_t start, int64_t length) {
+tw_place tw_sliced(tw_place place, int axis, int64_t start, int64_t length) {
     place.tensor.shape[axis] = length;
     if (tw_tensor_elements(&place.tensor) > 0)
         place.offset +=
@@ -172,5 +172,5 @@ tw_store_duty tw_duty_for(const tw_lowering *l, tw_place target) {
 tw_place tw_own_part(tw_store_duty duty, tw_place place) {
     if (duty.skipped == 0) return place;
     const int axis = place.tensor.rank + duty.axis;
-    return tw_narrowed(place, axis, duty.skipped, place.tensor.shape[axis] - duty.skipped);
+    return tw_sliced(place, axis, duty.skipped, place.tensor.shape[axis] - duty.skipped);
 }

@@ -96,7 +96,7 @@ tw_place tw_constant(tw_lowering *l, tw_arg number, tw_dtype dtype);
 tw_place tw_repeated(tw_place place, const tw_tensor *extent);
 
 /* The part of `place` that starts at `start` along an axis. */
-tw_place tw_narrowed(tw_place place, int axis, int64_t start, int64_t length);
+tw_place tw_sliced(tw_place place, int axis, int64_t start, int64_t length);
 
 /* `place`, or a copy of it, with a contiguous last axis. */
 tw_place tw_rows(tw_lowering *l, tw_place place);

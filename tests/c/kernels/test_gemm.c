@@ -2,7 +2,7 @@
 #include <float.h>
 
 #include "harness.h"
-#include "kernels/gemm/compact.h"
+#include "kernels/gemm/pack.h"
 
 typedef struct product_case {
     int64_t m, n, k;

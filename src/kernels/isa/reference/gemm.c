@@ -17,11 +17,7 @@ TW_INLINE void pack_as(tw_dtype dtype, char *panel, const char *const *columns, 
 }
 
 static void pack(void *panel, const char *const *columns, tw_dtype dtype, int64_t depth) {
-    switch (dtype) {
-    case TW_F16: pack_as(TW_F16, panel, columns, depth); break;
-    case TW_BF16: pack_as(TW_BF16, panel, columns, depth); break;
-    default: pack_as(TW_F32, panel, columns, depth); break;
-    }
+    WITH_DTYPE(dtype, pack_as, panel, columns, depth);
 }
 
 static void prefetch_out(const tw_epilogue *to, tw_tile_panels panels) {

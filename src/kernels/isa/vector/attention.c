@@ -120,7 +120,7 @@ TW_INLINE void pack_values_as(tw_dtype dtype, float *panels, void *values, int64
 
 static void pack_values(float *panels, tw_span values, int64_t stride, uint64_t seen, int64_t keys,
                         int64_t width) {
-    WITH_DTYPE(values.dtype, pack_values_as, panels, values.data, stride, seen, keys, width)
+    WITH_DTYPE(values.dtype, pack_values_as, panels, values.data, stride, seen, keys, width);
 }
 
 /* Products with the cache as it lies: in pairs of vectors, and what is left of a row in single
@@ -246,7 +246,7 @@ TW_INLINE void score_keys_as(tw_dtype dtype, const tw_cache_tile *tile) {
 
 static void score_keys(const tw_cache_tile *tile) {
     const tw_cache_tile copy = *tile;
-    WITH_DTYPE(copy.cache.dtype, score_keys_as, &copy)
+    WITH_DTYPE(copy.cache.dtype, score_keys_as, &copy);
 }
 
 /* Takes `count` vector pairs of each value, from `column` on. */
@@ -310,7 +310,7 @@ TW_INLINE void add_values_as(tw_dtype dtype, const tw_cache_tile *tile) {
 
 static void add_values(const tw_cache_tile *tile) {
     const tw_cache_tile copy = *tile;
-    WITH_DTYPE(copy.cache.dtype, add_values_as, &copy)
+    WITH_DTYPE(copy.cache.dtype, add_values_as, &copy);
     for (int64_t column = tile->width - tile->width % PAIR_LANES; column < tile->width;
          column += VEC_LANES)
         add_vector(tile, column);

@@ -122,6 +122,7 @@ TW_INLINE void load_scales(tw_dtype dtype, int panels, vec *scales, const pass_p
         load_scales_as(TW_U8, panels, scales, located, offset);
     else
         WITH_DTYPE(dtype, load_scales_as, panels, scales, located, offset);
+    ;
 }
 
 TW_INLINE void prefetch_scales(int panels, const pass_panels *located, int64_t offset) {

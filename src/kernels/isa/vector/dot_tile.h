@@ -213,6 +213,7 @@ static void widen_table(float *out, const tw_group_table *table, int panels) {
         widen_table_as(TW_U8, out, *table, panels);
     else
         WITH_DTYPE(table->dtype, widen_table_as, out, *table, panels);
+    ;
 }
 
 /* Offsets. With a and b for those of x and w,

@@ -108,7 +108,7 @@ TW_INLINE void store_as(tw_dtype dtype, tw_epilogue to, tw_tile_panels panels, c
 }
 
 static void store(const tw_epilogue *to, tw_tile_panels panels, const float *sums) {
-    WITH_DTYPE(to->out.dtype, store_as, *to, panels, sums)
+    WITH_DTYPE(to->out.dtype, store_as, *to, panels, sums);
 }
 
 const tw_micro_kernel VEC_EXPORT(f16) = {TILE_SHAPE, multiply_f16, TW_F32, .widen = widen_f16};

@@ -90,7 +90,7 @@ FLOAT_OPS(DEFINE_MAP)
     static void map_##id(tw_span out, const tw_span *operands, int64_t count) {                    \
         const tw_span left = operands[0], right = operands[1];                                     \
         if (left.dtype == out.dtype && (right.dtype == out.dtype || right.dtype == TW_F32)) {      \
-            WITH_DTYPE(out.dtype, typed_##id, out, left, right, count)                             \
+            WITH_DTYPE(out.dtype, typed_##id, out, left, right, count);                            \
         } else {                                                                                   \
             loop_##id(out, left, right, count);                                                    \
         }                                                                                          \
@@ -155,19 +155,19 @@ TW_INLINE void sum_in_lanes(tw_dtype dtype, float *total, tw_span in, int64_t co
 
 static float sum(tw_span in, int64_t count) {
     float total;
-    WITH_DTYPE(in.dtype, sum_in_lanes, &total, in, count, VALUES, 0)
+    WITH_DTYPE(in.dtype, sum_in_lanes, &total, in, count, VALUES, 0);
     return total;
 }
 
 static float sum_squares(tw_span in, int64_t count) {
     float total;
-    WITH_DTYPE(in.dtype, sum_in_lanes, &total, in, count, SQUARES, 0)
+    WITH_DTYPE(in.dtype, sum_in_lanes, &total, in, count, SQUARES, 0);
     return total;
 }
 
 static float sum_deviations(tw_span in, float centre, int64_t count) {
     float total;
-    WITH_DTYPE(in.dtype, sum_in_lanes, &total, in, count, DEVIATIONS, centre)
+    WITH_DTYPE(in.dtype, sum_in_lanes, &total, in, count, DEVIATIONS, centre);
     return total;
 }
 
@@ -204,7 +204,7 @@ TW_INLINE void sum_parts_as(tw_dtype dtype, tw_span out, addends parts, int64_t 
 
 static void sum_parts(tw_span out, const char *const *parts, int part_count, int64_t count) {
     const addends all = addends_of(parts, part_count);
-    WITH_DTYPE(out.dtype, sum_parts_as, out, all, count)
+    WITH_DTYPE(out.dtype, sum_parts_as, out, all, count);
 }
 
 /* Returns the squares of what it stores. */
@@ -256,7 +256,7 @@ static float add_residual(tw_span out, const char *const *parts, int part_count,
                           const void *residual, int64_t count) {
     const addends all = addends_of(parts, part_count);
     float squares;
-    WITH_DTYPE(out.dtype, add_residual_as, &squares, out, all, residual, count)
+    WITH_DTYPE(out.dtype, add_residual_as, &squares, out, all, residual, count);
     return squares;
 }
 
@@ -321,7 +321,7 @@ static void scale(tw_span out, tw_span in, const tw_scaling *how, int64_t count)
     const bool alike = how->weight.data && !how->bias.data && in.dtype == out.dtype &&
                        how->weight.dtype == out.dtype;
     const int64_t whole = alike ? count - count % PAIR_LANES : 0;
-    WITH_DTYPE(out.dtype, scale_pairs, out.data, in.data, how, whole)
+    WITH_DTYPE(out.dtype, scale_pairs, out.data, in.data, how, whole);
     if (whole < count) scale_spans(out, in, how, whole, count);
 }
 
@@ -347,7 +347,7 @@ TW_INLINE void standardise_as(tw_dtype dtype, tw_span out, tw_span in, const tw_
 }
 
 static void standardise(tw_span out, tw_span in, const tw_standardising *how, int64_t count) {
-    WITH_DTYPE(out.dtype, standardise_as, out, in, how, count)
+    WITH_DTYPE(out.dtype, standardise_as, out, in, how, count);
 }
 
 typedef struct rope_row {
@@ -394,11 +394,10 @@ TW_INLINE void rope_halves(tw_dtype dtype, rope_row row, tw_span x, int64_t half
 static void rope(tw_span out, tw_span x, tw_span cos, tw_span sin, bool interleaved,
                  int64_t count) {
     rope_row row = {out, cos, sin};
-    if (interleaved) {
-        WITH_DTYPE(out.dtype, rope_neighbours, row, x, count)
-    } else {
-        WITH_DTYPE(out.dtype, rope_halves, row, x, count / 2)
-    }
+    if (interleaved)
+        WITH_DTYPE(out.dtype, rope_neighbours, row, x, count);
+    else
+        WITH_DTYPE(out.dtype, rope_halves, row, x, count / 2);
 }
 
 TW_INLINE vec activate(tw_scalar_op activation, vec x) {
@@ -422,8 +421,9 @@ TW_INLINE void swiglu_as(tw_dtype dtype, tw_scalar_op activation, tw_span out, t
     }
 }
 
-static void swiglu(tw_scalar_op activation, tw_span out, tw_span gate, tw_span up, int64_t count){
-    WITH_DTYPE(out.dtype, swiglu_as, activation, out, gate, up, count)}
+static void swiglu(tw_scalar_op activation, tw_span out, tw_span gate, tw_span up, int64_t count) {
+    WITH_DTYPE(out.dtype, swiglu_as, activation, out, gate, up, count);
+}
 
 TW_INLINE void muls_add_as(tw_dtype dtype, tw_span out, tw_span x, tw_span y, float factor,
                            int64_t count) {
@@ -433,8 +433,9 @@ TW_INLINE void muls_add_as(tw_dtype dtype, tw_span out, tw_span x, tw_span y, fl
     }
 }
 
-static void muls_add(tw_span out, tw_span x, tw_span y, float factor,
-                     int64_t count){WITH_DTYPE(out.dtype, muls_add_as, out, x, y, factor, count)}
+static void muls_add(tw_span out, tw_span x, tw_span y, float factor, int64_t count) {
+    WITH_DTYPE(out.dtype, muls_add_as, out, x, y, factor, count);
+}
 
 #define LIST_MAP(id, arity, value) [TW_SCALAR_##id] = map_##id,
 

@@ -134,15 +134,7 @@ TW_INLINE void span_store(tw_span span, int64_t index, int64_t end, vec value) {
         vec_store_bytes(data, vec_from_low_bytes(halves), (end - index) * 2);
 }
 
-/* Calls the TW_INLINE function `loop` with a float dtype as a constant first argument. */
-#define WITH_DTYPE(dtype, loop, ...)                                                               \
-    switch (dtype) {                                                                               \
-    case TW_F16: loop(TW_F16, __VA_ARGS__); break;                                                 \
-    case TW_BF16: loop(TW_BF16, __VA_ARGS__); break;                                               \
-    default: loop(TW_F32, __VA_ARGS__); break;                                                     \
-    }
-
-/* The same with a tile's number of rows. */
+/* As WITH_DTYPE, with a tile's number of rows. */
 #define WITH_ROWS(rows, loop, ...)                                                                 \
     switch (rows) {                                                                                \
     case 1: loop(1, __VA_ARGS__); break;                                                           \
