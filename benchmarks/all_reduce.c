@@ -4,7 +4,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 
-#include "cli/mpi.h"
+#include "cli/cli.h"
 
 enum { WIDTH = 512, MOST_ROWS = 8192, ROUNDS = 15 }; /* rows of 2 KiB, up to 16 MiB */
 enum { PEER, OURS, FUSED, APART, UNFUSED, CONTENDERS };

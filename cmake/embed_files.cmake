@@ -1,4 +1,4 @@
-# Writes FILES into the C source OUTPUT, as the table SYMBOL of src/base/embedded.h. Their names are
+# Writes FILES into the C source OUTPUT, as the table SYMBOL of src/base/file.h. Their names are
 # their paths below ROOT.
 set(arrays "")
 set(rows "")
@@ -10,5 +10,5 @@ foreach(path IN LISTS FILES)
   string(APPEND arrays "static const unsigned char ${name}[] = {${bytes}};\n")
   string(APPEND rows "    {\"${shown}\", ${name}, sizeof ${name}},\n")
 endforeach()
-file(WRITE "${OUTPUT}" "#include \"base/embedded.h\"\n${arrays}"
+file(WRITE "${OUTPUT}" "#include \"base/file.h\"\n${arrays}"
                        "const tw_embedded_file ${SYMBOL}[] = {\n${rows}    {0},\n};\n")

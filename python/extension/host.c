@@ -1,4 +1,6 @@
-#include "host.h"
+/* Python as the host of a run: it runs foreign calls and signal handlers, and lends PyTorch's
+ * threads. */
+#include "module.h"
 
 #include <dlfcn.h>
 #include <time.h>
@@ -9,18 +11,11 @@ PyObject *appended(PyObject *list, PyObject *item) {
     return list;
 }
 
-/* Steals `item`. Returns the tuple, or frees it and returns NULL if there is no item. */
-static PyObject *with_item(PyObject *tuple, int index, PyObject *item) {
-    if (item && PyTuple_SetItem(tuple, index, item) == 0) return tuple;
-    Py_DECREF(tuple);
-    return NULL;
-}
-
-PyObject *integer_tuple(const int64_t *integers, int count) {
-    PyObject *tuple = PyTuple_New(count);
-    for (int i = 0; tuple && i < count; i++)
-        tuple = with_item(tuple, i, PyLong_FromLongLong(integers[i]));
-    return tuple;
+PyObject *integer_list(const int64_t *integers, int count) {
+    PyObject *list = PyList_New(0);
+    for (int i = 0; list && i < count; i++)
+        list = appended(list, PyLong_FromLongLong(integers[i]));
+    return list;
 }
 
 PyObject *lend_memory(void *data, size_t bytes) {
@@ -32,15 +27,15 @@ PyObject *lend_memory(void *data, size_t bytes) {
 static PyObject *lend_tensor(const tw_tensor *tensor, int input) {
     return Py_BuildValue("NiNNi",
                          lend_memory(tensor->data, tensor->data ? tw_tensor_span(tensor) : 0),
-                         (int)tensor->dtype, integer_tuple(tensor->shape, tensor->rank),
-                         integer_tuple(tensor->strides, tensor->rank), input);
+                         (int)tensor->dtype, integer_list(tensor->shape, tensor->rank),
+                         integer_list(tensor->strides, tensor->rank), input);
 }
 
 PyObject *lend_tensors(const tw_tensor *tensors, const int *inputs, int count) {
-    PyObject *tuple = PyTuple_New(count);
-    for (int i = 0; tuple && i < count; i++)
-        tuple = with_item(tuple, i, lend_tensor(&tensors[i], inputs ? inputs[i] : -1));
-    return tuple;
+    PyObject *list = PyList_New(0);
+    for (int i = 0; list && i < count; i++)
+        list = appended(list, lend_tensor(&tensors[i], inputs ? inputs[i] : -1));
+    return list;
 }
 
 static bool call_python(void *context, const tw_foreign_call *call) {
@@ -51,7 +46,7 @@ static bool call_python(void *context, const tw_foreign_call *call) {
         call->number < 0 ? Py_BuildValue("ss", call->name, call->arguments)
                          : PyLong_FromLong(call->number),
         lend_tensors(call->operands, call->operand_inputs, call->operand_count),
-        integer_tuple(call->integers, call->integer_count),
+        integer_list(call->integers, call->integer_count),
         lend_tensors(call->results, NULL, call->result_count));
     bool succeeded = result != NULL;
     Py_XDECREF(result);

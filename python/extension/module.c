@@ -72,7 +72,7 @@ static PyObject *create_engine(PyObject *Py_UNUSED(module), PyObject *pairs) {
     return wrap_engine(engine, NULL, &error);
 }
 
-static PyObject *join(PyObject *Py_UNUSED(module), PyObject *args) {
+static PyObject *join_ranks(PyObject *Py_UNUSED(module), PyObject *args) {
     PyObject *capsule, *object;
     tw_engine *engine;
     int rank, size;
@@ -219,7 +219,7 @@ static PyObject *describe_outputs(PyObject *Py_UNUSED(module), PyObject *args) {
     PyObject *list = described ? PyList_New(0) : raise_error(&error);
     for (int i = 0; list && i < count; i++)
         list = appended(list, Py_BuildValue("iN", (int)outputs[i].dtype,
-                                            integer_tuple(outputs[i].shape, outputs[i].rank)));
+                                            integer_list(outputs[i].shape, outputs[i].rank)));
     free(outputs);
     return Py_BuildValue("NL", list, (long long)tokens);
 }
@@ -265,7 +265,7 @@ static PyObject *build_facts(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(ar
 static PyMethodDef METHODS[] = {
     {"build_facts", build_facts, METH_NOARGS, NULL},
     {"create_engine", create_engine, METH_O, NULL},
-    {"join", join, METH_VARARGS, NULL},
+    {"join_ranks", join_ranks, METH_VARARGS, NULL},
     {"engine_facts", engine_facts, METH_O, NULL},
     {"release_weights", release_weights, METH_VARARGS, NULL},
     {"calibrate", calibrate, METH_VARARGS, NULL},

@@ -220,7 +220,7 @@ static bool describe(void *host, const tw_foreign_call *call, tw_tensor *results
         answer = PyObject_CallMethod(
             host, results ? "describe" : "call", "sNNNN", call->name, decoded(call->arguments),
             lend_tensors(call->operands, NULL, call->operand_count),
-            integer_tuple(call->integers, call->integer_count),
+            integer_list(call->integers, call->integer_count),
             lend_tensors(call->results, NULL, results ? 0 : call->result_count));
     answer = success(answer, error);
     bool done = answer && (!results || read_types(answer, call, results, error));

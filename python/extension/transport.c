@@ -1,5 +1,5 @@
 /* A tw_transport whose functions are the methods of a Python object. */
-#include "host.h"
+#include "module.h"
 
 /* [(peer, memory), ...] */
 static PyObject *lend_messages(const tw_message *messages, int count) {

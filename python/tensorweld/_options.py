@@ -12,6 +12,10 @@ Options = Mapping[str, Any]
 DTYPE_NAMES = ("auto", "bf16", "f16", "f32", "fp16", "fp32", "bfloat16", "float16", "float32")
 
 
+def is_list(value: Any) -> bool:
+    return isinstance(value, Iterable) and not isinstance(value, str | bytes)
+
+
 def _range_text(item: Any) -> str:
     if isinstance(item, Sequence) and not isinstance(item, str):
         return "-".join("" if end in (None, float("inf")) else str(end) for end in item)
@@ -22,12 +26,16 @@ def option_pairs(options: Options) -> list[tuple[bytes, bytes]]:
     """Options as the C API takes them: a list gives its key again, and None leaves a default."""
     pairs = []
     for key, value in options.items():
-        listed = isinstance(value, Iterable) and not isinstance(value, str | bytes)
-        for item in value if listed else [value]:
+        for item in value if is_list(value) else [value]:
             if item is not None:
                 text = item if isinstance(item, bytes) else _range_text(item)
                 pairs.append((os.fsencode(str(key)), os.fsencode(text)))
     return pairs
+
+
+def with_disabled(options: Options, names: Iterable[str]) -> dict[str, Any]:
+    given = options.get("disable") or []
+    return {**options, "disable": [*([given] if isinstance(given, str) else given), *names]}
 
 
 def skipped_names(options: Options, parameters: Sequence[Sequence[str]]) -> list[str]:

@@ -1,4 +1,4 @@
-/* Timing runs. */
+/* Measuring time, and waiting without a system call. */
 #ifndef TW_BASE_CLOCK_H
 #define TW_BASE_CLOCK_H
 
@@ -21,6 +21,15 @@ static inline int tw_ascending(const void *a, const void *b) {
 static inline double tw_median(double *values, size_t count) {
     qsort(values, count, sizeof *values, tw_ascending);
     return values[count / 2];
+}
+
+/* One round of a busy wait, which leaves the core to its other thread. */
+static inline void tw_spin_once(void) {
+#if defined(__x86_64__)
+    __builtin_ia32_pause();
+#elif defined(__aarch64__)
+    __asm__ volatile("yield");
+#endif
 }
 
 #endif

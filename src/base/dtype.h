@@ -61,4 +61,8 @@ int64_t tw_load_integer(const void *element, tw_dtype dtype);
 void tw_store_double(void *element, tw_dtype dtype, double value);
 void tw_store_integer(void *element, tw_dtype dtype, int64_t value);
 
+/* The number of positions in a tensor's first `axes` axes, and the address of one of them. */
+int64_t tw_position_count(const tw_tensor *tensor, int axes);
+char *tw_position_address(const tw_tensor *tensor, int axes, int64_t position);
+
 #endif

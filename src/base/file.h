@@ -1,3 +1,4 @@
+/* Files: those on disk, and those of the source tree that the build embeds. */
 #ifndef TW_BASE_FILE_H
 #define TW_BASE_FILE_H
 
@@ -7,5 +8,14 @@
 
 /* The whole of a file or pipe of at most 1 GiB, for the caller to free. NULL on failure. */
 char *tw_read_file(const char *path, size_t *length, tw_error *error);
+
+typedef struct tw_embedded_file {
+    const char *name; /* its path in the tree */
+    const unsigned char *text;
+    size_t length;
+} tw_embedded_file;
+
+/* Those of rules/ and of devices/. Each table ends with a row of zeros. */
+extern const tw_embedded_file TW_BUILTIN_RULES[], TW_BUILTIN_DEVICES[];
 
 #endif

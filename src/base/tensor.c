@@ -13,11 +13,25 @@ tw_tensor tw_tensor_dense(void *data, tw_dtype dtype, int rank, const int64_t *s
     return tensor;
 }
 
-int64_t tw_tensor_elements(const tw_tensor *tensor) {
+int64_t tw_position_count(const tw_tensor *tensor, int axes) {
     uint64_t count = 1;
-    for (int axis = 0; axis < tensor->rank; axis++)
+    for (int axis = 0; axis < axes; axis++)
         count *= (uint64_t)tensor->shape[axis];
     return (int64_t)count;
+}
+
+char *tw_position_address(const tw_tensor *tensor, int axes, int64_t position) {
+    int64_t offset = 0;
+    for (int axis = axes - 1; axis > 0 && position > 0; axis--) {
+        offset += position % tensor->shape[axis] * tensor->strides[axis];
+        position /= tensor->shape[axis];
+    }
+    if (axes > 0) offset += position * tensor->strides[0];
+    return (char *)tensor->data + (size_t)offset * tw_dtype_size(tensor->dtype);
+}
+
+int64_t tw_tensor_elements(const tw_tensor *tensor) {
+    return tw_position_count(tensor, tensor->rank);
 }
 
 size_t tw_tensor_span(const tw_tensor *tensor) {
@@ -27,29 +41,20 @@ size_t tw_tensor_span(const tw_tensor *tensor) {
     return (size_t)span * tw_dtype_size(tensor->dtype);
 }
 
-static void *element_at(const tw_tensor *tensor, int64_t position) {
-    int64_t offset = 0;
-    for (int axis = tensor->rank - 1; axis > 0; axis--) {
-        offset += position % tensor->shape[axis] * tensor->strides[axis];
-        position /= tensor->shape[axis];
-    }
-    if (tensor->rank > 0) offset += position * tensor->strides[0];
-    return (char *)tensor->data + (size_t)offset * tw_dtype_size(tensor->dtype);
-}
-
 void tw_tensor_flatten(void *memory, const tw_tensor *tensor) {
     const tw_tensor dense = tw_tensor_dense(memory, tensor->dtype, tensor->rank, tensor->shape);
     const int64_t count = tw_tensor_elements(tensor);
     const int64_t run = memcmp(dense.strides, tensor->strides, sizeof dense.strides) ? 1 : count;
     for (int64_t i = 0; i < count; i += run)
-        memcpy(element_at(&dense, i), element_at(tensor, i),
+        memcpy(tw_position_address(&dense, dense.rank, i),
+               tw_position_address(tensor, tensor->rank, i),
                (size_t)run * tw_dtype_size(dense.dtype));
 }
 
 double tw_tensor_get(const tw_tensor *tensor, int64_t position) {
-    return tw_load_double(element_at(tensor, position), tensor->dtype);
+    return tw_load_double(tw_position_address(tensor, tensor->rank, position), tensor->dtype);
 }
 
 void tw_tensor_set(const tw_tensor *tensor, int64_t position, double value) {
-    tw_store_double(element_at(tensor, position), tensor->dtype, value);
+    tw_store_double(tw_position_address(tensor, tensor->rank, position), tensor->dtype, value);
 }

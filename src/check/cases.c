@@ -1,13 +1,11 @@
-#include "check/cases.h"
-
+/* Making the cases that a rule is tried on. */
 #include <inttypes.h>
 #include <math.h>
 #include <stdlib.h>
 
 #include "base/random.h"
-#include "check/instance.h"
+#include "check/checker.h"
 #include "import/aten.h"
-#include "ir/concrete.h"
 #include "ir/json.h"
 #include "rewrite/traced.h"
 
@@ -327,8 +325,8 @@ bool tw_traced_case(tw_checker *checker, const tw_rule *outline, tw_case *made) 
     if (made->arguments &&
         traced->trace(traced->context, made->arguments, &pattern, &replacement, &cause)) {
         study_sides(pattern, replacement, made, &cause);
-        made->before = (tw_rank_graphs){.ranks = 1, .texts = {tw_copy_string(pattern)}};
-        made->after = (tw_rank_graphs){.ranks = 1, .texts = {tw_copy_string(replacement)}};
+        made->before = (tw_rank_graphs){.ranks = 1, .texts = {strdup(pattern)}};
+        made->after = (tw_rank_graphs){.ranks = 1, .texts = {strdup(replacement)}};
         if (!made->before.texts[0] || !made->after.texts[0]) (void)tw_fail_memory(&cause);
     }
     tw_graph_free(example);

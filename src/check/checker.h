@@ -3,8 +3,6 @@
 #ifndef TW_CHECK_CHECKER_H
 #define TW_CHECK_CHECKER_H
 
-#include <stdlib.h>
-
 #include "check/instance.h"
 #include "engine/program.h"
 
@@ -26,12 +24,6 @@ tw_check *tw_checker_close(tw_checker *checker);
 /* Takes over `detail`. */
 void tw_checker_find(tw_checker *checker, const char *rule, tw_verdict verdict, int trials,
                      tw_text *detail);
-
-/* For the caller to free(); NULL if memory ran out. */
-static inline char *tw_copy_string(const char *string) {
-    char *copy = malloc(strlen(string) + 1);
-    return copy ? memcpy(copy, string, strlen(string) + 1) : NULL;
-}
 
 /* Tensors that own their memory, which several may share. Zero-initialised, it is empty. */
 typedef struct tw_tensors {
@@ -137,5 +129,31 @@ bool tw_make_inputs(const char *text, int rank, tw_input_recipe recipe, tw_tenso
 /* The inputs' values and the statements that the outputs need, indented. */
 void tw_describe_inputs(tw_text *text, const tw_rank_graphs *graphs, const tw_tensors *inputs);
 void tw_describe_statements(tw_text *text, const char *heading, const tw_rank_graphs *graphs);
+
+/* The cases that a rule is tried on: its two sides, at some types and numbers */
+
+typedef struct tw_case {
+    uint64_t seed;
+    int scale;     /* as a tw_guesser's */
+    int64_t width; /* the same */
+    tw_dtype dtype;
+    int ranks;
+    tw_rank_graphs before, after;
+    char *arguments;  /* of a traced rule, on the heap */
+    bool attends;     /* see tw_rule_attends */
+    int effort;       /* how many calls of the host it took */
+    tw_error refusal; /* why the rule did not apply, if there is a reason */
+} tw_case;
+
+/* Each sets the case's sides, or returns false. */
+bool tw_guess_case(tw_checker *checker, const tw_rule *rule, tw_case *made);
+bool tw_example_case(tw_checker *checker, const tw_rule *rule, const char *example, tw_case *made);
+bool tw_traced_case(tw_checker *checker, const tw_rule *outline, tw_case *made);
+
+bool tw_example_has_rank(const char *example);
+
+/* Asks a traced rule's own condition, with the strides of `inputs` if they are given. */
+bool tw_case_accepts(tw_checker *checker, const tw_rule *rule, tw_case *made,
+                     const tw_tensors *inputs);
 
 #endif

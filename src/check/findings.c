@@ -32,7 +32,7 @@ tw_check *tw_checker_close(tw_checker *checker) {
 void tw_checker_find(tw_checker *checker, const char *rule, tw_verdict verdict, int trials,
                      tw_text *detail) {
     tw_check *check = checker->check;
-    char *name = tw_copy_string(rule), *words = tw_text_finish(detail, checker->error);
+    char *name = strdup(rule), *words = tw_text_finish(detail, checker->error);
     tw_finding *grown = realloc(check->findings, ((size_t)check->count + 1) * sizeof *grown);
     if (grown) check->findings = grown;
     if (grown && name && words) {

@@ -4,7 +4,6 @@
 
 #include "base/random.h"
 #include "check/checker.h"
-#include "ir/concrete.h"
 #include "runtime/views.h"
 
 static double magnitude(tw_values values, tw_dtype dtype, uint64_t *seed) {

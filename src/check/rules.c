@@ -4,7 +4,7 @@
 #include <stdlib.h>
 
 #include "base/random.h"
-#include "check/cases.h"
+#include "check/checker.h"
 
 enum {
     DEFAULT_TRIALS = 48,

@@ -5,7 +5,6 @@
 #include <stdlib.h>
 
 #include "check/checker.h"
-#include "ir/concrete.h"
 #include "runtime/views.h"
 
 enum { SHOWN_VALUES = 12, FLIPS_IN = 32, FEW_FLIPS = 2 };

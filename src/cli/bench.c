@@ -6,7 +6,6 @@
 #include <string.h>
 #include <time.h>
 
-#include "cli/mpi.h"
 #include "cli/workload.h"
 
 enum { FUSED, UNFUSED, SIDES };

@@ -5,7 +5,7 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
-#include "cli/output_file.h"
+#include "cli/cli.h"
 
 /* Only the user may enter a folder that this makes, as the XDG specification asks. */
 static bool make_folders(char *path, tw_error *error) {

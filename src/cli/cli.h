@@ -3,6 +3,8 @@
 #define TW_CLI_CLI_H
 
 #include "tensorweld/tensorweld.h"
+#include <limits.h>
+#include <stdio.h>
 
 enum { EXIT_BAD_INPUT = 1, EXIT_BAD_USAGE = 2 };
 enum { MAX_ARGUMENTS = 256 };
@@ -94,5 +96,39 @@ bool command_check(invocation *call, tw_error *error);
 bool command_bench(invocation *call, tw_error *error);
 bool command_estimate(invocation *call, tw_error *error);
 bool command_calibrate(invocation *call, tw_error *error);
+
+/* A file that is replaced whole or not at all: it is written beside its place, then renamed. */
+typedef struct output_file {
+    FILE *stream;
+    const char *path;
+    char target[PATH_MAX];
+    char temporary[PATH_MAX]; /* empty for a device or a pipe, which is written as it is */
+} output_file;
+
+/* If it succeeds, output_commit must follow. */
+bool output_open(output_file *out, const char *path, tw_error *error);
+
+/* Fails if any write to the stream has, and then leaves nothing behind. */
+bool output_commit(output_file *out, tw_error *error);
+
+/* All three steps, for a text, which it frees. A NULL is an earlier failure. */
+bool output_text(const char *path, char *text, tw_error *error);
+
+/* Under mpirun */
+
+/* Starts MPI if a launcher has started several of this process, and fails if that is another MPI's.
+ * `tp` then defaults to their number, and only the first keeps its standard output. */
+bool start_ranks(invocation *call, tw_error *error);
+
+/* These do what is right for a single process too. They come after start_ranks. */
+bool has_other_ranks(void);
+bool join_ranks(tw_engine *engine, tw_error *error);
+bool is_first_rank(void);
+
+/* The first rank's `choice`, for what all ranks must do alike. */
+bool follow_first_rank(bool choice);
+
+/* After a failure the other ranks may be gone, so this then waits for none. */
+void end_ranks(bool succeeded);
 
 #endif

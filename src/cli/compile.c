@@ -3,8 +3,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "cli/mpi.h"
-#include "cli/output_file.h"
+#include "cli/cli.h"
 
 int64_t *find_symbol(const compiled *graph, const char *name) {
     for (int i = 0; i < tw_graph_symbol_count(graph->graph); i++)

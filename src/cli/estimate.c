@@ -3,7 +3,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "cli/output_file.h"
+#include "cli/cli.h"
 
 enum { MOST_CASES = 100000 };
 

@@ -3,7 +3,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "cli/mpi.h"
+#include "cli/cli.h"
 
 typedef struct command {
     const char *name;

@@ -1,8 +1,9 @@
-#include "cli/mpi.h"
-
+/* The command under mpirun. MPI's state belongs to a process, so it is kept out of the library. */
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+
+#include "cli/cli.h"
 
 /* What each launcher tells a process: Open MPI's, those of the MPICH family and Slurm with PMI, and
  * then those that give no size. */

@@ -1,11 +1,12 @@
-#include "cli/output_file.h"
-
+/* Writing a file whole, or not at all. */
 #include <errno.h>
 #include <signal.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/stat.h>
 #include <unistd.h>
+
+#include "cli/cli.h"
 
 static bool cannot_write(const output_file *out, int cause, tw_error *error) {
     return fail(error, TW_ERROR_INPUT, "cannot write %s: %s", out->path, strerror(cause));

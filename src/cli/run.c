@@ -4,7 +4,6 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "cli/mpi.h"
 #include "cli/safetensors.h"
 #include "cli/workload.h"
 

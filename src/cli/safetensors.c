@@ -8,8 +8,6 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
-#include "cli/output_file.h"
-
 #ifdef TW_HAVE_JANSSON
 #include <jansson.h>
 

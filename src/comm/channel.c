@@ -9,7 +9,6 @@
 #include <time.h>
 
 #include "base/clock.h"
-#include "base/spin.h"
 
 /* A wait spins for the gaps within a step, and then yields, so that more ranks than processors
  * make progress. A long one naps, and then also looks at the clock and at the other process. */

@@ -3,7 +3,7 @@
 #include <math.h>
 #include <stdio.h>
 
-#include "base/embedded.h"
+#include "base/file.h"
 #include "ir/lexer.h"
 
 /* Keys */

@@ -1,9 +1,8 @@
-#include "cost/memory.h"
-
+/* The memory that one rank needs for a graph. */
 #include <math.h>
 #include <stdlib.h>
 
-#include "cost/work.h"
+#include "cost/step.h"
 
 /* Of a value that has memory of its own. */
 typedef struct usage {

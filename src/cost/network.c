@@ -1,8 +1,9 @@
+/* The time of a collective on a device's links. */
 /* A collective runs as a ring or as a tree, whichever is faster. Both are pipelined, so the slowest
  * link that they cross sets the rate, and each hop adds its own link's latency. */
-#include "cost/network.h"
-
 #include <math.h>
+
+#include "cost/timing.h"
 
 /* The devices of a host: those within the last link that has a size. */
 static double host_size(const tw_device *device) {

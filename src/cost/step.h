@@ -2,8 +2,18 @@
 #ifndef TW_COST_STEP_H
 #define TW_COST_STEP_H
 
-#include "cost/memory.h"
 #include "cost/timing.h"
+
+/* The bytes that one rank needs for a graph. */
+typedef struct tw_footprint {
+    double weights; /* as they are prepared: the rank's own share, quantised or not */
+    double cache;   /* the inputs that the graph stores to */
+    double inputs;  /* the others */
+    double working; /* the most that the values in between take at one time */
+} tw_footprint;
+
+bool tw_footprint_of(const tw_graph *graph, const int64_t *symbols, tw_footprint *footprint,
+                     tw_error *error);
 
 /* Foreign operators beyond these share one row. */
 enum { TW_MAX_FOREIGN_ROWS = 64 };

@@ -4,7 +4,6 @@
 
 #include "cost/device.h"
 #include "passes/pipeline.h"
-#include "runtime/executor.h"
 #include "runtime/local_ranks.h"
 #include "tensorweld/tensorweld.h"
 

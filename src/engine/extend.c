@@ -1,6 +1,5 @@
 /* Adding rules and passes to an engine. */
 #include "engine/engine.h"
-#include "passes/users.h"
 
 /* What an addition changes, to go back to if it fails. */
 typedef struct checkpoint {

@@ -46,11 +46,9 @@ static bool study_outline(void *context) {
 }
 
 static bool keep_whole(tw_layer_sample *sample, const char *text, size_t length, tw_error *error) {
-    tw_text copy = {0};
-    tw_text_printf(&copy, "%.*s", (int)length, text);
     sample->part_count = sample->times[0] = 1;
-    sample->texts[0] = tw_text_finish(&copy, error);
-    return sample->texts[0] != NULL;
+    sample->texts[0] = strndup(text, length);
+    return sample->texts[0] || tw_fail_memory(error);
 }
 
 tw_layer_sample *tw_layer_sample_create(const char *text, size_t length,

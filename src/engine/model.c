@@ -1,5 +1,4 @@
 /* Loading files, of either kind. */
-#include "import/model.h"
 
 #include <fcntl.h>
 #include <stdlib.h>
@@ -11,7 +10,6 @@
 
 #include "base/file.h"
 #include "import/pt2/pt2.h"
-#include "ir/concrete.h"
 #include "runtime/system.h"
 #include "tensorweld/tensorweld.h"
 

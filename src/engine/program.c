@@ -4,7 +4,6 @@
 #include "base/clock.h"
 #include "engine/program.h"
 #include "import/aten.h"
-#include "ir/edges.h"
 #include "passes/passes.h"
 
 /* The text form round-trips, so parsing it is how a graph is copied. */

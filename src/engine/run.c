@@ -1,6 +1,5 @@
 /* Running a program: on one rank, or on each of those that `tp` has made in this process. */
 #include "engine/program.h"
-#include "ir/concrete.h"
 #include "runtime/views.h"
 
 static bool describe_output(const tw_program *program, int index, tw_tensor *output,

@@ -2,6 +2,7 @@
 #include <math.h>
 #include <stdlib.h>
 
+#include "base/clock.h"
 #include "estimate/estimator.h"
 
 enum { MOST_FUSIONS = 32, LONGEST_NAME = 40 };
@@ -26,15 +27,11 @@ typedef struct estimating {
     tw_error *error;
 } estimating;
 
-static int descending(double a, double b) {
-    return (a < b) - (a > b);
-}
-
 /* The step */
 
 static int slowest_first(const void *a, const void *b) {
     const tw_operator_estimate *first = a, *second = b;
-    const int order = descending(first->ms, second->ms);
+    const int order = tw_ascending(&second->ms, &first->ms);
     return order ? order : strcmp(first->name, second->name);
 }
 
@@ -127,7 +124,7 @@ static bool time_without(const estimating *e, const char *names, size_t length, 
 }
 
 static int best_first(const void *a, const void *b) {
-    return descending(((const tw_fusion_gain *)a)->ms, ((const tw_fusion_gain *)b)->ms);
+    return tw_ascending(&((const tw_fusion_gain *)b)->ms, &((const tw_fusion_gain *)a)->ms);
 }
 
 static bool weigh_fusions(const estimating *e) {
@@ -206,9 +203,10 @@ void tw_estimate_free(tw_estimate *estimate) {
 /* Ties go to the smaller tp, and then by name, so that the order is the same everywhere. */
 static int by_rank(const void *a, const void *b) {
     const tw_estimate *first = *(tw_estimate *const *)a, *second = *(tw_estimate *const *)b;
-    int order = descending(first->excess_bytes == 0, second->excess_bytes == 0);
-    if (!order) order = descending(first->tokens_per_s_per_device, second->tokens_per_s_per_device);
-    if (!order) order = descending(second->tp, first->tp);
+    int order = (second->excess_bytes == 0) - (first->excess_bytes == 0);
+    if (!order)
+        order = tw_ascending(&second->tokens_per_s_per_device, &first->tokens_per_s_per_device);
+    if (!order) order = first->tp - second->tp;
     return order ? order : strcmp(first->quantize, second->quantize);
 }
 

@@ -5,7 +5,6 @@
 #include <stdlib.h>
 
 #include "base/clock.h"
-#include "ir/concrete.h"
 #include "report/reports.h"
 
 static const double MOST_HOST_MS = 1e9;

@@ -37,4 +37,13 @@ bool tw_prepare_case(tw_estimator *estimator, const tw_step_case *step, tw_prepa
                      tw_error *error);
 void tw_release_case(tw_prepared_case *prepared);
 
+/* Loops for measuring a machine's limits */
+
+/* `data` is aligned to 64 bytes, and `bytes` a multiple of 256. */
+void tw_probe_reading(const char *data, size_t bytes);
+
+/* Multiplies for a millisecond or so, as fast as one thread can with the instructions of that
+ * kernel set. `dtype` is f32, bf16 or i8. Returns how many operations it did. */
+double tw_probe_products(const char *kernel_set, tw_dtype dtype);
+
 #endif

@@ -3,8 +3,7 @@
 #include <math.h>
 
 #include "base/clock.h"
-#include "cost/probes.h"
-#include "engine/engine.h"
+#include "estimate/estimator.h"
 
 /* Far more memory than the largest caches hold. */
 enum { SLICES = 256, SLICE_BYTES = 2 << 20, TRIES = 7, PROBES_PER_THREAD = 8 };

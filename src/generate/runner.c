@@ -3,7 +3,6 @@
 #include <stdlib.h>
 
 #include "import/model.h"
-#include "ir/concrete.h"
 #include "tensorweld/generate.h"
 
 enum { CHUNK_TOKENS = 512 }; /* bounds the workspace */

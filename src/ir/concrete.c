@@ -1,7 +1,7 @@
-#include "ir/concrete.h"
-
+/* From symbolic types to the tensors of one call, and back. */
 #include <inttypes.h>
 
+#include "ir/graph.h"
 #include "tensorweld/graph.h"
 
 /* Far above any machine's memory, and far enough below overflow to add many of them. */

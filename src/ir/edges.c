@@ -1,7 +1,7 @@
-#include "ir/edges.h"
-
+/* A graph's interface, without the megabytes that its nodes take. */
 #include <stdlib.h>
 
+#include "ir/graph.h"
 #include "tensorweld/graph.h"
 
 typedef struct stripping {

@@ -188,4 +188,24 @@ bool tw_value_is_constant(const tw_value *value);
 /* Checks everything that this header and the shape rules promise. */
 bool tw_graph_verify(tw_graph *graph, tw_error *error);
 
+/* A new graph with the same symbols and inputs, with stores to the same inputs, and with outputs of
+ * the same types. `size` is one of `graph`'s, and becomes the new one's. This takes `graph` apart,
+ * which is still to be freed. NULL on failure. */
+tw_graph *tw_graph_edges(tw_graph *graph, tw_size *size, tw_error *error);
+
+/* From symbolic types to the tensors of one call, and back */
+
+/* A row-major tensor without data. Fails if a size is negative, or the bytes are beyond count. */
+bool tw_type_evaluate(const tw_type *type, const int64_t *symbols, tw_tensor *tensor,
+                      tw_error *error);
+
+bool tw_check_guards(const tw_graph *graph, const int64_t *symbols, tw_error *error);
+
+/* Reads the values of the graph's symbols off its inputs, and checks every input against its
+ * declaration, and the guards. `symbols` has room for them all. */
+bool tw_bind_symbols(const tw_graph *graph, const tw_tensor *inputs, int input_count,
+                     int64_t *symbols, tw_error *error);
+
+tw_phrase tw_show_tensor(const tw_tensor *tensor);
+
 #endif

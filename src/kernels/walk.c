@@ -24,6 +24,24 @@ void tw_run_tasks(const tw_machine *machine, int64_t count, tw_task *task, void 
         task(argument, i, 0);
 }
 
+typedef struct parallel_loop {
+    tw_loop_body *body;
+    void *context;
+    int64_t items, tasks;
+} parallel_loop;
+
+static void loop_task(void *argument, int64_t task, int thread) {
+    (void)thread;
+    const parallel_loop *l = argument;
+    l->body(l->context, tw_share(l->items, l->tasks, task));
+}
+
+void tw_parallel_for(const tw_machine *machine, int64_t items, int64_t work, tw_loop_body *body,
+                     void *context) {
+    const int64_t tasks = tw_min(tw_task_count(machine, work), items);
+    tw_run_tasks(machine, tasks, loop_task, &(parallel_loop){body, context, items, tasks});
+}
+
 tw_taper tw_make_taper(const tw_machine *machine, int64_t work, int64_t items, int64_t least) {
     int64_t shares = tw_min(tw_min(tw_task_count(machine, work), machine->threads), items);
     int64_t rounds = 1;
@@ -48,28 +66,11 @@ tw_interval tw_taper_share(const tw_taper *taper, int64_t task) {
     return (tw_interval){block.begin + part.begin, block.begin + part.end};
 }
 
-int64_t tw_position_count(const tw_tensor *tensor, int axes) {
-    uint64_t count = 1; /* unsigned: an empty tensor's other sizes may be of any magnitude */
-    for (int axis = 0; axis < axes; axis++)
-        count *= (uint64_t)tensor->shape[axis];
-    return (int64_t)count;
-}
-
-char *tw_position_address(const tw_tensor *tensor, int axes, int64_t position) {
-    int64_t offset = 0;
-    for (int axis = axes - 1; axis >= 0 && position > 0; axis--) {
-        offset += position % tensor->shape[axis] * tensor->strides[axis];
-        position /= tensor->shape[axis];
-    }
-    return (char *)tensor->data + offset * (int64_t)tw_dtype_size(tensor->dtype);
-}
-
 /* A walk's merged axes, the innermost first. */
 typedef struct loop_nest {
     const tw_walk *walk;
     void (*visit)(void *context, const tw_strided_run *run);
     void *context;
-    int64_t positions, tasks;
     int depth;
     int64_t sizes[TW_MAX_RANK];
     int64_t steps[TW_MAX_RANK][TW_WALK_TENSORS];
@@ -104,11 +105,9 @@ static void merge_axes(loop_nest *nest, int axes) {
     nest->depth = depth > 0 ? depth : 1;
 }
 
-static void walk_task(void *argument, int64_t task, int thread) {
-    (void)thread;
+static void walk_task(void *argument, tw_interval share) {
     const loop_nest *nest = argument;
     const tw_walk *walk = nest->walk;
-    tw_interval share = tw_share(nest->positions, nest->tasks, task);
 
     int64_t counters[TW_MAX_RANK] = {0};
     for (int64_t loop = 0, rest = share.begin; rest > 0; loop++) {
@@ -138,14 +137,13 @@ static void walk_task(void *argument, int64_t task, int thread) {
 static void walk_axes(const tw_machine *machine, const tw_walk *walk, int axes,
                       void (*visit)(void *context, const tw_strided_run *run), void *context) {
     loop_nest nest; /* not cleared: it is large, and most calls are tiny */
-    nest.positions = tw_position_count(walk->tensors[0], axes);
-    if (nest.positions == 0) return;
+    const int64_t positions = tw_position_count(walk->tensors[0], axes);
+    if (positions == 0) return;
     nest.walk = walk;
     nest.visit = visit;
     nest.context = context;
-    nest.tasks = tw_min(tw_task_count(machine, nest.positions * walk->work), nest.positions);
     merge_axes(&nest, axes);
-    tw_run_tasks(machine, nest.tasks, walk_task, &nest);
+    tw_parallel_for(machine, positions, positions * walk->work, walk_task, &nest);
 }
 
 void tw_walk_elements(const tw_machine *machine, const tw_walk *walk,

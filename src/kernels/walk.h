@@ -13,6 +13,11 @@ int64_t tw_task_count(const tw_machine *machine, int64_t work);
 /* As tw_machine.parallel, but a lone task or a lone thread does not involve the pool. */
 void tw_run_tasks(const tw_machine *machine, int64_t count, tw_task *task, void *argument);
 
+/* Shares the items out evenly, among as many tasks as the `work` of all is worth. */
+typedef void tw_loop_body(void *context, tw_interval items);
+void tw_parallel_for(const tw_machine *machine, int64_t items, int64_t work, tw_loop_body *body,
+                     void *context);
+
 /* Gives each thread a block of the items, in tasks that each take half of what is left, and the
  * last one all. So there are few tasks, and yet threads of unequal speed end together. */
 typedef struct tw_taper {
@@ -57,10 +62,6 @@ void tw_walk_elements(const tw_machine *machine, const tw_walk *walk,
 /* Visits every position of all but the first tensor's last axis, with each tensor's address. */
 void tw_walk_rows(const tw_machine *machine, const tw_walk *walk,
                   void (*visit)(void *context, char *const *rows));
-
-/* The number of positions in the first `axes` axes, and the address of one of them. */
-int64_t tw_position_count(const tw_tensor *tensor, int axes);
-char *tw_position_address(const tw_tensor *tensor, int axes, int64_t position);
 
 static inline int64_t tw_row_count(const tw_tensor *tensor) {
     return tw_position_count(tensor, tensor->rank - 1);

@@ -1,7 +1,7 @@
 /* A caller's pass reads the graph, and changes it by rules at nodes of its choice. So it cannot
  * leave a graph that a rule file could not. */
 #include "ir/json.h"
-#include "passes/users.h"
+#include "passes/pipeline.h"
 
 struct tw_pass_run {
     const tw_pipeline_job *job;

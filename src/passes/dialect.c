@@ -1,4 +1,5 @@
-#include "passes/dialect.h"
+/* What a dialect and the user's rules know of a host's custom operators. */
+#include "passes/pipeline.h"
 
 static bool calls(const tw_statement *statements, int count, const char *name) {
     for (int i = 0; i < count; i++)

@@ -1,4 +1,5 @@
-#include "passes/experts.h"
+/* What the passes need to know of a mixture of experts. docs/experts.md describes its graph. */
+#include "passes/parallel/split.h"
 
 enum { LONGEST_CHAIN = 16 };
 

@@ -3,9 +3,8 @@
 
 #include <stdlib.h>
 
-#include "base/embedded.h"
+#include "base/file.h"
 #include "import/aten.h"
-#include "passes/dialect.h"
 #include "passes/passes.h"
 
 enum { MOST_PASSES = 32 };

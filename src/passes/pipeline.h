@@ -4,7 +4,6 @@
 
 #include "passes/parallel/parallel.h"
 #include "passes/quantise.h"
-#include "rewrite/rewrite.h"
 #include "tensorweld/rewrite.h"
 
 enum { TW_MAX_RANGES = 64 };
@@ -98,5 +97,26 @@ bool tw_pipeline_run(const tw_pipeline_job *job);
 bool tw_pipeline_export(const tw_pipeline_job *job);
 
 bool tw_pipeline_is_live(const tw_pipeline *pipeline, const tw_rule *rule);
+
+/* What users add besides rule files: traced rules, and passes in C */
+
+/* After a failure the pipeline may hold some of the outlines. */
+bool tw_pipeline_add_replacement(tw_pipeline *pipeline, const tw_replacement *replacement,
+                                 tw_error *error);
+
+/* A rewriter's `specialise`. */
+const tw_rule *tw_specialise(tw_rewriter *rewriter, const tw_match *match, tw_error *refusal);
+
+/* Returns whether the pass changed the graph. Failures go to the rewriter's error. */
+bool tw_run_added_pass(const tw_pipeline_job *job, const tw_pass *pass);
+
+/* A pattern that names an operator cannot match once the dialect has translated it. So that is put
+ * off until the user's rules have been tried: for the operators that their rule files name, or for
+ * those in the text of a traced pattern. The second returns whether it put any off. */
+void tw_defer_imports_for_rules(tw_rule_set *set);
+bool tw_defer_imports_for_text(tw_rule_set *set, const char *pattern);
+
+/* Counts, in the rewriter, the imported graph's calls of custom operators that no rule knows. */
+void tw_note_unknown_calls(const tw_rule_set *set, tw_rewriter *rewriter);
 
 #endif

@@ -2,7 +2,7 @@
 
 #include <fnmatch.h>
 
-#include "passes/experts.h"
+#include "passes/parallel/split.h"
 
 enum {
 #define TW_SCHEME(name, ...) SCHEME_##name,

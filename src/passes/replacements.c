@@ -1,8 +1,7 @@
 /* A traced pattern goes through the passes that the graph has, so that it matches what the graph
  * has become. It is tried three times: as it was written, before a recogniser can take part of it;
  * once recognised, in any spelling; and after the built-in fusions, which it may name. */
-#include "passes/dialect.h"
-#include "passes/users.h"
+#include "passes/pipeline.h"
 #include "rewrite/traced.h"
 
 static const char *const STAGES[] = {"user.canonical", "user.recognised", "user"};

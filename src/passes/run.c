@@ -1,7 +1,7 @@
 /* The passes, and one run of them. */
 #include "import/aten.h"
 #include "passes/passes.h"
-#include "passes/users.h"
+#include "passes/pipeline.h"
 
 /* The passes that have settings */
 

@@ -5,7 +5,6 @@
 
 #include "base/clock.h"
 #include "ir/json.h"
-#include "passes/dialect.h"
 #include "passes/edits.h"
 #include "passes/passes.h"
 #include "report/reports.h"

@@ -3,7 +3,6 @@
 #ifndef TW_RUNTIME_COLLECTIVE_RUN_H
 #define TW_RUNTIME_COLLECTIVE_RUN_H
 
-#include "comm/world.h"
 #include "runtime/schedule.h"
 
 /* A graph's collectives, by group. */

@@ -9,7 +9,6 @@
 
 #include "comm/world.h"
 #include "ir/graph.h"
-#include "kernels/kernels.h"
 #include "runtime/weights.h"
 #include "tensorweld/engine.h"
 

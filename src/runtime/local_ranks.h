@@ -6,8 +6,6 @@
 #include <stdatomic.h>
 
 #include "runtime/executor.h"
-#include "runtime/placement.h"
-#include "runtime/system.h"
 #include "runtime/thread_pool.h"
 
 typedef struct tw_rank {

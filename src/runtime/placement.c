@@ -1,6 +1,8 @@
-#include "runtime/placement.h"
-
+/* Placing ranks on NUMA nodes. A rank's threads start its workers and first touch its packed
+ * weights and working memory, so all of those then lie on its nodes. */
 #include <stdlib.h>
+
+#include "runtime/system.h"
 
 #ifdef TW_HAVE_HWLOC
 #include <hwloc/glibc-sched.h>

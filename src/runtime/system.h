@@ -2,6 +2,8 @@
 #ifndef TW_RUNTIME_SYSTEM_H
 #define TW_RUNTIME_SYSTEM_H
 
+#include <sched.h>
+#include <stdbool.h>
 #include <stddef.h>
 
 /* Memory for large buffers, aligned to a page. Freeing it returns it to the system at once. */
@@ -24,5 +26,13 @@ int tw_available_processors(void);
 /* The tightest quota, in processors and rounded up, of the cgroup at `path` under the mount `root`
  * and of its ancestors. 0 if there is none. */
 int tw_cgroup_quota(const char *root, const char *path);
+
+/* Shares out the nodes whose processors this thread may use. Returns each rank's processors, for
+ * the caller to free(). NULL if there is only one node, or if the topology is unknown, as it is in
+ * a build without hwloc. */
+cpu_set_t *tw_placement_create(int ranks);
+
+/* Binds this thread to a rank's processors. If it did, `before` has those that it had. */
+bool tw_placement_enter(const cpu_set_t *placement, int position, cpu_set_t *before);
 
 #endif

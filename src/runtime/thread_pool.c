@@ -9,7 +9,7 @@
 #include <string.h>
 #include <unistd.h>
 
-#include "base/spin.h"
+#include "base/clock.h"
 #include "kernels/support.h"
 
 /* A waiting thread spins for some tens of microseconds, which covers the gaps within a run. Then

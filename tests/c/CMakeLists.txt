@@ -45,6 +45,6 @@ add_custom_target(threaded_tests DEPENDS test_ranks_collectives test_ranks_failu
 
 target_sources(test_without_libraries PRIVATE ${PROJECT_SOURCE_DIR}/src/import/pt2/absent.c)
 
-foreach(function malloc calloc realloc aligned_alloc free mmap munmap pthread_create)
+foreach(function malloc calloc realloc aligned_alloc strdup strndup free mmap munmap pthread_create)
   target_link_options(test_allocation PRIVATE LINKER:--wrap=${function})
 endforeach()

@@ -41,6 +41,14 @@ WRAP(void *, aligned_alloc, size_t alignment, size_t bytes) {
     return grant(1) ? real_aligned_alloc(alignment, bytes) : NULL;
 }
 
+WRAP(char *, strdup, const char *string) {
+    return grant(1) ? real_strdup(string) : NULL;
+}
+
+WRAP(char *, strndup, const char *string, size_t length) {
+    return grant(1) ? real_strndup(string, length) : NULL;
+}
+
 WRAP(void, free, void *block) {
     heap.live -= block != NULL;
     real_free(block);

@@ -91,11 +91,28 @@ static void elements_follow_strides(void **state) {
     assert_floats(data, 0, 1, 40, 3, 4, 5);
 }
 
+static void spans_and_copies_follow_strides(void **state) {
+    (void)state;
+    float data[] = {0, 1, 2, 3, 4, 5}, flat[6];
+    tw_tensor view = {.data = data, .dtype = TW_F32, .rank = 2, .shape = {2, 2}, .strides = {1, 3}};
+    tw_tensor_flatten(flat, &view);
+    assert_floats(flat, 0, 3, 1, 4);
+    assert_int_equal(tw_tensor_span(&view), 5 * sizeof(float));
+    view = tw_tensor_dense(data, TW_F32, 2, (int64_t[]){2, 3});
+    tw_tensor_flatten(flat, &view);
+    assert_floats(flat, 0, 1, 2, 3, 4, 5);
+    view.shape[0] = 0;
+    assert_int_equal(tw_tensor_span(&view), 0);
+}
+
 int main(void) {
     const struct CMUnitTest tests[] = {
-        cmocka_unit_test(f16_rounds_to_nearest_even), cmocka_unit_test(bf16_rounds_to_nearest_even),
-        cmocka_unit_test(integers_truncate_and_wrap), cmocka_unit_test(names_find_their_dtypes),
+        cmocka_unit_test(f16_rounds_to_nearest_even),
+        cmocka_unit_test(bf16_rounds_to_nearest_even),
+        cmocka_unit_test(integers_truncate_and_wrap),
+        cmocka_unit_test(names_find_their_dtypes),
         cmocka_unit_test(elements_follow_strides),
+        cmocka_unit_test(spans_and_copies_follow_strides),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

@@ -7,7 +7,6 @@
 #include <glob.h>
 #include <math.h>
 
-#include "base/embedded.h"
 #include "base/file.h"
 #include "passes/pipeline.h"
 

@@ -8,7 +8,7 @@ import tensorweld
 import torch
 from checks import F32
 from models import build, tokens
-from tensorweld._transformers.cache_keyword import CACHE_KEYWORDS
+from tensorweld._transformers.fast_path import CACHE_KEYWORDS
 from transformers import DynamicCache, StaticCache
 
 

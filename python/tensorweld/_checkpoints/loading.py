@@ -8,16 +8,16 @@ from typing import Any
 
 import torch
 
+from .._files.generation_config import GENERATION_CONFIG
 from .._files.hub import Checkpoint, one_line, read_json, refuse_pointer
+from .._files.tokenizer import TOKENIZER_CONFIG
 from .._versions import require_for_models
 
-_GENERATION_CONFIG = "generation_config.json"
 _VOCABULARIES = (
     "tokenizer.json", "tokenizer.model", "spiece.model", "sentencepiece.bpe.model", "tekken.json",
     "vocab.json", "vocab.txt", "merges.txt",
 )  # fmt: skip
-_TOKENIZER_CONFIG = "tokenizer_config.json"
-_TOKENIZER_SETTINGS = (_TOKENIZER_CONFIG, "special_tokens_map.json", "added_tokens.json")
+_TOKENIZER_SETTINGS = (TOKENIZER_CONFIG, "special_tokens_map.json", "added_tokens.json")
 
 
 def load_config(checkpoint: Checkpoint) -> Any:
@@ -42,8 +42,8 @@ def _generation_config(checkpoint: Checkpoint) -> Any:
 
     from .config import blaming
 
-    if checkpoint.find(_GENERATION_CONFIG):
-        with blaming(checkpoint, _GENERATION_CONFIG) as fields:
+    if checkpoint.find(GENERATION_CONFIG):
+        with blaming(checkpoint, GENERATION_CONFIG) as fields:
             return GenerationConfig.from_dict(fields)
     with blaming(checkpoint) as fields:
         return GenerationConfig.from_model_config(fields)
@@ -104,7 +104,7 @@ def _explain_tokenizer_failure(checkpoint: Checkpoint, error: Exception) -> None
     for path in paths.values():
         (read_json if path.endswith(".json") else refuse_pointer)(path)
     if "trust_remote_code" in str(error):
-        raise ValueError(f"{paths.get(_TOKENIZER_CONFIG, checkpoint)}: {NEEDS_TRUST}") from None
+        raise ValueError(f"{paths.get(TOKENIZER_CONFIG, checkpoint)}: {NEEDS_TRUST}") from None
     if not paths.keys() & _VOCABULARIES:
         return
     if isinstance(error, ImportError):

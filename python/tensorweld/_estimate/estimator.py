@@ -4,14 +4,14 @@ import itertools
 import json
 import os
 import threading
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any
 
 from .. import _native
 from .._files.hub import HUB_KEYWORDS, Checkpoint
-from .._options import is_model, option_pairs
+from .._options import is_list, is_model, option_pairs
 from .._report import Report, parse_report
 from .graph_cache import graph_of_config, graph_of_model
 
@@ -88,10 +88,6 @@ def _file_of(graph: Any, dtype: str, hub: Mapping[str, Any]) -> AbstractContextM
     return nullcontext(name)
 
 
-def _is_list(value: Any) -> bool:
-    return isinstance(value, Iterable) and not isinstance(value, str | bytes)
-
-
 def _count(name: str, value: int | None) -> int:
     """To C, 0 is the default."""
     if value is not None and value < 1:
@@ -153,7 +149,7 @@ class Estimator:
         `batch`, `tokens` and `context`. Those that fit come first, from the most tokens a second
         for each device down."""
         case = {"device": device, "fusions": False} | case
-        lists = {axis: list(case[axis]) for axis in _AXES if _is_list(case.get(axis))}
+        lists = {axis: list(case[axis]) for axis in _AXES if is_list(case.get(axis))}
         cases = (dict(zip(lists, row, strict=True)) for row in itertools.product(*lists.values()))
         estimates = [self.estimate(**case | chosen) for chosen in cases]
         return sorted(estimates, key=lambda e: (not e.fits, -e.tokens_per_s_per_device, e.tp))
@@ -164,7 +160,7 @@ def estimate(graph: Any, device: Any = "host", **arguments: Any) -> Any:
     and the compiler's options."""
     case = {key: arguments.pop(key) for key in (*_AXES, *_SETTINGS, "fusions") if key in arguments}
     case["device"] = device
-    lists = {axis: list(case[axis]) for axis in _AXES if _is_list(case.get(axis))}
+    lists = {axis: list(case[axis]) for axis in _AXES if is_list(case.get(axis))}
     for name in lists.get("device", [device]):
         _native.load_device(os.fsencode(name))  # nor should an unknown device wait for a trace
     if "quantize" in lists:

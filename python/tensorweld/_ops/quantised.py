@@ -107,11 +107,6 @@ def _dequantise_mxfp4(q: Tensor, scale: Tensor, group_size: int) -> Tensor:
     return values * factors.repeat_interleave(group_size, -1)[..., : values.shape[-1]]
 
 
-def _unpack_int4(w: Tensor) -> Tensor:
-    """From [..., K/2, N] to [..., K, N]."""
-    return torch.stack((w >> 4, w & 15), -2).flatten(-3, -2).to(torch.int8) - 8
-
-
 def result_dtype(x: Tensor, chosen: torch.dtype | None) -> torch.dtype:
     return chosen or (x.dtype if x.element_size() > 1 else torch.bfloat16)
 
@@ -138,18 +133,10 @@ def static_quant_linear(
 
 
 @definition
-def static_quant_linear_int4(
-    x: Tensor,
-    w: Tensor,
-    w_scale: Tensor,
-    w_offset: Tensor | None,
-    x_scale: Tensor | None,
-    x_offset: Tensor | None,
-    bias: Tensor | None,
-    out_dtype: torch.dtype | None,
-) -> Tensor:
-    steps = _unpack_int4(w)
-    return static_quant_linear(x, steps, w_scale, w_offset, x_scale, x_offset, bias, out_dtype)
+def static_quant_linear_int4(w: Tensor, **others: Any) -> Tensor:
+    """Its weight is [K/2, N], with the even k in the high nibble."""
+    steps = torch.stack((w >> 4, w & 15), -2).flatten(-3, -2).to(torch.int8) - 8
+    return static_quant_linear(w=steps, **others)
 
 
 @definition

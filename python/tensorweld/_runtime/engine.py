@@ -84,7 +84,7 @@ class Engine:
             ranks.start_under_torchrun()
         if ranks.is_running() and not (self._shards and self.graphs):
             transport = ranks.Transport()
-            _native.join(self.handle, transport, transport.rank, transport.size)
+            _native.join_ranks(self.handle, transport, transport.rank, transport.size)
             self._joined, self.threads = True, _native.engine_facts(self.handle)[1]
 
     def only_packed(self, weights: Iterable[torch.Tensor]) -> list[torch.Tensor]:

@@ -1,6 +1,15 @@
-"""Why a call of a decoder does not run as its one traced graph."""
+"""What the fast path needs of a decoder, and why a call does not run as its one traced graph."""
 
+import inspect
 import warnings
+from typing import Any
+
+CACHE_KEYWORDS = ("cache", "past_key_values")  # in Transformers' releases, the newest first
+
+
+def cache_keyword(model: Any) -> str | None:
+    parameters = inspect.signature(type(model).forward).parameters
+    return next((name for name in CACHE_KEYWORDS if name in parameters), None)
 
 
 class LeavesFastPath(Exception):

@@ -20,7 +20,7 @@ from torch.nn import Module
 from .._fx.text import graph_text, type_text
 from .._runtime.backend import NEEDS_GRADIENTS
 from .._runtime.engine import Engine, Program
-from .cache_keyword import cache_keyword
+from .fast_path import cache_keyword
 
 Forwards = Mapping[Module, Callable[..., Any]]
 

@@ -8,8 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .cache_keyword import CACHE_KEYWORDS, cache_keyword
-from .fast_path import LeavesFastPath
+from .fast_path import CACHE_KEYWORDS, LeavesFastPath, cache_keyword
 from .trace import FEATURE_MASK, FEATURES, StepForm
 
 _SOURCE_RANKS = {"input_ids": 2, "inputs_embeds": 3}

@@ -29,7 +29,7 @@ from .._torch import (
     without_fake_errors,
 )
 from .cache import CacheLayout, TokenType
-from .cache_keyword import cache_keyword
+from .fast_path import cache_keyword
 
 SIZE_NAMES = ("batch", "tokens", "capacity")
 

@@ -12,9 +12,9 @@ from typing import Any
 import torch
 from torch.fx import GraphModule, Node
 
+from .._options import with_disabled
 from .._report import Miss, Report, add_up
 from .._rewrite.manager import PassManager
-from ._options import with_disabled
 
 _Stage = Callable[[GraphModule], None]
 

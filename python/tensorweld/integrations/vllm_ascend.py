@@ -11,8 +11,8 @@ import os
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
+from .._options import with_disabled
 from .._report import Report
-from ._options import with_disabled
 from ._vllm import compile_range
 
 if TYPE_CHECKING:

@@ -1,7 +1,10 @@
-#include "import/pt2/expression.h"
-
+/* The sizes and conditions of an exported program: SymPy's constructors, as in
+ * Mul(Integer(2), Symbol('s0')), and the Python of its guards, as in L['x'].size()[0] % 2 == 0.
+ * A condition becomes a size that is 1 or 0. */
 #include <stdlib.h>
 #include <string.h>
+
+#include "import/pt2/reader.h"
 
 enum { MAX_DEPTH = 64, LONGEST_NAME = 200, LARGEST_POWER = 8 };
 

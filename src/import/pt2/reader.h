@@ -7,7 +7,22 @@
 #include "import/pt2/aliases.h"
 #include "import/pt2/archive.h"
 #include "import/pt2/document.h"
-#include "import/pt2/expression.h"
+
+typedef struct tw_expression_names {
+    tw_sizes *sizes;
+    void *context;
+    /* Either may fail. `path` leads from the call's arguments to an input, with "_" between its
+     * steps; the axis is -1 if that input is itself an integer. */
+    bool (*symbol)(void *context, const char *name, tw_size *size);
+    bool (*input_size)(void *context, const char *path, int64_t axis, tw_size *size);
+} tw_expression_names;
+
+/* False if the text is malformed, uses a name that is unknown, or needs floats. */
+bool tw_read_expression(const tw_expression_names *names, const char *text, tw_size *size);
+
+/* 1 where a <= b, or where a == b, and 0 elsewhere. */
+tw_size tw_size_at_most(tw_sizes *sizes, tw_size a, tw_size b);
+tw_size tw_size_same(tw_sizes *sizes, tw_size a, tw_size b);
 
 enum { TW_PT2_PROGRAM, TW_PT2_WEIGHTS, TW_PT2_CONSTANTS, TW_PT2_METADATA, TW_PT2_DOCUMENTS };
 

@@ -1,6 +1,6 @@
 /* The tensors that an archive holds: where they lie, and whether they fit their members. */
-#include <time.h>
 
+#include "base/clock.h"
 #include "import/pt2/reader.h"
 
 static bool read_integers(json_t *list, int count, int64_t *integers) {
@@ -123,11 +123,8 @@ static bool place_weight(tw_reader *r, int index, uint64_t version) {
 
 /* An identity is an address, which a later model may have too; the time tells the two apart. */
 bool tw_place_weights(tw_reader *r) {
-    struct timespec now;
-    clock_gettime(CLOCK_MONOTONIC, &now);
+    const uint64_t now = (uint64_t)(tw_now_ms() * 1e6);
     for (int i = 0; i < r->entrances.count; i++)
-        if (r->entrances.items[i].payload &&
-            !place_weight(r, i, (uint64_t)now.tv_sec * 1000000000 + (uint64_t)now.tv_nsec))
-            return false;
+        if (r->entrances.items[i].payload && !place_weight(r, i, now)) return false;
     return true;
 }

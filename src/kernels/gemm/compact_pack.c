@@ -2,7 +2,6 @@
 #include <stdatomic.h>
 
 #include "kernels/gemm/pack.h"
-#include "kernels/isa/set_compact.h"
 #include "kernels/walk.h"
 
 enum {
@@ -32,7 +31,6 @@ typedef struct pack_job {
     const tw_kernel_set *set;
     char *packed, *spill;
     tw_weight_source weight;
-    int64_t tasks;
     _Atomic int64_t spilled_bytes;
 } pack_job;
 
@@ -114,11 +112,9 @@ static void spill_panel(pack_job *job, tw_compact_header *header, const tw_panel
     }
 }
 
-static void pack_task(void *argument, int64_t task, int thread) {
-    (void)thread;
+static void pack_task(void *argument, tw_interval panels) {
     pack_job *job = argument;
     const int64_t depth = job->weight.depth;
-    const tw_interval panels = tw_share(job->weight.panels, job->tasks, task);
     for (int64_t panel = panels.begin; panel < panels.end; panel++) {
         tw_compact_header *header =
             (tw_compact_header *)(job->packed + panel * tw_compact_panel_bytes(depth));
@@ -136,9 +132,7 @@ size_t tw_pack_compact(const tw_machine *machine, void *packed, void *spill,
                     .packed = packed,
                     .spill = spill,
                     .weight = tw_weight_source_of(pieces, count)};
-    const tw_weight_source *weight = &job.weight;
-    job.tasks =
-        tw_min(tw_task_count(machine, PACK_WORK * weight->columns * weight->depth), weight->panels);
-    tw_run_tasks(machine, job.tasks, pack_task, &job);
+    const int64_t work = PACK_WORK * job.weight.columns * job.weight.depth;
+    tw_parallel_for(machine, job.weight.panels, work, pack_task, &job);
     return (size_t)job.spilled_bytes;
 }

@@ -6,8 +6,7 @@
 #ifndef TW_KERNELS_GEMM_DRIVER_H
 #define TW_KERNELS_GEMM_DRIVER_H
 
-#include "kernels/gemm/quant_pack.h"
-#include "kernels/isa/set_compact.h"
+#include "kernels/gemm/pack.h"
 #include "kernels/walk.h"
 
 enum { TW_SUMS_ROW_BYTES = TW_SUMS_WIDTH * sizeof(float) };
@@ -53,7 +52,7 @@ typedef struct tw_gemm_job {
 
     /* The current block of rows, and how its work is shared out. */
     tw_interval block, panels;
-    int64_t tiles, prologue_tasks, row_parts;
+    int64_t tiles, row_parts;
     tw_taper taper;
 } tw_gemm_job;
 

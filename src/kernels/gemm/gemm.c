@@ -103,20 +103,12 @@ static tw_gemm_row row_of(const tw_gemm_operand *x, int64_t position) {
     return row;
 }
 
-static void prologue_task(void *argument, int64_t task, int thread) {
-    (void)thread;
+static void run_prologue(void *argument, tw_interval rows) {
     const tw_gemm_job *job = argument;
-    const tw_interval rows = tw_share(tw_length(job->block), job->prologue_tasks, task);
     for (int64_t row = rows.begin; row < rows.end; row++) {
         const tw_gemm_row x = row_of(&job->args->x, job->block.begin + row);
         job->method->pack_row(job, row, &x);
     }
-}
-
-static void run_prologue(tw_gemm_job *job) {
-    const int64_t rows = tw_length(job->block);
-    job->prologue_tasks = tw_min(tw_task_count(job->machine, rows * job->depth), rows);
-    tw_run_tasks(job->machine, job->prologue_tasks, prologue_task, job);
 }
 
 /* The epilogue */
@@ -256,7 +248,9 @@ void tw_gemm_part(const tw_machine *machine, const tw_gemm_args *args, tw_interv
     for (int64_t block = 0; block < job.blocks; block++) {
         const tw_interval share = tw_share(job.rows, job.blocks, block);
         job.block = (tw_interval){rows.begin + share.begin, rows.begin + share.end};
-        if (job.method->pack_row) run_prologue(&job);
+        if (job.method->pack_row)
+            tw_parallel_for(machine, tw_length(share), tw_length(share) * job.depth, run_prologue,
+                            &job);
         multiply_block(&job);
     }
 }

@@ -3,7 +3,6 @@
  * An f32 result would show the error of one long sum, so there the slices are of a fixed depth, and
  * summed apart. A compact weight is expanded a slice at a time, or for few rows in registers. */
 #include "kernels/gemm/driver.h"
-#include "kernels/gemm/pack.h"
 
 enum {
     FEW_TILES_SLICE_BYTES = 32 << 10,   /* in the first cache, as their rows leave room there */

@@ -73,7 +73,6 @@ typedef struct pack_job {
     const tw_kernel_set *set;
     char *packed;
     tw_weight_source weight;
-    int64_t tasks;
 } pack_job;
 
 static void pack_block(const pack_job *job, int64_t first_panel, int64_t count) {
@@ -93,10 +92,8 @@ static void pack_block(const pack_job *job, int64_t first_panel, int64_t count) 
     }
 }
 
-static void pack_task(void *argument, int64_t task, int thread) {
-    (void)thread;
+static void pack_task(void *argument, tw_interval panels) {
     const pack_job *job = argument;
-    tw_interval panels = tw_share(job->weight.panels, job->tasks, task);
     for (int64_t panel = panels.begin; panel < panels.end; panel += BLOCK_PANELS)
         pack_block(job, panel, tw_min(BLOCK_PANELS, panels.end - panel));
 }
@@ -106,8 +103,7 @@ void tw_pack_weight(const tw_machine *machine, void *packed, const tw_tensor *pi
         .set = machine->set, .packed = packed, .weight = tw_weight_source_of(pieces, count)};
     const tw_weight_source *weight = &job.weight;
     if (weight->depth == 0) return;
-    job.tasks = tw_min(tw_task_count(machine, weight->columns * weight->depth), weight->panels);
-    tw_run_tasks(machine, job.tasks, pack_task, &job);
+    tw_parallel_for(machine, weight->panels, weight->columns * weight->depth, pack_task, &job);
 }
 
 void tw_pack_left_row(const tw_kernel_set *set, void *out, tw_span in, int64_t count) {

@@ -1,10 +1,10 @@
-/* Packing floats: a weight's pieces as panels, and rows as a micro-kernel's left operand. */
+/* Packing: a weight as panels, and rows as a micro-kernel's left operand. */
 #ifndef TW_KERNELS_GEMM_PACK_H
 #define TW_KERNELS_GEMM_PACK_H
 
 #include "kernels/gemm.h"
-#include "kernels/isa/set.h"
 #include "kernels/isa/set_compact.h"
+#include "kernels/isa/set_quantised.h"
 
 /* A weight [columns, depth], in pieces that follow each other along its columns. */
 typedef struct tw_weight_source {
@@ -40,5 +40,24 @@ enum { TW_CHUNK_PACKETS = 8 };
 /* As a set's `expand` and `multiply_compact`, for panels that may be spilled. */
 void tw_read_compact(const tw_kernel_set *set, char *lines, tw_compact_cursor *from, int64_t count);
 void tw_stream_compact(const tw_kernel_set *set, const tw_tile *tile);
+
+/* A quantised weight: all panels' codes, then the scales, then any offsets */
+
+typedef struct tw_quant_layout {
+    int64_t columns, depth, panels, groups;
+    tw_quant_panels shape; /* of any panels: it has neither a count nor addresses */
+    bool has_offsets;
+    int64_t scales_at, offsets_at, bytes;
+} tw_quant_layout;
+
+tw_quant_layout tw_quant_layout_of(const tw_gemm_operand *x, const tw_gemm_operand *weight);
+tw_quant_panels tw_quant_panels_at(const tw_quant_layout *layout, const void *packed,
+                                   tw_tile_panels panels);
+
+/* A group's size, within 1 and `depth`. */
+static inline int64_t tw_group_size(const tw_gemm_operand *operand, int64_t depth) {
+    bool is_whole_row = operand->group_size <= 0 || operand->group_size > depth;
+    return is_whole_row ? tw_max(depth, 1) : operand->group_size;
+}
 
 #endif

@@ -1,9 +1,6 @@
-/* Packs quantised weights into the lines that set_quantised.h describes, a word of a column at a
- * time.
- */
-#include "kernels/gemm/quant_pack.h"
-
+/* Packs quantised weights into the lines that set_quantised.h describes, a word at a time. */
 #include "kernels/elements.h"
+#include "kernels/gemm/pack.h"
 #include "kernels/walk.h"
 
 /* Panels are packed in blocks, so that they share the cache lines and pages of a transposed weight.
@@ -73,7 +70,6 @@ typedef struct pack_job {
     const tw_gemm_operand *weight;
     void *packed;
     tw_quant_layout layout;
-    int64_t tasks;
 } pack_job;
 
 static tw_quant_panels panel_at(const pack_job *job, int64_t panel) {
@@ -199,10 +195,8 @@ static void pack_block(const pack_job *job, int64_t first_panel, int64_t count) 
     }
 }
 
-static void pack_task(void *argument, int64_t task, int thread) {
-    (void)thread;
+static void pack_task(void *argument, tw_interval panels) {
     const pack_job *job = argument;
-    tw_interval panels = tw_share(job->layout.panels, job->tasks, task);
     for (int64_t panel = panels.begin; panel < panels.end; panel += BLOCK_PANELS)
         pack_block(job, panel, tw_min(BLOCK_PANELS, panels.end - panel));
 }
@@ -211,6 +205,5 @@ void tw_pack_quant(const tw_machine *machine, void *packed, const tw_gemm_operan
                    const tw_gemm_operand *weight) {
     pack_job job = {.weight = weight, .packed = packed, .layout = tw_quant_layout_of(x, weight)};
     if (job.layout.bytes == 0) return;
-    job.tasks = tw_min(tw_task_count(machine, job.layout.bytes * PACK_WORK), job.layout.panels);
-    tw_run_tasks(machine, job.tasks, pack_task, &job);
+    tw_parallel_for(machine, job.layout.panels, job.layout.bytes * PACK_WORK, pack_task, &job);
 }

@@ -6,7 +6,6 @@
  * exchanged for an equivalent one, since each decides where equal elements end up. */
 #include <math.h>
 
-#include "kernels/routing.h"
 #include "kernels/walk.h"
 
 enum {

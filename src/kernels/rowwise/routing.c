@@ -1,5 +1,4 @@
 /* Histograms, quotients and the positions of true elements, for routing tokens to experts. */
-#include "kernels/routing.h"
 
 #include "kernels/elements.h"
 #include "kernels/isa/set.h"

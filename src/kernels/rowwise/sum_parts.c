@@ -8,7 +8,7 @@ typedef struct sum_job {
     const char *const *parts;
     int count;
     const tw_norm_args *norm;
-    int64_t first_row, rows, width, tasks;
+    int64_t first_row, rows, width;
 } sum_job;
 
 static void find_row(const sum_job *job, int64_t row, const char **parts) {
@@ -16,10 +16,8 @@ static void find_row(const sum_job *job, int64_t row, const char **parts) {
         parts[i] = job->parts[i] + row * job->width * tw_float_size(job->out.dtype);
 }
 
-static void sum_task(void *argument, int64_t task, int thread) {
-    (void)thread;
+static void sum_task(void *argument, tw_interval rows) {
     const sum_job *job = argument;
-    const tw_interval rows = tw_share(job->rows, job->tasks, task);
     const char *parts[TW_MAX_GROUP];
     if (!job->norm) {
         find_row(job, rows.begin, parts);
@@ -44,9 +42,8 @@ void tw_sum_rows(const tw_machine *machine, const tw_tensor *out, tw_interval ro
                    .width = out->shape[1]};
     if (job.rows * job.width == 0) return;
     job.out = tw_span_at(tw_span_of(out), rows.begin * job.width);
-    job.tasks =
-        tw_min(tw_task_count(machine, job.rows * job.width * (count + (norm ? 3 : 0))), job.rows);
-    tw_run_tasks(machine, job.tasks, sum_task, &job);
+    const int64_t work = job.rows * job.width * (count + (norm ? 3 : 0));
+    tw_parallel_for(machine, job.rows, work, sum_task, &job);
 }
 
 void tw_sum_elements(const tw_machine *machine, void *out, tw_dtype dtype, int64_t elements,

@@ -4,8 +4,8 @@
 #include <inttypes.h>
 #include <stdio.h>
 
-#include "passes/experts.h"
 #include "passes/parallel/parallel.h"
+#include "passes/parallel/split.h"
 
 enum { DENSE_THRESHOLD = 1000 };
 

@@ -4,8 +4,8 @@
  * become column-parallel, and all that lies between, attention and its cache too, is divided with
  * them. Any other wide linear, such as the output head, is split by column and gathered.
  * Grouped linears divide like the others, so each rank has a part of every expert. */
-#include "passes/experts.h"
 #include "passes/parallel/parallel.h"
+#include "passes/parallel/split.h"
 
 enum { LEAST_COLUMNS = 16 }; /* for each rank, below which a gather costs more than it saves */
 

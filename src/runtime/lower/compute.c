@@ -1,7 +1,6 @@
 /* Lowering reductions, matrix products and attention. */
 #include <math.h>
 
-#include "ir/concrete.h"
 #include "runtime/lower/lower.h"
 
 /* Reductions */

@@ -1,7 +1,6 @@
 /* Lowering the operators that view, make and move data. */
 #include <inttypes.h>
 
-#include "ir/concrete.h"
 #include "runtime/lower/lower.h"
 
 /* Views */

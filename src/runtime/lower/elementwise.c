@@ -4,7 +4,6 @@
  * one step, in which those results never reach memory. Chains are found here, and not by a pass,
  * because only a call's sizes show which operands are broadcast: computing such a one in the chain
  * would repeat its work. */
-#include "ir/concrete.h"
 #include "runtime/lower/lower.h"
 
 /* One node */

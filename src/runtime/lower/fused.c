@@ -1,5 +1,4 @@
 /* Lowering the fused operators that work row by row. */
-#include "ir/concrete.h"
 #include "runtime/lower/lower.h"
 
 static tw_place rows_of(tw_lowering *l, const char *name) {

@@ -3,7 +3,6 @@
 #ifndef TW_RUNTIME_LOWER_GEMM_H
 #define TW_RUNTIME_LOWER_GEMM_H
 
-#include "kernels/gemm.h"
 #include "runtime/lower/lower.h"
 
 /* The parts of an operand, and the step's places. The last are what the weight is made from. */

@@ -1,7 +1,5 @@
 #include "runtime/lower/lower.h"
 
-#include "ir/concrete.h"
-
 /* Inputs and stores have none: schedule.c deals with the graph's edges. */
 static tw_lower *const LOWERINGS[TW_FAMILY_COUNT] = {
     [TW_FAMILY_FOREIGN] = tw_lower_foreign,

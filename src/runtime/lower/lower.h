@@ -5,7 +5,6 @@
 #define TW_RUNTIME_LOWER_LOWER_H
 
 #include "comm/collectives.h"
-#include "kernels/gemm.h"
 #include "kernels/quantisers.h"
 #include "runtime/executor.h"
 #include "runtime/views.h"

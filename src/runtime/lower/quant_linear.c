@@ -7,7 +7,6 @@
 #include <inttypes.h>
 
 #include "runtime/lower/gemm.h"
-#include "runtime/system.h"
 
 static const char *const X_PARTS[PARTS] = {"x", "x_scale", "x_offset"};
 static const char *const W_PARTS[PARTS] = {"w", "w_scale", "w_offset"};

@@ -1,7 +1,6 @@
 /* Lowering the operators that route tokens to experts. */
 #include <inttypes.h>
 
-#include "kernels/routing.h"
 #include "runtime/lower/lower.h"
 
 enum { VALUES, INDICES, X, SCRATCH };

@@ -1,7 +1,7 @@
 /* The kernels of a mixture of experts: routing against its definitions, and the grouped linears
  * against the plain ones. */
 #include "harness.h"
-#include "kernels/routing.h"
+#include "kernels/kernels.h"
 
 /* Routing */
 

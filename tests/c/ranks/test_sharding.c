@@ -4,7 +4,7 @@
 #include <sched.h>
 
 #include "ranks.h"
-#include "runtime/placement.h"
+#include "runtime/system.h"
 
 /* Six query heads on two KV heads, a bias on a row-parallel linear, a counter that every rank would
  * store, and a head whose width nothing divides. */

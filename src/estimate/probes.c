@@ -1,6 +1,5 @@
-#include "cost/probes.h"
-
-#include <string.h>
+/* Loops that do nothing but read memory or multiply, for measuring a machine's limits. */
+#include "estimate/estimator.h"
 
 /* Twelve sums hide the latency of every processor's multiplier, and fit AVX2's registers. */
 enum { ROUNDS = 500000, SUMS = 12, STREAMS = 4, LINE = 64, PREFETCH_AHEAD = 1024 };
