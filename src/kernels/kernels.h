@@ -2,7 +2,7 @@
  *
  * Kernels know no graph, and neither allocate nor start threads: a tw_machine lends them both.
  * Loops are written once; a kernel set supplies only the innermost ones. The reference set defines
- * each operator. gemm.h, quantisers.h and routing.h declare the kernels that are not here.
+ * each operator. gemm.h and quantisers.h declare the kernels that are not here.
  *
  * What holds for all of them:
  *  - The caller has checked shapes and dtypes. Any size may be zero.

@@ -365,8 +365,8 @@ def test_the_reference_packages_are_not_needed(originals, monkeypatch):
     for name in list(sys.modules):
         if name.startswith(("compressed_tensors", "torchao")):
             monkeypatch.setitem(sys.modules, name, None)
-    for name in ("_checkpoint", "_schemes", "_narrow_linear"):
-        monkeypatch.delitem(sys.modules, f"tensorweld.{name}")
+    for name in ("compressed", "schemes", "quant_linear"):
+        monkeypatch.delitem(sys.modules, f"tensorweld._checkpoints.{name}")
     assert narrow_layers(tensorweld.from_pretrained(originals / "mxfp4"))
 
 

@@ -82,10 +82,11 @@ class QuantLinear(torch.nn.Module):
     def forward(self, x: Tensor, ends: Tensor | None = None) -> Tensor:
         """`ends` are those of each expert's rows."""
         q, x_scale, x_offset = self.quantiser.apply(x) if self.quantiser else (x, None, None)
-        parts = {"w": self.weight, "w_scale": self.weight_scale, "w_offset": self.weight_offset}
+        known: dict[str, Any] = {"w": self.weight, "w_scale": self.weight_scale}
+        known["w_offset"] = self.weight_offset
         if self._is_transposed:
-            parts = {name: None if part is None else part.mT for name, part in parts.items()}
-        known: dict[str, Any] = {"x": q, "x_scale": x_scale, "x_offset": x_offset, **parts}
+            known = {name: None if part is None else part.mT for name, part in known.items()}
+        known |= {"x": q, "x_scale": x_scale, "x_offset": x_offset}
         known |= {"ends": ends, "bias": self.bias, "out_dtype": x.dtype}
         if "group_size" in self._keywords:
             known["group_size"] = self.in_features // self.weight_scale.shape[-1]
