@@ -126,7 +126,7 @@ lint: WERROR = ON
 lint: test-build package
 	cmake -S . -B build/bare --log-level=WARNING -DTW_BUILD_PYTHON=ON -DTW_WITH_PT2=OFF \
 	    -DPython3_EXECUTABLE=$(CURDIR)/$(BIN)/python
-	$(BIN)/clang-format --dry-run --Werror $(C_FILES)
+	@$(BIN)/clang-format --dry-run --Werror $(C_FILES)
 	$(BIN)/ruff format --check .
 	$(BIN)/ruff check .
 	$(BIN)/python scripts/check_layers.py
@@ -134,7 +134,7 @@ lint: test-build package
 	    $(call tidy,bare,/python/stdlib/) && wait $$!
 
 format: .venv/installed
-	$(BIN)/clang-format -i $(C_FILES)
+	@$(BIN)/clang-format -i $(C_FILES)
 	$(BIN)/ruff format .
 
 bench: package all

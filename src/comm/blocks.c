@@ -74,14 +74,14 @@ bool tw_reduce_scatter(const tw_communicator *comm, const tw_block_layout *layou
 /* Gathers blocks that lie where `blocks` says. The first is the largest. */
 static bool gather(const tw_communicator *comm, const segments *blocks, char *whole,
                    const char *block) {
-    const tw_group *group = &comm->channel->group;
+    const int count = comm->channel->group.count, own = comm->channel->group.position;
     for (int64_t done = 0; done < blocks[0].total; done += TW_CHUNK_BYTES) {
         char *slot = tw_channel_slot(comm->channel, comm->error);
         if (!slot) return false;
-        const int64_t own_bytes = bytes_in_chunk(&blocks[group->position], done, TW_CHUNK_BYTES);
+        const int64_t own_bytes = bytes_in_chunk(&blocks[own], done, TW_CHUNK_BYTES);
         if (own_bytes > 0) tw_copy_bytes(comm->machine, slot, block + done, own_bytes);
         tw_interval sent[TW_MAX_GROUP], received[TW_MAX_GROUP];
-        for (int i = 0; i < group->count; i++) {
+        for (int i = 0; i < count; i++) {
             sent[i] = (tw_interval){0, own_bytes};
             received[i] = (tw_interval){0, bytes_in_chunk(&blocks[i], done, TW_CHUNK_BYTES)};
         }
@@ -89,7 +89,7 @@ static bool gather(const tw_communicator *comm, const segments *blocks, char *wh
         if (!tw_channel_post(comm->channel, sent, received, comm->error) ||
             !tw_channel_collect(comm->channel, slots, comm->error))
             return false;
-        for (int i = 0; whole && i < group->count; i++)
+        for (int i = 0; whole && i < count; i++)
             copy_chunk(comm, &blocks[i], done, received[i].end, whole, slots[i], true);
         tw_channel_release(comm->channel);
     }

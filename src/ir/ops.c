@@ -30,8 +30,8 @@
     {.name = #id, .kind = TW_PARAM_##takes, .keyword_only = true, .fallback = {value}}
 
 #define UNPACK(...) __VA_ARGS__
-#define FORMAT(id) .format = &TW_WEIGHT_FORMATS[TW_WEIGHT_##id]
-#define PLAIN(id) .plain = &TW_OPS[TW_OP_##id]
+#define FORMAT(id) .format = (&TW_WEIGHT_FORMATS[TW_WEIGHT_##id])
+#define PLAIN(id) .plain = (&TW_OPS[TW_OP_##id])
 #define WEIGHT(id, axis) {.name = #id, .is_packed = true, .column_axis = (axis)}
 #define OPTIONAL_WEIGHT(id, axis) \
     {.name = #id, .fallback = {NOTHING}, .is_packed = true, .column_axis = (axis)}

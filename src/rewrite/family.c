@@ -208,7 +208,7 @@ void tw_parse_family(tw_lexer *lexer, tw_families *families, void (*parse_item)(
     if (rows.count == 0) tw_syntax_error(lexer, f.names[0], "this family has no rows");
     scan_body(lexer, &f);
     tw_lexer file = *lexer;
-    for (int i = 0; i < rows.count && tw_lexer_ok(&file); i++) {
+    for (int i = 0; i < rows.count && f.body.items && tw_lexer_ok(&file); i++) {
         tw_error cause = {0};
         *lexer = expand(&file, families, &f, &rows.items[i], &cause);
         const char *failed_at = lexer->start;

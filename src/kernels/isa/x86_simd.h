@@ -17,7 +17,7 @@ TW_INLINE vec vec_load(const void *data) {
 }
 
 TW_INLINE vec_words vec_load_words(const void *data) {
-    return (vec_words)*(const vec_unaligned *)data;
+    return (vec_words)(*(const vec_unaligned *)data);
 }
 
 TW_INLINE void vec_store(void *data, vec value) {

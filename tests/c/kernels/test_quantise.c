@@ -307,7 +307,7 @@ static void any_levels_take_the_nearest_code(void **state) {
     static const tw_quantiser_kind KINDS[] = {TW_QUANTISER_FITTED, TW_QUANTISER_SYMMETRIC,
                                               TW_QUANTISER_MICROSCALED};
     fixture *f = *state;
-    const tw_tensor x = random_tensor(f, TW_BF16, SHAPE(GROUPS / 2, 2 * SIZE), DENSE);
+    const tw_tensor x = random_tensor(f, TW_BF16, SHAPE(GROUPS / 2, 2L * SIZE), DENSE);
     const double *values = values_of(f, &x);
     double errors[COUNT(KINDS)] = {0};
     for (size_t k = 0; k < COUNT(KINDS); k++) {

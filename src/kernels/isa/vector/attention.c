@@ -5,7 +5,7 @@
 #include "kernels/isa/vector/vector_pair.h"
 
 enum { BLOCK_VECTORS = TW_KEY_BLOCK / VEC_LANES };
-_Static_assert((int)TW_CACHE_TILE_ROWS == TILE_ROWS, "WITH_ROWS covers the queries of a tile");
+_Static_assert((long)TW_CACHE_TILE_ROWS == TILE_ROWS, "WITH_ROWS covers the queries of a tile");
 
 static uint64_t seen_keys(const void *mask, tw_dtype dtype, float hiding, int64_t count) {
     uint64_t seen = 0;
