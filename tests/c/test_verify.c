@@ -88,14 +88,18 @@ static void a_missing_return(void **state) {
     assert_caught(graph, "ends with its one return");
 }
 
+static bool insert_and_verify(void *context) {
+    tw_graph *graph = ((verifying *)context)->graph;
+    const tw_arg x = TW_TENSOR(graph->first->results);
+    for (int i = 0; i < 5000; i++)
+        tw_graph_insert(graph, node_at(graph, 2), &TW_OPS[TW_OP_NEG], &x, 1, &x.value->type, 1);
+    return verify(context);
+}
+
 static void insertions_at_one_place_stay_in_order(void **state) {
     (void)state;
     verifying job = {.graph = sound_graph()};
-    const tw_arg x = TW_TENSOR(job.graph->first->results);
-    for (int i = 0; i < 5000; i++)
-        tw_graph_insert(job.graph, node_at(job.graph, 2), &TW_OPS[TW_OP_NEG], &x, 1, &x.value->type,
-                        1);
-    assert_true(tw_arena_try(&job.graph->arena, verify, &job, &job.error));
+    assert_true(tw_arena_try(&job.graph->arena, insert_and_verify, &job, &job.error));
     tw_graph_free(job.graph);
 }
 
