@@ -6,6 +6,8 @@ The model is a quarter of Qwen3-0.6B, in layers and in vocabulary, so that many 
 import argparse
 import copy
 import functools
+import random
+import time
 from collections import defaultdict
 from collections.abc import Callable
 from typing import Any
@@ -53,9 +55,11 @@ def from_python(engine: Contender) -> tuple[float, float]:
 def columns(measures: dict[str, Measure], rounds: int) -> dict[str, list[str]]:
     """For each row, its gains in prefill and in decode."""
     found = defaultdict(list)
-    for _ in range(1 + rounds):
-        for name, measure in measures.items():
-            found[name].append(measure())
+    for turn in range(1 + rounds):
+        # Every row shares one side, so a fixed place in the order would bias them all alike.
+        for name in random.Random(turn).sample(list(measures), len(measures)):
+            time.sleep(0.05)  # until the last engine's idle threads stop spinning
+            found[name].append(measures[name]())
     cells = defaultdict(list)
     for row, sides in ROWS.items():
         for work in range(2):
