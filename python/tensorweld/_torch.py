@@ -114,9 +114,9 @@ def has_symbolic_layout(tensor: torch.Tensor) -> bool:
     return bool(tensor._has_symbolic_sizes_strides)
 
 
-def size_hint(size: torch.SymInt) -> int | None:
+def size_hint(size: int | torch.SymInt) -> int | None:
     """The value that the size was traced with. Asking adds no guard."""
-    hint = size.node.hint
+    hint = size.node.hint if isinstance(size, torch.SymInt) else size
     return None if hint is None else int(hint)
 
 

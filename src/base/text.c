@@ -97,7 +97,8 @@ void tw_text_add_rounded(tw_text *text, double value, int digits) {
     leave_c_locale(previous);
 }
 
-int tw_utf8_length(const char *string) {
+/* The bytes of the character that `string` starts with, or 0 if that is not UTF-8. */
+static int utf8_length(const char *string) {
     const unsigned char *bytes = (const unsigned char *)string, lead = *bytes;
     if (lead < 0xc2 || lead > 0xf4) return lead < 0x80;
     /* The second byte's range excludes overlong forms, surrogates and what lies past U+10FFFF. */
@@ -113,7 +114,7 @@ int tw_utf8_length(const char *string) {
 void tw_text_add_quoted(tw_text *text, const char *string) {
     tw_text_add(text, "\"");
     for (const char *at = string; *at;) {
-        const int length = tw_utf8_length(at);
+        const int length = utf8_length(at);
         if (length == 0)
             tw_text_add(text, "\xef\xbf\xbd");
         else if (*at == '"' || *at == '\\')
@@ -156,6 +157,7 @@ static size_t edit_distance(const char *a, const char *b) {
 }
 
 void tw_nearest_offer(tw_nearest *nearest, const char *candidate) {
+    if (nearest->best && nearest->distance == 0) return;
     size_t distance = edit_distance(nearest->word, candidate);
     if (nearest->best && distance >= nearest->distance) return;
     nearest->best = candidate;

@@ -27,9 +27,6 @@ void tw_text_add_float(tw_text *text, double value);
 /* With at most that many significant digits. */
 void tw_text_add_rounded(tw_text *text, double value, int digits);
 
-/* The bytes of the character that `string` starts with, or 0 if that is not UTF-8. */
-int tw_utf8_length(const char *string);
-
 /* In quotes, with JSON's escapes. A byte that is not UTF-8 becomes U+FFFD. */
 void tw_text_add_quoted(tw_text *text, const char *string);
 

@@ -288,6 +288,7 @@ tw_size tw_size_apply(tw_sizes *sizes, tw_size_op op, tw_size a, tw_size b) {
     if (a.terms == b.terms && (chooses || !a.terms))
         return apply_to_integers(op, a.constant, b.constant, &a.constant) ? a : INVALID;
 
+    if (op == TW_SIZE_MUL && tw_size_is(a, 1)) return b;
     polynomial sum = {0};
     if (op == TW_SIZE_MUL) {
         add_product(&sum, a, b);

@@ -1,6 +1,8 @@
 """Rewriting FX graphs in place."""
 
+import contextlib
 import copy
+import gc
 import math
 import pickle
 
@@ -48,6 +50,26 @@ def test_untouched_nodes_are_the_same_objects():
     assert "model.py" in fused.meta["stack_trace"] and "mine" not in fused.meta
     assert [item.meta["val"].shape for item in items] == [(5, 96)] * 2
     assert_matches(observe(module, inputs), observe(among_others, inputs))
+
+
+@pytest.mark.parametrize("collects", [True, False])
+@pytest.mark.parametrize("fails", [False, True])
+def test_garbage_collection_is_left_as_it_was(collects, fails):
+    def refuse(match):
+        raise KeyError("mine")
+
+    manager = PassManager()
+    if fails:
+        sides = lambda x, y: x + y, lambda x, y: y + x
+        manager.register_replacement(*sides, xrw()[:2], extra_check=refuse)
+    module = trace(add_norm, *xrw())
+    (gc.enable if collects else gc.disable)()
+    try:
+        with pytest.raises(KeyError, match="mine") if fails else contextlib.nullcontext():
+            manager(module)
+        assert gc.isenabled() == collects
+    finally:
+        gc.enable()
 
 
 def test_a_graph_without_fusions_is_left_alone():

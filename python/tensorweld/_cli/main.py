@@ -8,7 +8,7 @@ from typing import Any, NoReturn
 from .. import _native
 from .._options import is_model
 
-BAD_INPUT, BAD_USAGE, INTERRUPTED = 1, 2, 130
+BAD_INPUT, INTERRUPTED = 1, 130
 
 _COMMAND = os.path.join(os.path.dirname(_native.__file__), "bin", "tensorweld")
 _GRAPH_COMMANDS = ("opt", "explain", "check", "run", "bench", "estimate")

@@ -60,8 +60,8 @@ def written_parameters(operator: OpOverload) -> list[str]:
     return [each.name for each in parameters if each.alias_info and each.alias_info.is_write]
 
 
-def by_name(operator: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
-    return dict(zip(parameters_of(operator), args, strict=False)) | kwargs
+def by_name(operator: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
+    return dict(zip(parameters_of(operator), args, strict=False), **kwargs)
 
 
 def _without_bases(operator: OpOverload, kwargs: dict[str, Any]) -> dict[str, Any] | None:
@@ -81,7 +81,7 @@ def custom_call(node: Node) -> tuple[OpOverload, Arguments] | None:
     operator: Any = node.target
     given: Mapping[str, Any] | None = node.kwargs
     if is_custom(operator):
-        given = by_name(operator, node.args, dict(node.kwargs))
+        given = by_name(operator, node.args, node.kwargs)
     elif getattr(operator, "__name__", None) in WRAPPERS and is_custom(node.args[0]):
         operator = node.args[0]
         if "_all_bases" in node.kwargs:

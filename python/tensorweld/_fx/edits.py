@@ -2,7 +2,7 @@
 
 import operator
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -87,8 +87,13 @@ class Editor:
             if olds and "step" in new and not effects.aliases_of(olds[0]):
                 replaced.setdefault(new["step"], {})[new["result"]] = olds[0].meta["val"]
         used: dict[int, set[int]] = {}
-        for reference in _references([[new for _, new in replacements], edits["steps"]]):
-            used.setdefault(reference["step"], set()).add(reference["result"])
+        pending = [new for _, new in replacements]
+        pending += [each for step in edits["steps"] for _, each in step.get("arguments", ())]
+        for part in pending:
+            if type(part) is list:
+                pending += part
+            elif type(part) is dict and "step" in part:
+                used.setdefault(part["step"], set()).add(part["result"])
         try:
             for index, step in enumerate(edits["steps"]):
                 self._replaced, self._used = replaced.get(index, {}), used.get(index, set())
@@ -111,16 +116,16 @@ class Editor:
 
     def _describe(self, argument: Any) -> Any:
         """It can be a key, which a symbolic size cannot."""
-        value = argument.meta["val"] if isinstance(argument, Node) else argument
-        if isinstance(value, torch.Tensor):
-            if id(value) not in self._descriptions:
-                layout = sizes_key((*value.shape, *value.stride()))
-                self._descriptions[id(value)] = (value.dtype, value.device, layout), value
-            return self._descriptions[id(value)][0]
-        if isinstance(value, dict):
-            return tuple((key, self._describe(each)) for key, each in value.items())
-        if isinstance(value, list | tuple):
+        value = argument.meta["val"] if type(argument) is Node else argument
+        if known := self._descriptions.get(id(value)):
+            return known[0]
+        if isinstance(value, (list, tuple)):
             return tuple(map(self._describe, value))
+        if isinstance(value, dict):
+            return (*value, *map(self._describe, value.values()))
+        if isinstance(value, torch.Tensor):
+            key = value.dtype, value.device, sizes_key((*value.shape, *value.stride()))
+            return self._descriptions.setdefault(id(value), (key, value))[0]
         return expression(value) if isinstance(value, torch.SymInt) else repr(value)
 
     def _bring(self, node: Node) -> Node:
@@ -132,8 +137,8 @@ class Editor:
         return node
 
     def _add(self, target: Callable[..., Any], args: Any, kwargs: Any, value: Any) -> Node:
-        with self._graph.inserting_before(self._anchor):
-            node = self._graph.call_function(target, args, kwargs)
+        with self._graph.inserting_before(self._anchor):  # FX is slow to make up a name
+            node = self._graph.create_node("call_function", target, args, kwargs, target.__name__)
         self._made[node] = None
         known = self._model.meta
         node.meta.update({key: known[key] for key in _INHERITED if key in known}, val=value)
@@ -149,12 +154,11 @@ class Editor:
 
     def _renew(self, template: Any, result: int) -> Any:
         """The old value serves where it can, since the values of its views lie in its memory."""
-        old = self._replaced.get(result)
-        if old is not None and self._describe(old) == self._describe(template):
-            return old
         if result not in self._used:
             return template
-        return fake.fresh(template)
+        old = self._replaced.get(result)
+        is_alike = old is not None and self._describe(old) == self._describe(template)
+        return old if is_alike else fake.fresh(template)
 
     def _call(self, target: Callable[..., Any], args: Any, kwargs: Any) -> list[Node]:
         """Every layer makes the same call, and running it on fake tensors is slow."""
@@ -169,18 +173,18 @@ class Editor:
         for result, index in enumerate(kept):
             values[index] = self._renew(values[index], result)
         node = self._add(target, args, kwargs, tuple(values))
-        return [self._add(operator.getitem, (node, i), {}, values[i]) for i in kept]
+        return [
+            self._add(operator.getitem, (node, i), {}, values[i]) if result in self._used else node
+            for result, i in enumerate(kept)  # the call holds the place of an unused result
+        ]
 
     def _call_operator(self, target: OpOverload, given: dict[str, Any]) -> list[Node]:
         written = calls.written_parameters(target)
         if written:
             return self._call_wrapped(target, given, written)
         args, kwargs = calls.split(target, given)
-        if (
-            target.is_view
-            and len(schema(target).returns) == 1
-            and "List" not in str(schema(target).returns[0].type)
-        ):
+        returns = schema(target).returns if target.is_view else []
+        if len(returns) == 1 and "List" not in str(returns[0].type):
             return [self._emit(target, *args, **kwargs)]
         return self._call(target, args, kwargs)
 
@@ -254,9 +258,9 @@ class Editor:
     def _resolve(self, reference: dict[str, Any]) -> Node:
         if "step" in reference:
             return self._results[int(reference["step"])][int(reference["result"])]
-        node, index = self._written.find(reference["tensor"])
         for found in self._written.nodes_of(reference["tensor"]):
             return found
+        node, index = self._written.find(reference["tensor"])
         anchor, self._anchor = self._anchor, node.next
         item = self._add(operator.getitem, (node, index), {}, node.meta["val"][index])
         self._anchor = anchor
@@ -322,11 +326,9 @@ class Editor:
 
     def _release(self, node: Node) -> bool:
         """Whether nothing needs the node, once it is rid of users that need only its type."""
-        if not all(
-            only_observes(user.target) or (user.target is operator.getitem and not user.users)
-            for user in node.users
-        ):
-            return False
+        for user in node.users:
+            if user.users if nodes.is_item(user) else not only_observes(user.target):
+                return False
         for user in list(node.users):
             if user.users:
                 self._anchor = self._model = user
@@ -349,18 +351,6 @@ class Editor:
                 self._graph.erase_node(node)
 
 
-def _references(part: Any) -> Iterator[dict[str, int]]:
-    """Those to the results of steps."""
-    if isinstance(part, list):
-        for each in part:
-            if isinstance(each, list | dict):
-                yield from _references(each)
-    elif "step" in part:
-        yield part
-    elif "arguments" in part:
-        yield from _references(part["arguments"])
-
-
 def _has_type(value: torch.Tensor, declared: dict[str, Any]) -> bool:
     if value.dtype not in DTYPE_CODES:  # the IR has no type for it
         return (declared["dtype"], declared["shape"]) == ("f64", [])
@@ -374,7 +364,8 @@ def _has_type(value: torch.Tensor, declared: dict[str, Any]) -> bool:
 
 def _check_results(name: str, results: list[Node], declared: list[Any], used: set[int]) -> None:
     """C takes a rule's word for what a foreign operator returns."""
-    values = [node.meta["val"] for node in results]
+    made = (nodes.parent(node) if nodes.is_item(node) else node for node in results[:1])
+    values = [value for node in made for value in nodes.tensors_of(node)]
     if len(values) == len(declared) and all(_has_type(values[i], declared[i]) for i in used):
         return
     given = ", ".join(f"{value.dtype} {list(value.shape)}" for value in values)

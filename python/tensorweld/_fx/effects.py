@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from .._torch import HigherOrderOperator, OpOverload, pytree, schema, storage_id
+from .._torch import HigherOrderOperator, OpOverload, schema, storage_id
 from .calls import by_name, written_parameters
 
 _STREAM_NAMESPACES = ("streams", "air")  # PyTorch's, and TorchAir's
@@ -46,9 +46,14 @@ def _holds_tensors(node: Node) -> bool:
     return isinstance(value, torch.Tensor | tuple | list)
 
 
+def leaves(arguments: Any) -> list[Node]:
+    found: list[Node] = []
+    torch.fx.node.map_arg(arguments, found.append)
+    return found
+
+
 def _nodes_in(arguments: Iterable[Any]) -> list[Node]:
-    leaves = pytree.tree_leaves(list(arguments))
-    return [each for each in leaves if isinstance(each, Node) and _holds_tensors(each)]
+    return list(filter(_holds_tensors, leaves(list(arguments))))
 
 
 def writes_of(node: Node) -> list[Node]:
@@ -60,8 +65,7 @@ def writes_of(node: Node) -> list[Node]:
         return _nodes_in(node.all_input_nodes) if _is_unknown(target) else []
     if not schema(target).is_mutable:
         return []
-    given = by_name(target, node.args, dict(node.kwargs))
-    return _nodes_in(given.get(name) for name in written_parameters(target))
+    return _nodes_in(map(by_name(target, node.args, node.kwargs).get, written_parameters(target)))
 
 
 def _changes_dtype(node: Node) -> bool:
@@ -73,6 +77,11 @@ def _changes_dtype(node: Node) -> bool:
 def _may_alias(target: OpOverload) -> bool:
     declared = any(result.alias_info for result in schema(target).returns)
     return declared or target.name() in _UNDECLARED_VIEWS
+
+
+@functools.cache
+def _aliased_parameters(target: OpOverload) -> list[str]:
+    return [each.name for each in schema(target).arguments if each.alias_info]
 
 
 def aliases_of(node: Node) -> list[Node]:
@@ -89,8 +98,7 @@ def aliases_of(node: Node) -> list[Node]:
         return node.all_input_nodes[:1]
     if target.name().startswith("aten::to.") and _changes_dtype(node):
         return []
-    given = by_name(target, node.args, dict(node.kwargs))
-    return _nodes_in(given.get(each.name) for each in schema(target).arguments if each.alias_info)
+    return _nodes_in(map(by_name(target, node.args, node.kwargs).get, _aliased_parameters(target)))
 
 
 def adds_to_temporary(node: Node) -> bool:

@@ -86,16 +86,12 @@ def infer_value(node: Node) -> None:
         node.meta["val"] = value
 
 
-def _hint(size: int | torch.SymInt) -> int | None:
-    return size_hint(size) if isinstance(size, torch.SymInt) else size
-
-
 def _contradicts(old: Any, new: Any) -> bool:
     if isinstance(old, tuple | list) and isinstance(new, tuple | list):
         return any(map(_contradicts, old, new))
     if not (isinstance(old, torch.Tensor) and isinstance(new, torch.Tensor)):
         return False
-    hints = (list(map(_hint, each.shape)) for each in (old, new))
+    hints = (list(map(size_hint, each.shape)) for each in (old, new))
     return (old.dtype, old.dim()) != (new.dtype, new.dim()) or any(
         None not in pair and pair[0] != pair[1] for pair in zip(*hints, strict=True)
     )

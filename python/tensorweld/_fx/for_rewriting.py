@@ -92,7 +92,8 @@ class GraphText(Writer):
     def find(self, name: str) -> tuple[Node, int | None]:
         """The node that a value's name stands for, and which of its results."""
         own, *rest = name.split(".")
-        return self._by_name[own], next((int(part) for part in rest if part.isdigit()), None)
+        index = next(filter(str.isdigit, rest), None) if rest else None
+        return self._by_name[own], None if index is None else int(index)
 
     def nodes_of(self, name: str) -> list[Node]:
         """Those that give a value. One of several results may have any number of items."""
@@ -179,7 +180,7 @@ class GraphText(Writer):
     def _other(self, node: Node) -> None:
         value = node.meta.get("val")
         if node.op == "output":
-            results = [each for each in _leaves(node.args) if not self._is_size(each)]
+            results = [each for each in effects.leaves(node.args) if not self._is_size(each)]
             self._add(node, "return " + ", ".join(self.names[n].strip("[]") for n in results))
         elif node.op not in ("placeholder", "get_attr"):
             parent = node.args[0] if node.target is operator.getitem else None
@@ -254,7 +255,7 @@ class GraphText(Writer):
 
         name, given, written = known.name, None, effects.writes_of(node) if known.may_write else []
         if custom := custom_call(node):
-            name, given = str(custom[0]), custom[1]
+            name, given = name if custom[0] is node.target else str(custom[0]), custom[1]
             if self.groups and "group_name" in parameters_of(custom[0]):
                 given = [*given, *self.groups.describe(given)]
         elif isinstance(node.target, OpOverload) and self._hides(node, inputs, written):
@@ -265,7 +266,7 @@ class GraphText(Writer):
         self._add(node, self._call(node, results, name, given, is_ordered=order, stream=stream))
         self._note_living(node)
         self._events += known.synchronises
-        for memory in dict.fromkeys(id(self.exposed[each]) for each in written):
+        for memory in {id(self.exposed[each]): None for each in written}:
             self._overwrite(node, self._living.get(memory, []))
 
     # Writes in place
@@ -283,9 +284,3 @@ class GraphText(Writer):
             declared = self._declare(node, new, node.meta["val"])
             self._add(writer, f"{declared} = ordered host.written({old}, {by})")
         living[:] = [node for node in living if any(user > writer for user in node.users)]
-
-
-def _leaves(arguments: Any) -> list[Node]:
-    leaves: list[Node] = []
-    torch.fx.node.map_arg(arguments, leaves.append)
-    return leaves

@@ -129,22 +129,17 @@ def source_of(node: Node) -> str | None:
     return None
 
 
-def _hint(size: int | torch.SymInt) -> int:
-    """A typical value, without adding a guard."""
-    hint = size_hint(size) if isinstance(size, torch.SymInt) else size
-    return 2 if hint is None else int(hint)
-
-
 def example(size: int | torch.SymInt) -> int:
-    return max(_hint(size), 0)
+    """A typical value, without adding a guard."""
+    hint = size if type(size) is int else size_hint(size)
+    return 2 if hint is None else max(hint, 0)
 
 
 def dense_order(tensor: torch.Tensor) -> list[int] | None:
     """The axes as they lie in memory, outermost first. None if there are gaps or overlaps."""
-    sizes, strides = list(map(_hint, tensor.shape)), list(map(_hint, tensor.stride()))
-    row_major = list(range(tensor.dim()))
-    by_stride = sorted(row_major, key=lambda axis: -strides[axis])
-    for order in (row_major, by_stride):
+    sizes, strides = list(map(example, tensor.shape)), list(map(example, tensor.stride()))
+    row_major = list(range(len(sizes)))
+    for order in (row_major, sorted(row_major, key=lambda axis: -strides[axis])):
         expected = 1
         for axis in reversed(order):
             if sizes[axis] > 1 and strides[axis] != expected:

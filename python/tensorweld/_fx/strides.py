@@ -17,10 +17,6 @@ _KEEP_CONTIGUOUS = (aten.view.default, aten.reshape.default, aten.unsqueeze.defa
 _MOST_STEPS = 200
 
 
-class _Unknown(Exception):
-    """The strides cannot be worked out."""
-
-
 class Strides:
     """Works them out again, back to an input or to an operator that chooses its own."""
 
@@ -31,7 +27,7 @@ class Strides:
     def is_contiguous(self, node: Node) -> bool:
         try:
             return nodes.is_contiguous(self._value(node, 0))
-        except _Unknown:
+        except Exception:  # they cannot be worked out, and a copy is always safe
             return False
 
     def _value(self, node: Node, steps: int) -> Any:
@@ -47,15 +43,12 @@ class Strides:
         if not (keeps or nodes.is_view(node)):
             return nodes.value(node)
         if steps == _MOST_STEPS:
-            raise _Unknown
+            raise RecursionError
         operands = {each: self._value(each, steps + 1) for each in node.all_input_nodes}
         tensors = [each for each in operands.values() if isinstance(each, torch.Tensor)]
         if keeps and all(map(nodes.is_contiguous, tensors)):  # faking is slow
             return nodes.value(node)
         if nodes.is_item(node):
             return operands[nodes.parent(node)][node.args[1]]
-        try:
-            args, kwargs = map_arg((node.args, node.kwargs), operands.__getitem__)
-            return fake.evaluate(self._mode, target, args, kwargs)
-        except Exception as error:
-            raise _Unknown from error
+        args, kwargs = map_arg((node.args, node.kwargs), operands.__getitem__)
+        return fake.evaluate(self._mode, target, args, kwargs)

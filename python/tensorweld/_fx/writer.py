@@ -5,6 +5,7 @@ called, and what becomes of a size, a type or an argument that the IR cannot exp
 much of a rewrite's time, so what repeats is cached.
 """
 
+import functools
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
 from typing import Any
@@ -19,6 +20,7 @@ from .distributed import group_arguments
 from .text import DTYPE_CODES, MAX_RANK, constant_text, type_text
 
 _INT64 = range(-(2**63), 2**63)
+_word = functools.lru_cache(256)(constant_text)
 
 
 class Writer(ABC):
@@ -59,7 +61,7 @@ class Writer(ABC):
     def _results(self, node: Node, value: Any) -> list[str]:
         """Names the node, and declares its tensors."""
         name = self._name(node)
-        if not isinstance(value, tuple | list):
+        if not isinstance(value, (tuple, list)):
             self.names[node] = name
             return [self._declare(node, name, value)]
         tensors = {
@@ -76,7 +78,9 @@ class Writer(ABC):
             return self.names[argument]
         if kind is float or (kind is int and argument in _INT64):
             return repr(argument)
-        if isinstance(argument, list | tuple):
+        if argument is None or kind is bool or kind is str:
+            return _word(argument)
+        if isinstance(argument, (list, tuple)):
             return f"[{', '.join(map(self._argument, argument))}]"
         if kind is torch.SymInt:
             return self._size(argument)

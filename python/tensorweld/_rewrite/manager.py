@@ -1,12 +1,13 @@
 """Rewriting FX graphs in place, for any device."""
 
 import contextlib
+import gc
 import hashlib
 import json
 import math
 import os
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -40,6 +41,17 @@ def _as_range(given: Any) -> Range:
     if not 0 <= chosen.start <= chosen.end:
         raise ValueError(f"{given} is no range of token counts")
     return chosen
+
+
+@contextlib.contextmanager
+def _without_collection() -> Iterator[None]:
+    """An edit makes many objects and few cycles, so collecting would walk the heap in vain."""
+    restore = gc.enable if gc.isenabled() else gc.disable
+    gc.disable()
+    try:
+        yield
+    finally:
+        restore()
 
 
 class PassManager(CustomGraphPass):
@@ -194,6 +206,7 @@ class PassManager(CustomGraphPass):
             current_graph.reset(token)
         return json.loads(edits), parse_report(report), page
 
+    @_without_collection()
     def _edit(
         self, graph: Graph, tokens: int, before: str | None, wants_page: bool
     ) -> tuple[Report, str | None]:
