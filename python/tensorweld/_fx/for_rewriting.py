@@ -107,8 +107,9 @@ class GraphText(Writer):
         """The nodes at those positions, grouped by their operator and by all their types."""
         groups: dict[Any, list[Node]] = {}
         for node in map(self.nodes.__getitem__, positions):
-            tensors = [t for each in (node, *node.all_input_nodes) for t in nodes.tensors_of(each)]
-            groups.setdefault((id(node.target), *map(self._type, tensors)), []).append(node)
+            names = ", ".join([self.names[n].strip("[]") for n in (node, *node.all_input_nodes)])
+            types = map(self._declared.get, names.split(", "))
+            groups.setdefault((id(node.target), *types), []).append(node)
         return list(groups.values())
 
     # What the IR cannot express
@@ -172,6 +173,7 @@ class GraphText(Writer):
                 self._unusual(node, known)
                 continue
             name = names[node] = self._name(node)
+            self._declared[name] = declared
             head = f"{name}: {declared} = {known.name}"
             self._lines.append(self._statement(node, head, node.args, (), self._stream(meta)))
             self.nodes.append(node)

@@ -138,9 +138,8 @@ def example(size: int | torch.SymInt) -> int:
 def dense_order(tensor: torch.Tensor) -> list[int] | None:
     """The axes as they lie in memory, outermost first. None if there are gaps or overlaps."""
     sizes, strides = list(map(example, tensor.shape)), list(map(example, tensor.stride()))
-    row_major = list(range(len(sizes)))
-    for order in (row_major, sorted(row_major, key=lambda axis: -strides[axis])):
-        expected = 1
+    for key in (None, lambda axis: -strides[axis]):  # row-major, where that fits too
+        order, expected = sorted(range(len(sizes)), key=key), 1
         for axis in reversed(order):
             if sizes[axis] > 1 and strides[axis] != expected:
                 break

@@ -28,6 +28,7 @@ class Writer(ABC):
         self.names: dict[Node, str] = {}  # of a tensor, or the text of a size
         self.symbols: dict[Any, str] = {}  # by SymPy expression
         self._types: dict[Any, str] = {}
+        self._declared: dict[str, str] = {}  # the type of each name
         self._sources: dict[str | None, str] = {None: ""}  # by stack trace
 
     @abstractmethod
@@ -56,7 +57,8 @@ class Writer(ABC):
         return text
 
     def _declare(self, node: Node, name: str, value: Any) -> str:
-        return f"{name}: {self._type(value) or self._odd_type(node)}"
+        text = self._declared[name] = self._type(value) or self._odd_type(node)
+        return f"{name}: {text}"
 
     def _results(self, node: Node, value: Any) -> list[str]:
         """Names the node, and declares its tensors."""
