@@ -1,5 +1,8 @@
 /* The formats of quantised tensors, made from formats.def. An element is a *code*, and stands for
- * (level - offset) * scale. A *group* is a run along the depth, K, that shares one scale. */
+ * (level - offset) * scale. A *group* is a run along the depth, K, that shares one scale.
+ *
+ * Codes of 5 or 6 bits follow each other along K, lowest bit first, and are stored plus half their
+ * range. */
 #ifndef TW_BASE_FORMATS_H
 #define TW_BASE_FORMATS_H
 
@@ -27,8 +30,8 @@ typedef struct tw_weight_format {
     const struct tw_weight_format *activations;
     tw_weight_format_id id;
     tw_quantiser_kind quantiser;
-    int bits;               /* of a code: 4 or 8 */
-    tw_dtype dtype;         /* that holds codes: u8 for nibbles; f8e4m3 stands for f8e5m2 too */
+    int bits;               /* of a code: 4, 5, 6 or 8 */
+    tw_dtype dtype;         /* that holds codes: u8 below 8 bits; f8e4m3 stands for f8e5m2 too */
     float levels[16];       /* of the codes of 4 bits; a code of 8 is a number of `dtype` */
     int group_size;         /* by default; 0 is one scale for each column */
     tw_dtype scale_dtype;   /* that the quantise pass gives to groups; u8 holds E8M0 exponents */
@@ -38,8 +41,17 @@ typedef struct tw_weight_format {
 
 extern const tw_weight_format TW_WEIGHT_FORMATS[TW_WEIGHT_FORMAT_COUNT];
 
-static inline int tw_codes_per_byte(const tw_weight_format *format) {
-    return 8 / format->bits;
+/* The fewest codes that fill whole bytes. A row has a multiple of it. */
+static inline int tw_code_unit(const tw_weight_format *format) {
+    return 8 / (format->bits & -format->bits);
+}
+
+static inline int64_t tw_bytes_of_codes(const tw_weight_format *format, int64_t codes) {
+    return codes * format->bits / 8;
+}
+
+static inline int64_t tw_codes_in_bytes(const tw_weight_format *format, int64_t bytes) {
+    return bytes * 8 / format->bits;
 }
 
 #endif

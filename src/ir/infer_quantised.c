@@ -25,6 +25,12 @@ static tw_size group_count(const call *c, tw_size width) {
     return apply(c, TW_SIZE_DIV, padded, group);
 }
 
+/* What tw_code_unit asks of a width. */
+static const char *multiple_of(const tw_weight_format *format) {
+    const int unit = tw_code_unit(format);
+    return unit == 2 ? "even" : unit == 4 ? "divisible by 4" : "divisible by 8";
+}
+
 /* Quantisers */
 
 static bool expect_per_column(const call *c, const char *name, const tw_type *x) {
@@ -46,12 +52,20 @@ static bool infer_bytes(const call *c, const tw_type *x, bool has_offset) {
                   has_offset ? "i8, as an offset needs" : "i8, f8e4m3 or f8e5m2");
 }
 
-static bool infer_nibbles(const call *c, const tw_type *x) {
-    const tw_size two = tw_size_of(2), width = tw_dim(x, -1);
-    if (!divides(c, two, width) || !divides(c, two, arg(c, "group_size").size))
-        return REFUSE(c, "two elements share a byte, so the width, %s, and group_size must be even",
-                      tw_show_size(width).text);
-    c->results[0] = with_dtype(with_width(*x, apply(c, TW_SIZE_DIV, width, two)), TW_U8);
+/* The bytes that hold `width` codes of the operator's format. */
+static tw_size code_bytes(const call *c, tw_size width) {
+    const tw_weight_format *format = c->op->format;
+    const int unit = tw_code_unit(format);
+    return apply(c, TW_SIZE_MUL, apply(c, TW_SIZE_DIV, width, tw_size_of(unit)),
+                 tw_size_of(tw_bytes_of_codes(format, unit)));
+}
+
+static bool infer_narrow_codes(const call *c, const tw_type *x) {
+    const tw_size unit = tw_size_of(tw_code_unit(c->op->format)), width = tw_dim(x, -1);
+    if (!divides(c, unit, width) || !divides(c, unit, arg(c, "group_size").size))
+        return REFUSE(c, "elements share bytes, so the width, %s, and group_size must be %s",
+                      tw_show_size(width).text, multiple_of(c->op->format));
+    c->results[0] = with_dtype(with_width(*x, code_bytes(c, width)), TW_U8);
     return true;
 }
 
@@ -87,7 +101,7 @@ bool tw_infer_quantiser(const call *c, const tw_type *x) {
         if (!infer_bytes(c, x, true) || !infer_scale(c, x, true)) return false;
         c->results[2] = with_dtype(c->results[1], TW_I32);
         return true;
-    default: return infer_nibbles(c, x) && infer_scale(c, x, !c->op->format->is_microscaled);
+    default: return infer_narrow_codes(c, x) && infer_scale(c, x, !c->op->format->is_microscaled);
     }
 }
 
@@ -161,12 +175,12 @@ static bool expect_microscaled(const call *c, const tw_type *x, tw_size columns)
 }
 
 static bool expect_weight_of(const call *c, const tw_type *x, tw_size columns) {
-    const tw_size per_byte = tw_size_of(tw_codes_per_byte(c->op->format));
-    if (!divides(c, per_byte, tw_dim(x, -1)))
-        return REFUSE(c, "x is %s, but its width must be even", tw_show_type(x).text);
+    if (!divides(c, tw_size_of(tw_code_unit(c->op->format)), tw_dim(x, -1)))
+        return REFUSE(c, "x is %s, but its width must be %s", tw_show_type(x).text,
+                      multiple_of(c->op->format));
     const tw_type wanted = {code_dtype(c->op->format, type_of(c, "w")->dtype),
                             2,
-                            {apply(c, TW_SIZE_DIV, tw_dim(x, -1), per_byte), columns}};
+                            {code_bytes(c, tw_dim(x, -1)), columns}};
     return expect_type(c, "w", &wanted) && expect_scales(c, x, columns);
 }
 

@@ -16,6 +16,7 @@ typedef enum tw_encoding {
     TW_ENCODING_E2M1,        /* MXFP4's elements */
     TW_ENCODING_BIASED_INT8, /* stored plus 128; only in packed weights */
     TW_ENCODING_LEVELS,      /* nibbles that index the format's `levels` */
+    TW_ENCODING_SPLIT,       /* 5 or 6 bits, which are packed as a nibble and the rest */
 } tw_encoding;
 
 /* Calls the TW_INLINE function `loop` with one of the first five as a constant first argument. */
@@ -32,6 +33,7 @@ typedef enum tw_encoding {
 static inline tw_encoding tw_encoding_of(const tw_weight_format *format, tw_dtype dtype) {
     if (dtype == TW_I8) return TW_ENCODING_INT8;
     if (dtype != TW_U8) return dtype == TW_F8E4M3 ? TW_ENCODING_E4M3 : TW_ENCODING_E5M2;
+    if (format->bits > 4) return TW_ENCODING_SPLIT;
     if (format->id == TW_WEIGHT_INT4) return TW_ENCODING_INT4;
     return format->id == TW_WEIGHT_MXFP4 ? TW_ENCODING_E2M1 : TW_ENCODING_LEVELS;
 }
@@ -40,9 +42,10 @@ static inline bool tw_is_fp8(tw_encoding encoding) {
     return encoding == TW_ENCODING_E4M3 || encoding == TW_ENCODING_E5M2;
 }
 
+/* Whether it is packed in lines of nibbles. */
 static inline bool tw_is_nibble(tw_encoding encoding) {
     return encoding == TW_ENCODING_INT4 || encoding == TW_ENCODING_E2M1 ||
-           encoding == TW_ENCODING_LEVELS;
+           encoding == TW_ENCODING_LEVELS || encoding == TW_ENCODING_SPLIT;
 }
 
 /* Where in its byte an unpacked row has the nibble at `k`. */
@@ -56,12 +59,6 @@ static inline float tw_peak_level(const float *levels) {
     for (int code = 0; code < 16; code++)
         if (fabsf(levels[code]) > fabsf(peak)) peak = levels[code];
     return peak;
-}
-
-/* What makes an encoding's integers unsigned. Those of e2m1 are its values, doubled. */
-static inline int tw_encoding_bias(tw_encoding encoding) {
-    if (encoding == TW_ENCODING_E2M1) return 12;
-    return encoding == TW_ENCODING_INT4 ? 8 : 128;
 }
 
 /* A float type with a sign bit and subnormal numbers. */

@@ -3,9 +3,9 @@
  *
  * x / scale is a true fp32 division, by the scale as it is stored. To i8 it is rounded to nearest
  * even, the offset is added, and the sum is rounded and clamped to -128..127; NaN gives 0. To fp8
- * it is a cast that saturates, infinities too, and keeps NaN. To 4 bits it takes the nearest level;
- * q is then u8 [..., K/2], and groups are even. A NaN makes the dynamic scale that covers it NaN
- * (its offset 0), and touches no other. Where there are no elements, a scale is 1. By kind:
+ * it is a cast that saturates, infinities too, and keeps NaN. To fewer bits it takes the nearest
+ * level; q is then u8, and groups fill whole bytes. A NaN makes the dynamic scale that covers it
+ * NaN (its offset 0), and touches no other. Where there are no elements, a scale is 1. By kind:
  *
  *   static       `scale` (any float dtype) and the optional `offset` (any arithmetic dtype, for i8
  *                only) are inputs [K] of stride 0 or 1.
@@ -14,9 +14,9 @@
  *                is stored as 0, and the i32 offset = round(-128 - min / scale).
  *   microscaled  OCP MX. The u8 scale is floor(log2(max |x|)) - floor(log2(the greatest level)) +
  *                127, clamped to 0..254, or 255 if the group has a NaN. The last group may be
- * short. MXFP4 keeps the sign of a zero, and gives a group with a NaN codes of 0. fitted       For
- * weights of 4 bits. Each group has a scale of either sign, chosen to keep its squared error small.
- */
+ *                short. MXFP4 keeps the sign of a zero, and gives a group with a NaN codes of 0.
+ *   fitted       For weights of fewer than 8 bits. Each group has a scale of either sign, chosen to
+ *                keep its squared error small. */
 #ifndef TW_KERNELS_QUANTISERS_H
 #define TW_KERNELS_QUANTISERS_H
 

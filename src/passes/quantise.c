@@ -75,7 +75,7 @@ static bool can_quantise(const tw_node *linear, const tw_scheme *scheme) {
     tw_size depth = tw_dim(&weight->type, -1);
     return scheme && tw_value_is_weight(weight) && !tw_node_is(weight->node, TW_OP_CAT) &&
            tw_size_is_constant(depth) && depth.constant > 0 &&
-           depth.constant % tw_codes_per_byte(scheme->format) == 0;
+           depth.constant % tw_code_unit(scheme->format) == 0;
 }
 
 static int input_number(const tw_graph *graph, const tw_value *input) {
@@ -110,7 +110,7 @@ static int64_t weight_group(const conversion *c) {
     if (c->scheme->format->is_microscaled) return c->group_size;
     const bool is_dynamic = c->scheme->activations == TW_QUANTISER_SYMMETRIC;
     return fitting_group(c->group_size, is_dynamic ? c->settings->activation_group_size : 0,
-                         c->depth, tw_codes_per_byte(c->scheme->format));
+                         c->depth, tw_code_unit(c->scheme->format));
 }
 
 static int64_t activation_group(const conversion *c) {

@@ -11,6 +11,8 @@ from .._ops import library  # noqa: F401  (registers the operators)
 
 ops = torch.ops.tensorweld
 
+_ODD_BITS = {"int5": 5, "int6": 6}
+
 
 @dataclass(frozen=True)
 class InputQuantiser:
@@ -55,8 +57,9 @@ def _frozen(tensor: Tensor) -> torch.nn.Parameter:
 
 
 class QuantLinear(torch.nn.Module):
-    """`encoding` names a weight format. `weight` is [N, K], or u8 [N, K/2] for four bits, and its
-    scale and offset are [N, groups]. A stack of experts has another axis in front, and no bias."""
+    """`encoding` names a weight format. `weight` is [N, K], or u8 [N, K * bits / 8] below 8 bits.
+    Its scale and offset are [N, groups]. A stack of experts has another axis in front, and no
+    bias."""
 
     def __init__(
         self,
@@ -70,7 +73,8 @@ class QuantLinear(torch.nn.Module):
         super().__init__()
         self.encoding, self.quantiser = encoding, quantiser
         self.out_features = weight.shape[-2]
-        self.in_features = weight.shape[-1] * (2 if weight.dtype == torch.uint8 else 1)
+        bits = _ODD_BITS.get(encoding, 4) if weight.dtype == torch.uint8 else 8
+        self.in_features = weight.shape[-1] * 8 // bits
         self.weight, self.weight_scale = _frozen(weight), _frozen(scale)
         self.weight_offset = None if offset is None else _frozen(offset)
         self.bias = None if bias is None else _frozen(bias)

@@ -10,6 +10,8 @@ from torch.nn import functional
 from .definition import definition
 
 _E2M1 = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
+_NORMAL4 = (1, 3, 5, 7, 10, 13, 16, 21)
+_IQ4_NL = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)
 
 
 def _saturate(values: Tensor, offset: Tensor | None, dtype: torch.dtype) -> Tensor:
@@ -149,6 +151,44 @@ def fp8_linear(
     out_dtype: torch.dtype | None,
 ) -> Tensor:
     return _product(x, _dequantise(x, x_scale), _dequantise_weight(w, w_scale), bias, out_dtype)
+
+
+def _unpack(w: Tensor, bits: int) -> Tensor:
+    """The codes of a weight whose columns are streams of bits, lowest first."""
+    starts = torch.arange(w.shape[0] * 8 // bits, device=w.device) * bits
+    words = w.int() | functional.pad(w[1:], (0, 0, 0, 1)).int() << 8
+    return (words[starts // 8] >> (starts % 8)[:, None]) & (2**bits - 1)
+
+
+@definition
+def int5_linear(w: Tensor, **others: Any) -> Tensor:
+    return static_quant_linear(w=_unpack(w, 5) - 16, **others)
+
+
+@definition
+def int6_linear(w: Tensor, **others: Any) -> Tensor:
+    return static_quant_linear(w=_unpack(w, 6) - 32, **others)
+
+
+def _levels_linear(levels: Sequence[float], w: Tensor, **others: Any) -> Tensor:
+    codes = _unpack(w, 4)
+    values = sum((codes == code) * float(level) for code, level in enumerate(levels))
+    return static_quant_linear(w=values, **others)
+
+
+@definition
+def normal4_linear(**arguments: Any) -> Tensor:
+    return _levels_linear([*(-level for level in _NORMAL4[::-1]), *_NORMAL4], **arguments)
+
+
+@definition
+def iq4_nl_linear(**arguments: Any) -> Tensor:
+    return _levels_linear(_IQ4_NL, **arguments)
+
+
+@definition
+def fp4_linear(**arguments: Any) -> Tensor:
+    return _levels_linear([*_E2M1, *(-level for level in _E2M1)], **arguments)
 
 
 @definition

@@ -21,6 +21,7 @@ typedef struct tw_float_plan {
 } tw_float_plan;
 
 typedef struct tw_integer_plan {
+    tw_integer_levels levels;
     bool in_runs, wide_left, widens, shares_lines;
     int64_t segment_depth, segments;
     int64_t spare_at, segments_at, x_offsets_at, runs_at;   /* in a packed row */
@@ -110,7 +111,7 @@ typedef struct tw_gemm_method {
 extern const tw_gemm_method tw_float_method, tw_dequantised_method;
 /* For any other x: the first where the function says so, and the second for all. */
 extern const tw_gemm_method tw_integer_method, tw_general_method;
-bool tw_integer_method_applies(const tw_gemm_job *job);
+bool tw_integer_method_applies(tw_gemm_job *job); /* it leaves the levels in the plan */
 
 /* Blocks hold so few rows, of about `left_size` bytes for each k, as stay in the last cache. */
 static inline void tw_plan_blocks(tw_gemm_job *job, int64_t left_size) {

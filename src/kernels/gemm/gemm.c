@@ -47,7 +47,7 @@ static void describe_quantised(tw_gemm_job *job) {
     if (x->format) job->x_encoding = tw_encoding_of(x->format, x->values->dtype);
 }
 
-static const tw_gemm_method *method_for(const tw_gemm_job *job) {
+static const tw_gemm_method *method_for(tw_gemm_job *job) {
     if (job->depth == 0) return &EMPTY_METHOD;
     if (!job->args->weight.format) return &tw_float_method;
     if (!job->args->x.format || tw_is_fp8(job->x_encoding)) return &tw_dequantised_method;

@@ -13,7 +13,8 @@ static void plan(tw_gemm_job *job) {
     const bool groups_are_lines = weight->groups == 1 || weight->shape.group_size % line_depth == 0;
     tw_plan_blocks(job, sizeof(float));
     const bool in_registers = job->block_rows <= set->dequant->shape.rows &&
-                              depth % line_depth == 0 && groups_are_lines && !weight->has_offsets;
+                              depth % line_depth == 0 && groups_are_lines && !weight->has_offsets &&
+                              !weight->shape.high_bits;
     job->dequantises_in_registers = in_registers;
     job->shape = in_registers ? set->dequant->shape : set->f32->shape;
 

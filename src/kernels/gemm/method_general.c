@@ -66,7 +66,9 @@ static void multiply(const tw_gemm_job *job, tw_macro_tile *at) {
             const int64_t x_end = tw_round_up(depths.begin + 1, job->x_group_size);
             const int64_t weight_end = tw_round_up(depths.begin + 1, at->right.group_size);
             depths.end = tw_min(tw_min(x_end, weight_end), job->depth);
-            if (tw_is_nibble(at->right.encoding))
+            if (at->right.encoding == TW_ENCODING_SPLIT)
+                add_segment(TW_ENCODING_SPLIT, job, at, panel, depths);
+            else if (tw_is_nibble(at->right.encoding))
                 add_segment(TW_ENCODING_LEVELS, job, at, panel, depths);
             else
                 add_segment(TW_ENCODING_BIASED_INT8, job, at, panel, depths);

@@ -24,11 +24,56 @@ static int64_t segment_depth_of(const tw_gemm_job *job) {
     return tw_max(left, right) >= job->depth ? tw_min(left, right) : tw_gcd(left, right);
 }
 
-bool tw_integer_method_applies(const tw_gemm_job *job) {
+/* So that a run's products, of which a lane has four in each line, sum to -32768..32767. */
+static int run_lines_for(int lowest, int highest) {
+    return (int)tw_min(tw_min(64 / tw_max(-lowest, 1), 63 / tw_max(highest, 1)), TW_RUN_LINES);
+}
+
+/* False unless the levels, or the levels doubled, are signed bytes. */
+static bool tabulate_levels(tw_integer_levels *out, const float *levels) {
+    int doubled[16], odd = 0, lowest = -1, highest = 0;
+    for (int code = 0; code < 16; code++) {
+        doubled[code] = (int)(2 * levels[code]);
+        if ((float)doubled[code] != 2 * levels[code]) return false;
+        odd |= doubled[code] & 1;
+        lowest = (int)tw_min(lowest, doubled[code]);
+        highest = (int)tw_max(highest, doubled[code]);
+    }
+    const int divisor = odd ? 1 : 2;
+    lowest = (int)tw_min(lowest / divisor, -1);
+    highest /= divisor;
+    *out = (tw_integer_levels){
+        .bias = -lowest, .run_lines = run_lines_for(lowest, highest), .step = odd ? 0.5F : 1};
+    for (int code = 0; code < 16; code++)
+        out->table[code] = (uint8_t)(doubled[code] / divisor - lowest);
+    return lowest >= INT8_MIN && highest <= INT8_MAX;
+}
+
+static bool find_levels(tw_integer_levels *out, const tw_gemm_job *job) {
+    const tw_weight_format *format = job->args->weight.format;
+    const int half = 1 << (format->bits - 1);
+    switch (job->weight.shape.encoding) {
+    case TW_ENCODING_LEVELS:
+        return tabulate_levels(out, format->levels) && (out->step == 1 || !job->weight.has_offsets);
+    case TW_ENCODING_E2M1: /* its left is small too */
+        *out = (tw_integer_levels){.bias = 12, TW_RUN_LINES, E2M1_PRODUCT_SCALE};
+        return true;
+    default:
+        *out = (tw_integer_levels){.bias = half, run_lines_for(-half, half - 1), 1};
+        return true;
+    }
+}
+
+bool tw_integer_method_applies(tw_gemm_job *job) {
     const tw_encoding right = job->weight.shape.encoding;
     const tw_encoding left = right == TW_ENCODING_E2M1 ? right : TW_ENCODING_INT8;
-    return job->machine->set->dots && right != TW_ENCODING_LEVELS && job->x_encoding == left &&
-           segment_depth_of(job) <= MAX_SEGMENT_DEPTH;
+    return job->machine->set->dots && job->x_encoding == left &&
+           segment_depth_of(job) <= MAX_SEGMENT_DEPTH && find_levels(&job->integers.levels, job);
+}
+
+/* The bytes of a left row that are summed together. */
+static int64_t run_depth_of(const tw_integer_plan *own) {
+    return own->in_runs ? 8L * own->levels.run_lines : RUN_DEPTH;
 }
 
 static bool has_offsets(const tw_gemm_job *job) {
@@ -53,10 +98,10 @@ static void plan(tw_gemm_job *job) {
     bool nibbles = tw_is_nibble(job->weight.shape.encoding), x_has_offsets = job->args->x.offset;
     tw_plan_blocks(job, sizeof(int8_t));
     job->shape = kernels->shape;
-    own->in_runs = kernels->in_shorts && nibbles;
-    own->wide_left = kernels->in_shorts && !nibbles;
-    own->widens = kernels->widen && nibbles &&
-                  tw_ceil_div(job->block_rows, job->shape.rows) >= WIDEN_FROM_TILES;
+    own->in_runs = kernels->in_shorts && own->levels.run_lines > 0;
+    own->wide_left = kernels->in_shorts && !own->in_runs;
+    const bool many_tiles = tw_ceil_div(job->block_rows, job->shape.rows) >= WIDEN_FROM_TILES;
+    own->widens = nibbles && (kernels->in_shorts ? own->wide_left : many_tiles);
     own->segment_depth = segment_depth_of(job);
     own->segments = tw_ceil_div(job->depth, own->segment_depth);
     own->shares_lines = own->segments > 1 && own->segment_depth % line_depth_of(job) != 0;
@@ -68,7 +113,7 @@ static void plan(tw_gemm_job *job) {
     own->spare_at = tw_reserve(row, own->shares_lines ? covered : 0);
     own->segments_at = tw_reserve(row, own->segments * (int64_t)sizeof(tw_segment));
     own->x_offsets_at = tw_reserve(row, x_has_offsets ? own->segments * (int64_t)sizeof(float) : 0);
-    int64_t runs = own->in_runs ? tw_ceil_div(segment_span(job), RUN_DEPTH) : 0;
+    int64_t runs = own->in_runs ? tw_ceil_div(segment_span(job), run_depth_of(own)) : 0;
     own->runs_at = tw_reserve(row, own->segments * runs * (int64_t)sizeof(uint32_t));
     job->shared_bytes = x_has_offsets ? 2 * job->left_stride : 0;
 
@@ -109,13 +154,18 @@ static lane_sums sum_run(const int8_t *bytes, int64_t count) {
     return run;
 }
 
-/* Returns what cancels the bias in a segment. With `runs`, it writes their starts and moves on. */
-static int32_t start_segment(const int8_t *bytes, int64_t count, int bias, uint32_t **runs) {
+/* Returns what cancels the bias in a segment. It writes the starts of any runs, and moves on. */
+static int32_t start_segment(const tw_integer_plan *own, const int8_t *bytes, int64_t count,
+                             uint32_t **runs) {
+    const int64_t run_depth = run_depth_of(own);
+    const int bias = own->levels.bias;
+    const bool in_runs = own->in_runs;
     int32_t sum = 0;
-    for (int64_t k = 0; k < count; k += RUN_DEPTH) {
-        const lane_sums run = sum_run(bytes + k, tw_min(RUN_DEPTH, count - k));
+    for (int64_t k = 0; k < count; k += run_depth) {
+        const lane_sums run = sum_run(bytes + k, tw_min(run_depth, count - k));
         sum += run.first + run.second;
-        if (runs) *(*runs)++ = (uint16_t)(bias * run.first) | (uint32_t)(bias * run.second) << 16;
+        if (in_runs)
+            *(*runs)++ = (uint16_t)(bias * run.first) | (uint32_t)(bias * run.second) << 16;
     }
     return -bias * sum;
 }
@@ -145,14 +195,12 @@ static int64_t spread_segments(const tw_gemm_job *job, char *row, int8_t *out,
     tw_segment *segment = (tw_segment *)(row + own->segments_at);
     uint32_t *runs = (uint32_t *)(row + own->runs_at);
     const int64_t depth = job->depth, line = line_depth_of(job);
-    const int bias = tw_encoding_bias(job->weight.shape.encoding);
     int64_t length = 0;
     memset(out, 0, (size_t)(own->segments * segment_span(job)));
     for (int64_t k = 0; k < depth; k += own->segment_depth, segment++) {
         const int64_t count = tw_min(own->segment_depth, depth - k), lead = k & (line - 1);
         memcpy(out + length + lead, bytes + k, (size_t)count);
-        segment->start =
-            start_segment(out + length, lead + count, bias, own->in_runs ? &runs : NULL);
+        segment->start = start_segment(own, out + length, lead + count, &runs);
         length += (lead + count + line - 1) & -line;
     }
     return length;
@@ -171,10 +219,9 @@ static void pack_bytes(const tw_gemm_job *job, char *row, const int8_t *bytes) {
     tw_segment *segment = (tw_segment *)(row + own->segments_at);
     uint32_t *runs = (uint32_t *)(row + own->runs_at);
     const int64_t depth = job->depth;
-    const int bias = tw_encoding_bias(job->weight.shape.encoding);
     for (int64_t k = 0; k < depth; k += own->segment_depth, segment++)
-        segment->start = start_segment(bytes + k, tw_min(own->segment_depth, depth - k), bias,
-                                       own->in_runs ? &runs : NULL);
+        segment->start =
+            start_segment(own, bytes + k, tw_min(own->segment_depth, depth - k), &runs);
     if (own->wide_left) {
         widen_left((int16_t *)row, bytes, depth);
     } else {
@@ -208,7 +255,7 @@ static void pack_row(const tw_gemm_job *job, int64_t index, const tw_gemm_row *x
     float *offsets = (float *)(row + own->x_offsets_at);
     int64_t per_group = tw_ceil_div(job->x_group_size, own->segment_depth);
     for (int64_t i = 0, group = 0; i < own->segments; group++) {
-        float scale = tw_row_scale(x, group) * (is_mxfp4 ? E2M1_PRODUCT_SCALE : 1);
+        float scale = tw_row_scale(x, group) * own->levels.step;
         float offset = tw_row_offset(x, group);
         for (int64_t end = tw_min(i + per_group, own->segments); i < end; i++) {
             segments[i].scale = scale;
@@ -229,10 +276,8 @@ static const float *widen_table(const tw_gemm_job *job, const tw_group_table *ta
 static void widen_panels(const tw_gemm_job *job, tw_dot_tile *tile, char *widened) {
     tw_quant_panels *right = &tile->right;
     const int64_t stride = 2 * right->lines * TW_CACHE_LINE;
-    for (int64_t panel = 0; panel < right->count; panel++)
-        job->machine->set->dots->widen(widened + panel * stride,
-                                       right->codes + panel * right->stride, right->encoding,
-                                       right->lines);
+    for (int panel = 0; panel < right->count; panel++)
+        job->machine->set->dots->widen(widened + panel * stride, tile, panel);
     right->encoding = TW_ENCODING_BIASED_INT8;
     right->codes = widened;
     right->lines *= 2;
@@ -285,7 +330,7 @@ static void begin_slice(const tw_gemm_job *job, tw_macro_tile *at) {
                           .offsets_at = own->x_offsets_at,
                           .runs_at = own->runs_at,
                           .right = tw_quant_panels_at(&job->weight, job->args->packed, at->panels),
-                          .bias = tw_encoding_bias(shape->encoding),
+                          .levels = own->levels,
                           .segment_depth = own->segment_depth,
                           .depth = job->depth,
                           .segments_per_group = tw_ceil_div(shape->group_size, own->segment_depth),

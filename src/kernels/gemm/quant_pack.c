@@ -23,10 +23,12 @@ tw_quant_layout tw_quant_layout_of(const tw_gemm_operand *x, const tw_gemm_opera
                               .shape.levels = weight->format->levels,
                               .has_offsets = weight->offset != NULL};
     tw_quant_panels *shape = &layout.shape;
-    layout.depth = weight->values->shape[1] * tw_codes_per_byte(weight->format);
+    layout.depth = tw_codes_in_bytes(weight->format, weight->values->shape[1]);
     layout.panels = tw_ceil_div(layout.columns, TW_PANEL_COLUMNS);
     shape->lines = tw_ceil_div(layout.depth, tw_quant_line_depth(shape->encoding));
-    shape->stride = shape->lines * TW_CACHE_LINE;
+    if (shape->encoding == TW_ENCODING_SPLIT) shape->high_bits = weight->format->bits - 4;
+    shape->stride =
+        (shape->lines + tw_ceil_div(shape->lines * shape->high_bits, 4)) * TW_CACHE_LINE;
     shape->group_size = tw_group_size(weight, layout.depth);
     layout.groups = tw_ceil_div(layout.depth, shape->group_size);
     shape->scales = table_of(weight->scale->dtype, layout.groups);
@@ -157,6 +159,32 @@ static void pack_lines(const pack_job *job, int64_t panel, const uint8_t *const 
     }
 }
 
+static void pack_split_lines(const pack_job *job, int64_t panel, const uint8_t *const *columns,
+                             tw_interval lines) {
+    const tw_tensor *values = job->weight->values;
+    const int bits = job->weight->format->bits, high_bits = bits - 4;
+    uint8_t *codes = (uint8_t *)job->packed + panel * job->layout.shape.stride;
+    const int64_t step = values->strides[1];
+    for (int64_t line = lines.begin; line < lines.end; line++) {
+        const tw_split_line place = tw_locate_split_line(high_bits, line);
+        const int64_t first = line * bits, count = tw_min(values->shape[1] - first, bits);
+        if (place.shift == 0) memset(codes + place.high_at, 0, TW_CACHE_LINE);
+        for (int column = 0; column < TW_PANEL_COLUMNS; column++) {
+            uint64_t eight = 0;
+            for (int64_t i = 0; i < count; i++)
+                eight |= (uint64_t)columns[column][(first + i) * step] << 8 * i;
+            for (int k = 0; k < WORD_BYTES; k++) {
+                const uint64_t mask = (1U << bits) - 1;
+                const uint64_t low = eight >> k * bits & mask,
+                               high = eight >> (k + 4) * bits & mask;
+                const int byte = column * WORD_BYTES + k;
+                codes[place.at + byte] = (uint8_t)((low & 15) | high << 4);
+                codes[place.high_at + byte] |= (uint8_t)((low >> 4 | (high & 0xf0)) << place.shift);
+            }
+        }
+    }
+}
+
 /* Every sum of the column is NaN either way, and decoding is spared a special case. */
 static void move_nans_to_scales(const tw_quant_panels *panel) {
     enum { NAN_BITS = 0x7f };
@@ -184,8 +212,9 @@ static void pack_block(const pack_job *job, int64_t first_panel, int64_t count) 
     int64_t block_lines = weight->values->strides[1] == 1 ? lines : BLOCK_LINES;
     for (int64_t line = 0; line < lines; line += block_lines) {
         for (int64_t i = 0; i < count; i++)
-            pack_lines(job, first_panel + i, columns[i],
-                       (tw_interval){line, tw_min(line + block_lines, lines)});
+            (job->layout.shape.high_bits ? pack_split_lines : pack_lines)(
+                job, first_panel + i, columns[i],
+                (tw_interval){line, tw_min(line + block_lines, lines)});
     }
     for (int64_t index = first_panel; index < first_panel + count; index++) {
         tw_quant_panels panel = panel_at(job, index);

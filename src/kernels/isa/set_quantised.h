@@ -46,11 +46,6 @@ typedef struct tw_quantiser_kernels {
                    const float *offsets);
 } tw_quantiser_kernels;
 
-/* The last two for TW_ENCODING_LEVELS, in portable C that serves every set. */
-void tw_fit_levels(float *peaks, const tw_groups *x, tw_dtype dtype, const float *levels);
-void tw_encode_levels(uint8_t *q, const tw_weight_format *format, const tw_groups *x,
-                      const float *scales);
-
 /* Quantised weights.
  *
  * They are cut into panels and lines as float weights are. With c.k for column c at k, a line is:
@@ -59,10 +54,27 @@ void tw_encode_levels(uint8_t *q, const tw_weight_format *format, const tw_group
  *   biased int8    four k     0.0 0.1 0.2 0.3 1.0 ... 15.3
  *   nibbles        eight k    the same in the low nibbles, and the next four k in the high ones
  *
+ * Codes of 5 or 6 bits have their low four in lines of nibbles. Before every four of those lines,
+ * or every two, stands one like them whose nibbles hold the other bits, the first line's lowest.
+ *
  * K is padded with any codes. No e4m3 code is NaN: its group's scale is NaN in its place. */
 
 static inline int tw_quant_line_depth(tw_encoding encoding) {
     return tw_is_nibble(encoding) ? 8 : 4;
+}
+
+/* Where a panel has a line of nibbles and the line with its codes' high bits, in bytes, and how far
+ * up in that line's nibbles those bits are. */
+typedef struct tw_split_line {
+    int64_t at, high_at;
+    int shift;
+} tw_split_line;
+
+TW_INLINE tw_split_line tw_locate_split_line(int high_bits, int64_t line) {
+    const int log_lines = 3 - high_bits;
+    const int64_t block = line >> log_lines, first = block << log_lines;
+    return (tw_split_line){(line + block + 1) * TW_CACHE_LINE, (first + block) * TW_CACHE_LINE,
+                           (int)(line - first) * high_bits};
 }
 
 /* A number for each group of each column: [panels, groups, TW_PANEL_COLUMNS]. */
@@ -82,6 +94,7 @@ static inline const char *tw_table_entry(const tw_group_table *table, int64_t pa
 typedef struct tw_quant_panels {
     tw_encoding encoding;
     int count;
+    int high_bits; /* of a code, above its nibble */
     int64_t lines, group_size;
     const char *codes;
     int64_t stride;
@@ -96,16 +109,24 @@ typedef struct tw_dequant_kernels {
     /* Writes some of a panel's lines as f32 lines. */
     void (*widen)(float *out, const tw_quant_panels *right, int panel, tw_interval lines);
     /* Optional, with a shape of no rows if it is absent: the bits of `widen` and the f32
-     * micro-kernel, for rows and groups of whole lines and no offsets. It streams, as a tw_tile
-     * may. `left_stride` is in bytes. */
+     * micro-kernel, for rows and groups of whole lines, with no offsets and no high bits. It
+     * streams, as a tw_tile may. `left_stride` is in bytes. */
     tw_tile_shape shape;
     void (*multiply)(float *sums, const char *left, int64_t left_stride, int rows,
                      const tw_quant_panels *right);
 } tw_dequant_kernels;
 
 /* Products of integers: signed bytes on the left, and on the right codes that are unsigned because
- * tw_encoding_bias was added. K is cut into segments, each with one pair of scales. A line that two
+ * a bias was added. K is cut into segments, each with one pair of scales. A line that two
  * segments share is read for each: the left has it twice, with zeros for the other's part. */
+
+/* A weight's levels as unsigned integers: level = (integer - bias) * step. */
+typedef struct tw_integer_levels {
+    uint8_t table[16]; /* the integer for each nibble of TW_ENCODING_LEVELS */
+    int bias;
+    int run_lines; /* see below; 0 if the integers are too large for runs */
+    float step;
+} tw_integer_levels;
 
 /* What a left row has for each segment. */
 typedef struct tw_segment {
@@ -115,8 +136,8 @@ typedef struct tw_segment {
 
 /* A set without a dot-product instruction sums the products of nibbles in 16 bits, over *runs* of
  * up to so many lines of a segment. A word has two sums, for k % 4 below 2 and from 2 on. They
- * count down from the bias times the sum of the row's bytes there, and so end within -32768..32512.
- */
+ * count down from the bias times the sum of the row's bytes there, and so end within 16 bits, if
+ * runs are as much shorter as the levels are larger than int4's. */
 enum { TW_RUN_LINES = 8 };
 
 /* How a segment's dot product meets its two scales. */
@@ -140,7 +161,7 @@ typedef struct tw_dot_tile {
     int64_t segments_at, offsets_at, runs_at;
     tw_quant_panels right;
     const float *scales, *offsets; /* its tables, widened; the offsets are optional */
-    int bias;                      /* of the codes, which widening keeps */
+    tw_integer_levels levels;      /* widening keeps their bias */
     int64_t depth, segment_depth, segments_per_group;
     tw_scaling_order order;
     float *sums;
@@ -161,9 +182,9 @@ typedef struct tw_dot_kernels {
     void (*apply_offsets)(const tw_dot_tile *tile, const int32_t *column_sums);
     /* Rewrites some panels' table as [groups, TW_SUMS_WIDTH], and prefetches the next tile's. */
     void (*widen_table)(float *out, const tw_group_table *table, int panels);
-    /* Optional: rewrites lines of nibbles as twice as many lines of biased int8, with the bias
-     * that they had. It pays when many tiles share the panels. */
-    void (*widen)(char *out, const char *codes, tw_encoding encoding, int64_t lines);
+    /* Rewrites a panel's lines of nibbles as twice as many lines of biased int8, with the bias that
+     * they had. With a dot-product instruction, it pays when many tiles share the panels. */
+    void (*widen)(char *out, const tw_dot_tile *tile, int panel);
     /* Whether it has no dot-product instruction. Nibbles then want the starts of runs, and biased
      * int8 a left of int16_t, with each four k in the order 0 2 1 3. */
     bool in_shorts;

@@ -5,6 +5,7 @@
 #include "kernels/quantisers.h"
 
 #include "kernels/isa/set_quantised.h"
+#include "kernels/levels.h"
 #include "kernels/rowwise/norm.h"
 #include "kernels/walk.h"
 
@@ -69,6 +70,7 @@ struct quantise_job {
     const tw_quantise_stage *stage;
     quantise_plan plan;
     tw_encoding encoding;
+    tw_levels levels;     /* if no kernel of the set knows the encoding */
     float greatest_level; /* in magnitude */
     int64_t rows, tasks;
     bool shares_scales;
@@ -196,7 +198,9 @@ static void choose_fitted(const quantise_job *job, const workspace *work, const 
     if (job->encoding == TW_ENCODING_INT4)
         job->machine->set->quantisers->fit_int4(work->scales, x, dtype);
     else
-        tw_fit_levels(work->scales, x, dtype, job->stage->format->levels);
+        for (int64_t i = 0; i < job->plan.groups; i++)
+            work->scales[i] = tw_fit_scale(&job->levels, x->values + i * x->size, x->size,
+                                           work->scales[i], dtype);
     store_scales(job, work->scales, row);
 }
 
@@ -278,8 +282,8 @@ static void encode_task(void *argument, int64_t task, int thread) {
             choose(job, &work, &x, row);
         }
         uint8_t *codes = (uint8_t *)q->data + row * tw_row_width(q);
-        if (job->encoding == TW_ENCODING_LEVELS)
-            tw_encode_levels(codes, job->stage->format, &x, chosen.scales);
+        if (job->levels.format)
+            tw_encode_levels(codes, &job->levels, x.values, x.count, x.size, chosen.scales);
         else
             job->machine->set->quantisers->encode(codes, job->encoding, &x, chosen.scales,
                                                   chosen.offsets);
@@ -303,6 +307,8 @@ static void run_job(const tw_machine *machine, quantise_job *job, const tw_quant
     job->stage = stage;
     job->plan = make_plan(job->x, stage);
     job->encoding = tw_encoding_of(stage->format, stage->q->dtype);
+    if (job->encoding == TW_ENCODING_LEVELS || job->encoding == TW_ENCODING_SPLIT)
+        job->levels = tw_levels_of(stage->format);
     job->greatest_level = greatest_level(job);
     job->rows = tw_row_count(job->x);
     if (job->rows == 0 || job->plan.width == 0) {

@@ -103,7 +103,7 @@ static bool has_whole_groups(const tw_node *node) {
     return tw_size_is_constant(depth) && depth.constant > 1 &&
            (!tw_arg_is_given(group) ||
             tw_dim(&tw_operand(node, 1)->type, -1).constant %
-                    (group.size.constant / tw_codes_per_byte(node->op->format)) ==
+                    tw_bytes_of_codes(node->op->format, group.size.constant) ==
                 0);
 }
 

@@ -108,7 +108,7 @@ static tw_gemm_operand describe(const tw_node *node, const tw_weight_format *for
     }
     tw_tensor grid = parts[VALUES];
     int64_t *groups = &grid.shape[grid.rank - 1];
-    int64_t depth = *groups * tw_codes_per_byte(format);
+    int64_t depth = tw_codes_in_bytes(format, *groups);
     *groups = 1;
     for (int i = SCALE; i < OFFSET + has_offset; i++) {
         if (tw_tensor_elements(&parts[i]) == 1) parts[i].rank = 0;

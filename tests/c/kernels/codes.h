@@ -39,6 +39,13 @@ static inline int int4_value(const tw_tensor *pairs, int64_t position) {
     return (*byte_at(pairs, position / 2) >> (position % 2 ? 0 : 4) & 15) - 8;
 }
 
+static inline int stream_value(const tw_tensor *bytes, int bits, int64_t position) {
+    int code = 0;
+    for (int64_t i = 0, bit = position * bits; i < bits; i++, bit++)
+        code |= (*byte_at(bytes, bit / 8) >> bit % 8 & 1) << i;
+    return code - (1 << (bits - 1));
+}
+
 /* A format that no kernel knows, with levels that are neither evenly spaced nor in order. */
 static const tw_weight_format UNEVEN = {.id = TW_WEIGHT_FORMAT_COUNT,
                                         .bits = 4,

@@ -3,7 +3,20 @@
 
 #include "codes.h"
 
-typedef enum kind { FLOAT, INT8, INT4, E4M3, E5M2, MXFP4, LEVELS } kind;
+typedef enum kind {
+    FLOAT,
+    INT8,
+    INT4,
+    E4M3,
+    E5M2,
+    MXFP4,
+    LEVELS,
+    INT5,
+    INT6,
+    NORMAL4,
+    IQ4_NL,
+    FP4
+} kind;
 typedef enum offsets { NONE, WHOLE, FRACTIONAL } offsets;
 
 /* A group of 0 is the whole row. */
@@ -25,6 +38,9 @@ static const pairing PLAIN[] = {
     {FORM(FLOAT, 0), FORM(INT4, 0)},      {FORM(FLOAT, 0), FORM(MXFP4, 32)},
     {FORM(E4M3, 0), FORM(E4M3, 0)},       {FORM(E5M2, 0), FORM(E5M2, 0)},
     {{INT8, 0, WHOLE}, {INT8, 0, WHOLE}}, {FORM(FLOAT, 0), FORM(LEVELS, 0)},
+    {FORM(INT8, 0), FORM(INT5, 0)},       {FORM(INT8, 0), FORM(INT6, 0)},
+    {FORM(INT8, 0), FORM(NORMAL4, 0)},    {FORM(INT8, 0), FORM(IQ4_NL, 0)},
+    {FORM(FLOAT, 0), FORM(INT5, 0)},
 };
 
 /* For a K that is a multiple of GROUPED_DEPTH. */
@@ -58,6 +74,13 @@ static const pairing GROUPED[] = {
     {FORM(E5M2, 3), FORM(E4M3, 32)},
     {FORM(FLOAT, 0), {LEVELS, 24, FRACTIONAL}},
     {FORM(INT8, 32), FORM(LEVELS, 48)},
+    {FORM(INT8, 32), {INT5, 32, FRACTIONAL}},
+    {FORM(INT8, 32), FORM(INT6, 16)},
+    {FORM(INT8, 6), FORM(INT5, 12)},
+    {{INT8, 0, WHOLE}, FORM(NORMAL4, 48)},
+    {FORM(INT8, 12), FORM(IQ4_NL, 32)},
+    {FORM(INT8, 32), FORM(FP4, 16)},
+    {FORM(FLOAT, 0), {INT6, 12, WHOLE}},
 };
 
 typedef struct operand {
@@ -66,18 +89,22 @@ typedef struct operand {
     tw_tensor values, scale, offset;
 } operand;
 
-static bool is_nibbles(kind of) {
-    return of == INT4 || of == MXFP4 || of == LEVELS;
+static const tw_weight_format *const FORMATS[] = {
+    NULL,    FORMAT(INT8), FORMAT(INT4), FORMAT(FP8),     FORMAT(FP8),    FORMAT(MXFP4),
+    &UNEVEN, FORMAT(INT5), FORMAT(INT6), FORMAT(NORMAL4), FORMAT(IQ4_NL), FORMAT(FP4)};
+
+static int bits_of(kind of) {
+    return FORMATS[of] ? FORMATS[of]->bits : 8;
 }
 
 static operand random_operand(fixture *f, form how, int64_t rows, int64_t depth, layout order) {
-    static const tw_dtype DTYPES[] = {[INT8] = TW_I8,     [INT4] = TW_U8,  [E4M3] = TW_F8E4M3,
-                                      [E5M2] = TW_F8E5M2, [MXFP4] = TW_U8, [LEVELS] = TW_U8};
     if (how.group == 0) how.group = depth > 0 ? depth : 1;
     operand o = {.form = how, .rows = rows, .depth = depth};
     tw_dtype any_float = FLOATS[random_below(f, 3)];
-    o.values = random_tensor(f, how.kind == FLOAT ? any_float : DTYPES[how.kind],
-                             SHAPE(rows, is_nibbles(how.kind) ? depth / 2 : depth), order);
+    const tw_dtype dtype = how.kind == FLOAT  ? any_float
+                           : how.kind == E5M2 ? TW_F8E5M2
+                                              : FORMATS[how.kind]->dtype;
+    o.values = random_tensor(f, dtype, SHAPE(rows, depth * bits_of(how.kind) / 8), order);
     for (int64_t i = 0; (how.kind == E4M3 || how.kind == E5M2) && i < rows * depth; i++) {
         if (!isfinite(fp8_value(o.values.dtype, *byte_at(&o.values, i))))
             *byte_at(&o.values, i) = 1;
@@ -104,8 +131,6 @@ static operand rows_of(operand o, int64_t begin, int64_t count) {
 }
 
 static tw_gemm_operand quant_of(const operand *o) {
-    static const tw_weight_format *const FORMATS[] = {
-        NULL, FORMAT(INT8), FORMAT(INT4), FORMAT(FP8), FORMAT(FP8), FORMAT(MXFP4), &UNEVEN};
     return (tw_gemm_operand){.format = FORMATS[o->form.kind],
                              .group_size = o->form.group,
                              .values = &o->values,
@@ -117,7 +142,12 @@ static double code_value(const operand *o, int64_t position) {
     switch (o->form.kind) {
     case INT4: return int4_value(&o->values, position);
     case MXFP4: return e2m1_value(e2m1_code(&o->values, position));
-    case LEVELS: return uneven_value(&o->values, position);
+    case LEVELS:
+    case NORMAL4:
+    case IQ4_NL:
+    case FP4: return FORMATS[o->form.kind]->levels[e2m1_code(&o->values, position)];
+    case INT5:
+    case INT6: return stream_value(&o->values, bits_of(o->form.kind), position);
     case E4M3:
     case E5M2: return fp8_value(o->values.dtype, *byte_at(&o->values, position));
     default: return tw_tensor_get(&o->values, position);
@@ -179,7 +209,8 @@ static double tolerance_for(int64_t depth) {
 }
 
 static void check_linear(fixture *f, pairing pair, int64_t m, int64_t n, int64_t k, layout order) {
-    if (is_nibbles(pair.weight.kind)) k += k % 2;
+    while (k * bits_of(pair.weight.kind) % 8 != 0)
+        k++;
     operand x = random_operand(f, pair.x, m, k, PADDED);
     operand weight = random_operand(f, pair.weight, n, k, order);
     tw_tensor biases = random_tensor(f, FLOATS[random_below(f, 3)], SHAPE(n), DENSE);
@@ -264,8 +295,8 @@ static void set_scales(fixture *f, operand *o, double scale) {
 static operand extreme_operand(fixture *f, form how, int64_t rows, int64_t depth) {
     operand o = random_operand(f, how, rows, depth, DENSE);
     size_t bytes = (size_t)o.values.shape[1];
-    memset(o.values.data, how.kind == INT4 ? 0x00 : 0x80, bytes);
-    memset((char *)o.values.data + bytes, how.kind == INT4 ? 0xff : 0x7f, bytes);
+    memset(o.values.data, how.kind == INT8 ? 0x80 : 0x00, bytes);
+    memset((char *)o.values.data + bytes, how.kind == INT8 ? 0x7f : 0xff, bytes);
     set_scales(f, &o, 1);
     o.offset = filled_tensor(f, TW_I16, shape_of(&o.scale), 255);
     tw_tensor_set(&o.offset, 0, 256);
@@ -282,7 +313,9 @@ static void integer_sums_are_exact(void **state) {
     } CASES[] = {
         {64, INT8, NONE, NONE},    {64, INT4, NONE, NONE},       {1030, INT4, NONE, NONE},
         {341, INT8, WHOLE, WHOLE}, {343, INT8, WHOLE, WHOLE},    {1500, INT4, WHOLE, NONE},
-        {1501, INT8, NONE, WHOLE}, {131071, INT8, WHOLE, WHOLE}, {131072, INT8, NONE, NONE}};
+        {1501, INT8, NONE, WHOLE}, {131071, INT8, WHOLE, WHOLE}, {131072, INT8, NONE, NONE},
+        {200, INT5, NONE, NONE},   {200, INT6, NONE, WHOLE},     {200, NORMAL4, NONE, NONE},
+        {200, IQ4_NL, NONE, NONE}, {200, FP4, NONE, NONE}};
     fixture *f = *state;
     for (size_t i = 0; i < 2 * COUNT(CASES); i++) {
         const size_t c = i / 2;

@@ -18,7 +18,9 @@ TW_INLINE void widen_as(tw_encoding encoding, float *out, const tw_quant_panels 
 }
 
 static void widen(float *out, const tw_quant_panels *right, int panel, tw_interval lines) {
-    if (tw_is_nibble(right->encoding))
+    if (right->encoding == TW_ENCODING_SPLIT)
+        widen_as(TW_ENCODING_SPLIT, out, right, panel, lines);
+    else if (tw_is_nibble(right->encoding))
         widen_as(TW_ENCODING_LEVELS, out, right, panel, lines);
     else
         TW_WITH_ENCODING(right->encoding, widen_as, out, right, panel, lines);

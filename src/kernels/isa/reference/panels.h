@@ -4,9 +4,24 @@
 
 #include "kernels/isa/set_quantised.h"
 
+TW_INLINE void load_split_levels(float *restrict out, const tw_quant_panels *right, int64_t panel,
+                                 int64_t k) {
+    const tw_split_line place = tw_locate_split_line(right->high_bits, k / 8);
+    const uint8_t *codes = (const uint8_t *)right->codes + panel * right->stride + k % 4;
+    const int nibble = k % 8 < 4 ? 0 : 4, highs = 1 << right->high_bits;
+    for (int64_t column = 0; column < TW_PANEL_COLUMNS; column++, codes += 4) {
+        const int high = codes[place.high_at] >> (nibble + place.shift) & (highs - 1);
+        out[column] = (float)((codes[place.at] >> nibble & 15) + 16 * high - 8 * highs);
+    }
+}
+
 /* What the codes at `k` stand for, before offsets and scales. */
 TW_INLINE void load_levels(float *restrict out, tw_encoding encoding, const tw_quant_panels *right,
                            int64_t panel, int64_t k) {
+    if (encoding == TW_ENCODING_SPLIT) {
+        load_split_levels(out, right, panel, k);
+        return;
+    }
     int64_t depth = tw_quant_line_depth(encoding), step = k % depth;
     const uint8_t *line =
         (const uint8_t *)right->codes + panel * right->stride + k / depth * TW_CACHE_LINE;

@@ -18,29 +18,18 @@ static float clamp(float value, float low, float high) {
     return value < high ? value : high;
 }
 
-/* Of two that are as near, the first. A NaN gives 0. */
-static int nearest_level(const float *levels, float value) {
-    int nearest = 0;
-    for (int code = 1; code < 16; code++)
-        if (fabsf(value - levels[code]) < fabsf(value - levels[nearest])) nearest = code;
-    return nearest;
-}
-
-/* Without `levels`, for int4. Errors are taken in steps of each scale, and then relative to the
- * peak, so that their squares stay in range. */
-TW_INLINE float best_scale(const float *levels, const float *values, int64_t count, float peak,
-                           tw_dtype dtype) {
-    const float reach = levels ? tw_peak_level(levels) / TW_INT4_PEAK_CODES[0] : 1;
+/* Errors are taken in steps of each scale, and then relative to the peak, so that their squares
+ * stay in range. */
+static float best_scale(const float *values, int64_t count, float peak, tw_dtype dtype) {
     float scales[TW_INT4_TRIALS], reciprocals[TW_INT4_TRIALS], errors[TW_INT4_TRIALS] = {0};
     for (int trial = 0; trial < TW_INT4_TRIALS; trial++) {
-        scales[trial] = tw_round_to(dtype, peak / (TW_INT4_PEAK_CODES[trial] * reach));
+        scales[trial] = tw_round_to(dtype, peak / TW_INT4_PEAK_CODES[trial]);
         reciprocals[trial] = 1 / scales[trial];
     }
     for (int64_t i = 0; i < count; i++) {
         for (int trial = 0; trial < TW_INT4_TRIALS; trial++) {
             float steps = values[i] * reciprocals[trial];
-            float miss = steps - (levels ? levels[nearest_level(levels, steps)]
-                                         : rintf(clamp(steps, -8, 7)));
+            float miss = steps - rintf(clamp(steps, -8, 7));
             errors[trial] += miss * miss;
         }
     }
@@ -53,24 +42,9 @@ TW_INLINE float best_scale(const float *levels, const float *values, int64_t cou
     return scales[tw_trial_of_key(best)];
 }
 
-void tw_fit_levels(float *peaks, const tw_groups *x, tw_dtype dtype, const float *levels) {
-    for (int64_t first = 0; first < x->count; first += x->size, peaks++)
-        *peaks =
-            best_scale(levels, x->values + first, tw_min(x->size, x->count - first), *peaks, dtype);
-}
-
 static void fit_int4(float *peaks, const tw_groups *x, tw_dtype dtype) {
     for (int64_t first = 0; first < x->count; first += x->size, peaks++)
-        *peaks =
-            best_scale(NULL, x->values + first, tw_min(x->size, x->count - first), *peaks, dtype);
-}
-
-void tw_encode_levels(uint8_t *q, const tw_weight_format *format, const tw_groups *x,
-                      const float *scales) {
-    memset(q, 0, (size_t)x->count / 2);
-    for (int64_t i = 0; i < x->count; i++)
-        q[i / 2] |= nearest_level(format->levels, x->values[i] / scales[i / x->size])
-                    << tw_nibble_shift(format, i);
+        *peaks = best_scale(x->values + first, tw_min(x->size, x->count - first), *peaks, dtype);
 }
 
 /* The nearest code, or of two the even one. It saturates. */

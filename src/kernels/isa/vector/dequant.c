@@ -47,6 +47,21 @@ TW_INLINE void widen_one(tw_encoding encoding, const float *levels, float *out, 
                   (decode(encoding, levels, line, k, v) - offsets[v]) * scales[v]);
 }
 
+TW_INLINE void widen_split(float *out, const tw_quant_panels *right, const char *codes,
+                           tw_interval depths, const vec *offsets, const vec *scales) {
+    const float bias = (float)(8 << right->high_bits);
+    for (int64_t k = depths.begin; k < depths.end; k++, out += TW_PANEL_COLUMNS) {
+        const tw_split_line line = tw_locate_split_line(right->high_bits, k >> 3);
+        UNROLLED
+        for (int64_t v = 0; v < LINE_VECTORS; v++) {
+            const vec_words four =
+                load_split_codes(codes + v * VEC_BYTES, line, right->high_bits, (int)(k >> 2 & 1));
+            const vec levels = vec_from_ints((vec_ints)(four >> (int)(k & 3) * 8 & 0xff)) - bias;
+            vec_store(out + v * VEC_LANES, (levels - offsets[v]) * scales[v]);
+        }
+    }
+}
+
 /* Writes the f32 lines of some of a group's k. */
 TW_INLINE void widen_group(tw_encoding encoding, float *out, const tw_quant_panels *right,
                            int panel, int64_t group, tw_interval depths) {
@@ -61,6 +76,10 @@ TW_INLINE void widen_group(tw_encoding encoding, float *out, const tw_quant_pane
         if (may_have_offsets && right->offsets.data)
             offsets[v] = load_table_vector(right->offsets.dtype,
                                            tw_table_entry(&right->offsets, panel, group), v);
+    }
+    if (encoding == TW_ENCODING_SPLIT) {
+        widen_split(out, right, codes, depths, offsets, scales);
+        return;
     }
     /* The same place in the next tile. */
     uintptr_t ahead = (uintptr_t)right->ahead;
@@ -97,11 +116,14 @@ TW_INLINE void widen_as(tw_encoding encoding, float *out, const tw_quant_panels 
 /* A function of its own, like multiply_levels: sharing one costs the other loops registers. */
 static __attribute__((noinline)) void widen_levels(float *out, const tw_quant_panels *right,
                                                    int panel, tw_interval lines) {
-    widen_as(TW_ENCODING_LEVELS, out, right, panel, lines);
+    if (right->encoding == TW_ENCODING_SPLIT)
+        widen_as(TW_ENCODING_SPLIT, out, right, panel, lines);
+    else
+        widen_as(TW_ENCODING_LEVELS, out, right, panel, lines);
 }
 
 static void widen(float *out, const tw_quant_panels *right, int panel, tw_interval lines) {
-    if (right->encoding == TW_ENCODING_LEVELS)
+    if (right->encoding == TW_ENCODING_LEVELS || right->encoding == TW_ENCODING_SPLIT)
         widen_levels(out, right, panel, lines);
     else
         TW_WITH_ENCODING(right->encoding, widen_as, out, right, panel, lines);

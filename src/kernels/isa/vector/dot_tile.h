@@ -17,22 +17,18 @@ typedef struct pass {
     /* What comes next: in the panels, and in the first left row. */
     int64_t offset;
     const char *left, *segment, *run;
+    /* With high bits, `offset` counts only the lines of nibbles, and this says where they are. */
+    tw_split_line line;
+    int high_bits;
+    const tw_integer_levels *levels;
     vec_words dots[TILE_ROWS][TILE_VECTORS];
 } pass;
 
-/* Whether it offers `widen`, after which MXFP4 comes as biased int8. */
-TW_INLINE bool widens_nibbles(void);
+/* Whether MXFP4 may come widened, as biased int8. */
+TW_INLINE bool widens_e2m1(void);
 /* Sets `dots` to the products of the lines up to the offset `end`, and moves past them. */
 TW_INLINE void multiply_segment(tw_encoding encoding, bool streams, int rows, int panels,
                                 pass *state, int64_t end);
-
-/* The low or the high nibbles, as unsigned codes. */
-TW_INLINE vec_words codes_of_nibbles(tw_encoding encoding, vec_words words, int half) {
-    static const uint8_t BIASED_E2M1[16] = {12, 13, 14, 15, 16, 18, 20, 24,
-                                            12, 11, 10, 9,  8,  6,  4,  0};
-    vec_words nibbles = words >> 4 * half & 0x0f0f0f0f;
-    return encoding == TW_ENCODING_E2M1 ? vec_look_up_bytes(BIASED_E2M1, nibbles) : nibbles;
-}
 
 TW_INLINE vec_words splat_word(const void *data) {
     float word; /* whose broadcast takes only a load, on every processor */
@@ -43,6 +39,21 @@ TW_INLINE vec_words splat_word(const void *data) {
 TW_INLINE vec_words load_codes(const pass *state, int64_t vector) {
     return vec_load_words(state->right.codes[vector / LINE_VECTORS] + state->offset +
                           vector % LINE_VECTORS * VEC_BYTES);
+}
+
+/* The low or the high nibbles of a vector of the line, as unsigned codes. */
+TW_INLINE vec_words load_nibbles(tw_encoding encoding, const pass *state, int64_t vector,
+                                 int half) {
+    static const uint8_t BIASED_E2M1[16] = {12, 13, 14, 15, 16, 18, 20, 24,
+                                            12, 11, 10, 9,  8,  6,  4,  0};
+    if (encoding == TW_ENCODING_SPLIT)
+        return load_split_codes(state->right.codes[vector / LINE_VECTORS] +
+                                    vector % LINE_VECTORS * VEC_BYTES,
+                                state->line, state->high_bits, half);
+    const vec_words nibbles = load_codes(state, vector) >> 4 * half & 0x0f0f0f0f;
+    if (encoding == TW_ENCODING_INT4) return nibbles;
+    return vec_look_up_bytes(encoding == TW_ENCODING_E2M1 ? BIASED_E2M1 : state->levels->table,
+                             nibbles);
 }
 
 TW_INLINE vec_words load_left(const pass *state, int64_t row, int64_t word) {
@@ -60,11 +71,17 @@ TW_INLINE void start_dots(int rows, int panels, pass *state, const char *start) 
     }
 }
 
-TW_INLINE void begin_line(bool streams, int panels, pass *state) {
-    if (streams)
-        prefetch_codes(panels, &state->right, state->offset);
-    else
+TW_INLINE void begin_line(tw_encoding encoding, bool streams, int panels, pass *state) {
+    const bool is_split = encoding == TW_ENCODING_SPLIT;
+    if (is_split) state->line = tw_locate_split_line(state->high_bits, state->offset >> 6);
+    _Static_assert(TW_CACHE_LINE == 1 << 6, "a signed division would cost more than that shift");
+    if (!streams) {
         follow_hints(&state->hints, panels, state->offset);
+        return;
+    }
+    if (is_split && state->line.shift == 0)
+        prefetch_codes(panels, &state->right, state->line.high_at);
+    prefetch_codes(panels, &state->right, is_split ? state->line.at : state->offset);
 }
 
 TW_INLINE void end_line(pass *state, int64_t left_words) {
@@ -121,6 +138,8 @@ TW_INLINE void multiply_pass(tw_encoding encoding, tw_scaling_order order, bool 
     state.left = tile->left;
     state.segment = tile->left + tile->segments_at;
     state.run = tile->left + tile->runs_at;
+    state.high_bits = tile->right.high_bits;
+    state.levels = &tile->levels;
     int64_t group_left = tile->segments_per_group;
     const float *scales = tile->scales + column;
     float *sums = tile->sums + column;
@@ -170,6 +189,8 @@ TW_INLINE void multiply_rows(int rows, tw_encoding encoding, tw_scaling_order or
     }
 
 DEFINE_MULTIPLY(multiply_int4, TW_ENCODING_INT4, TW_PRODUCT)
+DEFINE_MULTIPLY(multiply_levels, TW_ENCODING_LEVELS, TW_PRODUCT)
+DEFINE_MULTIPLY(multiply_split, TW_ENCODING_SPLIT, TW_PRODUCT)
 DEFINE_MULTIPLY(multiply_e2m1, TW_ENCODING_E2M1, TW_CAPPED_PRODUCT)
 DEFINE_MULTIPLY(multiply_widened_e2m1, TW_ENCODING_BIASED_INT8, TW_CAPPED_PRODUCT)
 DEFINE_MULTIPLY(multiply_int8_groups, TW_ENCODING_BIASED_INT8, TW_PRODUCT)
@@ -186,14 +207,42 @@ static void scale_columns(int rows, float *sums, const float *scales) {
 static void multiply(const tw_dot_tile *tile) {
     if (tile->right.encoding == TW_ENCODING_INT4) {
         multiply_int4(tile);
+    } else if (tile->right.encoding == TW_ENCODING_LEVELS) {
+        multiply_levels(tile);
+    } else if (tile->right.encoding == TW_ENCODING_SPLIT) {
+        multiply_split(tile);
     } else if (tile->right.encoding == TW_ENCODING_E2M1) {
         multiply_e2m1(tile);
-    } else if (widens_nibbles() && tile->order == TW_CAPPED_PRODUCT) {
+    } else if (widens_e2m1() && tile->order == TW_CAPPED_PRODUCT) {
         multiply_widened_e2m1(tile);
     } else if (tile->order == TW_COLUMNS_LAST) {
         multiply_int8_columns(tile);
     } else {
         multiply_int8_groups(tile);
+    }
+}
+
+TW_INLINE void widen_as(tw_encoding encoding, char *out, const tw_dot_tile *tile, int panel) {
+    const tw_integer_levels levels = tile->levels; /* which no store can then change */
+    pass state;
+    state.right = locate_panels(1, &tile->right, panel);
+    state.high_bits = tile->right.high_bits;
+    state.levels = &levels;
+    const int64_t end = tile->right.lines * TW_CACHE_LINE;
+    for (state.offset = 0; state.offset < end; state.offset += TW_CACHE_LINE) {
+        begin_line(encoding, true, 1, &state);
+        UNROLLED
+        for (int v = 0; v < 2 * LINE_VECTORS; v++, out += VEC_BYTES)
+            vec_store(out, (vec)load_nibbles(encoding, &state, v % LINE_VECTORS, v / LINE_VECTORS));
+    }
+}
+
+static void widen(char *out, const tw_dot_tile *tile, int panel) {
+    switch (tile->right.encoding) {
+    case TW_ENCODING_INT4: widen_as(TW_ENCODING_INT4, out, tile, panel); break;
+    case TW_ENCODING_E2M1: widen_as(TW_ENCODING_E2M1, out, tile, panel); break;
+    case TW_ENCODING_SPLIT: widen_as(TW_ENCODING_SPLIT, out, tile, panel); break;
+    default: widen_as(TW_ENCODING_LEVELS, out, tile, panel); break;
     }
 }
 
@@ -249,7 +298,7 @@ TW_INLINE void add_with_offsets(bool in_f64, const tw_dot_tile *tile, const int3
             columns[v] = (vec_ints)vec_load(column_sums + segment * TW_SUMS_WIDTH + v * VEC_LANES);
     }
     const int32_t *dots = tile->dots + segment * tile->rows * TW_SUMS_WIDTH;
-    double start_to_sum = -1.0 / tile->bias, depth = (double)tile->segment_depth;
+    double start_to_sum = -1.0 / tile->levels.bias, depth = (double)tile->segment_depth;
     float *sums = tile->sums;
     for (int row = 0; row < tile->rows; row++, dots += TW_SUMS_WIDTH, sums += TW_SUMS_WIDTH) {
         const char *left = tile->left + row * tile->left_stride;

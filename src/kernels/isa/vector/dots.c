@@ -4,7 +4,7 @@
  * saturate, so they are multiplied as 16-bit numbers: the even ones, and the odd ones. */
 #include "kernels/isa/vector/dot_tile.h"
 
-TW_INLINE bool widens_nibbles(void) {
+TW_INLINE bool widens_e2m1(void) {
     return false;
 }
 
@@ -16,16 +16,15 @@ TW_INLINE vec_words every_other_byte(vec_words words, int first) {
 TW_INLINE void multiply_lines(tw_encoding encoding, bool streams, int rows, int panels, pass *state,
                               int64_t end) {
     do {
-        begin_line(streams, panels, state);
+        begin_line(encoding, streams, panels, state);
         UNROLLED
         for (int half = 0; half < 2; half++) {
             if (half > 0) forget_line(rows, panels);
             vec_words right[TILE_VECTORS];
             UNROLLED
             for (int v = 0; v < panels * LINE_VECTORS; v++)
-                right[v] = tw_is_nibble(encoding)
-                               ? codes_of_nibbles(encoding, load_codes(state, v), half)
-                               : every_other_byte(load_codes(state, v), half);
+                right[v] = tw_is_nibble(encoding) ? load_nibbles(encoding, state, v, half)
+                                                  : every_other_byte(load_codes(state, v), half);
             UNROLLED
             for (int row = 0; row < rows; row++) {
                 const vec_words left = load_left(state, row, half);
@@ -46,8 +45,10 @@ TW_INLINE void multiply_run(tw_encoding encoding, bool streams, int rows, int pa
                             int64_t end) {
     start_dots(rows, panels, state, state->run);
     state->run += sizeof(uint32_t);
+    const bool is_full = encoding == TW_ENCODING_INT4 || encoding == TW_ENCODING_E2M1;
+    const int64_t lines = is_full ? TW_RUN_LINES : state->levels->run_lines;
     multiply_lines(encoding, streams, rows, panels, state,
-                   tw_min(state->offset + (int64_t)TW_RUN_LINES * TW_CACHE_LINE, end));
+                   tw_min(state->offset + lines * TW_CACHE_LINE, end));
     const vec_words minus_ones = ~(vec_words){0};
     UNROLLED
     for (int row = 0; row < rows; row++) {
@@ -90,4 +91,5 @@ const tw_dot_kernels VEC_EXPORT(dots) = {.shape = TILE_SHAPE,
                                          .scale_columns = scale_columns,
                                          .apply_offsets = apply_offsets,
                                          .widen_table = widen_table,
+                                         .widen = widen,
                                          .in_shorts = true};

@@ -14,6 +14,16 @@ TW_INLINE vec load_table_vector(tw_dtype dtype, const char *entry, int64_t vecto
     return vec_select(vec_equal(scale, vec_splat(INFINITY)), vec_splat(NAN), scale);
 }
 
+/* The codes of 5 or 6 bits that have the low nibbles of a vector of a line, or the high ones.
+ * `panel` is where that vector lies in the panel's first line. */
+TW_INLINE vec_words load_split_codes(const char *panel, tw_split_line line, int high_bits,
+                                     int half) {
+    const vec_words high = vec_load_words(panel + line.high_at) >> line.shift;
+    const uint32_t mask = ((1U << high_bits) - 1) * 0x10101010;
+    return (vec_load_words(panel + line.at) >> 4 * half & 0x0f0f0f0f) |
+           (high << 4 * (1 - half) & mask);
+}
+
 /* The panels that a pass reads side by side. Where some are missing, the last stands in. */
 typedef struct pass_panels {
     const char *codes[TILE_PANELS], *scales[TILE_PANELS];
