@@ -378,7 +378,7 @@ def assert_refused(folder, message, error=ValueError):
 @pytest.mark.parametrize(
     ("fields", "message"),
     [
-        (dict(quant_method="awq"), "the quant_method 'awq' is not supported"),
+        (dict(quant_method="hqq"), "the quant_method 'hqq' is not supported"),
         (dict(kv_cache_scheme=fp8("tensor")), "kv_cache_scheme: a quantised KV cache"),
         (dict(sparsity_config={"format": "sparse-24-bitmask"}), "sparsity_config: sparse"),
         (dict(transform_config={"config_groups": {"u": {}}}), "transform_config: transforming"),
@@ -397,7 +397,7 @@ def test_a_refused_config(fields, message, copy_of):
 @pytest.mark.parametrize(
     ("fields", "message"),
     [
-        (dict(format="nvfp4-pack-quantized"), "group_0: the format 'nvfp4-pack-quantized' is not"),
+        (dict(format="mxfp8-quantized"), "group_0: the format 'mxfp8-quantized' is not"),
         (dict(format="dense"), "the format 'dense' is not supported"),
         (dict(format="float-quantized"), "cannot hold int8 weights"),
         (dict(output_activations=PER_TOKEN), "output_activations are not supported"),
@@ -408,7 +408,7 @@ def test_a_refused_config(fields, message, copy_of):
         (dict(weights=ints(8, "block", block_structure=[8])), "the block_structure [8]"),
         (dict(weights=ints(8, "group", group_size=48)), f"{QUERY}: groups of 48 do not divide 128"),
         (dict(weights=INT8 | DYNAMIC), "dynamic weight scales"),
-        (dict(weights=INT4 | dict(actorder="group")), "activation reordering by g_idx"),
+        (dict(weights=INT8 | dict(actorder="group")), "only for integer weights in groups"),
         (dict(weights=fp8("tensor", **ASYMMETRIC)), "asymmetric fp8 weights"),
         (dict(input_activations=fp8("tensor")), "fp8 activations with int8 weights"),
         (dict(input_activations=ints(4, "tensor")), "int4 activations with int8 weights"),

@@ -54,20 +54,20 @@ def _load(checkpoint: Checkpoint, dtype: torch.dtype | str, *, decoder: bool) ->
     from .compressed import fill_quantised
     from .config import blaming, build_skeleton, model_class
     from .floats import load_floats
-    from .schemes import read_schemes
+    from .methods import read_method
     from .tensors import Tensors
 
     cls = model_class(checkpoint, config, decoder=decoder)
     with blaming(checkpoint):
-        schemes = read_schemes(config)  # a refusal should not wait for a download
+        method = read_method(config)  # a refusal should not wait for a download
     paths = checkpoint.weight_files(getattr(config, "transformers_weights", None))
     tensors = Tensors(checkpoint, paths)
     chosen = _choose_dtype(dtype, config, tensors.float_dtype())
     model = build_skeleton(checkpoint, cls, config, chosen)
     if model.can_generate():
         model.generation_config = _generation_config(checkpoint)
-    if schemes:
-        fill_quantised(model, tensors, schemes)
+    if method:
+        fill_quantised(model, tensors, method)
     else:
         model = load_floats(checkpoint, model, tensors, chosen)
     return model.eval().requires_grad_(False)

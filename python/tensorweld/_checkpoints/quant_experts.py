@@ -5,6 +5,7 @@ from typing import Any, cast
 import torch
 from torch import Tensor
 
+from .adapted_linear import AdaptedLinear
 from .quant_linear import QuantLinear
 
 
@@ -33,7 +34,9 @@ class QuantExperts(torch.nn.Module):
 
     def _project(self, name: str, x: Tensor, chosen: Tensor, ends: Tensor) -> Tensor:
         projection = getattr(self.experts, name)
-        if isinstance(projection, QuantLinear):
+        if isinstance(projection, AdaptedLinear):
+            x = projection(x, ends, chosen)
+        elif isinstance(projection, QuantLinear):
             x = projection(x, ends)
         else:
             weight = projection.mT if self.experts.is_transposed else projection

@@ -52,7 +52,7 @@ class SavedNames:
     def _new_name(self, saved: str, tensors: Tensors) -> tuple[str, str | None]:
         """As `place`, but experts stay apart, and quantised layers are only renamed."""
         layer, _, part = saved.rpartition(".")
-        is_quantised = f"{layer}.weight_scale" in tensors.left
+        is_quantised = tensors.is_quantised(layer)
         name, pattern = self.place(f"{layer}.weight" if is_quantised else saved)
         if pattern and (expert := self._expert_layer(layer, name, pattern)):
             return f"{expert}.{part}", None
@@ -85,6 +85,7 @@ class SavedNames:
             except (RuntimeError, ValueError, IndexError) as error:
                 raise tensors.error(name, f"cannot be assembled: {one_line(error)}") from None
             found |= {key: x[0] if isinstance(x, list) else x for key, x in made.items()}
+            tensors.rearranged |= made.keys()
         tensors.left = found
         tensors.saved_as = origins | {
             name.rpartition(".")[0]: saved.rpartition(".")[0] for name, saved in origins.items()

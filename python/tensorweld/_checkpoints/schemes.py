@@ -7,6 +7,8 @@ from typing import Any
 
 import torch
 
+from .method import refuse_sections
+
 _ENCODINGS: dict[tuple[str, int], str] = {
     ("int", 8): "int8",
     ("int", 4): "int4",
@@ -20,9 +22,10 @@ _WEIGHTS_OF_FORMAT = {
     "float-quantized": ("fp8",),
     "naive-quantized": ("int8", "int4", "fp8"),
     "mxfp4-pack-quantized": ("mxfp4",),
+    "nvfp4-pack-quantized": ("nvfp4",),
 }
 
-_INPUT_OF_WEIGHT = {"int8": "int8", "int4": "int8", "fp8": "fp8", "mxfp4": "mxfp4"}
+_STRATEGY_OF_FP4 = {"mxfp4": "group", "nvfp4": "tensor_group"}
 
 _UNSUPPORTED_SECTIONS = {
     "kv_cache_scheme": "a quantised KV cache",
@@ -43,18 +46,30 @@ class Quantisation:
 
 
 @dataclass(frozen=True)
+class Names:
+    """Of a layer's tensors, in the files."""
+
+    scale: str = "weight_scale"
+    input_scale: str = "input_scale"
+    global_scale: str = "weight_global_scale"  # NVFP4's second scale, for the whole weight
+    divides: bool = True  # the groups' scales are divided by that, and not multiplied
+
+
+@dataclass(frozen=True)
 class Scheme:
     packed: bool  # several values to an element, under the name `weight_packed`
     weight: Quantisation
     input: Quantisation | None
+    reordered: bool = False  # `weight_g_idx` gives each column's group
+    names: Names = Names()
 
 
 def _read_block(fields: Mapping[str, Any], strategy: str) -> tuple[int | None, int | None]:
-    if strategy not in ("group", "block"):
+    if strategy not in ("group", "tensor_group", "block"):
         return (None if strategy == "tensor" else 1), None
-    key = "group_size" if strategy == "group" else "block_structure"
+    key = "block_structure" if strategy == "block" else "group_size"
     given = fields.get(key)
-    sizes = [1, given] if strategy == "group" else given
+    sizes = given if strategy == "block" else [1, given]
     if isinstance(sizes, str) and re.fullmatch(r"\d+x\d+", sizes):
         sizes = [int(size) for size in sizes.split("x")]
     match sizes:
@@ -71,7 +86,11 @@ def _read_quantisation(fields: Mapping[str, Any], role: str, strategies: list[st
     group_size = fields.get("group_size")
     implied = "tensor" if group_size is None else "channel" if group_size == -1 else "group"
     strategy = str(fields.get("strategy") or implied).lower()
-    if strategy not in (["group"] if encoding == "mxfp4" else strategies):
+    if encoding == "mxfp4" and strategy == _STRATEGY_OF_FP4["nvfp4"]:
+        encoding = "nvfp4"
+    if strategy not in (
+        [_STRATEGY_OF_FP4[encoding]] if encoding in _STRATEGY_OF_FP4 else strategies
+    ):
         raise ValueError(f"{encoding} {role} with the strategy {strategy!r} are not supported")
     symmetric, dynamic = bool(fields.get("symmetric", True)), bool(fields.get("dynamic"))
     if not symmetric and kind == "float":
@@ -81,7 +100,7 @@ def _read_quantisation(fields: Mapping[str, Any], role: str, strategies: list[st
 
 def _read_input(fields: Mapping[str, Any], weight: Quantisation) -> Quantisation:
     inputs = _read_quantisation(fields, "activations", ["tensor", "token", "group"])
-    if inputs.encoding != _INPUT_OF_WEIGHT[weight.encoding]:
+    if inputs.encoding != ("int8" if weight.encoding == "int4" else weight.encoding):
         raise ValueError(
             f"{inputs.encoding} activations with {weight.encoding} weights are not supported"
         )
@@ -112,10 +131,16 @@ def _read_scheme(group: Any, default_format: str | None) -> Scheme | None:
         raise ValueError(f"the format {layout!r} cannot hold {weight.encoding} weights")
     if weight.dynamic:
         raise ValueError("dynamic weight scales are not supported")
+    inputs = _read_input(inputs, weight) if inputs else None
     # The orders "weight" and "static" only steer calibration, and leave the columns in place.
-    if (order := weights.get("actorder")) and str(order).lower() not in ("weight", "static"):
-        raise ValueError(f"activation reordering by g_idx (actorder={order!r}) is not supported")
-    return Scheme("pack" in layout, weight, _read_input(inputs, weight) if inputs else None)
+    order = weights.get("actorder")
+    reordered = bool(order) and str(order).lower() not in ("weight", "static")
+    if reordered and (weight.encoding not in ("int8", "int4") or weight.strategy != "group"):
+        raise ValueError(f"actorder={order!r} is supported only for integer weights in groups")
+    if reordered and inputs and inputs.strategy == "group":
+        raise ValueError(f"actorder={order!r} with activations in groups is not supported")
+    names = Names(input_scale="input_global_scale") if weight.encoding == "nvfp4" else Names()
+    return Scheme("pack" in layout, weight, inputs, reordered, names)
 
 
 def _best_match(patterns: list[str], names: Sequence[str], module: torch.nn.Module) -> str | None:
@@ -137,14 +162,7 @@ class Schemes:
     """A `quantization_config`. What would change the results and has no operator is refused."""
 
     def __init__(self, section: str, config: Mapping[str, Any]) -> None:
-        if (method := config.get("quant_method")) != "compressed-tensors":
-            raise ValueError(
-                f"{section}: the quant_method {method!r} is not supported, only "
-                "'compressed-tensors'"
-            )
-        for key, meaning in _UNSUPPORTED_SECTIONS.items():
-            if config.get(key):
-                raise ValueError(f"{section}.{key}: {meaning} is not supported")
+        refuse_sections(section, config, _UNSUPPORTED_SECTIONS)
         if (config.get("sparsity_config") or {}).get("format", "dense") != "dense":
             raise ValueError(f"{section}.sparsity_config: sparse storage is not supported")
         self._ignored = list(config.get("ignore") or [])
@@ -162,15 +180,3 @@ class Schemes:
         if target is None or _best_match(self._ignored, names, module) is not None:
             return None
         return self._by_target[target]
-
-
-def read_schemes(config: Any) -> Schemes | None:
-    """None for a float checkpoint. Early writers called the section `compression_config`."""
-    for holder in (config, config.get_text_config()):
-        for key in ("quantization_config", "compression_config"):
-            if section := getattr(holder, key, None):
-                try:
-                    return Schemes(key, section)
-                except (AttributeError, TypeError) as error:
-                    raise ValueError(f"{key} is malformed: {error}") from None
-    return None

@@ -11,6 +11,12 @@ from transformers.modeling_utils import load_state_dict
 from .._files.hub import Checkpoint, one_line, refuse_pointer
 
 FLOATS = (torch.bfloat16, torch.float16, torch.float32)
+FP8 = (torch.float8_e4m3fn, torch.float8_e5m2)
+INTEGERS = (torch.int8, torch.int16, torch.int32, torch.int64)
+
+_NARROW_SCALES = (torch.float8_e4m3fn, torch.float8_e8m0fnu)
+_QUANTISED_PARTS = ("weight_scale", "weight_scale_inv", "weight_packed", "qweight", "qzeros")
+_NAN_EXPONENT = 255
 
 
 def _read(path: str) -> dict[str, Tensor]:
@@ -36,6 +42,7 @@ class Tensors:
         self._checkpoint = checkpoint
         self.left: dict[str, Tensor] = {}
         self.saved_as: dict[str, str] = {}  # of the layers and tensors that have been renamed
+        self.rearranged: set[str] = set()  # those that no longer have their saved layout
         homes: dict[str, str] = {}
         for path in paths:
             for name, tensor in _read(path).items():
@@ -58,6 +65,12 @@ class Tensors:
         dtypes = (tensor.dtype for name, tensor in self.left.items() if name.endswith(".weight"))
         return next((dtype for dtype in dtypes if dtype in FLOATS), torch.float32)
 
+    def is_quantised(self, layer: str) -> bool:
+        return any(f"{layer}.{part}" in self.left for part in _QUANTISED_PARTS)
+
+    def shape_of(self, name: str) -> tuple[int, ...] | None:
+        return tuple(self.left[name].shape) if name in self.left else None
+
     def take(self, name: str, shape: Sequence[int], dtypes: Sequence[torch.dtype]) -> Tensor:
         if name not in self.left:
             raise self.error(name, "is missing")
@@ -73,6 +86,21 @@ class Tensors:
     def take_like(self, name: str, placeholder: Tensor) -> Tensor:
         dtypes = FLOATS if placeholder.is_floating_point() else [placeholder.dtype]
         return self.take(name, placeholder.shape, dtypes).to(placeholder.dtype)
+
+    def take_scales(self, name: str, shape: Sequence[int]) -> Tensor:
+        """Those of one byte become bf16, which holds them exactly."""
+        scales = self.take(name, shape, FLOATS + _NARROW_SCALES)
+        scales = scales if scales.dtype in FLOATS else scales.bfloat16()
+        if not scales.isfinite().all():
+            raise self.error(name, "has a scale that is not a finite number")
+        return scales
+
+    def take_exponents(self, name: str, shape: Sequence[int]) -> Tensor:
+        """The scales of MXFP4."""
+        exponents = self.take(name, shape, [torch.uint8])
+        if exponents.max() == _NAN_EXPONENT:
+            raise self.error(name, "has a scale that is not a finite number")
+        return exponents
 
     def drop_zero_point(self, name: str) -> None:
         """Early writers stored the zero point of a symmetric scheme too."""

@@ -59,9 +59,8 @@ def from_pretrained(
     """Loads the class that a checkpoint's `architectures` names, and compiles it.
 
     It takes the hub's keywords: `revision`, `token`, `cache_dir`, `local_files_only`, `subfolder`
-    and `trust_remote_code`. A compressed-tensors checkpoint keeps its quantised weights. Unless
-    `keep_weights` is set, the first call is followed by `release_weights`, so that memory holds
-    one copy of them.
+    and `trust_remote_code`. A quantised checkpoint keeps its narrow weights. Unless `keep_weights`
+    is set, the first call is followed by `release_weights`, so that memory holds one copy of them.
     """
     from .._checkpoints.loading import load_model  # Transformers takes seconds to import
 
