@@ -40,7 +40,8 @@ TW_API void tw_engine_move_weights(tw_engine *engine, uint64_t identity, const v
                                    void *to);
 
 /* While an engine calibrates, its programs run in floats, and note the range of each linear's input
- * under the identity of its weight. The scheme w8a8_static takes its scales from those. */
+ * under the identity of its weight. The scheme w8a8_static takes its scales from those. For int4,
+ * see rounding.h. */
 TW_API bool tw_engine_calibrate(tw_engine *engine, bool calibrating, tw_error *error);
 
 /* The bytes that the engine now holds for packed weights, and for the values within a run. */

@@ -10,6 +10,7 @@
 #include "tensorweld/generate.h"
 #include "tensorweld/profile.h"
 #include "tensorweld/report.h"
+#include "tensorweld/rounding.h"
 #include "tensorweld/transport.h"
 
 #ifdef __cplusplus

@@ -291,6 +291,7 @@ PyMODINIT_FUNC PyInit__native(void) {
     option_error = PyErr_NewException("tensorweld.OptionError", PyExc_ValueError, NULL);
     if (PyModule_AddObjectRef(module, "OptionError", option_error) < 0 ||
         PyModule_AddFunctions(module, MODEL_METHODS) < 0 ||
+        PyModule_AddFunctions(module, ROUNDING_METHODS) < 0 ||
         PyModule_AddFunctions(module, GENERATE_METHODS) < 0 ||
         PyModule_AddFunctions(module, ESTIMATE_METHODS) < 0 ||
         PyModule_AddFunctions(module, TOOLKIT_METHODS) < 0 ||

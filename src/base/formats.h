@@ -18,6 +18,10 @@ typedef enum tw_quantiser_kind {
     TW_QUANTISER_FITTED,      /* searched for, to keep each group's squared error small */
 } tw_quantiser_kind;
 
+/* The block of the schemes that rotate, unless K has no such factor. It fits a head of attention,
+ * so that ranks can split the heads. Larger ones gained no accuracy. */
+enum { TW_ROTATION = 64 };
+
 typedef enum tw_weight_format_id {
 #define TW_WEIGHT_FORMAT(id, ...) TW_WEIGHT_##id,
 #include "base/formats.def"

@@ -71,6 +71,9 @@ void tw_engine_free(tw_engine *engine) {
     tw_local_ranks_free(engine->local);
     tw_pipeline_free(&engine->pipeline);
     free(engine->ranges.items);
+    tw_calibrator_free(engine->rounding.calibrator);
+    tw_close_roundings(&engine->rounding.store);
+    free(engine->rounding.known);
     pthread_mutex_destroy(&engine->turn);
     free(engine);
 }

@@ -4,6 +4,7 @@
 
 #include "cost/device.h"
 #include "passes/pipeline.h"
+#include "rounding/calibrator.h"
 #include "runtime/local_ranks.h"
 #include "tensorweld/tensorweld.h"
 
@@ -17,6 +18,20 @@ typedef struct tw_activation_ranges {
         float largest;
     } *items;
 } tw_activation_ranges;
+
+typedef struct tw_known_weight {
+    tw_tensor tensor;
+    uint64_t digest;
+} tw_known_weight;
+
+/* For the scheme int4. */
+typedef struct tw_rounding {
+    tw_calibrator *calibrator; /* while the engine calibrates */
+    _Atomic(double) progress;
+    tw_rounding_store store;
+    tw_known_weight *known;
+    int known_count;
+} tw_rounding;
 
 struct tw_engine {
     tw_pipeline pipeline;
@@ -33,6 +48,7 @@ struct tw_engine {
 
     pthread_mutex_t turn; /* guards the ranks' runs, the ranges, and all that changes in programs */
     tw_activation_ranges ranges;
+    tw_rounding rounding;
 };
 
 /* Sets the pipeline and the thread count. */

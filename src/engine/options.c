@@ -7,6 +7,8 @@
 
 enum { MAX_THREADS = 1024, DEFAULT_TIMEOUT = 120, MAX_TIMEOUT = 1000000 };
 
+static const double DEFAULT_BITS = 4.5; /* what 4 bits take with an f16 scale for each 32 */
+
 typedef struct known_option known_option;
 
 typedef struct setting {
@@ -120,6 +122,7 @@ static bool set_scheme(const setting *s) {
     tw_quantisation *settings = &s->engine->pipeline.quantisation;
     if (!read_scheme(s, &settings->scheme)) return false;
     settings->head = settings->scheme ? settings->scheme->head : NULL;
+    settings->bits = DEFAULT_BITS;
     return true;
 }
 
@@ -130,13 +133,27 @@ static tw_quantisation *refined(const setting *s) {
     return NULL;
 }
 
+/* The detail says which schemes the option is for. */
+static bool suits_scheme(const setting *s, bool suits) {
+    return suits || tw_fail(s->error, TW_ERROR_OPTION, "%s=%s is only for %s", s->option->key,
+                            s->value, s->option->detail);
+}
+
+/* A stored calibration holds no static scales, and a head alone has no budget to share. */
+static bool check_head(const setting *s, const tw_scheme *layers, const tw_scheme *head) {
+    const bool is_static = head && head->activations == TW_QUANTISER_STATIC;
+    if (!(layers->widest ? is_static : head && head->widest)) return true;
+    return tw_fail(s->error, TW_ERROR_OPTION, "quantize_head=%s does not go with quantize=%s",
+                   s->value, layers->name);
+}
+
 static bool set_head(const setting *s) {
     tw_quantisation *settings = refined(s);
     tw_error ignored = {0};
     bool same;
     if (!settings) return false;
     if (!read_flag(&(setting){s->engine, s->option, s->value, &ignored}, &same))
-        return read_scheme(s, &settings->head);
+        return read_scheme(s, &settings->head) && check_head(s, settings->scheme, settings->head);
     settings->head = same ? settings->scheme : NULL;
     return true;
 }
@@ -145,13 +162,18 @@ static bool set_group_size(const setting *s) {
     tw_quantisation *settings = refined(s);
     return settings &&
            ((is_count(s->value, &settings->group_size) && settings->group_size % 2 == 0) ||
-            refuse(s, "a positive even integer"));
+            refuse(s, "a positive even integer")) &&
+           suits_scheme(s, !settings->scheme->rotates);
 }
 
-/* The detail says which schemes the option is for. */
-static bool suits_scheme(const setting *s, bool suits) {
-    return suits || tw_fail(s->error, TW_ERROR_OPTION, "%s=%s is only for %s", s->option->key,
-                            s->value, s->option->detail);
+static bool set_bits(const setting *s) {
+    tw_quantisation *settings = refined(s);
+    if (!settings) return false;
+    char *end;
+    settings->bits = tw_parse_float(s->value, &end);
+    if (*end || !(settings->bits >= 4 && settings->bits <= 8))
+        return refuse(s, "a number from 4 to 8");
+    return suits_scheme(s, settings->scheme->widest);
 }
 
 static bool set_activation_scales(const setting *s) {
@@ -161,7 +183,8 @@ static bool set_activation_scales(const setting *s) {
     if (!settings->per_tensor && strcmp(s->value, "token") != 0 &&
         !is_count(s->value, &settings->activation_group_size))
         return refuse(s, "token, tensor or the size of a group");
-    return suits_scheme(s, settings->scheme->activations == TW_QUANTISER_SYMMETRIC);
+    return suits_scheme(s, settings->scheme->activations == TW_QUANTISER_SYMMETRIC &&
+                               !settings->scheme->rotates);
 }
 
 static bool set_asymmetric(const setting *s) {
@@ -170,7 +193,7 @@ static bool set_asymmetric(const setting *s) {
     return !settings->asymmetric ||
            suits_scheme(s, settings->scheme->activations == TW_QUANTISER_SYMMETRIC &&
                                settings->scheme->format->has_offsets &&
-                               !settings->activation_group_size);
+                               !settings->scheme->rotates && !settings->activation_group_size);
 }
 
 static bool add_pattern(const setting *s, char **patterns) {
@@ -273,7 +296,9 @@ static const known_option OPTIONS[] = {
     {"quantize_skip", add_skipped, .accumulates = true, .is_for_scheme = true},
     {"head_name", add_head_name, .accumulates = true, .is_for_scheme = true},
     {"calibration", refuse_calibration, .is_for_scheme = true},
-    {"group_size", set_group_size, .is_for_scheme = true},
+    {"bits", set_bits, "int4", .is_for_scheme = true},
+    {"group_size", set_group_size, "schemes other than int8 and int4, which choose their own",
+     .is_for_scheme = true},
     {"activation_scales", set_activation_scales, "w8a8, w4a8 and fp8", .is_for_scheme = true},
     {"asymmetric", set_asymmetric, "w8a8 and w4a8, with scales per token or per tensor",
      .is_for_scheme = true},

@@ -44,6 +44,10 @@ static bool make_tables(void *context) {
     program->variant_count = count;
     program->symbols = TW_NEW(&program->edges->arena, int64_t, program->edges->sizes.symbols.count);
     program->identities = TW_NEW(&program->edges->arena, uint64_t, program->edges->inputs.count);
+    if (!tw_rounding_applies(program->engine)) return true;
+    program->digests = TW_NEW(&program->edges->arena, uint64_t, program->edges->inputs.count);
+    program->weights =
+        TW_NEW(&program->edges->arena, tw_known_weight, program->edges->inputs.count);
     return true;
 }
 
@@ -74,10 +78,14 @@ static void clear_variant(tw_variant *variant) {
     *variant = (tw_variant){0};
 }
 
-void tw_program_free(tw_program *program) {
-    if (!program) return;
+void tw_program_forget_variants(tw_program *program) {
     for (int i = 0; i < program->variant_count; i++)
         clear_variant(&program->variants[i]);
+}
+
+void tw_program_free(tw_program *program) {
+    if (!program) return;
+    tw_program_forget_variants(program);
     tw_graph_free(program->edges);
     tw_pipeline_free(&program->own_pipeline);
     free(program->text);

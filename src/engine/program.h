@@ -27,6 +27,8 @@ struct tw_program {
     const tw_token_ranges *ranges;
     int64_t *symbols;         /* of the current call */
     uint64_t *identities;     /* of the inputs of the latest call */
+    uint64_t *digests;        /* of its matrices, for int4 */
+    tw_known_weight *weights; /* which those are of */
     tw_step_watcher *watcher; /* of the first rank, while it is profiled */
     int variant_count;
     tw_variant *variants;
@@ -35,14 +37,23 @@ struct tw_program {
 /* That of the range's first rank in this process. It needs the engine's lock. */
 tw_variant *tw_program_variant(tw_program *program, int64_t tokens, tw_error *error);
 
-/* Wraps the caller's host, to answer the calls that observe a linear's input. */
+/* Has every range rewritten again when it is next needed. */
+void tw_program_forget_variants(tw_program *program);
+
+/* Sets `changed` if any of the call's weights has other contents than at the last. */
+bool tw_update_digests(tw_program *program, const tw_tensor *inputs, bool *changed,
+                       tw_error *error);
+
+/* Wraps the caller's host, to answer the calls of passes/observers.h. */
 typedef struct tw_observer {
     tw_host host;
     const tw_host *caller; /* may be NULL */
     tw_program *program;
+    const tw_execution *run;
 } tw_observer;
 
-const tw_host *tw_observe(tw_observer *observer, tw_program *program, const tw_host *caller);
+/* Puts itself in the place of the run's host. */
+void tw_observe(tw_observer *observer, tw_program *program, tw_execution *run);
 tw_calibration tw_program_calibration(const tw_program *program);
 
 #endif

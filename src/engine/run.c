@@ -70,11 +70,14 @@ static bool run_rank(const call *c, int position, tw_error *error) {
     tw_execution run = {.machine.set = engine->kernel_set,
                         .operands = &operands,
                         .weights = &rank->weights,
+                        .roundings = &engine->rounding.store,
                         .world = &rank->world,
                         .host = c->host,
                         .error = error,
                         .watcher = position == 0 ? program->watcher : NULL};
     tw_pool_attach(rank->pool, c->lender, &run.machine);
+    tw_observer observer;
+    if (engine->ranges.calibrating) tw_observe(&observer, c->program, &run);
 
     tw_collective_run collectives;
     bool ran = tw_collective_run_begin(&collectives, &rank->world, &variant->collective_groups,
@@ -98,18 +101,18 @@ static bool run_call(call *c, tw_error *error) {
     tw_engine *engine = program->engine;
     for (int i = 0; i < program->edges->inputs.count; i++)
         program->identities[i] = c->inputs[i].identity;
+    bool has_other_weights = false;
+    const bool digested = tw_update_digests(program, c->inputs, &has_other_weights, error);
+    if (has_other_weights) tw_program_forget_variants(program);
+    if (!digested) return false;
     c->variants = tw_program_variant(program, tw_program_tokens(program, program->symbols), error);
     if (!c->variants) return false;
     /* Within a host's parallel region, its operators would have one thread. */
     if (c->variants->role.duties)
         return tw_local_ranks_run(engine->local, program->needs_host ? NULL : c->host,
                                   run_local_rank, c, error);
-
-    tw_observer observer;
-    call alone = *c;
-    alone.lender = c->host;
-    if (engine->ranges.calibrating) alone.host = tw_observe(&observer, program, c->host);
-    return run_rank(&alone, 0, error);
+    c->lender = c->host;
+    return run_rank(c, 0, error);
 }
 
 tw_input_use tw_program_input_use(tw_program *program, int index) {

@@ -87,10 +87,25 @@ static bool infer_scale(const call *c, const tw_type *x, bool whole_groups) {
     return true;
 }
 
+static bool expect_block(const call *c, const char *name, const tw_type *x) {
+    const tw_arg block = arg(c, name);
+    if (!tw_arg_is_given(block) || ((block.size.constant & (block.size.constant - 1)) == 0 &&
+                                    divides(c, block.size, tw_dim(x, -1))))
+        return true;
+    return REFUSE(c, "%s is %s, not a power of two that divides the width, %s", name,
+                  tw_show_arg(block).text, tw_show_size(tw_dim(x, -1)).text);
+}
+
+bool tw_infer_hadamard(const call *c) {
+    c->results[0] = with_dtype(*type_of(c, "x"), TW_F32);
+    return expect_floats(c, "x", 1) && expect_block(c, "block", c->results);
+}
+
 bool tw_infer_quantiser(const call *c, const tw_type *x) {
     const tw_quantiser_kind kind = c->op->quantiser;
     if (kind == TW_QUANTISER_NONE) return true;
     if (x->rank == 0) return REFUSE(c, "a tensor without axes has no rows to quantise");
+    if (!expect_block(c, "rotation", x)) return false;
     switch (kind) {
     case TW_QUANTISER_STATIC:
         return expect_floats(c, "scale", 0) && expect_per_column(c, "scale", x) &&

@@ -30,7 +30,14 @@ typedef struct tw_quantise_stage {
     int64_t group_size; /* one scale for each group along the last axis, or with 0 for each row */
     const tw_tensor *q; /* of x's shape, unless it holds nibbles */
     const tw_tensor *scale, *offset; /* dynamic ones are outputs: [], [..., 1] or [..., groups] */
+    int64_t rotation; /* if above 1, what is quantised is tw_hadamard of x, in such blocks */
 } tw_quantise_stage;
+
+/* Multiplies each `block` of a row by Sylvester's Hadamard matrix over sqrt(block), which is its
+ * own inverse. `block` is a power of two that divides the width. `x` is rows of floats; `out` is
+ * f32. */
+void tw_hadamard(const tw_machine *machine, const tw_tensor *out, const tw_tensor *x,
+                 int64_t block);
 
 /* One function serves all three kernels below; `x` is theirs, or the gate. */
 size_t tw_quantise_scratch(const tw_machine *machine, const tw_tensor *x,

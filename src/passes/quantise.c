@@ -2,6 +2,7 @@
 
 #include <fnmatch.h>
 
+#include "passes/observers.h"
 #include "passes/parallel/split.h"
 
 enum {
@@ -10,10 +11,12 @@ enum {
     SCHEME_COUNT
 };
 
+#define HEAD_AND_REST(name, ...) .head = &TW_SCHEMES[SCHEME_##name], __VA_ARGS__
+
 const tw_scheme TW_SCHEMES[SCHEME_COUNT + 1] = {
-#define TW_SCHEME(name, format, activations, head)                                                 \
+#define TW_SCHEME(name, format, activations, ...)                                                  \
     {#name, &TW_WEIGHT_FORMATS[TW_WEIGHT_##format], TW_QUANTISER_##activations,                    \
-     &TW_SCHEMES[SCHEME_##head]},
+     HEAD_AND_REST(__VA_ARGS__, )},
 #include "base/formats.def" /* NOLINT(readability-duplicate-include): read once for each table */
 };
 
@@ -34,8 +37,10 @@ typedef struct conversion {
     tw_builder builder;
     const tw_quantisation *settings;
     const tw_scheme *scheme;
+    const tw_weight_format *format;
     tw_node *linear;
     int64_t depth, group_size;
+    uint64_t stored; /* the key of the weight, if calibration has rounded it */
     named_call quantised;
 } conversion;
 
@@ -78,13 +83,6 @@ static bool can_quantise(const tw_node *linear, const tw_scheme *scheme) {
            depth.constant % tw_code_unit(scheme->format) == 0;
 }
 
-static int input_number(const tw_graph *graph, const tw_value *input) {
-    int number = 0;
-    while (graph->inputs.items[number] != input)
-        number++;
-    return number;
-}
-
 /* The two sides */
 
 /* The largest multiple of `unit`, which divides `depth`, that divides it too within `wanted`. */
@@ -107,6 +105,9 @@ static int64_t fitting_group(int64_t wanted, int64_t other, int64_t depth, int64
 
 /* The last group of a microscaled format may be short, so its groups need not fit the depth. */
 static int64_t weight_group(const conversion *c) {
+    if (c->scheme->rotates)
+        return c->group_size ? largest_divisor(c->group_size, c->depth, tw_rotation_for(c->depth))
+                             : c->depth;
     if (c->scheme->format->is_microscaled) return c->group_size;
     const bool is_dynamic = c->scheme->activations == TW_QUANTISER_SYMMETRIC;
     return fitting_group(c->group_size, is_dynamic ? c->settings->activation_group_size : 0,
@@ -114,6 +115,7 @@ static int64_t weight_group(const conversion *c) {
 }
 
 static int64_t activation_group(const conversion *c) {
+    if (c->scheme->rotates) return c->group_size ? weight_group(c) : 0;
     if (c->scheme->format->is_microscaled) return c->group_size;
     return fitting_group(c->settings->activation_group_size, weight_group(c), c->depth, 1);
 }
@@ -124,6 +126,8 @@ typedef struct scaling {
     tw_dtype dtype;
     int64_t group_size;
     bool per_tensor;
+    int64_t rotation;
+    uint64_t stored;
 } scaling;
 
 static tw_node *add_quantiser(conversion *c, tw_quantiser_kind kind, const tw_weight_format *format,
@@ -135,14 +139,20 @@ static tw_node *add_quantiser(conversion *c, tw_quantiser_kind kind, const tw_we
     set(&call, "scale_dtype", TW_DTYPE(how.dtype));
     set(&call, "out_dtype", TW_DTYPE(format->dtype));
     if (how.group_size) set(&call, "group_size", TW_INT(how.group_size));
+    if (how.rotation) set(&call, "rotation", TW_INT(how.rotation));
+    if (how.stored) set(&call, "stored", TW_INT((int64_t)how.stored));
     return tw_build(&c->builder, call.op, call.args, TW_MAX_PARAMS);
 }
 
-/* Scales of groups are many, so a format may give them fewer bits. */
+/* Scales of groups are many, so a format may give them fewer bits. bf16 holds the scale of any
+ * weight, at the price of a range that is up to 1/256 too short or too long. */
 static void quantise_weight(conversion *c) {
-    const tw_weight_format *format = c->scheme->format;
-    const scaling how = {.dtype = c->group_size ? format->scale_dtype : TW_F32,
-                         .group_size = weight_group(c)};
+    const tw_weight_format *format = c->format;
+    const tw_dtype narrow = c->scheme->rotates ? TW_BF16 : format->scale_dtype;
+    const scaling how = {.dtype = c->group_size ? narrow : TW_F32,
+                         .group_size = weight_group(c),
+                         .rotation = c->scheme->rotates ? tw_rotation_for(c->depth) : 0,
+                         .stored = c->stored};
     const tw_node *made = add_quantiser(c, format->quantiser, format, c->linear->args[1], how);
     for (int i = 0; made && i < 2; i++) {
         tw_value *part = tw_emit_transpose(&c->builder, &made->results[i], -2,
@@ -153,17 +163,22 @@ static void quantise_weight(conversion *c) {
 }
 
 static void quantise_activations(conversion *c, float largest) {
-    const tw_weight_format *format = c->scheme->format;
+    const tw_weight_format *format = c->format;
+    const bool rotates = c->scheme->rotates;
     tw_quantiser_kind kind = c->scheme->activations;
-    scaling how = {TW_NONE, TW_F32, activation_group(c), c->settings->per_tensor};
+    scaling how = {TW_NONE, TW_F32, activation_group(c),
+                   .per_tensor = c->settings->per_tensor && !rotates};
     if (kind == TW_QUANTISER_STATIC) {
         float step = largest / 127 > 0 ? largest / 127 : 1;
         how.scale = TW_TENSOR(
             tw_emit(&c->builder, TW_OP_FULL, TW_LIST(NULL, 0), TW_FLOAT(step), TW_DTYPE(TW_F32)));
     }
-    if (kind == TW_QUANTISER_SYMMETRIC && c->settings->asymmetric && format->has_offsets)
+    if (kind == TW_QUANTISER_SYMMETRIC && c->settings->asymmetric && format->has_offsets &&
+        !rotates)
         kind = TW_QUANTISER_ASYMMETRIC;
-    const tw_arg x = c->linear->args[0];
+    tw_arg x = c->linear->args[0];
+    if (rotates)
+        x = TW_TENSOR(tw_emit(&c->builder, TW_OP_HADAMARD, x, TW_INT(tw_rotation_for(c->depth))));
     const tw_node *made = kind ? add_quantiser(c, kind, format->activations, x, how) : NULL;
     const int results = made ? made->result_count : 0;
     set(&c->quantised, "x", made ? TW_TENSOR(made->results) : x);
@@ -177,7 +192,7 @@ static bool convert(conversion *c, float largest) {
     tw_graph *graph = c->builder.graph;
     tw_node *linear = c->linear;
     named_call *call = &c->quantised;
-    call->op = tw_quant_linear_op(c->scheme->format, linear->op->traits & TW_TRAIT_GROUPED);
+    call->op = tw_quant_linear_op(c->format, linear->op->traits & TW_TRAIT_GROUPED);
     quantise_weight(c);
     quantise_activations(c, largest);
     set(call, linear->op->params[2].name, linear->args[2]); /* the bias, or the groups' ends */
@@ -190,11 +205,32 @@ static bool convert(conversion *c, float largest) {
     return true;
 }
 
-static void add_observer(tw_graph *graph, tw_node *linear, int weight) {
-    static const char *const POSITIONAL[2] = {0};
-    static const tw_foreign OBSERVER = {TW_OBSERVER, POSITIONAL, -1, .ordered = true};
-    tw_arg args[] = {linear->args[0], TW_INT(weight)};
-    tw_graph_insert(graph, linear, &TW_OPS[TW_OP_FOREIGN], args, 2, NULL, 0)->foreign = &OBSERVER;
+/* The scheme that a node gets, or NULL. Calibration cannot choose among formats for a depth that
+ * some of them do not hold. */
+static const tw_scheme *scheme_for(tw_graph *graph, const tw_quantisation *settings,
+                                   const tw_node *node, bool is_head) {
+    const tw_scheme *scheme = is_head ? settings->head : settings->scheme;
+    if (scheme && scheme->widest && tw_dim(&tw_operand(node, 1)->type, -1).constant % 8 != 0)
+        scheme = scheme->widest;
+    if (!can_quantise(node, scheme)) return NULL;
+    const char *name = tw_value_base(tw_operand(node, 1))->name;
+    return is_named(&graph->arena, settings->skipped, name) ? NULL : scheme;
+}
+
+/* A weight that calibration did not reach, or that has changed since, gets the widest scheme. */
+static void choose_format(conversion *c, const tw_calibration *calibration) {
+    if (c->scheme->widest && calibration->stored_format) {
+        const uint64_t key = tw_weight_key_of(c->builder.graph, c->linear, calibration->digests);
+        c->format = calibration->stored_format(calibration->context, key);
+        if (c->format)
+            c->stored = key;
+        else
+            c->scheme = c->scheme->widest;
+    }
+    if (!c->format) c->format = c->scheme->format;
+    c->group_size = c->scheme->rotates ? c->scheme->group_size : c->format->group_size;
+    if (c->settings->group_size && c->scheme == c->settings->scheme)
+        c->group_size = c->settings->group_size;
 }
 
 bool tw_quantise_linears(tw_graph *graph, const tw_quantisation *settings,
@@ -203,31 +239,29 @@ bool tw_quantise_linears(tw_graph *graph, const tw_quantisation *settings,
     const tw_node *head = find_head(graph, settings->head_names);
     const bool *routers = tw_find_routers(graph);
     bool changed = false;
+    if (calibration->observing && settings->scheme->widest) tw_observe_outcome(graph, head);
     TW_FOR_NODES (node, graph) {
-        const tw_scheme *scheme = node == head ? settings->head : settings->scheme;
-        if (node->op->family != TW_FAMILY_LINEAR || routers[node->results->id] ||
-            !can_quantise(node, scheme))
-            continue;
+        if (node->op->family != TW_FAMILY_LINEAR || routers[node->results->id]) continue;
+        const tw_scheme *scheme = scheme_for(graph, settings, node, node == head);
+        if (!scheme) continue;
         const tw_value *weight = tw_value_base(tw_operand(node, 1));
-        if (is_named(&graph->arena, settings->skipped, weight->name)) continue;
-
-        bool is_static = scheme->activations == TW_QUANTISER_STATIC;
-        int number = is_static ? input_number(graph, weight) : -1;
-        if (calibration->observing && is_static) add_observer(graph, node, number);
-        if (calibration->observing) continue;
-        float largest = is_static ? calibration->largest(calibration->context, number) : 0;
+        const bool is_static = scheme->activations == TW_QUANTISER_STATIC;
+        if (calibration->observing) {
+            if (is_static) tw_observe_range(graph, node);
+            if (scheme->widest) tw_observe_linear(graph, node, calibration->digests);
+            continue;
+        }
+        const float largest =
+            is_static ? calibration->largest(calibration->context, tw_input_number(graph, weight))
+                      : 0;
         if (largest < 0)
             return tw_fail(error, TW_ERROR_INPUT,
                            "%s needs calibration inputs, and none has reached the weight '%s'",
                            scheme->name, weight->name);
 
-        conversion c = {tw_builder_at(graph, node, error),
-                        settings,
-                        scheme,
-                        node,
-                        .depth = tw_dim(&tw_operand(node, 1)->type, -1).constant,
-                        .group_size = scheme->format->group_size};
-        if (settings->group_size && scheme == settings->scheme) c.group_size = settings->group_size;
+        conversion c = {tw_builder_at(graph, node, error), settings, scheme, .linear = node,
+                        .depth = tw_dim(&tw_operand(node, 1)->type, -1).constant};
+        choose_format(&c, calibration);
         if (!convert(&c, largest)) return false;
         changed = true;
     }
@@ -240,6 +274,7 @@ uint64_t tw_quantisation_fingerprint(const tw_quantisation *settings) {
                                settings->head ? settings->head - TW_SCHEMES : -1,
                                settings->group_size,
                                settings->activation_group_size,
+                               (int64_t)(settings->bits * 1e6),
                                settings->per_tensor,
                                settings->asymmetric};
     return tw_hash_mix(tw_hash_bytes((const char *)numbers, sizeof numbers),

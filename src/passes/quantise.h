@@ -10,6 +10,12 @@ typedef struct tw_scheme {
     const tw_weight_format *format;
     tw_quantiser_kind activations;
     const struct tw_scheme *head; /* that of the output head, by default */
+    /* A scheme that rotates has no settings. Both sides have groups of up to `group_size`, or with
+     * 0 a scale for each row. */
+    bool rotates;
+    int64_t group_size;
+    /* If not NULL, calibration gives each weight its format, or else this scheme. */
+    const struct tw_scheme *widest;
 } tw_scheme;
 
 /* Those of base/formats.def. It ends with a row of zeros. */
@@ -19,20 +25,28 @@ typedef struct tw_quantisation {
     const tw_scheme *scheme, *head; /* NULL leaves floats */
     int64_t group_size;             /* 0 takes the format's */
     int64_t activation_group_size;  /* 0 is one scale for each token, or for the tensor */
+    double bits; /* the budget of a scheme that has a `widest`, for each weight */
     bool per_tensor, asymmetric;
     char *skipped, *head_names; /* patterns of parameters' names, between commas; may be NULL */
 } tw_quantisation;
 
-/* While `observing`, nothing is quantised. Instead each linear whose input needs a static scale
- * gets a foreign call TW_OBSERVER(input, the number of the weight among the graph's inputs). */
+/* What calibration has found. Inputs are known by their numbers in the graph. */
 typedef struct tw_calibration {
-    bool observing;
+    bool observing; /* nothing is then quantised: see observers.h */
     const void *context;
     /* The largest magnitude that was observed for that weight; negative if none was. */
     float (*largest)(const void *context, int input);
+    /* Of each input's contents. Without these, weights are rounded to nearest. */
+    const uint64_t *digests;
+    /* The format in which the weight with that key is stored, or NULL. The function is NULL until
+     * there has been a calibration. */
+    const tw_weight_format *(*stored_format)(const void *context, uint64_t key);
 } tw_calibration;
 
-#define TW_OBSERVER "calibration.observe"
+/* The block in which a scheme that rotates does so, for rows of that depth. */
+static inline int64_t tw_rotation_for(int64_t depth) {
+    return tw_gcd(depth, TW_ROTATION);
+}
 
 /* Returns whether it changed the graph. A linear whose weight is no parameter, or whose depth is
  * symbolic, or odd for 4 bits, stays as it is. So does a router, whose every error could choose

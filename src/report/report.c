@@ -3,6 +3,7 @@
 #include <stdlib.h>
 
 #include "ir/json.h"
+#include "passes/observers.h"
 #include "report/reports.h"
 
 /* In the order of their first mention. The index holds each one's position, by its name. */
@@ -87,7 +88,7 @@ static bool gather(void *context) {
         tally(report, &report->fired, rewriter->fired.items[i].name,
               rewriter->fired.items[i].count);
     TW_FOR_NODES (node, graph) {
-        if (job->falls_back && node->foreign && strcmp(node->foreign->name, TW_OBSERVER) != 0)
+        if (job->falls_back && node->foreign && !tw_is_observer(node))
             tally(report, &report->fallbacks, node->foreign->name, 1);
         tw_phrase slow;
         if (job->falls_back && tw_is_slow_linear(node, &slow))

@@ -9,6 +9,7 @@
 
 #include "comm/world.h"
 #include "ir/graph.h"
+#include "rounding/store.h"
 #include "runtime/weights.h"
 #include "tensorweld/engine.h"
 
@@ -56,6 +57,7 @@ typedef struct tw_execution {
     tw_machine machine;
     const tw_operands *operands;
     tw_weights *weights;
+    const tw_rounding_store *roundings; /* may be NULL */
     tw_world *world;
     void *workspace;     /* at least the schedule's workspace_bytes */
     const tw_host *host; /* may be NULL */

@@ -25,9 +25,12 @@ class InputQuantiser:
     # Numbers, not tensors: the compiler merges projections only if it sees that these are equal.
     static_scale: float | None = None
     static_offset: int = 0
+    rotation: int | None = None  # the block of the Hadamard transform that the weight has had
 
     def apply(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor | None]:
         """The quantised values, their scale and their offset."""
+        if self.rotation:
+            x = ops.hadamard(x, self.rotation)
         if self.encoding == "mxfp4":
             q, scale = ops.dynamic_quantize_mxfp4(x, self.group_size)
             return q, scale, None

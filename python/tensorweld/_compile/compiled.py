@@ -2,7 +2,7 @@
 
 import functools
 import weakref
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from types import MethodType
 from typing import TYPE_CHECKING, Any
@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch.nn import Module
 
-from .. import _native, _versions
+from .. import _versions
 from .._fx.distributed import is_sharded
 from .._options import Options
 from .._runtime.engine import Engine, continuing_cache
@@ -27,6 +27,7 @@ from .._transformers.inner_models import (
 )
 from .._transformers.model_options import engine_options
 from .._transformers.shallow_copy import ShallowCopy
+from . import calibration
 from .dynamo_path import DynamoPath
 
 if TYPE_CHECKING:
@@ -186,28 +187,14 @@ class Compiled(Forward):
         super().__init__(target, copy, Context(self.engine, self.options, explaining))
         self.releases_weights = False  # after each call that may have packed some
         self._released_at: tuple[int, int] | None = None
-        self._is_calibrated = engine is not None or options.get("calibration") is None
+        self._is_calibrated = engine is not None
         if engine is None:  # Dynamo's caches may keep the engine alive for longer than this
             weakref.finalize(self, self.engine.weights.drop_packed).atexit = False
 
     def calibrate(self) -> None:
-        """Each call is a tensor, a tuple of arguments, or a mapping of keywords."""
-        if self._is_calibrated:
-            return
-        if self.options.get("quantize") is None:
-            raise _native.OptionError("the option calibration needs quantize")
-        calls, run = self.options["calibration"], super().__call__
-        _native.calibrate(self.engine.handle, True)
-        try:
-            with torch.no_grad():
-                for call in [calls] if isinstance(calls, torch.Tensor | Mapping) else calls:
-                    if isinstance(call, Mapping):
-                        run(**call)
-                    else:
-                        run(*(call if isinstance(call, tuple | list) else [call]))
-        finally:
-            _native.calibrate(self.engine.handle, False)
-        self._is_calibrated = True
+        if not self._is_calibrated:
+            calibration.calibrate(self.engine, self.options, self.target, super().__call__)
+            self._is_calibrated = True
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def __call__(self, *args: Any, **kwargs: Any) -> Any:

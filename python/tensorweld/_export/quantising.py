@@ -16,6 +16,8 @@ from tqdm import tqdm
 from .. import _native
 from .._checkpoints.quant_experts import QuantExperts, projections_of
 from .._checkpoints.quant_linear import InputQuantiser, QuantLinear
+from .._compile.calibration import calibrate
+from .._compile.compiled import Compiled
 from .._fx.calls import decode
 from .._fx.for_running import Known, value_name
 from .._fx.operators import OPERATORS, Operator
@@ -57,12 +59,16 @@ def _input_quantiser(calls: dict[str, _Call], linear: _Call) -> InputQuantiser |
     if call is None or not call.operator.quantiser:
         return None
     quantiser, given = call
+    source = calls.get(_behind_views(calls, given["x"]))
     return InputQuantiser(
         quantiser.format or ("fp8" if given["out_dtype"].is_floating_point else "int8"),
         symmetric="offset" not in quantiser.results,
         per_tensor=given.get("dims") == [],
         group_size=given.get("group_size"),
         static_scale=float(calls[given["scale"]].arguments["value"]) if "scale" in given else None,
+        rotation=source.arguments["block"]
+        if source and source.operator.name == "hadamard"
+        else None,
     )
 
 
@@ -78,16 +84,25 @@ def _quantise(engine: Engine, quantiser: _Call, weight: Tensor) -> list[Tensor]:
     return program.empty_outputs([weight]) if weight.is_meta else program.run([weight])
 
 
+def _round(model: Any, engine: Engine, options: Options) -> None:
+    """Through the same calls as `compile`, so that both find the same file in the cache."""
+    forward = Compiled(model, options, engine=engine)
+    calibrate(engine, options, model, forward)
+
+
 def _decisions(step: Step, engine: Engine, calibration: Sequence[Tensor]) -> dict[str, _Call]:
+    earlier = set(engine.programs)
     graph = CompiledGraph(step.trace.module, Known(step.trace.weights), engine)
-    if len(engine.programs) != 1:
+    if len(programs := set(engine.programs) - earlier) != 1:
         raise ValueError("the model has operators that an exported file cannot express")
-    if calibration:
+    if _native.rounding_applies(engine.handle):  # a run shows the program which weights it has
+        graph([*step.held, *step.first_inputs(torch.zeros(1, 1, dtype=torch.int64))])
+    elif calibration:
         _native.calibrate(engine.handle, True)
         for ids in calibration:
             graph([*step.held, *step.first_inputs(ids)])
         _native.calibrate(engine.handle, False)
-    return _read_calls(next(iter(engine.programs)).text_after("quantize"))
+    return _read_calls(programs.pop().text_after("quantize"))
 
 
 def _quantised_layer(
@@ -124,6 +139,8 @@ def quantise_model(model: Any, options: Options, calibration: Sequence[Tensor]) 
     """Replaces linear layers and experts."""
     step = Step(model, with_sources=False)
     engine = Engine(engine_options(model, options))
+    if _native.rounding_applies(engine.handle):
+        _round(model, engine, {**options, "calibration": calibration or None})
     calls = _decisions(step, engine, calibration)
     paths = {value_name(node): name for node, name in step.trace.weights.items()}
     del step  # so that each float weight is freed as it is replaced

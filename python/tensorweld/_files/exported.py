@@ -16,6 +16,7 @@ from .. import _native
 from .._options import option_pairs, skipped_names
 from .._report import Report, parse_report
 from .generation_config import GENERATION_CONFIG, KEYS, Generation, as_list
+from .rounding import LanguageModel
 from .tokenizer import TOKENIZER, Tokenizer
 
 METADATA = "tensorweld.json"
@@ -125,7 +126,9 @@ class ExportedModel:
         self._lock = threading.RLock()
         self._calls = 0
         self.generation_config: dict[str, Any] = json.loads(self._read(GENERATION_CONFIG) or "{}")
-        if options.get("calibration") is not None:
+        if _native.rounding_applies(self._engine):
+            self._round(options)
+        elif options.get("calibration") is not None:
             self._calibrate(options["calibration"])
 
     def _read(self, name: str) -> bytes | None:
@@ -158,6 +161,22 @@ class ExportedModel:
                 self.logits(prompt)
         finally:
             _native.calibrate(self._engine, False)
+
+    def _round(self, options: Mapping[str, Any]) -> None:
+        def step(rows: list[list[int]], continues: bool) -> list[bytes]:
+            if continues:
+                self._step([token for row in rows for token in row])
+            else:
+                self._start(rows)
+            return [_native.decoder_logits(self._decoder, row) for row in range(len(rows))]
+
+        prompts = options.get("calibration")
+        if prompts is not None:
+            each = [prompts] if _is_text(prompts) else prompts
+            prompts = [row for prompt in each for row in self._rows(prompt, {})[0]]
+        first_token = self.generation_config.get("bos_token_id")
+        model = LanguageModel(step, self._vocabulary, self._positions, first_token)
+        model.calibrate(self._engine, options, _native.matrix_digests(self._model), prompts)
 
     def _rows(self, prompt: Any, arguments: Mapping[str, Any]) -> tuple[list[list[int]], bool]:
         """The arguments are the chat template's, and so only those that it reads are taken."""

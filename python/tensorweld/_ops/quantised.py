@@ -1,5 +1,6 @@
 """The definitions of the quantisers, and of each weight format's linear."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -37,14 +38,24 @@ def quantize(x: Tensor, scale: Tensor, offset: Tensor | None, out_dtype: torch.d
 
 
 @definition
+def hadamard(x: Tensor, block: int) -> Tensor:
+    values = x.float()
+    for level in range(block.bit_length() - 1):
+        a, b = values.unflatten(-1, (x.shape[-1] >> level + 1, 2, 1 << level)).unbind(-2)
+        values = torch.stack((a + b, a - b), -2).flatten(-3)
+    return values * (1 / math.sqrt(block))
+
+
+@definition
 def dynamic_quantize_symmetric(
     x: Tensor,
     dims: Sequence[int],
     scale_dtype: torch.dtype,
     out_dtype: torch.dtype,
     group_size: int | None,
+    rotation: int | None,
 ) -> tuple[Tensor, Tensor]:
-    values = x.float()
+    values = hadamard(x, rotation) if rotation else x.float()
     if group_size is not None:
         values = values.unflatten(-1, (x.shape[-1] // group_size, group_size))
     limit = torch.finfo(out_dtype).max if out_dtype.is_floating_point else 127

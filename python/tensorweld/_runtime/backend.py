@@ -1,12 +1,14 @@
 """`torch.compile(backend="tensorweld")`, which PyTorch finds through an entry point."""
 
 import re
+import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch.fx import GraphModule, Node
 
+from .. import _native
 from .._fx import nodes
 from .._fx.distributed import local_part
 from .._fx.for_running import Known
@@ -110,4 +112,9 @@ def backend(
     options: Options | None = None,
 ) -> Callable[..., Any]:
     """`mode` is accepted and changes nothing: there is no tuning to choose between."""
-    return compile_with(Engine.shared(options or {}), module, inputs)
+    engine = Engine.shared(options or {})
+    if _native.rounding_applies(engine.handle):
+        warnings.warn(
+            "as a backend, int4 rounds to nearest: tensorweld.compile calibrates it", stacklevel=1
+        )
+    return compile_with(engine, module, inputs)

@@ -44,7 +44,14 @@ typedef struct tw_quantiser_kernels {
     /* Writes a row of q. Each group has a scale and, for int8, an offset. */
     void (*encode)(uint8_t *q, tw_encoding encoding, const tw_groups *x, const float *scales,
                    const float *offsets);
+    /* tw_hadamard, in place. Each block is combined in pairs (a + b, a - b) that lie 1 apart, then
+     * 2, and so on, and is then multiplied by tw_hadamard_factor. */
+    void (*rotate)(float *values, int64_t count, int64_t block);
 } tw_quantiser_kernels;
+
+static inline float tw_hadamard_factor(int64_t block) {
+    return (float)(1 / sqrt((double)block));
+}
 
 /* Quantised weights.
  *

@@ -1,7 +1,8 @@
 /* The quantisers, alone or after a norm or a SwiGLU.
  *
- * A row is one thread's work, and stays in its cache: it is produced, widened to fp32, measured and
- * encoded. One scale for many rows needs all of them measured first, so they are produced twice. */
+ * A row is one thread's work, and stays in its cache: it is produced, widened to fp32, rotated,
+ * measured and encoded. One scale for many rows needs all of them measured first, so they are
+ * produced twice. */
 #include "kernels/quantisers.h"
 
 #include "kernels/isa/set_quantised.h"
@@ -111,11 +112,14 @@ static tw_span produce_swiglu(const quantise_job *job, int64_t row, void *spare)
 
 static tw_groups produce_groups(const quantise_job *job, const workspace *work, int64_t row) {
     tw_span produced = job->produce(job, row, work->produced);
-    if (produced.dtype != TW_F32) {
+    const int64_t rotation = job->stage->rotation;
+    if (produced.dtype != TW_F32 || rotation > 1) {
         job->machine->set->rows->convert((tw_span){work->values, TW_F32}, produced,
                                          job->plan.width);
         produced.data = work->values;
     }
+    if (rotation > 1)
+        job->machine->set->quantisers->rotate(work->values, job->plan.width, rotation);
     return (tw_groups){produced.data, job->plan.width, job->plan.group_size};
 }
 

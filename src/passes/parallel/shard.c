@@ -66,9 +66,9 @@ static int64_t load_of(tw_interval units, int64_t per_kv_head) {
                             : INT64_MAX;
 }
 
-/* Shares out the depth so that no head or group of scales is split. A trace of the whole depth
- * shows how many of each there are. Query groups are kept together, unless even shares, which
- * repeat the KV heads at their edges, leave the busiest rank less to do. */
+/* Shares out the depth so that no head, group of scales or block of a rotation is split. A trace of
+ * the whole depth shows how many of each there are. Query groups are kept together, unless even
+ * shares, which repeat the KV heads at their edges, leave the busiest rank less to do. */
 static bool choose_spans(const tw_splitter *empty, const tw_node *node, tw_interval *spans) {
     const int ranks = empty->ranks->count;
     const int64_t depth = tw_dim(&tw_operand(node, 0)->type, -1).constant;
@@ -81,8 +81,11 @@ static bool choose_spans(const tw_splitter *empty, const tw_node *node, tw_inter
     int64_t kv_heads = depth, units = depth;
     for (int i = 0; i < probe.parts.count; i++) {
         const tw_split *split = &probe.parts.items[i]->split;
-        kv_heads = tw_gcd(kv_heads, tw_length(split->spans[0]));
-        if (!split->overlaps) units = tw_gcd(units, tw_length(split->spans[0]));
+        const tw_node *maker = probe.parts.items[i]->value->node;
+        const bool rotates = tw_node_is(maker, TW_OP_HADAMARD) && split->axis == -1;
+        const int64_t count = tw_length(split->spans[0]) / (rotates ? tw_rotation_of(maker) : 1);
+        kv_heads = tw_gcd(kv_heads, count);
+        if (!split->overlaps) units = tw_gcd(units, count);
     }
     int64_t together = 0, even = 0;
     for (int i = 0; i < ranks; i++) {

@@ -58,6 +58,9 @@ bool tw_is_divisible_linear(const tw_node *node);
 /* The axis of a linear's argument that runs along the result's columns, or 0. */
 int tw_linear_column_axis(const tw_node *node, int position);
 
+/* The size of the blocks in which a node rotates its rows, or 1. */
+int64_t tw_rotation_of(const tw_node *node);
+
 /* A query group is the query heads that read one KV head. These are the KV heads of `heads`. */
 static inline tw_interval tw_kv_heads_of(tw_interval heads, int64_t group) {
     return (tw_interval){heads.begin / group, (heads.end + group - 1) / group};

@@ -126,6 +126,15 @@ static bool divide_linear(const division *d) {
     return d->split.axis == -1 && tw_is_divisible_linear(d->node);
 }
 
+/* A rotation mixes the elements of each of its blocks, so no rank may have part of one. */
+static bool keeps_blocks(const division *d) {
+    const int64_t block = tw_rotation_of(d->node);
+    for (int i = 0; d->splits[0].axis == -1 && i < d->splitter->ranks->count; i++)
+        if (d->splits[0].spans[i].begin % block != 0 || d->splits[0].spans[i].end % block != 0)
+            return false;
+    return true;
+}
+
 /* With scales by group, each result is split in the same fractions as x, at whole groups. */
 static bool divide_quantiser(const division *d) {
     const tw_node *node = d->node;
@@ -142,7 +151,9 @@ static bool divide_quantiser(const division *d) {
 
 static bool divide(const division *d) {
     const tw_op *op = d->node->op;
-    if (op->family == TW_FAMILY_QUANTISE) return divide_quantiser(d);
+    if (op->family == TW_FAMILY_QUANTISE) /* its extremes would have to be found after rotating */
+        return tw_rotation_of(d->node) == 1 && divide_quantiser(d);
+    if (op->family == TW_FAMILY_HADAMARD) return divide_broadcast(d) && keeps_blocks(d);
     if (d->node->result_count > 1 || op->quantiser) return false;
     if (op->traits & TW_TRAIT_POINTWISE) return divide_broadcast(d);
     if (op->traits & TW_TRAIT_ROWWISE) return d->split.axis != -1 && divide_broadcast(d);
@@ -178,6 +189,11 @@ int tw_linear_column_axis(const tw_node *node, int position) {
                    tw_size_equal(tw_dim(&value->type, axis), tw_dim(&node->results->type, -1))
                ? axis
                : 0;
+}
+
+int64_t tw_rotation_of(const tw_node *node) {
+    const tw_arg block = tw_node_arg(node, tw_node_is(node, TW_OP_HADAMARD) ? "block" : "rotation");
+    return tw_arg_is_given(block) ? block.size.constant : 1;
 }
 
 int64_t tw_heads_per_kv_head(const tw_node *attention) {

@@ -7,7 +7,7 @@ enum { Q, SCALE, OFFSET, SCRATCH };
 
 static tw_quantise_stage make_stage(const tw_node *node, const tw_tensor *q, const tw_tensor *scale,
                                     const tw_tensor *offset) {
-    tw_arg group = tw_node_arg(node, "group_size");
+    tw_arg group = tw_node_arg(node, "group_size"), rotation = tw_node_arg(node, "rotation");
     tw_quantiser_kind kind = node->op->quantiser;
     return (tw_quantise_stage){kind,
                                node->op->format,
@@ -15,7 +15,8 @@ static tw_quantise_stage make_stage(const tw_node *node, const tw_tensor *q, con
                                tw_arg_is_given(group) ? group.size.constant : 0,
                                q,
                                scale,
-                               offset};
+                               offset,
+                               tw_arg_is_given(rotation) ? rotation.size.constant : 0};
 }
 
 /* A static scale or offset, as a vector of stride 0 or 1. */
@@ -94,8 +95,39 @@ static bool gives_f16_scales_to_weight(const tw_node *node) {
            !tw_node_is(x->node, TW_OP_CAT) && tw_arg_is_given(tw_node_arg(node, "group_size"));
 }
 
+static bool fetch_stored(const tw_step *step, tw_execution *run) {
+    const uint64_t key = (uint64_t)tw_node_arg(step->node, "stored").size.constant;
+    const tw_rounded_weight *found = run->roundings ? tw_find_rounding(run->roundings, key) : NULL;
+    const size_t scale_bytes = tw_tensor_span(&step->tensors[SCALE]);
+    const size_t code_bytes = tw_tensor_span(&step->tensors[Q]);
+    if (!found || found->format != step->node->op->format ||
+        found->bytes != scale_bytes + code_bytes)
+        return tw_fail(run->error, TW_ERROR_INPUT,
+                       "this engine has not calibrated the weight that `stored` names");
+    memcpy(step->tensors[SCALE].data, found->data, scale_bytes);
+    memcpy(step->tensors[Q].data, (const char *)found->data + scale_bytes, code_bytes);
+    tw_pages_unload(found->data, found->bytes);
+    return true;
+}
+
 void tw_lower_quantise(tw_lowering *l) {
+    if (tw_arg_is_given(tw_node_arg(l->node, "stored"))) {
+        const tw_place q = tw_result(l, &l->node->results[Q]);
+        TW_ADD_STEP(l, fetch_stored, q, tw_result(l, &l->node->results[SCALE]));
+        return;
+    }
     tw_place places[1 + TW_QUANTISER_PLACES] = {tw_rows(l, tw_argument(l, "x"))};
     tw_add_step(l, gives_f16_scales_to_weight(l->node) ? run_quantise_weight : run_quantise, places,
                 1 + tw_quantiser_places(l, &places[0].tensor, places + 1));
+}
+
+static bool run_hadamard(const tw_step *step, tw_execution *run) {
+    tw_hadamard(&run->machine, &step->tensors[0], &step->tensors[1],
+                tw_node_arg(step->node, "block").size.constant);
+    return true;
+}
+
+void tw_lower_hadamard(tw_lowering *l) {
+    const tw_place x = tw_rows(l, tw_argument(l, "x"));
+    TW_ADD_STEP(l, run_hadamard, tw_result(l, l->node->results), x);
 }

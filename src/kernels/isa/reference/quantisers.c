@@ -91,4 +91,19 @@ static void encode(uint8_t *q, tw_encoding encoding, const tw_groups *x, const f
     TW_WITH_ENCODING(encoding, encode_as, q, x, scales, offsets);
 }
 
-const tw_quantiser_kernels tw_reference_quantisers = {find_peaks, fit_int4, encode};
+static void rotate(float *values, int64_t count, int64_t block) {
+    for (int64_t distance = 1; distance < block; distance *= 2) {
+        for (int64_t first = 0; first < count; first += 2 * distance) {
+            for (int64_t i = first; i < first + distance; i++) {
+                const float a = values[i], b = values[i + distance];
+                values[i] = a + b;
+                values[i + distance] = a - b;
+            }
+        }
+    }
+    const float factor = tw_hadamard_factor(block);
+    for (int64_t i = 0; block > 1 && i < count; i++)
+        values[i] *= factor;
+}
+
+const tw_quantiser_kernels tw_reference_quantisers = {find_peaks, fit_int4, encode, rotate};

@@ -183,4 +183,63 @@ static void encode(uint8_t *q, tw_encoding encoding, const tw_groups *x, const f
     TW_WITH_ENCODING(encoding, encode_as, q, *x, scales, offsets);
 }
 
-const tw_quantiser_kernels VEC_EXPORT(quantisers) = {find_peaks, fit_int4, encode};
+TW_INLINE vec rotate_lanes(vec value) {
+    static const uint32_t LANES[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+    UNROLLED
+    for (int level = 0; 1 << level < VEC_LANES; level++) {
+        const vec_words signs = vec_load_words(LANES) >> level << 31;
+        value = vec_swap(value, 1 << level) + (vec)((vec_words)value ^ signs);
+    }
+    return value;
+}
+
+/* A block of the usual size stays in registers. */
+static void rotate_usual_blocks(float *values, int64_t count) {
+    enum { VECTORS = TW_ROTATION / VEC_LANES };
+    const float factor = tw_hadamard_factor(TW_ROTATION);
+    for (float *end = values + count; values < end; values += TW_ROTATION) {
+        vec block[VECTORS];
+        UNROLLED
+        for (int64_t v = 0; v < VECTORS; v++)
+            block[v] = rotate_lanes(vec_load(values + v * VEC_LANES));
+        UNROLLED
+        for (int level = 0; 1 << level < VECTORS; level++) {
+            UNROLLED
+            for (int v = 0; v < VECTORS; v++) {
+                if (v >> level & 1) continue;
+                const vec a = block[v], b = block[v + (1 << level)];
+                block[v] = a + b;
+                block[v + (1 << level)] = a - b;
+            }
+        }
+        UNROLLED
+        for (int64_t v = 0; v < VECTORS; v++)
+            vec_store(values + v * VEC_LANES, block[v] * factor);
+    }
+}
+
+static void rotate(float *values, int64_t count, int64_t block) {
+    if (block == TW_ROTATION) {
+        rotate_usual_blocks(values, count);
+        return;
+    }
+    if (block < VEC_LANES) {
+        tw_reference_quantisers.rotate(values, count, block);
+        return;
+    }
+    for (int64_t i = 0; i < count; i += VEC_LANES)
+        vec_store(values + i, rotate_lanes(vec_load(values + i)));
+    for (int64_t distance = VEC_LANES; distance < block; distance *= 2) {
+        for (int64_t i = 0; i < count; i += VEC_LANES) {
+            if (i & distance) continue;
+            const vec a = vec_load(values + i), b = vec_load(values + i + distance);
+            vec_store(values + i, a + b);
+            vec_store(values + i + distance, a - b);
+        }
+    }
+    const float factor = tw_hadamard_factor(block);
+    for (int64_t i = 0; i < count; i += VEC_LANES)
+        vec_store(values + i, vec_load(values + i) * factor);
+}
+
+const tw_quantiser_kernels VEC_EXPORT(quantisers) = {find_peaks, fit_int4, encode, rotate};
