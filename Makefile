@@ -29,7 +29,7 @@ PACKAGING = -q --no-build-isolation --no-deps --config-settings build-dir=build/
 MEMORY_SANITIZERS := address,undefined
 
 .PHONY: all run test test-c test-python test-arm test-install test-oldest test-operators \
-        test-build sanitized-builds lint format bench package wheel clean
+        test-gguf-damage test-build sanitized-builds lint format bench package wheel clean
 .NOTPARALLEL:
 MAKEFLAGS += --no-print-directory
 
@@ -95,6 +95,9 @@ test-oldest: package build/oldest/installed
 test-operators: package
 	TENSORWELD_SWEEP=$(or $(SEED),1) OMP_WAIT_POLICY=passive \
 	    $(BIN)/python -m pytest -q -n $(JOBS) tests/python/test_opinfo.py $(PYTEST_FLAGS)
+
+test-gguf-damage: package
+	TENSORWELD_GGUF_TRIALS=100 $(BIN)/python -m pytest -q -n $(JOBS) tests/python/test_gguf_damage.py
 
 .venv/installed: requirements-dev.txt
 	@scripts/require python

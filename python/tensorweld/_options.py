@@ -62,7 +62,9 @@ def torch_dtype_name(dtype: str) -> str:
 
 
 def is_model(word: str) -> bool:
-    """A folder, or a hub name: anything that is neither a file nor named like one."""
+    """A GGUF file, a folder, or a hub name: anything that is neither a file nor named like one."""
+    if word.lower().endswith(".gguf"):
+        return True
     if os.path.exists(word):
         return os.path.isdir(word)
     return not word.startswith((".", "/", "-")) and not word.endswith((".tw", ".pt2", ".rules"))

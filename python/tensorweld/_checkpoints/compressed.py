@@ -96,15 +96,15 @@ def _take_experts(tensors: Tensors, name: str, experts: Any, method: Method) -> 
     return holder
 
 
-def _assign(model: torch.nn.Module, name: str, tensor: Tensor) -> None:
+def assign(model: torch.nn.Module, name: str, tensor: Tensor) -> None:
     owner, _, attribute = name.rpartition(".")
     setattr(model.get_submodule(owner), attribute, tensor)
 
 
-def _compute_buffers(model: Any) -> None:
+def compute_buffers(model: Any) -> None:
     """Those that checkpoints leave out, such as RoPE's frequencies."""
     for name, buffer in list(model.named_non_persistent_buffers()):
-        _assign(model, name, torch.empty_like(buffer, device="cpu"))
+        assign(model, name, torch.empty_like(buffer, device="cpu"))
     model.initialize_weights()
 
 
@@ -133,7 +133,7 @@ def _load_float_tensors(model: Any, tensors: Tensors) -> None:
         shared = values.pop(stored[0])
         for name in names:
             differs = name in values and not torch.equal(values[name], shared)
-            _assign(model, name, values[name] if differs else shared)
+            assign(model, name, values[name] if differs else shared)
 
 
 def _refuse_leftovers(model: Any, tensors: Tensors) -> None:
@@ -146,7 +146,7 @@ def _refuse_leftovers(model: Any, tensors: Tensors) -> None:
 
 def fill_quantised(model: Any, tensors: Tensors, method: Method) -> None:
     """Gives a model that has no storage its tensors, and its quantised layers."""
-    _compute_buffers(model)
+    compute_buffers(model)
     SavedNames(model).translate(tensors)
     _load_quantised_layers(model, tensors, method)
     _load_float_tensors(model, tensors)

@@ -43,6 +43,8 @@ def _cause(error: Exception, fields: dict[str, Any]) -> str:
     """Transformers' classes fail on a wrong value wherever they first use it."""
     if isinstance(error.__context__, json.JSONDecodeError | UnicodeDecodeError):
         return f"Transformers cannot read it: {error.__context__}"
+    if type(error).__name__ == "StrictDataclassClassValidationError":  # it only wraps the cause
+        return one_line(error.__cause__)
     if isinstance(error, KeyError | AttributeError):
         unknown = error.name if isinstance(error, AttributeError) else next(iter(error.args), None)
         for key, value in _settings(fields):
@@ -59,14 +61,15 @@ def _cause(error: Exception, fields: dict[str, Any]) -> str:
 
 @contextmanager
 def blaming(checkpoint: Checkpoint, file: str = CONFIG) -> Iterator[dict[str, Any]]:
-    """Gives a JSON file's fields, and turns a failure into one line that names the file."""
-    fields = read_json(checkpoint.require(file))
+    """Gives a JSON file's fields, and turns a failure into one line that names the file. A GGUF
+    file has no such fields, and is itself named."""
+    fields = {} if checkpoint.gguf_file else read_json(checkpoint.require(file))
     try:
         yield fields
     except (MemoryError, ImportError, Warning):
         raise
     except Exception as error:
-        path = os.path.join(str(checkpoint), file)
+        path = checkpoint if checkpoint.gguf_file else os.path.join(str(checkpoint), file)
         raise ValueError(f"{path}: {_cause(error, fields)}") from error
 
 

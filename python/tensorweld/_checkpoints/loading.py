@@ -49,7 +49,44 @@ def _generation_config(checkpoint: Checkpoint) -> Any:
         return GenerationConfig.from_model_config(fields)
 
 
+def _load_gguf(checkpoint: Checkpoint, dtype: torch.dtype | str, *, with_data: bool) -> Any:
+    require_for_models()
+    from .config import blaming, build_skeleton, model_class
+    from .gguf import container, settings, vocabulary, weights
+
+    file = container.read_file(checkpoint)
+    with blaming(checkpoint):
+        config = settings.read_config(file)
+        generation = vocabulary.read_generation_config(file, config.vocab_size)
+    chosen = _choose_dtype(dtype, config, weights.auto_dtype(file))
+    model = build_skeleton(
+        checkpoint, model_class(checkpoint, config, decoder=True), config, chosen
+    )
+    model.generation_config = generation
+    with blaming(checkpoint):
+        is_auto = dtype in ("auto", None)
+        expanded = weights.fill(model, file, keeps_halves=is_auto, with_data=with_data)
+    if expanded:
+        warnings.warn(
+            f"{checkpoint}: tensors of {', '.join(expanded)} are expanded to floats, which take "
+            "more memory and time",
+            stacklevel=2,
+        )
+    return model.eval().requires_grad_(False)
+
+
+def _gguf_tokenizer(checkpoint: Checkpoint) -> Any:
+    from .config import blaming
+    from .gguf import container, vocabulary
+
+    file = container.read_file(checkpoint)
+    with blaming(checkpoint):
+        return vocabulary.read_tokenizer(file)
+
+
 def _load(checkpoint: Checkpoint, dtype: torch.dtype | str, *, decoder: bool) -> Any:
+    if checkpoint.gguf_file:
+        return _load_gguf(checkpoint, dtype, with_data=True)
     config = load_config(checkpoint)
     from .compressed import fill_quantised
     from .config import blaming, build_skeleton, model_class
@@ -85,7 +122,9 @@ def load_decoder(checkpoint: Checkpoint, dtype: torch.dtype | str = "auto") -> A
 
 
 def weightless_model(checkpoint: Checkpoint, dtype: torch.dtype | str = "auto") -> Any:
-    """As `load_decoder`, on the meta device, from config.json alone."""
+    """As `load_decoder`, on the meta device, from config.json or a GGUF file's header alone."""
+    if checkpoint.gguf_file:
+        return _load_gguf(checkpoint, dtype, with_data=False)
     config = load_config(checkpoint)
     from .config import build_skeleton, model_class
 
@@ -119,6 +158,8 @@ def _explain_tokenizer_failure(checkpoint: Checkpoint, error: Exception) -> None
 def load_tokenizer(checkpoint: Checkpoint) -> Any:
     """None if there is none. From a bare config, Transformers makes one of special tokens only."""
     require_for_models()
+    if checkpoint.gguf_file:
+        return _gguf_tokenizer(checkpoint)
     from transformers import AutoTokenizer
 
     with warnings.catch_warnings():

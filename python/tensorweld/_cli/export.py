@@ -30,7 +30,7 @@ def _parser() -> argparse.ArgumentParser:
         allow_abbrev=False,
     )
     add = parser.add_argument
-    add("model", help="a name on the Hugging Face hub, or a folder")
+    add("model", help="a name on the Hugging Face hub, a folder, or a GGUF file")
     add("-o", "--output", required=True, metavar="FILE", help="the file to write")
     add("--no-weights", action="store_true", help="the graph alone, from config.json alone")
     add_dtype(parser)

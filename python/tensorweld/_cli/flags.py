@@ -34,6 +34,7 @@ def add_hub_flags(parser: argparse.ArgumentParser) -> None:
     add("--cache-dir", metavar="FOLDER", help="where the hub's downloads are kept")
     add("--local-files-only", action="store_true", help="download nothing")
     add("--subfolder", default="", metavar="PATH", help="where the files are, within the model")
+    add("--gguf-file", metavar="FILE", help="a GGUF file within the model, to load in its place")
     add("--trust-remote-code", action="store_true", help="run the checkpoint's own Python code")
 
 

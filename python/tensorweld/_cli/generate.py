@@ -43,7 +43,9 @@ def _parser() -> argparse.ArgumentParser:
         allow_abbrev=False,
     )
     add = parser.add_argument
-    add("model", help="a name on the Hugging Face hub, a folder, or a file from export")
+    add(
+        "model", help="a name on the Hugging Face hub, a folder, a GGUF file, or a file from export"
+    )
     add("prompt", help="the user's message; - reads it from standard input")
     add(
         "--max-new-tokens", type=number_in(int, 1), metavar="N", help="default: the model's, or 256"
@@ -188,10 +190,11 @@ def _answer_through_pytorch(
 def _without_pytorch(
     checkpoint: Checkpoint, dtype: str, options: dict[str, Any]
 ) -> ExportedModel | None:
+    from .._export.gguf_cache import cached_gguf
     from .._export.model_cache import cached_model
 
     try:
-        return cached_model(checkpoint, dtype, options)
+        return (cached_gguf if checkpoint.gguf_file else cached_model)(checkpoint, dtype, options)
     except NeedsPyTorch as reason:
         print(f"each start of this model needs PyTorch: {reason}", file=sys.stderr, flush=True)
         return None
@@ -209,8 +212,8 @@ def _act_as_rank(arguments: argparse.Namespace) -> None:
 def generate(words: list[str]) -> int:
     parser = _parser()
     arguments, options = parse(parser, words)
-    is_file = arguments.model.endswith(".pt2") or os.path.isfile(arguments.model)
     checkpoint = checkpoint_of(arguments.model, arguments)
+    is_file = checkpoint.name.endswith(".pt2") or os.path.isfile(checkpoint.name)
     if is_file and arguments.dtype != "auto":
         parser.error("an exported file keeps its dtype: give --dtype to 'tensorweld export'")
     if is_file and checkpoint != Checkpoint(arguments.model):

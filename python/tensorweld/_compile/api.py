@@ -58,9 +58,10 @@ def from_pretrained(
 ) -> Any:
     """Loads the class that a checkpoint's `architectures` names, and compiles it.
 
-    It takes the hub's keywords: `revision`, `token`, `cache_dir`, `local_files_only`, `subfolder`
-    and `trust_remote_code`. A quantised checkpoint keeps its narrow weights. Unless `keep_weights`
-    is set, the first call is followed by `release_weights`, so that memory holds one copy of them.
+    It takes the hub's keywords: `revision`, `token`, `cache_dir`, `local_files_only`, `subfolder`,
+    `trust_remote_code` and `gguf_file`. A quantised checkpoint or a GGUF file keeps its narrow
+    weights. Unless `keep_weights` is set, the first call is followed by `release_weights`, so that
+    memory holds one copy of them.
     """
     from .._checkpoints.loading import load_model  # Transformers takes seconds to import
 
@@ -69,6 +70,14 @@ def from_pretrained(
     model = compile(load_model(Checkpoint(os.fspath(name_or_folder), **hub), dtype), **options)
     _require_compiled(model).releases_weights = not keep_weights
     return model
+
+
+def load_tokenizer(name_or_folder: str | os.PathLike[str], **hub: Any) -> Any:
+    """The Transformers tokenizer of what `from_pretrained` loads, with the same hub keywords. From
+    a GGUF file, it gives llama.cpp's tokens, which `AutoTokenizer` does not always do."""
+    from .._checkpoints.loading import require_tokenizer
+
+    return require_tokenizer(Checkpoint(os.fspath(name_or_folder), **hub))
 
 
 def explain(

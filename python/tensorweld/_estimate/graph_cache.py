@@ -52,7 +52,10 @@ def graph_of_config(config: str, dtype: str = "auto", origin: str = "") -> Itera
 
 
 def graph_of_model(checkpoint: Checkpoint, dtype: str = "auto") -> AbstractContextManager[Path]:
-    """A graph from the checkpoint's own code is not cached: the config does not cover that."""
+    """A graph from the checkpoint's own code is not cached: the config does not cover that. Nor is
+    that of a GGUF file, whose tensors' types count too."""
+    if checkpoint.gguf_file:
+        return _temporary_file("model.tw", _trace(checkpoint, torch_dtype_name(dtype)))
     fields = read_json(checkpoint.require(CONFIG))
     if checkpoint.trust_remote_code and "auto_map" in fields:
         return _temporary_file("model.tw", _trace(checkpoint, torch_dtype_name(dtype)))

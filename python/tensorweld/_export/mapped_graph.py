@@ -1,4 +1,7 @@
-"""Writing the graph of a mapped model, for a checkpoint that gives the same tokens that way."""
+"""Writing the graph of a mapped model, for a checkpoint that gives the same tokens that way.
+
+That of a GGUF file holds its weights itself.
+"""
 
 import json
 from pathlib import Path
@@ -48,11 +51,12 @@ def _places(checkpoint: Checkpoint, model: Any) -> dict[str, list[Piece]]:
 
 
 def write_graph(checkpoint: Checkpoint, dtype: str, path: Path) -> None:
-    _refuse_own_code(checkpoint)
+    if not checkpoint.gguf_file:
+        _refuse_own_code(checkpoint)
     tokenizer = require_tokenizer(checkpoint)
     model = load_decoder(checkpoint, dtype)
     _refuse_differences(model, tokenizer)
-    places = _places(checkpoint, model)
+    places = {} if checkpoint.gguf_file else _places(checkpoint, model)
     try:
         step = Step(model)
         files = extra_files(model, step, tokenizer) | {PLACES: json.dumps(places)}

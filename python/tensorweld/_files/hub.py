@@ -1,26 +1,40 @@
-"""Where a checkpoint is: a folder, or a name on the Hugging Face hub. It needs no PyTorch."""
+"""Where a checkpoint is: a folder, a GGUF file, or a name on the hub. It needs no PyTorch."""
 
 import json
 import os
+import re
 from dataclasses import asdict, dataclass, field, fields
 from typing import Any
 
 CONFIG = "config.json"
+GGUF_MAGIC = b"GGUF"
 
 _WEIGHT_FILES = (
     "model.safetensors", "model.safetensors.index.json",
     "pytorch_model.bin", "pytorch_model.bin.index.json",
 )  # fmt: skip
 _LFS_POINTER = b"version https://git-lfs"
+_GGUF_PART = re.compile(r"(.*)-\d{5}-of-(\d{5})\.gguf", re.DOTALL)
 
 
 class _MissingFileError(FileNotFoundError):
     """The checkpoint may well be there, but one of its files is not."""
 
 
+def is_gguf(path: str) -> bool:
+    """By its name, or by its first bytes: some tools name their files by a digest."""
+    if path.lower().endswith(".gguf"):
+        return not os.path.isdir(path)
+    if not os.path.isfile(path) or not os.access(path, os.R_OK):
+        return False
+    with open(path, "rb") as file:
+        return file.read(len(GGUF_MAGIC)) == GGUF_MAGIC
+
+
 @dataclass(frozen=True)
 class Checkpoint:
-    """A name or a folder, with the hub's usual keywords."""
+    """A name or a folder, with the hub's usual keywords. The path of a GGUF file becomes its folder
+    and `gguf_file`."""
 
     name: str
     revision: str | None = None
@@ -29,19 +43,34 @@ class Checkpoint:
     local_files_only: bool = False
     subfolder: str = ""
     trust_remote_code: bool = False  # never None, at which Transformers asks on standard input
+    gguf_file: str | None = None
 
     def __post_init__(self) -> None:
         if not isinstance(self.trust_remote_code, bool | None):
             raise TypeError(f"trust_remote_code is True or False, not {self.trust_remote_code!r}")
         object.__setattr__(self, "trust_remote_code", bool(self.trust_remote_code))
         object.__setattr__(self, "subfolder", os.fspath(self.subfolder or ""))
+        name, file = self.name, self.gguf_file and os.fspath(self.gguf_file)
+        if not file and is_gguf(name):
+            if not os.path.exists(name):
+                raise FileNotFoundError(
+                    f"{name} is missing; on the hub, give the model's name and gguf_file or "
+                    "--gguf-file"
+                )
+            name, file = os.path.split(name)
+        object.__setattr__(self, "name", name or (os.curdir if file else name))
+        object.__setattr__(self, "gguf_file", file or None)
 
     def __str__(self) -> str:
-        return os.path.join(self.name, self.subfolder) if self.subfolder else self.name
+        return self._path(self.gguf_file)
+
+    def _path(self, file: str | None) -> str:
+        return os.path.join(self.name, *filter(None, (self.subfolder, file)))
 
     def keywords(self) -> dict[str, Any]:
         """For Transformers' `from_pretrained`."""
-        return {key: value for key, value in asdict(self).items() if key != "name"}
+        unwanted = ("name",) if self.gguf_file else ("name", "gguf_file")
+        return {key: value for key, value in asdict(self).items() if key not in unwanted}
 
     def find(self, file: str) -> str | None:
         """The path of one of its files, which is downloaded if need be; None if it has none."""
@@ -53,12 +82,18 @@ class Checkpoint:
     def require(self, file: str) -> str:
         if not os.path.isdir(self.name):
             return self._download(file)
-        path = os.path.join(str(self), file)
+        path = self._path(file)
         if os.path.isfile(path):
             return path
         if os.path.islink(path):  # as in a copy of a snapshot from the hub's cache
             raise OSError(f"{path} is a link to {os.readlink(path)}, which is not there")
-        raise _MissingFileError(f"{path} is missing")
+        raise _MissingFileError(f"{path} is missing{self._gguf_advice(file)}")
+
+    def _gguf_advice(self, file: str) -> str:
+        names = os.listdir(self.name) if os.path.isdir(self.name) else [self.name]
+        if file == CONFIG and any(name.lower().endswith("gguf") for name in names):
+            return "; choose a GGUF file with gguf_file or --gguf-file"
+        return ""
 
     def _download(self, file: str) -> str:
         from huggingface_hub import errors, hf_hub_download
@@ -67,6 +102,7 @@ class Checkpoint:
             raise NotADirectoryError(f"{self.name} is a file: give the folder that has {CONFIG}")
         keywords = self.keywords()
         del keywords["trust_remote_code"]
+        keywords.pop("gguf_file", None)
         try:
             return str(hf_hub_download(self.name, file, **keywords))
         except errors.HFValidationError:
@@ -78,7 +114,9 @@ class Checkpoint:
                 f"{cause}"
             ) from None
         except errors.EntryNotFoundError:
-            raise _MissingFileError(f"{self}: {file} is missing") from None
+            raise _MissingFileError(
+                f"{self._path(None)}: {file} is missing{self._gguf_advice(file)}"
+            ) from None
         except errors.GatedRepoError:
             raise PermissionError(
                 f"{self.name} is gated: ask for access on the hub, and give a token"
@@ -92,6 +130,15 @@ class Checkpoint:
             raise FileNotFoundError(f"{self.name} has no revision {self.revision!r}") from None
         except errors.HfHubHTTPError as error:
             raise OSError(f"{self}: cannot download {file}: {one_line(error)}") from None
+
+    def gguf_parts(self) -> list[str]:
+        """The path of the GGUF file, or those of all its parts if it is named as one of several."""
+        assert self.gguf_file
+        split = _GGUF_PART.fullmatch(self.gguf_file)
+        if not split or not int(split[2]):
+            return [self.require(self.gguf_file)]
+        numbers = range(1, int(split[2]) + 1)
+        return [self.require(f"{split[1]}-{number:05}-of-{split[2]}.gguf") for number in numbers]
 
     def weight_files(self, named: str | None = None) -> list[str]:
         """The paths that Transformers would read: a single file, or the shards of an index.
