@@ -17,7 +17,8 @@ import tensorweld
 import torch
 from against_llama import MATCHES, settings_of
 from gguf_files import write_gguf
-from quantised import REAL_MODEL, WINDOW, accuracy
+from quantised import REAL_MODEL
+from tensorweld._compare.accuracy import WINDOW, accuracies
 from timing import title
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
@@ -67,15 +68,14 @@ def compare(program: Path, window_count: int, folder: Path) -> None:
     windows = ids[: window_count * WINDOW].view(-1, WINDOW)
     model = AutoModelForCausalLM.from_pretrained(REAL_MODEL, dtype=torch.bfloat16)
     wide = copy.deepcopy(model).float()
-    exact = [wide(each[None]).logits[0].log_softmax(-1) for each in windows]
-    perplexity = accuracy(wide, windows, exact, WINDOW // 2)[2]
+    perplexity = accuracies([wide], wide, windows)[0].perplexity
     peer = Peer(program, model, tokenizer, tokenizer.decode(ids), folder)
 
     print(f"fp32 perplexity: PyTorch {perplexity:.3f}, the peer {peer.exact_perplexity:.3f}\n")
     print("| Engine | Setting | KL | Top-1 | Perplexity |\n|---|---|--:|--:|--:|")
     for match in MATCHES:
         for options in settings_of(match):
-            figures = accuracy(tensorweld.compile(model, **options), windows, exact, WINDOW // 2)
+            figures = list(accuracies([tensorweld.compile(model, **options)], wide, windows)[0][:3])
             print_row("tensorweld", title(options), figures, perplexity)
         print_row("peer", match.file_type, peer.accuracy(match.file_type), peer.exact_perplexity)
 

@@ -11,11 +11,12 @@ import tensorweld
 import torch
 from footprint import MB, resident_bytes
 from shapes import build
+from tensorweld._compare.accuracy import WINDOW, accuracies
 from timing import Contender, decode_speed, in_turns, median_ratio, prefill_speed, processor, title
 from transformers import AutoModelForCausalLM, AutoTokenizer, DynamicCache
 
 REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-WINDOW, CALIBRATION_WINDOWS = 512, 2
+CALIBRATION_WINDOWS = 2
 
 SETTINGS: list[dict[str, Any]] = [
     {},
@@ -39,21 +40,6 @@ def speeds_of(models: dict[str, Any], rounds: int) -> list[dict[str, list[float]
     return [in_turns(engines, measure, rounds) for measure in (prefill_speed, decode_speed)]
 
 
-def accuracy(
-    model: Any, windows: torch.Tensor, exact: list[torch.Tensor], first: int = 0
-) -> list[float]:
-    """From each window's position `first` on: the mean KL divergence from fp32, the share of equal
-    top tokens, and the perplexity."""
-    rows = []
-    for ids, whole in zip(windows, exact, strict=True):
-        got, wanted = model(ids[None]).logits[0, first:].float().log_softmax(-1), whole[first:]
-        divergence = (wanted.exp() * (wanted - got)).sum(-1).mean()
-        agreement = (got.argmax(-1) == wanted.argmax(-1)).float().mean()
-        rows.append([divergence, agreement, -got[:-1].gather(1, ids[first + 1 :, None]).mean()])
-    divergence, agreement, loss = torch.tensor(rows).mean(0)
-    return [divergence.item(), agreement.item(), loss.exp().item()]
-
-
 def real_weights(text: str, window_count: int, rounds: int) -> None:
     ids = AutoTokenizer.from_pretrained(REAL_MODEL)(text, return_tensors="pt", verbose=False)[
         "input_ids"
@@ -65,8 +51,6 @@ def real_weights(text: str, window_count: int, rounds: int) -> None:
 
     model = AutoModelForCausalLM.from_pretrained(REAL_MODEL, dtype=torch.bfloat16)
     wide = copy.deepcopy(model).float()
-    exact = [wide(each[None]).logits[0].log_softmax(-1) for each in windows]
-    perplexity = accuracy(wide, windows, exact)[2]
     linears = [module for module in model.modules() if isinstance(module, torch.nn.Linear)]
     weights = sum(linear.weight.numel() for linear in linears)
 
@@ -74,9 +58,12 @@ def real_weights(text: str, window_count: int, rounds: int) -> None:
     for options in SETTINGS:
         static = options.get("quantize") == "w8a8_static"
         inputs = {"calibration": calibration.split(1)} if static else {}
-        fast = models[title(options)] = tensorweld.compile(model, **options, **inputs)
-        divergence, agreement, ours = accuracy(fast, windows, exact)
-        rows[title(options)] = (
+        models[title(options)] = tensorweld.compile(model, **options, **inputs)
+    measured = accuracies(list(models.values()), wide, windows, first=0)
+    for (name, fast), (divergence, agreement, ours, perplexity) in zip(
+        models.items(), measured, strict=True
+    ):
+        rows[name] = (
             f"{8 * tensorweld.stats(fast).packed_bytes / weights:.2f} | {divergence:.4f} | "
             f"{agreement:.1%} | {ours / perplexity - 1:+.1%}"
         )

@@ -85,9 +85,11 @@ static void print_usage(FILE *stream) {
     fputs("usage: tensorweld COMMAND GRAPH [flags]\n"
           "       tensorweld generate MODEL PROMPT [flags]\n"
           "       tensorweld export MODEL -o FILE.pt2 [flags]\n"
+          "       tensorweld compare MODEL --quantize A,B,... [flags]\n"
           "       tensorweld calibrate [flags]\n\ncommands:\n"
           "  generate  stream a model's answer (needs the Python package)\n"
-          "  export    write a model as a .pt2 file (needs the Python package)\n",
+          "  export    write a model as a .pt2 file (needs the Python package)\n"
+          "  compare   measure quantisation schemes on a model (needs the Python package)\n",
           stream);
     for (int i = 0; i < COMMAND_COUNT; i++)
         fprintf(stream, "  %-9s %s\n", COMMANDS[i].name, COMMANDS[i].summary);
@@ -161,7 +163,8 @@ int main(int argc, char **argv) {
         print_usage(stdout);
         return EXIT_SUCCESS;
     }
-    if (argc > 1 && (!strcmp(argv[1], "generate") || !strcmp(argv[1], "export")))
+    if (argc > 1 &&
+        (!strcmp(argv[1], "generate") || !strcmp(argv[1], "export") || !strcmp(argv[1], "compare")))
         fprintf(stderr, "tensorweld: %s comes with the Python package: pip install it\n\n",
                 argv[1]);
     else if (argc > 1)

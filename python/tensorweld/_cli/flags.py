@@ -47,10 +47,10 @@ def clean_text(text: str) -> str:
     return text.removeprefix("\ufeff").replace("\r\n", "\n")
 
 
-def parse(
+def split_options(
     parser: argparse.ArgumentParser, words: list[str]
 ) -> tuple[argparse.Namespace, dict[str, Any]]:
-    """Flags that the parser does not know are the compiler's options, and are checked by it."""
+    """Flags that the parser does not know are the compiler's options."""
     flags = [word.partition("=")[0] for word in words[: [*words, "--"].index("--")]]
     others = {f for f in flags if f.startswith("--") and " " not in f} - set(
         parser._option_string_actions
@@ -58,7 +58,14 @@ def parse(
     for flag in others:
         parser.add_argument(flag, action="append", dest=flag, help=argparse.SUPPRESS)
     arguments = parser.parse_args(words)
-    options = {flag[2:].replace("-", "_"): getattr(arguments, flag) for flag in others}
+    return arguments, {flag[2:].replace("-", "_"): getattr(arguments, flag) for flag in others}
+
+
+def parse(
+    parser: argparse.ArgumentParser, words: list[str]
+) -> tuple[argparse.Namespace, dict[str, Any]]:
+    """As `split_options`, and the compiler checks its options."""
+    arguments, options = split_options(parser, words)
     try:
         _native.create_engine(option_pairs(options))
     except _native.OptionError as error:

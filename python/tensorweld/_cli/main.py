@@ -97,6 +97,10 @@ def _run(words: list[str]) -> int:
         from .export import export
 
         return export(words[1:])
+    if command == "compare":
+        from .compare import compare
+
+        return compare(words[1:])
 
     if command in _GRAPH_COMMANDS:
         if {"-h", "--help"} & set(words):

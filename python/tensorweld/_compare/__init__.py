@@ -1,0 +1,1 @@
+"""Comparing quantisation schemes on a model: their size, accuracy and speed."""
