@@ -5,6 +5,7 @@
 # make test-install  the README after a plain pip install, with the newest Transformers
 # make test-oldest  rewriting on the oldest PyTorch, without Transformers; needs micromamba
 # make test-operators  every imported ATen operator on PyTorch's own samples, which is slow
+# make test-harness  lm-eval on the real model: eager, compiled and quantised
 # make wheel  a wheel that holds the libraries it needs, in dist
 # make lint   formatters, linters, type checks, the layers, and a build with warnings as errors
 # make bench LLAMA_BIN=FOLDER  measures docs/performance.md anew, beside that build of llama.cpp
@@ -29,7 +30,7 @@ PACKAGING = -q --no-build-isolation --no-deps --config-settings build-dir=build/
 MEMORY_SANITIZERS := address,undefined
 
 .PHONY: all run test test-c test-python test-arm test-install test-oldest test-operators \
-        test-gguf-damage test-build sanitized-builds lint format bench package wheel clean
+        test-gguf-damage test-harness test-build sanitized-builds lint format bench package wheel clean
 .NOTPARALLEL:
 MAKEFLAGS += --no-print-directory
 
@@ -98,6 +99,17 @@ test-operators: package
 
 test-gguf-damage: package
 	TENSORWELD_GGUF_TRIALS=100 $(BIN)/python -m pytest -q -n $(JOBS) tests/python/test_gguf_damage.py
+
+# It sees the packages of .venv, and adds its own without changing those.
+SITE := -c 'import site; print(site.getsitepackages()[0])'
+build/harness/installed: .venv/installed
+	$(BIN)/python -m venv $(@D)
+	$(BIN)/python $(SITE) > "$$($(@D)/bin/python $(SITE))/dev.pth"
+	$(@D)/bin/pip install -q --no-compile -c requirements-dev.txt lm-eval==0.4.13
+	touch $@
+
+test-harness: package build/harness/installed
+	build/harness/bin/python tests/harness/check.py $(or $(SCHEMES),int8)
 
 .venv/installed: requirements-dev.txt
 	@scripts/require python
