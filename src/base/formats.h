@@ -7,6 +7,7 @@
 #define TW_BASE_FORMATS_H
 
 #include "base/dtype.h"
+#include "base/interval.h"
 
 /* How a quantiser comes by its scales. */
 typedef enum tw_quantiser_kind {
@@ -17,10 +18,6 @@ typedef enum tw_quantiser_kind {
     TW_QUANTISER_MICROSCALED, /* powers of two, as OCP MX says */
     TW_QUANTISER_FITTED,      /* searched for, to keep each group's squared error small */
 } tw_quantiser_kind;
-
-/* The block of the schemes that rotate, unless K has no such factor. It fits a head of attention,
- * so that ranks can split the heads. Larger ones gained no accuracy. */
-enum { TW_ROTATION = 64 };
 
 typedef enum tw_weight_format_id {
 #define TW_WEIGHT_FORMAT(id, ...) TW_WEIGHT_##id,
@@ -56,6 +53,23 @@ static inline int64_t tw_bytes_of_codes(const tw_weight_format *format, int64_t 
 
 static inline int64_t tw_codes_in_bytes(const tw_weight_format *format, int64_t bytes) {
     return bytes * 8 / format->bits;
+}
+
+/* The schemes that rotate. A block fits a head of attention, so that ranks can split the heads, and
+ * larger ones are no more accurate. Rotation makes long groups, which are faster, nearly as good as
+ * short ones. A weight's scales are bf16, which has the range for any. */
+enum { TW_ROTATION = 64, TW_LONGEST_ROTATED_GROUP = 192 };
+
+static inline int64_t tw_rotation_for(int64_t depth) {
+    return tw_gcd(depth, TW_ROTATION);
+}
+
+/* Of both sides: whole blocks, and a divisor of the depth. */
+static inline int64_t tw_rotated_group(int64_t depth) {
+    int64_t group = TW_LONGEST_ROTATED_GROUP;
+    while (depth % group != 0)
+        group -= tw_rotation_for(depth);
+    return group < 16 ? depth : group; /* scaling so often would take longer than the products */
 }
 
 #endif

@@ -76,7 +76,8 @@ static const char SHARED_HELP[] =
     "  --size NAME=VALUE   the value of one of the graph's symbols\n"
     "  --threads N         default: the processors that this process may use\n"
     "  --tp N              tensor-parallel ranks: groups of the threads, or mpirun's processes\n"
-    "  --quantize SCHEME   w8a16, w8a8, w8a8_static, fp8, w4a16, w4a8, mxfp4 or mxfp4a16\n"
+    "  --quantize SCHEME   int8, int4, w8a16, w8a8, w8a8_static, fp8, w4a16, w4a8, mxfp4\n"
+    "                      or mxfp4a16\n"
     "  --rules FILE        add the rules of a file\n"
     "  --disable NAME,...  switch off passes or rules\n"
     "  --OPTION VALUE      any other of the compiler's options, such as --fuse false\n";

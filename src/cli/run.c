@@ -138,6 +138,9 @@ bool command_run(invocation *call, tw_error *error) {
                 workload_finish(&j.work, &j.graph, error) &&
                 workload_calibrate(&j.work, &j.graph, call, error) &&
                 workload_run(&j.work, &j.graph, error) && (!is_first_rank() || deliver(&j, error));
+    if (done && is_first_rank() && tw_rounding_applies(j.graph.engine))
+        fputs("tensorweld: here int4 rounds to nearest; 'tensorweld export' calibrates it\n",
+              stderr);
     workload_free(&j.work);
     close_graph(&j.graph);
     for (int i = 0; i < call->input_count; i++)

@@ -34,15 +34,13 @@ static bool widen_range(tw_activation_ranges *ranges, uint64_t identity, const t
 static bool see_linear(const tw_observer *observer, const tw_foreign_call *call) {
     enum { RESULT, X, WEIGHT, ENDS };
     tw_rounding *rounding = &observer->program->engine->rounding;
-    const tw_tensor *x = &call->operands[X];
     const tw_seen_linear linear = {.key = (uint64_t)call->integers[0],
                                    .layer_key = (uint64_t)call->integers[1],
-                                   .x = x,
+                                   .x = &call->operands[X],
                                    .weight = &call->operands[WEIGHT],
                                    .ends =
                                        call->operand_count > ENDS ? &call->operands[ENDS] : NULL,
-                                   .result = call->results,
-                                   .rotation = tw_rotation_for(x->shape[x->rank - 1])};
+                                   .result = call->results};
     const tw_execution *run = observer->run;
     tw_copy(&run->machine, call->results, &call->operands[RESULT]);
     if (!tw_calibrator_see_linear(rounding->calibrator, &run->machine, &linear, run->error))

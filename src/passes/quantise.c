@@ -41,6 +41,7 @@ typedef struct conversion {
     tw_node *linear;
     int64_t depth, group_size;
     uint64_t stored; /* the key of the weight, if calibration has rounded it */
+    const tw_node *weight_quantiser;
     named_call quantised;
 } conversion;
 
@@ -68,9 +69,7 @@ static const tw_node *find_head(tw_graph *graph, const char *names) {
     const tw_value *weight = last ? tw_value_base(tw_operand(last, 1)) : NULL;
     if (weight && weight->name && is_named(&graph->arena, names, weight->name)) return last;
     TW_FOR_NODES (node, graph) {
-        if (last && tw_node_is(node, TW_OP_GATHER) && tw_value_is_weight(tw_operand(node, 0)) &&
-            tw_same_shape(&tw_operand(node, 0)->type, &tw_operand(last, 1)->type))
-            return last;
+        if (last && tw_is_embedding_like(node, tw_operand(last, 1))) return last;
     }
     return NULL;
 }
@@ -105,18 +104,14 @@ static int64_t fitting_group(int64_t wanted, int64_t other, int64_t depth, int64
 
 /* The last group of a microscaled format may be short, so its groups need not fit the depth. */
 static int64_t weight_group(const conversion *c) {
-    if (c->scheme->rotates)
-        return c->group_size ? largest_divisor(c->group_size, c->depth, tw_rotation_for(c->depth))
-                             : c->depth;
-    if (c->scheme->format->is_microscaled) return c->group_size;
+    if (c->scheme->format->is_microscaled || c->scheme->rotates) return c->group_size;
     const bool is_dynamic = c->scheme->activations == TW_QUANTISER_SYMMETRIC;
     return fitting_group(c->group_size, is_dynamic ? c->settings->activation_group_size : 0,
                          c->depth, tw_code_unit(c->scheme->format));
 }
 
 static int64_t activation_group(const conversion *c) {
-    if (c->scheme->rotates) return c->group_size ? weight_group(c) : 0;
-    if (c->scheme->format->is_microscaled) return c->group_size;
+    if (c->scheme->format->is_microscaled || c->scheme->rotates) return c->group_size;
     return fitting_group(c->settings->activation_group_size, weight_group(c), c->depth, 1);
 }
 
@@ -144,8 +139,7 @@ static tw_node *add_quantiser(conversion *c, tw_quantiser_kind kind, const tw_we
     return tw_build(&c->builder, call.op, call.args, TW_MAX_PARAMS);
 }
 
-/* Scales of groups are many, so a format may give them fewer bits. bf16 holds the scale of any
- * weight, at the price of a range that is up to 1/256 too short or too long. */
+/* Scales of groups are many, so a format may give them fewer bits. */
 static void quantise_weight(conversion *c) {
     const tw_weight_format *format = c->format;
     const tw_dtype narrow = c->scheme->rotates ? TW_BF16 : format->scale_dtype;
@@ -154,6 +148,7 @@ static void quantise_weight(conversion *c) {
                          .rotation = c->scheme->rotates ? tw_rotation_for(c->depth) : 0,
                          .stored = c->stored};
     const tw_node *made = add_quantiser(c, format->quantiser, format, c->linear->args[1], how);
+    c->weight_quantiser = made;
     for (int i = 0; made && i < 2; i++) {
         tw_value *part = tw_emit_transpose(&c->builder, &made->results[i], -2,
                                            tw_op_column_axis(c->quantised.op, 1));
@@ -228,9 +223,23 @@ static void choose_format(conversion *c, const tw_calibration *calibration) {
             c->scheme = c->scheme->widest;
     }
     if (!c->format) c->format = c->scheme->format;
-    c->group_size = c->scheme->rotates ? c->scheme->group_size : c->format->group_size;
+    c->group_size = c->scheme->rotates ? tw_rotated_group(c->depth) : c->format->group_size;
     if (c->settings->group_size && c->scheme == c->settings->scheme)
         c->group_size = c->settings->group_size;
+}
+
+static bool round_embeddings(const conversion *head) {
+    tw_graph *graph = head->builder.graph;
+    const tw_node *quantiser = head->weight_quantiser;
+    if (!head->scheme->rotates || head->scheme->widest) return true;
+    TW_FOR_NODES (node, graph) {
+        if (tw_is_embedding_like(node, tw_operand(quantiser, 0)) &&
+            !is_named(&graph->arena, head->settings->skipped,
+                      tw_value_base(tw_operand(node, 0))->name) &&
+            !tw_round_embedding(graph, node, quantiser, head->builder.error))
+            return false;
+    }
+    return true;
 }
 
 bool tw_quantise_linears(tw_graph *graph, const tw_quantisation *settings,
@@ -262,7 +271,7 @@ bool tw_quantise_linears(tw_graph *graph, const tw_quantisation *settings,
         conversion c = {tw_builder_at(graph, node, error), settings, scheme, .linear = node,
                         .depth = tw_dim(&tw_operand(node, 1)->type, -1).constant};
         choose_format(&c, calibration);
-        if (!convert(&c, largest)) return false;
+        if (!convert(&c, largest) || (node == head && !round_embeddings(&c))) return false;
         changed = true;
     }
     return changed;

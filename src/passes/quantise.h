@@ -10,10 +10,7 @@ typedef struct tw_scheme {
     const tw_weight_format *format;
     tw_quantiser_kind activations;
     const struct tw_scheme *head; /* that of the output head, by default */
-    /* A scheme that rotates has no settings. Both sides have groups of up to `group_size`, or with
-     * 0 a scale for each row. */
-    bool rotates;
-    int64_t group_size;
+    bool rotates;                 /* it then chooses its own groups */
     /* If not NULL, calibration gives each weight its format, or else this scheme. */
     const struct tw_scheme *widest;
 } tw_scheme;
@@ -43,16 +40,18 @@ typedef struct tw_calibration {
     const tw_weight_format *(*stored_format)(const void *context, uint64_t key);
 } tw_calibration;
 
-/* The block in which a scheme that rotates does so, for rows of that depth. */
-static inline int64_t tw_rotation_for(int64_t depth) {
-    return tw_gcd(depth, TW_ROTATION);
-}
-
 /* Returns whether it changed the graph. A linear whose weight is no parameter, or whose depth is
  * symbolic, or odd for 4 bits, stays as it is. So does a router, whose every error could choose
  * another expert. */
 bool tw_quantise_linears(tw_graph *graph, const tw_quantisation *settings,
                          const tw_calibration *calibration, tw_error *error);
+
+/* Whether the node gathers from a table that has the shape of the head's weight. */
+bool tw_is_embedding_like(const tw_node *node, const tw_value *head_weight);
+
+/* Has its rows go through a quantiser like that of the head's weight, which rotates, and back. */
+bool tw_round_embedding(tw_graph *graph, tw_node *gather, const tw_node *quantiser,
+                        tw_error *error);
 
 uint64_t tw_quantisation_fingerprint(const tw_quantisation *settings);
 

@@ -122,7 +122,7 @@ static bool gather_statistics(void *context) {
     const sighting *s = context;
     tw_calibrator *c = s->calibrator;
     const tw_tensor x = inputs_of(s, &c->statistics);
-    c->hessian = tw_factor_hessian(s->machine, &c->statistics, &x, s->linear->rotation);
+    c->hessian = tw_factor_hessian(s->machine, &c->statistics, &x);
     c->hessian_key = s->linear->ends ? 0 : s->linear->layer_key;
     return true;
 }

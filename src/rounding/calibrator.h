@@ -25,7 +25,6 @@ typedef struct tw_seen_linear {
     uint64_t key, layer_key;
     const tw_tensor *x, *weight, *ends;
     const tw_tensor *result; /* row-major; it may be changed */
-    int64_t rotation;
 } tw_seen_linear;
 
 bool tw_calibrator_see_linear(tw_calibrator *calibrator, const tw_machine *machine,

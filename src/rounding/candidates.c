@@ -5,9 +5,13 @@
 static const tw_weight_format_id FORMATS[TW_STORED_WIDTHS] = {TW_WEIGHT_NORMAL4, TW_WEIGHT_INT5,
                                                               TW_WEIGHT_INT6};
 
-/* Of int8: the share of a weight's variance that rounding adds, where the peak of a group is three
- * deviations, and the bits with a scale of 16 for each 128 or more. */
-static const double WIDEST_ERROR = 3.0 * 3 / (127 * 127 * 12), WIDEST_BITS = 8.125;
+/* The share of a weight's variance that int8 adds, where a group's peak is three deviations. */
+static const double WIDEST_ERROR = 3.0 * 3 / (127 * 127 * 12);
+
+/* Of a row. */
+static int64_t scale_bytes(int64_t depth) {
+    return depth / tw_rotated_group(depth) * (int64_t)sizeof(uint16_t);
+}
 
 tw_candidates tw_make_candidates(tw_arena *arena, uint64_t key, const tw_tensor *weight) {
     tw_candidates made = {.matrices = weight->rank == 3 ? weight->shape[0] : 1,
@@ -16,8 +20,9 @@ tw_candidates tw_make_candidates(tw_arena *arena, uint64_t key, const tw_tensor 
     made.column_errors = TW_NEW(arena, float, made.rows);
     for (int width = 0; width < TW_STORED_WIDTHS; width++) {
         const tw_weight_format *format = &TW_WEIGHT_FORMATS[FORMATS[width]];
-        const size_t bytes = (size_t)(made.matrices * made.rows) *
-                             (sizeof(float) + (size_t)tw_bytes_of_codes(format, made.depth));
+        const size_t bytes =
+            (size_t)(made.matrices * made.rows) *
+            (size_t)(scale_bytes(made.depth) + tw_bytes_of_codes(format, made.depth));
         made.rounded[width] = (tw_rounded_weight){key, format, TW_NEW(arena, char, bytes), bytes};
     }
     return made;
@@ -46,11 +51,12 @@ void tw_round_candidates(const tw_machine *machine, tw_arena *work, tw_candidate
     float *errors = TW_NEW(work, float, rows);
     for (int width = 0; width < TW_STORED_WIDTHS; width++) {
         const tw_rounded_weight *into = &candidates->rounded[width];
-        float *scales = into->data;
-        uint8_t *codes = (uint8_t *)(scales + candidates->matrices * rows) +
-                         first * tw_bytes_of_codes(into->format, candidates->depth);
+        const int64_t depth = candidates->depth;
+        uint16_t *scales = (uint16_t *)into->data + first * depth / tw_rotated_group(depth);
+        uint8_t *codes = (uint8_t *)into->data + candidates->matrices * rows * scale_bytes(depth) +
+                         first * tw_bytes_of_codes(into->format, depth);
         tw_round_with_feedback(machine, work, hessian, &matrix, into->format,
-                               (tw_rounded_rows){codes, scales + first, errors});
+                               (tw_rounded_rows){codes, scales, errors});
         for (int64_t row = 0; row < rows; row++) {
             candidates->errors[width] += share * errors[row];
             if (width == 0) candidates->column_errors[row] += (float)share * errors[row];
@@ -62,5 +68,6 @@ void tw_round_candidates(const tw_machine *machine, tw_arena *work, tw_candidate
 
 double tw_candidate_bits(const tw_candidates *candidates, int width) {
     if (width < TW_STORED_WIDTHS) return 8 * (double)candidates->rounded[width].bytes;
-    return WIDEST_BITS * (double)(candidates->matrices * candidates->rows * candidates->depth);
+    return 8 * (double)(candidates->matrices * candidates->rows *
+                        (candidates->depth + scale_bytes(candidates->depth)));
 }

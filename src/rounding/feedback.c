@@ -22,7 +22,7 @@ typedef struct feedback {
     const tw_tensor *weight;
     tw_levels levels;
     tw_rounded_rows out;
-    int64_t row_bytes;
+    int64_t row_bytes, group_size, groups;
     workspace *workspaces; /* by thread */
 } feedback;
 
@@ -41,17 +41,25 @@ static void describe_carry(carry *c, const tw_hessian *hessian, const workspace 
         .x.values = &c->errors, .packed = hessian->packed[from / BLOCK - 1], .out = &c->out};
 }
 
+static uint16_t fit_group(const feedback *job, const float *values) {
+    float peak = 0;
+    for (int64_t k = 0; k < job->group_size; k++)
+        if (fabsf(values[k]) > fabsf(peak) || isnan(values[k])) peak = values[k];
+    const float scale = tw_fit_scale(&job->levels, values, job->group_size, peak, TW_BF16);
+    return tw_bf16_from_float(scale == 0 ? 1 : scale);
+}
+
+/* The scales are fixed beforehand, so that the codes can be stored in their own order. */
 static void load_rows(const feedback *job, const workspace *work, tw_interval rows) {
     const int64_t depth = job->hessian->depth;
     for (int64_t row = rows.begin; row < rows.end; row++) {
-        tw_load_rotated(job->machine, work->row, job->weight, row, job->hessian->rotation);
-        float *ordered = work->weights + (row - rows.begin) * depth, peak = 0;
-        for (int64_t k = 0; k < depth; k++) {
+        tw_load_rotated(job->machine, work->row, job->weight, row, tw_rotation_for(depth));
+        for (int64_t group = 0; group < job->groups; group++)
+            job->out.scales[row * job->groups + group] =
+                fit_group(job, work->row + group * job->group_size);
+        float *ordered = work->weights + (row - rows.begin) * depth;
+        for (int64_t k = 0; k < depth; k++)
             ordered[k] = work->row[job->hessian->order[k]];
-            if (fabsf(ordered[k]) > fabsf(peak) || isnan(ordered[k])) peak = ordered[k];
-        }
-        const float scale = tw_fit_scale(&job->levels, ordered, depth, peak, TW_F32);
-        job->out.scales[row] = scale == 0 ? 1 : scale;
         job->out.errors[row] = 0;
         memset(job->out.codes + row * job->row_bytes, 0, (size_t)job->row_bytes);
     }
@@ -63,12 +71,13 @@ static void round_block(const feedback *job, const workspace *work, tw_interval 
     const tw_hessian *hessian = job->hessian;
     const tw_levels *levels = &job->levels;
     for (int64_t j = tw_length(block) - 1; j >= 0; j--) {
-        const int64_t k = block.begin + j;
+        const int64_t k = block.begin + j, group = hessian->order[k] / job->group_size;
         const float *restrict shares = hessian->lower + k * hessian->depth + block.begin;
         for (int64_t i = 0, row = rows.begin; row < rows.end; i++, row++) {
             float *restrict targets = work->targets + i * BLOCK;
             float *weight = work->weights + i * hessian->depth + k;
-            const float scale = job->out.scales[row], target = *weight + targets[j];
+            const float scale = tw_bf16_to_float(job->out.scales[row * job->groups + group]);
+            const float target = *weight + targets[j];
             const int rank = tw_nearest_rank(levels, target / scale);
             const float rounded = levels->values[rank] * scale, error = *weight - rounded;
             tw_put_code(job->out.codes + row * job->row_bytes, levels->format, hessian->order[k],
@@ -125,6 +134,8 @@ void tw_round_with_feedback(const tw_machine *machine, tw_arena *arena, const tw
                     tw_levels_of(format),
                     out,
                     tw_bytes_of_codes(format, depth),
+                    tw_rotated_group(depth),
+                    depth / tw_rotated_group(depth),
                     TW_NEW(arena, workspace, machine->threads)};
     for (workspace *work = job.workspaces; work < job.workspaces + machine->threads; work++) {
         work->row = TW_NEW(arena, float, depth);

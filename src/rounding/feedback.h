@@ -8,8 +8,8 @@
 /* Each has an element, or a row, for each of the weight's rows. */
 typedef struct tw_rounded_rows {
     uint8_t *codes;
-    float *scales;
-    float *errors; /* the mean square of what rounding adds to that row's results */
+    uint16_t *scales; /* bf16, for each tw_rotated_group */
+    float *errors; /* the mean square of what rounding adds to that row's results, with damping */
 } tw_rounded_rows;
 
 /* `weight` is [N, K], of any floats and strides, and is rotated as the inputs were. The format has

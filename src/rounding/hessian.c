@@ -13,8 +13,8 @@ enum { BLOCK = TW_FEEDBACK_BLOCK, GRAM_ROWS = 192, TOKENS_AT_ONCE = 32 };
 static const double MOST_ENERGY = 16;
 
 /* As shares of the mean of the diagonal. The second is for as many rows as there are columns, and
- * keeps a few rows from being fitted too closely. */
-static const double LEAST_DAMPING = 0.01, SCARCE_DAMPING = 0.1;
+ * keeps a few rows from being fitted too closely. Less damping did worse on other text. */
+static const double LEAST_DAMPING = 0.03, SCARCE_DAMPING = 0.15;
 
 void *tw_aligned_memory(tw_arena *arena, size_t bytes) {
     char *memory = TW_NEW(arena, char, bytes + TW_CACHE_LINE);
@@ -216,15 +216,14 @@ static const void *const *pack_blocks(factoring *f) {
     return packed;
 }
 
-tw_hessian tw_factor_hessian(const tw_machine *machine, tw_arena *arena, const tw_tensor *x,
-                             int64_t rotation) {
+tw_hessian tw_factor_hessian(const tw_machine *machine, tw_arena *arena, const tw_tensor *x) {
     const int64_t rows = x->shape[0], depth = x->shape[1];
     factoring f = {.machine = *machine,
                    .arena = arena,
                    .x = x,
                    .rows = rows,
                    .depth = depth,
-                   .rotation = rotation,
+                   .rotation = tw_rotation_for(depth),
                    .row_factors = TW_NEW(arena, float, rows),
                    .order = TW_NEW(arena, int32_t, depth),
                    .spare = TW_NEW(arena, float, depth * machine->threads * TOKENS_AT_ONCE),
@@ -246,6 +245,6 @@ tw_hessian tw_factor_hessian(const tw_machine *machine, tw_arena *arena, const t
     factor(&f, (float)damping);
     for (int64_t k = 0; k < depth; k++)
         f.pivots[k] = (float)(f.pivots[k] * unit);
-    return (tw_hessian){depth,    rotation,        f.order,     f.pivots,
-                        f.matrix, pack_blocks(&f), trace * unit};
+    return (tw_hessian){depth,           f.order,      f.pivots,      f.matrix,
+                        pack_blocks(&f), trace * unit, damping * unit};
 }

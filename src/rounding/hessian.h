@@ -12,19 +12,18 @@ enum { TW_FEEDBACK_BLOCK = 64 };
 /* With its columns in `order`, the damped H is L diag(pivots) L^T, where L is lower triangular and
  * has ones on its diagonal. H is a mean over the rows of X. */
 typedef struct tw_hessian {
-    int64_t depth, rotation;
+    int64_t depth;
     const int32_t *order; /* by rising energy */
     const float *pivots;
     const float *lower; /* L, as [depth, depth] */
     /* For each block, the rows of L^T that it has, from the next block on, as a packed weight. */
     const void *const *packed;
-    double trace;
+    double trace, damping; /* of H, and what was added to each of its diagonal */
 } tw_hessian;
 
-/* `x` is [rows, depth], of any floats, and may have no rows. It is rotated in blocks of `rotation`.
+/* `x` is [rows, depth], of any floats, and may have no rows. It is rotated first.
  * Rows that are not finite do not count. All memory is the arena's. */
-tw_hessian tw_factor_hessian(const tw_machine *machine, tw_arena *arena, const tw_tensor *x,
-                             int64_t rotation);
+tw_hessian tw_factor_hessian(const tw_machine *machine, tw_arena *arena, const tw_tensor *x);
 
 /* What this folder's files share. */
 

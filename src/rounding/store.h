@@ -11,7 +11,7 @@
 typedef struct tw_rounded_weight {
     uint64_t key;
     const tw_weight_format *format;
-    void *data; /* an f32 scale for each row, and then the rows of codes */
+    void *data; /* the rows of scales, and then the rows of codes */
     size_t bytes;
 } tw_rounded_weight;
 

@@ -5,7 +5,7 @@ target_link_libraries(tw_test_helpers PUBLIC tw_library ${CMOCKA_LIBRARY})
 target_compile_definitions(tw_test_helpers PUBLIC SOURCE_FOLDER="${PROJECT_SOURCE_DIR}")
 
 foreach(subject allocation builder chains dtype engine extend generate host layout mutation
-                quantised run sampler sizes stores system thread_pool text verify weights
+                quantised rounding run sampler sizes stores system thread_pool text verify weights
                 without_libraries)
   add_executable(test_${subject} test_${subject}.c)
   target_link_libraries(test_${subject} PRIVATE tw_test_helpers)

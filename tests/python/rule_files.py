@@ -6,7 +6,8 @@ from pathlib import Path
 from string import Template
 
 BUILT_IN_TABLES = {
-    "quantised_linears": "static_quant_linear, static_quant_linear_int4, fp8_linear, mxfp4_linear"
+    "quantised_linears": "static_quant_linear, static_quant_linear_int4, fp8_linear, mxfp4_linear, "
+    "int5_linear, int6_linear, normal4_linear, iq4_nl_linear, fp4_linear"
 }
 CELL = r'"[^"]*"|[\w.]+'
 FAMILY = re.compile(r"^for (.*?) in (?:(\w+)|\[(.*?)\]) {\n(.*?)^}\n", re.M | re.S)

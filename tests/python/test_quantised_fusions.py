@@ -153,11 +153,17 @@ def test_the_definitions_for_other_devices_agree():
     integers = torch.randint(-128, 128, (WIDTH, 24), dtype=torch.int8)
     scales, offsets = torch.rand(2, 24) / 99, torch.randint(-3, 3, (24,))
     mx = ops.dynamic_quantize_mxfp4(x[:4]), ops.dynamic_quantize_mxfp4(integers.T / 99)
+    codes = integers.view(torch.uint8)
     linears = {
         "static_quant_linear": (q, integers, scales, offsets, scale, None, rand(24), F32),
         "static_quant_linear_int4": (x[:4], integers[::2].view(torch.uint8), scales[0]),
         "fp8_linear": (q.to(FP8), integers.to(FP8), scale[:, :1], scales[0, 0], None, F32),
         "mxfp4_linear": (mx[0][0], mx[1][0], mx[0][1], mx[1][1], None, F32),
+        "int5_linear": (q, codes[: WIDTH * 5 // 8], scales, offsets, scale, None, None, F32),
+        "int6_linear": (x[:4], codes[: WIDTH * 6 // 8], scales),
+        "normal4_linear": (q, codes[::2], scale, scales, None, F32),
+        "iq4_nl_linear": (q, codes[::2], scale, scales, rand(24), F32),
+        "fp4_linear": (x[:4], codes[::2], None, scales),
     }
     for name, args in linears.items():
         got, want = getattr(ops, name)(*args), getattr(quantised, name)(*args)

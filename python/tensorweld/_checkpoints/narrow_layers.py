@@ -66,6 +66,8 @@ class _NarrowEmbedding(nn.Embedding):
             if table.weight_offset is not None:
                 groups = groups - functional.embedding(ids, table.weight_offset).float()[..., None]
             rows = groups * functional.embedding(ids, table.weight_scale).float()[..., None]
+            if table.quantiser and table.quantiser.rotation:
+                rows = torch.ops.tensorweld.hadamard(rows.flatten(1), table.quantiser.rotation)
         return rows.to(self.weight.dtype).reshape(*input.shape, self.embedding_dim)
 
 

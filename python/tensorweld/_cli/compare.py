@@ -14,6 +14,7 @@ from .flags import (
     needs_calibration,
     number_in,
     split_options,
+    takes_calibration,
 )
 
 _MOST_WINDOWS = 10_000
@@ -93,13 +94,12 @@ def _calibrated(
     parser: argparse.ArgumentParser, settings: list[dict[str, Any]], has_text: bool
 ) -> list[bool]:
     """Whether each row gets the text of --calibration."""
-    static = [needs_calibration(row) for row in settings]
-    if any(static) and not has_text:
+    if any(map(needs_calibration, settings)) and not has_text:
         parser.error("w8a8_static needs --calibration FILE")
-    rounded = [_native.rounding_applies(_native.create_engine(option_pairs(s))) for s in settings]
-    if has_text and not any(static + rounded):
+    calibrated = [has_text and takes_calibration(row) for row in settings]
+    if has_text and not any(calibrated):
         parser.error("none of these schemes takes --calibration")
-    return [has_text and any(reasons) for reasons in zip(static, rounded, strict=True)]
+    return calibrated
 
 
 def _read_text(path: str, most: int = -1) -> str:

@@ -7,12 +7,20 @@ from typing import Any
 
 from .._options import torch_dtype_name
 from .._versions import quieten_transformers
-from .flags import add_dtype, add_hub_flags, checkpoint_of, clean_text, needs_calibration, parse
+from .flags import (
+    add_dtype,
+    add_hub_flags,
+    checkpoint_of,
+    clean_text,
+    needs_calibration,
+    parse,
+    takes_calibration,
+)
 
 # The other options decide how a graph runs, and are given when the file is loaded.
 _STORED_OPTIONS = {
     "quantize", "group_size", "activation_scales", "asymmetric", "quantize_skip", "quantize_head",
-    "head_name", "threads",
+    "head_name", "bits", "threads",
 }  # fmt: skip
 
 _log = logging.getLogger("tensorweld._export")
@@ -35,7 +43,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--no-weights", action="store_true", help="the graph alone, from config.json alone")
     add_dtype(parser)
     add("--all-logits", action="store_true", help="give each token's logits, not only the last's")
-    add("--calibration", metavar="FILE", help="typical text, which --quantize w8a8_static needs")
+    add("--calibration", metavar="FILE", help="typical text, for w8a8_static and int4")
     add_hub_flags(parser)
     return parser
 
@@ -48,8 +56,10 @@ def _check_usage(
     is_static = needs_calibration(options)
     if is_static and arguments.no_weights:
         parser.error("w8a8_static needs weights to calibrate; give it when the file is run")
-    if is_static != bool(arguments.calibration):
+    if is_static and not arguments.calibration:
         parser.error("--quantize w8a8_static and --calibration FILE go together")
+    if arguments.calibration and (arguments.no_weights or not takes_calibration(options)):
+        parser.error("--calibration goes together with weights, and --quantize w8a8_static or int4")
     folder = os.path.dirname(os.path.realpath(arguments.output))
     if os.path.exists(arguments.output) and not os.path.isfile(arguments.output):
         raise OSError(f"cannot write {arguments.output}: it is not a plain file")

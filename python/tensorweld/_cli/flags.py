@@ -73,6 +73,11 @@ def parse(
     return arguments, options
 
 
+def takes_calibration(options: dict[str, Any]) -> bool:
+    engine = _native.create_engine(option_pairs(options))
+    return needs_calibration(options) or _native.rounding_applies(engine)
+
+
 def needs_calibration(options: dict[str, Any]) -> bool:
     """Of flags, each of which is a list in which the last counts."""
     return any(options.get(key, [""])[-1] == "w8a8_static" for key in ("quantize", "quantize_head"))

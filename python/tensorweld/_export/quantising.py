@@ -84,6 +84,10 @@ def _quantise(engine: Engine, quantiser: _Call, weight: Tensor) -> list[Tensor]:
     return program.empty_outputs([weight]) if weight.is_meta else program.run([weight])
 
 
+def _is_calibrated(engine: Engine, weights: Sequence[Tensor]) -> bool:
+    return _native.rounding_applies(engine.handle) and not any(each.is_meta for each in weights)
+
+
 def _round(model: Any, engine: Engine, options: Options) -> None:
     """Through the same calls as `compile`, so that both find the same file in the cache."""
     forward = Compiled(model, options, engine=engine)
@@ -95,7 +99,7 @@ def _decisions(step: Step, engine: Engine, calibration: Sequence[Tensor]) -> dic
     graph = CompiledGraph(step.trace.module, Known(step.trace.weights), engine)
     if len(programs := set(engine.programs) - earlier) != 1:
         raise ValueError("the model has operators that an exported file cannot express")
-    if _native.rounding_applies(engine.handle):  # a run shows the program which weights it has
+    if _is_calibrated(engine, step.held):  # a run shows the program which weights it has
         graph([*step.held, *step.first_inputs(torch.zeros(1, 1, dtype=torch.int64))])
     elif calibration:
         _native.calibrate(engine.handle, True)
@@ -135,15 +139,43 @@ def _replace(model: Any, path: str, make: Callable[[Tensor, Tensor | None], Quan
     model.set_submodule(owner, layer)
 
 
+def _rounded_tables(calls: dict[str, _Call]) -> dict[str, _Call]:
+    """By the name of each embedding whose rows the pass has rounded, the quantiser of those."""
+    quantisers = (call for call in calls.values() if call.arguments.get("rotation"))
+    sources = ((calls.get(call.arguments["x"]), call) for call in quantisers)
+    return {
+        source.arguments["x"]: quantiser
+        for source, quantiser in sources
+        if source and source.operator.name == "gather"
+    }
+
+
+def _narrow_embeddings(
+    model: Any, engine: Engine, weight: Tensor, quantiser: _Call, head: QuantLinear | None
+) -> None:
+    """`head` is the layer that has been made of the same weight, if any."""
+    from .._checkpoints.narrow_layers import narrow_embedding
+
+    rotation = InputQuantiser("int8", rotation=quantiser.arguments["rotation"])
+    if head is None:
+        values, scale = _quantise(engine, quantiser, weight)
+        head = QuantLinear("int8", values, scale, None, None, rotation)
+    for module in list(model.modules()):
+        if isinstance(module, torch.nn.Embedding) and module.weight is weight:
+            narrow_embedding(module, head)
+
+
 def quantise_model(model: Any, options: Options, calibration: Sequence[Tensor]) -> None:
-    """Replaces linear layers and experts."""
+    """Replaces linear layers and experts, and beside a head of int8 the embedding."""
     step = Step(model, with_sources=False)
     engine = Engine(engine_options(model, options))
-    if _native.rounding_applies(engine.handle):
+    if _is_calibrated(engine, step.held):
         _round(model, engine, {**options, "calibration": calibration or None})
     calls = _decisions(step, engine, calibration)
     paths = {value_name(node): name for node, name in step.trace.weights.items()}
     del step  # so that each float weight is freed as it is replaced
+    tables = {paths[name]: quantiser for name, quantiser in _rounded_tables(calls).items()}
+    head_weight = getattr(model.get_output_embeddings(), "weight", None)
     linears = {}
     for linear in (c for c in calls.values() if c.operator.format and c.operator.weight):
         quantiser = calls.get(_behind_views(calls, linear.arguments["w"]))
@@ -152,3 +184,6 @@ def quantise_model(model: Any, options: Options, calibration: Sequence[Tensor]) 
 
     for path, (linear, quantiser) in tqdm(linears.items(), unit=" linears", disable=None):
         _replace(model, path, functools.partial(_quantised_layer, engine, calls, linear, quantiser))
+    for weight, quantiser in [(model.get_parameter(path), each) for path, each in tables.items()]:
+        head = model.get_output_embeddings() if weight is head_weight else None
+        _narrow_embeddings(model, engine, weight, quantiser, head)

@@ -124,16 +124,18 @@ class LanguageModel:
     first_token: Any  # the generation config's bos_token_id
 
     def _sample(self, progress: Progress) -> Rows:
-        """Half the sequences start as a text does. The others start anywhere, for variety."""
+        """Each sequence starts at a random token, for variety. Half have the model's first token
+        before it, without which some models go astray."""
         draws = random.Random(0)
         has_first = isinstance(self.first_token, int) and 0 <= self.first_token < self.vocabulary
         rows = [
-            [self.first_token if has_first and row % 2 else int(draws.random() * self.vocabulary)]
-            for row in range(_SEQUENCES)
+            [int(draws.random() * self.vocabulary) for _ in range(2)] for _ in range(_SEQUENCES)
         ]
+        for row in rows[::2] if has_first else []:
+            row[0] = self.first_token
         length, sampler = min(_SAMPLED_TOKENS, self.positions or _SAMPLED_TOKENS), None
-        for count in range(1, length):
-            scores = self.step([row[-1:] for row in rows], count > 1)
+        for count in range(2, length):
+            scores = self.step([row[-1:] for row in rows] if sampler else rows, sampler is not None)
             if sampler is None:
                 sampler = _native.create_sampler(len(scores[0]) // 4, 0)
                 _native.set_sampler(sampler, "temperature", array("d", [1]).tobytes())

@@ -11,7 +11,7 @@ from torch.nn import functional
 from .definition import definition
 
 _E2M1 = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
-_NORMAL4 = (1, 3, 5, 7, 10, 13, 16, 21)
+_NORMAL4 = (-21, -16, -12, -9, -7, -5, -3, -1, 1, 3, 5, 7, 9, 12, 15, 19)
 _IQ4_NL = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)
 
 
@@ -189,7 +189,7 @@ def _levels_linear(levels: Sequence[float], w: Tensor, **others: Any) -> Tensor:
 
 @definition
 def normal4_linear(**arguments: Any) -> Tensor:
-    return _levels_linear([*(-level for level in _NORMAL4[::-1]), *_NORMAL4], **arguments)
+    return _levels_linear(_NORMAL4, **arguments)
 
 
 @definition

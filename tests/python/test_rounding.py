@@ -1,0 +1,178 @@
+"""The schemes int8 and int4: rotation, calibration, its cache, and export."""
+
+import zipfile
+
+import pytest
+import tensorweld
+import torch
+from checks import F32, rand
+from exporting import exported, small
+from models import rms_error, tokens
+from tensorweld._files import rounding
+from tensorweld._ops import quantised as plain
+
+ops = torch.ops.tensorweld
+
+
+@pytest.fixture(autouse=True)
+def short_samples(monkeypatch):
+    monkeypatch.setattr(rounding, "_SAMPLED_TOKENS", 24)
+
+
+@pytest.fixture
+def files(monkeypatch, tmp_path):
+    monkeypatch.setattr(rounding, "cache_folder", lambda kind: tmp_path / kind)
+    return lambda: sorted(tmp_path.glob("rounded/*"))
+
+
+def mlp(width=128):
+    layers = torch.nn.Linear(width, 192), torch.nn.ReLU(), torch.nn.Linear(192, 40)
+    return torch.nn.Sequential(*layers).requires_grad_(False)
+
+
+def correlated(rows, width=128):
+    return rand(rows, 6, dtype=F32) @ rand(6, width, dtype=F32) + 0.1 * rand(rows, width, dtype=F32)
+
+
+@pytest.mark.parametrize("block", [1, 4, 64, 128])
+def test_the_rotation_has_the_bits_of_its_definition(block, kernel_set):
+    x = rand(3, 384)
+    assert torch.equal(ops.hadamard(x, block), plain.hadamard(x, block))
+    torch.testing.assert_close(ops.hadamard(ops.hadamard(x, block), block), x.float())
+    fused = ops.dynamic_quantize_symmetric(x, [-1], group_size=32, rotation=block)
+    apart = plain.dynamic_quantize_symmetric(plain.hadamard(x, block), [-1], group_size=32)
+    assert all(map(torch.equal, fused, apart))
+
+
+@pytest.mark.parametrize("block", [3, 256])
+def test_a_block_must_be_a_power_of_two_that_divides_the_row(block):
+    with pytest.raises(ValueError, match=f"block is {block}, not a power of two that divides"):
+        ops.hadamard(rand(3, 384), block)
+
+
+def test_rotation_spreads_an_outlier():
+    model, x = mlp(), rand(20, 128, dtype=F32)
+    x[:, 7], model[0].weight[:, 7] = 60, 0
+    errors = [
+        rms_error(tensorweld.compile(model, quantize=s)(x), model(x)) for s in ("int8", "w8a8")
+    ]
+    assert errors[0] < 0.7 * errors[1]
+
+
+def test_int8_fuses_its_rotations_and_changes_no_bit_by_that(small_decoder):
+    ids = tokens(2, 9)
+    fast = tensorweld.compile(small_decoder, quantize="int8")
+    report = tensorweld.explain(fast, ids)
+    assert report.fired["norm_quant.rotation"] == 5 and not report.fallbacks
+    assert report.formed["swiglu_dynamic_quant_symmetric"] == 1
+    apart = tensorweld.compile(small_decoder, quantize="int8", fuse_norm_quant=False)
+    assert torch.equal(fast(ids).logits, apart(ids).logits)
+
+
+def test_calibration_inputs_beat_rounding_to_nearest(files):
+    model, x = mlp(), correlated(700)
+    with pytest.warns(UserWarning, match="int4 rounds to nearest"):
+        nearest = tensorweld.compile(model, quantize="int4")
+    fed = tensorweld.compile(model, quantize="int4", bits=4, calibration=x[100:].split(200))
+    assert rms_error(fed(x[:100]), model(x[:100])) < 0.5 * rms_error(
+        nearest(x[:100]), model(x[:100])
+    )
+    assert len(files()) == 1
+
+    model[2].weight.mul_(-1)
+    assert rms_error(fed(x[:100]), model(x[:100])) < 0.05 * model(x[:100]).std()
+
+
+def test_calls_that_make_no_batch_are_refused():
+    with pytest.raises(ValueError, match="differ only along the first axis"):
+        tensorweld.compile(mlp(), quantize="int4", calibration=[rand(2, 3, 128), rand(2, 4, 128)])
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        (dict(quantize="int4", bits=3.9), "bits takes a number from 4 to 8"),
+        (dict(quantize="int4", bits="nan"), "bits takes a number from 4 to 8"),
+        (dict(quantize="int8", bits=5), "bits=5 is only for int4"),
+        (dict(quantize="int4", group_size=32), "other than int8 and int4"),
+        (dict(quantize="int8", activation_scales=32), "only for w8a8"),
+        (dict(quantize="int8", asymmetric=True), "only for w8a8"),
+        (dict(quantize="w8a8", quantize_head="int4"), "does not go with"),
+        (dict(quantize="int4", quantize_head="w8a8_static"), "does not go with"),
+    ],
+)
+def test_settings_that_do_not_apply_are_refused(options, message):
+    with pytest.raises(tensorweld.OptionError, match=message):
+        tensorweld.compile(mlp(), **options)
+
+
+def test_every_way_in_finds_the_same_file_and_gives_the_same_bits(
+    small_decoder, decoder_file, files, tmp_path
+):
+    ids = tokens(1, 9)
+    want = tensorweld.compile(small_decoder, quantize="int4", threads=2)(ids).logits[0, -1]
+    (file,) = files()
+    contents = file.read_bytes()
+    file.unlink()
+    loaded = tensorweld.load(decoder_file, quantize="int4", threads=1)
+    assert files() == [file] and file.read_bytes() == contents
+    assert loaded.logits(ids[0]) == want.tolist()
+
+    inode = file.stat().st_ino
+    path = exported(small_decoder, tmp_path, "--quantize", "int4")
+    assert files() == [file] and file.stat().st_ino == inode
+    assert tensorweld.load(path).logits(ids[0]) == want.tolist()
+    stored = zipfile.ZipFile(path).infolist()
+    weights = sum(each.file_size for each in stored if "/weights/weight" in each.filename)
+    assert 0 < weights < 1.1 * loaded.packed_bytes  # the embedding is the head's
+    sharded = tensorweld.load(decoder_file, quantize="int4", tp=2)
+    torch.testing.assert_close(torch.tensor(sharded.logits(ids[0])), want, rtol=1e-4, atol=1e-4)
+    assert sharded.report().formed["all_reduce"] == 2
+
+
+def test_more_bits_are_larger_and_more_accurate(decoder_file, files):
+    prompts = tokens(8, 20).tolist()
+    exact = torch.tensor(tensorweld.load(decoder_file).logits(prompts))
+    models = [tensorweld.load(decoder_file, quantize="int4", bits=bits) for bits in (4, 5.5, 8)]
+    errors = [rms_error(torch.tensor(model.logits(prompts)), exact) for model in models]
+    assert errors[0] > 1.5 * errors[1] > 1.5**2 * errors[2]
+    assert models[0].packed_bytes < models[1].packed_bytes < models[2].packed_bytes
+    assert len(files()) == 3
+
+
+def test_a_damaged_file_is_made_again_and_an_interruption_leaves_none(
+    decoder_file, files, monkeypatch
+):
+    tensorweld.load(decoder_file, quantize="int4", calibration=["w5 w6 w7", [9] * 700])
+    (file,) = files()
+    contents = file.read_bytes()
+    file.write_bytes(contents[:-1])
+    with pytest.warns(UserWarning, match="cut short or damaged; calibrating again"):
+        tensorweld.load(decoder_file, quantize="int4", calibration=["w5 w6 w7", [9] * 700])
+
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(tensorweld._native, "save_rounding", interrupt)
+    with pytest.raises(KeyboardInterrupt):
+        tensorweld.load(decoder_file, quantize="int4")
+    assert files() == [file] and file.read_bytes() == contents
+
+
+@pytest.mark.parametrize("prompts", [[], [[5] * 65537]])
+def test_the_amount_of_calibration_text_is_limited(decoder_file, prompts):
+    with pytest.raises(ValueError, match="int4 calibrates on 1 to 65536 tokens"):
+        tensorweld.load(decoder_file, quantize="int4", calibration=prompts)
+
+
+@pytest.mark.parametrize("name", ["qwen3_moe", "gpt2"])
+def test_experts_and_transposed_weights_are_calibrated(name, files):
+    model, ids = small(name), tokens(4, 30)
+    exact = model(ids).logits
+    fast = tensorweld.compile(model, quantize="int4", bits=4)
+    formed = tensorweld.explain(fast, ids).formed
+    assert formed["grouped_normal4_linear" if "moe" in name else "normal4_linear"] >= 2
+    assert formed["static_quant_linear"] == 1  # the head, so all the others were found again
+    assert rms_error(fast(ids).logits, exact) < rms_error(
+        tensorweld.compile(model, quantize="w4a8")(ids).logits, exact
+    )
