@@ -1,7 +1,7 @@
 """GGUF files: against llama.cpp's recorded logits and tokens, and the `gguf` package's values."""
 
-import copy
 import json
+import pickle
 import shutil
 import subprocess
 import sys
@@ -21,7 +21,10 @@ from tensorweld._checkpoints.loading import load_model, weightless_model
 from tensorweld._checkpoints.narrow_layers import narrow_embedding
 from tensorweld._checkpoints.quant_linear import QuantLinear
 from tensorweld._cli.generate import generate
+from tensorweld._export import mapped_graph
+from tensorweld._export.gguf_cache import cached_gguf
 from tensorweld._files.hub import Checkpoint
+from tensorweld._files.mapped import NeedsPyTorch
 
 LOGITS = load_file(RECORDED / "logits.safetensors")
 IDS = LOGITS.pop("ids").long()[None]
@@ -66,6 +69,8 @@ def test_the_ways_to_name_a_file(tmp_path, monkeypatch):
         load(RECORDED)
     with pytest.raises(FileNotFoundError, match=r"absent\.gguf is missing"):
         load("absent.gguf")
+    with pytest.raises(NotADirectoryError, match="gguf_file is for a folder"):
+        load("sha256-0123", gguf_file="other.gguf")
 
 
 def test_a_split_file_in_the_hubs_cache(tmp_path):
@@ -165,7 +170,7 @@ def test_a_quantised_model_is_its_expanded_one(name, tmp_path):
         if isinstance(layer, QuantLinear):
             assert (layer.quantiser.encoding, layer.quantiser.group_size) == ("int8", 32)
             layer.quantiser = None
-    assert error_of(copy.deepcopy(model)(IDS).logits, wide(IDS).logits) < 5e-3
+    assert error_of(pickle.loads(pickle.dumps(model))(IDS).logits, wide(IDS).logits) < 5e-3
 
 
 @pytest.mark.parametrize(
@@ -255,6 +260,14 @@ def test_a_pattern_of_windows(pattern):
     assert settings.read_config(file).layer_types == wanted
 
 
+def test_an_old_gemma_2_has_its_caps_and_its_window():
+    file = read("gemma2")
+    for key in ARCHITECTURES["gemma2"].defaults:
+        del file.metadata[f"gemma2.{key}"]
+    config = settings.read_config(file)
+    assert (config.sliding_window, config.attn_logit_softcapping) == (4096, 50)
+
+
 # Text
 
 
@@ -297,6 +310,25 @@ def test_end_tokens_and_sampling():
     file.metadata["tokenizer.ggml.tokens"][4] = "<|return|>"
     del file.metadata["general.sampling.mirostat"]
     assert vocabulary.read_generation_config(file, 600).eos_token_id == [2, 9, 4]
+
+
+def test_the_cache_follows_the_file(tmp_path, monkeypatch):
+    def refuse(checkpoint, dtype, path):
+        tried.append(dtype)
+        raise NeedsPyTorch("it is odd")
+
+    tried, path = [], shutil.copy(RECORDED / "llama.gguf", str(tmp_path))
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    monkeypatch.setattr(mapped_graph, "write_graph", refuse)
+    for dtype, is_changed in [("auto", 0), ("auto", 0), ("float32", 0), ("auto", 1)]:
+        if is_changed:
+            shutil.copy(RECORDED / "qwen3.gguf", path)
+        with pytest.raises(NeedsPyTorch, match="it is odd"):
+            cached_gguf(Checkpoint(path), dtype, {})
+    assert tried == ["auto", "float32", "auto"]
+    monkeypatch.setenv("XDG_CACHE_HOME", path)
+    with pytest.raises(NeedsPyTorch, match="the cache cannot be written"):
+        cached_gguf(Checkpoint(path), "auto", {})
 
 
 def test_the_commands(tmp_path, monkeypatch, capsys):

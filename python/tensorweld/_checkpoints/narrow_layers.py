@@ -49,6 +49,11 @@ class _NarrowEmbedding(nn.Embedding):
         for name, constant in constants.items():
             self.register_buffer(name, constant.to(device), persistent=False)
 
+    def __reduce__(self) -> Any:
+        """Pickle cannot find a class that was made at run time."""
+        own = nn.Embedding if type(self) is _NarrowEmbedding else type(self).__bases__[0]
+        return _blank, (own,), self.__getstate__()
+
     def _levels_of(self, rows: Tensor) -> Tensor:
         """A code lies within two bytes. The engine has no shifts, so a product stands for one."""
         if self.table.encoding == "int8":
@@ -76,6 +81,10 @@ def _narrow_class(cls: Any) -> Any:
     """A subclass keeps its own `forward`, such as a scaling, and its `super()` finds ours."""
     bases = (cls, _NarrowEmbedding)
     return _NarrowEmbedding if cls is nn.Embedding else type(f"Narrow{cls.__name__}", bases, {})
+
+
+def _blank(cls: Any) -> Any:
+    return object.__new__(_narrow_class(cls))
 
 
 def narrow_embedding(embedding: nn.Embedding, table: nn.Module) -> None:

@@ -51,6 +51,10 @@ class Checkpoint:
         object.__setattr__(self, "trust_remote_code", bool(self.trust_remote_code))
         object.__setattr__(self, "subfolder", os.fspath(self.subfolder or ""))
         name, file = self.name, self.gguf_file and os.fspath(self.gguf_file)
+        if file and os.path.isfile(name):
+            raise NotADirectoryError(
+                f"{name} is a file, and gguf_file is for a folder or a hub name"
+            )
         if not file and is_gguf(name):
             if not os.path.exists(name):
                 raise FileNotFoundError(

@@ -4,7 +4,7 @@ Each has a table in Transformers, and has been held against llama.cpp's logits. 
 tables for a few more, which leave out settings that change the results.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from .container import File
 
@@ -13,6 +13,7 @@ from .container import File
 class Architecture:
     model_type: str
     with_experts: str | None = None  # the model_type if the file counts experts
+    defaults: dict[str, float] = field(default_factory=dict)  # for keys that old files lack
     gating: int = 1  # the `expert_gating_func` that the model has: 1 is softmax, and 2 is sigmoid
     # The depth of the one model that scales attention by its width for each head.
     depth_scaled_by_width: int | None = None
@@ -20,8 +21,16 @@ class Architecture:
     strips_after_special_tokens: bool = False  # white space, in SentencePiece's tokenizer
 
 
+_GEMMA2: dict[str, float] = {
+    "attention.sliding_window": 4096,
+    "attn_logit_softcapping": 50.0,
+    "final_logit_softcapping": 30.0,
+}
+
 ARCHITECTURES = {
-    "gemma2": Architecture("gemma2", depth_scaled_by_width=46, overflows_f16=True),
+    "gemma2": Architecture(
+        "gemma2", defaults=_GEMMA2, depth_scaled_by_width=46, overflows_f16=True
+    ),
     "gemma3": Architecture("gemma3_text", depth_scaled_by_width=62, overflows_f16=True),
     "gpt-oss": Architecture("gpt_oss"),
     "gpt2": Architecture("gpt2"),

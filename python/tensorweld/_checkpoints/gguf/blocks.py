@@ -137,7 +137,7 @@ def _packed(codes: Array, form: _Format) -> Array:
         return codes.view(np.int8)
     if form.bits == 4:
         even, odd = codes[:, 0::2], codes[:, 1::2]
-        return even << 4 | odd if form.encoding == "int4" else odd << 4 | even
+        return np.asarray(even << 4 | odd if form.encoding == "int4" else odd << 4 | even)
     words: Array = codes.view("<u8")  # eight codes, whose gaps close in pairs, fours and eights
     for span, lower in ((1, 0x00FF00FF00FF00FF), (2, 0x0000FFFF0000FFFF), (4, 0xFFFFFFFF)):
         mask = np.uint64(lower)

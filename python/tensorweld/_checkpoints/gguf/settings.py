@@ -50,6 +50,7 @@ _IDLE = {
     "attention.sliding_window": 0,
     "expert_count": 0,
     "expert_used_count": 0,
+    "expert_shared_feed_forward_length": 0,
     "attn_logit_softcapping": 0,
     "final_logit_softcapping": 0,
     "rope.scaling.attn_factor": 1,
@@ -68,11 +69,11 @@ class _Keys:
 
     def __init__(self, file: File, name: str) -> None:
         self._file, self._prefix = file, f"{name}."
-        own = {k.removeprefix(self._prefix): v for k, v in file.metadata.items() if self._owns(k)}
-        self.left = {key: value for key, value in own.items() if value != _IDLE.get(key)}
-
-    def _owns(self, key: str) -> bool:
-        return key.startswith(self._prefix)
+        self.left: dict[str, Any] = {}
+        for whole, value in file.metadata.items():
+            owner, _, key = whole.partition(".")
+            if owner == name and value != _IDLE.get(key):
+                self.left[key] = value
 
     def take(self, key: str, kind: type[Value]) -> Value | None:
         if self.left.pop(key, None) is None:
@@ -226,7 +227,8 @@ def _implied_fields(
 
 def read_config(file: File) -> Any:
     name, architecture = architecture_of(file)
-    keys = _Keys(file, name)
+    absent = {f"{name}.{key}": value for key, value in architecture.defaults.items()}
+    keys = _Keys(File(absent | file.metadata, file.tensors), name)
     model_type = architecture.model_type
     if architecture.with_experts and "expert_count" in keys.left:
         model_type = architecture.with_experts
