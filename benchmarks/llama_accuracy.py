@@ -6,6 +6,7 @@ only the second half of each window counts.
 
 import argparse
 import copy
+import functools
 import re
 import subprocess
 import tempfile
@@ -31,26 +32,44 @@ def print_row(engine: str, setting: str, figures: list[float], exact_perplexity:
     print(f"| {engine} | {setting} | {cells} |", flush=True)
 
 
-class Peer:
-    def __init__(self, program: Path, model: Any, tokenizer: Any, text: str, folder: Path) -> None:
-        self._model, self._tokenizer, self._folder = model, tokenizer, folder
+def run(program: Path, *words: object, folder: Path) -> str:
+    """All that it prints. It runs in `folder`, since llama.cpp's programs leave logs behind."""
+    line = [str(program), *map(str, words)]
+    done = subprocess.run(line, cwd=folder, capture_output=True, text=True, errors="replace")
+    if done.returncode != 0:
+        raise RuntimeError(f"{program} failed:\n{done.stderr[-2000:]}")
+    return done.stdout + done.stderr
+
+
+class Perplexity:
+    """`llama-perplexity` on one text. `floats` is the GGUF file that others are held against."""
+
+    def __init__(self, program: Path, floats: Path, text: str, folder: Path) -> None:
+        self._program, self._folder = program.resolve(), folder
         (folder / "text").write_text(text)
-        self._start = [program.resolve(), "-t", torch.get_num_threads(), "-c", WINDOW, "-b", WINDOW]
-        self._start += ["-f", folder / "text", "--kl-divergence-base", folder / "exact"]
-        self.exact_perplexity = _find(
-            r"Final estimate: PPL[^=]*=(?:\d+ =)? *(\S+)", self._run("F32")
+        if not (log := folder / "exact.log").exists():
+            log.write_text(self._run(floats))
+        self.exact = _find(r"Final estimate: PPL[^=]*=(?:\d+ =)? *(\S+)", log.read_text())
+
+    def _run(self, file: Path, *flags: str) -> str:
+        words = [
+            "-m",
+            file,
+            "-t",
+            torch.get_num_threads(),
+            "-c",
+            WINDOW,
+            "-b",
+            WINDOW,
+            "-f",
+            "text",
+        ]
+        return run(
+            self._program, *words, "--kl-divergence-base", "exact", *flags, folder=self._folder
         )
 
-    def _run(self, file_type: str, *flags: str) -> str:
-        path = write_gguf(self._model, file_type, self._folder / "model.gguf", self._tokenizer)
-        line = [*map(str, self._start), "-m", str(path), *flags]
-        done = subprocess.run(
-            line, cwd=self._folder, capture_output=True, text=True, errors="replace", check=True
-        )
-        return done.stdout + done.stderr
-
-    def accuracy(self, file_type: str) -> list[float]:
-        log = self._run(file_type, "--kl-divergence")
+    def accuracy(self, file: Path) -> list[float]:
+        log = self._run(file, "--kl-divergence")
         divergence, percent, perplexity = (_find(pattern, log) for pattern in _FIGURES)
         return [divergence, percent / 100, perplexity]
 
@@ -69,15 +88,16 @@ def compare(program: Path, window_count: int, folder: Path) -> None:
     model = AutoModelForCausalLM.from_pretrained(REAL_MODEL, dtype=torch.bfloat16)
     wide = copy.deepcopy(model).float()
     perplexity = accuracies([wide], wide, windows)[0].perplexity
-    peer = Peer(program, model, tokenizer, tokenizer.decode(ids), folder)
+    write = functools.partial(write_gguf, model, path=folder / "model.gguf", tokenizer=tokenizer)
+    peer = Perplexity(program, write("F32"), tokenizer.decode(ids), folder)
 
-    print(f"fp32 perplexity: PyTorch {perplexity:.3f}, the peer {peer.exact_perplexity:.3f}\n")
+    print(f"fp32 perplexity: PyTorch {perplexity:.3f}, the peer {peer.exact:.3f}\n")
     print("| Engine | Setting | KL | Top-1 | Perplexity |\n|---|---|--:|--:|--:|")
     for match in MATCHES:
         for options in settings_of(match):
             figures = list(accuracies([tensorweld.compile(model, **options)], wide, windows)[0][:3])
             print_row("tensorweld", title(options), figures, perplexity)
-        print_row("peer", match.file_type, peer.accuracy(match.file_type), peer.exact_perplexity)
+        print_row("peer", match.file_type, peer.accuracy(write(match.file_type)), peer.exact)
 
 
 def main() -> None:

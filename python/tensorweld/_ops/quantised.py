@@ -183,7 +183,7 @@ def int6_linear(w: Tensor, **others: Any) -> Tensor:
 
 def _levels_linear(levels: Sequence[float], w: Tensor, **others: Any) -> Tensor:
     codes = _unpack(w, 4)
-    values = sum((codes == code) * float(level) for code, level in enumerate(levels))
+    values = torch.stack([codes.new_full((), each, dtype=torch.float32) for each in levels])[codes]
     return static_quant_linear(w=values, **others)
 
 
