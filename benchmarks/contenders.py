@@ -25,7 +25,7 @@ from llama_accuracy import Perplexity, run
 from llama_bench import LlamaBench
 from tensorweld._compare.accuracy import WINDOW, accuracies, last_logits, token_windows
 from timing import DECODE_TOKENS, PREFILL_TOKENS
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoModelForCausalLM, PreTrainedTokenizerFast
 
 Speeds = tuple[float, float]  # of prefill and of decode
 
@@ -54,7 +54,8 @@ class Model:
 
     def __init__(self, name: str, llama_bin: Path, window_count: int) -> None:
         self.name, self.llama_bin = name, llama_bin.resolve()
-        self._tokenizer: Any = AutoTokenizer.from_pretrained(name)
+        # It keeps to tokenizer.json, as llama.cpp does, so both get the same tokens.
+        self._tokenizer: Any = PreTrainedTokenizerFast.from_pretrained(name)
         self.windows = {
             kind: token_windows(self._tokenizer, text, window_count) for kind, text in TEXTS.items()
         }

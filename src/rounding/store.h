@@ -1,4 +1,4 @@
-/* Weights that were rounded with error feedback, in a file. docs/quantisation.md has its format.
+/* Weights that were rounded with error feedback, in a file. docs/calibration.md has its format.
  *
  * A weight is known by a *key*, which follows from its contents. So one file serves every graph and
  * process that has those weights, and a weight that has changed is simply not found. */

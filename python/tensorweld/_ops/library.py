@@ -125,7 +125,9 @@ def _register_quantising(operator: Operator) -> None:
     overloads = {name: _schema(parameters, _tensors(count))}
     if has_norm:
         switch = Parameter("return_norm", "bool", "", False, True, 0)
-        overloads[f"{name}.with_norm"] = _schema([*parameters, switch], "Tensor[]")
+        # A schema may grow only at its end.
+        grown = sorted([*parameters, switch], key=lambda each: each.name == "rotation")
+        overloads[f"{name}.with_norm"] = _schema(grown, "Tensor[]")
     for overload, schema in overloads.items():
         _library.define(overload + schema.replace("SymInt", "int"))
         _library.impl(overload, anywhere, "CompositeExplicitAutograd")

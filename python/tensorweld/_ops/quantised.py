@@ -168,7 +168,7 @@ def _unpack(w: Tensor, bits: int) -> Tensor:
     """The codes of a weight whose columns are streams of bits, lowest first."""
     starts = torch.arange(w.shape[0] * 8 // bits, device=w.device) * bits
     words = w.int() | functional.pad(w[1:], (0, 0, 0, 1)).int() << 8
-    return (words[starts // 8] >> (starts % 8)[:, None]) & (2**bits - 1)
+    return torch.bitwise_and(words[starts // 8] >> (starts % 8)[:, None], 2**bits - 1)
 
 
 @definition
