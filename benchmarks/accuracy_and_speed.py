@@ -6,6 +6,7 @@ those of tensorweld after a change.
 """
 
 import argparse
+import functools
 import json
 import statistics
 import sys
@@ -41,10 +42,13 @@ MATCHES = {
 }
 
 
-def contenders_for(model: Model, openvino: Path | None) -> list[Contender]:
+def contenders_for(model: Model, openvino: Path | None, only: list[str] | None) -> list[Contender]:
     found: list[Contender] = [Ours(model, setting) for setting in MATCHES]
     found += [Llama(model, each) for each in dict.fromkeys(m.file_type for m in MATCHES.values())]
-    return found + [OpenVino(model, each, openvino) for each in ("int8", "int4") if openvino]
+    found += [OpenVino(model, each, openvino) for each in ("int8", "int4") if openvino]
+    return [
+        each for each in found if f"{each.engine} {each.setting}".startswith(tuple(only or [""]))
+    ]
 
 
 def measure_accuracy(contenders: list[Contender], rows: dict[str, dict[str, Any]]) -> None:
@@ -124,6 +128,9 @@ def main() -> None:
     parser.add_argument("--openvino", type=Path, help="that of an environment with OpenVINO GenAI")
     parser.add_argument("--model", action="append", help="default: two sizes of SmolLM2")
     parser.add_argument("--work", action="append", choices=["accuracy", "speed", "nothing"])
+    parser.add_argument(
+        "--only", action="append", help="an engine, and perhaps a space and a setting"
+    )
     parser.add_argument("--windows", type=int, default=4, help="of each text")
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--plot", type=Path, metavar="FILE")
@@ -135,10 +142,11 @@ def main() -> None:
             Model(name, arguments.llama_bin, arguments.windows),
             results.setdefault(name, {}),
         )
+        contenders = functools.partial(contenders_for, model, arguments.openvino, arguments.only)
         if "accuracy" in works:
-            measure_accuracy(contenders_for(model, arguments.openvino), rows)
+            measure_accuracy(contenders(), rows)
         if "speed" in works:
-            measure_speeds(contenders_for(model, arguments.openvino), rows, arguments.rounds)
+            measure_speeds(contenders(), rows, arguments.rounds)
         kept.write_text(json.dumps(results))
     if all(row.keys() >= {"bytes", *WORKS} for rows in results.values() for row in rows.values()):
         print(processor())

@@ -175,8 +175,9 @@ class Llama(Contender):
     engine = "ik_llama.cpp"
 
     def weight_bytes(self) -> int:
-        tensors = gguf.GGUFReader(self.model.gguf(self.setting)).tensors
-        return sum(int(each.n_bytes) for each in tensors)
+        """The reader knows none of the fork's own types, but the floats have the same header."""
+        header = int(gguf.GGUFReader(self.model.gguf_floats).data_offset)
+        return self.model.gguf(self.setting).stat().st_size - header
 
     def divergence(self, kind: str) -> float:
         return self.model.perplexity(kind).accuracy(self.model.gguf(self.setting))[0]

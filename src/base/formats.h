@@ -56,17 +56,17 @@ static inline int64_t tw_codes_in_bytes(const tw_weight_format *format, int64_t 
 }
 
 /* The schemes that rotate. A block fits a head of attention, so that ranks can split the heads, and
- * larger ones are no more accurate. Rotation makes long groups, which are faster, nearly as good as
- * short ones. A weight's scales are bf16, which has the range for any. */
-enum { TW_ROTATION = 64, TW_LONGEST_ROTATED_GROUP = 192 };
+ * larger ones are no more accurate. A weight's scales are bf16, which has the range for any. */
+enum { TW_ROTATION = 64 };
 
 static inline int64_t tw_rotation_for(int64_t depth) {
     return tw_gcd(depth, TW_ROTATION);
 }
 
-/* Of both sides: whole blocks, and a divisor of the depth. */
-static inline int64_t tw_rotated_group(int64_t depth) {
-    int64_t group = TW_LONGEST_ROTATED_GROUP;
+/* Of both sides: whole blocks, and a divisor of the depth. Below 8 bits, longer groups leave more
+ * of the budget for the codes, and are faster. */
+static inline int64_t tw_rotated_group(int bits, int64_t depth) {
+    int64_t group = bits < 8 ? 3 * TW_ROTATION : TW_ROTATION;
     while (depth % group != 0)
         group -= tw_rotation_for(depth);
     return group < 16 ? depth : group; /* scaling so often would take longer than the products */

@@ -223,7 +223,8 @@ static void choose_format(conversion *c, const tw_calibration *calibration) {
             c->scheme = c->scheme->widest;
     }
     if (!c->format) c->format = c->scheme->format;
-    c->group_size = c->scheme->rotates ? tw_rotated_group(c->depth) : c->format->group_size;
+    c->group_size =
+        c->scheme->rotates ? tw_rotated_group(c->format->bits, c->depth) : c->format->group_size;
     if (c->settings->group_size && c->scheme == c->settings->scheme)
         c->group_size = c->settings->group_size;
 }

@@ -9,8 +9,8 @@ static const tw_weight_format_id FORMATS[TW_STORED_WIDTHS] = {TW_WEIGHT_NORMAL4,
 static const double WIDEST_ERROR = 3.0 * 3 / (127 * 127 * 12);
 
 /* Of a row. */
-static int64_t scale_bytes(int64_t depth) {
-    return depth / tw_rotated_group(depth) * (int64_t)sizeof(uint16_t);
+static int64_t scale_bytes(int bits, int64_t depth) {
+    return depth / tw_rotated_group(bits, depth) * (int64_t)sizeof(uint16_t);
 }
 
 tw_candidates tw_make_candidates(tw_arena *arena, uint64_t key, const tw_tensor *weight) {
@@ -22,7 +22,7 @@ tw_candidates tw_make_candidates(tw_arena *arena, uint64_t key, const tw_tensor 
         const tw_weight_format *format = &TW_WEIGHT_FORMATS[FORMATS[width]];
         const size_t bytes =
             (size_t)(made.matrices * made.rows) *
-            (size_t)(scale_bytes(made.depth) + tw_bytes_of_codes(format, made.depth));
+            (size_t)(scale_bytes(format->bits, made.depth) + tw_bytes_of_codes(format, made.depth));
         made.rounded[width] = (tw_rounded_weight){key, format, TW_NEW(arena, char, bytes), bytes};
     }
     return made;
@@ -52,8 +52,10 @@ void tw_round_candidates(const tw_machine *machine, tw_arena *work, tw_candidate
     for (int width = 0; width < TW_STORED_WIDTHS; width++) {
         const tw_rounded_weight *into = &candidates->rounded[width];
         const int64_t depth = candidates->depth;
-        uint16_t *scales = (uint16_t *)into->data + first * depth / tw_rotated_group(depth);
-        uint8_t *codes = (uint8_t *)into->data + candidates->matrices * rows * scale_bytes(depth) +
+        uint16_t *scales =
+            (uint16_t *)into->data + first * depth / tw_rotated_group(into->format->bits, depth);
+        uint8_t *codes = (uint8_t *)into->data +
+                         candidates->matrices * rows * scale_bytes(into->format->bits, depth) +
                          first * tw_bytes_of_codes(into->format, depth);
         tw_round_with_feedback(machine, work, hessian, &matrix, into->format,
                                (tw_rounded_rows){codes, scales, errors});
@@ -69,5 +71,5 @@ void tw_round_candidates(const tw_machine *machine, tw_arena *work, tw_candidate
 double tw_candidate_bits(const tw_candidates *candidates, int width) {
     if (width < TW_STORED_WIDTHS) return 8 * (double)candidates->rounded[width].bytes;
     return 8 * (double)(candidates->matrices * candidates->rows *
-                        (candidates->depth + scale_bytes(candidates->depth)));
+                        (candidates->depth + scale_bytes(8, candidates->depth)));
 }

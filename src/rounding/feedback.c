@@ -134,8 +134,8 @@ void tw_round_with_feedback(const tw_machine *machine, tw_arena *arena, const tw
                     tw_levels_of(format),
                     out,
                     tw_bytes_of_codes(format, depth),
-                    tw_rotated_group(depth),
-                    depth / tw_rotated_group(depth),
+                    tw_rotated_group(format->bits, depth),
+                    depth / tw_rotated_group(format->bits, depth),
                     TW_NEW(arena, workspace, machine->threads)};
     for (workspace *work = job.workspaces; work < job.workspaces + machine->threads; work++) {
         work->row = TW_NEW(arena, float, depth);

@@ -5,6 +5,7 @@ import hashlib
 import json
 import os
 import random
+import sys
 import tempfile
 import threading
 import warnings
@@ -51,7 +52,7 @@ class Progress:
         layout = "{desc} {percentage:3.0f}%|{bar}| {elapsed}, {remaining} left"
         bar = tqdm(
             desc="tensorweld: calibrating int4, once", total=1, bar_format=layout,
-            delay=2, mininterval=2, miniters=0, smoothing=0,
+            delay=2, mininterval=1 if sys.stderr.isatty() else 20, miniters=0, smoothing=0,
         )  # fmt: skip
         ended, follower = threading.Event(), threading.Thread(target=follow)
         follower.start()

@@ -53,14 +53,15 @@ static void run(rounding *r) {
 
 static rounding prepare(fixture *f, const tw_weight_format *format, tw_tensor x, tw_tensor weight) {
     const int64_t rows = weight.shape[0], depth = weight.shape[1];
-    return (rounding){f->machine,
-                      .format = format,
-                      x,
-                      weight,
-                      blank_tensor(f, TW_U8, SHAPE(rows, depth * format->bits / 8), DENSE),
-                      blank_tensor(f, TW_BF16, SHAPE(rows, depth / tw_rotated_group(depth)), DENSE),
-                      blank_tensor(f, TW_F32, SHAPE(rows), DENSE),
-                      .rotation = tw_rotation_for(depth)};
+    return (rounding){
+        f->machine,
+        .format = format,
+        x,
+        weight,
+        blank_tensor(f, TW_U8, SHAPE(rows, depth * format->bits / 8), DENSE),
+        blank_tensor(f, TW_BF16, SHAPE(rows, depth / tw_rotated_group(format->bits, depth)), DENSE),
+        blank_tensor(f, TW_F32, SHAPE(rows), DENSE),
+        .rotation = tw_rotation_for(depth)};
 }
 
 /* Mostly within a few directions, as a model's activations are. */
@@ -86,7 +87,7 @@ static double true_error(fixture *f, const rounding *r, const tw_tensor *x, doub
     double *rounded = allocate(f, (size_t)count * sizeof *rounded, 16);
     double *misses = values_of(f, &r->weight), sum = 0;
     for (int64_t i = 0; i < count; i++)
-        rounded[i] = tw_tensor_get(&r->scales, i / tw_rotated_group(depth)) *
+        rounded[i] = tw_tensor_get(&r->scales, i / tw_rotated_group(r->format->bits, depth)) *
                      (r->format->bits == 4 ? r->format->levels[e2m1_code(&r->codes, i)]
                                            : (double)stream_value(&r->codes, r->format->bits, i));
     for (int64_t i = 0; i < count; i++) {
