@@ -85,8 +85,8 @@ static bool find_digest(tw_rounding *rounding, const tw_tensor *weight, tw_known
     *found = (tw_known_weight){*weight, weight->data ? tw_weight_digest(weight) : 0};
     if (weight->identity == 0) return true;
     if (at == rounding->known_count) {
-        if (!(known = realloc(known, (size_t)(at + 1) * sizeof *known)))
-            return tw_fail_memory(error);
+        known = realloc(rounding->known, (size_t)(at + 1) * sizeof *known);
+        if (!known) return tw_fail_memory(error);
         rounding->known = known;
         rounding->known_count++;
     }

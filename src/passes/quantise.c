@@ -110,8 +110,10 @@ static int64_t weight_group(const conversion *c) {
                          c->depth, tw_code_unit(c->scheme->format));
 }
 
+/* Ranks can share a scale for a whole row, but not a group. */
 static int64_t activation_group(const conversion *c) {
-    if (c->scheme->format->is_microscaled || c->scheme->rotates) return c->group_size;
+    if (c->scheme->format->is_microscaled) return c->group_size;
+    if (c->scheme->rotates) return c->group_size < c->depth ? c->group_size : 0;
     return fitting_group(c->settings->activation_group_size, weight_group(c), c->depth, 1);
 }
 

@@ -9,8 +9,8 @@ typedef struct tw_scheme {
     const char *name;
     const tw_weight_format *format;
     tw_quantiser_kind activations;
-    const struct tw_scheme *head; /* that of the output head, by default */
     bool rotates;                 /* it then chooses its own groups */
+    const struct tw_scheme *head; /* that of the output head, by default */
     /* If not NULL, calibration gives each weight its format, or else this scheme. */
     const struct tw_scheme *widest;
 } tw_scheme;

@@ -85,8 +85,8 @@ static bool read_records(tw_rounding_store *store, const char *path, tw_error *e
                        path);
     size_t at = sizeof *head + (size_t)head->count * sizeof(record);
     bool is_whole = head->count <= MOST_WEIGHTS && at <= store->mapped_bytes;
-    if (is_whole && !(store->weights = calloc(head->count + 1, sizeof *store->weights)))
-        return tw_fail_memory(error);
+    store->weights = calloc(is_whole ? head->count + 1 : 1, sizeof *store->weights);
+    if (!store->weights) return tw_fail_memory(error);
     for (const record *r = (const record *)(head + 1); is_whole && store->count < (int)head->count;
          at += r++->bytes) {
         char *data = (char *)store->mapping + at;

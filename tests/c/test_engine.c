@@ -23,7 +23,7 @@ static void bad_options_say_what_is_wrong(void **state) {
         {{"compile_ranges", "1-99999999999999999999"}, TW_ERROR_OPTION, "ranges of token counts"},
         {{"enable_sp", "yes"}, TW_ERROR_OPTION, "true or false"},
         {{"sp_threshold", "-1"}, TW_ERROR_OPTION, "a positive integer"},
-        {{"quantize", "int8"}, TW_ERROR_OPTION, "quantize takes w8a16, w8a8,"},
+        {{"quantize", "int3"}, TW_ERROR_OPTION, "quantize takes w8a16, w8a8,"},
         {{"rules", SOURCE_FOLDER "/absent.rules"}, TW_ERROR_INPUT, "absent.rules"},
     };
     for (int i = 0; i < TW_COUNT_OF(CASES); i++) {

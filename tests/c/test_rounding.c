@@ -131,9 +131,9 @@ static void any_damage_to_a_file_is_refused(void **state) {
     REQUIRE(bytes);
     for (size_t at = 0; at < length; at += at < 128 ? 1 : 37) {
         assert_refused(f.engine, bytes, at);
-        bytes[at] ^= (char)(1 << at % 8);
+        ((uint8_t *)bytes)[at] ^= 1U << at % 8;
         assert_refused(f.engine, bytes, length);
-        bytes[at] ^= (char)(1 << at % 8);
+        ((uint8_t *)bytes)[at] ^= 1U << at % 8;
     }
     assert_quantisers(&f, "quantize_normal4(faint", "quantize_int5(loud");
     free(bytes);

@@ -111,7 +111,8 @@ static void every_format_has_its_operators(void **state) {
         assert_non_null(tw_quantiser_op(format->quantiser, format));
         assert_ptr_equal(tw_quant_linear_op(format, true)->plain,
                          tw_quant_linear_op(format, false));
-        assert_int_equal(format->bits, format->quantiser == TW_QUANTISER_SYMMETRIC ? 8 : 4);
+        assert_int_equal(format->bits == 8, format->quantiser == TW_QUANTISER_SYMMETRIC);
+        assert_true(format->bits == 8 || (format->bits >= 4 && format->bits <= 6));
     }
 }
 

@@ -155,7 +155,7 @@ def test_a_layer_is_skipped_by_name_through_torch_compile():
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"quantize": "int8"}, "takes w8a16, w8a8, .* not 'int8'"),
+        ({"quantize": "int3"}, "takes w8a16, w8a8, .* not 'int3'"),
         ({"group_size": 32}, "group_size needs quantize"),
         ({"quantize": "w4a8", "group_size": 31}, "positive even integer"),
         ({"quantize": "w8a16", "activation_scales": "tensor"}, "only for w8a8, w4a8 and fp8"),

@@ -10,6 +10,7 @@ from exporting import exported, small
 from models import rms_error, tokens
 from tensorweld._files import rounding
 from tensorweld._ops import quantised as plain
+from torch._dynamo.backends.common import aot_autograd
 
 ops = torch.ops.tensorweld
 
@@ -67,6 +68,22 @@ def test_int8_fuses_its_rotations_and_changes_no_bit_by_that(small_decoder):
     assert report.formed["swiglu_dynamic_quant_symmetric"] == 1
     apart = tensorweld.compile(small_decoder, quantize="int8", fuse_norm_quant=False)
     assert torch.equal(fast(ids).logits, apart(ids).logits)
+
+
+def test_a_pass_manager_gives_int8_to_other_devices():
+    model, x = mlp(), rand(5, 128, dtype=F32)
+    manager = tensorweld.PassManager(quantize="int8")
+
+    def backend(graph, _):
+        manager(graph.graph)
+        graph.recompile()
+        called.extend(str(node.target) for node in graph.graph.nodes)
+        return graph
+
+    called = []
+    rewritten = torch.compile(model, backend=aot_autograd(fw_compiler=backend))
+    assert torch.equal(rewritten(x), tensorweld.compile(model, quantize="int8")(x))
+    assert called.count("tensorweld.static_quant_linear.default") == 2
 
 
 def test_calibration_inputs_beat_rounding_to_nearest(files):

@@ -43,7 +43,7 @@ static inline int stream_value(const tw_tensor *bytes, int bits, int64_t positio
     int code = 0;
     for (int64_t i = 0, bit = position * bits; i < bits; i++, bit++)
         code |= (*byte_at(bytes, bit / 8) >> bit % 8 & 1) << i;
-    return code - (1 << (bits - 1));
+    return code - (bits == 5 ? 16 : 32);
 }
 
 /* A format that no kernel knows, with levels that are neither evenly spaced nor in order. */
