@@ -38,7 +38,7 @@ def speeds(model: ExportedModel, prompt: int, tokens: int = DECODE_TOKENS) -> tu
     """Tokens per second of a prefill, and of the decode that follows it."""
     times = [time.perf_counter()]
     ids = [1 + position % 1000 for position in range(prompt)]
-    for _ in model.stream(ids, max_new_tokens=1 + tokens, **_GREEDY):
+    for _ in model.stream(ids, [1] * prompt, max_new_tokens=1 + tokens, **_GREEDY):
         times.append(time.perf_counter())
     return prompt / (times[1] - times[0]), tokens / (times[-1] - times[1])
 
