@@ -7,7 +7,8 @@
 
 enum { MAX_THREADS = 1024, DEFAULT_TIMEOUT = 120, MAX_TIMEOUT = 1000000 };
 
-static const double DEFAULT_BITS = 4.5; /* what 4 bits take with an f16 scale for each 32 */
+/* A little under what llama.cpp's smallest 4-bit mixes take, which give some layers more bits. */
+static const double DEFAULT_BITS = 4.55;
 
 typedef struct known_option known_option;
 
