@@ -238,15 +238,38 @@ bool tw_infer_linear(const call *c) {
     return expect_type(c, "weight", &weight) && expect_vector(c, "bias", x->dtype, outputs);
 }
 
+/* Sets the width of the scores, which is not that of a paged cache. */
+static bool expect_paging(const call *c, const tw_type *keys, tw_type *scores) {
+    const tw_type *ends = type_of(c, "ends"), *pages = type_of(c, "pages");
+    const tw_type *mask = type_of(c, "mask");
+    if (ends->rank != 1 || pages->rank != 2 || mask->rank == 0)
+        return REFUSE(c, "ends, pages and mask are %s, %s and %s, not of rank 1, 2, and 1 or more",
+                      tw_show_type(ends).text, tw_show_type(pages).text, tw_show_type(mask).text);
+    *scores = with_width(*scores, tw_dim(mask, -1));
+    tw_type scales = with_width(*keys, tw_size_of(1));
+    scales.dtype = TW_F32;
+    const bool is_quantised = keys->dtype == TW_I8;
+    if (is_quantised != tw_arg_is_given(arg(c, "v_scale")))
+        return REFUSE(c, "k_scale and v_scale come together");
+    if (is_quantised && !tw_size_is(apply(c, TW_SIZE_MOD, keys->dims[3], tw_size_of(4)), 0))
+        return REFUSE(c, "keys of i8 need a multiple of 4 elements, not %s",
+                      tw_show_size(keys->dims[3]).text);
+    return expect_vector(c, "ends", TW_I64, ends->dims[0]) &&
+           expect_type(c, "pages", &(tw_type){TW_I64, 2, {ends->dims[0], pages->dims[1]}}) &&
+           expect_type(c, "k_scale", &scales) && expect_type(c, "v_scale", &scales);
+}
+
 bool tw_infer_attention(const call *c) {
     const tw_type *q = type_of(c, "q"), *k = type_of(c, "k"), *v = type_of(c, "v");
     if (q->rank != 4 || k->rank != 4 || v->rank != 4)
         return REFUSE(c, "q, k and v are %s, %s and %s, not all [batch, heads, tokens, size]",
                       tw_show_type(q).text, tw_show_type(k).text, tw_show_type(v).text);
-    tw_type keys = {q->dtype, 4, {q->dims[0], k->dims[1], k->dims[2], q->dims[3]}};
+    const tw_dtype cached = tw_arg_is_given(arg(c, "k_scale")) ? TW_I8 : q->dtype;
+    tw_type keys = {cached, 4, {q->dims[0], k->dims[1], k->dims[2], q->dims[3]}};
     tw_type values = with_width(keys, v->dims[3]), scores = with_width(*q, k->dims[2]);
     if (!expect_floats(c, "q", 4) || !expect_type(c, "k", &keys) || !expect_type(c, "v", &values))
         return false;
+    if (c->op->code == TW_OP_PAGED_ATTENTION && !expect_paging(c, &keys, &scores)) return false;
     tw_size spare = apply(c, TW_SIZE_MOD, q->dims[1], k->dims[1]);
     if (!tw_size_is_valid(spare) || (tw_size_is_constant(spare) && spare.constant != 0))
         return REFUSE(c, "%s query heads cannot share %s key heads", tw_show_size(q->dims[1]).text,

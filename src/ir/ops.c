@@ -40,6 +40,8 @@
 #define ACTIVATION KEYWORD(activation, STRING, STRING("silu"))
 #define NORM_KEYWORDS KEYWORD(cast_first, BOOL, FLAG(true)), KEYWORD(weight_offset, FLOAT, REAL(0))
 #define ROPE_KEYWORDS KEYWORD(interleaved, BOOL, FLAG(false))
+#define SCORING \
+    KEYWORD(scale, FLOAT, NOTHING), KEYWORD(softcap, FLOAT, NOTHING), KEYWORD(safe, BOOL, FLAG(true))
 #define AFFINE NULLABLE(weight, TENSOR), NULLABLE(bias, TENSOR), NEEDS(eps, FLOAT)
 #define STATIC_PARAMS NEEDS(scale, TENSOR), NULLABLE(offset, TENSOR)
 #define OUT_DTYPE DEFAULT(out_dtype, DTYPE, DTYPE(TW_I8))

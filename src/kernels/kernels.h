@@ -184,7 +184,8 @@ void tw_muls_add(const tw_machine *machine, const tw_tensor *out, const tw_tenso
 /* softmax(q k^T * scale + mask) v, where query head h uses KV head h / (H / KV heads).
  * A query that may see no key gives zeros. A key that no query of a batch entry may see has no
  * effect, whatever its k and v hold, and long runs of such keys cost almost nothing.
- * Without `causal`, a bias of -2^127 or less hides a key too, where the query has a greater one. */
+ * Without `causal`, a bias of -2^127 or less hides a key too, where the query has a greater one.
+ * A query's bits depend only on itself and on the keys that it sees, with their numbers. */
 typedef struct tw_attention_args {
     const tw_tensor *q;    /* rows [B, H, T, D] */
     const tw_tensor *k;    /* rows [B, KV heads, S, D] */
@@ -195,10 +196,19 @@ typedef struct tw_attention_args {
     const tw_tensor *out; /* rows [B, H, T, Dv] */
     float softcap;        /* unless 0, a scaled score s becomes softcap * tanh(s / softcap) */
     bool blind_is_nan;    /* a query that may see no key gives NaN instead, as softmax does */
+
+    /* Optional, for a paged cache. B is then 1, and the T queries are those of several sequences,
+     * each up to its entry of `ends`. Key s of a sequence is at s % TW_PAGE_TOKENS in its page
+     * s / TW_PAGE_TOKENS of k and v. There must be a mask, whose width is that of the keys. */
+    const tw_tensor *ends;  /* rows i64 [sequences] */
+    const tw_tensor *pages; /* rows i64 [sequences, any] */
+    /* For k and v of i8, with D a multiple of 4: f32 [B, KV heads, S, 1], adjacent along S. */
+    const tw_tensor *k_scale, *v_scale;
 } tw_attention_args;
 
 size_t tw_attention_scratch(const tw_machine *machine, const tw_attention_args *args);
-void tw_attention(const tw_machine *machine, const tw_attention_args *args);
+/* False if `ends` do not rise to T, or a key that is seen has no page within k. */
+bool tw_attention(const tw_machine *machine, const tw_attention_args *args);
 
 /* Routing: choosing experts, and ordering tokens */
 

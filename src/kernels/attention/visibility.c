@@ -3,9 +3,11 @@
 
 #include <math.h>
 
+#include "base/paging.h"
 #include "kernels/walk.h"
 
 _Static_assert(TW_KEY_BLOCK == 64, "the keys of a block are the bits of a uint64_t");
+_Static_assert((int)TW_KEY_BLOCK == TW_PAGE_TOKENS, "a block of keys is a page");
 
 static int64_t distinct_rows(const tw_tensor *mask, int axis) {
     return mask->strides[axis] == 0 ? 1 : mask->shape[axis];
@@ -75,7 +77,7 @@ static void find_extents(const tw_machine *machine, tw_visibility *visibility) {
 tw_visibility tw_find_visibility(const tw_machine *machine, const tw_attention_args *args,
                                  void *scratch) {
     tw_visibility visibility = {
-        .kernels = machine->set->attention, .args = args, .end = args->k->shape[2]};
+        .kernels = machine->set->attention, .args = args, .end = tw_key_count(args)};
     if (args->mask && visibility.end > 0) {
         visibility.mask_size = (int64_t)tw_dtype_size(args->mask->dtype);
         visibility.extents = scratch;

@@ -29,6 +29,10 @@ typedef struct tw_sight {
     float hiding;
 } tw_sight;
 
+static inline int64_t tw_key_count(const tw_attention_args *args) {
+    return args->pages ? tw_row_width(args->mask) : args->k->shape[2];
+}
+
 /* `scratch` has tw_visibility_bytes, and must last as long as the result. */
 int64_t tw_visibility_bytes(const tw_attention_args *args);
 tw_visibility tw_find_visibility(const tw_machine *machine, const tw_attention_args *args,

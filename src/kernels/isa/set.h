@@ -70,6 +70,8 @@ typedef struct tw_row_kernels {
  *   f32    one k     c0 c1 ... c15
  *   f16    two k     c0 c1 ... c15 of the first, then c0 c1 ... c15 of the second
  *   bf16   two k     c0 c0 c1 c1 ... c15 c15, the first k of each pair in front
+ *   i8     four k    c0 c0 c0 c0 c1 ... c15, for the keys of a quantised cache, whose K is whole
+ * lines
  *
  * An odd K is padded with zeros. Columns past the matrix's last hold values that nothing uses. */
 enum {
@@ -97,11 +99,11 @@ static inline int64_t tw_panel_at(tw_tile_panels panels, int64_t index) {
 
 /* How many values along K a line holds. */
 static inline int tw_line_depth(tw_dtype dtype) {
-    return dtype == TW_F32 ? 1 : 2;
+    return dtype == TW_F32 ? 1 : dtype == TW_I8 ? 4 : 2;
 }
 
 static inline int64_t tw_panel_lines(tw_dtype dtype, int64_t depth) {
-    return dtype == TW_F32 ? depth : (depth + 1) / 2;
+    return dtype == TW_F32 ? depth : dtype == TW_I8 ? depth / 4 : (depth + 1) / 2;
 }
 
 /* Where, in elements, a panel holds the value at `k` of `column`. */
@@ -225,16 +227,21 @@ typedef struct tw_score_tile {
     int64_t width;  /* a multiple of TW_SUMS_WIDTH */
 } tw_score_tile;
 
-/* Some queries, and one block of keys or of values where the caller has it. */
+/* Of an element of a KV cache, which holds floats or i8. */
+static inline int64_t tw_cached_size(tw_dtype dtype) {
+    return dtype == TW_I8 ? 1 : tw_float_size(dtype);
+}
+
+/* Some queries, and one block of values where the caller has it. Strides are in elements. */
 typedef struct tw_cache_tile {
-    int rows;      /* 1 to TW_CACHE_TILE_ROWS */
-    uint64_t seen; /* by any of them; not 0 */
-    tw_span cache; /* [TW_KEY_BLOCK, width], as far as the last key that is seen */
-    int64_t cache_stride, width;
+    int rows;       /* 1 to TW_CACHE_TILE_ROWS */
+    uint64_t seen;  /* by any of them; not 0 */
+    tw_span values; /* [TW_KEY_BLOCK, width], as far as the last key that is seen */
+    int64_t stride, width;
     uintptr_t ahead; /* as each element is read, what lies this many bytes on may be prefetched */
-    float *scores;   /* [rows, TW_KEY_BLOCK] */
-    float *vectors;  /* [rows, width]: the queries, or the outputs */
-    int64_t vectors_stride;
+    const float *weights; /* [rows, TW_KEY_BLOCK] */
+    float *outputs;       /* [rows, width] */
+    int64_t outputs_stride;
 } tw_cache_tile;
 
 typedef struct tw_attention_kernels {
@@ -248,12 +255,10 @@ typedef struct tw_attention_kernels {
     void (*pack_values)(float *panels, tw_span values, int64_t stride, uint64_t seen, int64_t keys,
                         int64_t width);
 
-    /* Optional, for so few queries that packing would take longer than multiplying. The first
-     * writes a query of the keys' dtype in the order that the second wants, which sets scores =
-     * queries times keys. The third adds scores times the seen values to the outputs. */
-    void (*stage_query)(float *out, tw_span query, int64_t count);
-    void (*score_keys)(const tw_cache_tile *tile);
+    /* Optional, for so few queries that packing would take longer than multiplying: adds weights
+     * times the seen values to the outputs, with the bits that the f32 micro-kernel gives. */
     void (*add_values)(const tw_cache_tile *tile);
+    const tw_micro_kernel *byte_keys; /* for panels of i8; it may have `widen` alone */
 } tw_attention_kernels;
 
 struct tw_kernel_set {

@@ -68,6 +68,7 @@ static inline tw_interval tw_kv_heads_of(tw_interval heads, int64_t group) {
 
 /* Between the two halves of the work: split_trace.c and split_build.c. */
 enum { TW_HEADS_AXIS = -3 };
+bool tw_has_kv_heads(const tw_node *attention, int operand);
 int64_t tw_heads_per_kv_head(const tw_node *attention);
 const tw_node *tw_cache_store(const tw_node *scatter);
 bool tw_scales_whole_rows(const tw_node *node);

@@ -69,7 +69,8 @@ static tw_value *attend(tw_builder *builder, const tw_part *part, int position,
             if (!part->operands[i]) continue;
             const tw_split *split = &part->operands[i]->split;
             tw_arg *operand = &sliced[node->operands[i].arg - node->args];
-            const tw_interval span = i == 1 || i == 2 ? tw_kv_heads_of(heads, group) : heads;
+            const tw_interval span =
+                tw_has_kv_heads(node, i) ? tw_kv_heads_of(heads, group) : heads;
             *operand = TW_TENSOR(slice(builder, operand->value, split->axis,
                                        relative_to(span, split->spans[position])));
         }
@@ -86,7 +87,7 @@ static tw_value *compute(tw_splitter *splitter, const tw_part *part, tw_error *e
     tw_split_arguments(splitter, node, part->operands, args, error);
     tw_builder builder = {splitter->graph, node, node->source, node->provenance, .error = error};
     if (tw_failed(error)) return part->value;
-    if (tw_scales_whole_rows(node))
+    if (tw_scales_whole_rows(node) && part->split.axis == -1)
         return quantise_part_of_rows(&builder, splitter->ranks, node, args);
     if (node->op->family == TW_FAMILY_ATTENTION)
         return attend(&builder, part, splitter->ranks->position, args);

@@ -113,7 +113,8 @@ static bool divide_attention(const division *d) {
     for (int i = 0; i < d->splitter->ranks->count; i++)
         spans[i] = tw_kv_heads_of(spans[i], tw_heads_per_kv_head(d->node));
     divide_broadcast(d);
-    d->splits[1] = d->splits[2] = shared;
+    for (int i = 0; i < d->node->operand_count; i++)
+        if (tw_has_kv_heads(d->node, i)) d->splits[i] = shared;
     return true;
 }
 
@@ -151,6 +152,8 @@ static bool divide_quantiser(const division *d) {
 
 static bool divide(const division *d) {
     const tw_op *op = d->node->op;
+    if (tw_scales_whole_rows(d->node) && d->split.axis != -1) /* each rank has whole rows */
+        return tw_node_arg(d->node, "dims").count == 1 && divide_broadcast(d);
     if (op->family == TW_FAMILY_QUANTISE) /* its extremes would have to be found after rotating */
         return tw_rotation_of(d->node) == 1 && divide_quantiser(d);
     if (op->family == TW_FAMILY_HADAMARD) return divide_broadcast(d) && keeps_blocks(d);
@@ -194,6 +197,13 @@ int tw_linear_column_axis(const tw_node *node, int position) {
 int64_t tw_rotation_of(const tw_node *node) {
     const tw_arg block = tw_node_arg(node, tw_node_is(node, TW_OP_HADAMARD) ? "block" : "rotation");
     return tw_arg_is_given(block) ? block.size.constant : 1;
+}
+
+bool tw_has_kv_heads(const tw_node *attention, int operand) {
+    const char *name =
+        attention->op->params[attention->operands[operand].arg - attention->args].name;
+    return !strcmp(name, "k") || !strcmp(name, "v") || !strcmp(name, "k_scale") ||
+           !strcmp(name, "v_scale");
 }
 
 int64_t tw_heads_per_kv_head(const tw_node *attention) {

@@ -1,6 +1,4 @@
-/* Lowering reductions, matrix products and attention. */
-#include <math.h>
-
+/* Lowering reductions and matrix products. */
 #include "runtime/lower/lower.h"
 
 /* Reductions */
@@ -45,55 +43,4 @@ void tw_lower_matmul(tw_lowering *l) {
     tw_place scratch = tw_scratch(l, tw_matmul_scratch(l->machine, &a.tensor, &b.tensor));
     tw_place out = tw_result(l, l->node->results);
     TW_ADD_STEP(l, run_matmul, out, a, b, scratch);
-}
-
-/* Attention */
-
-enum { ATTENTION_OUT, ATTENTION_Q, ATTENTION_K, ATTENTION_V, ATTENTION_MASK, ATTENTION_SCRATCH };
-
-static tw_attention_args attention_args(const tw_step *step) {
-    const tw_tensor *t = step->tensors;
-    tw_arg scale = tw_node_arg(step->node, "scale"), softcap = tw_node_arg(step->node, "softcap");
-    return (tw_attention_args){
-        .q = &t[ATTENTION_Q],
-        .k = &t[ATTENTION_K],
-        .v = &t[ATTENTION_V],
-        .mask = tw_step_tensor(step, ATTENTION_MASK),
-        .causal = tw_node_arg(step->node, "causal").flag,
-        .scale = (float)(tw_arg_is_given(scale) ? scale.number
-                                                : 1 / sqrt((double)t[ATTENTION_Q].shape[3])),
-        .out = &t[ATTENTION_OUT],
-        .softcap = tw_arg_is_given(softcap) ? (float)softcap.number : 0,
-        .blind_is_nan = !tw_node_arg(step->node, "safe").flag,
-    };
-}
-
-static bool run_attention(const tw_step *step, tw_execution *run) {
-    tw_attention_args args = attention_args(step);
-    run->machine.scratch = step->tensors[ATTENTION_SCRATCH].data;
-    tw_attention(&run->machine, &args);
-    return true;
-}
-
-void tw_lower_attention(tw_lowering *l) {
-    tw_place q = tw_rows(l, tw_argument(l, "q")), k = tw_rows(l, tw_argument(l, "k"));
-    tw_place v = tw_rows(l, tw_argument(l, "v")), mask = tw_argument(l, "mask");
-    if (k.tensor.shape[1] == 0 ? q.tensor.shape[1] != 0 : q.tensor.shape[1] % k.tensor.shape[1]) {
-        tw_error_set(l->error, TW_ERROR_INPUT, "the heads of q, %s, cannot share those of k, %s",
-                     tw_show_tensor(&q.tensor).text, tw_show_tensor(&k.tensor).text);
-        return;
-    }
-    tw_tensor scores = q.tensor;
-    scores.shape[3] = k.tensor.shape[2];
-    if (mask.buffer) mask = tw_rows(l, tw_repeated(mask, &scores));
-
-    /* Token-major, so that the transpose back, which nearly always follows, needs no copy. */
-    tw_tensor extent = tw_extent(l, l->node->results);
-    tw_view_swapped(&extent, 1, 2);
-    tw_place out = tw_temporary(l, &extent), scratch = tw_scratch(l, 0);
-    tw_view_swapped(&out.tensor, 1, 2);
-    tw_set_result(l, out);
-    tw_attention_args args =
-        attention_args(TW_ADD_STEP(l, run_attention, out, q, k, v, mask, scratch));
-    scratch.buffer->bytes = tw_attention_scratch(l->machine, &args);
 }

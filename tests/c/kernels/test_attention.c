@@ -60,12 +60,12 @@ static float scale_of(const problem *p) {
 }
 
 static void attend(fixture *f, const problem *p) {
-    tw_attention_args args = {&p->q,          &p->k,       &p->v,   p->mask.rank ? &p->mask : NULL,
-                              p->causal,      scale_of(p), &p->out, p->softcap,
-                              p->blind_is_nan};
+    tw_attention_args args = {
+        &p->q,       &p->k,   &p->v,      p->mask.rank ? &p->mask : NULL, p->causal,
+        scale_of(p), &p->out, p->softcap, .blind_is_nan = p->blind_is_nan};
     for (trial t = TRIAL(f, &p->out); next_trial(&t);) {
         t.machine.scratch = allocate(f, tw_attention_scratch(&t.machine, &args), 64);
-        tw_attention(&t.machine, &args);
+        assert_true(tw_attention(&t.machine, &args));
     }
 }
 
@@ -179,6 +179,81 @@ static void a_longer_cache_changes_no_bit(void **state) {
     assert_same_bits(&p.out, &padded);
 }
 
+/* Alone, it reads the values in place, and threads share its keys. Among many, it does neither. */
+static void a_query_has_the_same_bits_alone(void **state) {
+    fixture *f = *state;
+    for (size_t i = 0; i < 2 * COUNT(FLOATS); i++) {
+        problem all =
+            make_problem(f, FLOATS[i / 2], (sizes){2, 3, 1, 50, 900, 18, i % 2 ? 41 : 64});
+        all.mask = make_mask(f, i % 2 ? SCATTERED : WINDOW, i % 3 ? TW_BOOL : TW_F32, all.size);
+        attend(f, &all);
+        for (int64_t token = 0; token < all.size.tokens; token += 7) {
+            problem one = all;
+            tw_tensor *tensors[] = {&one.q, &one.mask, &one.out, &one.k, &one.v};
+            for (size_t t = 0; t < COUNT(tensors); t++) {
+                *tensors[t] = slice(*tensors[t], 0, token % 2, 1);
+                if (t < 3) *tensors[t] = slice(*tensors[t], 2, token, 1);
+            }
+            const tw_tensor among = one.out;
+            one.out = blank_tensor(f, among.dtype, shape_of(&among), DENSE);
+            attend(f, &one);
+            assert_same_bits(&one.out, &among);
+        }
+        release(f);
+    }
+}
+
+/* The batch's two entries become sequences, whose two pages each lie crosswise in one pool. */
+static void pages_of_bytes_match_their_floats(void **state) {
+    static const int64_t SLOTS[] = {3, 0, 1, 2};
+    fixture *f = *state;
+    for (int64_t tokens = 1; tokens < 40; tokens += 30) {
+        problem p = make_problem(f, TW_F32, (sizes){2, 2, 1, tokens, 128, 12, 41});
+        p.mask = make_mask(f, SCATTERED, TW_BOOL, p.size);
+        const tw_tensor *dense[] = {&p.k, &p.v};
+        tw_tensor pools[2], scales[2];
+        for (int i = 0; i < 2; i++) {
+            const int64_t width = dense[i]->shape[3];
+            pools[i] = random_tensor(f, TW_I8, SHAPE(1, 1, 256, width), DENSE);
+            scales[i] = blank_tensor(f, TW_F32, SHAPE(1, 1, 256, 1), DENSE);
+            for (int64_t e = 0; e < 256 * width; e++) {
+                const int64_t key = e / width, slot = SLOTS[key / 64] * 64 + key % 64;
+                tw_tensor_set(&scales[i], slot, ldexp(1, -6 - (int)(key % 3)));
+                tw_tensor_set(dense[i], e,
+                              tw_tensor_get(&pools[i], slot * width + e % width) *
+                                  tw_tensor_get(&scales[i], slot));
+            }
+        }
+        check(f, &p);
+
+        const tw_tensor *batched[] = {&p.q, &p.mask, &p.out};
+        tw_tensor joined[3];
+        for (int i = 0; i < 3; i++) {
+            const tw_tensor by_head = swap_axes(*batched[i], 0, 1);
+            joined[i] =
+                blank_tensor(f, by_head.dtype, SHAPE(1, 2, 2 * tokens, by_head.shape[3]), DENSE);
+            for (int64_t e = 0; e < tw_tensor_elements(&by_head); e++)
+                tw_tensor_set(&joined[i], e, tw_tensor_get(&by_head, e));
+        }
+        int64_t ends[] = {tokens, 2 * tokens}, table[] = {SLOTS[0], SLOTS[1], SLOTS[2], SLOTS[3]};
+        const tw_tensor out = blank_tensor(f, TW_F32, shape_of(&joined[2]), DENSE),
+                        end_list = tw_tensor_dense(ends, TW_I64, 1, (int64_t[]){2}),
+                        pages = tw_tensor_dense(table, TW_I64, 2, (int64_t[]){2, 2});
+        const tw_attention_args args = {
+            &joined[0], &pools[0],         &pools[1], &joined[1], .scale = scale_of(&p),
+            &out,       .ends = &end_list, &pages,    &scales[0], &scales[1]};
+        tw_machine machine = f->machine;
+        machine.scratch = allocate(f, tw_attention_scratch(&machine, &args), 64);
+        assert_true(tw_attention(&machine, &args));
+        assert_same_bits(&out, &joined[2]);
+        table[0] = 4;
+        assert_false(tw_attention(&machine, &args));
+        table[0] = 3;
+        ends[1]--;
+        assert_false(tw_attention(&machine, &args));
+    }
+}
+
 static void extreme_scores(void **state) {
     static const double BIASES[] = {NAN, INFINITY, 1e30, 200, -FLT_MAX};
     fixture *f = *state;
@@ -216,6 +291,8 @@ int main(void) {
         cmocka_unit_test(sizes_around_each_tile),
         cmocka_unit_test(unseen_keys_have_no_effect),
         cmocka_unit_test(a_longer_cache_changes_no_bit),
+        cmocka_unit_test(a_query_has_the_same_bits_alone),
+        cmocka_unit_test(pages_of_bytes_match_their_floats),
         cmocka_unit_test(extreme_scores),
         cmocka_unit_test(the_lowest_float_masks),
     };

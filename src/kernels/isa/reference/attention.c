@@ -51,6 +51,20 @@ static void weigh(const tw_score_tile *tile) {
         weigh_row(tile, row);
 }
 
+static float load_cached(tw_span cache, int64_t index) {
+    return cache.dtype == TW_I8 ? (float)((const int8_t *)cache.data)[index] : load(cache, index);
+}
+
+static void widen_bytes(float *out, const void *panel, int64_t lines) {
+    const int8_t *line = panel;
+    for (; lines > 0; lines--, line += TW_CACHE_LINE)
+        for (int i = 0; i < TW_CACHE_LINE; i++)
+            *out++ = line[i % TW_PANEL_COLUMNS * 4 + i / TW_PANEL_COLUMNS];
+}
+
+static const tw_micro_kernel BYTE_KEYS = {
+    {TW_CACHE_TILE_ROWS, TW_MAX_TILE_PANELS}, .left_dtype = TW_F32, .widen = widen_bytes};
+
 static void pack_values(float *panels, tw_span values, int64_t stride, uint64_t seen, int64_t keys,
                         int64_t width) {
     for (int64_t first = 0; first < width; first += TW_PANEL_COLUMNS) {
@@ -59,7 +73,7 @@ static void pack_values(float *panels, tw_span values, int64_t stride, uint64_t 
             for (int64_t column = 0; column < TW_PANEL_COLUMNS; column++) {
                 bool present = has_key(seen, key) && first + column < width;
                 panel[tw_panel_index(TW_F32, key, column)] =
-                    present ? load(values, key * stride + first + column) : 0;
+                    present ? load_cached(values, key * stride + first + column) : 0;
             }
         }
     }
@@ -69,4 +83,5 @@ const tw_attention_kernels tw_reference_attention = {
     .seen_keys = seen_keys,
     .weigh = weigh,
     .pack_values = pack_values,
+    .byte_keys = &BYTE_KEYS,
 };

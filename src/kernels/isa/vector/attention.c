@@ -1,7 +1,8 @@
-/* Attention's masks and running softmax, and its products for few queries, in vectors. */
+/* Attention's masks and running softmax, and its products with a cache, in vectors. */
 #include <float.h>
 
 #include "kernels/isa/vector/functions.h"
+#include "kernels/isa/vector/tile.h"
 #include "kernels/isa/vector/vector_pair.h"
 
 enum { BLOCK_VECTORS = TW_KEY_BLOCK / VEC_LANES };
@@ -103,167 +104,86 @@ static void weigh(const tw_score_tile *tile) {
         weigh_row(&copy, row);
 }
 
+/* Keys of i8 */
+
+TW_INLINE vec accumulate(vec sums, vec left, vec right) {
+    return vec_fma_into(sums, left, right);
+}
+
+static void multiply_bytes(const tw_tile *tile) {
+    multiply_tile(TW_I8, tile);
+}
+
+static void widen_bytes(float *out, const void *panel, int64_t lines) {
+    widen_lines(TW_I8, out, panel, lines);
+}
+
+static const tw_micro_kernel BYTE_KEYS = {TILE_SHAPE, multiply_bytes, TW_F32, .widen = widen_bytes};
+
+/* Values */
+
+#define WITH_CACHED_DTYPE(dtype, loop, ...)                                                        \
+    ((dtype) == TW_I8 ? loop(TW_I8, __VA_ARGS__) : WITH_DTYPE(dtype, loop, __VA_ARGS__))
+
+TW_INLINE char *value_at(tw_dtype dtype, void *values, int64_t index) {
+    return (char *)values + index * tw_cached_size(dtype);
+}
+
+/* As span_load. */
+TW_INLINE vec load_value(tw_dtype dtype, char *row, int64_t column, int64_t width) {
+    if (dtype != TW_I8) return span_load((tw_span){row, dtype}, column, width);
+    if (column + VEC_LANES <= width) return vec_from_ints(vec_load_signed_bytes(row + column));
+    const vec rest = vec_load_bytes(row + column, width - column);
+    return vec_from_ints(vec_load_signed_bytes(&rest));
+}
+
 TW_INLINE void pack_values_as(tw_dtype dtype, float *panels, void *values, int64_t stride,
                               uint64_t seen, int64_t keys, int64_t width) {
     for (int64_t key = 0; key < keys; key++) {
-        tw_span row = tw_span_at((tw_span){values, dtype}, key * stride);
+        char *row = value_at(dtype, values, key * stride);
         int64_t present = seen >> key & 1 ? width : 0;
         for (int64_t first = 0; first < width; first += TW_PANEL_COLUMNS) {
             float *line = panels + first * TW_KEY_BLOCK + key * TW_PANEL_COLUMNS;
             UNROLLED
             for (int64_t lane = 0; lane < TW_PANEL_COLUMNS; lane += VEC_LANES)
-                vec_store(line + lane, first + lane < present ? span_load(row, first + lane, width)
-                                                              : vec_zero());
+                vec_store(line + lane, first + lane < present
+                                           ? load_value(dtype, row, first + lane, width)
+                                           : vec_zero());
         }
     }
 }
 
 static void pack_values(float *panels, tw_span values, int64_t stride, uint64_t seen, int64_t keys,
                         int64_t width) {
-    WITH_DTYPE(values.dtype, pack_values_as, panels, values.data, stride, seen, keys, width);
+    WITH_CACHED_DTYPE(values.dtype, pack_values_as, panels, values.data, stride, seen, keys, width);
 }
 
-/* Products with the cache as it lies: in pairs of vectors, and what is left of a row in single
+/* Products with the values as they lie: in pairs of vectors, and what is left of a row in single
  * vectors. */
 
-enum { MOST_SUMS = 4, LINE_ELEMENTS = TW_CACHE_LINE / sizeof(uint16_t) };
-
-/* How many sums each row of a tile has in registers: for as many keys, or vectors of a value. */
-TW_INLINE int row_sums(int rows) {
-    return rows <= 2 || VEC_REGISTERS >= 32 ? MOST_SUMS : MOST_SUMS / 2;
-}
-
-TW_INLINE tw_span cache_row(tw_dtype dtype, const tw_cache_tile *tile, int64_t key) {
-    return tw_span_at((tw_span){tile->cache.data, dtype}, key * tile->cache_stride);
-}
-
-/* For the pair `index` after `column`, where a step starts: once for each cache line's worth. */
-TW_INLINE void prefetch_cache(const tw_cache_tile *tile, tw_span row, int64_t column,
-                              int64_t index) {
-    const int64_t size = tw_float_size(row.dtype), bytes = PAIR_LANES * size;
-    const uintptr_t ahead = (uintptr_t)row.data + (uintptr_t)(column * size) + tile->ahead;
-    UNROLLED
-    for (int64_t offset = index * bytes; offset < (index + 1) * bytes; offset += VEC_BYTES)
-        if (offset % TW_CACHE_LINE == 0) tw_prefetch(ahead + (uintptr_t)offset);
-}
-
-static void stage_query(float *out, tw_span query, int64_t count) {
-    int64_t i = 0;
-    for (; i < count - count % LINE_ELEMENTS; i += PAIR_LANES)
-        pair_store(TW_F32, out, i, pair_load(query.dtype, query.data, i));
-    for (; i < count; i += VEC_LANES)
-        span_store((tw_span){out, TW_F32}, i, count, span_load(query, i, count));
-}
-
-TW_INLINE vec fold_pair(vec a, vec b, int distance) {
-    vec_exchange(&a, &b, distance);
-    return a + b;
-}
-
-/* Lane i of the result is the sum of the lanes of sums[i], for i below `count`, which is 2 or 4. */
-TW_INLINE vec fold_each(int count, const vec *sums) {
-    const vec low = fold_pair(sums[0], sums[1], 1);
-    vec all = fold_pair(low, count > 2 ? fold_pair(sums[2], sums[3], 1) : low, 2);
-    UNROLLED
-    for (int level = 2; 1 << level < VEC_LANES; level++)
-        all += vec_swap(all, 1 << level);
-    return all;
-}
-
-/* Adds the products with each key's vector that meets the queries' `column`. */
-TW_INLINE void score_vector(int rows, const tw_cache_tile *tile, const vec *keys, int64_t column,
-                            int64_t end, vec (*sums)[MOST_SUMS]) {
-    UNROLLED
-    for (int row = 0; row < rows; row++) {
-        const vec query =
-            span_load((tw_span){tile->vectors + row * tile->vectors_stride, TW_F32}, column, end);
-        UNROLLED
-        for (int i = 0; i < row_sums(rows); i++)
-            sums[row][i] = vec_fma_into(sums[row][i], query, keys[i]);
-    }
-}
-
-/* Over LINE_ELEMENTS columns. */
-TW_INLINE void score_line(int rows, const tw_cache_tile *tile, const tw_span *keys, int64_t column,
-                          vec (*sums)[MOST_SUMS]) {
-    UNROLLED
-    for (int64_t v = 0; v < LINE_ELEMENTS / VEC_LANES; v++) {
-        /* Makes the compiler load the pairs again: keeping them in registers would spill sums. */
-        __asm__ volatile("" ::: "memory");
-        vec cached[MOST_SUMS];
-        UNROLLED
-        for (int i = 0; i < row_sums(rows); i++) {
-            if (v % 2 == 0) prefetch_cache(tile, keys[i], column, v / 2);
-            const vector_pair both =
-                pair_load(keys[i].dtype, keys[i].data, column + v / 2 * PAIR_LANES);
-            cached[i] = v % 2 == 0 ? both.first : both.second;
-        }
-        score_vector(rows, tile, cached, column + v * VEC_LANES, column + LINE_ELEMENTS, sums);
-    }
-}
-
-TW_INLINE void score_rest(int rows, const tw_cache_tile *tile, const tw_span *keys, int64_t column,
-                          vec (*sums)[MOST_SUMS]) {
-    for (; column < tile->width; column += VEC_LANES) {
-        vec cached[MOST_SUMS];
-        UNROLLED
-        for (int i = 0; i < row_sums(rows); i++)
-            cached[i] = span_load(keys[i], column, tile->width);
-        score_vector(rows, tile, cached, column, tile->width, sums);
-    }
-}
-
-/* Past the last key that is seen, that key is scored again. */
-TW_INLINE void score_rows(int rows, tw_dtype dtype, const tw_cache_tile *tile) {
-    const int64_t end = tw_seen_end(tile->seen);
-    const int count = row_sums(rows);
-    for (int64_t first = 0; first < end; first += count) {
-        tw_span keys[MOST_SUMS];
-        vec sums[TILE_ROWS][MOST_SUMS];
-        UNROLLED
-        for (int i = 0; i < count; i++) {
-            keys[i] = cache_row(dtype, tile, tw_min(first + i, end - 1));
-            UNROLLED
-            for (int row = 0; row < rows; row++)
-                sums[row][i] = vec_zero();
-        }
-        int64_t column = 0;
-        for (; column + LINE_ELEMENTS <= tile->width; column += LINE_ELEMENTS)
-            score_line(rows, tile, keys, column, sums);
-        score_rest(rows, tile, keys, column, sums);
-        UNROLLED
-        for (int64_t row = 0; row < rows; row++) {
-            vec scores = fold_each(count, sums[row]);
-            memcpy(tile->scores + row * TW_KEY_BLOCK + first, &scores,
-                   (size_t)count * sizeof(float));
-        }
-    }
-}
-
-TW_INLINE void score_keys_as(tw_dtype dtype, const tw_cache_tile *tile) {
-    WITH_ROWS(tile->rows, score_rows, dtype, tile)
-}
-
-static void score_keys(const tw_cache_tile *tile) {
-    const tw_cache_tile copy = *tile;
-    WITH_DTYPE(copy.cache.dtype, score_keys_as, &copy);
-}
+enum { MOST_PAIRS = 2 };
 
 /* Takes `count` vector pairs of each value, from `column` on. */
 TW_INLINE void add_pairs(int rows, int count, tw_dtype dtype, const tw_cache_tile *tile,
                          int64_t column) {
-    vector_pair sums[TILE_ROWS][MOST_SUMS / 2] = {0};
+    const int64_t pair_bytes = PAIR_LANES * tw_cached_size(dtype);
+    vector_pair sums[TILE_ROWS][MOST_PAIRS] = {0};
     for (uint64_t left = tile->seen; left != 0; left &= left - 1) {
         const int64_t key = __builtin_ctzll(left);
+        char *first = value_at(dtype, tile->values.data, key * tile->stride + column);
+        UNROLLED
+        for (int64_t offset = 0; offset < count * pair_bytes; offset += TW_CACHE_LINE)
+            tw_prefetch((uintptr_t)first + (uintptr_t)offset + tile->ahead);
         UNROLLED
         for (int i = 0; i < count; i++) {
-            const tw_span cached = cache_row(dtype, tile, key);
-            prefetch_cache(tile, cached, column, i);
+            char *data = first + i * pair_bytes;
             const vector_pair value =
-                pair_load(dtype, cached.data, column + (int64_t)i * PAIR_LANES);
+                dtype == TW_I8 ? (vector_pair){load_value(dtype, data, 0, PAIR_LANES),
+                                               load_value(dtype, data, VEC_LANES, PAIR_LANES)}
+                               : pair_load(dtype, data, 0);
             UNROLLED
             for (int64_t row = 0; row < rows; row++) {
-                const vec weight = vec_splat(tile->scores[row * TW_KEY_BLOCK + key]);
+                const vec weight = vec_splat(tile->weights[row * TW_KEY_BLOCK + key]);
                 sums[row][i] =
                     (vector_pair){vec_fma_into(sums[row][i].first, weight, value.first),
                                   vec_fma_into(sums[row][i].second, weight, value.second)};
@@ -273,7 +193,7 @@ TW_INLINE void add_pairs(int rows, int count, tw_dtype dtype, const tw_cache_til
     UNROLLED
     for (int64_t i = 0; i < (int64_t)rows * count; i++) {
         float *out =
-            tile->vectors + i / count * tile->vectors_stride + column + i % count * PAIR_LANES;
+            tile->outputs + i / count * tile->outputs_stride + column + i % count * PAIR_LANES;
         pair_store(
             TW_F32, out, 0,
             pair_add(pair_load(TW_F32, out, 0), pair_in_order(dtype, sums[i / count][i % count])));
@@ -281,21 +201,22 @@ TW_INLINE void add_pairs(int rows, int count, tw_dtype dtype, const tw_cache_til
 }
 
 static void add_vector(const tw_cache_tile *tile, int64_t column) {
+    const tw_dtype dtype = tile->values.dtype;
     for (int64_t row = 0; row < tile->rows; row++) {
-        const tw_span outputs = {tile->vectors + row * tile->vectors_stride, TW_F32};
+        const tw_span outputs = {tile->outputs + row * tile->outputs_stride, TW_F32};
         vec sum = vec_zero();
         for (uint64_t left = tile->seen; left != 0; left &= left - 1) {
             const int64_t key = __builtin_ctzll(left);
-            sum = vec_fma(vec_splat(tile->scores[row * TW_KEY_BLOCK + key]),
-                          span_load(cache_row(tile->cache.dtype, tile, key), column, tile->width),
-                          sum);
+            char *value = value_at(dtype, tile->values.data, key * tile->stride);
+            sum = vec_fma(vec_splat(tile->weights[row * TW_KEY_BLOCK + key]),
+                          load_value(dtype, value, column, tile->width), sum);
         }
         span_store(outputs, column, tile->width, span_load(outputs, column, tile->width) + sum);
     }
 }
 
 TW_INLINE void add_rows(int rows, tw_dtype dtype, const tw_cache_tile *tile) {
-    const int count = row_sums(rows) / 2;
+    const int count = rows <= 2 || VEC_REGISTERS >= 32 ? MOST_PAIRS : 1;
     int64_t column = 0;
     for (; column + (int64_t)count * PAIR_LANES <= tile->width;
          column += (int64_t)count * PAIR_LANES)
@@ -310,7 +231,7 @@ TW_INLINE void add_values_as(tw_dtype dtype, const tw_cache_tile *tile) {
 
 static void add_values(const tw_cache_tile *tile) {
     const tw_cache_tile copy = *tile;
-    WITH_DTYPE(copy.cache.dtype, add_values_as, &copy);
+    WITH_CACHED_DTYPE(copy.values.dtype, add_values_as, &copy);
     for (int64_t column = tile->width - tile->width % PAIR_LANES; column < tile->width;
          column += VEC_LANES)
         add_vector(tile, column);
@@ -320,7 +241,6 @@ const tw_attention_kernels VEC_EXPORT(attention) = {
     .seen_keys = seen_keys,
     .weigh = weigh,
     .pack_values = pack_values,
-    .stage_query = stage_query,
-    .score_keys = score_keys,
     .add_values = add_values,
+    .byte_keys = &BYTE_KEYS,
 };

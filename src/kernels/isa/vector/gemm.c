@@ -21,15 +21,6 @@ static void multiply_f32(const tw_tile *tile) {
     multiply_tile(TW_F32, tile);
 }
 
-TW_INLINE void widen_lines(tw_dtype dtype, float *out, const char *panel, int64_t lines) {
-    for (int64_t line = 0; line < lines; line++) {
-        UNROLLED
-        for (int i = 0; i < 2 * LINE_VECTORS; i++, out += VEC_LANES)
-            vec_store(out, load_right(dtype, panel + line * TW_CACHE_LINE, i / LINE_VECTORS,
-                                      i % LINE_VECTORS));
-    }
-}
-
 static void widen_f16(float *out, const void *panel, int64_t lines) {
     widen_lines(TW_F16, out, panel, lines);
 }

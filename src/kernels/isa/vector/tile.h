@@ -11,6 +11,7 @@ TW_INLINE vec accumulate(vec sums, vec left, vec right);
 
 /* The values at a line's `k`, from a vector of its words. */
 TW_INLINE vec right_of_words(tw_dtype dtype, vec_words words, int64_t k) {
+    if (dtype == TW_I8) return vec_from_ints((vec_ints)(words << (24 - 8 * k)) >> 24);
     if (dtype == TW_BF16) words = k == 0 ? words << 16 : words & 0xffff0000;
     return (vec)words;
 }
@@ -20,6 +21,15 @@ TW_INLINE vec load_right(tw_dtype dtype, const char *line, int64_t k, int64_t ve
     if (dtype == TW_F16)
         return vec_from_f16(vec_load_halves(line + (k * LINE_VECTORS + vector) * (VEC_BYTES / 2)));
     return right_of_words(dtype, vec_load_words(line + vector * VEC_BYTES), k);
+}
+
+TW_INLINE void widen_lines(tw_dtype dtype, float *out, const char *panel, int64_t lines) {
+    for (int64_t line = 0; line < lines; line++) {
+        UNROLLED
+        for (int i = 0; i < tw_line_depth(dtype) * LINE_VECTORS; i++, out += VEC_LANES)
+            vec_store(out, load_right(dtype, panel + line * TW_CACHE_LINE, i / LINE_VECTORS,
+                                      i % LINE_VECTORS));
+    }
 }
 
 /* The part of a tile that is in registers: all its rows, by as many panels as fit. Those two

@@ -1,0 +1,300 @@
+/* A block of queries goes through the keys, TW_KEY_BLOCK at a time, on the GEMM's micro-kernels:
+ *
+ *   pack the keys and the values into panels, once for all queries
+ *   for each tile of queries that sees any of them
+ *     scores = queries times keys;  weights = exp(scores - max);  outputs += weights times values
+ *
+ * Scores, weights and outputs are fp32. A few queries read the values in place, and many widen the
+ * keys once. Every sum has the same order either way, and a key that a query does not see adds a
+ * zero to it, so a query's bits do not depend on the others in its block. */
+#include "kernels/attention/sweep.h"
+
+#include <math.h>
+
+#include "kernels/gemm/pack.h"
+
+enum {
+    MAX_TILE_ROWS = 32, /* which bounds the scores on the stack */
+    MAX_IN_PLACE_ROWS = 3 * TW_CACHE_TILE_ROWS,
+    FLOAT_SIZE = sizeof(float),
+};
+
+static bool has_byte_keys(const tw_attention_job *job) {
+    return job->args->k->dtype == TW_I8;
+}
+
+int64_t tw_plan_sweeps(tw_attention_job *job, int64_t block_rows) {
+    const tw_attention_args *args = job->args;
+    const tw_dtype dtype = args->k->dtype;
+    job->key_kernel =
+        has_byte_keys(job) ? job->set->attention->byte_keys : tw_micro_kernel_for(job->set, dtype);
+    job->group = args->q->shape[1] / args->k->shape[1];
+    job->depth = tw_row_width(args->q);
+    job->key_lines = tw_panel_lines(dtype, job->depth);
+    job->query_stride =
+        tw_round_up(job->depth * tw_float_size(job->key_kernel->left_dtype), TW_CACHE_LINE);
+    job->width = tw_round_up(tw_row_width(args->v), TW_SUMS_WIDTH);
+
+    const int64_t key_bytes = TW_MAX_TILE_PANELS * job->key_lines * TW_CACHE_LINE;
+    int64_t bytes = 0;
+    tw_reserve(&bytes, block_rows * job->query_stride);
+    job->keys_at = tw_reserve(&bytes, key_bytes);
+    job->widened_at = tw_reserve(&bytes, key_bytes * tw_line_depth(dtype));
+    job->values_at = tw_reserve(&bytes, TW_KEY_BLOCK * job->width * FLOAT_SIZE);
+    return bytes;
+}
+
+void tw_begin_sweep(tw_sweep *sweep) {
+    const tw_attention_job *job = sweep->job;
+    const tw_query_block *block = &sweep->block;
+    tw_interval keys = {job->visibility.end, 0};
+    for (int64_t row = 0; row < block->rows; row++) {
+        const tw_span q = tw_query_row(job, job->args->q, block, row);
+        char *staged = sweep->workspace + row * job->query_stride;
+        if (has_byte_keys(job))
+            job->set->rows->convert((tw_span){staged, TW_F32}, q, job->depth);
+        else
+            tw_pack_left_row(job->set, staged, q, job->depth);
+        const int64_t number = block->first_row + row;
+        const tw_sight sight = sweep->sights[row] =
+            tw_sight_of(&job->visibility, block->batch,
+                        block->kv_head * job->group + number % job->group, number / job->group);
+        if (sight.keys.begin >= sight.keys.end) continue;
+        keys =
+            (tw_interval){tw_min(keys.begin, sight.keys.begin), tw_max(keys.end, sight.keys.end)};
+    }
+    sweep->keys = keys;
+}
+
+/* One block of keys */
+
+typedef struct key_block {
+    const tw_sweep *sweep;
+    const tw_attention_job *job;
+    tw_gathered out;
+    int64_t first_key, slot; /* in its sequence, and in the cache */
+    bool in_place;
+    uint64_t seen[TW_MAX_BLOCK_QUERIES];
+    tw_tile keys; /* the right-hand side of the scores' tiles */
+    const tw_micro_kernel *key_kernel;
+} key_block;
+
+/* Where the cache has the block that starts at that key; -1 if it has no page. */
+static int64_t slot_of(const tw_sweep *sweep, int64_t first_key) {
+    const tw_attention_args *args = sweep->job->args;
+    const tw_tensor *pages = args->pages;
+    if (!pages) return first_key;
+    if (first_key / TW_KEY_BLOCK >= pages->shape[1]) return -1;
+    const int64_t page =
+        ((const int64_t *)
+             pages->data)[sweep->block.sequence * pages->strides[0] + first_key / TW_KEY_BLOCK];
+    return page >= 0 && page < args->k->shape[2] / TW_KEY_BLOCK ? page * TW_KEY_BLOCK : -1;
+}
+
+static char *cached(const tw_sweep *sweep, const tw_tensor *cache, int64_t slot) {
+    const int64_t *strides = cache->strides;
+    return (char *)cache->data + (sweep->block.batch * strides[0] +
+                                  sweep->block.kv_head * strides[1] + slot * strides[2]) *
+                                     tw_cached_size(cache->dtype);
+}
+
+/* Returns the keys that any query sees. */
+static uint64_t find_seen(key_block *at) {
+    uint64_t any = 0, seen = 0;
+    for (int64_t row = 0; row < at->sweep->block.rows; row++) {
+        const tw_sight *sight = &at->sweep->sights[row];
+        bool repeats =
+            row > 0 && sight->mask == sight[-1].mask && sight->keys.end == sight[-1].keys.end;
+        if (!repeats) seen = tw_seen_in_block(&at->job->visibility, sight, at->first_key);
+        at->seen[row] = seen;
+        any |= seen;
+    }
+    return any;
+}
+
+/* Memory must never be idle in decoding. So the values are prefetched, half while the keys are
+ * packed and half while they are multiplied, and then the next keys while the values are read. */
+static void pack_keys(key_block *at, int64_t count) {
+    const tw_attention_job *job = at->job;
+    const tw_tensor *k = job->args->k, *v = job->args->v;
+    const int64_t size = tw_cached_size(k->dtype), panels = tw_ceil_div(count, TW_PANEL_COLUMNS);
+    const char *first = cached(at->sweep, k, at->slot);
+    char *packed = at->sweep->workspace + job->keys_at;
+    int64_t lines = job->key_lines;
+    const bool prefetches = at->in_place && v->strides[2] == tw_row_width(v);
+    const uintptr_t values = (uintptr_t)cached(at->sweep, v, at->slot);
+    const uintptr_t eighth = prefetches ? (uintptr_t)(TW_KEY_BLOCK / 8 * v->strides[2] * size) : 0;
+    for (int64_t panel = 0; panel < panels; panel++) {
+        const char *columns[TW_PANEL_COLUMNS];
+        for (int i = 0; i < TW_PANEL_COLUMNS; i++)
+            columns[i] =
+                first + tw_min(panel * TW_PANEL_COLUMNS + i, count - 1) * k->strides[2] * size;
+        for (uintptr_t offset = 0; offset < eighth; offset += TW_CACHE_LINE)
+            tw_prefetch(values + (uintptr_t)panel * eighth + offset);
+        /* Four bytes move as one word. */
+        job->set->gemm->pack(packed + panel * lines * TW_CACHE_LINE, columns,
+                             has_byte_keys(job) ? TW_F32 : k->dtype,
+                             has_byte_keys(job) ? lines : job->depth);
+    }
+
+    const tw_micro_kernel *kernel = at->key_kernel = job->key_kernel;
+    if (kernel->widen && (!kernel->multiply || tw_repays_widening(kernel, at->sweep->block.rows))) {
+        char *widened = at->sweep->workspace + job->widened_at;
+        kernel->widen((float *)widened, packed, panels * lines);
+        at->key_kernel = job->set->f32;
+        packed = widened;
+        lines *= tw_line_depth(k->dtype);
+    }
+    const int64_t step = prefetches ? TW_CACHE_LINE : 0;
+    at->keys = (tw_tile){.lines = lines,
+                         .left_stride = job->query_stride,
+                         .right = packed,
+                         .panel_stride = lines * TW_CACHE_LINE,
+                         .sums_stride = (int64_t)TW_KEY_BLOCK * FLOAT_SIZE,
+                         .hints = {{values + 4 * eighth, step}, {values + 6 * eighth, step}}};
+}
+
+/* One tile of queries */
+
+typedef struct query_tile {
+    int64_t first_row;
+    int rows;
+    uint64_t seen;
+    int64_t keys;
+    float *scores;
+} query_tile;
+
+static void score_keys(const key_block *at, const query_tile *queries) {
+    tw_tile tile = at->keys;
+    tile.rows = queries->rows;
+    tile.panels = (int)tw_ceil_div(queries->keys, TW_PANEL_COLUMNS);
+    tile.left = at->sweep->workspace + queries->first_row * tile.left_stride;
+    tile.sums = (char *)queries->scores;
+    tw_multiply_tiles(at->key_kernel, &tile);
+}
+
+/* A quantised key's scale goes to its scores, and a value's to its weights. */
+static void apply_scales(const key_block *at, const query_tile *queries, const tw_tensor *scales) {
+    if (!scales) return;
+    tw_map_kernel *multiply = tw_map_kernel_for(at->job->set, TW_SCALAR_MUL);
+    tw_span operands[] = {{NULL, TW_F32}, {cached(at->sweep, scales, at->slot), TW_F32}};
+    for (int64_t row = 0; row < queries->rows; row++) {
+        operands[0].data = queries->scores + row * TW_KEY_BLOCK;
+        multiply(operands[0], operands, queries->keys);
+    }
+}
+
+static void weigh_scores(const key_block *at, const query_tile *queries) {
+    const tw_attention_job *job = at->job;
+    const tw_tensor *mask = job->args->mask;
+    const int64_t first_row = queries->first_row;
+    bool biased = mask && mask->dtype != TW_BOOL;
+    tw_span biases[MAX_TILE_ROWS];
+    for (int row = 0; biased && row < queries->rows; row++) {
+        tw_span whole_row = {at->sweep->sights[first_row + row].mask, mask->dtype};
+        biases[row] = tw_span_at(whole_row, at->first_key);
+    }
+    tw_score_tile tile = {.rows = queries->rows,
+                          .keys = queries->keys,
+                          .scores = queries->scores,
+                          .scale = job->args->scale,
+                          .softcap = job->args->softcap,
+                          .seen = &at->seen[first_row],
+                          .biases = biased ? biases : NULL,
+                          .softmaxes = &at->out.softmaxes[first_row],
+                          .outputs = at->out.outputs + first_row * job->width,
+                          .width = job->width};
+    job->set->attention->weigh(&tile);
+}
+
+static void add_packed_values(const key_block *at, const query_tile *queries) {
+    const tw_attention_job *job = at->job;
+    const float *values = (const float *)(at->sweep->workspace + job->values_at);
+    int64_t width = tw_row_width(job->args->v);
+    tw_tile tile = {.rows = queries->rows,
+                    .lines = queries->keys,
+                    .left = (const char *)queries->scores,
+                    .left_stride = (int64_t)TW_KEY_BLOCK * FLOAT_SIZE,
+                    .panel_stride = (int64_t)TW_KEY_BLOCK * TW_CACHE_LINE,
+                    .sums_stride = job->width * FLOAT_SIZE,
+                    .adds = true};
+    for (int64_t column = 0; column < width; column += TW_SUMS_WIDTH) {
+        tile.panels = (int)tw_ceil_div(tw_min(TW_SUMS_WIDTH, width - column), TW_PANEL_COLUMNS);
+        tile.right = (const char *)(values + column * TW_KEY_BLOCK);
+        tile.sums = (char *)(at->out.outputs + queries->first_row * job->width + column);
+        tw_multiply_tiles(job->set->f32, &tile);
+    }
+}
+
+static void add_values_in_place(const key_block *at, const query_tile *queries) {
+    const tw_attention_job *job = at->job;
+    const tw_tensor *k = job->args->k, *v = job->args->v;
+    const int64_t next_key = at->first_key + TW_KEY_BLOCK;
+    const int64_t next = next_key < at->sweep->keys.end ? slot_of(at->sweep, next_key) : -1;
+    const char *values = cached(at->sweep, v, at->slot);
+    const bool prefetches = next >= 0 && k->strides[2] == v->strides[2];
+    const tw_cache_tile tile = {
+        .rows = queries->rows,
+        .seen = queries->seen,
+        .values = {(void *)values, v->dtype},
+        .stride = v->strides[2],
+        .width = tw_row_width(v),
+        .ahead = prefetches ? (uintptr_t)cached(at->sweep, k, next) - (uintptr_t)values : 0,
+        .weights = queries->scores,
+        .outputs = at->out.outputs + queries->first_row * job->width,
+        .outputs_stride = job->width};
+    job->set->attention->add_values(&tile);
+}
+
+static void attend_key_block(key_block *at) {
+    const tw_attention_job *job = at->job;
+    const tw_tensor *v = job->args->v;
+    const uint64_t any = find_seen(at);
+    if (!any) return;
+    at->slot = slot_of(at->sweep, at->first_key);
+    if (at->slot < 0) {
+        at->sweep->job->lacks_page = true;
+        return;
+    }
+    pack_keys(at, tw_seen_end(any));
+    if (!at->in_place)
+        job->set->attention->pack_values((float *)(at->sweep->workspace + job->values_at),
+                                         (tw_span){cached(at->sweep, v, at->slot), v->dtype},
+                                         v->strides[2], any, tw_seen_end(any), tw_row_width(v));
+
+    _Alignas(TW_CACHE_LINE) float scores[MAX_TILE_ROWS * TW_KEY_BLOCK];
+    const int64_t rows = at->sweep->block.rows;
+    const int64_t tile_rows =
+        at->in_place ? TW_CACHE_TILE_ROWS : tw_min(job->key_kernel->shape.rows, MAX_TILE_ROWS);
+    for (int64_t first_row = 0; first_row < rows; first_row += tile_rows) {
+        query_tile queries = {first_row, (int)tw_min(tile_rows, rows - first_row),
+                              .scores = scores};
+        for (int row = 0; row < queries.rows; row++)
+            queries.seen |= at->seen[first_row + row];
+        if (!queries.seen) continue;
+        queries.keys = tw_seen_end(queries.seen);
+        score_keys(at, &queries);
+        apply_scales(at, &queries, job->args->k_scale);
+        weigh_scores(at, &queries);
+        apply_scales(at, &queries, job->args->v_scale);
+        (at->in_place ? add_values_in_place : add_packed_values)(at, &queries);
+    }
+}
+
+void tw_sweep_part(const tw_sweep *sweep, int64_t part, tw_gathered out) {
+    const tw_attention_job *job = sweep->job;
+    for (int64_t row = 0; row < sweep->block.rows; row++)
+        out.softmaxes[row] = (tw_running_softmax){.max = -INFINITY};
+    memset(out.outputs, 0, (size_t)(sweep->block.rows * job->width * FLOAT_SIZE));
+
+    key_block at; /* not cleared: it is large, and few of its rows may be in use */
+    at.sweep = sweep;
+    at.job = job;
+    at.out = out;
+    at.in_place = job->set->attention->add_values && sweep->block.rows <= MAX_IN_PLACE_ROWS;
+    const int64_t end = tw_min(sweep->keys.end, (part + 1) * TW_PART_KEYS);
+    at.first_key =
+        tw_max(sweep->keys.begin - sweep->keys.begin % TW_KEY_BLOCK, part * TW_PART_KEYS);
+    for (; at.first_key < end; at.first_key += TW_KEY_BLOCK)
+        attend_key_block(&at);
+}
