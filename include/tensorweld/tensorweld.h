@@ -8,6 +8,7 @@
 #include "tensorweld/draft.h"
 #include "tensorweld/estimate.h"
 #include "tensorweld/generate.h"
+#include "tensorweld/generator.h"
 #include "tensorweld/profile.h"
 #include "tensorweld/report.h"
 #include "tensorweld/rounding.h"

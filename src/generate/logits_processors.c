@@ -66,6 +66,20 @@ static void penalise(tw_sampler *s, const int64_t *tokens, int64_t count, float 
     }
 }
 
+/* For the tokens of the answer: once for coming at all, and once for each time. */
+static void penalise_answer(tw_sampler *s, tw_history h) {
+    if (s->presence_penalty == 0 && s->frequency_penalty == 0) return;
+    for (int64_t i = h.prompt_length; i < h.length; i++) {
+        const int64_t token = h.tokens[i];
+        if (!is_token(s, (double)token)) continue;
+        s->scores[token] -=
+            (float)(s->frequency_penalty + (s->is_penalised[token] ? 0 : s->presence_penalty));
+        s->is_penalised[token] = true;
+    }
+    for (int64_t i = h.prompt_length; i < h.length; i++)
+        if (is_token(s, (double)h.tokens[i])) s->is_penalised[h.tokens[i]] = false;
+}
+
 /* Bans each token that would repeat an n-gram of the sequence's first `count` tokens. */
 static void ban_ngrams(tw_sampler *s, tw_history h, int64_t count, int64_t n) {
     for (int64_t start = 0; n > 0 && start + n <= count; start++) {
@@ -105,6 +119,7 @@ void tw_process_logits(tw_sampler *sampler, tw_history history) {
     bias_sequences(s, h);
     penalise(s, h.tokens, h.prompt_length, (float)(1 / s->encoder_repetition_penalty));
     penalise(s, h.tokens, h.length, (float)s->repetition_penalty);
+    penalise_answer(s, h);
     ban_ngrams(s, h, h.length, (int64_t)s->no_repeat_ngram_size);
     ban_ngrams(s, h, h.prompt_length, (int64_t)s->encoder_no_repeat_ngram_size);
     ban_words(s, h);

@@ -1,29 +1,15 @@
 /* The model's step: from sequences and their KV cache to runs of an exported graph, and logits. */
+#include "generate/runner.h"
+
 #include <inttypes.h>
 #include <stdlib.h>
 
-#include "import/model.h"
-#include "tensorweld/generate.h"
-
 enum { CHUNK_TOKENS = 512 }; /* bounds the workspace */
+enum { CONSTANT = -1 };
 
-enum { IDS, MASK, PAST, POSITIONS, ROLES };
-enum { BATCH, TOKENS, CAPACITY, SYMBOLS, CONSTANT = -1 };
-static const char *const ROLE_NAMES[ROLES] = {"input_ids", "attention_mask", "past_length",
-                                              "position_ids"};
-static const char *const SYMBOL_NAMES[SYMBOLS] = {"batch", "tokens", "capacity"};
-
-struct tw_runner {
-    const tw_model *model;
-    tw_program *program;
-    int roles[ROLES], symbols[SYMBOLS]; /* their numbers in the graph */
-    int64_t vocabulary;
-    tw_tensor inputs[]; /* the weights, and whatever else the latest run was given */
-};
-
-static bool is_cache(const tw_model *model, int input) {
-    return !model->inputs.items[input].is_held && tw_input_store(model->graph->inputs.items[input]);
-}
+const char *const TW_STEP_ROLE_NAMES[TW_STEP_ROLES] = {"input_ids", "attention_mask", "past_length",
+                                                       "position_ids"};
+static const char *const SYMBOL_NAMES[TW_STEP_SYMBOLS] = {"batch", "tokens", "capacity"};
 
 /* The graph's form */
 
@@ -39,14 +25,16 @@ static bool has_shape(const tw_runner *r, const tw_type *type, int rank, const i
 static bool takes_input(tw_runner *r, int input) {
     const tw_value *value = r->model->graph->inputs.items[input];
     if (r->model->inputs.items[input].is_held) return !tw_input_store(value);
-    if (is_cache(r->model, input))
-        return has_shape(r, &value->type, 4, (int[]){BATCH, CONSTANT, CAPACITY, CONSTANT});
-    for (int role = 0; role < ROLES; role++) {
-        if (strcmp(r->model->inputs.items[input].name, ROLE_NAMES[role]) != 0) continue;
+    if (tw_is_cache_input(r->model, input))
+        return has_shape(r, &value->type, 4,
+                         (int[]){TW_STEP_BATCH, CONSTANT, TW_STEP_CAPACITY, CONSTANT});
+    for (int role = 0; role < TW_STEP_ROLES; role++) {
+        if (strcmp(r->model->inputs.items[input].name, TW_STEP_ROLE_NAMES[role]) != 0) continue;
         r->roles[role] = input;
-        return value->type.dtype == (role == MASK ? TW_BOOL : TW_I64) &&
-               has_shape(r, &value->type, role == PAST ? 0 : 2,
-                         (int[]){BATCH, role == MASK ? CAPACITY : TOKENS});
+        return value->type.dtype == (role == TW_STEP_MASK ? TW_BOOL : TW_I64) &&
+               has_shape(r, &value->type, role == TW_STEP_PAST ? 0 : 2,
+                         (int[]){TW_STEP_BATCH,
+                                 role == TW_STEP_MASK ? TW_STEP_CAPACITY : TW_STEP_TOKENS});
     }
     return false;
 }
@@ -55,20 +43,21 @@ static bool has_decoder_form(tw_runner *r) {
     const tw_graph *graph = r->model->graph;
     int found = 0;
     for (int i = 0; i < graph->sizes.symbols.count; i++)
-        for (int symbol = 0; symbol < SYMBOLS; symbol++)
+        for (int symbol = 0; symbol < TW_STEP_SYMBOLS; symbol++)
             if (!strcmp(graph->sizes.symbols.items[i].name, SYMBOL_NAMES[symbol]))
                 r->symbols[symbol] = i, found++;
-    if (found != SYMBOLS || graph->sizes.symbols.count != SYMBOLS ||
+    if (found != TW_STEP_SYMBOLS || graph->sizes.symbols.count != TW_STEP_SYMBOLS ||
         graph->last->operand_count != 1)
         return false;
     memset(r->roles, -1, sizeof r->roles);
     for (int i = 0; i < graph->inputs.count; i++)
         if (!takes_input(r, i)) return false;
-    for (int role = 0; role < ROLES; role++)
+    for (int role = 0; role < TW_STEP_ROLES; role++)
         if (r->roles[role] < 0) return false;
     const tw_type *logits = &tw_operand(graph->last, 0)->type;
-    const int rows = logits->rank == 3 && tw_size_is(logits->dims[1], 1) ? CONSTANT : TOKENS;
-    if (!has_shape(r, logits, 3, (int[]){BATCH, rows, CONSTANT})) return false;
+    const int rows =
+        logits->rank == 3 && tw_size_is(logits->dims[1], 1) ? CONSTANT : TW_STEP_TOKENS;
+    if (!has_shape(r, logits, 3, (int[]){TW_STEP_BATCH, rows, CONSTANT})) return false;
     r->vocabulary = logits->dims[2].constant;
     return r->vocabulary > 0 && r->vocabulary <= INT32_MAX;
 }
@@ -119,9 +108,9 @@ tw_kv_cache *tw_runner_create_cache(const tw_runner *runner, int64_t batch, tw_e
     if (!types) return tw_no_memory(error);
     int count = 0;
     for (int i = 0; i < graph->inputs.count; i++)
-        if (is_cache(runner->model, i))
-            tw_type_evaluate(&graph->inputs.items[i]->type, (int64_t[SYMBOLS]){0}, &types[count++],
-                             error);
+        if (tw_is_cache_input(runner->model, i))
+            tw_type_evaluate(&graph->inputs.items[i]->type, (int64_t[TW_STEP_SYMBOLS]){0},
+                             &types[count++], error);
     tw_kv_cache *cache = tw_failed(error) ? NULL : tw_kv_cache_create(types, count, batch, error);
     free(types);
     return cache;
@@ -159,7 +148,8 @@ static bool read_sequences(const step *s, bool *is_token, tw_error *error) {
 static bool bind_cache(tw_runner *r, const tw_kv_cache *cache, tw_error *error) {
     int left = tw_kv_cache_describe(cache).buffer_count;
     for (int i = r->model->inputs.count - 1; i >= 0; i--)
-        if (is_cache(r->model, i) && --left >= 0) r->inputs[i] = tw_kv_cache_buffer(cache, left);
+        if (tw_is_cache_input(r->model, i) && --left >= 0)
+            r->inputs[i] = tw_kv_cache_buffer(cache, left);
     return left == 0 || tw_fail(error, TW_ERROR_INPUT, "the KV cache is of another model");
 }
 
@@ -187,10 +177,10 @@ static void read_last_logits(const tw_tensor *output, float *logits) {
     }
 }
 
-static bool allocate(const tw_value *value, const int64_t *symbols, tw_tensor *tensor,
-                     tw_error *error) {
+bool tw_allocate_like(const tw_value *value, const int64_t *symbols, tw_tensor *tensor,
+                      tw_error *error) {
     if (!tw_type_evaluate(&value->type, symbols, tensor, error)) return false;
-    tensor->data = malloc((size_t)tw_tensor_elements(tensor) * tw_dtype_size(tensor->dtype));
+    tensor->data = malloc((size_t)tw_tensor_elements(tensor) * tw_dtype_size(tensor->dtype) + 1);
     return tensor->data || tw_fail_memory(error);
 }
 
@@ -199,36 +189,42 @@ static bool run_chunk(const step *s, int64_t count, int64_t capacity, float *log
                       tw_error *error) {
     tw_runner *r = s->runner;
     const tw_graph *graph = r->model->graph;
-    int64_t symbols[SYMBOLS];
-    symbols[r->symbols[BATCH]] = s->batch;
-    symbols[r->symbols[TOKENS]] = count;
-    symbols[r->symbols[CAPACITY]] = capacity;
-    tw_tensor output = {0}, given[ROLES] = {0};
-    bool ran = allocate(tw_operand(graph->last, 0), symbols, &output, error);
-    for (int role = 0; ran && role < ROLES; role++) {
-        ran = allocate(graph->inputs.items[r->roles[role]], symbols, &given[role], error);
-        if (ran && role == IDS) fill_ids(s, given[role].data, count);
-        if (ran && role != IDS) tw_step_fill(&s->context, ROLE_NAMES[role], &given[role]);
+    int64_t symbols[TW_STEP_SYMBOLS];
+    symbols[r->symbols[TW_STEP_BATCH]] = s->batch;
+    symbols[r->symbols[TW_STEP_TOKENS]] = count;
+    symbols[r->symbols[TW_STEP_CAPACITY]] = capacity;
+    tw_tensor output = {0}, given[TW_STEP_ROLES] = {0};
+    bool ran = tw_allocate_like(tw_operand(graph->last, 0), symbols, &output, error);
+    for (int role = 0; ran && role < TW_STEP_ROLES; role++) {
+        ran = tw_allocate_like(graph->inputs.items[r->roles[role]], symbols, &given[role], error);
+        if (ran && role == TW_STEP_IDS) fill_ids(s, given[role].data, count);
+        if (ran && role != TW_STEP_IDS)
+            tw_step_fill(&s->context, TW_STEP_ROLE_NAMES[role], &given[role]);
         r->inputs[r->roles[role]] = given[role];
     }
     ran = ran &&
           tw_program_run(r->program, r->inputs, graph->inputs.count, &output, 1, s->host, error);
     if (ran && logits) read_last_logits(&output, logits);
-    for (int role = 0; role < ROLES; role++)
+    for (int role = 0; role < TW_STEP_ROLES; role++)
         free(given[role].data);
     free(output.data);
     return ran;
 }
 
+void tw_explain_length(const tw_model *model, int64_t length, tw_error *error) {
+    const int64_t most = model->decoder.max_length;
+    if (error->status == TW_ERROR_INDEX && most > 0 && length > most)
+        tw_error_prefix(error,
+                        "the model has positions for %" PRId64 " tokens, not for %" PRId64 ": ",
+                        most, length);
+}
+
 static bool run_chunks(step *s, int64_t capacity, float *logits, tw_error *error) {
-    const int64_t length = s->context.length, most = s->runner->model->decoder.max_length;
+    const int64_t length = s->context.length;
     for (int64_t *past = &s->context.past_length, end; *past < length; *past = end) {
         end = tw_step_chunk_end(length, *past, CHUNK_TOKENS, false);
         if (run_chunk(s, end - *past, capacity, end == length ? logits : NULL, error)) continue;
-        if (error->status == TW_ERROR_INDEX && most > 0 && length > most)
-            tw_error_prefix(error,
-                            "the model has positions for %" PRId64 " tokens, not for %" PRId64 ": ",
-                            most, length);
+        tw_explain_length(s->runner->model, length, error);
         return false;
     }
     return true;

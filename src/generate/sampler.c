@@ -38,6 +38,8 @@ static const setting SETTINGS[] = {
     {FIELD(eta_cutoff), REAL, -DBL_MAX, DBL_MAX, 0},
     {FIELD(repetition_penalty), REAL, 0, INFINITY, 1},
     {FIELD(encoder_repetition_penalty), REAL, DBL_MIN, DBL_MAX, 1},
+    {FIELD(presence_penalty), REAL, -FLT_MAX, FLT_MAX, 0},
+    {FIELD(frequency_penalty), REAL, -FLT_MAX, FLT_MAX, 0},
     {FIELD(no_repeat_ngram_size), WHOLE, INT32_MIN, INT32_MAX, 0},
     {FIELD(encoder_no_repeat_ngram_size), WHOLE, INT32_MIN, INT32_MAX, 0},
     {FIELD(min_length), WHOLE, -DBL_MAX, DBL_MAX, 0},

@@ -20,6 +20,7 @@ typedef struct tw_numbers {
 struct tw_sampler {
     double temperature, top_h, top_k, top_p, min_p, typical_p, epsilon_cutoff, eta_cutoff;
     double repetition_penalty, encoder_repetition_penalty;
+    double presence_penalty, frequency_penalty; /* these two are OpenAI's */
     double no_repeat_ngram_size, encoder_no_repeat_ngram_size;
     double min_length, min_new_tokens, max_new_tokens, remove_invalid_values;
     tw_numbers eos_token_id, forced_bos_token_id, forced_eos_token_id;

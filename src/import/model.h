@@ -14,7 +14,8 @@ typedef struct tw_model_input {
 /* What `tensorweld export` adds to an archive. */
 typedef struct tw_decoder_facts {
     bool is_decoder;
-    int64_t max_length; /* 0 if it is unknown */
+    int64_t max_length;      /* 0 if it is unknown */
+    int64_t recompute_after; /* the length beyond which the whole cache changes; 0 if none */
     TW_VECTOR(int64_t) stop_tokens;
 } tw_decoder_facts;
 

@@ -18,6 +18,21 @@ tw_pages tw_pages_allocate(size_t bytes) {
     return (tw_pages){data, bytes};
 }
 
+tw_pages tw_pages_reserve(size_t bytes) {
+    if (bytes == 0) bytes = 1;
+    void *data = mmap(NULL, bytes, PROT_READ | PROT_WRITE,
+                      MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+    if (data == MAP_FAILED) return (tw_pages){0};
+    madvise(data, bytes, MADV_NOHUGEPAGE);
+    return (tw_pages){data, bytes};
+}
+
+void tw_pages_discard(void *data, size_t bytes) {
+    const size_t page = (size_t)sysconf(_SC_PAGESIZE), lead = -(uintptr_t)data % page;
+    if (bytes >= lead + page)
+        madvise((char *)data + lead, (bytes - lead) / page * page, MADV_DONTNEED);
+}
+
 void tw_pages_free(tw_pages *pages) {
     if (pages->data) munmap(pages->data, pages->bytes);
     *pages = (tw_pages){0};
@@ -93,4 +108,15 @@ int tw_available_processors(void) {
     }
     if (groups) fclose(groups);
     return count > 0 ? count : 1;
+}
+
+/* A container sees its own cgroup at the root of the mount. */
+size_t tw_available_memory(void) {
+    const size_t machine = (size_t)sysconf(_SC_PHYS_PAGES) * (size_t)sysconf(_SC_PAGESIZE);
+    char line[64];
+    const bool is_read =
+        read_line("/sys/fs/cgroup", "memory.max", line, sizeof line) ||
+        read_line("/sys/fs/cgroup/memory", "memory.limit_in_bytes", line, sizeof line);
+    const size_t limit = is_read ? strtoull(line, NULL, 10) : 0;
+    return limit > 0 && limit < machine ? limit : machine;
 }

@@ -13,6 +13,10 @@ typedef struct tw_pages {
 } tw_pages;
 
 tw_pages tw_pages_allocate(size_t bytes);
+/* The same for a buffer of which little may ever be used: it takes memory only where it is. */
+tw_pages tw_pages_reserve(size_t bytes);
+/* Gives back the whole pages within that part of a buffer, whose contents are then lost. */
+void tw_pages_discard(void *data, size_t bytes);
 void tw_pages_free(tw_pages *pages);
 /* Keeps only the first `bytes`. */
 void tw_pages_trim(tw_pages *pages, size_t bytes);
@@ -22,6 +26,9 @@ void tw_pages_unload(void *data, size_t bytes);
 
 /* The processors that this process can keep busy: its affinity mask, within its cgroup's quota. */
 int tw_available_processors(void);
+
+/* The bytes of the machine's memory, within its cgroup's limit. */
+size_t tw_available_memory(void);
 
 /* The tightest quota, in processors and rounded up, of the cgroup at `path` under the mount `root`
  * and of its ancestors. 0 if there is none. */

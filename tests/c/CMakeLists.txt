@@ -4,9 +4,9 @@ add_library(tw_test_helpers STATIC helpers.c)
 target_link_libraries(tw_test_helpers PUBLIC tw_library ${CMOCKA_LIBRARY})
 target_compile_definitions(tw_test_helpers PUBLIC SOURCE_FOLDER="${PROJECT_SOURCE_DIR}")
 
-foreach(subject allocation builder chains dtype engine extend generate host layout mutation
-                quantised rounding run sampler sizes stores system thread_pool text verify weights
-                without_libraries)
+foreach(subject allocation builder chains dtype engine extend generate generator host layout
+                mutation quantised rounding run sampler scheduler sizes stores system thread_pool
+                text verify weights without_libraries)
   add_executable(test_${subject} test_${subject}.c)
   target_link_libraries(test_${subject} PRIVATE tw_test_helpers)
   add_test(NAME ${subject} COMMAND test_${subject})
@@ -17,7 +17,7 @@ add_subdirectory(cost)
 add_subdirectory(ranks)
 
 # An emulator takes minutes over these.
-set_property(TEST allocation mutation APPEND PROPERTY LABELS long)
+set_property(TEST allocation generator mutation APPEND PROPERTY LABELS long)
 if(CMAKE_CROSSCOMPILING_EMULATOR)
   target_compile_definitions(test_thread_pool PRIVATE UNDER_EMULATOR)
 endif()

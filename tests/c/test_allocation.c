@@ -1,6 +1,7 @@
 /* Each allocation of a whole use of the API fails in turn. The linker sends the library's calls
  * here; its worker threads make none. */
 #include "helpers.h"
+#include "paged_decoder.h"
 #include "toy_decoder.h"
 
 #include <errno.h>
@@ -197,6 +198,46 @@ static void a_decoder_reports_failures_and_leaks_nothing(void **state) {
     tw_model_free(model);
 }
 
+/* A request may end with the failure, and a prefix may go unkept. Returns the tokens that came. */
+static int use_a_generator(tw_engine *engine, const tw_model *model) {
+    static const int64_t prompt[70];
+    const tw_request request = {.prompt = prompt, .prompt_length = 70, .max_new_tokens = 2};
+    tw_error error;
+    tw_generator *generator = tw_generator_create(
+        engine, model, &(tw_generator_settings){.cache_bytes = 1 << 20}, &error);
+    int tokens = 0;
+    for (int i = 0; generator && i < 4 && !error.status; i++) {
+        int64_t count = 0;
+        if (i % 2 == 0 && !tw_generator_submit(generator, &request, &error)) break;
+        tw_generator_step(generator, NULL, &error);
+        const tw_event *event = tw_generator_events(generator, &count);
+        if (count > 0 && event->error) error = *event->error;
+        tokens += count > 0 && !event->error;
+    }
+    assert_int_equal(error.status, tokens == 4 ? TW_OK : TW_ERROR_MEMORY);
+    tw_generator_free(generator);
+    return tokens;
+}
+
+static void a_generator_reports_failures_and_leaks_nothing(void **state) {
+    (void)state;
+    tw_model *model = paged_decoder(1);
+    tw_engine *engine = ENGINE({"threads", "1"});
+    use_a_generator(engine, model); /* the engine keeps its weights and its workspace */
+    const int live = heap.live;
+    heap.made = 0;
+    assert_int_equal(use_a_generator(engine, model), 4);
+    const int allocations = heap.made;
+    for (heap.failing = 1; heap.failing <= allocations; heap.failing++) {
+        heap.made = 0;
+        use_a_generator(engine, model);
+        assert_int_equal(heap.live, live);
+    }
+    heap.failing = 0;
+    tw_engine_free(engine);
+    tw_model_free(model);
+}
+
 /* Returns how many steps failed. */
 static int use_the_toolkit(void) {
     static const char RULES[] = "rule wrong { y = exp(x) } => { y = neg(x) }";
@@ -320,6 +361,7 @@ int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test_prestate(every_failure_is_reported_and_leaks_nothing, "none"),
         cmocka_unit_test_prestate(every_failure_is_reported_and_leaks_nothing, "w4a8"),
+        cmocka_unit_test(a_generator_reports_failures_and_leaks_nothing),
         cmocka_unit_test(a_decoder_reports_failures_and_leaks_nothing),
         cmocka_unit_test(the_toolkit_reports_failures_and_leaks_nothing),
         cmocka_unit_test(an_estimator_reports_failures_and_leaks_nothing),

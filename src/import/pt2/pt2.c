@@ -68,6 +68,7 @@ static bool read_metadata(tw_reader *r, json_t *metadata) {
                               version, METADATA_VERSION);
     facts->is_decoder = !strcmp(tw_json_text(metadata, "kind"), "decoder");
     facts->max_length = json_integer_value(json_object_get(metadata, "max_length"));
+    facts->recompute_after = json_integer_value(json_object_get(metadata, "recompute_after"));
     json_t *stops = json_object_get(metadata, "stop_tokens");
     for (size_t i = 0; i < json_array_size(stops); i++)
         TW_PUSH(&r->model->graph->arena, facts->stop_tokens,

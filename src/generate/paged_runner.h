@@ -1,0 +1,23 @@
+/* The model's step for a whole batch, and the memory of the paged cache that it runs on. */
+#ifndef TW_GENERATE_PAGED_RUNNER_H
+#define TW_GENERATE_PAGED_RUNNER_H
+
+#include "generate/batch.h"
+#include "tensorweld/generate.h"
+
+typedef struct tw_paged_runner tw_paged_runner;
+
+/* NULL on failure: with TW_ERROR_UNSUPPORTED, and the reason, if the model cannot be paged. */
+tw_paged_runner *tw_paged_runner_create(tw_engine *engine, const tw_runner *dense, bool int8_cache,
+                                        size_t budget, tw_cache_layout *layout, tw_error *error);
+void tw_paged_runner_free(tw_paged_runner *runner);
+tw_program *tw_paged_runner_program(const tw_paged_runner *runner);
+
+void tw_paged_runner_move(tw_paged_runner *runner, const tw_batch *batch);
+
+/* Runs the batch, whose moves have been made. `logits` has a row for each wanted token.
+ * If one entry is to blame for a failure, `culprit` is set to its place. */
+bool tw_paged_runner_step(tw_paged_runner *runner, const tw_batch *batch, float *logits,
+                          const tw_host *host, int64_t *culprit, tw_error *error);
+
+#endif

@@ -1,0 +1,31 @@
+/* A runner's knowledge of an exported step, which the paged form of that step starts from. */
+#ifndef TW_GENERATE_RUNNER_H
+#define TW_GENERATE_RUNNER_H
+
+#include "import/model.h"
+#include "tensorweld/generate.h"
+
+enum { TW_STEP_IDS, TW_STEP_MASK, TW_STEP_PAST, TW_STEP_POSITIONS, TW_STEP_ROLES };
+enum { TW_STEP_BATCH, TW_STEP_TOKENS, TW_STEP_CAPACITY, TW_STEP_SYMBOLS };
+extern const char *const TW_STEP_ROLE_NAMES[TW_STEP_ROLES];
+
+struct tw_runner {
+    const tw_model *model;
+    tw_program *program;
+    int roles[TW_STEP_ROLES], symbols[TW_STEP_SYMBOLS]; /* their numbers in the graph */
+    int64_t vocabulary;
+    tw_tensor inputs[]; /* the weights, and whatever else the latest run was given */
+};
+
+static inline bool tw_is_cache_input(const tw_model *model, int input) {
+    return !model->inputs.items[input].is_held && tw_input_store(model->graph->inputs.items[input]);
+}
+
+/* A row-major tensor of the value's type, whose data the caller frees. */
+bool tw_allocate_like(const tw_value *value, const int64_t *symbols, tw_tensor *tensor,
+                      tw_error *error);
+
+/* Adds to a failure that comes from a table of positions too short for `length`. */
+void tw_explain_length(const tw_model *model, int64_t length, tw_error *error);
+
+#endif
