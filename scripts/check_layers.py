@@ -39,7 +39,7 @@ PUBLIC = "include/tensorweld"
 PACKAGE = "python/tensorweld"
 PYTHON_LAYERS = [
     "_files", "_fx", "_runtime", "_ops", "_rewrite", "_transformers", "_checkpoints", "_compile",
-    "_export", "_estimate", "_compare", "_cli", "integrations", "__init__", "__main__",
+    "_export", "_estimate", "_compare", "_server", "_cli", "integrations", "__init__", "__main__",
 ]  # fmt: skip
 MOST_FLAT_MODULES = 12
 

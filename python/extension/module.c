@@ -12,8 +12,7 @@ DEFINE_HANDLE(program)
 
 static PyObject *option_error;
 
-PyObject *raise_error(const tw_error *error) {
-    if (PyErr_Occurred()) return NULL; /* that of a foreign call, or of a signal */
+PyObject *exception_of(const tw_error *error) {
     PyObject *type = PyExc_RuntimeError;
     switch (error->status) {
     case TW_ERROR_INPUT: type = PyExc_ValueError; break;
@@ -23,7 +22,15 @@ PyObject *raise_error(const tw_error *error) {
     case TW_ERROR_MEMORY: type = PyExc_MemoryError; break;
     default: break;
     }
-    PyErr_Format(type, "%s", error->message); /* this replaces what is not UTF-8 */
+    /* This replaces what is not UTF-8. */
+    return PyObject_CallFunction(type, "N", PyUnicode_FromFormat("%s", error->message));
+}
+
+PyObject *raise_error(const tw_error *error) {
+    if (PyErr_Occurred()) return NULL; /* that of a foreign call, or of a signal */
+    PyObject *exception = exception_of(error);
+    if (exception) PyErr_SetObject((PyObject *)Py_TYPE(exception), exception);
+    Py_XDECREF(exception);
     return NULL;
 }
 
@@ -293,6 +300,7 @@ PyMODINIT_FUNC PyInit__native(void) {
         PyModule_AddFunctions(module, MODEL_METHODS) < 0 ||
         PyModule_AddFunctions(module, ROUNDING_METHODS) < 0 ||
         PyModule_AddFunctions(module, GENERATE_METHODS) < 0 ||
+        PyModule_AddFunctions(module, GENERATOR_METHODS) < 0 ||
         PyModule_AddFunctions(module, ESTIMATE_METHODS) < 0 ||
         PyModule_AddFunctions(module, TOOLKIT_METHODS) < 0 ||
         PyModule_AddFunctions(module, WATCH_METHODS) < 0 ||

@@ -7,6 +7,8 @@
 
 #include "tensorweld/tensorweld.h"
 
+PyObject *exception_of(const tw_error *error);
+
 /* Sets an exception, and returns NULL. */
 PyObject *raise_error(const tw_error *error);
 
@@ -52,7 +54,7 @@ typedef struct tensor_list {
 
 /* Converters for PyArg_ParseTuple. */
 typedef int converter(PyObject *object, void *result);
-converter to_engine, to_program, to_model, to_tensors;
+converter to_engine, to_program, to_model, to_sampler, to_tensors;
 
 bool read_integers(PyObject *tuple, int rank, int64_t *integers);
 PyObject *list_names(const char *(*name_of)(int index));
@@ -89,7 +91,7 @@ PyObject *lend_tensors(const tw_tensor *tensors, const int *inputs, int count);
 /* `object` has the methods of _runtime.ranks.Transport, and must outlive the engine. */
 tw_transport python_transport(PyObject *object, int rank, int size);
 
-extern PyMethodDef ESTIMATE_METHODS[], GENERATE_METHODS[], MODEL_METHODS[], ROUNDING_METHODS[],
-    TOOLKIT_METHODS[], WATCH_METHODS[], WEIGHT_METHODS[];
+extern PyMethodDef ESTIMATE_METHODS[], GENERATE_METHODS[], GENERATOR_METHODS[], MODEL_METHODS[],
+    ROUNDING_METHODS[], TOOLKIT_METHODS[], WATCH_METHODS[], WEIGHT_METHODS[];
 
 #endif

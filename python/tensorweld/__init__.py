@@ -10,6 +10,8 @@ from typing import TYPE_CHECKING, Any
 from . import _native
 from ._after_import import after_import
 from ._files.exported import ExportedModel, load
+from ._files.generator import GeneratorStats
+from ._files.request import Request
 from ._native import OptionError
 from ._report import Miss, Report
 
@@ -35,11 +37,13 @@ __all__ = [
     "Estimator",
     "ExportedModel",
     "Finding",
+    "GeneratorStats",
     "Match",
     "Miss",
     "OptionError",
     "PassManager",
     "Report",
+    "Request",
     "Stats",
     "check",
     "compile",

@@ -85,10 +85,14 @@ static const char SHARED_HELP[] =
 static void print_usage(FILE *stream) {
     fputs("usage: tensorweld COMMAND GRAPH [flags]\n"
           "       tensorweld generate MODEL PROMPT [flags]\n"
+          "       tensorweld chat MODEL [flags]\n"
+          "       tensorweld serve MODEL [flags]\n"
           "       tensorweld export MODEL -o FILE.pt2 [flags]\n"
           "       tensorweld compare MODEL --quantize A,B,... [flags]\n"
           "       tensorweld calibrate [flags]\n\ncommands:\n"
           "  generate  stream a model's answer (needs the Python package)\n"
+          "  chat      talk with a model (needs the Python package)\n"
+          "  serve     serve a model through OpenAI's API (needs the Python package)\n"
           "  export    write a model as a .pt2 file (needs the Python package)\n"
           "  compare   measure quantisation schemes on a model (needs the Python package)\n",
           stream);
@@ -98,6 +102,13 @@ static void print_usage(FILE *stream) {
           "hub name or a folder. See also 'tensorweld COMMAND --help',\n"
           "'tensorweld --operators' and 'tensorweld --version'.\n",
           stream);
+}
+
+static bool needs_python(const char *name) {
+    static const char *const NAMES[] = {"generate", "chat", "serve", "export", "compare"};
+    for (size_t i = 0; i < sizeof NAMES / sizeof *NAMES; i++)
+        if (!strcmp(name, NAMES[i])) return true;
+    return false;
 }
 
 static void print_version(void) {
@@ -164,8 +175,7 @@ int main(int argc, char **argv) {
         print_usage(stdout);
         return EXIT_SUCCESS;
     }
-    if (argc > 1 &&
-        (!strcmp(argv[1], "generate") || !strcmp(argv[1], "export") || !strcmp(argv[1], "compare")))
+    if (argc > 1 && needs_python(argv[1]))
         fprintf(stderr, "tensorweld: %s comes with the Python package: pip install it\n\n",
                 argv[1]);
     else if (argc > 1)

@@ -165,7 +165,8 @@ def test_the_cache_grows_and_long_prompts_come_in_chunks(model, file):
     settings = dict(max_new_tokens=10, eos_token_id=508)
     short = ids[:, :250]
     assert torch.equal(loaded.generate(short, **settings), model.generate(short, **settings))
-    assert loaded.cache_bytes == 2 * 2 * 2 * 512 * 32 * 4
+    assert loaded.stats().held_bytes == 2 * 2 * 2 * 320 * 32 * 4
+    assert loaded.cache_bytes == 2 * 2 * 2 * (768 + 320) * 32 * 4  # with that of logits()
 
 
 @pytest.mark.parametrize(
@@ -217,10 +218,9 @@ def test_mistakes_in_python(file, tmp_path):
     ]:
         with pytest.raises(kind, match=message):
             loaded.generate(prompt, **settings)
-    stream = loaded.stream([5])
-    next(stream), loaded.logits([6])
-    with pytest.raises(RuntimeError, match="another call"):
-        next(stream)
+    stream = loaded.stream([5], max_new_tokens=3)
+    first, _ = next(stream), loaded.logits([6])
+    assert [5, first, *stream] == loaded.generate([5], max_new_tokens=3)
     with pytest.raises(tensorweld.OptionError, match="no parameter's name has 'up_prj'"):
         tensorweld.load(file, quantize="w8a8", quantize_skip="up_prj")
     with pytest.raises(FileNotFoundError):

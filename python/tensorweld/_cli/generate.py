@@ -12,54 +12,40 @@ import zlib
 from collections.abc import Iterator
 from typing import Any
 
-from .._files.exported import ExportedModel, load
+from .._files.exported import ExportedModel
 from .._files.generation_config import Generation
+from .._files.generator import OPTIONS
 from .._files.hub import Checkpoint
-from .._files.mapped import NeedsPyTorch
 from .._options import torch_dtype_name
 from .._report import Report, recording
 from .._versions import quieten_transformers
-from .flags import (
-    add_dtype,
-    add_hub_flags,
-    checkpoint_of,
-    clean_text,
-    needs_calibration,
-    number_in,
-    parse,
+from .flags import clean_text, needs_calibration, number_in
+from .models import (
+    add_sampling_flags,
+    decoding,
+    is_exported,
+    model_parser,
+    open_model,
+    parse_for_model,
+    without_pytorch,
 )
-
-_SAMPLING = ("temperature", "top_k", "top_p", "min_p")
 
 
 def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(
-        prog="tensorweld generate",
-        description="Stream a model's answer. Decoding is greedy unless a sampling flag is given.",
-        epilog="Any other --OPTION VALUE goes to the compiler, such as --threads 4.\n\nexamples:\n"
+    parser = model_parser(
+        "generate",
+        "Stream a model's answer. Decoding is greedy unless a sampling flag is given.",
         '  tensorweld generate HuggingFaceTB/SmolLM2-135M-Instruct "Why is the sky blue?"\n'
         '  tensorweld generate model.pt2 "Once upon a time" --raw --temperature 0.8',
-        formatter_class=argparse.RawDescriptionHelpFormatter,
-        allow_abbrev=False,
     )
     add = parser.add_argument
-    add(
-        "model", help="a name on the Hugging Face hub, a folder, a GGUF file, or a file from export"
-    )
     add("prompt", help="the user's message; - reads it from standard input")
     add(
         "--max-new-tokens", type=number_in(int, 1), metavar="N", help="default: the model's, or 256"
     )
-    add_dtype(parser)
     add("--system", metavar="TEXT", help="a system message, for the chat template")
     add("--raw", action="store_true", help="continue the prompt, without the chat template")
-    add("--temperature", type=number_in(float, 0), metavar="T", help="0 is greedy")
-    add("--top-k", type=number_in(int, 0), metavar="K")
-    add("--top-p", type=number_in(float, 0, 1), metavar="P")
-    add("--min-p", type=number_in(float, 0, 1), metavar="P")
-    add("--repetition-penalty", type=number_in(float, 0.01), metavar="R")
-    add("--seed", type=number_in(int, 0, 2**63), metavar="N", help="makes sampling repeatable")
-    add_hub_flags(parser)
+    add_sampling_flags(parser)
     return parser
 
 
@@ -97,14 +83,6 @@ def _new_tokens(
     return Generation({"max_new_tokens": new, "max_length": most}, {}, prompt, positions).new_tokens
 
 
-def _decoding(arguments: argparse.Namespace) -> dict[str, Any]:
-    given = {key: value for key in _SAMPLING if (value := getattr(arguments, key)) is not None}
-    settings = {"do_sample": True, **given} if given and arguments.temperature != 0 else {}
-    if arguments.repetition_penalty is not None:
-        settings["repetition_penalty"] = arguments.repetition_penalty
-    return {"do_sample": False, "num_beams": 1, "num_return_sequences": 1, **settings}
-
-
 def _print_summary(prompt_tokens: int, times: list[float], report: Report) -> None:
     """`times` has the start, and then the arrival of each new token."""
     steps = len(times) - 2
@@ -127,7 +105,7 @@ def _answer(model: ExportedModel, arguments: argparse.Namespace, options: dict[s
     if needs_calibration(options):
         model._calibrate([tokens])
     count = _new_tokens(arguments, model.generation_config, len(tokens), model._positions)
-    settings = _decoding(arguments) | {"max_new_tokens": count, "seed": arguments.seed}
+    settings = decoding(arguments) | {"max_new_tokens": count, "seed": arguments.seed}
     times = [time.perf_counter()]
 
     def timed_tokens() -> Iterator[int]:
@@ -176,7 +154,7 @@ def _answer_through_pytorch(
     config = model.generation_config.to_dict()
     positions = getattr(model.config.get_text_config(), "max_position_embeddings", None) or 0
     count = _new_tokens(arguments, config, len(tokens), positions)
-    settings = _decoding(arguments) | {"tokenizer": tokenizer}
+    settings = decoding(arguments) | {"tokenizer": tokenizer}
     times: list[float] = []
     with recording() as report:
         model.generate(ids[:, :1], max_new_tokens=1, **settings | {"token_healing": False})
@@ -185,19 +163,6 @@ def _answer_through_pytorch(
         settings["streamer"] = TimedStreamer(tokenizer, skip_prompt=True, skip_special_tokens=True)
         model.generate(ids, attention_mask=torch.ones_like(ids), max_new_tokens=count, **settings)
     _print_summary(len(tokens), times, report)
-
-
-def _without_pytorch(
-    checkpoint: Checkpoint, dtype: str, options: dict[str, Any]
-) -> ExportedModel | None:
-    from .._export.gguf_cache import cached_gguf
-    from .._export.model_cache import cached_model
-
-    try:
-        return (cached_gguf if checkpoint.gguf_file else cached_model)(checkpoint, dtype, options)
-    except NeedsPyTorch as reason:
-        print(f"each start of this model needs PyTorch: {reason}", file=sys.stderr, flush=True)
-        return None
 
 
 def _act_as_rank(arguments: argparse.Namespace) -> None:
@@ -210,25 +175,17 @@ def _act_as_rank(arguments: argparse.Namespace) -> None:
 
 
 def generate(words: list[str]) -> int:
-    parser = _parser()
-    arguments, options = parse(parser, words)
-    checkpoint = checkpoint_of(arguments.model, arguments)
-    is_file = checkpoint.name.endswith(".pt2") or os.path.isfile(checkpoint.name)
-    if is_file and arguments.dtype != "auto":
-        parser.error("an exported file keeps its dtype: give --dtype to 'tensorweld export'")
-    if is_file and checkpoint != Checkpoint(arguments.model):
-        parser.error("the flags for finding a checkpoint are not for an exported file")
+    arguments, checkpoint, options = parse_for_model(_parser(), words)
     _read_text(arguments)
     is_rank = "tp" in options and "TORCHELASTIC_RUN_ID" in os.environ
     if is_rank:
         _act_as_rank(arguments)
     threading.Thread(target=_import_text_packages).start()  # while C loads the graph
     model = None
-    if is_file:
-        model = load(arguments.model, **options)
-        model._warm_up()
+    if is_exported(checkpoint) or (not is_rank and options.keys() & set(OPTIONS)):
+        model = open_model(checkpoint, arguments.dtype, options)
     elif not is_rank:  # whose collectives go through torch.distributed
-        model = _without_pytorch(checkpoint, torch_dtype_name(arguments.dtype), options)
+        model = without_pytorch(checkpoint, arguments.dtype, options)
     if model:
         _answer(model, arguments, options)
     else:

@@ -93,6 +93,14 @@ def _run(words: list[str]) -> int:
         from .generate import generate
 
         return generate(words[1:])
+    if command == "chat":
+        from .chat import chat
+
+        return chat(words[1:])
+    if command == "serve":
+        from .serve import serve
+
+        return serve(words[1:])
     if command == "export":
         from .export import export
 

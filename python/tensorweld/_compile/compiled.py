@@ -25,7 +25,8 @@ from .._transformers.inner_models import (
     text_decoder,
     wrapped_decoders,
 )
-from .._transformers.model_options import engine_options
+from .._transformers.lookahead import looking_ahead, step_ahead
+from .._transformers.model_options import engine_options, speculates
 from .._transformers.shallow_copy import ShallowCopy
 from . import calibration
 from .dynamo_path import DynamoPath
@@ -115,7 +116,7 @@ class Forward:
             raise LeavesFastPath("it is in training mode, which model.eval() ends")
         if torch.is_autocast_enabled("cpu"):
             raise LeavesFastPath("autocast is on")
-        return self._decoder.step(args, kwargs)
+        return step_ahead(self._decoder.step, args, kwargs)
 
     def _inner_forwards(self, departure: Exception | None) -> Forwards:
         """They are looked for at each call, since a model's parts can be replaced."""
@@ -183,6 +184,7 @@ class Compiled(Forward):
         explaining: bool = False,
     ) -> None:
         self.options = dict(options)
+        self._speculates = speculates(target, options)
         self.engine = engine or Engine(engine_options(target, options))
         super().__init__(target, copy, Context(self.engine, self.options, explaining))
         self.releases_weights = False  # after each call that may have packed some
@@ -205,6 +207,10 @@ class Compiled(Forward):
 
     def generate(self, *args: Any, **kwargs: Any) -> Any:
         self.calibrate()
+        with looking_ahead(self._speculates):
+            return self._generate(*args, **kwargs)
+
+    def _generate(self, *args: Any, **kwargs: Any) -> Any:
         self.engine.weights.doubt()
         generate = self.target.generate
         is_method = getattr(generate, "__self__", None) is self.target

@@ -71,6 +71,7 @@ def text_files(tokenizer: Any) -> dict[str, str]:
         "split_special_tokens": bool(tokenizer.split_special_tokens),
         "clean_up_tokenization_spaces": bool(cleans_up),
         "chat_templates": named,
+        "response_template": getattr(tokenizer, "response_template", None),
     }
     return {
         TOKENIZER: tokenizer.backend_tokenizer.to_str(),

@@ -1,11 +1,11 @@
 """`tensorweld.load`: an exported decoder, run without PyTorch or Transformers."""
 
+import collections
 import contextlib
 import functools
 import json
 import os
 import threading
-import time
 import warnings
 from array import array
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -16,14 +16,17 @@ from .. import _native
 from .._options import option_pairs, skipped_names
 from .._report import Report, parse_report
 from .generation_config import GENERATION_CONFIG, KEYS, Generation, as_list
+from .generator import NO_TOKEN, OPTIONS, Generator, GeneratorStats, Work, salt_of
+from .request import Request, read_together
 from .rounding import LanguageModel
 from .tokenizer import TOKENIZER, Tokenizer
 
 METADATA = "tensorweld.json"
 
-_NO_TOKEN = -1  # TW_NO_TOKEN
+RANKS = "_ranks"  # the server's option, for `tp` across processes
 
-_CALL_KEYWORDS = KEYS | {"seed", "generation_config", "tokenizer"}
+_CALL_KEYWORDS = KEYS | {"seed", "cache_salt", "generation_config", "tokenizer"}
+_NOT_THE_COMPILERS = {"calibration", RANKS, *OPTIONS}
 
 
 def _is_chat(prompt: Any) -> bool:
@@ -78,7 +81,7 @@ def _masked(rows: list[list[int]], mask: Any, generation: Generation) -> list[li
     if not all(each[-1] for each in masks):
         warnings.warn("a prompt ends in padding: a decoder needs it on the left", stacklevel=2)
     pairs = zip(rows, masks, strict=True)
-    return [[t if m else _NO_TOKEN for t, m in zip(*pair, strict=True)] for pair in pairs]
+    return [[t if m else NO_TOKEN for t, m in zip(*pair, strict=True)] for pair in pairs]
 
 
 def _like(ids: Any, values: list[Any]) -> Any:
@@ -96,13 +99,14 @@ class _Call:
 
     generation: Generation
     rows: list[list[int]]  # the prompts with their pad tokens, which the logits processors see
-    seen: list[list[int]]  # as the model sees them; these grow by each step's tokens
+    seen: list[list[int]]  # as the model sees them; NO_TOKEN is padding
     is_text: bool
     is_batch: bool
+    salt: str
 
 
 class ExportedModel:
-    """A decoder from `tensorweld export`. Its calls take turns."""
+    """A decoder from `tensorweld export`. Its calls, from any threads, share one batch."""
 
     def __init__(
         self,
@@ -115,21 +119,51 @@ class ExportedModel:
         if add_weights:
             add_weights(self._model)
         metadata = json.loads(self._read(METADATA) or "{}")
-        compiler = {key: value for key, value in options.items() if key != "calibration"}
+        compiler = {key: value for key, value in options.items() if key not in _NOT_THE_COMPILERS}
         if "parameters" in metadata:
             compiler["quantize_skip"] = skipped_names(options, metadata["parameters"])
         head = {"head_name": metadata.get("head_names")}
         self._engine = _native.create_engine(option_pairs(head | compiler))
-        self._decoder = _native.create_decoder(self._engine, self._model)
-        self._vocabulary, self._positions, _ = _native.decoder_facts(self._decoder)
-        self._recompute_after = metadata.get("recompute_after")
-        self._lock = threading.RLock()
-        self._calls = 0
+        self._ranks = options.get(RANKS)
+        if self._ranks:
+            self._ranks.join(self._engine)
+        self._generator = self._make_generator(options)
+        stats = self._generator.stats()
+        self._vocabulary, self._positions = stats.vocabulary, stats.max_length
+        self._lock = threading.RLock()  # of the decoder
         self.generation_config: dict[str, Any] = json.loads(self._read(GENERATION_CONFIG) or "{}")
         if _native.rounding_applies(self._engine):
             self._round(options)
         elif options.get("calibration") is not None:
             self._calibrate(options["calibration"])
+
+    def _make_generator(self, options: Mapping[str, Any]) -> Generator:
+        how, draft = options.get("speculate") or "off", None
+        if how not in ("off", "lookup"):
+            draft = self._draft_generator(how, options)
+        relay = self._ranks.relay if self._ranks else None
+        generator = Generator(self._engine, self._model, options, draft, relay)
+        if how != "off" and (reason := generator.stats().unpaged_reason):
+            warnings.warn(f"this model runs without speculation: {reason}", stacklevel=2)
+        return generator
+
+    def _draft_generator(self, draft: Any, options: Mapping[str, Any]) -> Generator:
+        if isinstance(draft, str | os.PathLike) and os.path.isfile(draft):
+            draft = load(draft, threads=options.get("threads"))
+        if not isinstance(draft, ExportedModel):
+            raise _native.OptionError(
+                f"speculate is off, lookup, an exported file or a model from load(), not {draft!r}"
+            )
+        has_tokenizers = self._read(TOKENIZER) and draft._read(TOKENIZER)
+        if has_tokenizers and not self.tokenizer.agrees_with(draft.tokenizer):
+            raise ValueError("the draft model has other tokens than the model")
+        shared = {key: options.get(key) for key in ("kv_cache_bytes", "max_batch")}
+        return Generator(draft._engine, draft._model, shared)
+
+    @functools.cached_property
+    def _decoder(self) -> "_native.DecoderHandle":
+        """For logits and calibration, which take one batch through each step."""
+        return _native.create_decoder(self._engine, self._model)
 
     def _read(self, name: str) -> bytes | None:
         return _native.extra_file(self._model, name)
@@ -144,9 +178,11 @@ class ExportedModel:
         """Parses the tokenizer while a first step rewrites the graph and packs the weights."""
 
         def pack() -> None:
-            with contextlib.suppress(Exception), self._lock:  # the next step meets it again
-                self._start([[0]])
+            with contextlib.suppress(Exception):  # the next step meets it again
+                self._generator.submit(Work([0], 1, salt="warm-up")).wait()
 
+        if self._ranks and not self._ranks.is_first:
+            return
         packing = threading.Thread(target=pack)
         packing.start()
         try:
@@ -196,9 +232,8 @@ class ExportedModel:
     def _start(self, rows: list[list[int]]) -> None:
         """Shorter sequences are padded on the left."""
         width = max(map(len, rows))
-        self._calls += 1
         _native.reset_decoder(self._decoder, len(rows))
-        self._step([t for row in rows for t in [_NO_TOKEN] * (width - len(row)) + row])
+        self._step([t for row in rows for t in [NO_TOKEN] * (width - len(row)) + row])
 
     def _step(self, tokens: list[int]) -> None:
         _native.step_decoder(self._decoder, array("q", tokens).tobytes())
@@ -212,63 +247,29 @@ class ExportedModel:
         generation = Generation(config, given, max(map(len, rows)), self._positions)
         if generation.stop_strings and "tokenizer" not in vars(self) and not self._read(TOKENIZER):
             raise ValueError("stop_strings needs a tokenizer, and the model was exported with none")
+        salt = salt_of(given.get("cache_salt"))
         is_text = bool(_texts_of(prompt))
         seen = rows if is_text and mask is None else _masked(rows, mask, generation)
         copies = range(generation.copies)
         rows, seen = ([list(row) for row in each for _ in copies] for each in (rows, seen))
-        return _Call(generation, rows, seen, is_text, is_batch or len(copies) > 1)
+        return _Call(generation, rows, seen, is_text, is_batch or len(copies) > 1, salt)
 
-    def _advance(self, seen: list[list[int]], *, is_first: bool) -> None:
-        """Gives the model the whole of each sequence, or else its newest token."""
-        length = max(map(len, seen))
-        if is_first or length - 1 == self._recompute_after:
-            self._start(seen)
-        else:
-            self._step([row[-1] for row in seen])
-        if 0 < self._positions < length and (is_first or length - 1 == self._positions):
-            warnings.warn(
-                f"the sequence is longer than the {self._positions} tokens that the model was made "
-                "for",
-                stacklevel=2,
+    def _submit(self, call: _Call) -> list[Request]:
+        """Equal prompts draw different numbers. Otherwise a row has those that it has alone."""
+        generation, requests = call.generation, []
+        stops = [token for token in generation.stop_tokens if 0 <= token < self._vocabulary]
+        copies = collections.Counter[tuple[int, ...]]()
+        for row, seen in zip(call.rows, call.seen, strict=True):
+            key = tuple(token for token in seen if token != NO_TOKEN)
+            sampler = generation.sampler(self._vocabulary, copies[key])
+            copies[key] += 1
+            is_token = [token != NO_TOKEN for token in seen]
+            work = Work(
+                row, generation.new_tokens, list(map(int, stops)), sampler, is_token, call.salt
             )
-
-    def _decode(self, call: _Call) -> Iterator[list[int]]:
-        """Each step's tokens, one for each sequence; _NO_TOKEN for one that has ended."""
-        generation, rows = call.generation, call.rows
-        sampler = generation.sampler(self._vocabulary)
-        deadline = time.monotonic() + generation.max_time
-        histories, prompt_lengths = [array("q", row) for row in rows], list(map(len, rows))
-        unfinished = live = list(range(len(rows)))
-        turn = None
-
-        def choose(row: int) -> int:
-            logits, history = _native.decoder_logits(self._decoder, row), histories[row]
-            token = _native.choose_token(sampler, logits, history.tobytes(), prompt_lengths[row])
-            history.append(token)
-            return token
-
-        def goes_on(row: int) -> bool:
-            strings = generation.stop_strings
-            return histories[row][-1] not in generation.stop_tokens and not (
-                strings and self.tokenizer.completes(histories[row], strings)
-            )
-
-        for _ in range(generation.new_tokens):
-            with self._lock:
-                if turn not in (None, self._calls):
-                    raise RuntimeError("another call has used the model since this stream began")
-                self._advance(call.seen, is_first=turn is None)
-                turn, tokens = self._calls, [_NO_TOKEN] * len(rows)
-                for row in live:
-                    tokens[row] = choose(row)
-            for sequence, token in zip(call.seen, tokens, strict=True):
-                sequence.append(token)
-            yield tokens
-            unfinished = list(filter(goes_on, unfinished))
-            if not unfinished or time.monotonic() > deadline:
-                return
-            if generation.stop_tokens or call.is_text:  # else Transformers does not pad either
-                live = unfinished
+            parts = self._generator.submit(work), row, generation, lambda: self.tokenizer
+            requests.append(Request(*parts, is_text=call.is_text))
+        return requests
 
     def generate(
         self, input_ids: Any, attention_mask: Any = None, *, use_cache: bool = True, **settings: Any
@@ -277,24 +278,28 @@ class ExportedModel:
         list. For token ids, as Transformers does, the prompt and the answer: in a list, a tensor or
         an array, as the prompt was."""
         call = self._begin(input_ids, attention_mask, settings)
-        with self._lock:
-            answers = list(zip(*self._decode(call), strict=True))
+        pads = bool(call.generation.stop_tokens) or call.is_text  # else Transformers does not
+        answers = read_together(self._submit(call), pads=pads)
         if call.is_text:
-            texts = [self.tokenizer.decode(t for t in each if t != _NO_TOKEN) for each in answers]
+            texts = [self.tokenizer.decode(t for t in each if t != NO_TOKEN) for each in answers]
             return texts if call.is_batch else texts[0]
+        pad: Any = call.generation.pad_token  # there is one wherever an answer ends early
         whole = [
-            row + [call.generation.pad_token if t == _NO_TOKEN else t for t in answer]
+            row + [pad if t == NO_TOKEN else t for t in answer]
             for row, answer in zip(call.rows, answers, strict=True)
         ]
         return _like(input_ids, whole if call.is_batch else whole[0])
 
-    def stream(self, prompt: Any, attention_mask: Any = None, **settings: Any) -> Iterator[Any]:
-        """The answer to one prompt as it comes: pieces of text for text, and else token ids."""
+    def submit(self, prompt: Any, attention_mask: Any = None, **settings: Any) -> Request:
+        """Queues one prompt, and returns an iterator over its answer, which can be cancelled."""
         call = self._begin(prompt, attention_mask, settings)
         if len(call.rows) != 1:
             raise ValueError(f"a stream is of one sequence, not {len(call.rows)}")
-        tokens = (step[0] for step in self._decode(call))
-        return self.tokenizer.decode_stream(tokens) if call.is_text else tokens
+        return self._submit(call)[0]
+
+    def stream(self, prompt: Any, attention_mask: Any = None, **settings: Any) -> Iterator[Any]:
+        """The answer to one prompt as it comes: pieces of text for text, and else token ids."""
+        return (piece for piece in self.submit(prompt, attention_mask, **settings))
 
     def logits(self, prompt: Any, **arguments: Any) -> Any:
         """The scores of the token after the prompt, as a list of floats; for a batch, one each."""
@@ -316,7 +321,11 @@ class ExportedModel:
     @property
     def cache_bytes(self) -> int:
         with self._lock:
-            return _native.decoder_facts(self._decoder)[2]
+            dense = _native.decoder_facts(self._decoder)[2] if "_decoder" in vars(self) else 0
+        return dense + self.stats().held_bytes
+
+    def stats(self) -> GeneratorStats:
+        return self._generator.stats()
 
 
 def load(path: str | os.PathLike[str], **options: Any) -> ExportedModel:

@@ -12,6 +12,8 @@ GENERATION_CONFIG = "generation_config.json"
 
 DEFAULT_NEW_TOKENS = 256  # Transformers' 20 would cut most answers short
 
+_SEED_STEP = 0xD1B54A32D192ED03  # so large that no other small seed gives a copy's numbers
+
 # The sampler's own keys. Those of the first kind count only with `do_sample`.
 _WARPERS = (
     "temperature", "top_h", "top_k", "top_p", "min_p", "typical_p", "epsilon_cutoff", "eta_cutoff",
@@ -21,6 +23,7 @@ _PROCESSORS = (
     "encoder_no_repeat_ngram_size", "min_length", "min_new_tokens", "remove_invalid_values",
     "eos_token_id", "forced_bos_token_id", "forced_eos_token_id", "suppress_tokens",
     "begin_suppress_tokens", "exponential_decay_length_penalty", "bad_words_ids", "sequence_bias",
+    "presence_penalty", "frequency_penalty",  # OpenAI's, which Transformers lacks
 )  # fmt: skip
 _OF_THE_LOOP = (
     "do_sample", "max_length", "max_new_tokens", "max_time", "stop_strings", "pad_token_id",
@@ -130,6 +133,7 @@ class Generation:
     ) -> None:
         """`positions` is the longest sequence that the model was made for, if it says."""
         s = self._settings = _layered(config, given)
+        self.positions = positions
         self.stop_tokens = _several(s.get("eos_token_id"))
         self.pad_token: int | None = next(
             iter(_several(s.get("pad_token_id")) + self.stop_tokens), None
@@ -165,10 +169,11 @@ class Generation:
         room = positions - prompt_length if positions > prompt_length else DEFAULT_NEW_TOKENS
         return self._count("max_new_tokens", min(room, DEFAULT_NEW_TOKENS))
 
-    def sampler(self, vocabulary: int) -> "_native.SamplerHandle":
+    def sampler(self, vocabulary: int, copy: int = 0) -> "_native.SamplerHandle":
+        """Each `copy` of one prompt draws other numbers."""
         s = {"temperature": 1.0, **self._settings, "max_new_tokens": self.new_tokens}
         seed = s["seed"] if "seed" in s else int.from_bytes(os.urandom(8), "little")
-        sampler = _native.create_sampler(vocabulary, seed)
+        sampler = _native.create_sampler(vocabulary, seed + copy * _SEED_STEP)
         for key in [*_PROCESSORS, "max_new_tokens", *(_WARPERS if s.get("do_sample") else ())]:
             try:
                 records = [array("d", each) for each in _records(key, s[key])] if key in s else []

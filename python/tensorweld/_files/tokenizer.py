@@ -1,5 +1,6 @@
 """Text to tokens and back, from the files that an export keeps, without Transformers."""
 
+import functools
 import itertools
 import json
 import re
@@ -31,15 +32,49 @@ def _clean_up(text: str) -> str:
     return text
 
 
-def _clean_up_stream(pieces: Iterable[str]) -> Iterator[str]:
-    held = ""
-    for piece in pieces:
-        held += piece
-        if settled := _SETTLED.match(held):
-            yield _clean_up(settled[0])
-            held = held[settled.end() :]
-    if held:
-        yield _clean_up(held)
+class TextStream:
+    """Text as soon as it is whole characters. A token's spelling may depend on those before."""
+
+    def __init__(
+        self, backend: Any, after: Sequence[int], *, special: bool, cleans_up: bool
+    ) -> None:
+        from tokenizers.decoders import DecodeStream
+
+        self._backend, self._special, self._cleans_up = backend, special, cleans_up
+        self._new_stream = functools.partial(DecodeStream, skip_special_tokens=not special)
+        self._stream = self._new_stream()
+        self._pending: list[int] = []
+        self._held = ""
+        for token in after[-_LONGEST_CHARACTER:]:
+            self._spell(token)
+
+    def _spell(self, token: int) -> str:
+        self._pending.append(token)
+        try:
+            piece = self._stream.step(self._backend, token)
+        except Exception:  # a stray byte has changed the spelling of the bytes before it
+            self._stream = self._new_stream()
+            piece = self._stream.step(self._backend, self._pending)
+        if piece:
+            self._pending = []
+        return piece or ""
+
+    def push(self, token: int) -> str:
+        piece = self._spell(token)
+        if not self._cleans_up:
+            return piece
+        self._held += piece
+        settled = _SETTLED.match(self._held)
+        self._held = self._held[settled.end() :] if settled else self._held
+        return _clean_up(settled[0]) if settled else ""
+
+    def finish(self) -> str:
+        """With any character that was never finished."""
+        rest = self._held + self._backend.decode(
+            self._pending, skip_special_tokens=not self._special
+        )
+        self._held, self._pending = "", []
+        return _clean_up(rest) if self._cleans_up else str(rest)
 
 
 class Tokenizer:
@@ -63,13 +98,14 @@ class Tokenizer:
         self._cleans_up = config.get("clean_up_tokenization_spaces", False)
         self._special_tokens = json.loads(read(SPECIAL_TOKENS) or "{}")
         self._named_templates: dict[str, str] = config.get("chat_templates", {})
+        self.response_template: Any = config.get("response_template")
         self.chat_template = (read(TEMPLATE) or b"").decode() or None
 
     @property
     def has_template(self) -> bool:
         return bool(self.chat_template or self._named_templates)
 
-    def _template(self, arguments: Mapping[str, Any]) -> str:
+    def template(self, arguments: Mapping[str, Any]) -> str:
         named, wanted = self._named_templates, arguments.get("chat_template")
         if wanted is not None:
             return named.get(wanted, str(wanted))
@@ -85,20 +121,46 @@ class Tokenizer:
         """All that `encode` has a use for, with the template that these arguments choose."""
         from .chat import variables_of
 
-        return {*CHAT_KEYWORDS, *variables_of(self._template(arguments))}
+        return {*CHAT_KEYWORDS, *variables_of(self.template(arguments))}
+
+    def render(self, messages: Messages, /, **arguments: Any) -> str:
+        from .chat import render_chat
+
+        return render_chat(self.template(arguments), messages, self._special_tokens | arguments)
 
     def encode(self, prompt: str | Messages, **arguments: Any) -> list[int]:
         """Messages go through the chat template, which ends by starting the assistant's turn. The
         arguments are those of Transformers' `apply_chat_template`, such as `tools`."""
         text = prompt
         if not isinstance(text, str):
-            from .chat import render_chat
-
-            text = render_chat(self._template(arguments), text, self._special_tokens | arguments)
+            text = self.render(text, **arguments)
         elif arguments:
             raise TypeError(f"{min(arguments)} is for a list of chat messages, not for plain text")
         text.encode()  # the error for a lone surrogate is clearer here
         return list(self._backend.encode(text, add_special_tokens=text is prompt).ids)
+
+    def encode_aside(self, text: str, *, add_special_tokens: bool) -> list[int]:
+        """Other threads go on meanwhile, which the library allows only for a batch."""
+        return list(
+            self._backend.encode_batch([text], add_special_tokens=add_special_tokens)[0].ids
+        )
+
+    def agrees_with(self, other: "Tokenizer") -> bool:
+        """Whether the tokens that both have mean the same."""
+        ours, theirs = (
+            {n: t for t, n in x._backend.get_vocab(False).items()} for x in (self, other)
+        )
+        return all(ours[number] == theirs[number] for number in ours.keys() & theirs.keys())
+
+    @functools.cached_property
+    def longest_token(self) -> int:
+        """In characters."""
+        return max(map(len, self._backend.get_vocab()))
+
+    def spell_within(self, token: int) -> str:
+        """As it reads after another: a text's first token may lose its space."""
+        alone, twice = (self._spell([token] * count, special=True) for count in (1, 2))
+        return alone if _PARTIAL in alone else twice[len(alone) :]
 
     def _spell(self, tokens: Iterable[int], *, special: bool = False) -> str:
         return str(self._backend.decode(list(map(int, tokens)), skip_special_tokens=not special))
@@ -107,27 +169,15 @@ class Tokenizer:
         text = self._spell(tokens)
         return _clean_up(text) if self._cleans_up else text
 
-    def _spell_stream(self, tokens: Iterable[int]) -> Iterator[str]:
-        from tokenizers.decoders import DecodeStream
-
-        stream, pending = DecodeStream(skip_special_tokens=True), []
-        for token in map(int, tokens):
-            pending.append(token)
-            try:
-                piece = stream.step(self._backend, token)
-            except Exception:  # a stray byte has changed the spelling of the bytes before it
-                stream = DecodeStream(skip_special_tokens=True)
-                piece = stream.step(self._backend, pending)
-            if piece:
-                pending = []
-                yield piece
-        if rest := self._spell(pending):  # a character that was never finished
-            yield rest
+    def text_stream(self, *, special: bool = False, after: Sequence[int] = ()) -> TextStream:
+        return TextStream(self._backend, after, special=special, cleans_up=self._cleans_up)
 
     def decode_stream(self, tokens: Iterable[int]) -> Iterator[str]:
-        """Text as soon as it is whole characters. A token's spelling may depend on those before."""
-        pieces = self._spell_stream(tokens)
-        return _clean_up_stream(pieces) if self._cleans_up else pieces
+        """Text as soon as it is whole characters."""
+        stream = self.text_stream()
+        yield from filter(None, map(stream.push, map(int, tokens)))
+        if rest := stream.finish():
+            yield rest
 
     def completes(self, tokens: Sequence[int], strings: Sequence[str]) -> bool:
         """Whether one of the strings ends within the last token."""

@@ -1,19 +1,46 @@
-"""The options that name parts of a model, as its graphs know them."""
+"""The options that depend on the model: names of its parts, and speculation."""
 
+import os
 from collections import defaultdict
 from typing import Any
 
 import torch
 
 from .._fx.distributed import is_sharded
+from .._native import OptionError
 from .._options import Options, option_pairs, skipped_names
+from .._runtime import ranks
 from .inner_models import inner_models, is_decoder, text_decoder
+
+NOT_THE_ENGINES = ("calibration", "speculate")
+
+
+def speculates(target: Any, options: Options) -> bool:
+    """It is refused wherever a step's other tokens could change a token's bits."""
+    how = options.get("speculate") or "off"
+    if how == "off":
+        return False
+    if how != "lookup":
+        raise OptionError(
+            f"speculate is off or lookup, not {how!r}: only load() takes a draft model"
+        )
+    if not is_decoder(target):
+        raise OptionError(f"speculate is for a Transformers decoder, not a {type(target).__name__}")
+    from .rope import length_dependent_kinds  # which imports Transformers
+
+    if options.get("activation_scales") == "tensor":
+        raise OptionError("speculate would change answers: a step's tokens share one scale")
+    if any(map(length_dependent_kinds, target.modules())):
+        raise OptionError("speculate would change answers: the model's RoPE depends on the length")
+    if options.get("tp") and (ranks.is_running() or "TORCHELASTIC_RUN_ID" in os.environ):
+        raise OptionError("speculate follows the clock, and so ranks would take different steps")
+    return True
 
 
 def engine_options(target: Any, options: Options) -> Options:
     """A graph may know a tied weight by any of its names, and an inner model's graph by shorter
     ones, so the patterns are given them all."""
-    resolved = {key: value for key, value in options.items() if key != "calibration"}
+    resolved = {key: value for key, value in options.items() if key not in NOT_THE_ENGINES}
     if not isinstance(target, torch.nn.Module):
         return resolved
     if is_sharded(target):

@@ -1,0 +1,1 @@
+"""`tensorweld serve`: OpenAI's API over an exported model's generator."""

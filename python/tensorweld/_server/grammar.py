@@ -1,0 +1,94 @@
+"""Holding an answer to a JSON schema, through llguidance."""
+
+import functools
+import json
+import threading
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from llguidance import LLMatcher, LLTokenizer
+
+from .._files.generator import NO_TOKEN
+from .errors import ApiError
+
+DEEPEST_SCHEMA, LARGEST_SCHEMA = 32, 1 << 16
+
+# Given a choice of spaces, a small model may write nothing else.
+_LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+
+
+def _depth(value: Any) -> int:
+    if not isinstance(value, dict | list):
+        return 0
+    return 1 + max(map(_depth, value.values() if isinstance(value, dict) else value), default=0)
+
+
+def check_schema(schema: Mapping[str, Any], param: str) -> None:
+    if _depth(schema) > DEEPEST_SCHEMA:
+        raise ApiError(f"{param} is nested more than {DEEPEST_SCHEMA} deep", param)
+    if len(json.dumps(schema)) > LARGEST_SCHEMA:
+        raise ApiError(f"{param} has more than {LARGEST_SCHEMA} bytes", param)
+
+
+def _rule(schema: Mapping[str, Any]) -> str:
+    """Each such rule is a schema's root, so its references hold."""
+    return "%json " + json.dumps({**schema, "x-guidance": _LAYOUT})
+
+
+def of_schema(schema: Mapping[str, Any]) -> str:
+    return f"start: {_rule(schema)}"
+
+
+def of_calls(parameters: Mapping[str, Mapping[str, Any]]) -> str:
+    """An object with the name of one of the functions, and its arguments."""
+    choices, rules = [], []
+    for number, (name, schema) in enumerate(parameters.items()):
+        opening = f'{{"name": {json.dumps(name)}, "arguments": '
+        choices.append(f'{json.dumps(opening)} arguments{number} "}}"')
+        rules.append(f"arguments{number}: {_rule(schema)}")
+    return "\n".join([f"start: {' | '.join(choices)}", *rules])
+
+
+class Constraint:
+    """One answer's way through a grammar."""
+
+    def __init__(self, matcher: LLMatcher) -> None:
+        self._matcher = matcher
+
+    def __call__(self, previous: int, allowed: memoryview) -> bool:
+        if previous != NO_TOKEN:
+            self._matcher.consume_token(previous)
+        allowed[:] = self._matcher.compute_bitmask()[: len(allowed)]
+        return not self._matcher.is_error()
+
+    def copy(self) -> "Constraint":
+        return Constraint(self._matcher.deep_copy())
+
+    @property
+    def failure(self) -> str:
+        return self._matcher.get_error().partition("\n")[0]
+
+
+class Grammars:
+    """For one model. Its tokenizer is studied when the first grammar comes."""
+
+    def __init__(self, definition: bytes, vocabulary: int, stop_tokens: Sequence[int]) -> None:
+        self._definition, self._vocabulary, self._stops = definition, vocabulary, list(stop_tokens)
+        self._lock = threading.Lock()
+
+    @functools.cached_property
+    def tokenizer(self) -> LLTokenizer:
+        return LLTokenizer(self._definition.decode(), self._vocabulary, self._stops or None)
+
+    def constraint(self, grammar: str, param: str) -> Constraint:
+        if not self._stops:
+            raise ApiError(f"{param} needs a model that has a token to end its answers", param)
+        try:
+            with self._lock:
+                tokenizer = self.tokenizer
+        except ValueError as error:
+            raise ApiError(f"{param} cannot be held with this tokenizer: {error}", param) from None
+        made = Constraint(LLMatcher(tokenizer, LLMatcher.grammar_from_lark(grammar), log_level=0))
+        if made.failure:
+            raise ApiError(f"{param} has a schema that cannot be held: {made.failure}", param)
+        return made
