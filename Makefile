@@ -6,6 +6,8 @@
 # make test-oldest  rewriting on the oldest PyTorch, without Transformers; needs micromamba
 # make test-operators  every imported ATen operator on PyTorch's own samples, which is slow
 # make test-harness  lm-eval on the real model: eager, compiled and quantised
+# make test-clients  lm-eval and guidellm against a real server
+# make test-soak  64 clients on a real server for 20 minutes
 # make wheel  a wheel that holds the libraries it needs, in dist
 # make lint   formatters, linters, type checks, the layers, and a build with warnings as errors
 # make bench LLAMA_BIN=FOLDER  measures docs/performance.md anew, beside that build of llama.cpp
@@ -30,7 +32,8 @@ PACKAGING = -q --no-build-isolation --no-deps --config-settings build-dir=build/
 MEMORY_SANITIZERS := address,undefined
 
 .PHONY: all run test test-c test-python test-arm test-install test-oldest test-operators \
-        test-gguf-damage test-harness test-build sanitized-builds lint format bench package wheel clean
+        test-gguf-damage test-harness test-clients test-soak test-build sanitized-builds \
+        lint format bench package wheel clean
 .NOTPARALLEL:
 MAKEFLAGS += --no-print-directory
 
@@ -105,11 +108,22 @@ SITE := -c 'import site; print(site.getsitepackages()[0])'
 build/harness/installed: .venv/installed
 	$(BIN)/python -m venv $(@D)
 	$(BIN)/python $(SITE) > "$$($(@D)/bin/python $(SITE))/dev.pth"
-	$(@D)/bin/pip install -q --no-compile -c requirements-dev.txt lm-eval==0.4.13
+	$(@D)/bin/pip install -q --no-compile -c requirements-dev.txt 'lm-eval[api]==0.4.13'
 	touch $@
 
 test-harness: package build/harness/installed
 	build/harness/bin/python tests/harness/check.py $(or $(SCHEMES),int8)
+
+build/guidellm/installed:
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install -q --no-compile $$(grep ^torch== requirements-dev.txt) guidellm==0.8.1
+	touch $@
+
+test-clients: package build/harness/installed build/guidellm/installed
+	build/harness/bin/python tests/harness/clients.py build/guidellm/bin/guidellm
+
+test-soak: package
+	$(BIN)/python tests/harness/soak.py
 
 .venv/installed: requirements-dev.txt
 	@scripts/require python

@@ -143,14 +143,14 @@ class Ours(Contender):
         return self.model.name if self._is_scheme else str(self.model.gguf(self.setting))
 
     @property
-    def _file(self) -> Path:
+    def file(self) -> Path:
         flags = ["--quantize", self.setting] if self._is_scheme else []
         return self.model.file(
             f"{self.setting}.pt2", lambda path: command("export", self._source, "-o", path, *flags)
         )
 
     def weight_bytes(self) -> int:
-        with zipfile.ZipFile(self._file) as archive:
+        with zipfile.ZipFile(self.file) as archive:
             return sum(each.file_size for each in archive.infolist() if "/data/" in each.filename)
 
     @functools.cached_property
@@ -163,7 +163,7 @@ class Ours(Contender):
 
     @functools.cached_property
     def _loaded(self) -> tensorweld.ExportedModel:
-        model = tensorweld.load(self._file, threads=torch.get_num_threads())
+        model = tensorweld.load(self.file, threads=torch.get_num_threads())
         speeds(model, 2, 1)  # packs the weights
         return model
 
@@ -225,3 +225,6 @@ class OpenVino(Contender):
             self._call("speeds", each, PREFILL_TOKENS, DECODE_TOKENS) for each in ("SDPA", "PA")
         )
         return [tuple(json.loads(each.splitlines()[-1])) for each in runs]
+
+    def total_speed(self, clients: int, prompt: int, tokens: int) -> float:
+        return float(self._call("batch", clients, prompt, tokens).splitlines()[-1])

@@ -5,6 +5,7 @@ import subprocess
 import sys
 import tempfile
 import time
+import uuid
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +14,11 @@ from timing import DECODE_TOKENS
 
 FOLDER = Path("build/bench")
 COMMAND = Path(sys.executable).with_name("tensorweld")
-_GREEDY: dict[str, Any] = {"do_sample": False, "eos_token_id": []}
+
+
+def _greedy() -> dict[str, Any]:
+    """A new salt keeps a call from reusing the work of the last."""
+    return {"do_sample": False, "eos_token_id": [], "cache_salt": str(uuid.uuid4())}
 
 
 def command(*words: object) -> str:
@@ -38,7 +43,7 @@ def speeds(model: ExportedModel, prompt: int, tokens: int = DECODE_TOKENS) -> tu
     """Tokens per second of a prefill, and of the decode that follows it."""
     times = [time.perf_counter()]
     ids = [1 + position % 1000 for position in range(prompt)]
-    for _ in model.stream(ids, [1] * prompt, max_new_tokens=1 + tokens, **_GREEDY):
+    for _ in model.stream(ids, [1] * prompt, max_new_tokens=1 + tokens, **_greedy()):
         times.append(time.perf_counter())
     return prompt / (times[1] - times[0]), tokens / (times[-1] - times[1])
 
@@ -46,7 +51,7 @@ def speeds(model: ExportedModel, prompt: int, tokens: int = DECODE_TOKENS) -> tu
 def batch_speed(model: ExportedModel, batch: int, tokens: int = DECODE_TOKENS) -> float:
     """Tokens per second over all sequences, each of which starts from one token."""
     start = time.perf_counter()
-    model.generate([[1 + row] for row in range(batch)], max_new_tokens=tokens, **_GREEDY)
+    model.generate([[1 + row] for row in range(batch)], max_new_tokens=tokens, **_greedy())
     return batch * tokens / (time.perf_counter() - start)
 
 

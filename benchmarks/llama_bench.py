@@ -12,7 +12,7 @@ from timing import DECODE_TOKENS
 _PROMPT_TIME = re.compile(r"prompt eval time = *([\d.]+) ms / *(\d+) tokens")
 
 # We ask for transparent huge pages. With this, and weights that are not mapped, so does the peer.
-_HUGE_PAGES = {"GLIBC_TUNABLES": "glibc.malloc.hugetlb=1"}
+HUGE_PAGES = {"GLIBC_TUNABLES": "glibc.malloc.hugetlb=1"}
 
 
 class LlamaBench:
@@ -25,7 +25,7 @@ class LlamaBench:
 
     def _run(self, *words: object) -> tuple[list[Any], str]:
         line = [*self._start, *map(str, words)]
-        done = subprocess.run(line, capture_output=True, text=True, env=os.environ | _HUGE_PAGES)
+        done = subprocess.run(line, capture_output=True, text=True, env=os.environ | HUGE_PAGES)
         if done.returncode != 0:
             raise RuntimeError(f"{self._start[0]} failed:\n{done.stderr[-2000:]}")
         return json.loads(done.stdout[done.stdout.index("[") :]), done.stderr

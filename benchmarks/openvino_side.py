@@ -1,4 +1,4 @@
-"""OpenVINO's side of accuracy_and_speed.py. It runs in an environment of its own, since its
+"""OpenVINO's side of the benchmarks. It runs in an environment of its own, since its
 exporter needs an older Transformers: one with optimum-intel and openvino-genai."""
 
 import json
@@ -41,5 +41,21 @@ def print_speeds(folder: str, threads: str, backend: str, prompt: str, tokens: s
     print(json.dumps([int(prompt) / prefill, int(tokens) / decode]))
 
 
+def print_batch_speed(folder: str, threads: str, clients: str, prompt: str, tokens: str) -> None:
+    """Of its continuous batching, without a server, after a short run that warms it."""
+    scheduler, config = openvino_genai.SchedulerConfig(), openvino_genai.GenerationConfig()
+    scheduler.cache_size = 1
+    pipeline = openvino_genai.ContinuousBatchingPipeline(
+        folder, scheduler, "CPU", {"INFERENCE_NUM_THREADS": int(threads)}
+    )
+    for count in (4, int(tokens)):
+        config.max_new_tokens, config.ignore_eos = count, True
+        rows = np.random.default_rng(count).integers(1000, 40000, (int(clients), 1, int(prompt)))
+        start = time.perf_counter()
+        pipeline.generate(list(map(openvino.Tensor, rows)), [config] * len(rows))
+    print(len(rows) * count / (time.perf_counter() - start))
+
+
 if __name__ == "__main__":
-    {"logits": write_logits, "speeds": print_speeds}[sys.argv[1]](*sys.argv[2:])  # type: ignore[operator]
+    works = {"logits": write_logits, "speeds": print_speeds, "batch": print_batch_speed}
+    works[sys.argv[1]](*sys.argv[2:])  # type: ignore[operator]

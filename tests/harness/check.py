@@ -25,9 +25,13 @@ class Outcome(NamedTuple):
     named: int  # how many of them name the right choice
 
 
-def evaluate(model) -> Outcome:
+def in_process(model):
+    return HFLM(model, tokenizer=NAME, batch_size=BATCH)
+
+
+def evaluate(client) -> Outcome:
     found = lm_eval.simple_evaluate(
-        HFLM(model, tokenizer=NAME, batch_size=BATCH),
+        client,
         tasks=["choose", "answer"],
         task_manager=TaskManager(include_path="tests/harness", include_defaults=False),
         bootstrap_iters=0,
@@ -42,13 +46,13 @@ def evaluate(model) -> Outcome:
 
 
 def main(schemes):
-    eager = evaluate(AutoModelForCausalLM.from_pretrained(NAME, dtype=torch.float32))
+    eager = evaluate(in_process(AutoModelForCausalLM.from_pretrained(NAME, dtype=torch.float32)))
     print(f"eager fp32: accuracy {eager.accuracy:.2f}, {eager.answers}")
     for scheme in [None, *schemes]:
         model = tensorweld.from_pretrained(
             NAME, dtype="auto" if scheme else "float32", quantize=scheme
         )
-        ours = evaluate(model)
+        ours = evaluate(in_process(model))
         errors = (ours.loglikelihoods - eager.loglikelihoods).abs()
         same = sum(a == b for a, b in zip(ours.answers, eager.answers, strict=True))
         print(
