@@ -284,6 +284,8 @@ def test_echo_scores_a_prompt_as_pytorch_does(small_decoder, decoder_file):
             complete(toy, ids.tolist() * 2, echo=True, logprobs=1, max_tokens=most)
             for most in (0, 2)
         )
+        ended = complete(toy, [5, 6], echo=True, logprobs=0, logit_bias={"2": 100}).choices[0]
+        assert (ended.text, ended.logprobs.tokens[1:]) == ("w5 w6", [" w6", " w2"])
         with pytest.raises(openai.BadRequestError, match="shows it no tools"):
             ask(toy, "w5", tools=TOOLS)
     wanted = small_decoder(ids).logits[0, :-1].log_softmax(-1).gather(1, ids[0, 1:, None])[:, 0]

@@ -58,7 +58,7 @@ class Choice:
             special=reader.sees_special_tokens, after=work.prompt if continues else ()
         )
         self._prompt_text = tokenizer.text_stream()
-        self._prompt_offset = 0
+        self._continues, self._prompt_offset = continues, 0
         self._held, self._offset = "", len(echo or "")
 
     def _score_prompt(self, piece: Piece, token: int, event: Event | None) -> None:
@@ -95,12 +95,13 @@ class Choice:
             self._score_prompt(piece, event.token, event)
             return piece
 
-        text = ""
-        self.new_tokens += event.token != NO_TOKEN
-        if event.token != NO_TOKEN and piece.finish_reason != "stop":
-            text = self._text.push(event.token)
-            if self.work.top_logprobs is not None:
-                piece.scored.append(Scored(event.token, self._offset, event.logprob, event.top))
+        is_new = event.token != NO_TOKEN
+        is_shown = is_new and piece.finish_reason != "stop"
+        self.new_tokens += is_new
+        text = self._text.push(event.token) if is_shown else ""
+        # A completion scores its stop token too: lm-eval counts on an entry for each token.
+        if self.work.top_logprobs is not None and (is_new if self._continues else is_shown):
+            piece.scored.append(Scored(event.token, self._offset, event.logprob, event.top))
         self._release(piece, text + self._text.finish() if piece.finish_reason else text)
         if piece.finish_reason:
             self.is_finished = True
