@@ -49,7 +49,10 @@ def running(*words: object) -> Iterator[int]:
 
 def stream(port: int, prompt: Sequence[int], count: int) -> tuple[float, float]:
     """The seconds until a greedy answer's first token, and until its last."""
-    body = dict(prompt=prompt, max_tokens=count, temperature=0, ignore_eos=True, stream=True)
+    body: dict[str, object] = dict(
+        prompt=prompt, max_tokens=count, temperature=0, ignore_eos=True, stream=True
+    )
+    body["stream_options"] = {"include_usage": True}
     start, first = time.perf_counter(), 0.0
     with contextlib.closing(http.client.HTTPConnection("127.0.0.1", port)) as connection:
         connection.request(
@@ -59,7 +62,7 @@ def stream(port: int, prompt: Sequence[int], count: int) -> tuple[float, float]:
         while part := response.read1():
             first = first or time.perf_counter() - start
             text += part
-    if response.status != 200 or b'"length"' not in text:
+    if response.status != 200 or b'"completion_tokens":%d,' % count not in text:
         raise RuntimeError(f"the answer is not whole: {text[-500:]!r}")
     return first, time.perf_counter() - start
 

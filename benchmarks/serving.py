@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 import tensorweld
 import tokenizers
 import torch
-from contenders import TEXTS, Model, OpenVino, Ours
+from contenders import Model, OpenVino, Ours
 from exported import COMMAND, file_for
 from servers import fresh_prompt, running, stream, total_speed
 from shapes import build
@@ -29,9 +29,21 @@ REAL, SHAPE = "HuggingFaceTB/SmolLM2-135M-Instruct", "qwen3-0.6b"
 CLIENTS, PROMPT, ANSWER = 16, 32, 128
 FIRST_TURN, LONG_CONTEXT = 2000, 4096
 
-_PASSAGE = " ".join(TEXTS["prose"].split()[2000:2130])
+# Model-written. It is plain prose, since on harder text so small a model falls into a loop, which
+# lookup guesses far too well.
+_PASSAGE = (
+    "The town council met on Tuesday to discuss the old bridge over the river. Engineers reported "
+    "that the wooden beams have begun to rot, and that heavy trucks should no longer cross it. "
+    "Several shop owners said that closing the bridge would keep customers away from the market "
+    "during the summer. The mayor proposed a temporary footbridge, which could be built in three "
+    "weeks and paid for from the emergency fund. After a long debate, the council agreed to ask "
+    "the regional government for a grant, and to vote again in the first week of June."
+)
 TASKS = {
-    "editing": (f"Fix the spelling in this text, and give all of it back:\n\n{_PASSAGE}", 1.8),
+    "editing": (
+        f"Correct the spelling of this text:\n\n{_PASSAGE.replace('bridge', 'brige')}",
+        1.8,
+    ),
     "summarising": (f"Summarise this text:\n\n{_PASSAGE}", 1.8),
     "writing a story": ("Write a story about a lighthouse.", 0.97),
 }

@@ -16,13 +16,12 @@ static size_t dense_page_bytes(const tw_model *model) {
 }
 
 bool tw_batch_runner_open(tw_batch_runner *runner, tw_engine *engine, const tw_model *model,
-                          bool int8_cache, size_t budget, tw_error *error) {
+                          const tw_generator_settings *settings, tw_error *error) {
     runner->dense = tw_runner_create(engine, model, error);
     if (!runner->dense) return false;
-    runner->paged =
-        tw_paged_runner_create(engine, runner->dense, int8_cache, budget, &runner->layout, error);
+    runner->paged = tw_paged_runner_create(engine, runner->dense, settings, &runner->layout, error);
     if (runner->paged || error->status != TW_ERROR_UNSUPPORTED) return runner->paged != NULL;
-    if (int8_cache) {
+    if (settings->int8_cache) {
         tw_error_prefix(error, "the model cannot have an int8 KV cache: ");
         return false;
     }

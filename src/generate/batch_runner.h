@@ -23,7 +23,7 @@ typedef struct tw_batch_runner {
 
 /* It is to be closed after a failure too. */
 bool tw_batch_runner_open(tw_batch_runner *runner, tw_engine *engine, const tw_model *model,
-                          bool int8_cache, size_t budget, tw_error *error);
+                          const tw_generator_settings *settings, tw_error *error);
 void tw_batch_runner_close(tw_batch_runner *runner);
 
 /* Makes the moves, whatever comes of the rest, and is then as tw_paged_runner_step. Without pages,

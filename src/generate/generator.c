@@ -89,8 +89,7 @@ tw_generator *tw_generator_create(tw_engine *engine, const tw_model *model,
     if (!g) return tw_no_memory(error);
     if (settings) g->settings = *settings;
     if (check_settings(&g->settings, error) &&
-        tw_batch_runner_open(&g->runner, engine, model, g->settings.int8_cache,
-                             g->settings.cache_bytes, error) &&
+        tw_batch_runner_open(&g->runner, engine, model, &g->settings, error) &&
         open_scheduler(g, error) && open_answering(g, error))
         return g;
     tw_generator_free(g);

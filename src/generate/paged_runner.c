@@ -58,8 +58,13 @@ static bool find_groups(tw_paged_runner *r, tw_error *error) {
     return true;
 }
 
-/* Each pool has addresses for the whole budget, and gets memory as its pages are first used. */
-static bool bind_for_good(tw_paged_runner *r, size_t budget, tw_error *error) {
+/* Each pool has addresses for the whole budget, and gets memory as its pages are first used. Huge
+ * pages make long contexts faster, but each head takes one at once. So they are for a cache that
+ * is to be filled anyway, and never gives memory back. */
+static bool bind_for_good(tw_paged_runner *r, const tw_generator_settings *settings,
+                          tw_error *error) {
+    const size_t budget = settings->cache_bytes;
+    const bool fills = settings->prefix_bytes >= budget && r->layout.group_count == 1;
     const tw_graph *body = r->graphs.body;
     r->symbols = calloc((size_t)body->sizes.symbols.count, sizeof *r->symbols);
     r->inputs = calloc((size_t)body->inputs.count, sizeof *r->inputs);
@@ -76,7 +81,7 @@ static bool bind_for_good(tw_paged_runner *r, size_t budget, tw_error *error) {
             *input = r->dense->model->inputs.items[binding_of(r, i).index].tensor;
         if (binding_of(r, i).kind != TW_BIND_POOL) continue;
         if (!tw_type_evaluate(&body->inputs.items[i]->type, r->symbols, input, error)) return false;
-        r->memory[i] = tw_pages_reserve(tw_tensor_span(input));
+        r->memory[i] = (fills ? tw_pages_allocate : tw_pages_reserve)(tw_tensor_span(input));
         input->data = r->memory[i].data;
         if (!input->data)
             return tw_fail(error, TW_ERROR_MEMORY,
@@ -86,15 +91,16 @@ static bool bind_for_good(tw_paged_runner *r, size_t budget, tw_error *error) {
     return true;
 }
 
-tw_paged_runner *tw_paged_runner_create(tw_engine *engine, const tw_runner *dense, bool int8_cache,
-                                        size_t budget, tw_cache_layout *layout, tw_error *error) {
+tw_paged_runner *tw_paged_runner_create(tw_engine *engine, const tw_runner *dense,
+                                        const tw_generator_settings *settings,
+                                        tw_cache_layout *layout, tw_error *error) {
     tw_paged_runner *r = calloc(1, sizeof *r);
     if (!r) return tw_no_memory(error);
     r->dense = dense;
     r->placer = (tw_placer){.runner = dense, .graphs = &r->graphs};
-    if (tw_page_graph(dense, int8_cache, &r->graphs, error) && tw_placer_open(&r->placer, error) &&
-        tw_placer_check(&r->placer, error) && find_groups(r, error) &&
-        bind_for_good(r, budget, error))
+    if (tw_page_graph(dense, settings->int8_cache, &r->graphs, error) &&
+        tw_placer_open(&r->placer, error) && tw_placer_check(&r->placer, error) &&
+        find_groups(r, error) && bind_for_good(r, settings, error))
         r->program = tw_compile(engine, r->graphs.body, error);
     *layout = r->layout;
     if (r->program) return r;

@@ -8,8 +8,9 @@
 typedef struct tw_paged_runner tw_paged_runner;
 
 /* NULL on failure: with TW_ERROR_UNSUPPORTED, and the reason, if the model cannot be paged. */
-tw_paged_runner *tw_paged_runner_create(tw_engine *engine, const tw_runner *dense, bool int8_cache,
-                                        size_t budget, tw_cache_layout *layout, tw_error *error);
+tw_paged_runner *tw_paged_runner_create(tw_engine *engine, const tw_runner *dense,
+                                        const tw_generator_settings *settings,
+                                        tw_cache_layout *layout, tw_error *error);
 void tw_paged_runner_free(tw_paged_runner *runner);
 tw_program *tw_paged_runner_program(const tw_paged_runner *runner);
 

@@ -11,8 +11,8 @@ from .choice import Choice, Piece
 from .errors import ApiError
 
 # A handler's work takes a core from the model. So but for its first and its last, a job's tokens
-# are handed over together, this often.
-_HANDOVER_SECONDS = 0.03
+# are handed over together, and the more seldom the more jobs there are.
+_SECONDS_FOR_EACH_JOB, _SHORTEST_WAIT, _LONGEST_WAIT = 0.006, 0.03, 0.2
 _HEARTBEAT_SECONDS = 20
 
 
@@ -132,7 +132,8 @@ class Driver:
                 ticket.cancel()
         self._generator.step()
         now = time.monotonic()
-        is_due = now >= self._handed_over + _HANDOVER_SECONDS
+        wait = min(max(_SECONDS_FOR_EACH_JOB * len(self._jobs), _SHORTEST_WAIT), _LONGEST_WAIT)
+        is_due = now >= self._handed_over + wait
         woken, going = [], []
         for job in self._jobs:
             has_ended = all(ticket.has_ended for ticket in job.tickets)
