@@ -11,6 +11,7 @@ import time
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
+from exported import FOLDER
 from llama_bench import HUGE_PAGES
 
 _numbers = random.Random(0)
@@ -31,12 +32,13 @@ def _is_ready(port: int) -> bool:
 
 @contextlib.contextmanager
 def running(*words: object) -> Iterator[int]:
-    """Gives the server's port."""
+    """Gives the server's port. Paths must be absolute: it runs where its log may lie."""
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
     line = [*map(str, words), "--host", "127.0.0.1", "--port", str(port)]
     quiet = subprocess.DEVNULL
-    with subprocess.Popen(line, stdout=quiet, stderr=quiet, env=os.environ | HUGE_PAGES) as server:
+    env = os.environ | HUGE_PAGES
+    with subprocess.Popen(line, stdout=quiet, stderr=quiet, env=env, cwd=FOLDER) as server:
         try:
             while not _is_ready(port):
                 if server.poll() is not None:

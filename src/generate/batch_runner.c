@@ -20,8 +20,9 @@ bool tw_batch_runner_open(tw_batch_runner *runner, tw_engine *engine, const tw_m
     runner->dense = tw_runner_create(engine, model, error);
     if (!runner->dense) return false;
     runner->paged = tw_paged_runner_create(engine, runner->dense, settings, &runner->layout, error);
-    if (runner->paged || error->status != TW_ERROR_UNSUPPORTED) return runner->paged != NULL;
+    if (runner->paged || error->status == TW_ERROR_MEMORY) return runner->paged != NULL;
     if (settings->int8_cache) {
+        error->status = TW_ERROR_UNSUPPORTED;
         tw_error_prefix(error, "the model cannot have an int8 KV cache: ");
         return false;
     }

@@ -419,9 +419,6 @@ bool tw_page_graph(const tw_runner *runner, bool int8_cache, tw_paged_graphs *gr
     free(text);
     if (!graphs->placing) return false;
     paging p = {runner, int8_cache, graphs, graphs->body, .error = error};
-    if (tw_arena_try(&graphs->body->arena, make_body, &p, error) &&
-        tw_arena_try(&graphs->placing->arena, make_placing, &p, error))
-        return true;
-    if (error->status == TW_ERROR_INPUT) error->status = TW_ERROR_UNSUPPORTED; /* a shape rule's */
-    return false;
+    return tw_arena_try(&graphs->body->arena, make_body, &p, error) &&
+           tw_arena_try(&graphs->placing->arena, make_placing, &p, error);
 }

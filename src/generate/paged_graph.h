@@ -43,7 +43,7 @@ typedef struct tw_paged_graphs {
     tw_placed *placed; /* by output */
 } tw_paged_graphs;
 
-/* Fails with TW_ERROR_UNSUPPORTED, and the reason, if the step has no such form. The graphs are to
+/* Fails, with the reason, if the step has no such form. The graphs are to
  * be freed in any case. */
 bool tw_page_graph(const tw_runner *runner, bool int8_cache, tw_paged_graphs *graphs,
                    tw_error *error);

@@ -7,7 +7,7 @@
 
 typedef struct tw_paged_runner tw_paged_runner;
 
-/* NULL on failure: with TW_ERROR_UNSUPPORTED, and the reason, if the model cannot be paged. */
+/* NULL on failure. Unless memory ran out, the error says why the model cannot be paged. */
 tw_paged_runner *tw_paged_runner_create(tw_engine *engine, const tw_runner *dense,
                                         const tw_generator_settings *settings,
                                         tw_cache_layout *layout, tw_error *error);

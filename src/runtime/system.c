@@ -8,6 +8,7 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
+#include <sys/resource.h>
 #include <unistd.h>
 
 tw_pages tw_pages_allocate(size_t bytes) {
@@ -112,7 +113,10 @@ int tw_available_processors(void) {
 
 /* A container sees its own cgroup at the root of the mount. */
 size_t tw_available_memory(void) {
-    const size_t machine = (size_t)sysconf(_SC_PHYS_PAGES) * (size_t)sysconf(_SC_PAGESIZE);
+    size_t machine = (size_t)sysconf(_SC_PHYS_PAGES) * (size_t)sysconf(_SC_PAGESIZE);
+    struct rlimit addresses;
+    if (getrlimit(RLIMIT_AS, &addresses) == 0 && addresses.rlim_cur < machine)
+        machine = addresses.rlim_cur;
     char line[64];
     const bool is_read =
         read_line("/sys/fs/cgroup", "memory.max", line, sizeof line) ||

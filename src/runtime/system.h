@@ -27,7 +27,7 @@ void tw_pages_unload(void *data, size_t bytes);
 /* The processors that this process can keep busy: its affinity mask, within its cgroup's quota. */
 int tw_available_processors(void);
 
-/* The bytes of the machine's memory, within its cgroup's limit. */
+/* The bytes of the machine's memory, within the limits of its cgroup and of `ulimit -v`. */
 size_t tw_available_memory(void);
 
 /* The tightest quota, in processors and rounded up, of the cgroup at `path` under the mount `root`

@@ -1,6 +1,7 @@
 """`tensorweld serve`: its flags, its socket and its model."""
 
 import argparse
+import contextlib
 import os
 import socket
 import sys
@@ -117,8 +118,11 @@ def serve(words: list[str]) -> int:
     from .._server.app import Settings
     from .._server.run import run
 
-    with _bind(arguments.host, arguments.port) as bound:
+    with _bind(arguments.host, arguments.port) as bound, contextlib.ExitStack() as stack:
         model = _open(checkpoint, arguments.dtype, options, ranks)
+        if ranks:
+            stack.callback(ranks.stop)
+        model._first_step()  # a model that cannot run should never look healthy
         name = arguments.served_model_name or arguments.model
         context = _context(model, arguments.max_model_len)
         run(
@@ -129,6 +133,4 @@ def serve(words: list[str]) -> int:
             chat_template=template,
             heartbeat=ranks.heartbeat if ranks else lambda: None,
         )
-    if ranks:
-        ranks.stop()
     return 0

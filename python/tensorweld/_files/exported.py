@@ -174,14 +174,19 @@ class ExportedModel:
         _native.trim_heap()
         return tokenizer
 
+    def _first_step(self) -> None:
+        event = self._generator.submit(Work([0], 1, salt="warm-up")).wait()
+        if event and event.error:
+            raise event.error
+
     def _warm_up(self) -> None:
         """Parses the tokenizer while a first step rewrites the graph and packs the weights."""
 
         def pack() -> None:
             with contextlib.suppress(Exception):  # the next step meets it again
-                self._generator.submit(Work([0], 1, salt="warm-up")).wait()
+                self._first_step()
 
-        if self._ranks and not self._ranks.is_first:
+        if self._ranks:  # the others do not follow yet
             return
         packing = threading.Thread(target=pack)
         packing.start()
@@ -257,15 +262,15 @@ class ExportedModel:
     def _submit(self, call: _Call) -> list[Request]:
         """Equal prompts draw different numbers. Otherwise a row has those that it has alone."""
         generation, requests = call.generation, []
-        stops = [token for token in generation.stop_tokens if 0 <= token < self._vocabulary]
         copies = collections.Counter[tuple[int, ...]]()
         for row, seen in zip(call.rows, call.seen, strict=True):
             key = tuple(token for token in seen if token != NO_TOKEN)
             sampler = generation.sampler(self._vocabulary, copies[key])
             copies[key] += 1
+            stops = [int(t) for t in generation.stop_tokens if 0 <= t < self._vocabulary]
             is_token = [token != NO_TOKEN for token in seen]
             work = Work(
-                row, generation.new_tokens, list(map(int, stops)), sampler, is_token, call.salt
+                row, generation.new_tokens, stops, sampler, is_token, call.salt
             )
             parts = self._generator.submit(work), row, generation, lambda: self.tokenizer
             requests.append(Request(*parts, is_text=call.is_text))

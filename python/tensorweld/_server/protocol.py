@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any, Literal, TypeVar
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
+from pydantic import BaseModel, ConfigDict, FailFast, Field, ValidationError, model_validator
 
 from .errors import ApiError
 
@@ -17,6 +17,9 @@ Penalty = Annotated[float, Field(ge=-2, le=2)]
 TopCount = Annotated[int, Field(ge=0, le=MOST_TOP_LOGPROBS)]
 Count = Annotated[int, Field(ge=0, lt=1 << 31)]
 Name = Annotated[str, Field(pattern=r"^[A-Za-z0-9_.-]{1,64}$")]
+
+Item = TypeVar("Item")
+Many = Annotated[list[Item], FailFast()]  # or a long list would make as many errors
 
 
 class Part(BaseModel):
@@ -55,7 +58,7 @@ class Common(Part):
     max_tokens: Count | None = None
     stream: bool = False
     stream_options: StreamOptions | None = None
-    stop: Stop | Annotated[list[Stop], Field(max_length=MOST_STOPS)] = []
+    stop: Stop | Annotated[Many[Stop], Field(max_length=MOST_STOPS)] = []
     seed: Annotated[int, Field(ge=-(1 << 63), lt=1 << 64)] | None = None
     temperature: Annotated[float, Field(ge=0, le=2)] | None = None
     top_p: Annotated[float, Field(ge=0, le=1)] | None = None
@@ -81,7 +84,7 @@ class Common(Part):
 
 
 class CompletionRequest(Common):
-    prompt: str | list[Count] | list[str] | list[list[Count]]
+    prompt: str | Many[Count] | Many[str] | Many[Many[Count]]
     echo: bool = False
     logprobs: TopCount | None = None
     best_of: int | None = None
@@ -107,10 +110,10 @@ class ToolCall(Part):
 
 class Message(Part):
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: str | list[TextPart] | None = None
+    content: str | Many[TextPart] | None = None
     name: str | None = None
     reasoning_content: str | None = None
-    tool_calls: list[ToolCall] = []
+    tool_calls: Many[ToolCall] = []
     tool_call_id: str | None = None
     annotations: Annotated[list[Any], Field(max_length=0)] = []
     parsed: Any = None  # OpenAI's client adds this copy
@@ -138,11 +141,11 @@ class NamedTool(Part):
 
 
 class ChatRequest(Common):
-    messages: Annotated[list[Message], Field(min_length=1)]
+    messages: Annotated[Many[Message], Field(min_length=1)]
     max_completion_tokens: Count | None = None
     logprobs: bool = False
     top_logprobs: TopCount | None = None
-    tools: Annotated[list[Tool], Field(max_length=MOST_TOOLS)] = []
+    tools: Annotated[Many[Tool], Field(max_length=MOST_TOOLS)] = []
     tool_choice: Literal["none", "auto", "required"] | NamedTool = "auto"
     parallel_tool_calls: bool = True
     store: Literal[False] = False

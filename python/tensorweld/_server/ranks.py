@@ -1,5 +1,6 @@
 """Serving under torchrun: the first rank has the server, and tells the others each step."""
 
+import contextlib
 import signal
 
 import torch
@@ -42,7 +43,8 @@ class Ranks:
         _send_size(_NOTHING)
 
     def stop(self) -> None:
-        _send_size(_STOP)
+        with contextlib.suppress(RuntimeError):  # one that is lost has stopped
+            _send_size(_STOP)
 
     def follow(self, generator: Generator) -> None:
         """torchrun signals every rank, but the first one's answers are still to be finished."""
