@@ -168,7 +168,9 @@ class Ours(Contender):
         return model
 
     def speeds(self) -> list[Speeds]:
-        return [(speeds(self._loaded, PREFILL_TOKENS, 1)[0], speeds(self._loaded, 1)[1])]
+        """The second of two runs counts, as for the others."""
+        model = self._loaded
+        return [(speeds(model, PREFILL_TOKENS, 1)[0], speeds(model, 1)[1]) for _ in range(2)][1:]
 
 
 class Llama(Contender):

@@ -61,7 +61,7 @@ class Row(NamedTuple):
 
 def shape_folder() -> str:
     """A server needs a tokenizer, so the real model's is filled up to the shape's vocabulary."""
-    folder = file_for(SHAPE)
+    folder = file_for(SHAPE).resolve()
     if not (folder / "tokenizer.json").exists():
         model, real = build(SHAPE), PreTrainedTokenizerFast.from_pretrained(REAL)
         definition = json.loads(real.backend_tokenizer.to_str())

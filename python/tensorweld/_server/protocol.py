@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any, Literal, TypeVar
 
-from pydantic import BaseModel, ConfigDict, FailFast, Field, ValidationError, model_validator
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 
 from .errors import ApiError
 
@@ -19,7 +19,7 @@ Count = Annotated[int, Field(ge=0, lt=1 << 31)]
 Name = Annotated[str, Field(pattern=r"^[A-Za-z0-9_.-]{1,64}$")]
 
 Item = TypeVar("Item")
-Many = Annotated[list[Item], FailFast()]  # or a long list would make as many errors
+Many = Annotated[list[Item], Field(fail_fast=True)]  # or each item would make an error
 
 
 class Part(BaseModel):
