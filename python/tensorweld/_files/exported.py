@@ -269,9 +269,7 @@ class ExportedModel:
             copies[key] += 1
             stops = [int(t) for t in generation.stop_tokens if 0 <= t < self._vocabulary]
             is_token = [token != NO_TOKEN for token in seen]
-            work = Work(
-                row, generation.new_tokens, stops, sampler, is_token, call.salt
-            )
+            work = Work(row, generation.new_tokens, stops, sampler, is_token, call.salt)
             parts = self._generator.submit(work), row, generation, lambda: self.tokenizer
             requests.append(Request(*parts, is_text=call.is_text))
         return requests

@@ -51,7 +51,13 @@ class Lookahead:
 
     def step(self, run: Step, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         ids, cache = kwargs.get("input_ids"), kwargs.get("past_key_values")
-        if args or cache is None or ids is None or len(ids) != 1 or not kwargs.get("return_dict", True):
+        if (
+            args
+            or cache is None
+            or ids is None
+            or len(ids) != 1
+            or not kwargs.get("return_dict", True)
+        ):
             return run(args, kwargs)
         if self._cache is None:
             self._cache, self._tokens = cache, array("q", [-1] * cache.get_seq_length())
