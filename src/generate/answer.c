@@ -114,19 +114,24 @@ tw_event tw_answer_failure(const tw_answer *answer) {
     return event;
 }
 
+/* Of equal logits, the lower token comes first. */
+static void find_top(const float *logits, int64_t vocabulary, int count, tw_logprob *top) {
+    for (int64_t token = 0; count > 0 && token < vocabulary; token++) {
+        if (token >= count && logits[token] <= top[count - 1].logprob) continue;
+        int64_t place = token < count ? token : count - 1;
+        for (; place > 0 && top[place - 1].logprob < logits[token]; place--)
+            top[place] = top[place - 1];
+        top[place] = (tw_logprob){token, logits[token]};
+    }
+}
+
 static void add_logprobs(tw_event *event, int64_t vocabulary, int most) {
     const float *logits = event->logits;
+    event->top_count = (int)tw_min(tw_min(most, TW_MAX_TOP_LOGPROBS), vocabulary);
+    find_top(logits, vocabulary, event->top_count, event->top);
     float greatest = -INFINITY;
-    for (int64_t token = 0; token < vocabulary; token++) {
-        const float logit = logits[token];
-        greatest = logit > greatest ? logit : greatest;
-        if (event->top_count == most && (most == 0 || logit <= event->top[most - 1].logprob))
-            continue;
-        int place = event->top_count < most ? event->top_count++ : most - 1;
-        for (; place > 0 && event->top[place - 1].logprob < logit; place--)
-            event->top[place] = event->top[place - 1];
-        event->top[place] = (tw_logprob){token, logit};
-    }
+    for (int64_t token = 0; token < vocabulary; token++)
+        greatest = logits[token] > greatest ? logits[token] : greatest;
     double total = 0;
     for (int64_t token = 0; token < vocabulary; token++)
         total += expf(logits[token] - greatest);

@@ -88,7 +88,7 @@ bool tw_batch_runner_step(tw_batch_runner *runner, const tw_batch *batch, const 
                           int64_t *culprit, tw_error *error) {
     const int64_t vocabulary = runner->dense->vocabulary, rows = tw_wanted_rows(batch);
     if (runner->paged) tw_paged_runner_move(runner->paged, batch);
-    if (rows > runner->logits_rows) {
+    if (rows > 0 && rows > runner->logits_rows) {
         free(runner->logits);
         runner->logits = malloc((size_t)(rows * vocabulary) * sizeof *runner->logits);
         runner->logits_rows = runner->logits ? rows : 0;

@@ -64,6 +64,7 @@ static void stop_using(tw_page_pool *pool, tw_page *page) {
 static void evict(tw_page_pool *pool, tw_page *page) {
     tw_prefix *prefix = page->prefix;
     leave_idle(pool, page);
+    /* NOLINTNEXTLINE(clang-analyzer-core.NullDereference): every idle page is in the tree */
     prefix->pages[page->group] = NULL;
     page->prefix = NULL;
     push(&pool->stores[page->group].warm, page);

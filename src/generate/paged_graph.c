@@ -414,7 +414,8 @@ static bool make_placing(void *context) {
 bool tw_page_graph(const tw_runner *runner, bool int8_cache, tw_paged_graphs *graphs,
                    tw_error *error) {
     char *text = tw_program_print(runner->program, 1, "recognise", error);
-    if (text) graphs->body = tw_graph_parse(text, strlen(text), "(graph)", error);
+    if (!text) return false;
+    graphs->body = tw_graph_parse(text, strlen(text), "(graph)", error);
     if (graphs->body) graphs->placing = tw_graph_parse(text, strlen(text), "(graph)", error);
     free(text);
     if (!graphs->placing) return false;

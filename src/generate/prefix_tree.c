@@ -2,7 +2,7 @@
 
 #include <stdlib.h>
 
-_Static_assert((int)TW_MAX_SALT_BYTES <= TW_PAGE_TOKENS, "a node holds a salt");
+_Static_assert((long)TW_MAX_SALT_BYTES <= TW_PAGE_TOKENS, "a node holds a salt");
 
 int tw_prefix_common(const tw_prefix *node, const int64_t *tokens, int64_t count) {
     int common = 0;

@@ -50,7 +50,7 @@ enum { LONGEST_MATCH = 12, FIRST_PAUSE = 8, LONGEST_PAUSE = 256 };
 
 /* The longer a text has repeated itself, the likelier it goes on doing so. */
 static int level_of(int matched) {
-    return matched <= 3 ? matched - 1 : matched <= 5 ? 3 : matched <= 9 ? 4 : 5;
+    return matched <= 1 ? 0 : matched <= 3 ? matched - 1 : matched <= 5 ? 3 : matched <= 9 ? 4 : 5;
 }
 
 static double chance_of(const tw_guess_record *record, int matched) {

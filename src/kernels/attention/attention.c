@@ -37,7 +37,8 @@ typedef struct attention_job {
 /* False if the output is empty. */
 static bool plan_job(attention_job *job, const tw_machine *machine, const tw_attention_args *args) {
     const tw_tensor *q = args->q;
-    *job = (attention_job){.common = {machine->set, args}, .queries = tw_position_count(q, 3)};
+    *job = (attention_job){.common = {.set = machine->set, .args = args},
+                           .queries = tw_position_count(q, 3)};
     if (job->queries == 0 || tw_row_width(args->v) == 0) return false;
     job->sequences = args->ends ? args->ends->shape[0] : q->shape[0];
     job->head_rows = q->shape[1] / args->k->shape[1] * q->shape[2];
@@ -196,8 +197,8 @@ bool tw_attention(const tw_machine *machine, const tw_attention_args *args) {
     const tw_visibility seen = job.common.visibility =
         tw_find_visibility(machine, args, job.scratch);
     job.parts = (tw_interval){seen.begin / TW_PART_KEYS, tw_ceil_div(seen.end, TW_PART_KEYS)};
-    job.tasks_per_block =
-        tw_min(tw_length(job.parts), SPLIT_TASKS_PER_THREAD * machine->threads / job.block_count);
+    job.tasks_per_block = tw_min(tw_length(job.parts), (int64_t)SPLIT_TASKS_PER_THREAD *
+                                                           machine->threads / job.block_count);
 
     const int64_t tiles = tw_max(job.block_count, job.queries / TW_CACHE_TILE_ROWS);
     const int64_t width = job.common.width;

@@ -7,7 +7,7 @@
 #include "kernels/walk.h"
 
 _Static_assert(TW_KEY_BLOCK == 64, "the keys of a block are the bits of a uint64_t");
-_Static_assert((int)TW_KEY_BLOCK == TW_PAGE_TOKENS, "a block of keys is a page");
+_Static_assert((long)TW_KEY_BLOCK == TW_PAGE_TOKENS, "a block of keys is a page");
 
 static int64_t distinct_rows(const tw_tensor *mask, int axis) {
     return mask->strides[axis] == 0 ? 1 : mask->shape[axis];

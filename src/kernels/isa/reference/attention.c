@@ -58,8 +58,9 @@ static float load_cached(tw_span cache, int64_t index) {
 static void widen_bytes(float *out, const void *panel, int64_t lines) {
     const int8_t *line = panel;
     for (; lines > 0; lines--, line += TW_CACHE_LINE)
-        for (int i = 0; i < TW_CACHE_LINE; i++)
-            *out++ = line[i % TW_PANEL_COLUMNS * 4 + i / TW_PANEL_COLUMNS];
+        for (int k = 0; k < 4; k++)
+            for (int column = 0; column < TW_PANEL_COLUMNS; column++)
+                *out++ = line[column * 4 + k];
 }
 
 static const tw_micro_kernel BYTE_KEYS = {
