@@ -248,7 +248,7 @@ def test_refusals_name_their_field(server, fields, param, cause):
         (b'{"prompt": "\xff"}', 400),
         (b'{"prompt": [49152]}', 400),
         (b'{"prompt": "a", "temperature": NaN}', 400),
-        (b'\xef\xbb\xbf{"prompt": "a", "max_tokens": 1, "suffix": null}\r\n', 200),
+        (b'\xef\xbb\xbf{"prompt": "a", "max_tokens": 1.0, "suffix": null}\r\n', 200),
         (b" " * (5 << 20), 413),
     ],
     ids=range(8),

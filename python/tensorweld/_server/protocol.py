@@ -27,11 +27,15 @@ class Part(BaseModel):
 
     @model_validator(mode="before")
     @classmethod
-    def _without_nulls(cls, given: Any) -> Any:
-        """A null asks for nothing, whatever its field."""
+    def _as_meant(cls, given: Any) -> Any:
+        """A null asks for nothing, whatever its field, and in JSON 2.0 is a whole number."""
         if not isinstance(given, dict):
             return given
-        return {key: value for key, value in given.items() if value is not None}
+        return {
+            key: int(value) if isinstance(value, float) and value.is_integer() else value
+            for key, value in given.items()
+            if value is not None
+        }
 
 
 class StreamOptions(Part):
