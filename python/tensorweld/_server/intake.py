@@ -103,6 +103,9 @@ class Intake:
 
     def _render(self, body: ChatRequest, tools: list[dict[str, Any]]) -> tuple[str, str]:
         """The prompt, and the template that made it."""
+        if not (self._template or self.tokenizer.has_template):
+            advice = "use /v1/completions, or start the server with --chat-template"
+            raise ApiError(f"this model has no chat template: {advice}", "messages")
         given = self._template | ({"tools": tools} if tools else {})
         try:
             template = self.tokenizer.template(given)
