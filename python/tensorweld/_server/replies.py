@@ -75,7 +75,8 @@ def response_template(own: Any, model_type: str, chat_template: str) -> Any:
     from transformers.cli.serving.utils import get_response_template
 
     def template_for(name: str) -> Any:
-        model: Any = SimpleNamespace(config=SimpleNamespace(model_type=name))
+        # Transformers 5.17 takes a model here, and later versions its config.
+        model: Any = SimpleNamespace(model_type=name, config=SimpleNamespace(model_type=name))
         return get_response_template(SimpleNamespace(response_template=own), model)
 
     if found := template_for(model_type):
