@@ -11,8 +11,6 @@ from typing import Any
 
 Delta = dict[str, Any]
 
-_FIELDS = {"content": "content", "thinking": "reasoning_content"}
-
 
 def _call_delta(index: int, name: str, arguments: str) -> Delta:
     function = {"name": name, "arguments": arguments}
@@ -104,8 +102,9 @@ class TemplateReader(Reader):
         deltas = []
         for event in events:
             field, kind = event["field"], event["type"]
-            if kind == "region_chunk" and field in _FIELDS and event["text"]:
-                deltas.append({_FIELDS[field]: event["text"]})
+            if kind == "region_chunk" and field != "tool_calls" and event["text"]:
+                # Templates have several names for the reasoning.
+                deltas.append({field if field == "content" else "reasoning_content": event["text"]})
             elif kind == "region_close" and field == "tool_calls":
                 value = event["value"]
                 for call in value if isinstance(value, list) else [value]:
