@@ -81,8 +81,7 @@ tw_answer *tw_answer_create(const tw_answering *shared, const tw_request *reques
     answer->request.stop_tokens = answer->stop_tokens;
     if (stop_bytes > 0) memcpy(answer->stop_tokens, request->stop_tokens, stop_bytes);
     if (request->salt) memcpy(answer->scheduled.salt, request->salt, strlen(request->salt) + 1);
-    answer->history =
-        tw_sequence_create(request->sampler ? request->sampler : shared->greedy, error);
+    answer->history = tw_sequence_create(NULL, error);
     if (answer->history) answer->scheduled.tokens = tw_sequence_create(NULL, error);
     if (answer->scheduled.tokens && take_prompt(answer, request, error) &&
         make_page_table(answer, shared, error))
@@ -165,8 +164,12 @@ static const float *constrain(tw_answer *answer, const tw_answering *shared, con
 static tw_event next_token(tw_answer *answer, const tw_answering *shared, const float *logits) {
     const tw_request *request = &answer->request;
     const float *scores = request->constrain ? constrain(answer, shared, logits) : logits;
-    const int64_t token =
-        scores ? tw_sequence_sample(answer->history, scores, &answer->error) : TW_NO_TOKEN;
+    if (!scores) return tw_answer_failure(answer);
+    tw_history history;
+    history.tokens = tw_sequence_tokens(answer->history, &history.length);
+    history.prompt_length = request->prompt_length;
+    const int64_t token = tw_sampler_choose_in(request->sampler ? request->sampler : shared->greedy,
+                                               shared->greedy, scores, history, &answer->error);
     if (token == TW_NO_TOKEN || !tw_sequence_append(answer->history, &token, 1, &answer->error))
         return tw_answer_failure(answer);
     tw_event event = event_of(answer, token, logits);

@@ -22,8 +22,8 @@ typedef struct tw_answer {
 typedef struct tw_answering {
     int64_t vocabulary, capacity;
     int groups;
-    tw_sampler *greedy;
-    uint8_t *allowed; /* these two have room for the vocabulary */
+    tw_sampler *greedy; /* it also lends the others its memory */
+    uint8_t *allowed;   /* these two have room for the vocabulary */
     float *constrained;
 } tw_answering;
 

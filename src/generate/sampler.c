@@ -77,21 +77,32 @@ tw_sampler *tw_sampler_create(int64_t vocabulary, uint64_t seed, tw_error *error
         if (is_single(&SETTINGS[i])) *(double *)field_of(sampler, &SETTINGS[i]) = SETTINGS[i].off;
     sampler->seed = seed;
     sampler->vocabulary = vocabulary;
-    sampler->scores = calloc((size_t)vocabulary, sizeof *sampler->scores);
-    sampler->is_penalised = calloc((size_t)vocabulary, sizeof *sampler->is_penalised);
-    sampler->candidates = calloc((size_t)vocabulary, sizeof *sampler->candidates);
-    if (sampler->scores && sampler->is_penalised && sampler->candidates) return sampler;
-    tw_sampler_free(sampler);
-    return tw_no_memory(error);
+    return sampler;
+}
+
+static void free_memory(tw_sampler *sampler) {
+    free(sampler->scores);
+    free(sampler->is_penalised);
+    free(sampler->candidates);
+}
+
+/* At the first choice, since a sampler that always borrows needs none. */
+static bool has_memory(tw_sampler *sampler, tw_error *error) {
+    if (sampler->scores && sampler->is_penalised && sampler->candidates) return true;
+    free_memory(sampler);
+    const size_t vocabulary = (size_t)sampler->vocabulary;
+    sampler->scores = calloc(vocabulary, sizeof *sampler->scores);
+    sampler->is_penalised = calloc(vocabulary, sizeof *sampler->is_penalised);
+    sampler->candidates = calloc(vocabulary, sizeof *sampler->candidates);
+    return (sampler->scores && sampler->is_penalised && sampler->candidates) ||
+           tw_fail_memory(error);
 }
 
 void tw_sampler_free(tw_sampler *sampler) {
     if (!sampler) return;
     for (int i = 0; i < TW_COUNT_OF(SETTINGS); i++)
         if (!is_single(&SETTINGS[i])) free(((tw_numbers *)field_of(sampler, &SETTINGS[i]))->items);
-    free(sampler->scores);
-    free(sampler->is_penalised);
-    free(sampler->candidates);
+    free_memory(sampler);
     free(sampler);
 }
 
@@ -166,6 +177,7 @@ int64_t tw_sampler_choose(tw_sampler *sampler, const float *logits, const int64_
                      prompt_length);
         return TW_NO_TOKEN;
     }
+    if (!has_memory(sampler, error)) return TW_NO_TOKEN;
     memcpy(sampler->scores, logits, (size_t)sampler->vocabulary * sizeof *logits);
     tw_process_logits(sampler, (tw_history){tokens, length, prompt_length});
     const int64_t best = likeliest(sampler->scores, sampler->vocabulary);
@@ -181,4 +193,17 @@ int64_t tw_sampler_choose(tw_sampler *sampler, const float *logits, const int64_
     if (sampler->temperature > 0 && isfinite(score)) return tw_draw_token(sampler, score);
     sampler->candidates[sampler->kept++] = (tw_candidate){score, 1, (int32_t)best};
     return best;
+}
+
+int64_t tw_sampler_choose_in(tw_sampler *sampler, tw_sampler *lender, const float *logits,
+                             tw_history history, tw_error *error) {
+    if (!has_memory(lender, error)) return TW_NO_TOKEN;
+    tw_sampler both = *sampler;
+    both.scores = lender->scores;
+    both.is_penalised = lender->is_penalised;
+    both.candidates = lender->candidates;
+    const int64_t token = tw_sampler_choose(&both, logits, history.tokens, history.length,
+                                            history.prompt_length, error);
+    sampler->seed = both.seed;
+    return token;
 }

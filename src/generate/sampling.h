@@ -40,6 +40,11 @@ typedef struct tw_history {
     int64_t length, prompt_length;
 } tw_history;
 
+/* As tw_sampler_choose, in the memory of another sampler of the same vocabulary. That is megabytes,
+ * which each of many requests would else hold. */
+int64_t tw_sampler_choose_in(tw_sampler *sampler, tw_sampler *lender, const float *logits,
+                             tw_history history, tw_error *error);
+
 /* Changes the scores by all that depends on the sequence, in Transformers' order. */
 void tw_process_logits(tw_sampler *sampler, tw_history history);
 
