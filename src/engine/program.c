@@ -73,7 +73,7 @@ tw_program *tw_compile(tw_engine *engine, const tw_graph *graph, tw_error *error
 }
 
 static void clear_variant(tw_variant *variant) {
-    tw_schedule_free(&variant->schedule);
+    tw_schedules_free(&variant->schedules);
     tw_graph_free(variant->rewriter.graph);
     *variant = (tw_variant){0};
 }

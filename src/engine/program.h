@@ -4,6 +4,7 @@
 
 #include "engine/engine.h"
 #include "runtime/collective_run.h"
+#include "runtime/schedule.h"
 
 /* A program for one range of token counts, and one rank. A range's ranks follow each other. */
 typedef struct tw_variant {
@@ -12,7 +13,7 @@ typedef struct tw_variant {
     double rewrite_ms;
     tw_role role; /* its group is empty unless the graph was sharded here */
     tw_collective_groups collective_groups;
-    tw_schedule schedule;
+    tw_schedules schedules;
 } tw_variant;
 
 struct tw_program {

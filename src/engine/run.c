@@ -80,13 +80,17 @@ static bool run_rank(const call *c, int position, tw_error *error) {
     if (engine->ranges.calibrating) tw_observe(&observer, c->program, &run);
 
     tw_collective_run collectives;
-    bool ran = tw_collective_run_begin(&collectives, &rank->world, &variant->collective_groups,
-                                       engine->fingerprint, graph, &operands, error) &&
-               tw_schedule_prepare(&variant->schedule, graph, &run.machine, &operands, error) &&
-               check_released(graph, &variant->schedule, c->inputs, error) &&
-               tw_rank_reserve(rank, variant->schedule.workspace_bytes, error);
+    const tw_schedule *schedule =
+        tw_collective_run_begin(&collectives, &rank->world, &variant->collective_groups,
+                                engine->fingerprint, graph, &operands, error)
+            ? tw_schedule_for(&variant->schedules, graph, &run.machine, &operands, error)
+            : NULL;
+    bool ran = schedule && check_released(graph, schedule, c->inputs, error) &&
+               tw_rank_reserve(rank, schedule->workspace_bytes, error);
     run.workspace = rank->workspace.data;
-    ran = ran && tw_schedule_run(&variant->schedule, &run);
+    tw_weights_pin(&rank->weights);
+    ran = ran && tw_schedule_run(schedule, &run);
+    tw_weights_unpin(&rank->weights);
     tw_collective_run_end(&collectives, ran);
     return ran;
 }
@@ -121,7 +125,7 @@ tw_input_use tw_program_input_use(tw_program *program, int index) {
     if (!tw_engine_lock(program->engine, &error)) return TW_INPUT_READ;
     tw_input_use use = TW_INPUT_UNUSED;
     for (int i = 0; i < program->variant_count; i++) {
-        const tw_input_use *reads = program->variants[i].schedule.reads;
+        const tw_input_use *reads = program->variants[i].schedules.recent->reads;
         if (reads && reads[index] > use) use = reads[index];
     }
     tw_engine_unlock(program->engine);

@@ -1,5 +1,6 @@
 #include "runtime/executor.h"
 
+#include "kernels/support.h"
 #include "runtime/thread_pool.h"
 
 bool tw_blame(const tw_node *node, tw_error *error) {
@@ -13,38 +14,21 @@ void tw_schedule_free(tw_schedule *schedule) {
     *schedule = (tw_schedule){0};
 }
 
-static void resolve(tw_tensor *tensor, const tw_place *place, const tw_operands *operands,
-                    char *workspace) {
-    tw_buffer *buffer = place->buffer;
-    char *base = NULL;
-    switch (buffer->kind) {
-    case TW_BUFFER_INPUT:
-        base = operands->inputs[buffer->index].data;
-        tensor->identity = operands->inputs[buffer->index].identity;
-        tensor->version = operands->inputs[buffer->index].version;
-        tensor->is_mapped = operands->inputs[buffer->index].is_mapped;
-        break;
-    case TW_BUFFER_OUTPUT: base = operands->outputs[buffer->index].data; break;
-    case TW_BUFFER_WORKSPACE: base = workspace + buffer->offset; break;
-    case TW_BUFFER_CONSTANT: base = (char *)&buffer->constant; break;
-    }
-    tensor->data = base               ? base + place->offset
-                   : tensor->identity ? NULL
-                                      : workspace; /* released, or empty */
-}
-
 static bool run_step(const tw_step *step, tw_execution *run) {
-    for (int i = 0; i < step->count; i++)
-        if (step->places[i].buffer)
-            resolve(&step->tensors[i], &step->places[i], run->operands, run->workspace);
     return step->action(step, run) || tw_blame(step->node, run->error);
 }
 
-const void *tw_lock_weight(const tw_execution *run, const tw_weight_key *key, tw_packer *pack,
-                           void *context) {
-    const void *packed = tw_weights_lock(run->weights, key, pack, context, run->error);
-    if (packed) tw_pool_prefetch(run->machine.pool, tw_weights_successor(run->weights));
-    return packed;
+const void *tw_step_weight(const tw_step *step, const tw_execution *run, const tw_weight_key *key,
+                           tw_packer *pack, void *context) {
+    tw_weight_use *use = step->weight;
+    for (int i = 0; i < use->ahead.count; i++) {
+        const uintptr_t start = (uintptr_t)use->ahead.items[i].data;
+        for (uintptr_t line = start - start % TW_CACHE_LINE;
+             line < start + use->ahead.items[i].bytes; line += TW_CACHE_LINE)
+            tw_prefetch(line);
+    }
+    tw_pool_prefetch(run->machine.pool, use->next ? use->next->packed : (tw_pages){0});
+    return tw_weights_find(run->weights, &use->handle, key, pack, context, run->error);
 }
 
 /* A weight and its copy are both in memory while it is packed, so the largest goes first. */
@@ -62,6 +46,7 @@ static bool may_go_on(const tw_execution *run) {
 
 bool tw_schedule_run(const tw_schedule *schedule, tw_execution *run) {
     tw_step_watcher *watcher = run->watcher;
+    tw_relocate(schedule, run);
     if (!pack_heaviest(schedule, *run)) return false;
     if (watcher) watcher->watch(watcher, NULL, run->operands->symbols);
     for (int s = 0; s < schedule->steps.count; s++) {

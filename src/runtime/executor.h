@@ -81,7 +81,7 @@ typedef struct tw_buffer {
     int64_t constant;          /* the bytes of one number */
 } tw_buffer;
 
-/* A tensor within a buffer. Its data, identity and version are filled in at each run. */
+/* A tensor within a buffer. Its data, identity and version are filled in before a run. */
 typedef struct tw_place {
     tw_tensor tensor;
     tw_buffer *buffer;
@@ -91,14 +91,25 @@ typedef struct tw_place {
 typedef struct tw_step tw_step;
 typedef bool tw_action(const tw_step *step, tw_execution *run);
 
+/* What a step with a packed weight keeps between runs. */
+typedef struct tw_weight_use {
+    tw_weight_handle handle;
+    const tw_weight_handle *next; /* of the matrix that is read after it, or NULL */
+    /* What the steps up to that one read of the schedule, the graph and the small parameters. The
+     * weights push all of it out of the caches between runs, so it is prefetched. */
+    TW_VECTOR(tw_pages) ahead;
+} tw_weight_use;
+
 struct tw_step {
     tw_action *action;
     const tw_node *node;
     int count;
+    uint32_t absent;    /* a bit for each of the first places that has no buffer */
     tw_place *places;   /* one with no buffer is an absent operand */
     tw_tensor *tensors; /* the places' tensors in a row, as kernels take lists */
     int key_count;      /* of the last places, which only name the packed weight to use */
     const void *detail; /* whatever else the action needs */
+    tw_weight_use *weight; /* NULL without keys */
 };
 
 /* Zero-initialised, it is empty. */
@@ -107,6 +118,7 @@ typedef struct tw_schedule {
     TW_VECTOR(tw_step) steps;
     TW_VECTOR(tw_buffer *) buffers;
     size_t workspace_bytes;
+    struct tw_relocations *relocations;
     const tw_step *heaviest; /* the one that packs the largest weight, or NULL */
     tw_input_use *reads;     /* by input */
     tw_operands made_for;    /* a copy; NULL fields if the schedule is empty */
@@ -121,11 +133,17 @@ bool tw_blame(const tw_node *node, tw_error *error);
 /* Whether a node is a quantised linear that no kernel can run at speed, and why. */
 bool tw_is_slow_linear(const tw_node *node, tw_phrase *reason);
 
-/* As tw_weights_lock. It also tells the run's threads which weight is likely to come next. */
-const void *tw_lock_weight(const tw_execution *run, const tw_weight_key *key, tw_packer *pack,
-                           void *context);
+/* As tw_weights_find. It also has the run's threads prefetch what comes after this step. */
+const void *tw_step_weight(const tw_step *step, const tw_execution *run, const tw_weight_key *key,
+                           tw_packer *pack, void *context);
 
 /* Gives each workspace buffer an offset, such that those in use at one step do not overlap. */
 void tw_plan_memory(tw_schedule *schedule);
+
+/* Makes a schedule ready to run, once it has all its steps. That includes planning its memory. */
+void tw_link_schedule(tw_schedule *schedule);
+
+/* Points the steps' tensors at the run's memory, where that has changed since the last. */
+void tw_relocate(const tw_schedule *schedule, const tw_execution *run);
 
 #endif

@@ -100,7 +100,7 @@ static bool lower_graph(void *context) {
         if (computed.buffer != outputs[i].buffer) tw_add_copy(l, outputs[i], computed);
     }
     add_stores(l);
-    tw_plan_memory(l->schedule);
+    tw_link_schedule(l->schedule);
     note_reads(l->schedule, graph->inputs.count);
     find_heaviest(l->schedule);
 
@@ -127,12 +127,26 @@ static bool suits(const tw_operands *made_for, const tw_operands *call, const tw
            same_layouts(made_for->outputs, call->outputs, graph->last->operand_count);
 }
 
-bool tw_schedule_prepare(tw_schedule *schedule, const tw_graph *graph, const tw_machine *machine,
-                         const tw_operands *operands, tw_error *error) {
-    if (suits(&schedule->made_for, operands, graph)) return true;
-    tw_schedule_free(schedule);
+const tw_schedule *tw_schedule_for(tw_schedules *kept, const tw_graph *graph,
+                                   const tw_machine *machine, const tw_operands *operands,
+                                   tw_error *error) {
+    int at = 0;
+    while (at < TW_KEPT_SCHEDULES && !suits(&kept->recent[at].made_for, operands, graph))
+        at++;
+    if (at == TW_KEPT_SCHEDULES) tw_schedule_free(&kept->recent[--at]);
+    const tw_schedule chosen = kept->recent[at];
+    memmove(kept->recent + 1, kept->recent, (size_t)at * sizeof chosen);
+    tw_schedule *schedule = kept->recent;
+    *schedule = chosen;
+    if (schedule->made_for.symbols) return schedule;
+
     tw_lowering lowering = {schedule, graph, machine, operands, .error = error};
-    if (tw_arena_try(&schedule->arena, lower_graph, &lowering, error)) return true;
+    if (tw_arena_try(&schedule->arena, lower_graph, &lowering, error)) return schedule;
     tw_schedule_free(schedule);
-    return false;
+    return NULL;
+}
+
+void tw_schedules_free(tw_schedules *kept) {
+    for (int i = 0; i < TW_KEPT_SCHEDULES; i++)
+        tw_schedule_free(&kept->recent[i]);
 }

@@ -4,8 +4,19 @@
 
 #include "runtime/executor.h"
 
-/* Makes `schedule` suit this call, unless it already does. On failure it is left empty. */
-bool tw_schedule_prepare(tw_schedule *schedule, const tw_graph *graph, const tw_machine *machine,
-                         const tw_operands *operands, tw_error *error);
+/* A server's sizes change with each request that comes or goes, and soon return. */
+enum { TW_KEPT_SCHEDULES = 4 };
+
+/* One graph's schedules, the most recently used first. Zero-initialised, it has none. */
+typedef struct tw_schedules {
+    tw_schedule recent[TW_KEPT_SCHEDULES];
+} tw_schedules;
+
+/* The one that suits this call, which is made if need be. It lasts until the next is asked for.
+ * NULL on failure. */
+const tw_schedule *tw_schedule_for(tw_schedules *kept, const tw_graph *graph,
+                                   const tw_machine *machine, const tw_operands *operands,
+                                   tw_error *error);
+void tw_schedules_free(tw_schedules *kept);
 
 #endif

@@ -39,11 +39,27 @@ void tw_pages_free(tw_pages *pages) {
     *pages = (tw_pages){0};
 }
 
-void tw_pages_trim(tw_pages *pages, size_t bytes) {
-    const size_t page = (size_t)sysconf(_SC_PAGESIZE), kept = (bytes + page - 1) / page * page;
-    if (bytes == 0) return;
-    if (kept < pages->bytes) munmap((char *)pages->data + kept, pages->bytes - kept);
-    pages->bytes = bytes;
+static size_t whole_pages(size_t bytes) {
+    const size_t page = (size_t)sysconf(_SC_PAGESIZE);
+    return bytes == 0 ? page : (bytes + page - 1) / page * page;
+}
+
+bool tw_slab_reserve(tw_pages *slab, size_t bytes) {
+    enum { HUGE_PAGE = 2 << 20, SPARE = 32 << 20 };
+    if (slab->bytes >= whole_pages(bytes)) return true;
+    tw_pages_free(slab);
+    *slab = tw_pages_allocate(whole_pages(bytes) + SPARE);
+    const size_t lead = -(uintptr_t)slab->data % HUGE_PAGE;
+    if (lead) tw_pages_free((tw_pages[]){tw_slab_cut(slab, lead)});
+    return slab->data != NULL;
+}
+
+tw_pages tw_slab_cut(tw_pages *slab, size_t bytes) {
+    const tw_pages cut = {slab->data, bytes ? bytes : 1};
+    const size_t taken = whole_pages(bytes);
+    *slab = taken < slab->bytes ? (tw_pages){(char *)slab->data + taken, slab->bytes - taken}
+                                : (tw_pages){0};
+    return cut;
 }
 
 void tw_pages_unload(void *data, size_t bytes) {

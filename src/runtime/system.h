@@ -18,8 +18,14 @@ tw_pages tw_pages_reserve(size_t bytes);
 /* Gives back the whole pages within that part of a buffer, whose contents are then lost. */
 void tw_pages_discard(void *data, size_t bytes);
 void tw_pages_free(tw_pages *pages);
-/* Keeps only the first `bytes`. */
-void tw_pages_trim(tw_pages *pages, size_t bytes);
+
+/* A slab is the unused end of a mapping, from which buffers are cut one behind the other. So even
+ * small ones lie in huge pages. Zero-initialised, it is empty, and it is freed like a buffer.
+ *
+ * The first function makes it at least that large, or returns false. The second cuts off its start
+ * as a buffer, which may already have been written to. */
+bool tw_slab_reserve(tw_pages *slab, size_t bytes);
+tw_pages tw_slab_cut(tw_pages *slab, size_t bytes);
 
 /* Takes the pages of a read-only mapping of a file out of this process's memory. */
 void tw_pages_unload(void *data, size_t bytes);

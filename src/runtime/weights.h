@@ -1,12 +1,14 @@
 /* The packed copies of weights, which all of an engine's programs and ranges share.
  *
  * A copy is found by its pieces' identities and layouts, and is packed again when a version has
- * changed. The store has a lock of its own, held only while one linear runs, so that weights can
- * be released from any thread at any time, even from within a host's callback. */
+ * changed. Weights can be released from any thread at any time, even from within a host's callback.
+ * So a run pins the store, which puts off the freeing until it ends, and needs no lock to go on
+ * using the copies that it knows. */
 #ifndef TW_RUNTIME_WEIGHTS_H
 #define TW_RUNTIME_WEIGHTS_H
 
 #include <pthread.h>
+#include <stdatomic.h>
 
 #include "base/error.h"
 #include "kernels/gemm.h"
@@ -18,7 +20,10 @@ enum { TW_WEIGHT_BUCKETS = 509 };
 typedef struct tw_weights {
     pthread_mutex_t mutex;
     struct tw_packed_weight *buckets[TW_WEIGHT_BUCKETS];
-    struct tw_packed_weight *latest; /* the one that was locked last, or NULL */
+    struct tw_packed_weight *released; /* while it was pinned */
+    bool is_pinned;
+    _Atomic uint64_t epoch; /* changes whenever a copy leaves the store */
+    tw_pages slab;
     size_t bytes;
 } tw_weights;
 
@@ -33,15 +38,23 @@ typedef struct tw_weight_key {
     size_t bytes;
 } tw_weight_key;
 
-/* Fills `packed`, which it may trim, or sets the error that tw_weights_lock was given. */
+/* Fills `packed`, whose size it may lower, or sets the error that tw_weights_find was given. */
 typedef bool tw_packer(const tw_weight_key *key, tw_pages *packed, void *context);
 
-/* The packed weight, valid until tw_weights_unlock. On failure NULL, and there is no lock. */
-const void *tw_weights_lock(tw_weights *weights, const tw_weight_key *key, tw_packer *pack,
-                            void *context, tw_error *error);
-void tw_weights_unlock(tw_weights *weights);
-/* Under the lock: the matrix that last followed this weight. It may since have been freed. */
-tw_pages tw_weights_successor(const tw_weights *weights);
+/* For one run at a time. */
+void tw_weights_pin(tw_weights *weights);
+void tw_weights_unpin(tw_weights *weights);
+
+/* Remembers what one key has found. Whoever changes the key's pieces zeroes it. */
+typedef struct tw_weight_handle {
+    tw_pages packed;
+    uint64_t epoch;
+} tw_weight_handle;
+
+/* The packed weight, or NULL on failure. The store is pinned, and the copy lasts until it is
+ * unpinned, or until a newer version of the same weight is asked for. */
+const void *tw_weights_find(tw_weights *weights, tw_weight_handle *handle, const tw_weight_key *key,
+                            tw_packer *pack, void *context, tw_error *error);
 
 /* Frees the copies that have a piece of that identity, or with 0, all. */
 void tw_weights_release(tw_weights *weights, uint64_t identity);

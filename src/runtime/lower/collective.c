@@ -88,7 +88,7 @@ static bool run_blocks(const tw_step *step, tw_execution *run) {
     if (!communicator_of(step, run, &comm)) return false;
     if (tw_node_is(step->node, TW_OP_REDUCE_SCATTER))
         return tw_reduce_scatter(&comm, step->detail, t[BLOCK].data, t[WHOLE].data);
-    return tw_all_gather(&comm, step->detail, step->places[WHOLE].buffer ? t[WHOLE].data : NULL,
+    return tw_all_gather(&comm, step->detail, tw_step_tensor(step, WHOLE) ? t[WHOLE].data : NULL,
                          t[BLOCK].data);
 }
 

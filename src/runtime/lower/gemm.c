@@ -47,12 +47,10 @@ static bool run_kernel(const tw_step *step, tw_execution *run, const tw_gemm_arg
 static bool multiply(const tw_step *step, tw_execution *run, tw_gemm_args args) {
     const tw_gemm_step *gemm = step->detail;
     const tw_tensor *fresh = tw_step_tensor(step, PACKED);
-    args.packed = fresh ? fresh->data
-                        : tw_lock_weight(run, &gemm->key, gemm->pack, &(tw_gemm_call){step, run});
-    if (!args.packed) return false;
-    const bool done = run->only_packs || run_kernel(step, run, &args);
-    if (!fresh) tw_weights_unlock(run->weights);
-    return done;
+    args.packed =
+        fresh ? fresh->data
+              : tw_step_weight(step, run, &gemm->key, gemm->pack, &(tw_gemm_call){step, run});
+    return args.packed && (run->only_packs || run_kernel(step, run, &args));
 }
 
 static bool multiply_rows(void *context, tw_interval rows, void *into) {

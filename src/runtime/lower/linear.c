@@ -22,7 +22,7 @@ static size_t pack_matrices(const tw_gemm_step *gemm, const tw_machine *machine,
 static bool pack_to_keep(const tw_weight_key *key, tw_pages *packed, void *context) {
     (void)key;
     const tw_gemm_call *call = context;
-    tw_pages_trim(packed, pack_matrices(call->step->detail, &call->run->machine, packed->data));
+    packed->bytes = pack_matrices(call->step->detail, &call->run->machine, packed->data);
     return true;
 }
 

@@ -97,13 +97,10 @@ tw_place tw_sliced(tw_place place, int axis, int64_t start, int64_t length) {
 
 tw_step *tw_add_step(tw_lowering *l, tw_action *action, const tw_place *places, int count) {
     tw_schedule *schedule = l->schedule;
-    tw_step step = {action,
-                    l->node,
-                    count,
-                    TW_NEW(&schedule->arena, tw_place, count),
-                    TW_NEW(&schedule->arena, tw_tensor, count),
-                    0,
-                    NULL};
+    tw_step step = {action, l->node, count, .places = TW_NEW(&schedule->arena, tw_place, count),
+                    .tensors = TW_NEW(&schedule->arena, tw_tensor, count)};
+    for (int i = 0; i < count && i < 32; i++)
+        step.absent |= (uint32_t)!places[i].buffer << i;
     int index = TW_PUSH(&schedule->arena, schedule->steps, step);
     for (int i = 0; i < count; i++) {
         step.places[i] = places[i];

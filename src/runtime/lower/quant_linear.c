@@ -209,7 +209,7 @@ static bool schedule_packing(void *context) {
     tw_buffer *output = TW_NEW(arena, tw_buffer, 1);
     output->kind = TW_BUFFER_OUTPUT;
     add_packing(&l, linear, (tw_place){.buffer = output});
-    tw_plan_memory(&job->schedule);
+    tw_link_schedule(&job->schedule);
     return !tw_failed(l.error);
 }
 
