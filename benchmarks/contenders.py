@@ -18,21 +18,41 @@ from typing import Any
 import gguf
 import numpy as np
 import tensorweld
+import tokenizers
 import torch
 from exported import command, file_for, speeds
 from gguf_files import write_gguf
 from llama_accuracy import Perplexity, run
 from llama_bench import LlamaBench
+from shapes import build
 from tensorweld._compare.accuracy import WINDOW, accuracies, last_logits, token_windows
 from timing import DECODE_TOKENS, PREFILL_TOKENS
 from transformers import AutoModelForCausalLM, PreTrainedTokenizerFast
 
 Speeds = tuple[float, float]  # of prefill and of decode
 
+REAL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
 _REFERENCE = "\n".join(topics.values())
 TEXTS = {"prose": _REFERENCE, "code": inspect.getsource(difflib.SequenceMatcher)}
 # Of the same two kinds, which is in the peer's favour.
 _IMPORTANCE_TEXT = _REFERENCE[-32000:] + inspect.getsource(statistics)[-12000:]
+
+
+def shape_folder(shape: str) -> str:
+    """The peers need a tokenizer, so the real model's is filled up to the shape's vocabulary."""
+    folder = file_for(shape).resolve()
+    if not (folder / "tokenizer.json").exists():
+        model, real = build(shape), PreTrainedTokenizerFast.from_pretrained(REAL)
+        definition = json.loads(real.backend_tokenizer.to_str())
+        words = definition["model"]["vocab"]
+        words |= {f"Ġword{n}": n for n in range(len(words), model.config.vocab_size)}
+        backend = tokenizers.Tokenizer.from_str(json.dumps(definition))
+        model.save_pretrained(folder)
+        PreTrainedTokenizerFast(
+            tokenizer_object=backend, **real.special_tokens_map
+        ).save_pretrained(folder)
+    return str(folder)
 
 
 class Replay:
@@ -100,7 +120,7 @@ class Model:
             run(self.llama_bin / "llama-imatrix", *flags, "--no-ppl", folder=path.parent)
 
         def write(path: Path) -> None:
-            is_narrow = file_type != "Q8_0"
+            is_narrow = file_type not in ("Q8_0", "BF16")
             flags = ["--imatrix", self.file("importance", write_importance)] if is_narrow else []
             words = [*flags, self.gguf_floats, path, file_type]
             run(self.llama_bin / "llama-quantize", *words, folder=path.parent)
@@ -144,7 +164,7 @@ class Ours(Contender):
 
     @property
     def file(self) -> Path:
-        flags = ["--quantize", self.setting] if self._is_scheme else []
+        flags = ["--quantize", self.setting] if self.setting in ("int8", "int4") else []
         return self.model.file(
             f"{self.setting}.pt2", lambda path: command("export", self._source, "-o", path, *flags)
         )
@@ -161,11 +181,14 @@ class Ours(Contender):
     def divergence(self, kind: str) -> float:
         return self._divergence_of(self._compiled, kind)
 
-    @functools.cached_property
-    def _loaded(self) -> tensorweld.ExportedModel:
-        model = tensorweld.load(self.file, threads=torch.get_num_threads())
+    def load(self, **options: Any) -> tensorweld.ExportedModel:
+        model = tensorweld.load(self.file, threads=torch.get_num_threads(), **options)
         speeds(model, 2, 1)  # packs the weights
         return model
+
+    @functools.cached_property
+    def _loaded(self) -> tensorweld.ExportedModel:
+        return self.load()
 
     def speeds(self) -> list[Speeds]:
         """The second of two runs counts, as for the others."""

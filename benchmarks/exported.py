@@ -55,9 +55,13 @@ def batch_speed(model: ExportedModel, batch: int, tokens: int = DECODE_TOKENS) -
     return batch * tokens / (time.perf_counter() - start)
 
 
-def memory_speed() -> float:
-    """In GB/s, as `bench --profile` measures it."""
+def limits() -> dict[str, float]:
+    """The machine's, as `bench --profile` measures them."""
     graph = file_for("nothing.tw")
     graph.write_text("tensorweld ir 1\ngraph { input x: f32[1, 1]  y = neg(x)  return y }\n")
-    report = json.loads(command("bench", graph, "--profile", "--json", "--runs", 1))
-    return float(report["limits"]["read_gb_s"])
+    return dict(json.loads(command("bench", graph, "--profile", "--json", "--runs", 1))["limits"])
+
+
+def memory_speed() -> float:
+    """In GB/s."""
+    return limits()["read_gb_s"]

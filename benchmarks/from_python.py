@@ -23,7 +23,7 @@ AVX2_ONLY = dict(
     TENSORWELD_ISA="avx2", ATEN_CPU_CAPABILITY="avx2", ONEDNN_MAX_CPU_ISA="AVX2",
     MKL_ENABLE_INSTRUCTIONS="AVX2",
 )  # fmt: skip
-GENERATE_TARGETS = {"smollm2-135m": 0.75, "qwen3-0.6b": 0.9}
+GENERATE_TARGETS = {"smollm2-135m": 0.9, "qwen3-0.6b": 0.97}
 
 
 class Clock:

@@ -6,7 +6,6 @@ It prints a Markdown table. The real SmolLM2 stands beside a larger shape with s
 import argparse
 import contextlib
 import functools
-import json
 import math
 import statistics
 import time
@@ -15,17 +14,14 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import tensorweld
-import tokenizers
 import torch
-from contenders import Model, OpenVino, Ours
-from exported import COMMAND, file_for
+from contenders import REAL, Model, OpenVino, Ours, shape_folder
+from exported import COMMAND
 from servers import fresh_prompt, running, stream, total_speed
-from shapes import build
 from tensorweld._files.generator import Work
 from timing import figure, median_ratio, processor
-from transformers import PreTrainedTokenizerFast
 
-REAL, SHAPE = "HuggingFaceTB/SmolLM2-135M-Instruct", "qwen3-0.6b"
+SHAPE = "qwen3-0.6b"
 CLIENTS, PROMPT, ANSWER = 16, 32, 128
 FIRST_TURN, LONG_CONTEXT = 2000, 4096
 
@@ -57,22 +53,6 @@ class Row(NamedTuple):
     target: float
     ours: Measure
     theirs: Measure
-
-
-def shape_folder() -> str:
-    """A server needs a tokenizer, so the real model's is filled up to the shape's vocabulary."""
-    folder = file_for(SHAPE).resolve()
-    if not (folder / "tokenizer.json").exists():
-        model, real = build(SHAPE), PreTrainedTokenizerFast.from_pretrained(REAL)
-        definition = json.loads(real.backend_tokenizer.to_str())
-        words = definition["model"]["vocab"]
-        words |= {f"Ġword{n}": n for n in range(len(words), model.config.vocab_size)}
-        backend = tokenizers.Tokenizer.from_str(json.dumps(definition))
-        model.save_pretrained(folder)
-        PreTrainedTokenizerFast(
-            tokenizer_object=backend, **real.special_tokens_map
-        ).save_pretrained(folder)
-    return str(folder)
 
 
 def decode_speed(
@@ -166,7 +146,7 @@ def print_speeds(arguments: argparse.Namespace) -> None:
     names = arguments.model or [REAL, SHAPE]
     cells: dict[tuple[str, str, float], dict[str, str]] = {}
     for name in names:
-        model = Model(shape_folder() if name == SHAPE else name, arguments.llama_bin, 1)
+        model = Model(shape_folder(SHAPE) if name == SHAPE else name, arguments.llama_bin, 1)
         file = Ours(model, "int8").file
         with contextlib.ExitStack() as stack:
             port = stack.enter_context(running(COMMAND, "serve", file))

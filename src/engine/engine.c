@@ -1,6 +1,7 @@
 #include <stdlib.h>
 
 #include "engine/engine.h"
+#include "runtime/kernel_check.h"
 
 const char *tw_version(void) {
     return TW_VERSION;
@@ -14,7 +15,7 @@ const char *tw_available_kernel_set(int index) {
 static bool choose_kernel_set(tw_engine *engine, tw_error *error) {
     const char *forced = getenv("TENSORWELD_ISA");
     engine->kernel_set = tw_kernel_set_find(forced && *forced ? forced : NULL);
-    if (engine->kernel_set) return true;
+    if (engine->kernel_set) return tw_check_kernel_set(engine->kernel_set, error);
     char usable[64];
     tw_text text = tw_text_over(usable, sizeof usable);
     for (int i = 0; tw_available_kernel_set(i); i++)

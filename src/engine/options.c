@@ -284,7 +284,7 @@ static const known_option OPTIONS[] = {
     {"fuse", set_switch,
      .detail = "rms_norm rope swiglu merge_projections norm_quant add_norm qkv_rmsnorm_rope "
                "muls_add quantize_before_gather sequence_parallel allreduce_rms matmul_allreduce "
-               "user layer_norm elementwise"},
+               "user hoist_slices layer_norm elementwise"},
     {"enable_rms_norm", set_switch, .detail = "rms_norm"},
     {"enable_add_rms_norm", set_switch, .detail = "add_norm"},
     {"fuse_qknorm_rope", set_switch, .detail = "qkv_rmsnorm_rope"},

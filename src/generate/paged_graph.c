@@ -301,8 +301,9 @@ static bool select_logits(paging *p) {
             follows |= (operands[i] = selected[tw_operand(node, i)->id]) != NULL;
         if (!follows && takes_last_token(p, node)) {
             tw_builder builder = tw_builder_at(graph, node, p->error);
-            selected[node->results->id] = tw_emit(&builder, TW_OP_GATHER, node->args[0],
-                                                  node->args[1], TW_LIST(&TW_TENSOR(wanted), 1));
+            selected[node->results->id] =
+                tw_emit(&builder, TW_OP_GATHER, node->args[0], node->args[1],
+                        TW_LIST(&TW_TENSOR(wanted), 1), TW_FLAG(false), TW_FLAG(true));
         } else if (follows) {
             const bool reshapes = tw_node_is(node, TW_OP_RESHAPE) && node->results->type.rank > 1;
             tw_type shape = reshapes ? node->results->type : (tw_type){0};

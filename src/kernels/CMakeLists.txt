@@ -27,15 +27,29 @@ function(tw_add_kernel_sets)
   set_property(TARGET tw_kernels APPEND PROPERTY KERNEL_SETS ${ARGN})
 endfunction()
 
+# Defines TW_HAVE_<name>, here and in C, if the compiler takes the flag of a newer extension.
+include(CheckCCompilerFlag)
+function(tw_compiler_knows flag name)
+  check_c_compiler_flag(${flag} TW_HAVE_${name})
+  if(TW_HAVE_${name})
+    target_compile_definitions(tw_kernels PRIVATE TW_HAVE_${name})
+  else()
+    message(WARNING "The compiler does not know ${flag}, so the ${name} kernels are left out.")
+  endif()
+endfunction()
+
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "^(x86_64|amd64|AMD64)$" AND CMAKE_SIZEOF_VOID_P EQUAL 8)
   set(is_x86_64 TRUE)
+  set(avx512_flags -mavx2 -mfma -mf16c -mprfchw -mavx512f -mavx512bw -mavx512vl -mavx512dq)
 endif()
 
 # The instruction sets, fastest first. Each folder returns at once on other processors.
 # ThreadSanitizer looks at the loops that share out work, which all kernel sets have in common.
 if(NOT TW_SANITIZE STREQUAL "thread")
+  add_subdirectory(isa/amx)
   add_subdirectory(isa/avx512)
   add_subdirectory(isa/avx2)
+  add_subdirectory(isa/neon)
 endif()
 
 get_property(sets TARGET tw_kernels PROPERTY KERNEL_SETS)

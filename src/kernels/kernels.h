@@ -27,9 +27,9 @@
 
 typedef struct tw_kernel_set tw_kernel_set;
 
-/* The sets that this processor can run, fastest first, and then NULL. */
+/* The sets that this processor can run, fastest first, and then NULL. None is opt-in. */
 const tw_kernel_set *tw_kernel_set_at(int index);
-/* The one of those with that name, or with NULL the fastest. Returns NULL if there is none. */
+/* One that it can run, by its name, or with NULL the first of those. NULL if there is none. */
 const tw_kernel_set *tw_kernel_set_find(const char *name);
 const char *tw_kernel_set_name(const tw_kernel_set *set);
 

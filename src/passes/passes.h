@@ -20,6 +20,9 @@ bool tw_sink_views(tw_graph *graph);
 /* Makes the linears of one input into one, on their concatenated weights. */
 bool tw_merge_projections(tw_graph *graph);
 
+/* Moves a choice of rows above the operators whose other rows nobody reads. */
+bool tw_hoist_slices(tw_graph *graph);
+
 /* The tokens of one call: the product of the residual stream's leading sizes, or 1 if the imported
  * graph has nothing that looks like one. */
 tw_size tw_token_count(tw_graph *graph);

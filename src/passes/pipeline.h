@@ -88,6 +88,7 @@ typedef struct tw_pipeline_job {
     int shard;             /* the rank whose part of the graph to make, or -1 for the whole */
     const char *last_pass; /* to stop after; may be NULL */
     bool builtin_only;     /* leaves out the user's rules and passes, and notes no flaws */
+    bool runs_here;        /* and not on a host's kernels, or in an estimate */
 } tw_pipeline_job;
 
 /* Rewrites the rewriter's graph, inside its arena's tw_arena_try. */

@@ -37,6 +37,7 @@ typedef struct pass {
     bool (*opening)(const tw_pipeline_job *job);
     int64_t (*threshold)(const tw_pipeline_job *job); /* the tokens from which it runs */
     bool forms;                                       /* the opening's nodes count as its own */
+    bool needs_own_kernels;
 } pass;
 
 static const pass PASSES[] = {
@@ -60,6 +61,8 @@ static const pass PASSES[] = {
     {.name = "allreduce_rms"},
     {.name = "matmul_allreduce"},
     {.name = "user"},
+    /* Other kernels than ours may sum otherwise for fewer rows. */
+    {.name = "hoist_slices", .function = tw_hoist_slices, .needs_own_kernels = true},
 };
 
 enum { PASS_COUNT = TW_COUNT_OF(PASSES), MAX_ROUNDS = 64, MOST_GROWTH = 16 };
@@ -209,6 +212,7 @@ static bool is_due(const tw_pipeline_job *job, const pass *current) {
     const tw_supervisor *supervisor = &job->rewriter->supervisor;
     return !(supervisor->skips && supervisor->skips(supervisor->context, current->name)) &&
            tw_pipeline_is_enabled(job->pipeline, current->name) &&
+           (!current->needs_own_kernels || job->runs_here) &&
            (!current->threshold || job->rewriter->tokens >= current->threshold(job));
 }
 

@@ -104,11 +104,11 @@ struct tw_step {
     tw_action *action;
     const tw_node *node;
     int count;
-    uint32_t absent;    /* a bit for each of the first places that has no buffer */
-    tw_place *places;   /* one with no buffer is an absent operand */
-    tw_tensor *tensors; /* the places' tensors in a row, as kernels take lists */
-    int key_count;      /* of the last places, which only name the packed weight to use */
-    const void *detail; /* whatever else the action needs */
+    uint32_t absent;       /* a bit for each of the first places that has no buffer */
+    tw_place *places;      /* one with no buffer is an absent operand */
+    tw_tensor *tensors;    /* the places' tensors in a row, as kernels take lists */
+    int key_count;         /* of the last places, which only name the packed weight to use */
+    const void *detail;    /* whatever else the action needs */
     tw_weight_use *weight; /* NULL without keys */
 };
 

@@ -21,6 +21,7 @@ typedef struct tw_float_plan {
 } tw_float_plan;
 
 typedef struct tw_integer_plan {
+    void (*multiply)(const tw_dot_tile *tile);
     tw_integer_levels levels;
     bool in_runs, wide_left, widens, shares_lines;
     int64_t segment_depth, segments;

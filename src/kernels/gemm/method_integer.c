@@ -42,6 +42,7 @@ static bool tabulate_levels(tw_integer_levels *out, const float *levels) {
     const int divisor = odd ? 1 : 2;
     lowest = (int)tw_min(lowest / divisor, -1);
     highest /= divisor;
+    if (highest - lowest > INT8_MAX) lowest = (int)tw_min(lowest, INT8_MIN);
     *out = (tw_integer_levels){
         .bias = -lowest, .run_lines = run_lines_for(lowest, highest), .step = odd ? 0.5F : 1};
     for (int code = 0; code < 16; code++)
@@ -92,16 +93,24 @@ static int64_t segment_span(const tw_gemm_job *job) {
     return tw_round_up(depth + (job->integers.shares_lines ? line - tw_gcd(depth, line) : 0), line);
 }
 
+static bool suits_matrix_unit(const tw_gemm_job *job, const tw_matrix_unit *unit) {
+    return unit && job->block_rows >= unit->least_rows && !has_offsets(job) &&
+           job->depth % unit->depth_unit == 0 && segment_depth_of(job) % unit->depth_unit == 0;
+}
+
 static void plan(tw_gemm_job *job) {
     const tw_dot_kernels *kernels = job->machine->set->dots;
     tw_integer_plan *own = &job->integers;
     bool nibbles = tw_is_nibble(job->weight.shape.encoding), x_has_offsets = job->args->x.offset;
     tw_plan_blocks(job, sizeof(int8_t));
-    job->shape = kernels->shape;
+    const tw_matrix_unit *unit = job->machine->set->matrix_unit;
+    const bool on_unit = suits_matrix_unit(job, unit);
+    job->shape = on_unit ? unit->shape : kernels->shape;
+    own->multiply = on_unit ? unit->multiply : kernels->multiply;
     own->in_runs = kernels->in_shorts && own->levels.run_lines > 0;
     own->wide_left = kernels->in_shorts && !own->in_runs;
     const bool many_tiles = tw_ceil_div(job->block_rows, job->shape.rows) >= WIDEN_FROM_TILES;
-    own->widens = nibbles && (kernels->in_shorts ? own->wide_left : many_tiles);
+    own->widens = nibbles && (kernels->in_shorts ? own->wide_left : many_tiles || on_unit);
     own->segment_depth = segment_depth_of(job);
     own->segments = tw_ceil_div(job->depth, own->segment_depth);
     own->shares_lines = own->segments > 1 && own->segment_depth % line_depth_of(job) != 0;
@@ -350,7 +359,7 @@ static void multiply(const tw_gemm_job *job, tw_macro_tile *at) {
     tile->rows = at->rows;
     tile->left = at->left;
     if (!tile->streams) set_hints(job, at, tile);
-    job->machine->set->dots->multiply(tile);
+    job->integers.multiply(tile);
 }
 
 static void apply_scales(const tw_gemm_job *job, const tw_macro_tile *at) {

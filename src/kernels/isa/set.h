@@ -264,6 +264,7 @@ typedef struct tw_attention_kernels {
 struct tw_kernel_set {
     const char *name;
     bool (*is_supported)(void);
+    bool is_opt_in; /* it has yet to be tried on a real processor, so only its name finds it */
     const tw_row_kernels *rows;
     const tw_gemm_kernels *gemm;
     const tw_micro_kernel *f16, *bf16, *f32;
@@ -274,6 +275,7 @@ struct tw_kernel_set {
     const struct tw_quantiser_kernels *quantisers;
     const struct tw_dequant_kernels *dequant;
     const struct tw_dot_kernels *dots;
+    const struct tw_matrix_unit *matrix_unit; /* optional */
 };
 
 /* Declares the tables that a folder may define. */

@@ -127,7 +127,8 @@ typedef struct tw_dequant_kernels {
  * a bias was added. K is cut into segments, each with one pair of scales. A line that two
  * segments share is read for each: the left has it twice, with zeros for the other's part. */
 
-/* A weight's levels as unsigned integers: level = (integer - bias) * step. */
+/* A weight's levels as unsigned integers: level = (integer - bias) * step. The integers are below
+ * 128, or else the bias is 128. */
 typedef struct tw_integer_levels {
     uint8_t table[16]; /* the integer for each nibble of TW_ENCODING_LEVELS */
     int bias;
@@ -196,5 +197,13 @@ typedef struct tw_dot_kernels {
      * int8 a left of int16_t, with each four k in the order 0 2 1 3. */
     bool in_shorts;
 } tw_dot_kernels;
+
+/* Stands in for tw_dot_kernels.multiply, with the same bits, from `least_rows` on. It takes biased
+ * int8 without offsets, where K and the segments are multiples of `depth_unit`. */
+typedef struct tw_matrix_unit {
+    tw_tile_shape shape;
+    void (*multiply)(const tw_dot_tile *tile);
+    int least_rows, depth_unit;
+} tw_matrix_unit;
 
 #endif

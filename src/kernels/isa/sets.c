@@ -24,7 +24,8 @@ static const tw_kernel_set *const SETS[] = {TW_KERNEL_SETS(&REFERENCE), NULL};
 const tw_kernel_set *tw_kernel_set_at(int index) {
     const char *last = "";
     for (const tw_kernel_set *const *set = SETS; *set; set++) {
-        if (strcmp((*set)->name, last) == 0 || !(*set)->is_supported()) continue;
+        if ((*set)->is_opt_in || strcmp((*set)->name, last) == 0 || !(*set)->is_supported())
+            continue;
         if (index-- == 0) return *set;
         last = (*set)->name;
     }
@@ -32,8 +33,9 @@ const tw_kernel_set *tw_kernel_set_at(int index) {
 }
 
 const tw_kernel_set *tw_kernel_set_find(const char *name) {
+    if (!name) return tw_kernel_set_at(0);
     const tw_kernel_set *const *set = SETS;
-    while (*set && ((name && strcmp(name, (*set)->name) != 0) || !(*set)->is_supported()))
+    while (*set && (strcmp(name, (*set)->name) != 0 || !(*set)->is_supported()))
         set++;
     return *set;
 }

@@ -35,4 +35,22 @@ static inline bool has_avx2(void) {
            has_all(saved_registers(), SAVES_YMM) && has_all(read_cpuid(7, 0).ebx, bit_AVX2);
 }
 
+static inline bool has_avx_vnni(void) {
+    enum { AVX_VNNI = 1 << 4 };
+    return has_avx2() && has_all(read_cpuid(7, 1).eax, AVX_VNNI);
+}
+
+static inline bool has_avx512(void) {
+    return has_avx2() && has_all(saved_registers(), SAVES_ZMM) &&
+           has_all(read_cpuid(7, 0).ebx, bit_AVX512F | bit_AVX512BW | bit_AVX512VL | bit_AVX512DQ);
+}
+
+static inline bool has_avx512_vnni(void) {
+    return has_avx512() && has_all(read_cpuid(7, 0).ecx, bit_AVX512VNNI);
+}
+
+static inline bool has_avx512_bf16(void) {
+    return has_avx512_vnni() && has_all(read_cpuid(7, 1).eax, bit_AVX512BF16);
+}
+
 #endif

@@ -1,5 +1,6 @@
 /* The vector primitives that differ among x86's instruction sets only in their width. A simd.h
- * includes this after it has defined vec, vec_bits, vec_halves and MM(name), for its intrinsics. */
+ * includes this after it has defined vec, vec_bits, vec_halves, MM(name) for its intrinsics, and
+ * the VNNI_PREFIX that chooses that instruction's encoding. */
 #ifndef TW_KERNELS_ISA_X86_SIMD_H
 #define TW_KERNELS_ISA_X86_SIMD_H
 
@@ -85,6 +86,13 @@ TW_INLINE vec_words vec_add_words_into(vec_words sums, vec_words terms) {
 
 TW_INLINE vec_words vec_subtract_shorts_into(vec_words sums, vec_words terms) {
     __asm__ volatile("vpsubw %1, %0, %0" : "+v"(sums) : "v"(terms));
+    return sums;
+}
+
+/* VNNI's four products of unsigned and signed bytes, for the one file that is run only where the
+ * processor has it. Around the intrinsic, GCC copies the sums between registers, and spills. */
+TW_INLINE vec_words vec_dot_bytes_into(vec_words sums, vec_words a, vec_words b) {
+    __asm__(VNNI_PREFIX "vpdpbusd %2, %1, %0" : "+v"(sums) : "v"(a), "v"(b));
     return sums;
 }
 

@@ -92,8 +92,21 @@ void tw_lower_rope(tw_lowering *l) {
     tw_place x = rows_of(l, "x");
     int64_t width = x.tensor.shape[x.tensor.rank - 1];
     tw_place cos = angles(l, "cos", x.tensor, width), sin = angles(l, "sin", x.tensor, width);
-    tw_place out = tw_result(l, l->node->results);
+    const int heads = x.tensor.rank - 3, tokens = heads + 1;
+    const bool is_placed = l->places[l->node->results->id].buffer;
+    if (is_placed || heads < 0 || x.tensor.strides[heads] >= x.tensor.strides[tokens]) {
+        const tw_place out = tw_result(l, l->node->results);
+        TW_ADD_STEP(l, run_rope, out, x, cos, sin);
+        return;
+    }
+    /* Token by token, as x lies: each thread then turns the rows that it has just computed. */
+    tw_view_swapped(&x.tensor, heads, tokens);
+    tw_view_swapped(&cos.tensor, heads, tokens);
+    tw_view_swapped(&sin.tensor, heads, tokens);
+    tw_place out = tw_temporary(l, &x.tensor);
     TW_ADD_STEP(l, run_rope, out, x, cos, sin);
+    tw_view_swapped(&out.tensor, heads, tokens);
+    tw_set_result(l, out);
 }
 
 static bool run_qkv(const tw_step *step, tw_execution *run) {

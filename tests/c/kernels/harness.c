@@ -38,8 +38,8 @@ int64_t random_below(fixture *f, int64_t bound) {
     return (int64_t)(random_bits(f) % (uint64_t)bound);
 }
 
-static int run_on_set(const char *name, const tw_kernel_set *set, const struct CMUnitTest *tests,
-                      size_t count) {
+static int run_on_set(const tw_kernel_set *set, const struct CMUnitTest *tests, size_t count) {
+    const char *name = tw_kernel_set_name(set);
     print_message("Kernel set %s\n", name);
     int failures = 0;
     for (size_t i = 0; i < count; i++) {
@@ -59,10 +59,15 @@ int run_on_every_set(const struct CMUnitTest *tests, size_t count) {
     int failures = 0;
     const tw_kernel_set *set;
     for (int i = 0; (set = tw_kernel_set_at(i)); i++)
-        failures += run_on_set(tw_kernel_set_name(set), set, tests, count);
-    tw_kernel_set other;
-    const char *name = other_avx512_variant(&other);
-    if (name) failures += run_on_set(name, &other, tests, count);
+        failures += run_on_set(set, tests, count);
+    return failures;
+}
+
+int run_on_every_variant(const struct CMUnitTest *tests, size_t count) {
+    tw_kernel_set others[MOST_VARIANTS];
+    int failures = run_on_every_set(tests, count);
+    for (int i = 0, found = other_variants(others); i < found; i++)
+        failures += run_on_set(&others[i], tests, count);
     return failures;
 }
 

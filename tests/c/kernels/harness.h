@@ -29,6 +29,8 @@ typedef struct fixture {
 
 /* Runs the tests on each set that the processor has, and returns the number of failures. */
 int run_on_every_set(const struct CMUnitTest *tests, size_t count);
+/* For tests of products: also on the variants of variants.h. */
+int run_on_every_variant(const struct CMUnitTest *tests, size_t count);
 
 void *allocate(fixture *f, size_t bytes, size_t alignment); /* filled with 0xff: NaN, or -1 */
 void release(fixture *f);

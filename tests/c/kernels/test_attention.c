@@ -296,5 +296,5 @@ int main(void) {
         cmocka_unit_test(extreme_scores),
         cmocka_unit_test(the_lowest_float_masks),
     };
-    return run_on_every_set(tests, COUNT(tests));
+    return run_on_every_variant(tests, COUNT(tests));
 }

@@ -298,5 +298,5 @@ int main(void) {
         cmocka_unit_test(memory_stays_small),
         cmocka_unit_test(matmul_takes_batches_and_strides),
     };
-    return run_on_every_set(tests, COUNT(tests));
+    return run_on_every_variant(tests, COUNT(tests));
 }

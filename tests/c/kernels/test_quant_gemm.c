@@ -446,5 +446,5 @@ int main(void) {
         cmocka_unit_test(x_may_have_leading_axes),
         cmocka_unit_test(packed_weights_stay_quantised),
     };
-    return run_on_every_set(tests, COUNT(tests));
+    return run_on_every_variant(tests, COUNT(tests));
 }

@@ -205,5 +205,5 @@ int main(void) {
         cmocka_unit_test(each_group_gets_the_bits_of_its_plain_linear),
         cmocka_unit_test(ends_must_ascend_within_the_rows),
     };
-    return run_on_every_set(tests, COUNT(tests));
+    return run_on_every_variant(tests, COUNT(tests));
 }

@@ -1,7 +1,7 @@
-/* For processors other than x86-64. */
+/* For processors without vector kernels. */
 #include "variants.h"
 
-const char *other_avx512_variant(tw_kernel_set *set) {
-    (void)set;
-    return NULL;
+int other_variants(tw_kernel_set *sets) {
+    (void)sets;
+    return 0;
 }

@@ -17,6 +17,7 @@ typedef __m128i vec_halves;
 typedef __m256 vec_mask;
 
 #define MM(name) _mm256_##name
+#define VNNI_PREFIX "%{vex%} "
 #include "kernels/isa/x86_simd.h"
 
 /* Memory */

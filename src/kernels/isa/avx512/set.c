@@ -6,19 +6,6 @@ TW_DECLARE_KERNELS(avx512);
 extern const tw_micro_kernel tw_avx512_dot_bf16;
 extern const tw_dot_kernels tw_avx512_vnni_dots;
 
-static bool has_avx512(void) {
-    return has_avx2() && has_all(saved_registers(), SAVES_ZMM) &&
-           has_all(read_cpuid(7, 0).ebx, bit_AVX512F | bit_AVX512BW | bit_AVX512VL | bit_AVX512DQ);
-}
-
-static bool has_avx512_vnni(void) {
-    return has_avx512() && has_all(read_cpuid(7, 0).ecx, bit_AVX512VNNI);
-}
-
-static bool has_avx512_bf16(void) {
-    return has_avx512_vnni() && has_all(read_cpuid(7, 1).eax, bit_AVX512BF16);
-}
-
 #define AVX512_SET(test, bf16_kernel, dot_kernels)                                                 \
     {.name = "avx512",                                                                             \
      .is_supported = (test),                                                                       \

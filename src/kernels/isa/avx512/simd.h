@@ -17,6 +17,7 @@ typedef __m256i vec_halves;
 typedef __mmask16 vec_mask;
 
 #define MM(name) _mm512_##name
+#define VNNI_PREFIX ""
 #include "kernels/isa/x86_simd.h"
 
 /* Memory */

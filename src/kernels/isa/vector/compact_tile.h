@@ -8,7 +8,7 @@
 enum {
     COMPACT_ROWS =
         8, /* up to so many, restoring a weight in registers costs less than storing it */
-    PASS_ROWS = VEC_REGISTERS < 32 ? COMPACT_ROWS / 2 : COMPACT_ROWS,
+    PASS_ROWS = REGISTER_LINES < 32 ? COMPACT_ROWS / 2 : COMPACT_ROWS,
 };
 #define COMPACT_SHAPE {COMPACT_ROWS, TILE_PANELS}
 
@@ -42,7 +42,7 @@ TW_INLINE void multiply_packet(tw_dtype dtype, int rows, int panels, compact_pas
     UNROLLED
     for (int line = 0; line < TW_PACKET_LINES; line++) {
         /* Makes the compiler load things again: keeping them in registers would spill sums. */
-        if (VEC_REGISTERS < 32) __asm__ volatile("" ::: "memory");
+        if (REGISTER_LINES < 32) __asm__ volatile("" ::: "memory");
         UNROLLED
         for (int64_t panel = 0; panel < panels; panel++)
             if (line % 2 == 0)

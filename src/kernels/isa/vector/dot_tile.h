@@ -5,9 +5,8 @@
 #ifndef TW_KERNELS_ISA_VECTOR_DOT_TILE_H
 #define TW_KERNELS_ISA_VECTOR_DOT_TILE_H
 
-#include <float.h>
-
 #include "kernels/isa/vector/panels.h"
+#include "kernels/isa/vector/scaling.h"
 
 /* The part of a tile that is in registers: all its rows, by as many panels as fit. */
 typedef struct pass {
@@ -30,10 +29,15 @@ TW_INLINE bool widens_e2m1(void);
 TW_INLINE void multiply_segment(tw_encoding encoding, bool streams, int rows, int panels,
                                 pass *state, int64_t end);
 
-TW_INLINE vec_words splat_word(const void *data) {
-    float word; /* whose broadcast takes only a load, on every processor */
+/* As a float, which every processor loads straight into a vector register. */
+TW_INLINE float load_word(const void *data) {
+    float word;
     memcpy(&word, data, sizeof word);
-    return (vec_words)vec_splat(word);
+    return word;
+}
+
+TW_INLINE vec_words splat_word(const void *data) {
+    return (vec_words)vec_splat(load_word(data));
 }
 
 TW_INLINE vec_words load_codes(const pass *state, int64_t vector) {
@@ -56,10 +60,6 @@ TW_INLINE vec_words load_nibbles(tw_encoding encoding, const pass *state, int64_
                              nibbles);
 }
 
-TW_INLINE vec_words load_left(const pass *state, int64_t row, int64_t word) {
-    return splat_word(state->left + row * state->left_stride + word * (int64_t)sizeof(uint32_t));
-}
-
 /* Sets each row's dots to the word that it has at `start`. */
 TW_INLINE void start_dots(int rows, int panels, pass *state, const char *start) {
     UNROLLED
@@ -69,6 +69,12 @@ TW_INLINE void start_dots(int rows, int panels, pass *state, const char *start) 
         for (int v = 0; v < panels * LINE_VECTORS; v++)
             state->dots[row][v] = word;
     }
+}
+
+TW_INLINE void clear_dots(int rows, int panels, pass *state) {
+    UNROLLED
+    for (int i = 0; i < rows * panels * LINE_VECTORS; i++)
+        state->dots[i % rows][i / rows] = (vec_words){0};
 }
 
 TW_INLINE void begin_line(tw_encoding encoding, bool streams, int panels, pass *state) {
@@ -105,14 +111,9 @@ TW_INLINE void add_scaled(tw_scaling_order order, int rows, int panels, const pa
     for (int64_t row = 0; row < rows; row++) {
         vec left_scale = vec_splat(((const tw_segment *)(segment + row * left_stride))->scale);
         UNROLLED
-        for (int64_t v = 0; v < (int64_t)panels * LINE_VECTORS; v++) {
-            float *sum = sums + row * TW_SUMS_WIDTH + v * VEC_LANES;
-            vec factor = left_scale;
-            if (order != TW_COLUMNS_LAST) factor *= right_scales[v];
-            if (order == TW_CAPPED_PRODUCT) factor = vec_min(vec_splat(FLT_MAX), factor);
-            vec_store(sum,
-                      vec_fma(vec_from_ints((vec_ints)state->dots[row][v]), factor, vec_load(sum)));
-        }
+        for (int64_t v = 0; v < (int64_t)panels * LINE_VECTORS; v++)
+            add_scaled_dots(order, sums + row * TW_SUMS_WIDTH + v * VEC_LANES, state->dots[row][v],
+                            left_scale, right_scales[v]);
     }
 }
 
@@ -327,5 +328,10 @@ static void apply_offsets(const tw_dot_tile *shared, const int32_t *column_sums)
         }
     }
 }
+
+/* The fields of a tw_dot_kernels. */
+#define DOT_KERNELS                                                                                \
+    .shape = TILE_SHAPE, .multiply = multiply, .scale_columns = scale_columns,                     \
+    .apply_offsets = apply_offsets, .widen_table = widen_table, .widen = widen
 
 #endif

@@ -12,6 +12,10 @@ TW_INLINE vec_words every_other_byte(vec_words words, int first) {
     return (vec_words)(first == 0 ? (vec_byte_pairs)words & 0xff : (vec_byte_pairs)words >> 8);
 }
 
+TW_INLINE vec_words load_left(const pass *state, int64_t row, int64_t word) {
+    return splat_word(state->left + row * state->left_stride + word * (int64_t)sizeof(uint32_t));
+}
+
 /* Each half of a line meets one word of the left. */
 TW_INLINE void multiply_lines(tw_encoding encoding, bool streams, int rows, int panels, pass *state,
                               int64_t end) {
@@ -86,10 +90,4 @@ TW_INLINE void multiply_segment(tw_encoding encoding, bool streams, int rows, in
     }
 }
 
-const tw_dot_kernels VEC_EXPORT(dots) = {.shape = TILE_SHAPE,
-                                         .multiply = multiply,
-                                         .scale_columns = scale_columns,
-                                         .apply_offsets = apply_offsets,
-                                         .widen_table = widen_table,
-                                         .widen = widen,
-                                         .in_shorts = true};
+const tw_dot_kernels VEC_EXPORT(dots) = {DOT_KERNELS, .in_shorts = true};

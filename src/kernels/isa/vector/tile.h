@@ -44,7 +44,7 @@ TW_INLINE void multiply_line(tw_dtype dtype, int rows, int panels, pass *state, 
     UNROLLED
     for (int64_t k = 0; k < tw_line_depth(dtype); k++) {
         /* Makes the compiler load the line again: keeping it in registers would spill sums. */
-        if (k > 0 && VEC_REGISTERS < 32) __asm__ volatile("" ::: "memory");
+        if (k > 0 && REGISTER_LINES < 32) __asm__ volatile("" ::: "memory");
         vec right[TILE_VECTORS];
         UNROLLED
         for (int v = 0; v < panels * LINE_VECTORS; v++)

@@ -26,7 +26,7 @@
  * and for quantised numbers:
  *
  *   vec_ints, vec_shorts          as many int32_t, and as many uint16_t, with C's operators
- *   vec_round, vec_round_to_ints  to nearest even
+ *   vec_round, vec_round_to_ints  to nearest even; below an int's range, to the lowest
  *   vec_from_ints, vec_max_ints
  *   vec_load_signed_bytes, vec_load_signed_bytes_as_shorts    VEC_LANES of them
  *   vec_gather_bytes(v, n)        the low byte of every nth word, side by side; n is 1 or 2
@@ -50,7 +50,7 @@
 #elif defined(__clang__) /* given a count, it would unroll before the bounds are constants */
 #define UNROLLED _Pragma("clang loop unroll(full)")
 #else
-#define UNROLLED _Pragma("GCC unroll 16")
+#define UNROLLED _Pragma("GCC unroll 32")
 #endif
 
 typedef uint16_t vec_byte_pairs __attribute__((vector_size(sizeof(vec)))); /* of bytes */
@@ -58,6 +58,7 @@ typedef uint16_t vec_byte_pairs __attribute__((vector_size(sizeof(vec)))); /* of
 enum {
     VEC_BYTES = sizeof(vec),
     LINE_VECTORS = TW_PANEL_COLUMNS / VEC_LANES,
+    REGISTER_LINES = VEC_REGISTERS / LINE_VECTORS, /* how many lines the registers hold */
     TILE_ROWS = 6, /* WITH_ROWS has a case for each number up to it */
 };
 

@@ -1,0 +1,10 @@
+if(NOT is_x86_64)
+  return()
+endif()
+tw_compiler_knows(-mamx-tile AMX)
+if(TW_HAVE_AMX)
+  tw_add_kernels(tw_kernels_amx FLAGS ${avx512_flags} -mamx-tile -mamx-bf16 -mamx-int8
+                 SOURCES products.c)
+  target_include_directories(tw_kernels_amx PRIVATE ../avx512)
+  tw_add_kernel_sets(tw_amx_set)
+endif()

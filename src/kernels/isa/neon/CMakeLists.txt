@@ -1,0 +1,11 @@
+if(NOT CMAKE_SYSTEM_PROCESSOR MATCHES "^(aarch64|arm64)$")
+  return()
+endif()
+# Scheduling before registers are allocated would make GCC spill a tile's sums.
+set(flags $<$<C_COMPILER_ID:GNU>:-fno-schedule-insns>)
+set(base -march=armv8.2-a)
+tw_add_kernels(tw_kernels_neon FLAGS ${flags} SOURCES ${vector_sources})
+tw_add_kernels(tw_kernels_neon_dotprod FLAGS ${flags} ${base}+dotprod SOURCES dot_dotprod.c)
+tw_add_kernels(tw_kernels_neon_i8mm FLAGS ${flags} ${base}+i8mm SOURCES dot_i8mm.c)
+tw_add_kernels(tw_kernels_neon_bf16 FLAGS ${flags} ${base}+bf16 SOURCES dot_bf16.c)
+tw_add_kernel_sets(tw_neon_bf16_set tw_neon_i8mm_set tw_neon_dotprod_set tw_neon_set)
