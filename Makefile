@@ -2,6 +2,8 @@
 # make run    the same, and fuse, check and time the example decoder
 # make test   every test: C (plain and sanitized), IR files and Python
 # make test-arm  the C tests for aarch64, under qemu-user (Debian only)
+# make test-triton  the generated kernels: in Triton's interpreter, and compiled for sm_90
+# make gpu    on a GPU, with $(PYTHON)'s own PyTorch: the same tests on it, and the benchmark
 # make test-install  the README after a plain pip install, with the newest Transformers
 # make test-oldest  rewriting on the oldest PyTorch, without Transformers; needs micromamba
 # make test-operators  every imported ATen operator on PyTorch's own samples, which is slow
@@ -32,7 +34,7 @@ PACKAGING = -q --no-build-isolation --no-deps --config-settings build-dir=build/
 MEMORY_SANITIZERS := address,undefined
 
 .PHONY: all run test test-c test-python test-arm test-install test-oldest test-operators \
-        test-gguf-damage test-harness test-clients test-soak test-build sanitized-builds \
+        test-triton gpu test-mutants test-gguf-damage test-harness test-clients test-soak test-build sanitized-builds \
         lint format bench package wheel clean
 .NOTPARALLEL:
 MAKEFLAGS += --no-print-directory
@@ -96,9 +98,26 @@ test-oldest: package build/oldest/installed
 	    build/oldest/bin/python -m pytest -q tests/stacks \
 	    $(patsubst %,tests/python/test_%.py,pass_manager user_rules dialects check)
 
+# Apart from .venv, where PyTorch and its neighbours would import it in every test.
+build/triton/installed: .venv/installed
+	$(BIN)/pip install -q --no-compile --no-deps --upgrade --target $(@D) triton==3.9.0
+	touch $@
+
+test-triton: package build/triton/installed
+	PYTHONPATH=$(CURDIR)/build/triton OMP_WAIT_POLICY=passive \
+	    $(BIN)/python -m pytest -q -n $(JOBS) --maxprocesses 4 tests/emitted $(PYTEST_FLAGS)
+
+gpu:
+	$(PYTHON) -c 'import sys, torch; sys.exit(0 if torch.cuda.is_available() else "there is no GPU")'
+	$(PYTHON) -m pytest -q tests/emitted
+	$(PYTHON) benchmarks/gpu_kernels.py
+
 test-operators: package
 	TENSORWELD_SWEEP=$(or $(SEED),1) OMP_WAIT_POLICY=passive \
 	    $(BIN)/python -m pytest -q -n $(JOBS) tests/python/test_opinfo.py $(PYTEST_FLAGS)
+
+test-mutants: package
+	TENSORWELD_MUTANTS=100000 $(BIN)/python -m pytest -q -s tests/python/test_prove.py -k mutant
 
 test-gguf-damage: package
 	TENSORWELD_GGUF_TRIALS=100 $(BIN)/python -m pytest -q -n $(JOBS) tests/python/test_gguf_damage.py

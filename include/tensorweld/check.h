@@ -11,13 +11,15 @@ extern "C" {
 
 typedef struct tw_check tw_check;
 
-typedef enum tw_verdict { TW_PASSED, TW_REFUTED, TW_UNCHECKED } tw_verdict;
+typedef enum tw_verdict { TW_PASSED, TW_REFUTED, TW_UNCHECKED, TW_PROVED } tw_verdict;
 
 typedef struct tw_finding {
     const char *rule; /* for a graph that passed or is unchecked, "graph" */
     tw_verdict verdict;
     int trials;
-    const char *detail; /* the counterexample, or why it is unchecked; empty if it passed */
+    /* The counterexample, or why it is unchecked. After tw_prove_rules, also why there is no proof,
+     * or what the proof leaves open. Otherwise it is empty. */
+    const char *detail;
 } tw_finding;
 
 /* What a checker needs of operators that tensorweld has no kernel for. Where a check has several
@@ -51,6 +53,11 @@ typedef struct tw_check_settings {
 
 /* Runs both sides of each of the engine's rules on generated inputs. NULL on failure. */
 TW_API tw_check *tw_check_rules(tw_engine *engine, const tw_check_settings *settings,
+                                tw_error *error);
+
+/* The same, but a rule that is not refuted is TW_PROVED if its sides have one normal form. One
+ * without a proof is tried on more values. */
+TW_API tw_check *tw_prove_rules(tw_engine *engine, const tw_check_settings *settings,
                                 tw_error *error);
 
 /* Runs the graph on these inputs after each pass, and finds the first rewrite that changed

@@ -5,6 +5,7 @@
 #include "tensorweld/builder.h"
 #include "tensorweld/check.h"
 #include "tensorweld/decoder.h"
+#include "tensorweld/definitions.h"
 #include "tensorweld/draft.h"
 #include "tensorweld/estimate.h"
 #include "tensorweld/generate.h"
@@ -12,6 +13,7 @@
 #include "tensorweld/profile.h"
 #include "tensorweld/report.h"
 #include "tensorweld/rounding.h"
+#include "tensorweld/suggest.h"
 #include "tensorweld/transport.h"
 
 #ifdef __cplusplus

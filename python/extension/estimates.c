@@ -108,11 +108,38 @@ static PyObject *estimate_trace(PyObject *Py_UNUSED(module), PyObject *args) {
     return answer(args, tw_estimator_trace);
 }
 
+static PyObject *list_suggestions(const tw_suggestions *found) {
+    PyObject *list = PyList_New(0);
+    const tw_suggestion *each;
+    for (int i = 0; list && (each = tw_suggestion_at(found, i)); i++)
+        list = appended(list,
+                        Py_BuildValue("ssyidNsss", each->name, each->operators, each->source,
+                                      each->count, each->gain_ms, PyBool_FromLong(each->is_proved),
+                                      each->rules, each->kernel, each->test));
+    return list;
+}
+
+static PyObject *suggest(PyObject *Py_UNUSED(module), PyObject *args) {
+    tw_estimator *estimator;
+    tw_step_case step = {0};
+    PyObject *result = NULL;
+    if (read_case(args, &estimator, &step)) {
+        tw_error error;
+        tw_suggestions *found;
+        WITHOUT_GIL(found = tw_estimator_suggest(estimator, &step, &error));
+        result = found ? list_suggestions(found) : raise_error(&error);
+        tw_suggestions_free(found);
+    }
+    free((void *)step.sizes);
+    return result;
+}
+
 PyMethodDef ESTIMATE_METHODS[] = {
     {"load_device", load_device, METH_VARARGS, NULL},
     {"create_estimator", create_estimator, METH_VARARGS, NULL},
     {"estimate_step", estimate_step, METH_VARARGS, NULL},
     {"estimate_report", estimate_report, METH_VARARGS, NULL},
     {"estimate_trace", estimate_trace, METH_VARARGS, NULL},
+    {"suggest", suggest, METH_VARARGS, NULL},
     {0},
 };

@@ -70,6 +70,21 @@ static PyObject *add_rules(PyObject *Py_UNUSED(module), PyObject *args) {
     return none_or_error(tw_engine_add_rules(engine, text, (size_t)length, name, &error), &error);
 }
 
+static PyObject *definitions(PyObject *Py_UNUSED(module), PyObject *args) {
+    tw_engine *engine = NULL;
+    tw_error error;
+    if (!PyArg_ParseTuple(args, "|O&", to_engine, &engine)) return NULL;
+    return string_or_error(tw_definitions_json(engine, &error), &error);
+}
+
+static PyObject *emit(PyObject *Py_UNUSED(module), PyObject *args) {
+    tw_engine *engine = NULL;
+    const char *call, *name;
+    tw_error error;
+    if (!PyArg_ParseTuple(args, "sz|O&", &call, &name, to_engine, &engine)) return NULL;
+    return string_or_error(tw_emit_triton(engine, call, name, &error), &error);
+}
+
 /* The replacement keeps the texts that it has traced. */
 static bool trace(void *replacement, const char *arguments, const char **pattern, const char **made,
                   tw_error *error) {
@@ -264,10 +279,11 @@ static PyObject *findings_of(tw_check *check, tw_error *error) {
 static PyObject *check_rules(PyObject *Py_UNUSED(module), PyObject *args) {
     tw_engine *engine;
     checking c;
-    if (!PyArg_ParseTuple(args, "O&O&", to_engine, &engine, to_checking, &c)) return NULL;
+    int proves;
+    if (!PyArg_ParseTuple(args, "O&O&p", to_engine, &engine, to_checking, &c, &proves)) return NULL;
     tw_error error;
     tw_check *check;
-    WITHOUT_GIL(check = tw_check_rules(engine, &c.settings, &error));
+    WITHOUT_GIL(check = (proves ? tw_prove_rules : tw_check_rules)(engine, &c.settings, &error));
     return findings_of(check, &error);
 }
 
@@ -295,6 +311,8 @@ PyMethodDef TOOLKIT_METHODS[] = {
     {"operators", operators, METH_NOARGS, NULL},
     {"graph_json", graph_json, METH_VARARGS, NULL},
     {"add_rules", add_rules, METH_VARARGS, NULL},
+    {"definitions", definitions, METH_VARARGS, NULL},
+    {"emit", emit, METH_VARARGS, NULL},
     {"add_replacement", add_replacement, METH_VARARGS, NULL},
     {"allow_strides", allow_strides, METH_VARARGS, NULL},
     {"pass_names", pass_names, METH_NOARGS, NULL},

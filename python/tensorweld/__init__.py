@@ -27,7 +27,9 @@ if TYPE_CHECKING:
         stats,
     )
     from ._estimate.estimator import Estimate, Estimator, estimate
+    from ._estimate.suggestions import Suggestion, suggest
     from ._rewrite.check import Check, Finding, check
+    from ._rewrite.definitions import definition, emit
     from ._rewrite.manager import PassManager
     from ._rewrite.replacement import Match
 
@@ -45,8 +47,11 @@ __all__ = [
     "Report",
     "Request",
     "Stats",
+    "Suggestion",
     "check",
     "compile",
+    "definition",
+    "emit",
     "estimate",
     "explain",
     "from_pretrained",
@@ -56,6 +61,7 @@ __all__ = [
     "refresh",
     "release_weights",
     "stats",
+    "suggest",
 ]
 _HOMES = dict(
     Check="._rewrite.check",
@@ -64,6 +70,10 @@ _HOMES = dict(
     Estimate="._estimate.estimator",
     Estimator="._estimate.estimator",
     estimate="._estimate.estimator",
+    Suggestion="._estimate.suggestions",
+    suggest="._estimate.suggestions",
+    definition="._rewrite.definitions",
+    emit="._rewrite.definitions",
     Match="._rewrite.replacement",
     PassManager="._rewrite.manager",
 )

@@ -30,6 +30,7 @@ if TYPE_CHECKING:
     from torch._dynamo.backends.common import aot_autograd
     from torch._dynamo.source import ConstantSource
     from torch._export.verifier import TrainingIRVerifier
+    from torch._inductor.compile_fx import compile_fx
     from torch._inductor.custom_graph_pass import CustomGraphPass
     from torch.utils._sympy.numbers import int_oo
     from torch.utils._sympy.value_ranges import ValueRanges
@@ -39,8 +40,8 @@ __all__ = [
     "FunctionalTensorMode", "HigherOrderOperator", "OpOverload", "OperatorBase",
     "OptimizedModule", "TorchDispatchMode", "TrainingIRVerifier", "UnsupportedOperatorException",
     "ValueRanges",
-    "aot_autograd", "dispatch_functionalize", "dynamo_config", "enable_python_dispatcher",
-    "fast_detach", "int_oo", "pytree", "tensor_metadata",
+    "aot_autograd", "compile_fx", "dispatch_functionalize", "dynamo_config",
+    "enable_python_dispatcher", "fast_detach", "int_oo", "pytree", "tensor_metadata",
     "without_modes",
 ]  # fmt: skip
 _SLOW = dict(
@@ -50,6 +51,7 @@ _SLOW = dict(
     TrainingIRVerifier="torch._export.verifier:TrainingIRVerifier",
     ValueRanges="torch.utils._sympy.value_ranges:ValueRanges",
     aot_autograd="torch._dynamo.backends.common:aot_autograd",
+    compile_fx="torch._inductor.compile_fx:compile_fx",
     dynamo_config="torch._dynamo:config",
     int_oo="torch.utils._sympy.numbers:int_oo",
 )
@@ -95,6 +97,12 @@ def has_kernel(operator: str, device: torch.device) -> bool:
     return torch._C._dispatch_has_kernel_for_dispatch_key(operator, key)
 
 
+def has_general_kernel(operator: str) -> bool:
+    """Whether it has one for every device."""
+    keys = ("CompositeExplicitAutograd", "CompositeImplicitAutograd")
+    return any(torch._C._dispatch_has_kernel_for_dispatch_key(operator, key) for key in keys)
+
+
 def runs_on_cpu(operator: OpOverload) -> bool:
     """By a kernel for the CPU, or by one for every device."""
     return torch._C._dispatch_has_computed_kernel_for_dispatch_key(operator.name(), "CPU")
@@ -103,11 +111,6 @@ def runs_on_cpu(operator: OpOverload) -> bool:
 def qualified_name(operator: Any) -> str:
     """Of an operator, of what `custom_op` returns, or of a string that names one."""
     return str(getattr(operator, "_qualname", operator))
-
-
-def safe_softmax(x: torch.Tensor, axis: int) -> torch.Tensor:
-    """It gives zeros for a row that is all masked."""
-    return torch._safe_softmax(x, axis)
 
 
 def has_symbolic_layout(tensor: torch.Tensor) -> bool:

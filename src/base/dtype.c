@@ -21,6 +21,24 @@ size_t tw_dtype_size(tw_dtype dtype) {
     return (unsigned)dtype < TW_DTYPE_COUNT ? DTYPES[dtype].size : 0;
 }
 
+const char *tw_torch_dtype(tw_dtype dtype) {
+    static const char *const NAMES[TW_DTYPE_COUNT] = {[TW_BOOL] = "bool",
+                                                      [TW_U8] = "uint8",
+                                                      [TW_I8] = "int8",
+                                                      [TW_I16] = "int16",
+                                                      [TW_I32] = "int32",
+                                                      [TW_I64] = "int64",
+                                                      [TW_F16] = "float16",
+                                                      [TW_BF16] = "bfloat16",
+                                                      [TW_F32] = "float32",
+                                                      [TW_F64] = "float64",
+                                                      [TW_F8E4M3] = "float8_e4m3fn",
+                                                      [TW_F8E5M2] = "float8_e5m2",
+                                                      [TW_C64] = "complex64",
+                                                      [TW_C128] = "complex128"};
+    return NAMES[dtype];
+}
+
 bool tw_dtype_from_name(const char *name, size_t length, tw_dtype *dtype) {
     for (int i = 0; i < TW_DTYPE_COUNT; i++) {
         if (length > 0 && *DTYPES[i].name == *name && strncmp(DTYPES[i].name, name, length) == 0 &&

@@ -15,6 +15,10 @@ static inline bool tw_dtype_is_float(tw_dtype dtype) {
     return dtype == TW_F16 || dtype == TW_BF16 || dtype == TW_F32;
 }
 
+static inline bool tw_dtype_is_fp8(tw_dtype dtype) {
+    return dtype == TW_F8E4M3 || dtype == TW_F8E5M2;
+}
+
 static inline bool tw_dtype_is_integer(tw_dtype dtype) {
     return dtype >= TW_U8 && dtype <= TW_I64;
 }
@@ -23,6 +27,9 @@ static inline bool tw_dtype_is_integer(tw_dtype dtype) {
 static inline bool tw_dtype_is_arithmetic(tw_dtype dtype) {
     return dtype <= TW_F32;
 }
+
+/* Its name in PyTorch, such as "bfloat16". */
+const char *tw_torch_dtype(tw_dtype dtype);
 
 bool tw_dtype_from_name(const char *name, size_t length, tw_dtype *dtype);
 

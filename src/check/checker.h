@@ -12,6 +12,7 @@ typedef struct tw_checker {
     tw_check *check;
     tw_error *error;    /* what ends the whole check */
     bool lends_strides; /* or else the host gets contiguous copies of strided operands */
+    const tw_rule_set *builtin, *own; /* with the definitions, if rules are to be proved */
     int engine_count;
     tw_engine *engines[TW_MAX_GROUP]; /* they run no pass but the import */
 } tw_checker;
@@ -99,6 +100,9 @@ typedef enum tw_values {
     TW_VALUES_MIXED,   /* each input has a magnitude of its own */
     TW_VALUES_SPECIAL, /* with NaN, infinities and zeros */
     TW_VALUES_COUNT,
+    /* These are for a rule that has no proof. */
+    TW_VALUES_PLANTED, /* with the numbers of the recipe */
+    TW_VALUES_SWEPT,   /* values of 16 bits in a row, from the recipe's first */
 } tw_values;
 
 typedef enum tw_input_layout {
@@ -119,6 +123,8 @@ typedef struct tw_input_recipe {
     uint64_t seed;
     int scale;             /* for the graph's symbols; see tw_guesser */
     int64_t most_elements; /* of any value of the graph */
+    const double *planted;
+    int planted_count, first_bits;
 } tw_input_recipe;
 
 /* Seeded inputs for one rank's graph. Those that go into a collective differ from rank to rank.

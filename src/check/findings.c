@@ -8,8 +8,10 @@ struct tw_check {
     tw_finding *findings; /* with their strings, on the heap */
 };
 
-static const char *const VERDICTS[] = {
-    [TW_PASSED] = "passed", [TW_REFUTED] = "refuted", [TW_UNCHECKED] = "unchecked"};
+static const char *const VERDICTS[] = {[TW_PASSED] = "passed",
+                                       [TW_REFUTED] = "refuted",
+                                       [TW_UNCHECKED] = "unchecked",
+                                       [TW_PROVED] = "proved"};
 
 bool tw_checker_open(tw_checker *checker, const tw_check_settings *settings, tw_error *error) {
     static const tw_check_settings DEFAULTS = {0};
@@ -67,10 +69,10 @@ char *tw_check_text(const tw_check *check, tw_error *error) {
         counts[each->verdict]++;
         tw_text_printf(&text, "%s: %s", VERDICTS[each->verdict], each->rule);
         if (each->verdict == TW_PASSED)
-            tw_text_printf(&text, " (%d trial%s)\n", each->trials, each->trials == 1 ? "" : "s");
-        else
-            tw_text_printf(&text, ": %s\n", each->detail);
+            tw_text_printf(&text, " (%d trial%s)", each->trials, each->trials == 1 ? "" : "s");
+        tw_text_printf(&text, "%s%s\n", *each->detail ? ": " : "", each->detail);
     }
+    if (counts[TW_PROVED]) tw_text_printf(&text, "%d proved, ", counts[TW_PROVED]);
     tw_text_printf(&text, "%d passed, %d refuted, %d unchecked\n", counts[TW_PASSED],
                    counts[TW_REFUTED], counts[TW_UNCHECKED]);
     return tw_text_finish(&text, error);

@@ -40,6 +40,19 @@ static void fill(const tw_tensor *tensor, tw_values values, uint64_t seed) {
     }
 }
 
+/* A rule that is wrong at one value most often names it, or has it in 16 bits. */
+static void plant(const tw_tensor *tensor, tw_input_recipe recipe, uint64_t seed) {
+    for (int64_t i = 0; tw_dtype_is_arithmetic(tensor->dtype) && i < tw_tensor_elements(tensor);
+         i++) {
+        const uint16_t bits = (uint16_t)(recipe.first_bits + i);
+        if (recipe.values == TW_VALUES_SWEPT && tw_dtype_is_float(tensor->dtype))
+            tw_tensor_set(tensor, i,
+                          tensor->dtype == TW_F16 ? tw_f16_to_float(bits) : tw_bf16_to_float(bits));
+        else if (recipe.planted_count > 0 && tw_chance(&seed, 50))
+            tw_tensor_set(tensor, i, recipe.planted[tw_random_below(&seed, recipe.planted_count)]);
+    }
+}
+
 static void nudge(const tw_tensor *tensor, uint64_t seed) {
     const tw_dtype dtype = tensor->dtype;
     const double step = dtype == TW_BF16 ? 0x1p-8 : dtype == TW_F16 ? 0x1p-11 : 0x1p-23;
@@ -93,6 +106,7 @@ static bool allocate(tw_tensor *tensor, tw_input_recipe recipe, uint64_t seed) {
     tensor->data = calloc((size_t)span + 1, tw_dtype_size(tensor->dtype));
     const tw_tensor memory = tw_tensor_dense(tensor->data, tensor->dtype, 1, &span);
     if (tensor->data) fill(&memory, recipe.values, seed);
+    if (tensor->data && recipe.values > TW_VALUES_COUNT) plant(&memory, recipe, seed + 1);
     if (tensor->data && recipe.nudged) nudge(&memory, ~seed);
     return tensor->data;
 }
@@ -127,6 +141,7 @@ static bool make_inputs(tw_graph *graph, const int64_t *symbols, int rank, tw_in
         const uint64_t seed = tw_hash_mix(recipe.seed, (uint64_t)i);
         if (tw_chance((uint64_t[]){seed}, 75)) lay_out(tensor, recipe.layout);
         if (recipe.layout == TW_LAYOUT_ALIASED) tensor->data = find_alias(graph, inputs, tensor);
+        if (i > 0 && recipe.values == TW_VALUES_SWEPT) recipe.values = TW_VALUES_ORDINARY;
         if (!tensor->data &&
             !allocate(tensor, recipe, tw_hash_mix(seed, is_summand(graph, i) ? (uint64_t)rank : 0)))
             return tw_fail_memory(error);

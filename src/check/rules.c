@@ -5,6 +5,7 @@
 
 #include "base/random.h"
 #include "check/checker.h"
+#include "symbolic/prove.h"
 
 enum {
     DEFAULT_TRIALS = 48,
@@ -15,6 +16,8 @@ enum {
     NUDGES = 4,
     WIDE_TRIALS = 3,
     MOST_WIDE_ELEMENTS = 1 << 17,
+    MOST_PLANTED = 64,
+    SWEPT_WIDTH = 128, /* one power of two in bf16, so that no value hides among far larger ones */
 };
 
 typedef struct rule_check {
@@ -22,7 +25,9 @@ typedef struct rule_check {
     const tw_rule *rule;
     uint64_t seed;
     int passed, tries, effort;
-    bool lacks_kernel;
+    bool lacks_kernel, lacks_proof;
+    double planted[MOST_PLANTED]; /* the numbers that it names */
+    int planted_count, first_bits;
     int64_t smallest; /* the elements of the counterexample's inputs; -1 without one */
     tw_text counterexample;
     tw_error obstacle; /* the latest reason for which a case came to nothing */
@@ -91,8 +96,14 @@ static bool is_ill_conditioned(rule_check *t, const tw_case *c, tw_input_recipe 
 
 static result run_inputs(rule_check *t, tw_case *c, tw_values values, tw_input_layout layout,
                          tw_tensors *inputs) {
-    const tw_input_recipe recipe = {values, layout, .seed = tw_hash_mix(c->seed + values, layout),
-                                    c->scale, c->width ? MOST_WIDE_ELEMENTS : INT64_MAX};
+    const tw_input_recipe recipe = {values,
+                                    layout,
+                                    .seed = tw_hash_mix(c->seed + values, layout),
+                                    c->scale,
+                                    c->width ? MOST_WIDE_ELEMENTS : INT64_MAX,
+                                    t->planted,
+                                    t->planted_count,
+                                    t->first_bits};
     tw_error cause = {0};
     const bool ran = run_pattern(t, &c->before, recipe, inputs, &cause);
     if (ran && layout > TW_LAYOUT_ALIASED && !tw_case_accepts(t->checker, t->rule, c, inputs))
@@ -146,6 +157,13 @@ static bool passes(rule_check *t, tw_case *c, tw_tensors *inputs) {
     for (tw_input_layout layout = TW_LAYOUT_CONTIGUOUS + 1; layout < TW_LAYOUT_COUNT; layout++)
         if (is_worth_laying_out(t, c, layout) &&
             run_inputs(t, c, TW_VALUES_ORDINARY, layout, inputs) == DIFFERENT)
+            return false;
+    if (!t->lacks_proof || c->attends) return true;
+    if (run_inputs(t, c, TW_VALUES_PLANTED, TW_LAYOUT_CONTIGUOUS, inputs) == DIFFERENT)
+        return false;
+    for (t->first_bits = 0; c->width == SWEPT_WIDTH && t->first_bits <= UINT16_MAX;
+         t->first_bits += SWEPT_WIDTH)
+        if (run_inputs(t, c, TW_VALUES_SWEPT, TW_LAYOUT_CONTIGUOUS, inputs) == DIFFERENT)
             return false;
     return true;
 }
@@ -235,41 +253,79 @@ static void shrink_counterexample(rule_check *t, int trials) {
     t->passed = passed;
 }
 
+static void plant_numbers(rule_check *t, const tw_expr *exprs, int count) {
+    for (int i = 0; i < count; i++) {
+        double number;
+        plant_numbers(t, exprs[i].items, exprs[i].count);
+        if (t->planted_count + 2 > MOST_PLANTED || !tw_arg_number(exprs[i].literal, &number))
+            continue;
+        t->planted[t->planted_count++] = number;
+        t->planted[t->planted_count++] = -number;
+    }
+}
+
+static void try_every_value(rule_check *t) {
+    const int passed = t->passed;
+    for (t->tries = t->effort = 0;
+         t->smallest < 0 && t->passed < passed + WIDE_TRIALS && may_go_on(t, 2);)
+        try_case(t, 0, SWEPT_WIDTH, 2);
+}
+
 static void try_cases(rule_check *t, int trials) {
     const int wide = (int)tw_min(WIDE_TRIALS, trials / 2);
     try_small_cases(t, trials - wide, trials);
     if (t->smallest >= 0) shrink_counterexample(t, trials);
     try_wide_cases(t, t->passed + wide);
     try_small_cases(t, trials, trials);
+    if (t->lacks_proof && !calls_host(t->rule)) try_every_value(t);
 }
 
+static void explain_unchecked(const rule_check *t, const char *unrunnable, tw_text *detail) {
+    if (unrunnable)
+        tw_text_printf(detail, "it calls %s, which %s", unrunnable,
+                       t->checker->settings->host
+                           ? "is no operator that the host has a kernel or a reference for"
+                           : "only a host can run: use tensorweld.check in Python");
+    else if (tw_failed(&t->obstacle))
+        tw_text_printf(detail, "no case was found in which it applies and runs; in the last, %s",
+                       t->obstacle.message);
+    else
+        tw_text_add(detail,
+                    "no types were found that fit its pattern and guards; give it an example");
+}
+
+/* A proof is of the definitions, so the kernels are tested all the same. */
 static void check_rule(tw_checker *checker, const tw_rule *rule) {
     const tw_check_settings *settings = checker->settings;
     const int trials =
         settings->trials ? settings->trials : DEFAULT_TRIALS / (communicates(rule) ? 3 : 1);
     rule_check t = {checker, rule, settings->seed, .smallest = -1};
+    char remarks[2 * sizeof t.obstacle.message];
+    tw_text proof = tw_text_over(remarks, sizeof remarks);
+    const bool is_proved = checker->builtin && tw_prove_rule(checker->builtin, checker->own, rule,
+                                                             &proof, checker->error);
+    t.lacks_proof = checker->builtin && !is_proved;
+    for (int i = 0; t.lacks_proof && i < tw_rule_statements(rule); i++)
+        plant_numbers(&t, tw_rule_statement(rule, i)->args, tw_rule_statement(rule, i)->arg_count);
+
     const char *unrunnable = find_unrunnable(checker, rule);
     checker->lends_strides = rule->takes_strides;
     if (!unrunnable) try_cases(&t, trials);
     const int passed = t.lacks_kernel ? 0 : t.passed;
+    const tw_verdict verdict = t.smallest >= 0 ? TW_REFUTED
+                               : is_proved     ? TW_PROVED
+                               : passed        ? TW_PASSED
+                                               : TW_UNCHECKED;
 
     tw_text *detail = &t.counterexample;
-    if (unrunnable)
-        tw_text_printf(detail, "it calls %s, which %s", unrunnable,
-                       settings->host
-                           ? "is no operator that the host has a kernel or a reference for"
-                           : "only a host can run: use tensorweld.check in Python");
-    else if (t.smallest < 0 && passed == 0 && tw_failed(&t.obstacle))
-        tw_text_printf(detail, "no case was found in which it applies and runs; in the last, %s",
-                       t.obstacle.message);
-    else if (t.smallest < 0 && passed == 0)
+    if (verdict == TW_UNCHECKED) explain_unchecked(&t, unrunnable, detail);
+    if (t.lacks_proof) tw_text_add(detail, detail->length ? "\n  no proof: " : "no proof: ");
+    if (verdict == TW_REFUTED && is_proved)
         tw_text_add(detail,
-                    "no types were found that fit its pattern and guards; give it an example");
-    tw_checker_find(checker, rule->name,
-                    t.smallest >= 0 ? TW_REFUTED
-                    : passed        ? TW_PASSED
-                                    : TW_UNCHECKED,
-                    passed + (t.smallest >= 0), detail);
+                    "\n  its definitions are proved equal, so a kernel departs from its own");
+    else
+        tw_text_add(detail, remarks);
+    tw_checker_find(checker, rule->name, verdict, passed + (t.smallest >= 0), detail);
 }
 
 static bool is_chosen(const tw_check_settings *settings, const tw_pipeline *pipeline, int index) {
@@ -281,10 +337,14 @@ static bool is_chosen(const tw_check_settings *settings, const tw_pipeline *pipe
            (rule->in_dialect && !strcmp(settings->rule, pipeline->dialect));
 }
 
-tw_check *tw_check_rules(tw_engine *engine, const tw_check_settings *settings, tw_error *error) {
+/* Without `builtin`, nothing is proved. */
+static tw_check *check_rules(tw_engine *engine, const tw_check_settings *settings,
+                             const tw_rule_set *builtin, tw_error *error) {
     tw_checker checker;
     const tw_rule_set *set = &engine->pipeline.rules;
     if (!tw_checker_open(&checker, settings, error)) return NULL;
+    checker.builtin = builtin;
+    checker.own = set;
     for (int i = 0; i < set->rules.count && !tw_failed(error); i++)
         if (is_chosen(checker.settings, &engine->pipeline, i))
             check_rule(&checker, &set->rules.items[i]);
@@ -292,4 +352,18 @@ tw_check *tw_check_rules(tw_engine *engine, const tw_check_settings *settings, t
         tw_error_set(error, TW_ERROR_OPTION, "there is no rule '%s' to check",
                      checker.settings->rule);
     return tw_checker_close(&checker);
+}
+
+tw_check *tw_check_rules(tw_engine *engine, const tw_check_settings *settings, tw_error *error) {
+    return check_rules(engine, settings, NULL, error);
+}
+
+tw_check *tw_prove_rules(tw_engine *engine, const tw_check_settings *settings, tw_error *error) {
+    tw_rule_set builtin = {0};
+    tw_error_clear(error);
+    tw_check *check = tw_load_definitions(&builtin, error)
+                          ? check_rules(engine, settings, &builtin, error)
+                          : NULL;
+    tw_arena_free(&builtin.arena);
+    return check;
 }

@@ -4,8 +4,7 @@
 
 #include "cli/workload.h"
 
-/* By its first word, so that a rule file may have any name. */
-static bool is_rule_file(const char *path) {
+bool is_rule_file(const char *path) {
     const char *ending = strrchr(path, '.');
     if (ending && !strcmp(ending, ".rules")) return true;
     FILE *file = fopen(path, "r");
@@ -15,14 +14,16 @@ static bool is_rule_file(const char *path) {
         if (!starts || sscanf(line, " %15[^# \t\r\n] %15s", first, second) < 1) *first = '\0';
     if (file) fclose(file);
     return !strcmp(first, "rule") || !strcmp(first, "pass") || !strcmp(first, "for") ||
-           !strcmp(first, "table") || !strcmp(second, "rules");
+           !strcmp(first, "table") || !strcmp(first, "define") || !strcmp(second, "rules");
 }
 
 static tw_check *check_rules(invocation *call, tw_error *error) {
     if (!call->check.builtin)
         call->options[call->option_count++] = (tw_option){"rules", call->graph_path};
     tw_engine *engine = tw_engine_create(call->options, call->option_count, error);
-    tw_check *check = engine ? tw_check_rules(engine, &call->check, error) : NULL;
+    tw_check *check =
+        engine ? (call->prove ? tw_prove_rules : tw_check_rules)(engine, &call->check, error)
+               : NULL;
     tw_engine_free(engine);
     return check;
 }
@@ -41,11 +42,12 @@ static tw_check *check_graph(const invocation *call, tw_error *error) {
 
 bool command_check(invocation *call, tw_error *error) {
     call->check.builtin = !strcmp(call->graph_path, "builtin");
-    tw_check *check = call->check.builtin || is_rule_file(call->graph_path)
-                          ? check_rules(call, error)
-                          : check_graph(call, error);
+    const bool has_rules = call->check.builtin || is_rule_file(call->graph_path);
+    if (call->prove && !has_rules)
+        return fail(error, TW_ERROR_OPTION, "--prove takes a rule file or builtin, not a graph");
+    tw_check *check = has_rules ? check_rules(call, error) : check_graph(call, error);
     char *text = check ? (call->json ? tw_check_json : tw_check_text)(check, error) : NULL;
-    int counts[TW_UNCHECKED + 1] = {0};
+    int counts[TW_PROVED + 1] = {0};
     for (int i = 0; text && tw_check_finding(check, i); i++)
         counts[tw_check_finding(check, i)->verdict]++;
     tw_check_free(check);

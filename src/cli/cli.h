@@ -26,8 +26,8 @@ typedef struct sweep {
 /* A command line, with the flags that the command knows taken out of the compiler's options. */
 typedef struct invocation {
     const char *command, *graph_path;
-    const char *print_after, *output_path, *html;
-    bool json, csv, profile;
+    const char *print_after, *output_path, *html, *name;
+    bool json, csv, profile, prove;
     bool graph_only; /* the command needs no weights */
     int runs;
     int64_t context; /* -1 if it is not given */
@@ -67,6 +67,9 @@ bool reopen_graph(const invocation *call, const compiled *first, compiled *resul
 int64_t *find_symbol(const compiled *graph, const char *name);
 int find_input(const compiled *graph, const char *name);
 
+/* By its ending or its first word, so that a rule file may have any name. */
+bool is_rule_file(const char *path);
+
 bool is_size_given(const invocation *call, const char *name);
 
 static inline size_t bytes_of(const tw_tensor *tensor) {
@@ -89,10 +92,17 @@ char *describe_fusions(const compiled *graph, int64_t tokens, bool json, tw_erro
 void print_limits(const tw_limits *limits, bool json);
 void print_profile(const tw_profile *profile, bool json);
 
+/* Loads the devices, the sweep and the graph of a command that has estimate's flags. */
+typedef bool estimator_job(tw_estimator *estimator, const invocation *call, tw_error *error);
+bool with_estimator(invocation *call, estimator_job *job, tw_error *error);
+tw_step_case case_at(const sweep *s, int number);
+
+bool command_suggest(invocation *call, tw_error *error);
 bool command_opt(invocation *call, tw_error *error);
 bool command_explain(invocation *call, tw_error *error);
 bool command_run(invocation *call, tw_error *error);
 bool command_check(invocation *call, tw_error *error);
+bool command_emit(invocation *call, tw_error *error);
 bool command_bench(invocation *call, tw_error *error);
 bool command_estimate(invocation *call, tw_error *error);
 bool command_calibrate(invocation *call, tw_error *error);

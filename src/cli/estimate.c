@@ -49,7 +49,7 @@ static bool read_sweep(sweep *s, invocation *call, tw_error *error) {
     return count_cases(s, call, error) && check_options(call, error);
 }
 
-static tw_step_case case_at(const sweep *s, int number) {
+tw_step_case case_at(const sweep *s, int number) {
     int at[SWEEP_AXES];
     for (int axis = SWEEP_AXES - 1; axis >= 0; axis--) {
         const int length = s->lengths[axis] ? s->lengths[axis] : 1;
@@ -82,8 +82,8 @@ static char *describe(tw_estimator *estimator, const sweep *s, const invocation 
     return json;
 }
 
-static bool run_sweep(tw_estimator *estimator, const sweep *s, const invocation *call,
-                      tw_error *error) {
+static bool run_sweep(tw_estimator *estimator, const invocation *call, tw_error *error) {
+    const sweep *s = &call->sweep;
     tw_estimate **estimates = (tw_estimate **)calloc((size_t)s->case_count, sizeof(tw_estimate *));
     if (!estimates) return fail(error, TW_ERROR_MEMORY, "out of memory");
     bool is_sound = true;
@@ -103,15 +103,19 @@ static bool run_sweep(tw_estimator *estimator, const sweep *s, const invocation 
     return is_sound;
 }
 
-bool command_estimate(invocation *call, tw_error *error) {
+bool with_estimator(invocation *call, estimator_job *job, tw_error *error) {
     sweep *s = &call->sweep;
     tw_graph *graph = read_sweep(s, call, error) ? tw_graph_load(call->graph_path, error) : NULL;
     tw_estimator *estimator =
         graph ? tw_estimator_create(graph, call->options, call->option_count, error) : NULL;
     tw_graph_free(graph);
-    const bool is_done = estimator && run_sweep(estimator, s, call, error);
+    const bool is_done = estimator && job(estimator, call, error);
     tw_estimator_free(estimator);
     for (int i = 0; i < s->lengths[BY_DEVICE]; i++)
         tw_device_free(s->devices[i]);
     return is_done;
+}
+
+bool command_estimate(invocation *call, tw_error *error) {
+    return with_estimator(call, run_sweep, error);
 }

@@ -89,36 +89,40 @@ static flag find_flag(invocation *call, const char *name) {
     sweep *s = &call->sweep;
     const char *const from_one = "counts from 1, such as 2 or 2,4,8";
     const flag flags[] = {
-        {"json", "explain check bench estimate", SWITCH, .target = &call->json},
+        {"json", "explain check bench estimate suggest", SWITCH, .target = &call->json},
         {"csv", "estimate", SWITCH, .target = &call->csv},
         {"profile", "bench", SWITCH, .target = &call->profile},
-        {"size", "opt explain run check bench estimate", SYMBOLS, call->sizes, &call->size_count,
-         "NAME=VALUE, where the value is a count", 0, INT64_MAX},
+        {"prove", "check", SWITCH, .target = &call->prove},
+        {"size", "opt explain run check bench estimate suggest", SYMBOLS, call->sizes,
+         &call->size_count, "NAME=VALUE, where the value is a count", 0, INT64_MAX},
         {"tokens", "opt explain bench", COUNTS, call->tokens, &call->token_count,
          "counts such as 1,512", 0, INT64_MAX},
         {"print-after", "opt", STRING, .target = (void *)&call->print_after},
         {"html", "explain", STRING, .target = (void *)&call->html},
         {"input", "run", PATHS, (void *)call->input_paths, .length = &call->input_count},
-        {"output", "run calibrate", STRING, .target = (void *)&call->output_path},
+        {"output", "run calibrate emit suggest", STRING, .target = (void *)&call->output_path},
+        {"name", "emit", STRING, .target = (void *)&call->name},
         {"rule", "check", STRING, .target = (void *)&call->check.rule},
         {"trials", "check", INT, &call->check.trials, NULL, "1 to 1000000", 1, 1000000},
         {"seed", "check", INT64, &call->check.seed, NULL, "a whole number", 0, INT64_MAX},
         {"tolerance", "check", DOUBLE, &call->check.tolerance, .takes = "a number"},
         {"runs", "bench", INT, &call->runs, NULL, "1 to 1000000", 1, 1000000},
         {"context", "bench", INT64, &call->context, NULL, "a count", 0, INT32_MAX},
-        {"quantize", "estimate", NAMES, (void *)s->schemes, .length = &s->lengths[BY_SCHEME]},
-        {"device", "estimate", NAMES_OR_PATH, (void *)s->device_names,
+        {"quantize", "estimate suggest", NAMES, (void *)s->schemes,
+         .length = &s->lengths[BY_SCHEME]},
+        {"device", "estimate suggest", NAMES_OR_PATH, (void *)s->device_names,
          .length = &s->lengths[BY_DEVICE]},
-        {"tp", "estimate", COUNTS, s->counts[BY_TP], &s->lengths[BY_TP], from_one, 1, INT32_MAX},
-        {"batch", "estimate", COUNTS, s->counts[BY_BATCH], &s->lengths[BY_BATCH], from_one, 1,
+        {"tp", "estimate suggest", COUNTS, s->counts[BY_TP], &s->lengths[BY_TP], from_one, 1,
          INT32_MAX},
-        {"tokens", "estimate", COUNTS, s->counts[BY_TOKENS], &s->lengths[BY_TOKENS], from_one, 1,
-         INT32_MAX},
-        {"context", "estimate", COUNTS, s->counts[BY_CONTEXT], &s->lengths[BY_CONTEXT],
+        {"batch", "estimate suggest", COUNTS, s->counts[BY_BATCH], &s->lengths[BY_BATCH], from_one,
+         1, INT32_MAX},
+        {"tokens", "estimate suggest", COUNTS, s->counts[BY_TOKENS], &s->lengths[BY_TOKENS],
+         from_one, 1, INT32_MAX},
+        {"context", "estimate suggest", COUNTS, s->counts[BY_CONTEXT], &s->lengths[BY_CONTEXT],
          "counts from 0, such as 2 or 2,4,8", 0, INT32_MAX},
         {"host-ms", "estimate", DOUBLE, &s->common.host_ms, .takes = "milliseconds"},
-        {"ranks-per-host", "estimate", INT, &s->common.ranks_per_host, NULL, "a count from 1", 1,
-         INT16_MAX},
+        {"ranks-per-host", "estimate suggest", INT, &s->common.ranks_per_host, NULL,
+         "a count from 1", 1, INT16_MAX},
         {"trace", "estimate", STRING, .target = (void *)&s->trace_path},
     };
     for (const flag *f = flags; f < flags + sizeof flags / sizeof *flags; f++)
@@ -165,10 +169,17 @@ bool read_flags(int count, char **words, bool has_graph, invocation *call, tw_er
             (struct option){names[i], .has_arg = is_switch ? optional_argument : required_argument};
     }
     optind = 0;
-    for (int at = 1, found; (found = getopt_long(count, words, "-:", table, NULL)) != -1;
+    for (int at = 1, found; (found = getopt_long(count, words, "-:o:", table, NULL)) != -1;
          at = optind) {
         char *name = words[at] + (found == OPERAND ? 0 : 2);
-        if (found == '?') return fail(error, TW_ERROR_OPTION, "unknown flag '%s'", words[at]);
+        if (found == 'o' && find_flag(call, "output").target) {
+            call->output_path = optarg;
+            continue;
+        }
+        if (found == ':' && words[at][1] == 'o')
+            return fail(error, TW_ERROR_OPTION, "-o lacks its value");
+        if (found == '?' || found == 'o')
+            return fail(error, TW_ERROR_OPTION, "unknown flag '%s'", words[at]);
         if (found == OPERAND
                 ? !take_graph(call, has_graph, optarg, error)
                 : !take_flag(call, strsep(&name, "="), found == ':' ? NULL : optarg, error))
@@ -177,5 +188,6 @@ bool read_flags(int count, char **words, bool has_graph, invocation *call, tw_er
     for (; optind < count; optind++) /* those after "--" */
         if (!take_graph(call, has_graph, words[optind], error)) return false;
     return call->graph_path || !has_graph ||
-           fail(error, TW_ERROR_OPTION, "%s needs a graph", call->command);
+           fail(error, TW_ERROR_OPTION, "%s needs %s", call->command,
+                strcmp(call->command, "emit") ? "a graph" : "an operator or a rule file");
 }

@@ -10,6 +10,7 @@ typedef struct command {
     bool (*run)(invocation *call, tw_error *error);
     const char *summary, *help;
     bool has_no_graph;
+    const char *operand; /* what it takes in a graph's place, or NULL */
 } command;
 
 static const command COMMANDS[] = {
@@ -33,11 +34,21 @@ static const command COMMANDS[] = {
      "  --json              print one JSON object\n"
      "  --tolerance X       a further allowed error, relative to a result's largest value\n"
      "\nIn GRAPH's place, a rule file or the word builtin checks rules, on generated inputs:\n"
+     "  --prove             also prove each rule, for all shapes and values\n"
      "  --rule NAME         only this one\n"
      "  --trials N          cases for each rule (default: 48)\n"
      "  --seed N            other cases\n"
      "\nexamples:\n  tensorweld check mine.rules\n  tensorweld check model.tw --rules "
      "mine.rules\n"},
+    {"emit", command_emit, .summary = "write a Triton kernel from an operator's definition",
+     "  -o, --output FILE   default: the standard output\n"
+     "  --name LIB.NAME     of its torch.library operator\n"
+     "  --rules FILE        where a custom operator is defined\n"
+     "\nOPERATOR is a name, a call that fixes some arguments, or a rule file for the last\n"
+     "operator that it defines.\n"
+     "\nexamples:\n  tensorweld emit mine.rules -o mine.py\n"
+     "  tensorweld emit 'add_rms_norm2(x, residual, weight, eps, cast_first=false)'\n",
+     .operand = " OPERATOR"},
     {"bench", command_bench,
      .summary = "check the fused graph against the unfused one on seeded inputs, and time both",
      "  --json              print one JSON object\n"
@@ -61,6 +72,12 @@ static const command COMMANDS[] = {
      "\nexamples:\n"
      "  tensorweld estimate model.pt2 --device h100-80gb --tp 2 --tokens 1 --context 4096\n"
      "  tensorweld estimate model.pt2 --device a100-80gb --tp 1,2,4 --quantize none,w8a8\n"},
+    {"suggest", command_suggest,
+     .summary = "find what is left to fuse, and rank it by the time that it would save",
+     "  --device NAME       as for estimate, and so are --batch, --tokens and --context\n"
+     "  --json              print one JSON object\n"
+     "  -o, --output FOLDER write each as a definition with its rule, a kernel and a test\n"
+     "\nexample:\n  tensorweld suggest model.pt2 --device h100-80gb --tokens 2048 -o fusions\n"},
     {"calibrate", command_calibrate,
      .summary = "measure this machine, as the device 'host' of estimate",
      "  --threads N         default: the processors that this process may use\n"
@@ -89,6 +106,7 @@ static void print_usage(FILE *stream) {
           "       tensorweld serve MODEL [flags]\n"
           "       tensorweld export MODEL -o FILE.pt2 [flags]\n"
           "       tensorweld compare MODEL --quantize A,B,... [flags]\n"
+          "       tensorweld emit OPERATOR [flags]\n"
           "       tensorweld calibrate [flags]\n\ncommands:\n"
           "  generate  stream a model's answer (needs the Python package)\n"
           "  chat      talk with a model (needs the Python package)\n"
@@ -143,8 +161,11 @@ static bool asks_for_help(char **words) {
 static int run_command(const command *chosen, int count, char **words) {
     if (asks_for_help(words)) {
         printf("usage: tensorweld %s%s [flags]\n%s\n\nflags:\n%s%s", chosen->name,
-               chosen->has_no_graph ? "" : " GRAPH", chosen->summary,
-               chosen->has_no_graph ? "" : SHARED_HELP, chosen->help);
+               chosen->has_no_graph ? ""
+               : chosen->operand    ? chosen->operand
+                                    : " GRAPH",
+               chosen->summary, chosen->has_no_graph || chosen->operand ? "" : SHARED_HELP,
+               chosen->help);
         return EXIT_SUCCESS;
     }
     invocation call;

@@ -129,6 +129,12 @@ static void add_kernel(const tw_timer *timer, const tw_work *work, double tiles,
     if (lacks(device, work)) t->lacking |= 1U << precision_of(work->dtype);
 }
 
+double tw_kernel_seconds(const tw_timer *timer, const tw_work *work) {
+    tw_timing timing = {0};
+    add_kernel(timer, work, 1, &timing);
+    return timing.busy + timer->scenario->device->launch;
+}
+
 /* Nodes */
 
 /* Each tile reads the weight and starts a collective of its own, and only a part of the shorter of

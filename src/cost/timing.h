@@ -59,6 +59,9 @@ typedef struct tw_timing {
 
 bool tw_time_node(tw_timer *timer, const tw_node *node, tw_timing *timing, tw_error *error);
 
+/* Of a kernel that no node stands for, with its launch. */
+double tw_kernel_seconds(const tw_timer *timer, const tw_work *work);
+
 /* That which has the most of these times. */
 tw_bound tw_main_bound(const double *by);
 

@@ -31,15 +31,14 @@ bool tw_is_prepared(const tw_value *value) {
     return !tw_node_is(tw_value_base(value)->node, TW_OP_FULL) && tw_value_is_constant(value);
 }
 
-/* What is only repeated is read once. */
-static double bytes_read(const tw_value *value, const int64_t *symbols) {
+double tw_bytes_read(const tw_value *value, const int64_t *symbols) {
     return fmin(tw_bytes_of(value, symbols), tw_bytes_of(tw_value_base(value), symbols));
 }
 
 static double all_bytes(const tw_node *node, const int64_t *symbols) {
     double bytes = 0;
     for (int i = 0; i < node->operand_count; i++)
-        bytes += bytes_read(tw_operand(node, i), symbols);
+        bytes += tw_bytes_read(tw_operand(node, i), symbols);
     for (int i = 0; i < node->result_count; i++)
         if (node->results[i].uses) bytes += tw_bytes_of(&node->results[i], symbols);
     return bytes;
@@ -59,7 +58,7 @@ static double chosen_experts(const tw_value *weight, double rows, const int64_t 
 }
 
 static double chosen_bytes(const tw_value *weight, double rows, const int64_t *symbols) {
-    return bytes_read(weight, symbols) *
+    return tw_bytes_read(weight, symbols) *
            ratio(chosen_experts(weight, rows, symbols), size_at(weight, -3, symbols));
 }
 
@@ -70,7 +69,7 @@ static void route(tw_work *work, const tw_node *node, const int64_t *symbols) {
     for (int i = 1; i < node->operand_count; i++) {
         const tw_value *stack = tw_operand(node, i);
         if (i == 1 || (stack->type.rank == 3 && tw_is_prepared(stack)))
-            work->bytes -= bytes_read(stack, symbols) - chosen_bytes(stack, rows, symbols);
+            work->bytes -= tw_bytes_read(stack, symbols) - chosen_bytes(stack, rows, symbols);
     }
     work->rows = ratio(rows, experts);
     work->right_elements *= experts;
@@ -87,7 +86,7 @@ static tw_work product_work(const tw_node *node, const int64_t *symbols) {
                     .columns = size_at(node->results, -1, symbols),
                     .depth = size_at(x, -1, symbols) * packing,
                     .left_elements = elements_of(x, symbols) * packing,
-                    .right_bytes = bytes_read(weight, symbols)};
+                    .right_bytes = tw_bytes_read(weight, symbols)};
     work.ops = 2 * results * work.depth;
     work.right_elements = work.columns * work.depth;
     work.rows = ratio(results, work.columns);
@@ -111,21 +110,22 @@ static tw_work attention_work(const tw_node *node, const int64_t *symbols, int64
     if (tw_node_arg(node, "causal").flag) context = 0;
     double read = context < 0 ? keys : fmin(keys, (double)context + tokens);
     double seen = context < 0 ? keys : fmin(keys, (double)context + (tokens + 1) / 2);
-    return (tw_work){TW_WORK_ATTENTION,
-                     .ops =
-                         2 * seen * (elements_of(q, symbols) + elements_of(node->results, symbols)),
-                     .bytes = bytes_read(q, symbols) + tw_bytes_of(node->results, symbols) +
-                              ratio(read, keys) * (bytes_read(k, symbols) + bytes_read(v, symbols)),
-                     .dtype = q->type.dtype,
-                     .rows = tokens * ratio(size_at(q, 1, symbols), size_at(k, 1, symbols)),
-                     .columns = seen,
-                     .depth = INFINITY};
+    return (tw_work){
+        TW_WORK_ATTENTION,
+        .ops = 2 * seen * (elements_of(q, symbols) + elements_of(node->results, symbols)),
+        .bytes = tw_bytes_read(q, symbols) + tw_bytes_of(node->results, symbols) +
+                 ratio(read, keys) * (tw_bytes_read(k, symbols) + tw_bytes_read(v, symbols)),
+        .dtype = q->type.dtype,
+        .rows = tokens * ratio(size_at(q, 1, symbols), size_at(k, 1, symbols)),
+        .columns = seen,
+        .depth = INFINITY};
 }
 
 /* Everything else */
 
 static bool is_function(const tw_op *op) {
-    return op->family == TW_FAMILY_SWIGLU || op->code == TW_OP_SOFTMAX ||
+    return op->family == TW_FAMILY_SWIGLU || op->family == TW_FAMILY_STEPWISE ||
+           op->code == TW_OP_SOFTMAX ||
            (op->family == TW_FAMILY_ELEMENTWISE && op->domain == TW_DOMAIN_REAL);
 }
 
@@ -189,7 +189,7 @@ static tw_work inferred_work(const tw_node *node, const int64_t *symbols) {
         work.columns = size_at(weight, -1, symbols);
         work.depth = size_at(weight, -2, symbols);
         work.ops += 2 * rows * work.columns * work.depth;
-        work.bytes -= bytes_read(weight, symbols) - chosen_bytes(weight, rows, symbols);
+        work.bytes -= tw_bytes_read(weight, symbols) - chosen_bytes(weight, rows, symbols);
         work.right_bytes += chosen_bytes(weight, rows, symbols);
         work.right_elements += experts * work.columns * work.depth;
         work.is_mixed |= weight->type.dtype != x->type.dtype;

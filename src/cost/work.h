@@ -27,6 +27,9 @@ typedef struct tw_work {
 /* The bytes of a value, as it is seen and not as it is stored. */
 double tw_bytes_of(const tw_value *value, const int64_t *symbols);
 
+/* The same, but what a view only repeats is read once. */
+double tw_bytes_read(const tw_value *value, const int64_t *symbols);
+
 /* Whether `value` is a parameter, or is prepared from parameters once and for all. */
 bool tw_is_prepared(const tw_value *value);
 

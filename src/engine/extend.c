@@ -1,9 +1,11 @@
 /* Adding rules and passes to an engine. */
 #include "engine/engine.h"
+#include "rewrite/definitions.h"
+#include "tensorweld/definitions.h"
 
 /* What an addition changes, to go back to if it fails. */
 typedef struct checkpoint {
-    int rule_count;
+    int rule_count, definition_count;
     tw_token_ranges ranges, parallel_ranges;
 } checkpoint;
 
@@ -11,7 +13,8 @@ typedef struct checkpoint {
 static bool begin(tw_engine *engine, checkpoint *saved, tw_error *error) {
     const tw_pipeline *pipeline = &engine->pipeline;
     tw_error_clear(error);
-    *saved = (checkpoint){pipeline->rules.rules.count, pipeline->ranges, pipeline->parallel_ranges};
+    *saved = (checkpoint){pipeline->rules.rules.count, pipeline->rules.definitions.count,
+                          pipeline->ranges, pipeline->parallel_ranges};
     return !atomic_load(&engine->has_compiled) ||
            tw_fail(error, TW_ERROR_UNSUPPORTED,
                    "rules and passes must be added to an engine before it compiles a graph");
@@ -24,6 +27,7 @@ static bool finish(tw_engine *engine, const checkpoint *saved, tw_error *error) 
         return true;
     }
     pipeline->rules.rules.count = saved->rule_count;
+    pipeline->rules.definitions.count = saved->definition_count;
     pipeline->ranges = saved->ranges;
     pipeline->parallel_ranges = saved->parallel_ranges;
     return false;
@@ -59,4 +63,14 @@ bool tw_engine_allow_strides(tw_engine *engine, const char *name, tw_error *erro
 bool tw_engine_add_pass(tw_engine *engine, const tw_pass *pass, tw_error *error) {
     checkpoint saved;
     return begin(engine, &saved, error) && tw_pipeline_add_pass(&engine->pipeline, pass, error);
+}
+
+char *tw_definitions_json(const tw_engine *engine, tw_error *error) {
+    tw_error_clear(error);
+    tw_rule_set builtin = {0};
+    tw_text text = {0};
+    text.failed = !engine && !tw_load_definitions(&builtin, error);
+    if (!text.failed) tw_write_definitions(&text, engine ? &engine->pipeline.rules : &builtin);
+    tw_arena_free(&builtin.arena);
+    return tw_text_finish(&text, error);
 }

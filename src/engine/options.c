@@ -283,7 +283,8 @@ static const known_option OPTIONS[] = {
     {"compile_ranges", set_ranges, .accumulates = true},
     {"fuse", set_switch,
      .detail = "rms_norm rope swiglu merge_projections norm_quant add_norm qkv_rmsnorm_rope "
-               "muls_add quantize_before_gather sequence_parallel allreduce_rms matmul_allreduce "
+               "muls_add activations quantize_before_gather sequence_parallel allreduce_rms "
+               "matmul_allreduce "
                "user hoist_slices layer_norm elementwise"},
     {"enable_rms_norm", set_switch, .detail = "rms_norm"},
     {"enable_add_rms_norm", set_switch, .detail = "add_norm"},

@@ -106,13 +106,27 @@ bool tw_infer_arange(const call *c) {
     return true;
 }
 
-bool tw_infer_cast(const call *c) {
+static bool retype(const call *c, bool is_possible) {
     const tw_type *x = &c->args[0].value->type;
     c->results[0] = *x;
     c->results[0].dtype = c->args[1].dtype;
-    return (is_castable(x->dtype) && is_castable(c->args[1].dtype)) ||
-           REFUSE(c, "there is no cast from %s to %s", tw_dtype_name(x->dtype),
-                  tw_dtype_name(c->args[1].dtype));
+    return is_possible || REFUSE(c, "there is no %s from %s to %s", c->op->name,
+                                 tw_dtype_name(x->dtype), tw_dtype_name(c->args[1].dtype));
+}
+
+bool tw_infer_cast(const call *c) {
+    return retype(c, is_castable(type_of(c, "x")->dtype) && is_castable(c->args[1].dtype));
+}
+
+bool tw_infer_convert(const call *c) {
+    const tw_dtype from = type_of(c, "x")->dtype, to = c->args[1].dtype;
+    return retype(c, (is_castable(from) || tw_dtype_is_fp8(from)) &&
+                         (is_castable(to) || tw_dtype_is_fp8(to)));
+}
+
+bool tw_infer_bitcast(const call *c) {
+    const tw_dtype to = c->args[1].dtype;
+    return retype(c, tw_dtype_size(type_of(c, "x")->dtype) == tw_dtype_size(to) && to != TW_BOOL);
 }
 
 bool tw_infer_cat(const call *c) {
@@ -320,6 +334,11 @@ bool tw_infer_swiglu(const call *c) {
 bool tw_infer_muls_add(const call *c) {
     c->results[0] = *type_of(c, "x");
     return expect_floats(c, "x", 0) && expect_type(c, "y", c->results);
+}
+
+bool tw_infer_stepwise(const call *c) {
+    c->results[0] = *type_of(c, "x");
+    return expect_floats(c, "x", 0) && expect_type(c, "up", c->results);
 }
 
 bool tw_infer_norm(const call *c) {

@@ -1,10 +1,6 @@
 /* The shape rules of quantisers and of quantised linears. */
 #include "ir/shape_rule.h"
 
-static bool is_fp8(tw_dtype dtype) {
-    return dtype == TW_F8E4M3 || dtype == TW_F8E5M2;
-}
-
 static tw_type with_dtype(tw_type type, tw_dtype dtype) {
     type.dtype = dtype;
     return type;
@@ -47,7 +43,7 @@ static bool expect_per_column(const call *c, const char *name, const tw_type *x)
 static bool infer_bytes(const call *c, const tw_type *x, bool has_offset) {
     tw_dtype dtype = arg(c, "out_dtype").dtype;
     c->results[0] = with_dtype(*x, dtype);
-    if (dtype == TW_I8 || (is_fp8(dtype) && !has_offset)) return true;
+    if (dtype == TW_I8 || (tw_dtype_is_fp8(dtype) && !has_offset)) return true;
     return REFUSE(c, "out_dtype is %s, not %s", tw_dtype_name(dtype),
                   has_offset ? "i8, as an offset needs" : "i8, f8e4m3 or f8e5m2");
 }
@@ -128,7 +124,7 @@ bool tw_infer_quantise(const call *c) {
 
 /* The dtype that holds a format's codes. Either kind of fp8 does. */
 static tw_dtype code_dtype(const tw_weight_format *format, tw_dtype given) {
-    return is_fp8(format->dtype) && is_fp8(given) ? given : format->dtype;
+    return tw_dtype_is_fp8(format->dtype) && tw_dtype_is_fp8(given) ? given : format->dtype;
 }
 
 /* A scale or an offset is one number, or has the shape `model` with any count of groups along

@@ -93,6 +93,17 @@ TW_INLINE float tw_fp8_value(tw_encoding encoding, uint8_t code) {
                               (0x7f800000 & is_special) | (uint32_t)(code & 0x80) << 24);
 }
 
+/* The nearest code, or of two the even one. It saturates. */
+TW_INLINE uint8_t tw_minifloat_code(tw_minifloat type, float value) {
+    if (isnan(value)) return type.nan;
+    float magnitude = fabsf(value) < type.greatest ? fabsf(value) : type.greatest;
+    int least_exponent = 1 - type.exponent_bias;
+    int exponent = (int)tw_max((int)(tw_float_bits(magnitude) >> 23) - 127, least_exponent);
+    int steps = (int)rintf(magnitude * tw_power_of_two(type.mantissa_bits - exponent));
+    int code = ((exponent - least_exponent) << type.mantissa_bits) + steps;
+    return (uint8_t)(code | (signbit(value) ? 1 << type.sign_bit : 0));
+}
+
 TW_INLINE float tw_code_value(tw_encoding encoding, const float *levels, uint8_t code) {
     if (tw_is_nibble(encoding)) return levels[code & 15];
     switch (encoding) {

@@ -52,7 +52,8 @@ typedef struct tw_machine {
 
 /* Moving data. These take any dtype. */
 
-/* Same shapes; `out` has free strides. Differing dtypes are arithmetic or f64, and are cast. */
+/* Same shapes; `out` has free strides. Differing dtypes are real, and are cast. To fp8, a cast
+ * saturates. */
 void tw_copy(const tw_machine *machine, const tw_tensor *out, const tw_tensor *in);
 
 void tw_copy_bytes(const tw_machine *machine, void *out, const void *in, int64_t bytes);

@@ -33,7 +33,7 @@ static bool write_rule(void *context) {
 /* Adds one rule to the set. `replacement` is NULL for an outline. */
 static tw_rule *add_rule(tw_rule_set *set, tracing t, const char *pattern,
                          const char *replacement) {
-    const tw_rule_homes homes = {&t.stage, 1, t.stage, NULL, t.takes_strides};
+    const tw_rule_homes homes = {&t.stage, 1, t.stage, .takes_strides = t.takes_strides};
     t.pattern = tw_graph_parse(pattern, strlen(pattern), "<pattern>", t.error);
     if (t.pattern && replacement)
         t.replacement = tw_graph_parse(replacement, strlen(replacement), "<replacement>", t.error);

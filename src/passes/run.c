@@ -61,6 +61,7 @@ static const pass PASSES[] = {
     {.name = "allreduce_rms"},
     {.name = "matmul_allreduce"},
     {.name = "user"},
+    {.name = "activations"}, /* after the user's rules, which may want the same steps */
     /* Other kernels than ours may sum otherwise for fewer rows. */
     {.name = "hoist_slices", .function = tw_hoist_slices, .needs_own_kernels = true},
 };

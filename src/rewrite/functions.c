@@ -1,4 +1,6 @@
 /* The functions and operators of rule expressions, and their evaluation. */
+#include <math.h>
+
 #include "rewrite/expr.h"
 
 static const tw_arg UNDEFINED = {.kind = TW_ARG_MISSING};
@@ -32,6 +34,14 @@ static tw_arg shape(const tw_application *call) {
 static tw_arg leading(const tw_application *call) {
     tw_arg list = call->args[0].kind == TW_ARG_LIST ? call->args[0] : shape(call);
     return list.count > 0 ? TW_LIST(list.items, list.count - 1) : UNDEFINED;
+}
+
+/* The last item of a list or of a tensor's shape. A tensor without axes has a width of 1. */
+static tw_arg last(const tw_application *call) {
+    const tw_arg list = call->args[0].kind == TW_ARG_LIST ? call->args[0] : shape(call);
+    return list.count > 0           ? list.items[list.count - 1]
+           : type_of(call->args[0]) ? TW_INT(1)
+                                    : UNDEFINED;
 }
 
 static tw_arg dim(const tw_application *call) {
@@ -235,6 +245,16 @@ static tw_arg ratio(const tw_application *call) {
     return terms[1] != 0 ? TW_FLOAT(terms[0] / terms[1]) : UNDEFINED;
 }
 
+static tw_arg root(const tw_application *call) {
+    double number;
+    return tw_arg_number(call->args[0], &number) && number >= 0 ? TW_FLOAT(sqrt(number))
+                                                                : UNDEFINED;
+}
+
+static tw_arg choose(const tw_application *call) {
+    return call->args[0].kind == TW_ARG_BOOL ? call->args[call->args[0].flag ? 1 : 2] : UNDEFINED;
+}
+
 static tw_arg equality(const tw_application *call) {
     return TW_FLAG(tw_arg_equal(call->args[0], call->args[1]) == (bool)call->variant);
 }
@@ -266,6 +286,7 @@ static const tw_function FUNCTIONS[] = {
     {"rank", 1, 0, rank, 0},
     {"shape", 1, 0, shape, 0},
     {"leading", 1, 0, leading, 0},
+    {"last", 1, 0, last, 0},
     {"dim", 2, 0, dim, 0},
     {"elements", 1, 0, elements, 0},
     {"same_type", 2, 0, same_type, 0},
@@ -284,6 +305,8 @@ static const tw_function FUNCTIONS[] = {
     {"is_block", 1, 0, is_block, 0},
     {"may_divide", 2, 0, may_divide, 0},
     {"ratio", 2, 0, ratio, 0},
+    {"root", 1, 0, root, 0},
+    {"choose", 3, 0, choose, 0},
     {"min", 2, 0, arithmetic, TW_SIZE_MIN},
     {"max", 2, 0, arithmetic, TW_SIZE_MAX},
     {"or", 2, 1, connective, 1},
@@ -326,7 +349,8 @@ tw_arg tw_expr_evaluate(tw_graph *graph, const tw_expr *expr, const tw_arg *bind
     tw_arg *items = expr->function ? call.args : TW_NEW(&graph->arena, tw_arg, expr->count);
     for (int i = 0; i < expr->count; i++) {
         items[i] = tw_expr_evaluate(graph, &expr->items[i], bindings);
-        bool can_do_without = expr->function && expr->function->apply == connective;
+        bool can_do_without = expr->function && (expr->function->apply == connective ||
+                                                 expr->function->apply == choose);
         if (items[i].kind == TW_ARG_MISSING && !can_do_without) return UNDEFINED;
     }
     return expr->function ? expr->function->apply(&call) : TW_LIST(items, expr->count);

@@ -40,7 +40,11 @@ static tw_expr parse_name(tw_lexer *lexer, const tw_rule *rule) {
     const char *name = tw_token_text(lexer, at);
     if (!tw_accept(lexer, "(")) {
         int variable = tw_rule_variable(rule, name);
-        if (variable < 0) tw_syntax_error(lexer, at, "the pattern does not bind '%s'", name);
+        if (variable < 0)
+            tw_syntax_error(lexer, at, "%s '%s'",
+                            rule->pass ? "the pattern does not bind"
+                                       : "there is no parameter or earlier value",
+                            name);
         return (tw_expr){.kind = TW_EXPR_VARIABLE, .variable = variable};
     }
     const tw_function *function = tw_function_find(name, strlen(name));

@@ -1,292 +1,11 @@
 /* Rule files. Every mistake that can be seen without a graph is refused here, with its place. */
 #include <stdio.h>
 
-#include "rewrite/expr.h"
-#include "rewrite/family.h"
-
-typedef struct parser {
-    tw_lexer lexer;
-    tw_rule_set *set;
-    const tw_rule_homes *homes;
-    const char *pass;
-    bool takes_strides;
-    int first_rule; /* of this file, in the set */
-    tw_families families;
-
-    tw_rule rule;
-    bool in_replacement;
-    tw_token statement_at[TW_MAX_STATEMENTS]; /* of the pattern */
-    bool read_by_replacement[TW_MAX_VARIABLES];
-} parser;
-
-/* Variables */
-
-static int add_variable(parser *p, tw_token at, tw_variable variable) {
-    if (p->rule.variables.count < TW_MAX_VARIABLES)
-        return TW_PUSH(&p->set->arena, p->rule.variables, variable);
-    tw_syntax_error(&p->lexer, at, "a rule has at most %d variables", TW_MAX_VARIABLES);
-    return 0;
-}
-
-/* In a pattern, a name's first mention binds it and later ones must agree. */
-static tw_expr capture(parser *p, tw_token at, const char *name) {
-    int variable = tw_rule_variable(&p->rule, name);
-    if (variable < 0) variable = add_variable(p, at, (tw_variable){name, .replaces = -1});
-    return (tw_expr){.kind = TW_EXPR_VARIABLE, .text = name, .variable = variable};
-}
-
-static int define_result(parser *p, tw_token at) {
-    if (tw_token_is(at, "_")) return -1;
-    const char *name = tw_token_text(&p->lexer, at);
-    int earlier = tw_rule_variable(&p->rule, name);
-    if (earlier >= 0 && !(p->in_replacement && p->rule.variables.items[earlier].is_result))
-        tw_syntax_error(&p->lexer, at, "'%s' is already bound; a result needs a new name%s", name,
-                        p->in_replacement ? ", or that of the result which it replaces" : "");
-    else if (earlier >= 0 && p->read_by_replacement[earlier])
-        tw_syntax_error(&p->lexer, at, "the replacement reads '%s', so it cannot replace it", name);
-    return add_variable(p, at, (tw_variable){name, earlier, .is_result = !p->in_replacement});
-}
-
-/* Arguments */
-
-static tw_expr parse_pattern(parser *p) {
-    tw_lexer *lexer = &p->lexer;
-    tw_expr expr = {.kind = TW_EXPR_LITERAL};
-    if (tw_accept_literal(lexer, &expr.literal)) return expr;
-    if (tw_accept(lexer, "_")) return (tw_expr){.kind = TW_EXPR_ANY};
-    if (!tw_accept(lexer, "[")) {
-        tw_token at = tw_expect_name(lexer, "a name, a literal or a list");
-        if (tw_token_is(lexer->token, "("))
-            tw_syntax_error(lexer, at, "a pattern has no nested calls: give this one a statement");
-        return capture(p, at, tw_token_text(lexer, at));
-    }
-    TW_VECTOR(tw_expr) items = {0};
-    if (!tw_enter(lexer)) return expr;
-    while (tw_next_item(lexer, items.count, "]")) {
-        expr = parse_pattern(p);
-        TW_PUSH(lexer->arena, items, expr);
-    }
-    tw_leave(lexer);
-    return (tw_expr){.kind = TW_EXPR_LIST, .count = items.count, .items = items.items};
-}
-
-static tw_expr parse_argument(parser *p) {
-    if (!p->in_replacement) return parse_pattern(p);
-    tw_expr expr = tw_expr_parse(&p->lexer, &p->rule);
-    if (expr.kind == TW_EXPR_VARIABLE) tw_expr_variables(&expr, p->read_by_replacement);
-    return expr;
-}
-
-static bool is_unset(const tw_expr *arg) {
-    return arg->kind == TW_EXPR_LITERAL && arg->literal.kind == TW_ARG_MISSING;
-}
-
-/* "**style" in a pattern is "cast_first=style.cast_first, ..." for each argument not yet given. */
-static void capture_keywords(parser *p, tw_token group, const tw_op *op, tw_expr *args) {
-    for (int i = 0; i < op->param_count; i++) {
-        if (!is_unset(&args[i])) continue;
-        size_t capacity = (size_t)group.length + strlen(op->params[i].name) + 2;
-        char *name = TW_NEW(&p->set->arena, char, capacity);
-        snprintf(name, capacity, "%.*s.%s", group.length, group.start, op->params[i].name);
-        args[i] = capture(p, group, name);
-    }
-}
-
-static void pass_keywords(parser *p, tw_token group, const tw_op *op, tw_expr *args) {
-    int passed = 0;
-    for (int i = 0; i < p->rule.variables.count; i++) {
-        const char *name = p->rule.variables.items[i].name;
-        if (strncmp(name, group.start, (size_t)group.length) != 0 || name[group.length] != '.')
-            continue;
-        const char *keyword = name + group.length + 1;
-        int position = tw_op_param(op, keyword);
-        if (position < 0 || !is_unset(&args[position]))
-            tw_syntax_error(&p->lexer, group, "this passes '%s', which %s %s", keyword, op->name,
-                            position < 0 ? "does not take" : "is already given");
-        else
-            args[position] = (tw_expr){.kind = TW_EXPR_VARIABLE, .text = name, .variable = i};
-        passed++;
-    }
-    if (!passed)
-        tw_syntax_error(&p->lexer, group, "the pattern captures no keywords as **%.*s",
-                        group.length, group.start);
-}
-
-/* Nodes hold an axis counted from the end, so another spelling would never match. */
-static void check_pattern_axis(parser *p, tw_token at, const tw_param *param, const tw_expr *arg) {
-    if (!p->in_replacement && param->kind == TW_PARAM_AXIS && tw_arg_is_int(arg->literal) &&
-        arg->literal.size.constant >= 0)
-        tw_syntax_error(&p->lexer, at, "a pattern counts axes from the end: -1 is the last");
-}
-
-static const tw_expr *parse_arguments(parser *p, tw_token name, const tw_op *op) {
-    tw_lexer *lexer = &p->lexer;
-    tw_expr *args = TW_NEW(lexer->arena, tw_expr, op->param_count);
-    for (int count = 0; tw_next_item(lexer, count, ")"); count++) {
-        tw_token at = lexer->token;
-        if (tw_accept(lexer, "**")) {
-            tw_token group = tw_expect_name(lexer, "a name for the keywords");
-            (p->in_replacement ? pass_keywords : capture_keywords)(p, group, op, args);
-            continue;
-        }
-        tw_error cause = {0};
-        int position = tw_op_place(op, count, tw_accept_keyword(lexer), &cause);
-        if (position < 0) {
-            tw_locate_error(lexer, at, &cause);
-        } else if (!is_unset(&args[position])) {
-            tw_syntax_error(lexer, at, "'%s' is given twice", op->params[position].name);
-        } else {
-            args[position] = parse_argument(p);
-            check_pattern_axis(p, at, &op->params[position], &args[position]);
-        }
-    }
-    for (int i = 0; i < op->param_count; i++) {
-        if (is_unset(&args[i])) args[i].literal = op->params[i].fallback;
-        if (is_unset(&args[i]))
-            tw_syntax_error(lexer, name, "%s needs its argument '%s'", op->name,
-                            op->params[i].name);
-    }
-    return args;
-}
-
-static void parse_foreign_arguments(parser *p, const char *name, tw_statement *statement) {
-    tw_lexer *lexer = &p->lexer;
-    TW_VECTOR(tw_expr) args = {0};
-    TW_VECTOR(const char *) keywords = {0};
-    while (tw_next_item(lexer, args.count, ")")) {
-        tw_token at = lexer->token;
-        const char *keyword = tw_accept_keyword(lexer);
-        for (int i = 0; i < keywords.count; i++) {
-            if (keywords.items[i] && !keyword)
-                tw_syntax_error(lexer, at, "a positional argument cannot follow a keyword");
-            else if (keywords.items[i] && !strcmp(keywords.items[i], keyword))
-                tw_syntax_error(lexer, at, "'%s' is given twice", keyword);
-        }
-        if (args.count == TW_MAX_ARGUMENTS)
-            tw_syntax_error(lexer, at, "a call has at most %d arguments", TW_MAX_ARGUMENTS);
-        tw_expr arg = parse_argument(p);
-        TW_PUSH(lexer->arena, keywords, keyword);
-        TW_PUSH(lexer->arena, args, arg);
-    }
-    tw_foreign *foreign = TW_NEW(lexer->arena, tw_foreign, 1);
-    *foreign = (tw_foreign){
-        .name = name, .keywords = keywords.items, .call = -1, .takes_strides = p->takes_strides};
-    statement->foreign = foreign;
-    statement->args = args.items;
-    statement->arg_count = args.count;
-}
-
-/* Statements */
-
-/* "like(x)", or "tensor(DTYPE, SHAPE)". */
-static const tw_type_expr *parse_type(parser *p) {
-    tw_lexer *lexer = &p->lexer;
-    tw_type_expr *type = TW_NEW(lexer->arena, tw_type_expr, 1);
-    bool like = tw_accept(lexer, "like");
-    if (!like && !tw_accept(lexer, "tensor"))
-        tw_unexpected(lexer, "a type: like(x), or tensor(DTYPE, SHAPE)");
-    tw_expect(lexer, "(");
-    type->dtype = type->shape = tw_expr_parse(lexer, &p->rule);
-    if (!like && tw_expect(lexer, ",")) type->shape = tw_expr_parse(lexer, &p->rule);
-    tw_expect(lexer, ")");
-    return type;
-}
-
-/* Nothing says what a foreign call gives, but the rule. */
-static void check_types(parser *p, const tw_statement *statement, const tw_token *names) {
-    for (int i = 0; i < statement->result_count && tw_lexer_ok(&p->lexer); i++) {
-        int variable = statement->results[i];
-        bool needs_type = statement->foreign && p->in_replacement;
-        if (statement->types[i] && !needs_type)
-            tw_syntax_error(&p->lexer, names[i],
-                            "only the results of a replacement's foreign calls have types");
-        else if (needs_type && !statement->types[i] &&
-                 (variable < 0 || p->rule.variables.items[variable].replaces < 0))
-            tw_syntax_error(&p->lexer, names[i],
-                            "'%.*s' replaces no result of the pattern, so it needs a type, as in "
-                            "'%.*s: like(x)'",
-                            names[i].length, names[i].start, names[i].length, names[i].start);
-    }
-}
-
-static bool starts_call(const parser *p) {
-    tw_token name = p->lexer.token, second = tw_second_token(&p->lexer);
-    if (!p->in_replacement || tw_token_is(second, "?")) return true;
-    return name.kind == TW_TOKEN_NAME && tw_token_is(second, "(") &&
-           !tw_function_find(name.start, (size_t)name.length);
-}
-
-static void parse_call(parser *p, tw_statement *statement, int result_count) {
-    tw_lexer *lexer = &p->lexer;
-    tw_token name = tw_expect_name(lexer, "an operator");
-    const char *spelling = tw_token_text(lexer, name);
-    const char *own = strncmp(spelling, "tensorweld.", 11) == 0 ? spelling + 11 : spelling;
-    const tw_op *op = (own == spelling || statement->types[0]) && strchr(spelling, '.')
-                          ? &TW_OPS[TW_OP_FOREIGN]
-                          : tw_op_find(own, tw_plain_length(own));
-    if (!op) {
-        tw_syntax_error(lexer, name, "unknown operator '%.*s'%s", name.length, name.start,
-                        tw_suggest(own, tw_op_nearest(own)).text);
-        return;
-    }
-    if (op->code != TW_OP_FOREIGN && tw_op_result_count(op) != result_count)
-        tw_syntax_error(lexer, name, "%s has %d result%s, not %d", op->name, tw_op_result_count(op),
-                        tw_op_result_count(op) == 1 ? "" : "s", result_count);
-    statement->op = op;
-    statement->optional = tw_accept(lexer, "?");
-    tw_expect(lexer, "(");
-    statement->arg_count = op->param_count;
-    if (op->code == TW_OP_FOREIGN)
-        parse_foreign_arguments(p, spelling, statement);
-    else
-        statement->args = parse_arguments(p, name, op);
-    if (statement->optional && (result_count != 1 || statement->arg_count == 0 ||
-                                statement->args[0].kind != TW_EXPR_VARIABLE))
-        tw_syntax_error(lexer, name,
-                        "an optional operator has one result, and a name as its first "
-                        "argument");
-}
-
-static tw_statement parse_statement(parser *p) {
-    tw_lexer *lexer = &p->lexer;
-    tw_statement statement = {.link = -1};
-    statement.shared = !p->in_replacement && tw_second_token(lexer).kind == TW_TOKEN_NAME &&
-                       tw_accept(lexer, "shared");
-    tw_token names[TW_MAX_RESULTS];
-    int count = 0;
-    do {
-        names[count] = tw_expect_name(lexer, "the name of a result");
-        statement.types[count++] = tw_accept(lexer, ":") ? parse_type(p) : NULL;
-    } while (count < TW_MAX_RESULTS && tw_accept(lexer, ","));
-    if (tw_token_is(lexer->token, ","))
-        tw_syntax_error(lexer, lexer->token, "a statement has at most %d results", TW_MAX_RESULTS);
-    statement.result_count = count;
-    tw_expect(lexer, "=");
-
-    if (count > 1 || starts_call(p)) {
-        parse_call(p, &statement, count);
-    } else {
-        tw_expr *value = TW_NEW(lexer->arena, tw_expr, 1);
-        *value = parse_argument(p);
-        statement.args = value;
-        statement.arg_count = 1;
-    }
-    for (int i = 0; i < TW_MAX_RESULTS; i++)
-        statement.results[i] = i < count ? define_result(p, names[i]) : -1;
-    check_types(p, &statement, names);
-    return statement;
-}
-
-static bool has_room(parser *p, int statements) {
-    if (statements == TW_MAX_STATEMENTS)
-        tw_syntax_error(&p->lexer, p->lexer.token, "a rule has at most %d statements on each side",
-                        TW_MAX_STATEMENTS);
-    return tw_lexer_ok(&p->lexer);
-}
+#include "rewrite/parser.h"
 
 /* Patterns */
 
-static void order_pattern(parser *p) {
+static void order_pattern(tw_rule_parser *p) {
     const int last = p->rule.pattern.count - 1;
     if (last < 0 || last >= TW_MAX_STATEMENTS) return;
     if (p->rule.pattern.items[last].optional)
@@ -299,7 +18,7 @@ static void order_pattern(parser *p) {
 }
 
 /* An operator that the importer translates can be seen only before it does. */
-static void choose_pass(parser *p) {
+static void choose_pass(tw_rule_parser *p) {
     const char *import = p->homes->names[0];
     const tw_statement *pattern = p->rule.pattern.items;
     bool all_foreign = true;
@@ -321,14 +40,14 @@ static void choose_pass(parser *p) {
 
 /* Rules */
 
-static int find_rule(const parser *p, const char *name) {
+static int find_rule(const tw_rule_parser *p, const char *name) {
     int at = p->set->rules.count - 1;
     while (at >= 0 && strcmp(p->set->rules.items[at].name, name) != 0)
         at--;
     return at;
 }
 
-static void parse_heading(parser *p) {
+static void parse_heading(tw_rule_parser *p) {
     tw_lexer *lexer = &p->lexer;
     tw_token name = tw_expect_name(lexer, "the rule's name");
     p->rule = (tw_rule){.name = tw_token_text(lexer, name),
@@ -353,28 +72,16 @@ static void parse_heading(parser *p) {
     }
 }
 
-static const char *parse_reason(tw_lexer *lexer) {
-    tw_arg reason = TW_STRING(NULL);
-    if (tw_accept(lexer, "else") &&
-        !(lexer->token.kind == TW_TOKEN_STRING && tw_accept_literal(lexer, &reason)))
-        tw_unexpected(lexer, "a reason in quotes");
-    return reason.string;
-}
-
-static void parse_left_side(parser *p) {
+static void parse_left_side(tw_rule_parser *p) {
     tw_lexer *lexer = &p->lexer;
     tw_rule *rule = &p->rule;
     p->in_replacement = false;
     tw_expect(lexer, "{");
     do {
-        bool reported = tw_token_is(lexer->token, "where");
-        if (rule->pattern.count > 0 && (tw_accept(lexer, "where") || tw_accept(lexer, "when"))) {
-            tw_guard guard = {.condition = tw_expr_parse(lexer, rule), reported};
-            if (reported) guard.reason = parse_reason(lexer);
-            TW_PUSH(lexer->arena, rule->guards, guard);
-        } else if (has_room(p, rule->pattern.count)) {
+        if (rule->pattern.count > 0 && tw_accept_guard(p)) continue;
+        if (tw_has_room(p, rule->pattern.count)) {
             p->statement_at[rule->pattern.count] = lexer->token;
-            tw_statement statement = parse_statement(p);
+            tw_statement statement = tw_parse_statement(p);
             TW_PUSH(lexer->arena, rule->pattern, statement);
         }
     } while (tw_lexer_ok(lexer) && !tw_accept(lexer, "}"));
@@ -391,15 +98,15 @@ static bool replaces_root(const tw_rule *rule) {
     return false;
 }
 
-static void parse_right_side(parser *p) {
+static void parse_right_side(tw_rule_parser *p) {
     tw_lexer *lexer = &p->lexer;
     tw_token at = lexer->token;
     p->in_replacement = true;
     memset(p->read_by_replacement, 0, sizeof p->read_by_replacement);
     tw_expect(lexer, "=>");
     tw_expect(lexer, "{");
-    while (!tw_accept(lexer, "}") && has_room(p, p->rule.replacement.count)) {
-        tw_statement statement = parse_statement(p);
+    while (!tw_accept(lexer, "}") && tw_has_room(p, p->rule.replacement.count)) {
+        tw_statement statement = tw_parse_statement(p);
         TW_PUSH(lexer->arena, p->rule.replacement, statement);
     }
     if (tw_lexer_ok(lexer) && !replaces_root(&p->rule))
@@ -409,7 +116,7 @@ static void parse_right_side(parser *p) {
 }
 
 /* The graph is read only when the rule is checked. */
-static void parse_example(parser *p, tw_rule *rule) {
+static void parse_example(tw_rule_parser *p, tw_rule *rule) {
     tw_lexer *lexer = &p->lexer;
     const char *start = lexer->token.start;
     tw_expect(lexer, "{");
@@ -427,7 +134,7 @@ static void parse_example(parser *p, tw_rule *rule) {
 
 /* "example NAME { ... }" stands apart from its rule, as one for a single member of a family must.
  */
-static void parse_named_example(parser *p) {
+static void parse_named_example(tw_rule_parser *p) {
     const tw_token at = tw_expect_name(&p->lexer, "the name of a rule");
     const char *name = tw_token_text(&p->lexer, at);
     const int found = find_rule(p, name);
@@ -437,7 +144,7 @@ static void parse_named_example(parser *p) {
         parse_example(p, &p->set->rules.items[found]);
 }
 
-static void parse_rule(parser *p) {
+static void parse_rule(tw_rule_parser *p) {
     tw_lexer *lexer = &p->lexer;
     parse_heading(p);
     parse_left_side(p);
@@ -452,16 +159,18 @@ static void parse_rule(parser *p) {
 /* Files */
 
 static void parse_family_item(void *context) {
-    parser *p = context;
+    tw_rule_parser *p = context;
     if (tw_accept(&p->lexer, "rule"))
         parse_rule(p);
     else if (tw_accept(&p->lexer, "example"))
         parse_named_example(p);
+    else if (tw_accept(&p->lexer, "define"))
+        tw_parse_definition(p);
     else
         tw_unexpected(&p->lexer, "'rule', 'example' or the family's '}'");
 }
 
-static void parse_pass(parser *p) {
+static void parse_pass(tw_rule_parser *p) {
     tw_token name = tw_expect_name(&p->lexer, "the name of a pass");
     tw_nearest nearest = {.word = tw_token_text(&p->lexer, name)};
     for (int i = 0; i < p->homes->count; i++)
@@ -472,13 +181,13 @@ static void parse_pass(parser *p) {
                         tw_suggest(nearest.word, nearest.best).text);
 }
 
-static void parse_operands(parser *p) {
+static void parse_operands(tw_rule_parser *p) {
     p->takes_strides = tw_accept(&p->lexer, "strided");
     if (!p->takes_strides && !tw_accept(&p->lexer, "contiguous"))
         tw_unexpected(&p->lexer, "'strided' or 'contiguous'");
 }
 
-static void parse_rowwise(parser *p) {
+static void parse_rowwise(tw_rule_parser *p) {
     tw_token at = tw_expect_name(&p->lexer, "the name of a custom operator");
     const char *name = tw_token_text(&p->lexer, at);
     if (!strchr(name, '.'))
@@ -487,7 +196,7 @@ static void parse_rowwise(parser *p) {
 }
 
 static bool parse_file(void *context) {
-    parser *p = context;
+    tw_rule_parser *p = context;
     tw_lexer *lexer = &p->lexer;
     tw_lexer_version(lexer, "rules", TW_RULES_VERSION);
     while (lexer->token.kind != TW_TOKEN_END) {
@@ -501,6 +210,8 @@ static bool parse_file(void *context) {
             parse_rule(p);
         else if (tw_accept(lexer, "example"))
             parse_named_example(p);
+        else if (tw_accept(lexer, "define"))
+            tw_parse_definition(p);
         else if (tw_accept(lexer, "table"))
             tw_parse_table(lexer, &p->families);
         else if (tw_accept(lexer, "for"))
@@ -513,14 +224,35 @@ static bool parse_file(void *context) {
 
 bool tw_rules_parse(tw_rule_set *set, const char *text, size_t length, const char *file_name,
                     const tw_rule_homes *homes, tw_error *error) {
-    parser p = {.lexer = tw_lexer_open(text, length, file_name, &set->arena, error),
-                .set = set,
-                .homes = homes,
-                .first_rule = set->rules.count,
-                .pass = homes->fallback,
-                .takes_strides = homes->takes_strides};
-    const int declared = set->rowwise.count;
+    tw_rule_parser p = {.lexer = tw_lexer_open(text, length, file_name, &set->arena, error),
+                        .set = set,
+                        .homes = homes,
+                        .first_rule = set->rules.count,
+                        .pass = homes->fallback,
+                        .takes_strides = homes->takes_strides};
+    const int declared = set->rowwise.count, defined = set->definitions.count;
     if (tw_arena_try(&set->arena, parse_file, &p, error)) return true;
     set->rowwise.count = declared;
+    set->definitions.count = defined;
     return false;
+}
+
+static bool parse_pattern_alone(void *context) {
+    tw_rule_parser *p = context;
+    parse_left_side(p);
+    if (p->lexer.token.kind != TW_TOKEN_END) tw_unexpected(&p->lexer, "the end");
+    return tw_lexer_ok(&p->lexer);
+}
+
+bool tw_pattern_parse(tw_rule_set *set, const char *text, tw_rule *rule, tw_error *error) {
+    static const char *const PASSES[] = {"import"};
+    const char *place;
+    tw_rule_parser p = {.lexer = tw_lexer_open(text, strlen(text), "", &set->arena, error),
+                        .set = set,
+                        .homes = &(tw_rule_homes){.names = PASSES, .count = 1},
+                        .rule.pass = *PASSES};
+    p.lexer.failed_at = &place;
+    const bool is_read = tw_arena_try(&set->arena, parse_pattern_alone, &p, error);
+    *rule = p.rule;
+    return is_read;
 }

@@ -84,10 +84,18 @@ typedef struct tw_rule {
     const char *arguments; /* those types and numbers, as JSON; NULL in an outline */
 } tw_rule;
 
+/* One clause of an operator's definition. The first whose "when"s hold says what a call means. */
+typedef struct tw_definition {
+    const tw_op *op; /* a row of the table, or with TW_OP_FOREIGN, a signature of its own */
+    tw_rule body;    /* a replacement with guards, whose first variables are the parameters */
+    int results[TW_MAX_RESULTS]; /* variables */
+} tw_definition;
+
 /* Zero-initialised, it is empty. */
 typedef struct tw_rule_set {
     tw_arena arena;
     TW_VECTOR(tw_rule) rules;
+    TW_VECTOR(tw_definition) definitions;
     TW_VECTOR(const char *) rowwise; /* foreign operators that work on each row alone */
 } tw_rule_set;
 
@@ -99,6 +107,7 @@ typedef struct tw_rule_homes {
     /* Whether a foreign operator is gone after the first of the passes, which imports it. */
     bool (*is_imported)(const char *name);
     bool takes_strides; /* until the file says otherwise */
+    bool defines_table; /* the file may define the IR's own operators */
 } tw_rule_homes;
 
 static inline const char *tw_statement_name(const tw_statement *statement) {
@@ -132,6 +141,9 @@ static inline bool tw_is_rule_name(const char *name) {
 /* Puts the statements of a pattern that was read in their written order into that of matching.
  * Returns the index of one that is not connected to the root, or -1. */
 int tw_order_pattern(tw_arena *arena, tw_rule *rule);
+
+/* Reads a pattern in braces by itself, into the set's arena. A failure names no place. */
+bool tw_pattern_parse(tw_rule_set *set, const char *text, tw_rule *rule, tw_error *error);
 
 /* Adds the rules of one file. After a failure the set is only fit to be freed. */
 bool tw_rules_parse(tw_rule_set *set, const char *text, size_t length, const char *file_name,

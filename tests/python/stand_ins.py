@@ -6,8 +6,8 @@ Collectives act as if every rank held what this one does.
 
 import functools
 
+import defined as quantised
 import recording
-import tensorweld._ops.quantised as quantised
 import torch
 import torch.nn.functional as F
 from checks import rms, rotate_half

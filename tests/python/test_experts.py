@@ -7,7 +7,7 @@ from checks import F32, assert_matches, check, rand
 from exporting import exported, run, small
 from models import build, tokens
 from rewriting import calls, rewrite, trace
-from tensorweld._ops.composed import definition_of
+from tensorweld._ops.definitions import definition_of
 from tensorweld._report import recording
 
 ops = torch.ops.tensorweld

@@ -1,4 +1,4 @@
-"""The manual: its three first pages run, and what any page points to exists.
+"""The manual: its first pages run, and what any page points to exists.
 
 running.md downloads SmolLM2-135M-Instruct. tests/install runs the README.
 """
@@ -14,7 +14,9 @@ from manual import ROOT
 
 DOCS = ROOT / "docs"
 PAGES = [ROOT / "README.md", *sorted(DOCS.glob("*.md"))]
-FOLDERS = ".ci benchmarks cmake devices docs examples include python rules scripts src tests"
+FOLDERS = (
+    ".ci benchmarks cmake definitions devices docs examples include python rules scripts src tests"
+)
 
 each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
 
@@ -29,6 +31,21 @@ def test_writing_passes(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     _, names = manual.run(DOCS / "writing-passes.md")
     torch.testing.assert_close(names["fast"](*names["inputs"]), names["model"](*names["inputs"]))
+
+
+def test_finding_the_next_fusion(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    _, names = manual.run(DOCS / "suggestions.md")
+    assert len(manual.blocks(DOCS / "suggestions.md")[0].code.splitlines()) <= 10
+    plain = type(names["model"])(names["config"]).eval()
+    plain.load_state_dict(names["model"].state_dict())
+    torch.testing.assert_close(names["logits"], plain(names["ids"]).logits, atol=1e-4, rtol=1e-4)
+
+
+def test_definitions(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    manual.run(DOCS / "definitions.md")
+    assert "@triton.jit" in (tmp_path / "softcap.py").read_text()
 
 
 def test_contributing(monkeypatch):

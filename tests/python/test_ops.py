@@ -1,14 +1,15 @@
 """torch.ops.tensorweld: the CPU kernels against the definitions in plain PyTorch."""
 
+import json
 import subprocess
 import sys
 
 import pytest
 import torch
 from checks import BF16, FLOATS, assert_matches, check, observe, rand
+from tensorweld import _native
 from tensorweld._fx.operators import OPERATORS
-from tensorweld._ops.composed import definition_of
-from tensorweld._ops.definition import DEFINITIONS
+from tensorweld._ops.definitions import Definitions
 
 ops = torch.ops.tensorweld
 
@@ -38,6 +39,8 @@ def cases(dtype):
         ("swiglu", (x, y), {}),
         ("swiglu", (x, y), {"activation": "gelu_tanh"}),
         ("muls_add", (x, y, 2.5), {}),
+        ("clamped_swiglu", (x, y, 1.25, 1.702), {}),
+        ("stepwise_gelu", (x,), {}),
         ("linear", (x, r(33, 72) / 8), {}),
         ("linear", (x, r(72, 72) / 8, b), {}),
         ("attention", heads, {"scale": 0.1}),
@@ -50,11 +53,19 @@ def cases(dtype):
     ]
 
 
+class Strict(Definitions):
+    """Proofs assume a definition's guards, so they must hold wherever the kernel runs."""
+
+    def checks(self, name, guard):
+        return True
+
+
+@pytest.mark.parametrize("definitions", [Definitions(), Strict(kernels={})], ids=["fast", "strict"])
 @pytest.mark.parametrize("dtype", FLOATS)
-def test_kernels_match_the_definitions(dtype, kernel_set):
+def test_kernels_match_the_definitions(dtype, kernel_set, definitions):
     for name, args, kwargs in cases(dtype):
         got = getattr(ops, name)(*args, **kwargs)
-        want = definition_of(name)(*args, **kwargs)
+        want = definitions.function(OPERATORS[name])(*args, **kwargs)
         pairs = zip(got, want, strict=True) if isinstance(got, tuple) else [(got, want)]
         for ours, theirs in pairs:
             assert_matches([ours], [theirs])
@@ -75,11 +86,10 @@ def test_each_fused_row_of_the_table_is_an_operator():
             assert taken[: len(row.parameters)] == list(row.parameters)
 
 
-def test_a_row_without_a_definition_says_so(monkeypatch):
-    monkeypatch.delitem(DEFINITIONS, "fp8_linear")
-    x = rand(2, 8)
-    with pytest.raises(NotImplementedError, match="fp8_linear has no definition"):
-        definition_of("fp8_linear_all_reduce")(x, x, None, x, None, None, 0, [0])
+def test_each_fused_row_of_the_table_has_a_definition():
+    defined = {each["operator"] for each in json.loads(_native.definitions())}
+    primitives = {"all_reduce", "reduce_scatter", "all_gather"}
+    assert {name for name, row in OPERATORS.items() if row.is_fused} - defined == primitives
 
 
 def test_a_called_operator_fuses_further():

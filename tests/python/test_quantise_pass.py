@@ -9,12 +9,13 @@ import weakref
 from array import array
 from pathlib import Path
 
+import defined as plain
 import pytest
 import tensorweld
 import torch
 from checks import BF16, F32, rand
 from models import build, logits_by_step, rms_error, tokens
-from tensorweld._ops import quantised as plain
+from tensorweld._ops.definitions import Definitions
 
 FP8 = torch.float8_e4m3fn
 
@@ -30,7 +31,7 @@ def asymmetric(x):
 
 
 def mxfp4(x):
-    return plain._dequantise_mxfp4(*plain.dynamic_quantize_mxfp4(x), 32)
+    return Definitions().call("stage.microscaled", [*plain.dynamic_quantize_mxfp4(x), 32])
 
 
 def same(x):

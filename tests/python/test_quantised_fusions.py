@@ -2,10 +2,10 @@
 
 import itertools
 
+import defined as quantised
 import pytest
 import torch
 from checks import BF16, F32, FLOATS, assert_matches, observe, rand, rms, run
-from tensorweld._ops import quantised
 
 ops = torch.ops.tensorweld
 FP8 = torch.float8_e4m3fn

@@ -2,6 +2,7 @@
 
 import zipfile
 
+import defined as plain
 import pytest
 import tensorweld
 import torch
@@ -9,7 +10,6 @@ from checks import F32, rand
 from exporting import exported, small
 from models import rms_error, tokens
 from tensorweld._files import rounding
-from tensorweld._ops import quantised as plain
 from torch._dynamo.backends.common import aot_autograd
 
 ops = torch.ops.tensorweld

@@ -85,7 +85,7 @@ def functional_collectives_fuse_but_a_maximum_is_no_sum(rank, _):
 
 def the_operators_match_their_definitions(rank, _):
     from tensorweld._ops import collective
-    from tensorweld._ops.composed import definition_of
+    from tensorweld._ops.definitions import definition_of
 
     def round_trip(x):
         rows = ops.reduce_scatter(x, 0, rank, GROUP)

@@ -11,8 +11,15 @@ from .._options import is_model
 BAD_INPUT, INTERRUPTED = 1, 130
 
 _COMMAND = os.path.join(os.path.dirname(_native.__file__), "bin", "tensorweld")
-_GRAPH_COMMANDS = ("opt", "explain", "check", "run", "bench", "estimate")
-_BARE_FLAGS = ("--json", "--csv", "--profile", "--local-files-only", "--trust-remote-code")
+_GRAPH_COMMANDS = ("opt", "explain", "check", "run", "bench", "estimate", "suggest")
+_BARE_FLAGS = (
+    "--json",
+    "--csv",
+    "--profile",
+    "--prove",
+    "--local-files-only",
+    "--trust-remote-code",
+)
 
 
 def _c_command(words: list[str]) -> list[str]:
@@ -26,7 +33,7 @@ def _arguments(words: list[str]) -> list[list[str]]:
     arguments: list[list[str]] = []
     rest = iter(words)
     for word in rest:
-        is_whole = not word.startswith("--") or "=" in word or word in _BARE_FLAGS
+        is_whole = not (word.startswith("--") or word == "-o") or "=" in word or word in _BARE_FLAGS
         value = None if is_whole else next(rest, None)
         arguments.append([word] if value is None else [word, value])
     return arguments
@@ -78,7 +85,7 @@ def _run_on_model(command: str, model: str, arguments: list[list[str]]) -> Any:
             return _call([command, archive, *theirs]).returncode
 
     # Flags are read before the graph is, so a mistake in them need not wait for a trace.
-    if command == "estimate":
+    if command in ("estimate", "suggest"):
         trial = _call([command, os.devnull, *theirs], capture_output=True, text=True)
         if os.devnull not in trial.stderr:
             print(trial.stderr, end="", file=sys.stderr)
@@ -114,7 +121,7 @@ def _run(words: list[str]) -> int:
         if {"-h", "--help"} & set(words):
             return _print_help(command)
         arguments = _arguments(words[1:])
-        graph = next((each[0] for each in arguments if not each[0].startswith("--")), None)
+        graph = next((each[0] for each in arguments if not each[0].startswith("-")), None)
         if graph and is_model(graph) and (command, graph) != ("check", "builtin"):
             arguments.remove([graph])
             return int(_run_on_model(command, graph, arguments))

@@ -108,6 +108,30 @@ class Estimator:
             self._handle = _native.create_estimator(os.fsencode(path), pairs)
         self._lock = threading.Lock()
 
+    def _asker(
+        self, device: str | os.PathLike[str], tp: int | None = None, quantize: str | None = None,
+        batch: int | None = None, tokens: int | None = None, context: int = 0, host_ms: float = 0.0,
+        ranks_per_host: int | None = None, sizes: Mapping[str, int] | None = None,
+        fusions: bool = False,
+    ) -> Callable[[Callable[..., Any]], Any]:  # fmt: skip
+        """What it returns puts the case to a function of the C library."""
+        counts = dict(tp=tp, ranks_per_host=ranks_per_host, batch=batch, tokens=tokens)
+        case = (
+            _native.load_device(os.fsencode(device)),
+            quantize,
+            *itertools.starmap(_count, counts.items()),
+            context,
+            host_ms,
+            tuple((sizes or {}).items()),
+            fusions,
+        )
+
+        def ask(question: Callable[..., Any]) -> Any:
+            with self._lock:
+                return question(self._handle, case)
+
+        return ask
+
     def estimate(
         self,
         device: str | os.PathLike[str] = "host",
@@ -124,21 +148,9 @@ class Estimator:
     ) -> Estimate:
         """`tokens` are the new ones of each sequence, and `context` those already cached. With
         `fusions`, the step is also estimated without each fusion."""
-        counts = dict(tp=tp, ranks_per_host=ranks_per_host, batch=batch, tokens=tokens)
-        case = (
-            _native.load_device(os.fsencode(device)),
-            quantize,
-            *itertools.starmap(_count, counts.items()),
-            context,
-            host_ms,
-            tuple((sizes or {}).items()),
-            fusions,
+        ask = self._asker(
+            device, tp, quantize, batch, tokens, context, host_ms, ranks_per_host, sizes, fusions
         )
-
-        def ask(question: Callable[..., str]) -> str:
-            with self._lock:
-                return question(self._handle, case)
-
         line, text = ask(_native.estimate_step).split("\n", 1)
         fields = json.loads(line)
         fields["operators"] = [OperatorEstimate(**row) for row in fields["operators"]]

@@ -20,7 +20,7 @@ def _store(text: str, path: Path) -> None:
 
 
 @contextmanager
-def _temporary_file(name: str, text: str) -> Iterator[Path]:
+def temporary_file(name: str, text: str) -> Iterator[Path]:
     with tempfile.TemporaryDirectory() as folder:
         (path := Path(folder, name)).write_text(text, encoding="utf-8")
         yield path
@@ -41,13 +41,13 @@ def graph_of_config(config: str, dtype: str = "auto", origin: str = "") -> Itera
     if os.path.isfile(cached):
         yield cached
         return
-    with _temporary_file(CONFIG, config) as copy:
+    with temporary_file(CONFIG, config) as copy:
         try:
             text = _trace(Checkpoint(str(copy.parent)), dtype)
         except ValueError as error:
             raise ValueError(str(error).replace(str(copy), os.path.join(origin, CONFIG))) from error
     _store(text, cached)
-    with _temporary_file("model.tw", text) as graph:
+    with temporary_file("model.tw", text) as graph:
         yield graph
 
 
@@ -55,9 +55,9 @@ def graph_of_model(checkpoint: Checkpoint, dtype: str = "auto") -> AbstractConte
     """A graph from the checkpoint's own code is not cached: the config does not cover that. Nor is
     that of a GGUF file, whose tensors' types count too."""
     if checkpoint.gguf_file:
-        return _temporary_file("model.tw", _trace(checkpoint, torch_dtype_name(dtype)))
+        return temporary_file("model.tw", _trace(checkpoint, torch_dtype_name(dtype)))
     fields = read_json(checkpoint.require(CONFIG))
     if checkpoint.trust_remote_code and "auto_map" in fields:
-        return _temporary_file("model.tw", _trace(checkpoint, torch_dtype_name(dtype)))
+        return temporary_file("model.tw", _trace(checkpoint, torch_dtype_name(dtype)))
     # In one spelling, so that only its meaning counts.
     return graph_of_config(json.dumps(fields, sort_keys=True), dtype, str(checkpoint))

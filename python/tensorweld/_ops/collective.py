@@ -1,4 +1,4 @@
-"""The definitions of the collectives, among the processes of `torch.distributed`."""
+"""The collectives that are primitives, among the processes of `torch.distributed`."""
 
 import functools
 from collections.abc import Sequence
@@ -9,7 +9,6 @@ import torch.distributed as dist
 from torch import Tensor
 
 from .._torch import FakeTensor
-from .definition import definition
 
 
 @functools.cache
@@ -42,20 +41,17 @@ def _block(size: int, count: int, index: int) -> tuple[int, int]:
     return start, (size + count - 1 - index) // count
 
 
-@definition
 def all_reduce(x: Tensor, rank: int, rank_group: Sequence[int]) -> Tensor:
     first, *others = _parts(x, rank, rank_group)
     return sum(others, first.float()).to(x.dtype)
 
 
-@definition
 def reduce_scatter(x: Tensor, dim: int, rank: int, rank_group: Sequence[int]) -> Tensor:
     start, length = _block(x.shape[dim], len(rank_group), _position(rank, rank_group))
     total = all_reduce(x, rank, rank_group)
     return total.index_select(dim, torch.arange(length, device=x.device) + start)
 
 
-@definition
 def all_gather(
     x: Tensor, dim: int, rank: int, rank_group: Sequence[int], *, size: int | None = None
 ) -> Tensor:

@@ -9,9 +9,11 @@ import torch
 from torch import Tensor
 
 from .._fx.operators import OPERATORS, Operator, Parameter
-from .composed import definition_of
+from .._runtime.engine import Engine
+from .._torch import has_general_kernel
 from .cpu import gather_on_cpu, run_on_cpu
-from .quantised import result_dtype
+from .definitions import Definitions, definition_of
+from .triton import try_triton
 
 Kernel = Callable[..., Any]
 
@@ -24,6 +26,7 @@ class Decomposition(NamedTuple):
 
 
 DECOMPOSITIONS: dict[str, Decomposition] = {}  # by the name of an operator or of its overload
+_defined: dict[str, Kernel] = {}  # the latest definition of each of the user's operators
 
 _TYPES = {
     "tensor": "Tensor", "tensor[]": "Tensor[]", "int": "SymInt", "int[]": "SymInt[]",
@@ -69,7 +72,8 @@ def _fake_linear(operator: Operator, weight: Parameter, *args: Any, **kwargs: An
     given = operator.bind(args, kwargs)
     x, w = given["x"], given[weight.name]
     columns = w.shape[max(weight.column_axis, -w.dim())]
-    return x.new_empty(*x.shape[:-1], columns, dtype=result_dtype(x, given.get("out_dtype")))
+    dtype = given.get("out_dtype") or (x.dtype if x.element_size() > 1 else torch.bfloat16)
+    return x.new_empty(*x.shape[:-1], columns, dtype=dtype)
 
 
 def _register(operator: Operator) -> None:
@@ -79,6 +83,10 @@ def _register(operator: Operator) -> None:
         results = run_on_cpu(operator, operator.bind(args, kwargs), count)
         return tuple(results) if count > 1 else results[0]
 
+    def general(*args: Any, **kwargs: Any) -> Any:
+        results = try_triton(operator, operator.bind(args, kwargs), count)
+        return anywhere(*args, **kwargs) if results is None else results
+
     if name == "all_gather":  # the result's size does not follow from the row's arguments
         parameters.append(Parameter("size", "int", "none", True, True, 0))
     elif operator.is_collective:  # the group is required, and so is all that stands before it
@@ -87,7 +95,7 @@ def _register(operator: Operator) -> None:
     if operator.weight and (operator.format or operator.is_grouped):
         fake = functools.partial(_fake_linear, operator, operator.weight)
     schema = _schema(parameters, _tensors(count))
-    made = torch.library.custom_op(f"tensorweld::{name}", anywhere, mutates_args=(), schema=schema)
+    made = torch.library.custom_op(f"tensorweld::{name}", general, mutates_args=(), schema=schema)
     made.register_fake(fake)
     made.register_kernel("cpu", gather_on_cpu if name == "all_gather" else on_cpu)
     # A graph of a grouped linear's definition would grow with the number of experts.
@@ -121,6 +129,12 @@ def _register_quantising(operator: Operator) -> None:
         results = definition(**given)
         return [results] if isinstance(results, Tensor) else list(results[:wanted])
 
+    def in_triton(given: dict[str, Any], wanted: int) -> list[Tensor]:
+        results = try_triton(operator, given, wanted)
+        if results is None:
+            return [each.contiguous() for each in in_pytorch(given, wanted)]
+        return list(results) if wanted > 1 else [results]
+
     definition, anywhere = definition_of(name), _with_fresh_results(kernel(in_pytorch))
     overloads = {name: _schema(parameters, _tensors(count))}
     if has_norm:
@@ -130,11 +144,34 @@ def _register_quantising(operator: Operator) -> None:
         overloads[f"{name}.with_norm"] = _schema(grown, "Tensor[]")
     for overload, schema in overloads.items():
         _library.define(overload + schema.replace("SymInt", "int"))
-        _library.impl(overload, anywhere, "CompositeExplicitAutograd")
+        _library.impl(overload, kernel(in_triton), "CompositeExplicitAutograd")
         _library.impl(overload, kernel(functools.partial(run_on_cpu, operator)), "CPU")
         torch.library.register_fake(f"tensorweld::{overload}", anywhere, lib=_library)
         DECOMPOSITIONS[overload] = Decomposition(anywhere, on_cpu=True)
 
 
+def register_defined(text: str) -> None:
+    """Each custom operator that `text` defines is declared, unless it has been. Its definition then
+    runs on the devices that have no kernel for it."""
+    definitions = Definitions(text)
+    for name in definitions.own:
+        operator = definitions.signature(name)
+        is_new = name not in _defined
+        _defined[name] = _with_fresh_results(definitions.function(operator))
+        space, _, own = name.partition(".")
+        qualified = f"{space}::{own}"
+
+        def latest(*args: Any, __name: str = name, **kwargs: Any) -> Any:
+            return _defined[__name](*args, **kwargs)
+
+        if not hasattr(getattr(torch.ops, space), own):
+            schema = _schema([*operator.parameters.values()], _tensors(len(operator.results)))
+            torch.library.define(qualified, schema.replace("SymInt", "int"))
+            torch.library.register_fake(qualified, latest)
+        if is_new and not has_general_kernel(qualified):
+            torch.library.impl(qualified, "default", latest)
+
+
+Engine.registrars.append(register_defined)
 for _operator in filter(lambda each: each.is_fused, OPERATORS.values()):
     (_register_quantising if _operator.quantiser and _operator.plain else _register)(_operator)

@@ -12,6 +12,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 
 from .. import _native
 from .._fx.for_rewriting import GraphText
+from .._ops.library import register_defined
 from .._options import Options, option_pairs
 from .._runtime.weights import describe
 from .._torch import dispatch_functionalize, pytree
@@ -23,23 +24,27 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Finding:
-    """`detail` is the counterexample, or says why the rule is unchecked."""
+    """`detail` is the counterexample, or says why the rule is unchecked or has no proof."""
 
     rule: str
-    verdict: Literal["passed", "refuted", "unchecked"]
+    verdict: Literal["proved", "passed", "refuted", "unchecked"]
     trials: int
     detail: str
 
 
 @dataclass(frozen=True)
 class Check:
-    """True if every rule passed: one that is unchecked has not."""
+    """True if every rule was proved or passed."""
 
     findings: tuple[Finding, ...]
     _text: str
 
     def _with(self, verdict: str) -> list[Finding]:
         return [finding for finding in self.findings if finding.verdict == verdict]
+
+    @property
+    def proved(self) -> list[Finding]:
+        return self._with("proved")
 
     @property
     def passed(self) -> list[Finding]:
@@ -54,7 +59,7 @@ class Check:
         return self._with("unchecked")
 
     def __bool__(self) -> bool:
-        return bool(self.findings) and len(self.passed) == len(self.findings)
+        return bool(self.findings) and not self.refuted and not self.unchecked
 
     def __iter__(self) -> Iterator[Finding]:
         return iter(self.findings)
@@ -73,15 +78,18 @@ def check_rules(
     references: References,
     *,
     builtin: bool = False,
+    prove: bool = False,
     trials: int = 0,
     seed: int = 0,
     tolerance: float = 0.0,
 ) -> Check:
     settings = (Host(references), builtin, rule, trials, seed, tolerance)
-    return _parse(*_native.check_rules(engine, settings))
+    return _parse(*_native.check_rules(engine, settings, prove))
 
 
-def _trace(function: Callable[..., Any], args: Any) -> tuple[GraphModule, list[torch.Tensor]]:
+def trace_with_values(
+    function: Callable[..., Any], args: Any, with_sources: bool = False
+) -> tuple[GraphModule, list[torch.Tensor]]:
     """On the real values, so that a branch on them is taken. A module's weights are inputs too."""
     is_module = isinstance(function, torch.nn.Module)
     state = dict([*function.named_parameters(), *function.named_buffers()]) if is_module else {}  # type: ignore[attr-defined]
@@ -100,7 +108,11 @@ def _trace(function: Callable[..., Any], args: Any) -> tuple[GraphModule, list[t
 
     inputs = [leaves[i].detach() for i in places]
     with torch.no_grad():
-        trace = make_fx(dispatch_functionalize(call), _error_on_data_dependent_ops=False)
+        trace = make_fx(
+            dispatch_functionalize(call),
+            _error_on_data_dependent_ops=False,
+            record_stack_traces=with_sources,
+        )
         return trace(*inputs), inputs
 
 
@@ -114,7 +126,7 @@ def check_function(
     tolerance: float = 0.0,
 ) -> Check:
     """The graph that `rewrite` makes shows how each kernel's operands will lie in memory."""
-    module, inputs = _trace(function, args)
+    module, inputs = trace_with_values(function, args)
     module.graph.eliminate_dead_code()
     given = iter(inputs)
     tensors = [
@@ -147,12 +159,13 @@ def check(
     of its graph. Without either, it checks the built-in rules.
 
     `references` maps a custom operator, or its name, to a function that stands in for it on the
-    CPU. The settings are `tolerance` and, for rules, `trials` and `seed`.
+    CPU. The settings are `tolerance` and, for rules, `prove`, `trials` and `seed`.
     """
     pairs = option_pairs(options or {})
     if subject is not None and not callable(subject):
         pairs.append((b"rules", os.fsencode(subject)))
     engine = _native.create_engine([*pairs, (b"threads", b"1")])
+    register_defined(_native.definitions(engine))
     if callable(subject):
         return check_function(engine, subject, args, references or {}, **settings)
     return check_rules(engine, None, references or {}, builtin=subject is None, **settings)

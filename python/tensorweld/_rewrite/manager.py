@@ -20,6 +20,7 @@ from .._fx.for_rewriting import GraphText
 from .._fx.groups import Groups
 from .._fx.host import HostOperators, Unfit
 from .._ops import inductor
+from .._ops.library import register_defined
 from .._options import option_pairs
 from .._report import Report, parse_report
 from .._torch import CustomGraphPass, inductors_decompositions, is_inductor_loaded
@@ -72,6 +73,7 @@ class PassManager(CustomGraphPass):
         self._has_dialect = dict(pairs).get(b"dialect", b"tensorweld") != b"tensorweld"
         self._ruled_out: dict[str, str] = {}
         self._engine = _native.create_engine([*pairs, (b"threads", b"1")])
+        register_defined(_native.definitions(self._engine))
         self._tp = int(dict(pairs)[b"tp"]) if b"tp" in dict(pairs) else None
         self._names_groups = dict(pairs).get(b"dialect") == b"vllm_ascend"
         self._additions: list[tuple[str, tuple[Any, ...]]] = []  # the calls that would make a copy
@@ -101,6 +103,7 @@ class PassManager(CustomGraphPass):
     def add_rules(self, text: str, name: str = "<rules>") -> None:
         """Adds rules from the text of a rule file. `name` is for errors."""
         _native.add_rules(self._engine, text, name)
+        register_defined(_native.definitions(self._engine))
         self._note(text)
         self._additions.append(("add_rules", (text, name)))
 
@@ -269,7 +272,7 @@ class PassManager(CustomGraphPass):
         names a file for the page that shows each pass."""
         module = graph if isinstance(graph, GraphModule) else None
         own = graph.graph if isinstance(graph, GraphModule) else graph
-        _require_values(own)
+        require_values(own)
         if further := inductor.further_options(own, self._options, bool(self._passes)):
             self.report = self._variant(further)(graph, compile_range, html=html)
             return self.report
@@ -326,7 +329,7 @@ def _place_of(function: Callable[..., Any]) -> str:
     return f"{code.co_filename}:{code.co_firstlineno}: " if code else ""
 
 
-def _require_values(graph: Any) -> None:
+def require_values(graph: Any) -> None:
     if not isinstance(graph, Graph):
         raise TypeError(
             f"a PassManager rewrites an fx.Graph or a GraphModule, not {type(graph).__name__}"

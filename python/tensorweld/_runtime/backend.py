@@ -1,19 +1,16 @@
-"""`torch.compile(backend="tensorweld")`, which PyTorch finds through an entry point."""
+"""Running Dynamo's graphs on an engine."""
 
 import re
-import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch.fx import GraphModule, Node
 
-from .. import _native
 from .._fx import nodes
 from .._fx.distributed import local_part
 from .._fx.for_running import Known
 from .._fx.text import expression
-from .._options import Options
 from .._torch import aot_autograd
 from .engine import Engine
 from .graph import CompiledGraph
@@ -27,7 +24,7 @@ NEEDS_GRADIENTS = (
 )
 
 
-def _refuse_training(*_: object) -> Any:
+def refuse_training(*_: object) -> Any:
     raise RuntimeError(NEEDS_GRADIENTS)
 
 
@@ -89,7 +86,7 @@ def compile_with(engine: Engine, module: GraphModule, inputs: Sequence[Any]) -> 
     results = module.graph.output_node().all_input_nodes
     values = [node.meta.get("example_value") for node in results if node.op != "placeholder"]
     if torch.is_grad_enabled() and any(getattr(each, "grad_fn", None) for each in values):
-        _refuse_training()
+        refuse_training()
     places = zip(module.graph.find_nodes(op="placeholder"), inputs, strict=False)
     names = {id(value): _dotted_name(node) for node, value in places}
     for value in inputs:  # the graph will get a sharded parameter's local part
@@ -97,24 +94,8 @@ def compile_with(engine: Engine, module: GraphModule, inputs: Sequence[Any]) -> 
             note_part(part, value)
             names[id(part)] = names[id(value)]
     lower = aot_autograd(
-        fw_compiler=_refuse_training,
+        fw_compiler=refuse_training,
         inference_compiler=lambda graph, _: _OnDemand(graph, engine, names),
         keep_inference_input_mutations=True,
     )
     return lower(module, inputs)
-
-
-def backend(
-    module: GraphModule,
-    inputs: Sequence[Any],
-    *,
-    mode: str | None = None,
-    options: Options | None = None,
-) -> Callable[..., Any]:
-    """`mode` is accepted and changes nothing: there is no tuning to choose between."""
-    engine = Engine.shared(options or {})
-    if _native.rounding_applies(engine.handle):
-        warnings.warn(
-            "as a backend, int4 rounds to nearest: tensorweld.compile calibrates it", stacklevel=1
-        )
-    return compile_with(engine, module, inputs)

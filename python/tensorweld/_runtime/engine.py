@@ -3,7 +3,7 @@
 import functools
 import os
 import weakref
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any, ClassVar
@@ -44,6 +44,8 @@ class Engine:
     _all: ClassVar["weakref.WeakSet[Engine]"] = weakref.WeakSet()
     _shared: ClassVar["weakref.WeakValueDictionary[object, Engine]"] = weakref.WeakValueDictionary()
     _first_process = os.getpid()
+    # Each is given the definitions in a new engine's rule files.
+    registrars: ClassVar[list[Callable[[str], None]]] = []
 
     def __init__(self, options: Options) -> None:
         pairs = option_pairs(options)
@@ -53,6 +55,8 @@ class Engine:
         if options.get("threads") is None and most < self.threads:
             self.handle = _native.create_engine([*pairs, (b"threads", b"%d" % most)])
             self.threads = _native.engine_facts(self.handle)[1]
+        for register in self.registrars:
+            register(_native.definitions(self.handle))
         self.weights = Weights(self.handle)
         self._joined = False
         self._shards = int(dict(pairs).get(b"tp", 1)) > 1

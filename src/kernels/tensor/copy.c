@@ -1,5 +1,6 @@
 /* Copies, casts and selection by a condition. */
 #include "kernels/elements.h"
+#include "kernels/encodings.h"
 #include "kernels/tensor/mapping.h"
 
 enum { OUT, IN };
@@ -61,12 +62,19 @@ static void cast_integers(void *context, const tw_strided_run *run) {
     }
 }
 
-/* The casts that are rare in models: from floats to integers, and from or to f64. */
+/* The casts that are rare in models: from floats to integers, and from or to f64 or fp8. */
 static void cast_through_double(void *context, const tw_strided_run *run) {
     const tw_mapping *job = context;
+    const tw_dtype from = job->dtypes[IN], to = job->dtypes[OUT];
     for (int64_t i = 0; i < run->length; i++) {
-        double value = tw_load_double(run->data[IN] + i * run->steps[IN], job->dtypes[IN]);
-        tw_store_double(run->data[OUT] + i * run->steps[OUT], job->dtypes[OUT], value);
+        const uint8_t *in = (const uint8_t *)run->data[IN] + i * run->steps[IN];
+        uint8_t *out = (uint8_t *)run->data[OUT] + i * run->steps[OUT];
+        const double value = tw_dtype_is_fp8(from) ? tw_fp8_value(tw_encoding_of(NULL, from), *in)
+                                                   : tw_load_double(in, from);
+        if (tw_dtype_is_fp8(to))
+            *out = tw_minifloat_code(tw_minifloat_of(tw_encoding_of(NULL, to)), (float)value);
+        else
+            tw_store_double(out, to, value);
     }
 }
 

@@ -18,7 +18,7 @@ static bool is_special_power(const tw_node *node) {
     if (!tw_node_is(node, TW_OP_POW) || node->args[1].kind != TW_ARG_FLOAT) return false;
     const double exponent = node->args[1].number;
     const tw_dtype dtype = node->results->type.dtype;
-    return exponent == -0.5 || ((exponent == 3 || exponent == 0.5) && dtype != TW_F16);
+    return (exponent == 3 || exponent == 0.5 || exponent == -0.5) && dtype != TW_F16;
 }
 
 static bool run_special_power(const tw_step *step, tw_execution *run) {
@@ -68,6 +68,17 @@ void tw_lower_where(tw_lowering *l) {
 
 void tw_lower_cast(tw_lowering *l) {
     tw_add_copy(l, tw_result(l, l->node->results), tw_argument(l, "x"));
+}
+
+void tw_lower_convert(tw_lowering *l) {
+    tw_lower_cast(l);
+}
+
+void tw_lower_bitcast(tw_lowering *l) {
+    const tw_place x = tw_argument(l, "x");
+    tw_place out = tw_result(l, l->node->results);
+    out.tensor.dtype = x.tensor.dtype;
+    tw_add_copy(l, out, x);
 }
 
 /* Finding chains */
@@ -196,7 +207,7 @@ void tw_find_chains(tw_lowering *l) {
 
 /* Lowering them */
 
-static bool run_chain(const tw_step *step, tw_execution *run) {
+bool tw_run_chain(const tw_step *step, tw_execution *run) {
     tw_map_chain(&run->machine, step->detail, &step->tensors[0], &step->tensors[1]);
     return true;
 }
@@ -255,7 +266,7 @@ static void lower_chain(tw_lowering *l, const tw_chain_plan *plan) {
         return;
     }
     places[0] = tw_result(l, end->results);
-    tw_step *step = tw_add_step(l, run_chain, places, 1 + inputs.count);
+    tw_step *step = tw_add_step(l, tw_run_chain, places, 1 + inputs.count);
     step->node = stand_in(arena, end, &inputs);
     step->detail = chain;
 }

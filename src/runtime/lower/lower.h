@@ -114,6 +114,9 @@ tw_step *tw_add_step(tw_lowering *l, tw_action *action, const tw_place *places, 
 #define TW_ADD_STEP(l, action, ...)                                                                \
     tw_add_step(l, action, (tw_place[]){__VA_ARGS__}, TW_COUNT_OF(((tw_place[]){__VA_ARGS__})))
 
+/* The action of a step whose detail is a tw_chain, with its result and then its inputs. */
+tw_action tw_run_chain;
+
 /* For actions: one of a step's first 32 tensors, or NULL if it is absent. */
 static inline const tw_tensor *tw_step_tensor(const tw_step *step, int index) {
     return step->absent >> index & 1 ? NULL : &step->tensors[index];

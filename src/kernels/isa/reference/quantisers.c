@@ -47,17 +47,6 @@ static void fit_int4(float *peaks, const tw_groups *x, tw_dtype dtype) {
         *peaks = best_scale(x->values + first, tw_min(x->size, x->count - first), *peaks, dtype);
 }
 
-/* The nearest code, or of two the even one. It saturates. */
-TW_INLINE uint8_t minifloat_code(tw_minifloat type, float value) {
-    if (isnan(value)) return type.nan;
-    float magnitude = clamp(fabsf(value), 0, type.greatest);
-    int least_exponent = 1 - type.exponent_bias;
-    int exponent = (int)tw_max((int)(tw_float_bits(magnitude) >> 23) - 127, least_exponent);
-    int steps = (int)rintf(magnitude * tw_power_of_two(type.mantissa_bits - exponent));
-    int code = ((exponent - least_exponent) << type.mantissa_bits) + steps;
-    return (uint8_t)(code | (signbit(value) ? 1 << type.sign_bit : 0));
-}
-
 static int integer_code(float value, float low, float high) {
     return isnan(value) ? 0 : (int)rintf(clamp(value, low, high));
 }
@@ -66,7 +55,7 @@ TW_INLINE uint8_t code_of(tw_encoding encoding, float quotient, float offset) {
     switch (encoding) {
     case TW_ENCODING_INT8: return (uint8_t)integer_code(rintf(quotient) + offset, -128, 127);
     case TW_ENCODING_INT4: return (uint8_t)(integer_code(quotient, -8, 7) + 8);
-    default: return minifloat_code(tw_minifloat_of(encoding), quotient);
+    default: return tw_minifloat_code(tw_minifloat_of(encoding), quotient);
     }
 }
 

@@ -1,0 +1,106 @@
+"""The generated Triton kernels on a GPU, beside Inductor's for the same definitions.
+
+Each is timed in a CUDA graph, in turns, and its speed is also given as a share of a large copy's.
+It fails if one is slower than Inductor's, or is below the target share on a large input.
+"""
+
+import argparse
+import functools
+import os
+import statistics
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import tensorweld
+import torch
+from torch import Tensor
+
+TOKENS, WIDTHS = (1, 16, 256, 4096, 32768), (1024, 4096, 8192)
+TARGET_SHARE, NOISE = 0.85, 1.03
+LARGE = 2**28  # bytes, which is several times a GPU's last cache
+CALLS, HEAD = 10, 128
+
+
+def calls(tokens: int, width: int) -> dict[str, tuple[Any, ...]]:
+    def tensor(*shape: int) -> Tensor:
+        return torch.randn(shape, dtype=torch.bfloat16, device="cuda")
+
+    x, y, weight, heads = tensor(tokens, width), tensor(tokens, width), tensor(width), width // HEAD
+    tables, gains = (tensor(tokens, 1, HEAD), tensor(tokens, 1, HEAD)), (tensor(HEAD), tensor(HEAD))
+    return {
+        "rms_norm": (x, weight, 1e-6),
+        "add_rms_norm2": (x, y, weight, 1e-6),
+        "add_layer_norm2": (x, y, weight, tensor(width), 1e-5),
+        "add_rms_norm_dynamic_quant2_symmetric": (x, y, weight, 1e-6, [-1]),
+        "swiglu": (x, y),
+        "swiglu_dynamic_quant_symmetric": (x, y, [-1]),
+        "dynamic_quantize_mxfp4": (x,),
+        "muls_add": (x, y, 0.22),
+        "rope": (x.view(tokens, heads, HEAD), *tables),
+        "qkv_rmsnorm_rope": (x, *gains, *tables, heads // 2, heads // 4, 1e-6),
+    }
+
+
+def in_turns(functions: list[Callable[[], Any]], rounds: int) -> list[float]:
+    """Microseconds for one call of each."""
+    graphs = [torch.cuda.CUDAGraph() for _ in functions]
+    for function, graph in zip(functions, graphs, strict=True):
+        function()
+        with torch.cuda.graph(graph):
+            for _ in range(CALLS):
+                function()
+    times: list[list[float]] = [[] for _ in graphs]
+    for _ in range(1 + rounds):
+        for graph, own in zip(graphs, times, strict=True):
+            start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+            start.record()
+            graph.replay()
+            end.record()
+            end.synchronize()
+            own.append(1e3 * start.elapsed_time(end) / CALLS)
+    return [statistics.median(own[1:]) for own in times]
+
+
+def size_of(values: Any) -> int:
+    tensors = [values] if isinstance(values, Tensor) else values
+    return sum(each.nbytes for each in tensors if isinstance(each, Tensor))
+
+
+@torch.no_grad()
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--rounds", type=int, default=15)
+    parser.add_argument("--only", default="", help="a part of the operators' names")
+    flags = parser.parse_args()
+    if not torch.cuda.is_available():
+        sys.exit("this benchmark needs a GPU, and a build of PyTorch for it")
+    os.environ["TENSORWELD_TRITON"] = "1"
+    source = torch.empty(4 * LARGE, dtype=torch.uint8, device="cuda")
+    bytes_per_us = 2 * source.nbytes / in_turns([source.clone], flags.rounds)[0]
+    print(f"{torch.cuda.get_device_name()}: a copy moves {bytes_per_us / 1e3:.0f} GB/s\n")
+    print("| Operator | Tokens | Width | Ours, us | Inductor, us | Share of a copy |")
+    print("|---|--:|--:|--:|--:|--:|")
+    misses = 0
+    for width in WIDTHS:
+        for tokens in TOKENS:
+            for name, arguments in calls(tokens, width).items():
+                if flags.only not in name:
+                    continue
+                torch.compiler.reset()
+                ours = functools.partial(getattr(torch.ops.tensorweld, name), *arguments)
+                theirs = torch.compile(ours, fullgraph=True, dynamic=False)  # from the definition
+                own, inductors = in_turns([ours, theirs], flags.rounds)
+                moved = size_of(arguments) + size_of(ours())
+                share = moved / own / bytes_per_us
+                is_miss = own > NOISE * inductors or (moved >= LARGE and share < TARGET_SHARE)
+                misses += is_miss
+                cells = [name, tokens, width, f"{own:.1f}", f"{inductors:.1f}", f"{share:.0%}"]
+                print("|", " | ".join(map(str, cells)), "|", "miss" * is_miss, flush=True)
+    sys.exit(
+        f"{misses} cases miss a target, with tensorweld {tensorweld.__version__}" if misses else 0
+    )
+
+
+if __name__ == "__main__":
+    main()
