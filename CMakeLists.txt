@@ -66,8 +66,9 @@ add_layer(emit tw_engine tw_symbolic)
 add_layer(report tw_engine)
 add_layer(estimate tw_report)
 add_layer(suggest tw_estimate tw_emit)
+add_layer(deploy tw_estimate tw_generate)
 add_library(tw_library INTERFACE)
-target_link_libraries(tw_library INTERFACE tw_generate tw_check tw_suggest)
+target_link_libraries(tw_library INTERFACE tw_check tw_suggest tw_deploy)
 
 # Builds the files that match the patterns into a layer, as the table `symbol`.
 function(embed_files layer symbol)
@@ -85,6 +86,7 @@ embed_files(passes TW_BUILTIN_RULES rules/*.rules rules/dialects/*.rules)
 embed_files(rewrite TW_BUILTIN_DEFINITIONS definitions/*.rules)
 embed_files(emit TW_TRITON_HELPERS src/emit/helpers.py)
 embed_files(cost TW_BUILTIN_DEVICES devices/*.device)
+embed_files(deploy TW_BUILTIN_ENGINES engines/*.engine)
 
 file(GLOB cli_sources CONFIGURE_DEPENDS src/cli/*.c)
 if(TW_BUILD_PYTHON)

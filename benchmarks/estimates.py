@@ -1,18 +1,22 @@
-"""Estimates for this machine against `tensorweld bench`, and how long estimating takes."""
+"""Estimates for this machine against `tensorweld bench` and `serve`, and how long estimating takes."""
 
 import argparse
+import itertools
 import json
 import statistics
 import tempfile
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
-from exported import command
+from exported import COMMAND, command
+from servers import fresh_prompt, running, stream
 from tensorweld import Estimator
 
+SERVED, PROMPT, ANSWER = "HuggingFaceTB/SmolLM2-135M-Instruct", 64, 96
 QWEN3_32B = dict(
     model_type="qwen3", hidden_size=5120, intermediate_size=25600, num_hidden_layers=64,
     num_attention_heads=64, num_key_value_heads=8, head_dim=128, vocab_size=151936,
@@ -57,6 +61,42 @@ def against_bench(graphs: list[Path], tokens: str, rounds: int, host: Path) -> N
             print(f"| {graph.stem} | {name} | {statistics.median(found):+.0%} | {each} |")
 
 
+def _served(port: int, clients: int) -> tuple[float, float]:
+    """The mean ms to the first token and for each further one, over three rounds of requests. The
+    first round counts for a tenth, as it does in the estimate."""
+
+    def client(_: int) -> list[tuple[float, float]]:
+        return [stream(port, fresh_prompt(PROMPT), ANSWER) for _ in range(3)]
+
+    with ThreadPoolExecutor(clients) as pool:
+        times = [each for own in pool.map(client, range(clients)) for each in own]
+    weights = [1, 4.5, 4.5] * clients
+    ttft = statistics.fmean([first for first, _ in times], weights)
+    tpot = statistics.fmean([(last - first) / (ANSWER - 1) for first, last in times], weights)
+    return 1e3 * ttft, 1e3 * tpot
+
+
+def against_server(model: str, rounds: int, host: Path) -> None:
+    file = host.with_name("model.pt2")
+    command("export", model, "--quantize", "int8", "-o", file)
+    estimator, errors = Estimator(model), defaultdict(list)
+    with running(COMMAND, "serve", file) as port:
+        _served(port, 1)
+        for _, clients in itertools.product(range(rounds), (1, 4, 16)):
+            command("calibrate", "--output", host)
+            found = estimator.serve(
+                host, "tensorweld", quantize="int8", concurrency=clients, prompt_tokens=PROMPT,
+                output_tokens=ANSWER,
+            )  # fmt: skip
+            pairs = zip((found.ttft_ms, found.tpot_ms), _served(port, clients), strict=True)
+            errors[clients].append([(ours or 0) / measured - 1 for ours, measured in pairs])
+    print("| Clients | Median error in ttft | In tpot | tpot in each round |\n|--:|--:|--:|---|")
+    for clients, own in errors.items():
+        ttft, tpot = map(statistics.median, zip(*own, strict=True))
+        each = " ".join(f"{error:+.0%}" for _, error in own)
+        print(f"| {clients} | {ttft:+.0%} | {tpot:+.0%} | {each} |")
+
+
 def seconds_of(work: Callable[[Estimator], Any], graph: Path) -> float:
     """Each time on an estimator that has just loaded the graph."""
     times = []
@@ -72,12 +112,19 @@ def speed(graph: Path) -> None:
     flags = [
         word for key, values in SWEEP.items() for word in (f"--{key}", ",".join(map(str, values)))
     ]
+    kept = Estimator(graph)
     works: dict[str, Callable[[Estimator], Any]] = {
         "Loading": lambda _: Estimator(graph),
         "Then one estimate in bf16, with each fusion's gain": lambda e: e.estimate("h100-80gb"),
         "The same at `tp=8` in `w8a8`": lambda e: e.estimate("h100-80gb", **case),
         "Or a sweep of 100 cases": lambda e: e.sweep("h100-80gb", **SWEEP),
-        "The command, for that sweep": lambda _: command(
+        "A further deployment, of 64 clients": lambda _: kept.serve(
+            "h200", tp=2, prompt_tokens=1024, output_tokens=1024, concurrency=64
+        ),
+        "The command, for a plan of 16 devices of three kinds": lambda _: command(
+            "plan", graph, "--device=h100-80gb,h200,b200", "--devices=16"
+        ),
+        "The command, for the sweep": lambda _: command(
             "estimate", graph, "--device=h100-80gb", *flags
         ),
     }
@@ -88,13 +135,16 @@ def speed(graph: Path) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("what", choices=("host", "speed"))
+    parser.add_argument("what", choices=("host", "serving", "speed"))
     parser.add_argument("graphs", nargs="*", type=Path, help="in place of the usual shapes")
     parser.add_argument("--tokens", default="128,1", help="for host")
-    parser.add_argument("--rounds", type=int, default=5, help="for host")
+    parser.add_argument("--rounds", type=int, default=5, help="for host and serving")
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
+        if arguments.what == "serving":
+            against_server(SERVED, arguments.rounds, folder / "host.device")
+            return
         if arguments.what == "host":
             graphs = arguments.graphs or default_shapes(folder)
             against_bench(graphs, arguments.tokens, arguments.rounds, folder / "host.device")

@@ -29,6 +29,7 @@ class Row:
     is_fitted: bool
     measured_ms: float
     estimate_ms: Callable[[str | Path], float]  # on a device, without any host's time
+    is_beyond_cliff: bool = False  # a prefill that docs/estimates.md says is not modelled
 
     def error(self, estimate_ms: float, host_ms: float) -> float:
         step_ms = max(estimate_ms, host_ms if self.table == "Llama-2-70B, decode" else 0)
@@ -61,8 +62,16 @@ def load_rows() -> list[Row]:
         for phase, (tokens, context) in phases.items():
             timer = _timer(llama, tp=tp, batch=batch, tokens=tokens, context=context)
             measured = float(row[f"{phase}_ms"])
+            is_large = tp == 8 and batch * tokens >= 4096
             rows.append(
-                Row(f"Llama-2-70B, {phase}", row["device"], number % 2 == 0, measured, timer)
+                Row(
+                    f"Llama-2-70B, {phase}",
+                    row["device"],
+                    number % 2 == 0,
+                    measured,
+                    timer,
+                    is_large,
+                )
             )
 
     large = [row for row in _read("all_reduce.csv") if int(row["bytes"]) >= LEAST_BYTES]
@@ -106,7 +115,7 @@ def errors(rows: Sequence[Row], device: str | Path) -> tuple[list[float], float]
 _KERNELS = "matrix_efficiency = {matrix}\nmemory_efficiency = {memory}\nlaunch_us = {launch}\n"
 _NVLINK = (
     "link {{ devices = 8  gb_s = %d  latency_us = 0.5  efficiency = {link}  startup_us = {startup}"
-    "  large_mb = 68  large_gb_s = {large} }}\n"
+    " }}\n"
 )
 _NETWORK = (
     "link {{ gb_s = 25  latency_us = 2  efficiency = {network}  startup_us = {startup}"
@@ -116,7 +125,7 @@ _NETWORK = (
 # Where each starts, and the most that is physical. Without a limit, the launch would also take up
 # the serving software's time, and then overstate what fusions gain.
 _RANGES = dict(
-    matrix=(0.7, 1), memory=(0.7, 0.9), launch=(5, 10), large=(1000, 1e4), both=(0.7, 1),
+    matrix=(0.7, 1), memory=(0.7, 0.9), launch=(5, 10), both=(0.7, 1),
     link=(0.7, 1), startup=(20, 1e3), network=(0.7, 1), rail=(1, 1e3),
 )  # fmt: skip
 

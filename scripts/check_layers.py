@@ -32,6 +32,7 @@ C_LAYERS = {
     "src/report": ["src/engine"],
     "src/estimate": ["src/report"],
     "src/suggest": ["src/estimate", "src/emit"],
+    "src/deploy": ["src/estimate", "src/generate"],
     "src/cli": [],
     "python/extension": [],
     "python/stdlib": ["src/import"],  # it stands in for the libraries that the importer calls

@@ -6,6 +6,7 @@
 #include "tensorweld/check.h"
 #include "tensorweld/decoder.h"
 #include "tensorweld/definitions.h"
+#include "tensorweld/deploy.h"
 #include "tensorweld/draft.h"
 #include "tensorweld/estimate.h"
 #include "tensorweld/generate.h"

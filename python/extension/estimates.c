@@ -5,6 +5,7 @@
 
 DEFINE_HANDLE(device)
 DEFINE_HANDLE(estimator)
+DEFINE_HANDLE(serving_engine)
 
 static PyObject *load_device(PyObject *Py_UNUSED(module), PyObject *args) {
     const char *name;
@@ -74,17 +75,22 @@ static PyObject *answer(PyObject *args, answerer *find) {
     return result;
 }
 
-/* A line of JSON, and then the lines for people. */
-static char *describe_step(tw_estimator *estimator, const tw_step_case *step, tw_error *error) {
-    tw_estimate *estimate = tw_estimator_step(estimator, step, error);
-    char *json = estimate ? tw_estimate_json(estimate, NULL, error) : NULL;
-    char *lines = json ? tw_estimate_text(estimate, error) : NULL, *both = NULL;
+/* A line of JSON, and then the lines for people. It frees both. */
+static char *joined(char *json, char *lines, tw_error *error) {
+    char *both = NULL;
     if (lines && asprintf(&both, "%s\n%s", json, lines) < 0) {
         *error = (tw_error){TW_ERROR_MEMORY, "out of memory"};
         both = NULL;
     }
     free(lines);
     free(json);
+    return both;
+}
+
+static char *describe_step(tw_estimator *estimator, const tw_step_case *step, tw_error *error) {
+    tw_estimate *estimate = tw_estimator_step(estimator, step, error);
+    char *json = estimate ? tw_estimate_json(estimate, NULL, error) : NULL;
+    char *both = joined(json, json ? tw_estimate_text(estimate, error) : NULL, error);
     tw_estimate_free(estimate);
     return both;
 }
@@ -134,7 +140,39 @@ static PyObject *suggest(PyObject *Py_UNUSED(module), PyObject *args) {
     return result;
 }
 
+/* Deployments */
+
+static PyObject *load_serving_engine(PyObject *Py_UNUSED(module), PyObject *args) {
+    const char *name;
+    if (!PyArg_ParseTuple(args, "y", &name)) return NULL;
+    tw_error error;
+    return wrap_serving_engine(tw_serving_engine_load(name, &error), NULL, &error);
+}
+
+static PyObject *serve(PyObject *Py_UNUSED(module), PyObject *args) {
+    tw_estimator *estimator;
+    tw_deployment d = {0};
+    long long counts[6];
+    double rate;
+    if (!PyArg_ParseTuple(args, "O&O&O&(zziiiiiid)(LLLdLLL)", to_estimator, &estimator, to_device,
+                          &d.device, to_serving_engine, &d.engine, &d.quantize, &d.kv_cache, &d.tp,
+                          &d.dp, &d.ep, &d.pp, &d.prefill_tp, &d.draft_tokens, &d.acceptance,
+                          &counts[0], &counts[1], &counts[2], &rate, &counts[3], &counts[4],
+                          &counts[5]))
+        return NULL;
+    const tw_load load = {counts[0], counts[1], counts[2], rate, counts[3], counts[4], counts[5]};
+    tw_error error;
+    tw_serving *serving;
+    WITHOUT_GIL(serving = tw_estimator_serve(estimator, &d, &load, &error));
+    char *json = serving ? tw_serving_json(serving, &error) : NULL;
+    char *both = joined(json, json ? tw_serving_text(serving, &error) : NULL, &error);
+    tw_serving_free(serving);
+    return string_or_error(both, &error);
+}
+
 PyMethodDef ESTIMATE_METHODS[] = {
+    {"load_serving_engine", load_serving_engine, METH_VARARGS, NULL},
+    {"serve", serve, METH_VARARGS, NULL},
     {"load_device", load_device, METH_VARARGS, NULL},
     {"create_estimator", create_estimator, METH_VARARGS, NULL},
     {"estimate_step", estimate_step, METH_VARARGS, NULL},

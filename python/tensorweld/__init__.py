@@ -26,6 +26,7 @@ if TYPE_CHECKING:
         release_weights,
         stats,
     )
+    from ._estimate.deployment import Serving
     from ._estimate.estimator import Estimate, Estimator, estimate
     from ._estimate.suggestions import Suggestion, suggest
     from ._rewrite.check import Check, Finding, check
@@ -46,6 +47,7 @@ __all__ = [
     "PassManager",
     "Report",
     "Request",
+    "Serving",
     "Stats",
     "Suggestion",
     "check",
@@ -70,6 +72,7 @@ _HOMES = dict(
     Estimate="._estimate.estimator",
     Estimator="._estimate.estimator",
     estimate="._estimate.estimator",
+    Serving="._estimate.deployment",
     Suggestion="._estimate.suggestions",
     suggest="._estimate.suggestions",
     definition="._rewrite.definitions",

@@ -10,6 +10,7 @@ LookupHandle = NewType("LookupHandle", object)
 MappingHandle = NewType("MappingHandle", object)
 SamplerHandle = NewType("SamplerHandle", object)
 DeviceHandle = NewType("DeviceHandle", object)
+ServingEngineHandle = NewType("ServingEngineHandle", object)
 EstimatorHandle = NewType("EstimatorHandle", object)
 
 # Memory, dtype, shape, strides, and the input that the memory lies in or -1.
@@ -174,6 +175,15 @@ StepCase: TypeAlias = tuple[
 
 def load_device(name: bytes, /) -> DeviceHandle: ...
 def create_estimator(path: bytes, options: list[tuple[bytes, bytes]], /) -> EstimatorHandle: ...
+def load_serving_engine(name: bytes, /) -> ServingEngineHandle: ...
+def serve(
+    estimator: EstimatorHandle,
+    device: DeviceHandle,
+    engine: ServingEngineHandle,
+    deployment: tuple[Any, ...],
+    load: tuple[Any, ...],
+    /,
+) -> str: ...
 def estimate_step(estimator: EstimatorHandle, case: StepCase, /) -> str: ...
 def estimate_report(estimator: EstimatorHandle, case: StepCase, /) -> str: ...
 def estimate_trace(estimator: EstimatorHandle, case: StepCase, /) -> str: ...

@@ -15,9 +15,9 @@ typedef struct tw_embedded_file {
     size_t length;
 } tw_embedded_file;
 
-/* Those of rules/, definitions/ and devices/, and src/emit/helpers.py. Each table ends with a row
- * of zeros. */
+/* Those of rules/, definitions/, devices/ and engines/, and src/emit/helpers.py. Each table ends
+ * with a row of zeros. */
 extern const tw_embedded_file TW_BUILTIN_RULES[], TW_BUILTIN_DEFINITIONS[], TW_BUILTIN_DEVICES[],
-    TW_TRITON_HELPERS[];
+    TW_BUILTIN_ENGINES[], TW_TRITON_HELPERS[];
 
 #endif

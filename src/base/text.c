@@ -128,6 +128,22 @@ void tw_text_add_quoted(tw_text *text, const char *string) {
     tw_text_add(text, "\"");
 }
 
+void tw_text_add_html(tw_text *text, const char *string, size_t most) {
+    size_t characters = 0;
+    for (const unsigned char *at = (const unsigned char *)string; *at; at++) {
+        if ((*at & 0xc0) != 0x80 && characters++ == most) {
+            tw_text_add(text, "&#8230;");
+            return;
+        }
+        if (strchr("&<>\"'", *at))
+            tw_text_printf(text, "&#%d;", *at);
+        else if (*at < ' ' || *at == 0x7f)
+            tw_text_add(text, "&#65533;");
+        else
+            add_bytes(text, (const char *)at, 1);
+    }
+}
+
 char *tw_text_finish(tw_text *text, tw_error *error) {
     make_room(text, 0);
     if (!text->failed) return text->data;

@@ -30,6 +30,9 @@ void tw_text_add_rounded(tw_text *text, double value, int digits);
 /* In quotes, with JSON's escapes. A byte that is not UTF-8 becomes U+FFFD. */
 void tw_text_add_quoted(tw_text *text, const char *string);
 
+/* With HTML's escapes, and cut short after `most` characters. */
+void tw_text_add_html(tw_text *text, const char *string, size_t most);
+
 /* Hands over a heap text, for the caller to free; NULL if memory ran out. */
 char *tw_text_finish(tw_text *text, tw_error *error);
 

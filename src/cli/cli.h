@@ -23,6 +23,14 @@ typedef struct sweep {
     int case_count;
 } sweep;
 
+/* The flags of a deployment and of a plan, besides those that a sweep has. */
+typedef struct deploying {
+    const char *engine_name;
+    tw_deployment split;
+    tw_load load;
+    tw_plan_goal goal;
+} deploying;
+
 /* A command line, with the flags that the command knows taken out of the compiler's options. */
 typedef struct invocation {
     const char *command, *graph_path;
@@ -39,6 +47,7 @@ typedef struct invocation {
     char ranks[12];                       /* the value of mpirun's option */
     tw_check_settings check;
     sweep sweep;
+    deploying deploying;
 } invocation;
 
 /* `words` starts with the command's name. They are written to, and `call` points into them. */
@@ -97,6 +106,10 @@ typedef bool estimator_job(tw_estimator *estimator, const invocation *call, tw_e
 bool with_estimator(invocation *call, estimator_job *job, tw_error *error);
 tw_step_case case_at(const sweep *s, int number);
 
+bool asks_for_deployment(const invocation *call);
+bool estimate_deployment(invocation *call, tw_error *error);
+
+bool command_plan(invocation *call, tw_error *error);
 bool command_suggest(invocation *call, tw_error *error);
 bool command_opt(invocation *call, tw_error *error);
 bool command_explain(invocation *call, tw_error *error);

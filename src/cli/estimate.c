@@ -25,10 +25,11 @@ static bool count_cases(sweep *s, const invocation *call, tw_error *error) {
 }
 
 /* A mistake in the options should not wait for the graph. A scheme's settings need a scheme among
- * the options, so the first stays there. */
+ * the options, so the first stays there. A deployment's schemes are not the compiler's. */
 static bool check_options(invocation *call, tw_error *error) {
     const int given = call->option_count;
-    for (int i = call->sweep.lengths[BY_SCHEME] - 1; i >= 0 && !error->status; i--) {
+    const int schemes = call->deploying.split.engine ? 0 : call->sweep.lengths[BY_SCHEME];
+    for (int i = schemes - 1; i >= 0 && !error->status; i--) {
         if (!strcmp(call->sweep.schemes[i], "none")) continue;
         call->options[given] = (tw_option){"quantize", call->sweep.schemes[i]};
         call->option_count = given + 1;
@@ -117,5 +118,6 @@ bool with_estimator(invocation *call, estimator_job *job, tw_error *error) {
 }
 
 bool command_estimate(invocation *call, tw_error *error) {
+    if (asks_for_deployment(call)) return estimate_deployment(call, error);
     return with_estimator(call, run_sweep, error);
 }

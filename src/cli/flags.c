@@ -87,9 +87,11 @@ static void replace_all(char *text, char old, char replacement) {
 /* The command's flag of that name, or any command's switch. Its target is NULL if there is none. */
 static flag find_flag(invocation *call, const char *name) {
     sweep *s = &call->sweep;
+    deploying *d = &call->deploying;
+    const char *const count = "a count from 1";
     const char *const from_one = "counts from 1, such as 2 or 2,4,8";
     const flag flags[] = {
-        {"json", "explain check bench estimate suggest", SWITCH, .target = &call->json},
+        {"json", "explain check bench estimate suggest plan", SWITCH, .target = &call->json},
         {"csv", "estimate", SWITCH, .target = &call->csv},
         {"profile", "bench", SWITCH, .target = &call->profile},
         {"prove", "check", SWITCH, .target = &call->prove},
@@ -98,7 +100,7 @@ static flag find_flag(invocation *call, const char *name) {
         {"tokens", "opt explain bench", COUNTS, call->tokens, &call->token_count,
          "counts such as 1,512", 0, INT64_MAX},
         {"print-after", "opt", STRING, .target = (void *)&call->print_after},
-        {"html", "explain", STRING, .target = (void *)&call->html},
+        {"html", "explain plan", STRING, .target = (void *)&call->html},
         {"input", "run", PATHS, (void *)call->input_paths, .length = &call->input_count},
         {"output", "run calibrate emit suggest", STRING, .target = (void *)&call->output_path},
         {"name", "emit", STRING, .target = (void *)&call->name},
@@ -108,9 +110,9 @@ static flag find_flag(invocation *call, const char *name) {
         {"tolerance", "check", DOUBLE, &call->check.tolerance, .takes = "a number"},
         {"runs", "bench", INT, &call->runs, NULL, "1 to 1000000", 1, 1000000},
         {"context", "bench", INT64, &call->context, NULL, "a count", 0, INT32_MAX},
-        {"quantize", "estimate suggest", NAMES, (void *)s->schemes,
+        {"quantize", "estimate suggest plan", NAMES, (void *)s->schemes,
          .length = &s->lengths[BY_SCHEME]},
-        {"device", "estimate suggest", NAMES_OR_PATH, (void *)s->device_names,
+        {"device", "estimate suggest plan", NAMES_OR_PATH, (void *)s->device_names,
          .length = &s->lengths[BY_DEVICE]},
         {"tp", "estimate suggest", COUNTS, s->counts[BY_TP], &s->lengths[BY_TP], from_one, 1,
          INT32_MAX},
@@ -124,6 +126,23 @@ static flag find_flag(invocation *call, const char *name) {
         {"ranks-per-host", "estimate suggest", INT, &s->common.ranks_per_host, NULL,
          "a count from 1", 1, INT16_MAX},
         {"trace", "estimate", STRING, .target = (void *)&s->trace_path},
+        {"engine", "estimate plan", STRING, .target = (void *)&d->engine_name},
+        {"kv-cache", "estimate plan", STRING, .target = (void *)&d->split.kv_cache},
+        {"dp", "estimate", INT, &d->split.dp, NULL, count, 1, INT32_MAX},
+        {"ep", "estimate", INT, &d->split.ep, NULL, count, 1, INT32_MAX},
+        {"pp", "estimate", INT, &d->split.pp, NULL, count, 1, INT32_MAX},
+        {"prefill-tp", "estimate", INT, &d->split.prefill_tp, NULL, count, 1, INT32_MAX},
+        {"draft-tokens", "estimate plan", INT, &d->split.draft_tokens, NULL, count, 1, INT32_MAX},
+        {"acceptance", "estimate plan", DOUBLE, &d->split.acceptance, .takes = "a share"},
+        {"prompt-tokens", "estimate plan", INT64, &d->load.prompt_tokens, NULL, count, 1,
+         INT32_MAX},
+        {"output-tokens", "estimate plan", INT64, &d->load.output_tokens, NULL, count, 1,
+         INT32_MAX},
+        {"concurrency", "estimate", INT64, &d->load.concurrency, NULL, count, 1, INT32_MAX},
+        {"rate", "estimate", DOUBLE, &d->load.rate, .takes = "requests a second"},
+        {"devices", "plan", INT, &d->goal.most_devices, NULL, count, 1, INT32_MAX},
+        {"ttft-ms", "plan", DOUBLE, &d->goal.ttft_ms, .takes = "milliseconds"},
+        {"tpot-ms", "plan", DOUBLE, &d->goal.tpot_ms, .takes = "milliseconds"},
     };
     for (const flag *f = flags; f < flags + sizeof flags / sizeof *flags; f++)
         if (!strcmp(f->name, name) && (f->kind == SWITCH || strstr(f->commands, call->command)))

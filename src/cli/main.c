@@ -69,9 +69,29 @@ static const command COMMANDS[] = {
      "  --trace FILE        also write the step's timeline, which Perfetto opens\n"
      "  --json, --csv       print one JSON object, or a row for each case\n"
      "\nLists in --device, --tp, --quantize, --batch, --tokens and --context sweep.\n"
+     "\nany of these estimates a deployment, which serves a load or takes one step:\n"
+     "  --engine NAME       vllm, sglang, trtllm, tensorweld, or a file\n"
+     "  --prompt-tokens N, --output-tokens N\n"
+     "  --concurrency N     clients that each keep a request going; or else\n"
+     "  --rate X            requests a second\n"
+     "  --dp N, --ep N, --pp N   replicas of attention, groups of experts, and stages\n"
+     "  --prefill-tp N      read prompts on that many further devices\n"
+     "  --kv-cache DTYPE    auto, bf16, fp8 or int8\n"
+     "  --draft-tokens N, --acceptance X   speculation\n"
      "\nexamples:\n"
      "  tensorweld estimate model.pt2 --device h100-80gb --tp 2 --tokens 1 --context 4096\n"
      "  tensorweld estimate model.pt2 --device a100-80gb --tp 1,2,4 --quantize none,w8a8\n"},
+    {"plan", command_plan,
+     .summary = "find the split, scheme and concurrency that serve the most within limits",
+     "  --device A,B        the kinds to choose from\n"
+     "  --devices N         how many there are\n"
+     "  --ttft-ms X         the limit on the mean time to the first token\n"
+     "  --tpot-ms X         the limit on the mean time per further token\n"
+     "  --prompt-tokens N, --output-tokens N   default: 1024 of each\n"
+     "  --engine NAME       as for estimate, like --kv-cache, --draft-tokens and --acceptance\n"
+     "  --html FILE         also draw throughput against latency\n"
+     "  --json              print one JSON object\n"
+     "\nexample:\n  tensorweld plan model.pt2 --device h200,b200 --devices 8 --tpot-ms 30\n"},
     {"suggest", command_suggest,
      .summary = "find what is left to fuse, and rank it by the time that it would save",
      "  --device NAME       as for estimate, and so are --batch, --tokens and --context\n"

@@ -4,26 +4,18 @@
 #include <stdio.h>
 
 #include "base/file.h"
-#include "ir/lexer.h"
+#include "cost/figures.h"
 
 /* Keys */
 
-typedef enum domain { POSITIVE, NOT_NEGATIVE, EFFICIENCY, SHARE, GROUP_SIZE } domain;
-
-/* A number of the file, whose name ends with its unit. */
-typedef struct key {
-    const char *name;
-    size_t offset;
-    double unit;
-    domain domain;
-} key;
-
-#define DEVICE_KEY(name, field, unit, domain) {name, offsetof(tw_device, field), unit, domain}
+#define DEVICE_KEY(name, field, unit, domain)                                                      \
+    {name, offsetof(tw_device, field), unit, TW_FIGURE_##domain}
 #define RATE_KEY(name, id)                                                                         \
     DEVICE_KEY(name "_top_s", matrix_rates[TW_PRECISION_##id], 1e12, NOT_NEGATIVE)
-#define LINK_KEY(name, field, unit, domain) {name, offsetof(tw_link, field), unit, domain}
+#define LINK_KEY(name, field, unit, domain)                                                        \
+    {name, offsetof(tw_link, field), unit, TW_FIGURE_##domain}
 
-static const key DEVICE_KEYS[] = {
+static const tw_figure DEVICE_KEYS[] = {
     DEVICE_KEY("memory_gb", memory, 1e9, POSITIVE),
     DEVICE_KEY("memory_gb_s", bandwidth, 1e9, POSITIVE),
     RATE_KEY("f32", F32),
@@ -46,7 +38,7 @@ static const key DEVICE_KEYS[] = {
     {0},
 };
 
-static const key LINK_KEYS[] = {
+static const tw_figure LINK_KEYS[] = {
     LINK_KEY("devices", devices, 1, GROUP_SIZE),
     LINK_KEY("gb_s", bandwidth, 1e9, POSITIVE),
     LINK_KEY("efficiency", efficiency, 1, EFFICIENCY),
@@ -60,13 +52,6 @@ static const key LINK_KEYS[] = {
 
 static const tw_link BLANK_LINK = {.efficiency = 0.7, .startup = 20e-6};
 static const char *const LINK_KINDS[] = {"switch", "mesh", "shared"};
-
-/* Within these, no time overflows. */
-static const double LEAST_NUMBER = 1e-9, MOST_NUMBER = 1e9;
-
-static double *field_of(const void *owner, const key *which) {
-    return (double *)((char *)owner + which->offset);
-}
 
 const char *tw_precision_name(tw_precision precision) {
     static const char *const NAMES[] = {"f32", "f16", "bf16", "int8", "fp8", "fp4"};
@@ -98,56 +83,6 @@ typedef struct reader {
     int own_links; /* those of the text, which replace any that `like` brought */
 } reader;
 
-/* NULL if `value` is in it; otherwise what would be. */
-static const char *outside(domain of, double value) {
-    const bool is_positive = value >= LEAST_NUMBER && value <= MOST_NUMBER;
-    switch (of) {
-    case POSITIVE: return is_positive ? NULL : "a number from 1e-9 to 1e9";
-    case NOT_NEGATIVE: return is_positive || value == 0 ? NULL : "0, or a number from 1e-9 to 1e9";
-    case EFFICIENCY: return is_positive && value <= 1 ? NULL : "a number above 0, and at most 1";
-    case SHARE: return value >= 0 && value < 1 ? NULL : "a number from 0, and below 1";
-    case GROUP_SIZE: break;
-    }
-    return is_positive && value >= 2 && value == floor(value) ? NULL : "a whole number above 1";
-}
-
-static void read_number(reader *r, const key *which, void *owner) {
-    const tw_token at = r->lexer.token;
-    tw_arg literal;
-    double value = NAN;
-    if (tw_accept_literal(&r->lexer, &literal) && literal.kind != TW_ARG_BOOL)
-        tw_arg_number(literal, &value);
-    const char *expected = outside(which->domain, value);
-    if (expected) tw_syntax_error(&r->lexer, at, "%s takes %s", which->name, expected);
-    *field_of(owner, which) = value * which->unit;
-}
-
-/* Reads "NAME =", for a name that is not among those `given` so far. */
-static const char *read_key(reader *r, tw_table *given, const char *expected) {
-    const tw_token at = r->lexer.token;
-    const char *name = tw_accept_keyword(&r->lexer);
-    if (!name) {
-        tw_unexpected(&r->lexer, expected);
-        return "";
-    }
-    void **seen = tw_table_named(&r->arena, given, name, strlen(name));
-    if (*seen) tw_syntax_error(&r->lexer, at, "%s is given twice", name);
-    *seen = r;
-    return name;
-}
-
-/* `nearest` has been offered the keys that are no numbers. */
-static void read_figure(reader *r, tw_token at, tw_nearest *nearest, const key *keys, void *owner) {
-    for (const key *each = keys; each->name; each++) {
-        tw_nearest_offer(nearest, each->name);
-        if (nearest->distance > 0) continue;
-        read_number(r, each, owner);
-        return;
-    }
-    tw_syntax_error(&r->lexer, at, "unknown key '%s'%s", nearest->word,
-                    tw_suggest(nearest->word, nearest->best).text);
-}
-
 static tw_link_kind read_kind(reader *r) {
     for (int kind = 0; kind < TW_COUNT_OF(LINK_KINDS); kind++)
         if (tw_accept(&r->lexer, LINK_KINDS[kind])) return (tw_link_kind)kind;
@@ -177,12 +112,12 @@ static void read_link(reader *r) {
     tw_expect(lexer, "{");
     while (tw_lexer_ok(lexer) && !tw_accept(lexer, "}")) {
         const tw_token at = lexer->token;
-        tw_nearest nearest = {.word = read_key(r, &given, "KEY = VALUE, or '}'")};
+        tw_nearest nearest = {.word = tw_read_key(lexer, &given, "KEY = VALUE, or '}'")};
         tw_nearest_offer(&nearest, "kind");
         if (nearest.distance == 0)
             link.kind = read_kind(r);
         else
-            read_figure(r, at, &nearest, LINK_KEYS, &link);
+            tw_read_figure(lexer, at, &nearest, LINK_KEYS, &link);
     }
     const char *flaw = flaw_of_link(&link, r->device->links, r->own_links);
     if (flaw)
@@ -193,14 +128,7 @@ static void read_link(reader *r) {
 }
 
 static const char *read_name(reader *r) {
-    const tw_token at = r->lexer.token;
-    tw_arg literal = {.string = ""};
-    if (at.kind != TW_TOKEN_STRING)
-        tw_unexpected(&r->lexer, "a name in quotes");
-    else if (tw_accept_literal(&r->lexer, &literal) &&
-             (!*literal.string || strlen(literal.string) >= TW_MAX_DEVICE_NAME))
-        tw_syntax_error(&r->lexer, at, "a name has 1 to %d bytes", TW_MAX_DEVICE_NAME - 1);
-    return literal.string;
+    return tw_read_quoted(&r->lexer, "a name", TW_MAX_DEVICE_NAME - 1);
 }
 
 static void read_model(reader *r, tw_token at, bool has_figures) {
@@ -231,7 +159,7 @@ static void complete(reader *r) {
     if (missing)
         tw_syntax_error(&r->lexer, (tw_token){.start = r->lexer.consumed}, "the device needs %s",
                         missing);
-    if (device->vector_rate == 0) device->vector_rate = fmax(floats / 16, LEAST_NUMBER * 1e12);
+    if (device->vector_rate == 0) device->vector_rate = fmax(floats / 16, TW_LEAST_FIGURE * 1e12);
 }
 
 static bool read_device(void *context) {
@@ -248,7 +176,7 @@ static bool read_device(void *context) {
             has_figures = true;
             continue;
         }
-        tw_nearest nearest = {.word = read_key(r, &given, "KEY = VALUE, or a link")};
+        tw_nearest nearest = {.word = tw_read_key(lexer, &given, "KEY = VALUE, or a link")};
         tw_nearest_offer(&nearest, "name");
         tw_nearest_offer(&nearest, "like");
         if (!strcmp(nearest.word, "name")) {
@@ -256,7 +184,7 @@ static bool read_device(void *context) {
         } else if (!strcmp(nearest.word, "like")) {
             read_model(r, at, has_figures);
         } else {
-            read_figure(r, at, &nearest, DEVICE_KEYS, r->device);
+            tw_read_figure(lexer, at, &nearest, DEVICE_KEYS, r->device);
             has_figures = true;
         }
     }
@@ -264,23 +192,10 @@ static bool read_device(void *context) {
     return tw_lexer_ok(lexer);
 }
 
-typedef struct stem {
-    char text[TW_MAX_DEVICE_NAME];
-} stem;
-
-static stem stem_of(const char *path) {
-    const char *slash = strrchr(path, '/'), *name = slash ? slash + 1 : path;
-    const char *dot = strrchr(name, '.');
-    stem result;
-    snprintf(result.text, sizeof result.text, "%.*s",
-             (int)(dot && dot > name ? (size_t)(dot - name) : strlen(name)), name);
-    return result;
-}
-
 bool tw_device_read(const char *text, size_t length, const char *file_name, tw_device *device,
                     tw_error *error) {
     reader r = {text, file_name, length, error, device, .own_links = 0};
-    *device = tw_blank_device(*stem_of(file_name).text ? stem_of(file_name).text : "unnamed");
+    *device = tw_blank_device(*tw_stem_of(file_name).text ? tw_stem_of(file_name).text : "unnamed");
     const bool is_read = tw_arena_try(&r.arena, read_device, &r, error);
     tw_arena_free(&r.arena);
     return is_read;
@@ -288,7 +203,7 @@ bool tw_device_read(const char *text, size_t length, const char *file_name, tw_d
 
 bool tw_builtin_device(const char *name, tw_device *device, tw_error *error) {
     for (const tw_embedded_file *file = TW_BUILTIN_DEVICES; file->name; file++)
-        if (!strcmp(stem_of(file->name).text, name))
+        if (!strcmp(tw_stem_of(file->name).text, name))
             return tw_device_read((const char *)file->text, file->length, file->name, device,
                                   error);
     return false;
@@ -296,17 +211,17 @@ bool tw_builtin_device(const char *name, tw_device *device, tw_error *error) {
 
 void tw_list_builtin_devices(tw_text *text) {
     for (const tw_embedded_file *file = TW_BUILTIN_DEVICES; file->name; file++)
-        tw_text_printf(text, "%s, ", stem_of(file->name).text);
+        tw_text_printf(text, "%s, ", tw_stem_of(file->name).text);
 }
 
 /* Writing */
 
 /* A zero is left out where it is the default. */
-static void write_figures(tw_text *text, const key *keys, const void *owner, const void *blank,
-                          const char *ending) {
-    for (const key *each = keys; each->name; each++) {
-        const double value = *field_of(owner, each);
-        if (value == 0 && *field_of(blank, each) == 0) continue;
+static void write_figures(tw_text *text, const tw_figure *keys, const void *owner,
+                          const void *blank, const char *ending) {
+    for (const tw_figure *each = keys; each->name; each++) {
+        const double value = *tw_figure_in(owner, each);
+        if (value == 0 && *tw_figure_in(blank, each) == 0) continue;
         tw_text_printf(text, "%s = ", each->name);
         tw_text_add_rounded(text, value / each->unit, 10);
         tw_text_add(text, ending);

@@ -189,6 +189,8 @@ bool tw_prepare_case(tw_estimator *estimator, const tw_step_case *step, tw_prepa
         !tw_pipeline_borrow(&prepared->pipeline, &engine->pipeline, error))
         return false;
     if (step->tp) prepared->pipeline.parallelism.tp = step->tp;
+    /* Our own kernels run where ranks share a device. Elsewhere, other software does. */
+    prepared->pipeline.parallelism.scales_apart = step->device->links->kind != TW_LINK_SHARED;
     const int64_t context = sample->roles.has_cache ? prepared->sizes.context : -1;
     prepared->trial.pipeline = &prepared->pipeline;
     prepared->trial.scenario =

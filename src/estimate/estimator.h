@@ -18,6 +18,8 @@ struct tw_estimator {
         tw_engine engine;
     } *setups;
 
+    const struct tw_sketch *sketch; /* for deployments, once one has been asked for */
+
     /* The latest "auto" thresholds, and what they were found for. */
     uint64_t thresholds_key;
     int64_t thresholds[TW_THRESHOLD_COUNT];

@@ -7,7 +7,7 @@
 #include "base/paging.h"
 #include "tensorweld/generator.h"
 
-enum { TW_MAX_PAGE_GROUPS = 4 };
+enum { TW_MAX_PAGE_GROUPS = 4, TW_MOST_GROUP_PAGES = 1 << 18 };
 
 /* The layers that have one window share their pages' numbers. */
 typedef struct tw_page_group {
@@ -21,9 +21,8 @@ typedef struct tw_cache_layout {
 } tw_cache_layout;
 
 static inline int64_t tw_group_capacity(const tw_page_group *group, size_t budget) {
-    enum { MOST_PAGES = 1 << 18 };
-    return (int64_t)(budget / group->page_bytes < MOST_PAGES ? budget / group->page_bytes
-                                                             : MOST_PAGES);
+    return (int64_t)(budget / group->page_bytes < TW_MOST_GROUP_PAGES ? budget / group->page_bytes
+                                                                      : TW_MOST_GROUP_PAGES);
 }
 
 static inline int64_t tw_pages_for(int64_t tokens) {

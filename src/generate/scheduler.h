@@ -54,6 +54,10 @@ static inline bool tw_is_decoding(const tw_scheduled *request) {
     return request->is_running && request->computed == length - 1;
 }
 
+/* Makes a sequence longer without any tokens, for a simulation. Nothing may then read them, and the
+ * scheduler does not if its pool shares no pages. */
+void tw_sequence_pretend(tw_sequence *sequence, int64_t count);
+
 void tw_drop_guesses(tw_scheduled *request);
 
 void tw_scheduler_add(tw_scheduler *scheduler, tw_scheduled *request);

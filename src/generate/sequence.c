@@ -4,6 +4,7 @@
 #include <string.h>
 
 #include "base/error.h"
+#include "generate/scheduler.h"
 #include "tensorweld/generate.h"
 
 struct tw_sequence {
@@ -41,6 +42,10 @@ bool tw_sequence_append(tw_sequence *sequence, const int64_t *tokens, int64_t co
     if (sequence->length == 0) sequence->prompt_length = count;
     sequence->length += count;
     return true;
+}
+
+void tw_sequence_pretend(tw_sequence *sequence, int64_t count) {
+    sequence->length += count;
 }
 
 void tw_sequence_truncate(tw_sequence *sequence, int64_t length) {

@@ -140,6 +140,10 @@ static inline bool tw_node_is(const tw_node *node, tw_opcode code) {
     return node->op->code == code;
 }
 
+static inline bool tw_is_view(const tw_node *node) {
+    return node->op->traits & TW_TRAIT_VIEW;
+}
+
 static inline const char *tw_node_name(const tw_node *node) {
     return node->foreign ? node->foreign->name : node->op->name;
 }

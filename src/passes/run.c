@@ -13,7 +13,7 @@ static bool quantise(const tw_pipeline_job *job) {
 
 static bool shard(const tw_pipeline_job *job) {
     return job->shard >= 0 && tw_shard(job->rewriter->graph, job->shard,
-                                       job->pipeline->parallelism.tp, job->rewriter->error);
+                                       &job->pipeline->parallelism, job->rewriter->error);
 }
 
 static int64_t sp_threshold(const tw_pipeline_job *job) {

@@ -43,26 +43,9 @@ typedef struct page {
     node_view *views;
 } page;
 
-static void add_escaped(page *p, const char *string, size_t most) {
-    size_t characters = 0;
-    const unsigned char *at = (const unsigned char *)string;
-    for (size_t left = strlen(string); left > 0; left--, at++) {
-        if ((*at & 0xc0) != 0x80 && characters++ == most) {
-            tw_text_add(&p->text, "&#8230;");
-            return;
-        }
-        if (strchr("&<>\"'", *at))
-            tw_text_printf(&p->text, "&#%d;", *at);
-        else if (*at < ' ' || *at == 0x7f)
-            tw_text_add(&p->text, "&#65533;");
-        else
-            tw_text_add(&p->text, (char[]){(char)*at, '\0'});
-    }
-}
-
 static void add_element(page *p, const char *tag, const char *content) {
     tw_text_printf(&p->text, "<%s>", tag);
-    add_escaped(p, content, SIZE_MAX);
+    tw_text_add_html(&p->text, content, SIZE_MAX);
     tw_text_printf(&p->text, "</%s>", tag);
 }
 
@@ -185,7 +168,7 @@ static void add_label(page *p, const struct tw_snapshot_node *entry, bool is_out
     else
         tw_text_printf(&text, "%s%s%.*s", name ? name : "", name ? " = " : "",
                        (int)tw_plain_length(tw_node_name(node)), tw_node_name(node));
-    add_escaped(p, label, LONGEST_LABEL - 16);
+    tw_text_add_html(&p->text, label, LONGEST_LABEL - 16);
 }
 
 static void add_tooltip(page *p, const tw_node *node) {
@@ -219,7 +202,7 @@ static void draw_node(page *p, const struct tw_snapshot_node *entry, bool is_out
     add_label(p, entry, is_outer);
     tw_text_printf(&p->text, "</text><text class=\"type\" x=\"%d\" y=\"%d\">", LEFT + WIDTH - 8,
                    y + 15);
-    if (node->result_count) add_escaped(p, tw_show_type(&node->results->type).text, 28);
+    if (node->result_count) tw_text_add_html(&p->text, tw_show_type(&node->results->type).text, 28);
     tw_text_add(&p->text, "</text>");
     if (miss)
         tw_text_printf(&p->text, "<text class=\"mark\" x=\"%d\" y=\"%d\">!%d</text>",
@@ -268,7 +251,7 @@ static void draw_snapshot(page *p, const tw_snapshot *snapshot, const char *capt
 static void draw_pass(page *p, const tw_snapshot *before, const tw_snapshot *after, bool is_last) {
     int formed = choose_colours(p, before, after);
     tw_text_printf(&p->text, "<details%s><summary>", is_last ? " open" : "");
-    add_escaped(p, after->pass ? after->pass : "No pass changed the graph", SIZE_MAX);
+    tw_text_add_html(&p->text, after->pass ? after->pass : "No pass changed the graph", SIZE_MAX);
     tw_text_printf(&p->text, " <span>%d to %d nodes; %d formed in this layer</span></summary>",
                    before->count, after->count, formed);
     tw_text_add(&p->text, "<div class=\"pair\">\n");

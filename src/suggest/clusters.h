@@ -23,8 +23,4 @@ bool tw_cluster_has(const tw_cluster *cluster, const tw_node *node);
 /* Whether a node outside needs this result of one inside, which is no view. */
 bool tw_cluster_gives(const tw_cluster *cluster, const tw_value *value);
 
-static inline bool tw_is_view(const tw_node *node) {
-    return node->op->traits & TW_TRAIT_VIEW;
-}
-
 #endif

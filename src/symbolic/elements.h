@@ -10,9 +10,6 @@ typedef struct tw_position {
     tw_sym_term *rank;            /* that holds the tensor */
 } tw_position;
 
-/* The arguments of a TW_TERM_READ. */
-enum { TW_READ_TENSOR = 1, TW_READ_RANK, TW_READ_AT };
-
 /* All facts about types must have been assumed by then. */
 tw_sym_term *tw_element_at(tw_path *path, const tw_sym_tensor *tensor, tw_position position);
 

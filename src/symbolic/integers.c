@@ -399,7 +399,7 @@ static bool is_settled(tw_path *path, const tw_sym_term *polynomial) {
     return true;
 }
 
-tw_sym_term *tw_rebuild_integer(tw_path *path, tw_sym_term *term) {
+static tw_sym_term *rebuild_integer(tw_path *path, tw_sym_term *term) {
     tw_sym_term **args = term->args, *sum = tw_integer(path, 0);
     switch (term->kind) {
     case TW_TERM_POLYNOMIAL:
@@ -415,4 +415,43 @@ tw_sym_term *tw_rebuild_integer(tw_path *path, tw_sym_term *term) {
     case TW_TERM_NTH: return tw_nth(path, args[0], args + 1);
     default: return term;
     }
+}
+
+tw_sym_term *tw_opaque(tw_path *path, const char *label, bool is_real, tw_sym_term **args,
+                       int count) {
+    for (int i = 0; i < count; i++)
+        args[i] = tw_settled(path, args[i]);
+    return tw_intern(path,
+                     (tw_sym_term){TW_TERM_OPAQUE, is_real, count, .label = label, .args = args});
+}
+
+tw_sym_term *tw_index(tw_path *path, int bit, tw_sym_term *limit) {
+    if (bit >= TW_BIT_COUNT) tw_give_up(path, "its reductions are nested too deeply");
+    if (limit) limit = tw_settled(path, limit);
+    return tw_intern(path, (tw_sym_term){TW_TERM_INDEX, bit, limit != NULL, .args = &limit});
+}
+
+/* Putting in what is known. Elements are made only once all is, and so never change. */
+
+enum { DEEPEST = 200 };
+
+tw_sym_term *tw_rebuilt(tw_path *path, tw_sym_term *term) {
+    if (term->kind >= TW_TERM_READ) return term;
+    if (term->kind != TW_TERM_OPAQUE) return rebuild_integer(path, term);
+    tw_sym_term **args = (tw_sym_term **)tw_arena_copy(&path->arena, (const void *)term->args,
+                                                       term->count, sizeof(tw_sym_term *));
+    return tw_opaque(path, term->label, term->code, args, term->count);
+}
+
+tw_sym_term *tw_settled(tw_path *path, tw_sym_term *term) {
+    if (!term->binding && term->count == 0) return term;
+    if (term->version == path->version) return term->settled;
+    if (++path->depth > DEEPEST) tw_give_up(path, "a size is too intricate");
+    /* Meanwhile it stands for itself, since the facts that simplify it may mention it. */
+    term->version = path->version;
+    term->settled = term;
+    tw_sym_term *settled = term->binding ? term->binding : tw_rebuilt(path, term);
+    if (settled != term && (term->binding || settled->binding)) settled = tw_settled(path, settled);
+    path->depth--;
+    return term->settled = settled;
 }

@@ -22,8 +22,19 @@ static inline tw_sym_term *tw_offset(tw_path *path, tw_sym_term *a, int64_t by) 
     return tw_plus(path, a, tw_integer(path, by));
 }
 
-/* For tw_rebuilt. */
-tw_sym_term *tw_rebuild_integer(tw_path *path, tw_sym_term *term);
+tw_sym_term *tw_opaque(tw_path *path, const char *label, bool is_real, tw_sym_term **args,
+                       int count);
+#define TW_OPAQUE(path, label, is_real, ...)                                                       \
+    tw_opaque(path, label, is_real, (tw_sym_term *[]){__VA_ARGS__},                                \
+              TW_COUNT_OF(((tw_sym_term *[]){__VA_ARGS__})))
+
+/* `limit` may be NULL. */
+tw_sym_term *tw_index(tw_path *path, int bit, tw_sym_term *limit);
+
+/* The term with all that is known put in. The second leaves out its own binding. */
+tw_sym_term *tw_settled(tw_path *path, tw_sym_term *term);
+
+tw_sym_term *tw_rebuilt(tw_path *path, tw_sym_term *term);
 
 /* Whether a >= b is known. */
 bool tw_is_at_least(tw_path *path, tw_sym_term *a, tw_sym_term *b);

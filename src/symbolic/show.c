@@ -3,7 +3,7 @@
 #include <inttypes.h>
 #include <stdlib.h>
 
-#include "symbolic/elements.h"
+#include "symbolic/integers.h"
 
 enum { DEEPEST = 3, LONGEST_SIZE = 60 };
 

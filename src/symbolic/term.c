@@ -3,9 +3,7 @@
 #include <math.h>
 #include <stdio.h>
 
-#include "symbolic/integers.h"
-
-enum { MOST_CHOICES = 256, MOST_TERMS = 1 << 17, DEEPEST = 200 };
+enum { MOST_CHOICES = 256, MOST_TERMS = 1 << 17 };
 
 /* Paths */
 
@@ -150,20 +148,6 @@ tw_sym_term *tw_dtype_term(tw_path *path, tw_dtype dtype) {
     return tw_intern(path, (tw_sym_term){TW_TERM_DTYPE, dtype, .dtypes = 1U << dtype});
 }
 
-tw_sym_term *tw_opaque(tw_path *path, const char *label, bool is_real, tw_sym_term **args,
-                       int count) {
-    for (int i = 0; i < count; i++)
-        args[i] = tw_settled(path, args[i]);
-    return tw_intern(path,
-                     (tw_sym_term){TW_TERM_OPAQUE, is_real, count, .label = label, .args = args});
-}
-
-tw_sym_term *tw_index(tw_path *path, int bit, tw_sym_term *limit) {
-    if (bit >= TW_BIT_COUNT) tw_give_up(path, "its reductions are nested too deeply");
-    if (limit) limit = tw_settled(path, limit);
-    return tw_intern(path, (tw_sym_term){TW_TERM_INDEX, bit, limit != NULL, .args = &limit});
-}
-
 void tw_sort_terms(tw_sym_term **terms, int count) {
     for (int i = 1; i < count; i++) {
         tw_sym_term *next = terms[i];
@@ -172,29 +156,6 @@ void tw_sort_terms(tw_sym_term **terms, int count) {
             terms[at] = terms[at - 1];
         terms[at] = next;
     }
-}
-
-/* Putting in what is known. Elements are made only once all is, and so never change. */
-
-tw_sym_term *tw_rebuilt(tw_path *path, tw_sym_term *term) {
-    if (term->kind >= TW_TERM_READ) return term;
-    if (term->kind != TW_TERM_OPAQUE) return tw_rebuild_integer(path, term);
-    tw_sym_term **args = (tw_sym_term **)tw_arena_copy(&path->arena, (const void *)term->args,
-                                                       term->count, sizeof(tw_sym_term *));
-    return tw_opaque(path, term->label, term->code, args, term->count);
-}
-
-tw_sym_term *tw_settled(tw_path *path, tw_sym_term *term) {
-    if (!term->binding && term->count == 0) return term;
-    if (term->version == path->version) return term->settled;
-    if (++path->depth > DEEPEST) tw_give_up(path, "a size is too intricate");
-    /* Meanwhile it stands for itself, since the facts that simplify it may mention it. */
-    term->version = path->version;
-    term->settled = term;
-    tw_sym_term *settled = term->binding ? term->binding : tw_rebuilt(path, term);
-    if (settled != term && (term->binding || settled->binding)) settled = tw_settled(path, settled);
-    path->depth--;
-    return term->settled = settled;
 }
 
 /* Searching */

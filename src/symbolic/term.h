@@ -42,6 +42,9 @@ typedef enum tw_term_kind {
     TW_TERM_ROTATE, /* (block, element, column): for kernels, the element of a rotated row */
 } tw_term_kind;
 
+/* The arguments of a TW_TERM_READ. */
+enum { TW_READ_TENSOR = 1, TW_READ_RANK, TW_READ_AT };
+
 enum { TW_RANK_SYMBOL = 1 };
 
 /* The variables that a term may depend on: the axes from the last, and those below. */
@@ -152,19 +155,6 @@ tw_sym_term *tw_size_symbol_from(tw_path *path, int64_t least, const char *name)
 tw_sym_term *tw_integer(tw_path *path, int64_t value);
 tw_sym_term *tw_real(tw_path *path, double value);
 tw_sym_term *tw_dtype_term(tw_path *path, tw_dtype dtype);
-tw_sym_term *tw_opaque(tw_path *path, const char *label, bool is_real, tw_sym_term **args,
-                       int count);
-#define TW_OPAQUE(path, label, is_real, ...)                                                       \
-    tw_opaque(path, label, is_real, (tw_sym_term *[]){__VA_ARGS__},                                \
-              TW_COUNT_OF(((tw_sym_term *[]){__VA_ARGS__})))
-
-/* `limit` may be NULL. */
-tw_sym_term *tw_index(tw_path *path, int bit, tw_sym_term *limit);
-
-/* The term with all that is known put in. The second leaves out its own binding. */
-tw_sym_term *tw_settled(tw_path *path, tw_sym_term *term);
-tw_sym_term *tw_rebuilt(tw_path *path, tw_sym_term *term);
-
 /* A term within `root`, or itself, that passes the test; or NULL. */
 typedef bool tw_term_test(tw_sym_term *term, void *context);
 tw_sym_term *tw_find_term(tw_path *path, tw_sym_term *root, tw_term_test *test, void *context);

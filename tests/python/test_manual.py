@@ -15,7 +15,8 @@ from manual import ROOT
 DOCS = ROOT / "docs"
 PAGES = [ROOT / "README.md", *sorted(DOCS.glob("*.md"))]
 FOLDERS = (
-    ".ci benchmarks cmake definitions devices docs examples include python rules scripts src tests"
+    ".ci benchmarks cmake definitions devices docs engines examples include python rules scripts "
+    "src tests"
 )
 
 each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))

@@ -11,7 +11,7 @@ from .._options import is_model
 BAD_INPUT, INTERRUPTED = 1, 130
 
 _COMMAND = os.path.join(os.path.dirname(_native.__file__), "bin", "tensorweld")
-_GRAPH_COMMANDS = ("opt", "explain", "check", "run", "bench", "estimate", "suggest")
+_GRAPH_COMMANDS = ("opt", "explain", "check", "run", "bench", "estimate", "suggest", "plan")
 _BARE_FLAGS = (
     "--json",
     "--csv",
@@ -64,6 +64,17 @@ def _print_help(command: str) -> int:
     return int(status)
 
 
+def _stored_scheme_flags(command: str, checkpoint: Any, words: list[str]) -> list[str]:
+    from .._estimate.stored_scheme import NEAREST_COMPILED, scheme_of_checkpoint
+
+    given = {word.partition("=")[0].replace("_", "-") for word in words}
+    scheme = None if "--quantize" in given else scheme_of_checkpoint(checkpoint)
+    if not scheme:
+        return []
+    is_deployed = command == "plan" or not given.isdisjoint(("--engine", "--prompt-tokens"))
+    return ["--quantize", scheme if is_deployed else NEAREST_COMPILED.get(scheme, scheme)]
+
+
 def _run_on_model(command: str, model: str, arguments: list[list[str]]) -> Any:
     import tempfile
 
@@ -85,11 +96,12 @@ def _run_on_model(command: str, model: str, arguments: list[list[str]]) -> Any:
             return _call([command, archive, *theirs]).returncode
 
     # Flags are read before the graph is, so a mistake in them need not wait for a trace.
-    if command in ("estimate", "suggest"):
+    if command in ("estimate", "suggest", "plan"):
         trial = _call([command, os.devnull, *theirs], capture_output=True, text=True)
         if os.devnull not in trial.stderr:
             print(trial.stderr, end="", file=sys.stderr)
             return trial.returncode
+        theirs += _stored_scheme_flags(command, checkpoint_of(model, flags), theirs)
     with graph_of_model(checkpoint_of(model, flags), flags.dtype) as graph:
         return _call([command, str(graph), *theirs]).returncode
 

@@ -13,7 +13,9 @@ from .. import _native
 from .._files.hub import HUB_KEYWORDS, Checkpoint
 from .._options import is_list, is_model, option_pairs
 from .._report import Report, parse_report
+from .deployment import Serving
 from .graph_cache import graph_of_config, graph_of_model
+from .stored_scheme import NEAREST_COMPILED, scheme_of_checkpoint, stored_scheme
 
 # In the order in which a sweep nests them, so that neighbouring cases share a rewrite.
 _AXES = ("quantize", "tp", "device", "batch", "tokens", "context")
@@ -88,6 +90,14 @@ def _file_of(graph: Any, dtype: str, hub: Mapping[str, Any]) -> AbstractContextM
     return nullcontext(name)
 
 
+def _scheme_of(graph: Any, hub: Mapping[str, Any]) -> str | None:
+    """That of a model's own config."""
+    if not isinstance(graph, str | os.PathLike):
+        return stored_scheme(json.loads(getattr(graph, "config", graph).to_json_string()))
+    name = os.fspath(graph)
+    return scheme_of_checkpoint(Checkpoint(name, **hub)) if is_model(name) else None
+
+
 def _count(name: str, value: int | None) -> int:
     """To C, 0 is the default."""
     if value is not None and value < 1:
@@ -102,6 +112,9 @@ class Estimator:
 
     def __init__(self, graph: Any, *, dtype: str = "auto", **options: Any) -> None:
         hub = {key: options.pop(key) for key in HUB_KEYWORDS if key in options}
+        self._stored = None if options.get("quantize") else _scheme_of(graph, hub)
+        if self._stored:
+            options["quantize"] = NEAREST_COMPILED.get(self._stored, self._stored)
         pairs = option_pairs(options)
         _native.create_engine(pairs)  # a mistake in these should not wait for a trace
         with _file_of(graph, str(dtype).removeprefix("torch."), hub) as path:
@@ -155,6 +168,51 @@ class Estimator:
         fields = json.loads(line)
         fields["operators"] = [OperatorEstimate(**row) for row in fields["operators"]]
         return Estimate(**fields, _text=text, _ask=ask)
+
+    def serve(
+        self,
+        device: str | os.PathLike[str] = "host",
+        engine: str | os.PathLike[str] | None = None,
+        *,
+        prompt_tokens: int = 0,
+        output_tokens: int = 0,
+        concurrency: int = 0,
+        rate: float = 0.0,
+        quantize: str | None = None,
+        kv_cache: str | None = None,
+        tp: int = 0,
+        dp: int = 0,
+        ep: int = 0,
+        pp: int = 0,
+        prefill_tp: int = 0,
+        draft_tokens: int = 0,
+        acceptance: float = 0.0,
+        batch: int = 0,
+        tokens: int = 0,
+        context: int = 0,
+    ) -> Serving:
+        """A deployment under a load of requests or, with `tokens`, in one step. The arguments are
+        the command's flags, and 0 leaves one out."""
+        engine = engine or ("tensorweld" if device == "host" else "vllm")
+        where = (
+            _native.load_device(os.fsencode(device)),
+            _native.load_serving_engine(os.fsencode(engine)),
+        )
+        split = (
+            quantize or self._stored,
+            kv_cache,
+            tp,
+            dp,
+            ep,
+            pp,
+            prefill_tp,
+            draft_tokens,
+            acceptance,
+        )
+        load = (prompt_tokens, output_tokens, concurrency, rate, batch, tokens, context)
+        with self._lock:
+            line, text = _native.serve(self._handle, *where, split, load).split("\n", 1)
+        return Serving(**json.loads(line), _text=text)
 
     def sweep(self, device: Any = "host", **case: Any) -> list[Estimate]:
         """As `estimate`, for each combination of the lists among `device`, `tp`, `quantize`,

@@ -15,12 +15,15 @@ from .._transformers.rope import make_rope_traceable
 from .._transformers.trace import (
     SIZE_NAMES,
     TRACED_SIZES,
+    WITHOUT_STATE,
     StepForm,
     Untraceable,
     find_cache_layout,
     model_tensors,
     trace_step,
 )
+from .recurrences import stand_in_for_recurrences
+from .repeats import Repeats
 
 EXAMPLE_SIZES = (1, 128, 1024)
 
@@ -105,10 +108,27 @@ class Step:
         return inputs + [torch.zeros(shape, dtype=dtype) for shape, dtype in shapes]
 
 
-def model_text(checkpoint: Checkpoint, dtype: str = "auto") -> str:
-    """No weights are read or made."""
-    step = Step(weightless_model(checkpoint, getattr(torch, dtype, dtype)))
+def _weightless_step(checkpoint: Checkpoint, dtype: str, copies_layers: bool) -> Step:
+    model = weightless_model(checkpoint, getattr(torch, dtype, dtype))
+    setattr(model, WITHOUT_STATE, stand_in_for_recurrences(model))
+    repeats = Repeats(model) if copies_layers else None
+    step = Step(model)
+    if repeats:
+        repeats.expand(step.trace.module.graph)
+    return step
+
+
+def _text_of(step: Step) -> str:
     partition = Partition(step.trace.module.graph, Known(step.trace.weights, labels=step.labels))
     if len(partition.steps) != 1 or not partition.segments:
         raise ValueError("the model has operators that IR text cannot express")
     return partition.segments[0].text
+
+
+def model_text(checkpoint: Checkpoint, dtype: str = "auto") -> str:
+    """No weights are read or made. A model whose layers cannot be copied is traced whole."""
+    try:
+        step = _weightless_step(checkpoint, dtype, True)
+    except (RuntimeError, LookupError, TypeError, AttributeError):
+        step = _weightless_step(checkpoint, dtype, False)
+    return _text_of(step)

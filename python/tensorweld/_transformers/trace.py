@@ -43,6 +43,9 @@ FEATURES, FEATURE_MASK = "deepstack_visual_embeds", "visual_pos_masks"
 # Transformers sets this on a model when a call first asks for hidden states or attentions.
 CAPTURE_FLAG = "_output_capturing_hooks_installed"
 
+# Set on a model whose recurrent states are left out, since its graph is only to be estimated.
+WITHOUT_STATE = "_tensorweld_without_state"
+
 # PyTorch's flag that tells models they are being traced belongs to the whole process.
 _tracing = threading.RLock()
 
@@ -164,7 +167,9 @@ def dry_run(
     """Runs a first step on fake tensors, to see what the model caches and returns."""
     batch, tokens = sizes[:2]
     rows = min(TRACED_FEATURES, batch * tokens)
-    if any(hasattr(each, "conv_states") for each in DynamicCache(config=model.config).layers):
+    is_whole = not getattr(model, WITHOUT_STATE, False)
+    layers = DynamicCache(config=model.config).layers
+    if is_whole and any(hasattr(each, "conv_states") for each in layers):
         raise Untraceable("it keeps a recurrent state besides keys and values")
     cache: Any = DynamicCache()
     held = model_tensors(model).values()
@@ -179,7 +184,7 @@ def dry_run(
     cached = [tensor for pair in pairs for tensor in pair]
     if not cached or any(t.dim() != 4 or t.shape[::2] != (batch, tokens) for t in cached):
         raise Untraceable("it does not keep a plain cache of keys and values")
-    if not pairs[0]:  # Transformers asks that one how many tokens came before
+    if is_whole and not pairs[0]:  # Transformers asks that one how many tokens came before
         raise Untraceable("the first layer of its cache stays empty")
     layout = [tuple(map(TokenType.of, pair)) or None for pair in pairs]
     return layout, _outputs_of(output, cache)

@@ -8,6 +8,7 @@ typedef struct tw_parallelism {
     int tp;
     int64_t sp_threshold; /* 0 unless the user gave one */
     enum { TW_EXPERTS_UNKNOWN, TW_EXPERTS_ABSENT, TW_EXPERTS_PRESENT } experts;
+    bool scales_apart; /* each rank scales its own part of a row, as other software does */
 } tw_parallelism;
 
 /* Whether the graph is already one rank's part of a larger one. */
@@ -15,7 +16,7 @@ bool tw_has_collectives(const tw_graph *graph);
 
 /* Makes a one-device graph into the part that `rank` runs, among the `tp` consecutive ranks that
  * hold it. Inputs and outputs stay whole. Every rank's part has the same collectives. */
-bool tw_shard(tw_graph *graph, int rank, int tp, tw_error *error);
+bool tw_shard(tw_graph *graph, int rank, const tw_parallelism *how, tw_error *error);
 
 /* The tokens from which sequence parallelism applies. Without a graph, for a dense model. */
 int64_t tw_sp_threshold(const tw_parallelism *settings, const tw_graph *graph);

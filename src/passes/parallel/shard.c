@@ -154,11 +154,12 @@ static void split_columns(tw_graph *graph, const tw_ranks *ranks, tw_node *node,
                     ranks->group));
 }
 
-bool tw_shard(tw_graph *graph, int rank, int tp, tw_error *error) {
+bool tw_shard(tw_graph *graph, int rank, const tw_parallelism *how, tw_error *error) {
+    const int tp = how->tp;
     tw_arg *group = TW_NEW(&graph->arena, tw_arg, tp);
     for (int i = 0; i < tp; i++)
         group[i] = TW_INT(rank - rank % tp + i);
-    const tw_ranks ranks = {tp, rank % tp, TW_INT(rank), TW_LIST(group, tp)};
+    const tw_ranks ranks = {tp, rank % tp, TW_INT(rank), TW_LIST(group, tp), how->scales_apart};
     const int first_new = graph->value_count;
     const bool *routers = tw_find_routers(graph); /* too small to be worth a collective */
 

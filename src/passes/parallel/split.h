@@ -14,6 +14,7 @@
 typedef struct tw_ranks {
     int count, position;
     tw_arg rank, group;
+    bool scales_apart; /* as in tw_parallelism */
 } tw_ranks;
 
 typedef struct tw_split {

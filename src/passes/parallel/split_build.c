@@ -22,9 +22,9 @@ static tw_value *concatenate(tw_builder *builder, tw_value *left, tw_value *righ
 
 /* The quantiser gets each rank's extremes as further columns. It then finds the scales that it
  * would for whole rows, so that sharding changes no quantised value. */
-static tw_value *quantise_part_of_rows(tw_builder *builder, const tw_ranks *ranks, tw_node *node,
-                                       tw_arg *args) {
-    tw_value *x = args[0].value, *extremes;
+static tw_value *with_extremes(tw_builder *builder, const tw_ranks *ranks, const tw_node *node,
+                               tw_value *x) {
+    tw_value *extremes;
     if (node->op->quantiser == TW_QUANTISER_SYMMETRIC) {
         extremes = greatest(builder, apply(builder, TW_OP_ABS, x));
     } else {
@@ -35,7 +35,13 @@ static tw_value *quantise_part_of_rows(tw_builder *builder, const tw_ranks *rank
     extremes = tw_emit(builder, TW_OP_ALL_GATHER, TW_TENSOR(extremes), TW_INT(-1), ranks->rank,
                        ranks->group);
     builder->graph->formed[TW_OP_ALL_GATHER]++;
-    args[0] = TW_TENSOR(concatenate(builder, x, extremes));
+    return concatenate(builder, x, extremes);
+}
+
+static tw_value *quantise_part_of_rows(tw_builder *builder, const tw_ranks *ranks, tw_node *node,
+                                       tw_arg *args) {
+    tw_value *x = args[0].value;
+    if (!ranks->scales_apart) args[0] = TW_TENSOR(with_extremes(builder, ranks, node, x));
     tw_node *made = tw_build(builder, node->op, args, node->arg_count);
     if (!made) return x;
     for (int i = 1; i < node->result_count; i++)

@@ -89,8 +89,8 @@ static void devices_are_found_by_name(void **state) {
     for (int i = 0; i < TW_COUNT_OF(known); i++) {
         tw_device_free(tw_device_load(known[i], &error));
         assert_ok(&error);
-        assert_null(tw_device_load("b200", &error));
-        assert_error(&error, TW_ERROR_OPTION, known[i] == file.path ? "'b200'" : known[i]);
+        assert_null(tw_device_load("b999", &error));
+        assert_error(&error, TW_ERROR_OPTION, known[i] == file.path ? "'b999'" : known[i]);
     }
     assert_null(tw_device_load("host", &error));
     assert_error(&error, TW_ERROR_OPTION, "run 'tensorweld calibrate'");

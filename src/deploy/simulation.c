@@ -1,0 +1,352 @@
+#include "deploy/simulation.h"
+
+#include <math.h>
+#include <stdlib.h>
+
+#include "base/clock.h"
+#include "generate/scheduler.h"
+
+/* Clients start together, and each sends ROUNDS requests, as benchmarks have it. The first round
+ * queues behind itself and the others are alike, so a few of those stand for all. */
+enum { ROUNDS = 10, SIMULATED_ROUNDS = 3, ARRIVALS = 512 };
+
+/* Answers' lengths are spread evenly by this share around their mean. Equal ones would keep the
+ * clients in step for ever. */
+static const double SPREAD = 0.05;
+
+/* A queue is taken to grow without end if its waits do so by this factor within a run. */
+static const double GROWTH = 2.5;
+
+typedef struct request {
+    tw_scheduled scheduled;
+    struct request *next; /* in a queue */
+    double sent, due, first_token;
+    double made, output;
+    int64_t number;
+} request;
+
+/* The devices that step together. Each replica of attention has a scheduler. */
+typedef struct instance {
+    const tw_placement *placement;
+    tw_scheduler *schedulers;
+    tw_batch *batches;
+    request *first_due, *last_due;
+    double clock;
+    int64_t active;
+    bool only_prefills, only_decodes;
+} instance;
+
+typedef struct sample {
+    double seconds, weight;
+} sample;
+
+typedef struct simulation {
+    const tw_load *load;
+    instance instances[2]; /* the first reads the prompts, and the last writes the answers */
+    int instance_count;
+    tw_arena arena;
+    request *requests;
+    int64_t most, sent, counted, ended; /* the last two are of those whose times are kept */
+    sample *ttfts, *tpots;
+    double tokens, end;
+    double gain; /* the tokens that a decoding sequence gets from a step */
+    tw_error *error;
+} simulation;
+
+int64_t tw_longest_request(const tw_load *load) {
+    return load->prompt_tokens + (int64_t)ceil((double)load->output_tokens * (1 + SPREAD));
+}
+
+/* Requests */
+
+static void enqueue(instance *to, request *r, double due) {
+    r->due = to->last_due ? fmax(due, to->last_due->due) : due;
+    r->next = NULL;
+    *(to->first_due ? &to->last_due->next : &to->first_due) = r;
+    to->last_due = r;
+}
+
+/* The golden ratio's multiples cover an interval evenly, in any number. */
+static void send(simulation *s, double time) {
+    if (s->sent == s->most) return;
+    request *r = &s->requests[s->sent];
+    const double place = fmod(0.5 + (double)s->sent * 0.6180339887498949, 1);
+    r->number = s->sent++;
+    r->sent = time;
+    r->output = fmax(1, round((double)s->load->output_tokens * (1 + SPREAD * (2 * place - 1))));
+    enqueue(s->instances, r, time + s->instances->placement->engine->request);
+}
+
+static void send_at_random(simulation *s) {
+    double time = 0;
+    for (uint64_t i = 1; s->sent < s->most; i++) {
+        send(s, time);
+        const uint64_t bits = tw_hash_mix(tw_hash_mix(i, i), i);
+        time -= log(((double)(bits >> 11) + 1) * 0x1p-53) / s->load->rate;
+    }
+}
+
+static bool admit(simulation *s, instance *in, request *r) {
+    tw_scheduler *least = in->schedulers;
+    for (tw_scheduler *each = least; each < in->schedulers + in->placement->split.dp; each++)
+        if (each->running + each->waiting < least->running + least->waiting) least = each;
+    const int64_t length = s->load->prompt_tokens + (int64_t)r->made;
+    const int64_t longest = tw_longest_request(s->load);
+    r->scheduled = (tw_scheduled){.number = r->number,
+                                  .tokens = tw_sequence_create(NULL, s->error),
+                                  .prompt_length = length,
+                                  .longest = longest,
+                                  .first_wanted = length - 1};
+    r->scheduled.pages.numbers = malloc((size_t)tw_pages_for(longest) * sizeof(int64_t));
+    if (!r->scheduled.tokens || !r->scheduled.pages.numbers) return tw_fail_memory(s->error);
+    tw_sequence_pretend(r->scheduled.tokens, length);
+    tw_scheduler_add(least, &r->scheduled);
+    in->active++;
+    return true;
+}
+
+static void release(request *r) {
+    tw_sequence_free(r->scheduled.tokens);
+    free(r->scheduled.pages.numbers);
+    r->scheduled = (tw_scheduled){0};
+}
+
+static void finish(simulation *s, const request *r, double time) {
+    const int64_t clients = s->load->concurrency;
+    if (r->number < s->counted) {
+        const double weight =
+            clients && r->number >= clients ? (ROUNDS - 1.0) / (SIMULATED_ROUNDS - 1) : 1;
+        s->ttfts[r->number] = (sample){r->first_token - r->sent, weight};
+        s->tpots[r->number] = (sample){(time - r->first_token) / fmax(1, r->output - 1), weight};
+        s->tokens += r->output;
+        s->ended++;
+        s->end = time;
+    }
+    if (clients) send(s, time);
+}
+
+/* The cache goes from one host to another, each rank's part on its own link. */
+static double handover_seconds(const simulation *s, const tw_placement *from) {
+    const tw_link *link = &from->device.links[from->device.link_count - 1];
+    return link->startup + tw_sequence_bytes(from, (double)s->load->prompt_tokens) /
+                               (link->bandwidth * link->efficiency);
+}
+
+/* Steps */
+
+static request *request_of(const simulation *s, const tw_batch_entry *entry) {
+    return &s->requests[entry->request];
+}
+
+/* Where prompts are read elsewhere, their chunks only take their room. */
+static tw_step_shape shape_of(const simulation *s, const instance *in, const tw_batch *batch) {
+    tw_step_shape shape = {0};
+    for (const tw_batch_entry *e = batch->entries; e < batch->entries + batch->entry_count; e++) {
+        if (in->only_decodes || (e->count == 1 && request_of(s, e)->made > 0)) {
+            shape.decoding++;
+            shape.context += (double)(e->past + e->count - 1);
+        } else {
+            tw_add_chunk(&shape, 1, (double)e->past, (double)e->count);
+        }
+    }
+    shape.decode_tokens = shape.decoding * (1 + in->placement->split.draft_tokens);
+    return shape;
+}
+
+/* The scheduler makes a chunk longer while no one decodes, by a factor of its own. */
+static void plan(const instance *in, tw_scheduler *scheduler, tw_batch *batch) {
+    const tw_serving_engine *engine = in->placement->engine;
+    const bool is_idle = !scheduler->first || !tw_is_decoding(scheduler->first);
+    scheduler->chunk_tokens = in->only_decodes ? INT32_MAX
+                              : is_idle ? (int64_t)ceil(engine->idle_chunk_tokens / TW_IDLE_CHUNKS)
+                                        : (int64_t)engine->chunk_tokens;
+    scheduler->pool.move_count = 0;
+    tw_scheduler_plan(scheduler, batch);
+}
+
+/* How many steps would be like this one: until an answer ends, or the pages run out. */
+static double like_steps(const simulation *s, const tw_scheduler *scheduler,
+                         const tw_batch *batch) {
+    const tw_page_pool *pool = &scheduler->pool;
+    if (batch->entry_count == 0) return INFINITY;
+    double left = (double)((pool->budget - pool->used_bytes) / pool->layout.groups->page_bytes) /
+                  (double)batch->entry_count;
+    left = fmax(floor(left), 0.25) * TW_PAGE_TOKENS;
+    for (const tw_batch_entry *e = batch->entries; e < batch->entries + batch->entry_count; e++) {
+        const request *r = request_of(s, e);
+        if (e->count > 1 || r->made == 0 || e->wanted == 0) return 1;
+        if (r->output - r->made < left) left = r->output - r->made;
+    }
+    return ceil(left / s->gain);
+}
+
+static void advance(simulation *s, instance *in, tw_scheduler *scheduler, const tw_batch_entry *e,
+                    double steps) {
+    request *r = request_of(s, e);
+    const int64_t before = (int64_t)r->made;
+    if (e->wanted == 0) {
+        tw_scheduler_advance(scheduler, &r->scheduled, e->count);
+        return;
+    }
+    if (before == 0) r->first_token = in->clock;
+    r->made = before == 0 ? 1 : fmin(r->output, r->made + steps * s->gain);
+    const int64_t gained = (int64_t)r->made - before;
+    tw_sequence_pretend(r->scheduled.tokens, gained);
+    tw_scheduler_advance(scheduler, &r->scheduled, e->count + gained - 1);
+    if (r->made < r->output && !in->only_prefills) return;
+    tw_scheduler_remove(scheduler, &r->scheduled);
+    release(r);
+    in->active--;
+    if (r->made < r->output)
+        enqueue(in + 1, r, in->clock + handover_seconds(s, in->placement));
+    else
+        finish(s, r, in->clock);
+}
+
+/* When it next does anything. */
+static double next_time(const instance *in) {
+    return in->active ? in->clock : in->first_due ? fmax(in->clock, in->first_due->due) : INFINITY;
+}
+
+/* A stretch of like steps is timed once, at its middle. */
+static bool step(simulation *s, instance *in) {
+    const int replicas = in->placement->split.dp;
+    in->clock = next_time(in);
+    for (; in->first_due && in->first_due->due <= in->clock; in->first_due = in->first_due->next)
+        if (!admit(s, in, in->first_due)) return false;
+    tw_step_shape busiest = {0};
+    double steps = INFINITY;
+    for (int i = 0; i < replicas; i++) {
+        plan(in, &in->schedulers[i], &in->batches[i]);
+        const tw_step_shape shape = shape_of(s, in, &in->batches[i]);
+        const double tokens = shape.decode_tokens + shape.chunk_tokens;
+        if (tokens > busiest.decode_tokens + busiest.chunk_tokens) busiest = shape;
+        steps = fmin(steps, like_steps(s, &in->schedulers[i], &in->batches[i]));
+    }
+    /* Replicas that share experts are padded to the busiest, since their collectives have one size.
+     */
+    busiest.all_tokens = replicas * (busiest.decode_tokens + busiest.chunk_tokens);
+    double horizon = in->first_due ? in->first_due->due : INFINITY;
+    if (in->only_decodes) horizon = fmin(horizon, next_time(s->instances));
+    if (steps > 1 && horizon < INFINITY)
+        steps = fmin(
+            steps, fmax(1, ceil((horizon - in->clock) / tw_step_seconds(in->placement, &busiest))));
+    busiest.context += busiest.decoding * s->gain * (steps - 1) / 2;
+    in->clock += steps * tw_step_seconds(in->placement, &busiest);
+    for (int i = 0; i < replicas; i++)
+        for (int64_t e = 0; e < in->batches[i].entry_count; e++)
+            advance(s, in, &in->schedulers[i], &in->batches[i].entries[e], steps);
+    return true;
+}
+
+/* The run */
+
+/* A page stands for its part of a whole request's memory, windows and recurrent states included. */
+static bool open_instance(simulation *s, instance *in) {
+    const tw_placement *p = in->placement;
+    const int64_t longest = tw_longest_request(s->load), pages = tw_pages_for(longest);
+    const double requests = p->room_bytes / tw_sequence_bytes(p, (double)longest);
+    const double batch = fmin(p->engine->max_batch * p->split.pp, (double)s->most);
+    tw_scheduler *schedulers = TW_NEW(&s->arena, tw_scheduler, p->split.dp);
+    in->batches = TW_NEW(&s->arena, tw_batch, p->split.dp);
+    in->schedulers = schedulers;
+    for (int i = 0; i < p->split.dp; i++) {
+        tw_scheduler *scheduler = &schedulers[i];
+        scheduler->max_batch = (int64_t)batch;
+        scheduler->is_paged = true;
+        scheduler->pool.layout = (tw_cache_layout){1, {{.page_bytes = 1}}};
+        scheduler->pool.budget =
+            (size_t)fmin(fmin(requests, batch + 1) * (double)(pages + 1), TW_MOST_GROUP_PAGES);
+        in->batches[i].entries = TW_NEW(&s->arena, tw_batch_entry, (int)batch);
+        if (!tw_page_pool_open(&scheduler->pool, s->error)) return false;
+    }
+    return true;
+}
+
+static bool run(void *context) {
+    simulation *s = context;
+    s->requests = TW_NEW(&s->arena, request, (int)s->most);
+    s->ttfts = TW_NEW(&s->arena, sample, (int)s->counted);
+    s->tpots = TW_NEW(&s->arena, sample, (int)s->counted);
+    instance *first = s->instances, *last = first + s->instance_count - 1;
+    for (instance *in = first; in <= last; in++)
+        if (!open_instance(s, in)) return false;
+    for (int64_t i = 0; i < s->load->concurrency; i++)
+        send(s, 0);
+    if (s->load->rate > 0) send_at_random(s);
+    while (s->ended < s->counted)
+        if (!step(s, next_time(first) <= next_time(last) ? first : last)) return false;
+    return true;
+}
+
+static int shortest_first(const void *a, const void *b) {
+    return tw_ascending(&((const sample *)a)->seconds, &((const sample *)b)->seconds);
+}
+
+static double mean_of(const sample *samples, int64_t count, double *weight) {
+    double sum = *weight = 0;
+    for (int64_t i = 0; i < count; i++) {
+        sum += samples[i].seconds * samples[i].weight;
+        *weight += samples[i].weight;
+    }
+    return sum / *weight;
+}
+
+static tw_latency latency_of(sample *samples, int64_t count, double error) {
+    double total, below = 0;
+    tw_latency latency = {.mean_ms = 1e3 * mean_of(samples, count, &total)};
+    qsort(samples, (size_t)count, sizeof *samples, shortest_first);
+    for (const sample *each = samples; each < samples + count; below += each++->weight) {
+        if (below < 0.5 * total) latency.p50_ms = 1e3 * each->seconds;
+        if (below < 0.9 * total) latency.p90_ms = 1e3 * each->seconds;
+        if (below < 0.99 * total) latency.p99_ms = 1e3 * each->seconds;
+    }
+    if (error > 0) {
+        latency.low_ms = latency.mean_ms / (1 + error);
+        latency.high_ms = latency.mean_ms * (1 + error);
+    }
+    return latency;
+}
+
+/* Clients that are always busy end requests at the rate that Little's law gives. */
+static void summarise(simulation *s, tw_serving *serving) {
+    const tw_serving_engine *engine = s->instances->placement->engine;
+    const double output = s->tokens / (double)s->counted;
+    const int64_t quarter = s->counted / 4;
+    double weight;
+    serving->is_overloaded =
+        s->load->rate > 0 && mean_of(s->ttfts + 3 * quarter, quarter, &weight) >
+                                 GROWTH * mean_of(s->ttfts, quarter, &weight);
+    serving->ttft = latency_of(s->ttfts, s->counted, engine->ttft_error);
+    serving->tpot = latency_of(s->tpots, s->counted, engine->tpot_error);
+    const double request_ms = serving->ttft.mean_ms + (output - 1) * serving->tpot.mean_ms;
+    serving->requests_per_s = s->load->concurrency ? 1e3 * (double)s->load->concurrency / request_ms
+                              : serving->is_overloaded ? (double)s->counted / s->end
+                                                       : s->load->rate;
+    serving->tokens_per_s = serving->requests_per_s * output;
+    serving->tokens_per_s_per_device = serving->tokens_per_s / serving->devices;
+}
+
+bool tw_simulate(const tw_placement *placement, const tw_placement *prefill, tw_serving *serving,
+                 tw_error *error) {
+    const tw_load *load = &serving->load;
+    simulation s = {load, .instance_count = prefill ? 2 : 1, .gain = 1, .error = error};
+    s.counted = load->concurrency ? SIMULATED_ROUNDS * load->concurrency : ARRIVALS;
+    s.most = s.counted + 2 * load->concurrency; /* so that the last ones have company */
+    s.instances[0] = (instance){prefill, .only_prefills = true};
+    s.instances[s.instance_count - 1] = (instance){placement, .only_decodes = prefill != NULL};
+    for (int i = 0; i < placement->split.draft_tokens; i++)
+        s.gain = 1 + placement->split.acceptance * s.gain;
+    const bool has_run = tw_arena_try(&s.arena, run, &s, error);
+    if (has_run) summarise(&s, serving);
+    for (int64_t i = 0; i < s.sent; i++)
+        release(&s.requests[i]);
+    for (const instance *in = s.instances; in < s.instances + s.instance_count; in++) {
+        for (int i = 0; in->schedulers && i < in->placement->split.dp; i++) {
+            serving->preemptions += in->schedulers[i].preemptions;
+            tw_page_pool_close(&in->schedulers[i].pool);
+        }
+    }
+    tw_arena_free(&s.arena);
+    return has_run;
+}

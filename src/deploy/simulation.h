@@ -1,0 +1,15 @@
+/* Serving a load, with the generator's own scheduler and the cost model's clock. */
+#ifndef TW_DEPLOY_SIMULATION_H
+#define TW_DEPLOY_SIMULATION_H
+
+#include "deploy/placement.h"
+
+/* Fills in the times, the throughput and the counts of `serving`, for its load. `prefill` may be
+ * NULL. One request must fit in each placement. */
+bool tw_simulate(const tw_placement *placement, const tw_placement *prefill, tw_serving *serving,
+                 tw_error *error);
+
+/* The most tokens of a request of that load. */
+int64_t tw_longest_request(const tw_load *load);
+
+#endif

@@ -1,0 +1,291 @@
+"""Estimates of deployments, and plans."""
+
+import csv
+import functools
+import json
+import shutil
+import subprocess
+from pathlib import Path
+
+import pytest
+import tensorweld
+import transformers
+from architectures import TINY
+from exporting import command
+from tensorweld._estimate.graph_cache import graph_of_model
+from tensorweld._export import step
+from tensorweld._files.hub import Checkpoint
+
+DATA = Path(__file__).parents[2] / "benchmarks" / "measurements"
+LLAMA = DATA / "llama2-70b.tw"
+LOAD = dict(prompt_tokens=512, output_tokens=64)
+FLAGS = "--device h200 --prompt-tokens 512 --output-tokens 64"
+
+
+@functools.cache
+def published(name):
+    return tensorweld.Estimator(DATA / "configs" / name)
+
+
+@pytest.fixture(scope="module")
+def graph():
+    """Llama-3.1-8B's, for the command."""
+    published("llama3.1-8b")  # which leaves it in the cache
+    with graph_of_model(Checkpoint(str(DATA / "configs" / "llama3.1-8b"))) as cached:
+        return cached
+
+
+def dense(device="h200", engine="vllm", **case):
+    return published("llama3.1-8b").serve(device, engine, **case)
+
+
+def engine_file(folder, text):
+    (file := folder / "mine.engine").write_text(text)
+    return file
+
+
+# What the graph shows
+
+
+def bytes_for_each_token(serving):
+    room = serving.capacity_bytes * 0.95 - serving.weight_bytes
+    return room / serving.cache_tokens
+
+
+@pytest.mark.parametrize(
+    ("model", "weights", "cached"),
+    [
+        ("llama3.1-8b", 8.03e9, 32 * 2 * 128 * 2),  # one KV head for each rank
+        ("deepseek-v3", 671e9, 61 * (512 + 64) * 2),  # latent, and whole on each rank
+        ("gpt-oss-120b", 116.8e9, 18 * (1 + 128 / 4096) * 2 * 64 * 2),  # half have a window
+        ("qwen3.5-397b", 396.3e9, 15 * 2 * 256 * 2 + 45 * 8 * 128 * 128 * 4 / 4096),  # and states
+    ],
+)
+def test_a_ranks_weights_and_cache(model, weights, cached):
+    found = published(model).serve("b200", tp=8, pp=2, tokens=1, context=4095)
+    assert 1 <= found.weight_bytes * 16 / (2 * weights) < 1.03  # some are on every rank
+    assert bytes_for_each_token(found) == pytest.approx(cached / 2, rel=0.03)
+
+
+@pytest.mark.parametrize("name", ["llama", "gemma2", "deepseek_v3"])
+def test_copied_layers_give_the_graph_of_traced_ones(name, tmp_path):
+    settings = TINY | {"num_hidden_layers": 5, "num_key_value_heads": TINY["num_attention_heads"]}
+    transformers.AutoConfig.for_model(name, **settings).save_pretrained(tmp_path)
+    found = []
+    for copies in (True, False):
+        traced = step._weightless_step(Checkpoint(str(tmp_path)), "auto", copies)
+        (file := tmp_path / "graph.tw").write_text(step._text_of(traced))
+        found.append(tensorweld.estimate(file, "h200", tokens=9, context=5, fusions=False))
+    assert found[0].operators == found[1].operators and found[0] == found[1]
+
+
+@pytest.mark.parametrize(
+    ("stored", "scheme"),
+    [
+        ({"quant_method": "fp8", "weight_block_size": [128, 128]}, "fp8"),
+        ({"quant_method": "modelopt", "quant_algo": "NVFP4"}, "nvfp4"),
+        ({"quant_method": "awq", "bits": 4}, "w4a16"),
+    ],
+)
+def test_a_configs_own_scheme(stored, scheme, tmp_path):
+    config = transformers.AutoConfig.for_model("llama", **TINY | {"num_hidden_layers": 1})
+    fields = json.loads(config.to_json_string()) | {"quantization_config": stored}
+    (tmp_path / "config.json").write_text(json.dumps(fields))
+    assert tensorweld.Estimator(tmp_path).serve("b200", tokens=1).quantize == scheme
+
+
+# The simulation
+
+
+def test_one_client_waits_for_its_own_steps(tmp_path):
+    engine = engine_file(tmp_path, "request_ms = 7")
+    found = dense(engine=engine, concurrency=1, **LOAD)
+    assert found.ttft_ms == pytest.approx(7 + dense(engine=engine, tokens=512).step_ms)
+    middle = dense(engine=engine, tokens=1, context=512 + 31).step_ms
+    assert found.tpot_ms == pytest.approx(middle, rel=1e-3)
+    assert found.requests_per_s == pytest.approx(1e3 / (found.ttft_ms + 63 * middle), rel=0.01)
+    assert found.tpot_low_ms is None
+
+
+def test_more_clients_get_more_tokens_more_slowly():
+    found = [dense(concurrency=clients, **LOAD) for clients in (1, 8, 64)]
+    for key in ("tokens_per_s", "tpot_ms", "ttft_ms"):
+        assert sorted(found, key=lambda each: getattr(each, key)) == found
+    last = found[-1]
+    assert last.ttft_p50_ms < last.ttft_p90_ms <= last.ttft_p99_ms
+    assert last.tpot_low_ms < last.tpot_ms < last.tpot_high_ms
+
+
+def test_a_full_batch_or_a_full_cache_makes_clients_wait(tmp_path):
+    long = dict(prompt_tokens=64, output_tokens=4096, concurrency=32)
+    free = dense(**long)
+    few = dense(engine=engine_file(tmp_path, 'like = "vllm"  max_batch = 8'), **long)
+    small = dense(engine=engine_file(tmp_path, 'like = "vllm"  memory_fraction = 0.14'), **long)
+    assert few.ttft_ms > 100 * free.ttft_ms and few.tpot_ms < free.tpot_ms
+    assert small.preemptions > free.preemptions == 0 and small.tokens_per_s < free.tokens_per_s
+
+
+def test_a_rate_beyond_the_throughput_overloads():
+    most = dense(concurrency=512, **LOAD).requests_per_s
+    calm, beyond = (dense(rate=most * share, **LOAD) for share in (0.3, 3))
+    assert not calm.overloaded and calm.requests_per_s == pytest.approx(0.3 * most)
+    assert beyond.overloaded and beyond.requests_per_s == pytest.approx(most, rel=0.15)
+
+
+def test_prompts_on_other_devices_do_not_stall_answers():
+    load = dict(prompt_tokens=4096, output_tokens=64, concurrency=16)
+    together, apart = dense(**load), dense(prefill_tp=1, **load)
+    assert apart.devices == 2 and apart.tpot_ms < together.tpot_ms / 2
+
+
+def test_speculation_gains_what_is_accepted():
+    plain = dense(concurrency=1, prompt_tokens=64, output_tokens=2000).tpot_ms
+    guessing = dict(concurrency=1, prompt_tokens=64, output_tokens=2000, draft_tokens=3)
+    never, half, always = (dense(acceptance=each, **guessing).tpot_ms for each in (1e-9, 0.5, 1))
+    assert plain < never < 1.5 * plain
+    assert (never / half, never / always) == pytest.approx((1.875, 4), rel=0.01)
+
+
+def test_replicas_of_attention_hold_more_and_a_pipeline_is_no_quicker():
+    serve = functools.partial(published("deepseek-v3").serve, "b200", quantize="fp8", tokens=1)
+    assert serve(dp=8, ep=8).cache_tokens > 6 * serve(tp=8).cache_tokens
+    assert serve(tp=8, pp=2).step_ms > serve(tp=8).step_ms
+
+
+@pytest.mark.parametrize("model", ["llama3.1-8b", "gpt-oss-120b", "qwen3.5-397b"])
+def test_published_runs_lie_in_their_intervals(model):
+    with open(DATA / "serving.csv", newline="") as file:
+        rows = [row for row in csv.DictReader(file) if row["model"] == model][::4]
+    inside = 0
+    for row in rows:
+        found = published(model).serve(
+            row["device"], row["engine"], quantize=row["weights"],
+            prompt_tokens=int(row["prompt"]), output_tokens=int(row["output"]),
+            **{key: int(row[key]) for key in ("tp", "dp", "ep", "concurrency")},
+        )  # fmt: skip
+        inside += found.tpot_low_ms <= float(row["tpot_ms"]) <= found.tpot_high_ms
+    assert inside >= 0.8 * len(rows)
+
+
+# The command
+
+
+@pytest.mark.parametrize(
+    ("flags", "words"),
+    [
+        (f"{FLAGS}", "either concurrency or rate"),
+        (f"{FLAGS} --concurrency 2 --rate 1", "either concurrency or rate"),
+        (f"{FLAGS} --concurrency 2 --tokens 1", "are for one step"),
+        (f"{FLAGS} --concurrency 99999", "concurrency can be up to 16384"),
+        (f"{FLAGS} --rate nan", "rate can be"),
+        (f"{FLAGS} --rate 1 --tp 1,2", "takes no lists"),
+        (f"{FLAGS} --rate 1 --csv", "--csv does not apply"),
+        (f"{FLAGS} --rate 1 --ep 2 --tp 2", "the model has 0 experts"),
+        (f"{FLAGS} --rate 1 --tp 64", "only 32 heads"),
+        (f"{FLAGS} --rate 1 --engine tensorweld --pp 2", "the engine tensorweld has no pp"),
+        (f"{FLAGS} --rate 1 --engine vlm", "choose one of sglang, tensorweld, trtllm, vllm"),
+        (f"{FLAGS} --rate 1 --quantize fp7", "quantize takes none"),
+        (f"{FLAGS} --rate 1 --draft-tokens 2", "and an acceptance"),
+    ],
+)
+def test_a_mistake_is_named(graph, flags, words):
+    done = command("estimate", graph, *flags.split())
+    assert (done.returncode, done.stdout) == (2, "") and words in done.stderr
+
+
+@pytest.mark.parametrize(
+    ("text", "words"),
+    [
+        ("tensorweld engine 2", "version 2"),
+        ("max_bach = 3", "mine.engine:1:1: unknown key 'max_bach'; did you mean 'max_batch'?"),
+        ("max_batch = 2.5", "a whole number from 1"),
+        ("max_batch = 5000", "up to 4096"),
+        ('step_us = 1  like = "vllm"', "like must come first"),
+        ("step_us = 1  step_us = 2", "given twice"),
+    ],
+)
+def test_a_mistake_in_an_engine_is_named(text, words, tmp_path):
+    with pytest.raises(ValueError) as raised:
+        dense(engine=engine_file(tmp_path, text), tokens=1)
+    assert words in str(raised.value)
+
+
+@pytest.mark.parametrize("more", ["--concurrency 5 --dp 2 --pp 2", "--rate 3 --prefill-tp 2"])
+def test_the_command_gives_what_python_does(graph, more):
+    printed = json.loads(command("estimate", graph, "--json", *f"{FLAGS} {more}".split()).stdout)
+    words = more.split()
+    case = {
+        key[2:].replace("-", "_"): int(n) for key, n in zip(words[::2], words[1::2], strict=True)
+    }
+    assert printed == {k: v for k, v in vars(dense(**LOAD, **case)).items() if k != "_text"}
+
+
+def plan(graph, *flags):
+    done = command("plan", graph, *FLAGS.split(), *flags)
+    assert (done.returncode, done.stderr) == (0, "")
+    return json.loads(done.stdout) if "--json" in flags else done.stdout
+
+
+def test_a_plan_keeps_its_limits(graph):
+    found = plan(graph, "--devices", 2, "--ttft-ms", 300, "--tpot-ms", 8, "--json")
+    best, *others = found["choices"]
+    assert all(
+        e["ttft_ms"] <= 300 and e["tpot_ms"] <= 8 and e["devices"] <= 2 for e in found["choices"]
+    )
+    assert best["tokens_per_s_per_device"] >= max(e["tokens_per_s_per_device"] for e in others)
+    again = {key: best[key] for key in ("tp", "pp", "quantize", "concurrency")}
+    assert dense(**LOAD, **again).tpot_ms == best["tpot_ms"]
+    beyond = dense(**LOAD, **again | {"concurrency": 2 * best["concurrency"]})
+    assert beyond.tpot_ms > 8 or beyond.ttft_ms > 300
+    for key in ("tpot_ms", "tokens_per_s_per_device"):
+        assert sorted(found["frontier"], key=lambda each: each[key]) == found["frontier"]
+
+
+@pytest.mark.parametrize(
+    ("flags", "words"),
+    [
+        ("--tpot-ms 0.1", "the least time per token is"),
+        ("--ttft-ms 1", "the least time to the first token is"),
+        ("--prompt-tokens 4000000 --quantize none", "does not fit in the memory"),
+    ],
+)
+def test_a_plan_says_why_nothing_fits(graph, flags, words):
+    assert words in plan(graph, "--devices", 1, *flags.split())
+
+
+@pytest.fixture
+def page(graph, tmp_path):
+    engine = engine_file(tmp_path, 'like = "vllm"  batch_flag = "<script>alert(1)</script>"')
+    plan(
+        graph, "--devices", 2, "--tpot-ms", 8, "--engine", engine, "--html", tmp_path / "plan.html"
+    )
+    return tmp_path / "plan.html"
+
+
+def test_an_engines_text_stays_text_in_the_page(page):
+    assert "<script" not in page.read_text() and "&#60;script" in page.read_text()
+
+
+@pytest.mark.skipif(not shutil.which("chromium"), reason="it needs Chromium")
+def test_a_browser_lays_the_page_out(page, tmp_path):
+    """A script is added, which writes down where the browser has put each dot."""
+    probe = """<script>const box = each => each.getBoundingClientRect();
+    const chart = box(document.querySelector("svg"));
+    const dots = [...document.querySelectorAll("circle")];
+    const inside = dots.map(box).filter(dot => dot.width > 0 && dot.left >= chart.left
+        && dot.right <= chart.right && dot.top >= chart.top && dot.bottom <= chart.bottom);
+    document.title = `${inside.length} of ${dots.length}`</script>"""
+    dots = page.read_text().count("<circle")
+    page.write_text(page.read_text() + probe)
+    flags = ["--headless", "--no-sandbox", "--disable-background-networking", "--dump-dom"]
+    line = ["chromium", *flags, f"--user-data-dir={tmp_path / 'profile'}", page.as_uri()]
+    shown = subprocess.run(line, capture_output=True, text=True, timeout=120, check=True).stdout
+    assert dots > 10 and f"<title>{dots} of {dots}</title>" in shown
+
+
+def test_other_software_gathers_no_extremes():
+    def gathers(device):
+        found = tensorweld.estimate(LLAMA, device, tp=2, tokens=1, quantize="w8a8", fusions=False)
+        return sum(each.count for each in found.operators if each.operator == "all_gather")
+
+    assert gathers("atlas-a2-376t") == 1 and gathers("generic-cpu") > 80
