@@ -1,4 +1,4 @@
-"""Estimates for this machine against `tensorweld bench` and `serve`, and how long estimating takes."""
+"""Estimates for this machine against `bench` and `serve`, and how long estimating takes."""
 
 import argparse
 import itertools

@@ -88,14 +88,15 @@ class Runs:
         estimates = np.empty_like(self.measured)
         with ThreadPoolExecutor(os.cpu_count()) as pool:
             estimates[order] = list(pool.map(self._estimate, (self.rows[i] for i in order)))
-        return np.log(estimates) - self.measured  # type: ignore[no-any-return]
+        return np.log(estimates) - self.measured
 
     def slopes(self, unknowns: Array, errors: Array) -> Array:
         """A row has one engine, so one trial gives the slopes of a constant for all three."""
         steps = 0.05 * np.eye(len(KEYS), len(unknowns))
         shared = np.stack([(errors - self.errors(unknowns - each)) / 0.05 for each in steps], -1)
         own = [shared[..., :OWN] * (self.engines == i)[:, None, None] for i in range(len(ENGINES))]
-        return np.nan_to_num(np.concatenate([shared, *own], -1))
+        slopes: Array = np.nan_to_num(np.concatenate([shared, *own], -1))
+        return slopes
 
     def step(
         self, unknowns: Array, errors: Array, slopes: Array, fitted: NDArray[np.bool_]

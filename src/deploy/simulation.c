@@ -60,9 +60,10 @@ int64_t tw_longest_request(const tw_load *load) {
 /* Requests */
 
 static void enqueue(instance *to, request *r, double due) {
+    if (!to->first_due) to->last_due = NULL;
     r->due = to->last_due ? fmax(due, to->last_due->due) : due;
     r->next = NULL;
-    *(to->first_due ? &to->last_due->next : &to->first_due) = r;
+    *(to->last_due ? &to->last_due->next : &to->first_due) = r;
     to->last_due = r;
 }
 
@@ -169,8 +170,8 @@ static double like_steps(const simulation *s, const tw_scheduler *scheduler,
                          const tw_batch *batch) {
     const tw_page_pool *pool = &scheduler->pool;
     if (batch->entry_count == 0) return INFINITY;
-    double left = (double)((pool->budget - pool->used_bytes) / pool->layout.groups->page_bytes) /
-                  (double)batch->entry_count;
+    double left =
+        (double)(pool->budget - pool->used_bytes) / (double)batch->entry_count; /* in pages */
     left = fmax(floor(left), 0.25) * TW_PAGE_TOKENS;
     for (const tw_batch_entry *e = batch->entries; e < batch->entries + batch->entry_count; e++) {
         const request *r = request_of(s, e);
@@ -268,7 +269,7 @@ static bool run(void *context) {
     s->requests = TW_NEW(&s->arena, request, (int)s->most);
     s->ttfts = TW_NEW(&s->arena, sample, (int)s->counted);
     s->tpots = TW_NEW(&s->arena, sample, (int)s->counted);
-    instance *first = s->instances, *last = first + s->instance_count - 1;
+    instance *first = s->instances, *last = first->only_prefills ? first + 1 : first;
     for (instance *in = first; in <= last; in++)
         if (!open_instance(s, in)) return false;
     for (int64_t i = 0; i < s->load->concurrency; i++)

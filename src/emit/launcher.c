@@ -33,7 +33,7 @@ static void require_dtype(tw_variant_source *v, tw_lines *conditions, tw_sym_ter
     const char *name = tw_spell_for_host(v, symbol), *choices = "";
     const unsigned all = TW_DTYPE_BIT(TW_DTYPE_COUNT) - 1;
     const bool lists_others = __builtin_popcount(dtype->dtypes) > TW_DTYPE_COUNT / 2;
-    for (tw_dtype each = 0; each < (tw_dtype)TW_DTYPE_COUNT; each++)
+    for (int each = 0; each < TW_DTYPE_COUNT; each++)
         if ((dtype->dtypes >> each & 1) != lists_others)
             choices = WORDS(v, "%storch.%s, ", choices, tw_torch_dtype(each));
     if (dtype != symbol)

@@ -57,7 +57,8 @@ static bool multiply(const tw_kernel_set *set, product sizes, memory *room, floa
         tw_pack_quant(&machine, room->packed, &args.x, &args.weight);
     }
     tw_pages scratch = tw_pages_allocate(tw_gemm_scratch(&machine, &args));
-    if (!(machine.scratch = scratch.data)) return false;
+    machine.scratch = scratch.data;
+    if (!machine.scratch) return false;
     tw_gemm(&machine, &args);
     tw_pages_free(&scratch);
     return true;

@@ -111,8 +111,9 @@ static bool has_detour(merging *m, const tw_cluster *cluster) {
 }
 
 static void merge(merging *m, tw_cluster *into, tw_cluster *other) {
-    if (!other || other == into || into->count + other->count > TW_MOST_CLUSTERED) return;
+    if (!other || other == into) return;
     tw_cluster both = {.count = into->count + other->count};
+    if (both.count < 2 || both.count > TW_MOST_CLUSTERED) return;
     for (int i = 0, a = 0, b = 0; i < both.count; i++)
         both.nodes[i] =
             b == other->count || (a < into->count && into->nodes[a]->order < other->nodes[b]->order)

@@ -131,8 +131,8 @@ static tw_sym_term *gathered(tw_path *path, const tw_sym_tensor *out, const tw_s
     for (int i = 0; i < TW_MAX_RANK; i++) {
         of_index.at[i] = i < rank ? position.at[axis + i] : tw_integer(path, 0);
         if (i > axis)
-            source.at[i] =
-                i + rank - 1 < TW_MAX_RANK ? position.at[i + rank - 1] : tw_integer(path, 0);
+            source.at[i] = i + rank > 0 && i + rank - 1 < TW_MAX_RANK ? position.at[i + rank - 1]
+                                                                      : tw_integer(path, 0);
     }
     tw_sym_term *chosen = tw_element_at(path, index, of_index);
     source.at[axis] = index->op == &TW_OPS[TW_OP_ARANGE] && tw_is_from(path, chosen, 0)

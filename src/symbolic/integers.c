@@ -78,6 +78,7 @@ void tw_take_apart(tw_path *path, tw_sym_term *term, tw_polynomial *parts) {
 static tw_sym_term *put_together(tw_path *path, const tw_polynomial *sum) {
     const tw_monomial *first = sum->items;
     if (sum->count == 0) return tw_integer(path, 0);
+    /* NOLINTNEXTLINE(clang-analyzer-core.NullDereference): each monomial has a product */
     if (sum->count == 1 && first->product->count == 0) return tw_integer(path, first->coefficient);
     if (sum->count == 1 && first->product->count == 1 && first->coefficient == 1)
         return first->product->args[0];

@@ -176,7 +176,9 @@ static void hadamard(const call *c) {
 static bool find_type(const call *c) {
     tw_path *path = c->path;
     tw_sym_tensor *out = c->out;
-    switch (out->op->family) {
+    const tw_family family = out->op->family;
+    if (!c->x && family != TW_FAMILY_FULL && family != TW_FAMILY_ARANGE) tw_impossible(path);
+    switch (family) {
     case TW_FAMILY_RESHAPE: reshape(c); break;
     case TW_FAMILY_PERMUTE: permute(c); break;
     case TW_FAMILY_EXPAND: out->shape = shape_from(c, c->args[1]); break;
@@ -241,7 +243,6 @@ static tw_sym_tensor *unknown_result(tw_path *path, const tw_op *op) {
 void tw_call_primitive(tw_path *path, const tw_op *op, const tw_sym *args, tw_sym *results) {
     tw_sym *own = tw_arena_copy(&path->arena, args, op->param_count, sizeof *args);
     tw_sym_tensor *x = first_tensor(args, op->param_count);
-    if (!x && op->family == TW_FAMILY_ELEMENTWISE) tw_impossible(path);
     tw_sym_term *keys[TW_MAX_PARAMS + 1];
     for (int i = 0; i < op->param_count; i++) {
         if (x && op->params[i].kind == TW_PARAM_AXIS)

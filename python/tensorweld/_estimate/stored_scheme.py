@@ -29,9 +29,9 @@ def stored_scheme(config: Mapping[str, Any]) -> str | None:
     if not stored:
         return None
     method = stored.get("quant_method")
-    group = next(iter((stored.get("config_groups") or {}).values()), {})
+    group: Any = next(iter((stored.get("config_groups") or {}).values()), {})
     weights = group.get("weights") or {"type": "int", "num_bits": stored.get("bits")}
-    types = weights.get("type"), weights.get("num_bits"), bool(group.get("input_activations"))
+    types: Any = weights.get("type"), weights.get("num_bits"), bool(group.get("input_activations"))
     algorithm = {"FP8": "fp8", "NVFP4": "nvfp4"}.get(stored.get("quant_algo"))
     if scheme := _BY_METHOD.get(method) or algorithm or _BY_TYPES.get(types):
         return scheme

@@ -53,7 +53,7 @@ def _as_file(
     from .._rewrite.check import trace_with_values
     from .._rewrite.manager import require_values
 
-    module = graph if args is None else trace_with_values(graph, args, with_sources=True)[0]
+    module: Any = graph if args is None else trace_with_values(graph, args, with_sources=True)[0]
     require_values(nodes := getattr(module, "graph", module))
     groups = Groups(options.get("tp")) if options.get("dialect") == "vllm_ascend" else None
     return temporary_file("graph.tw", GraphText(nodes, groups=groups).text)

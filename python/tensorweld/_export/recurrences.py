@@ -18,14 +18,12 @@ _library.define("convolution(Tensor x, Tensor weight) -> Tensor")
 _calls = torch.ops.tensorweld_estimated
 
 
-@torch.library.register_fake("tensorweld_estimated::recurrence")
-def _(x: Tensor, others: list[Tensor], state: list[int]) -> tuple[Tensor, Tensor]:
+def _fake_recurrence(x: Tensor, others: list[Tensor], state: list[int]) -> tuple[Tensor, Tensor]:
     return x.new_empty(x.shape), x.new_empty((x.shape[0], *state), dtype=torch.float32)
 
 
-@torch.library.register_fake("tensorweld_estimated::convolution")
-def _(x: Tensor, weight: Tensor) -> Tensor:
-    return torch.empty_like(x)
+torch.library.register_fake(_calls.recurrence.default, _fake_recurrence)
+torch.library.register_fake(_calls.convolution.default, lambda x, weight: torch.empty_like(x))
 
 
 def _delta_rule(

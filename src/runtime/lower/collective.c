@@ -88,8 +88,10 @@ static bool run_blocks(const tw_step *step, tw_execution *run) {
     if (!communicator_of(step, run, &comm)) return false;
     if (tw_node_is(step->node, TW_OP_REDUCE_SCATTER))
         return tw_reduce_scatter(&comm, step->detail, t[BLOCK].data, t[WHOLE].data);
-    return tw_all_gather(&comm, step->detail, tw_step_tensor(step, WHOLE) ? t[WHOLE].data : NULL,
-                         t[BLOCK].data);
+    return tw_all_gather(
+        &comm, step->detail, tw_step_tensor(step, WHOLE) ? t[WHOLE].data : NULL,
+        /* NOLINTNEXTLINE(clang-analyzer-core.NullDereference): the step has its block */
+        t[BLOCK].data);
 }
 
 static bool is_only_returned(const tw_value *value) {

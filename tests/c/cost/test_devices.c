@@ -31,7 +31,7 @@ static void a_file_reads_the_same_however_it_was_saved(void **state) {
 static void like_starts_from_a_built_in_device(void **state) {
     (void)state;
     char *text = printed("like = \"h200\"  fp8_top_s = 0  link { gb_s = 7 }");
-    assert_non_null(strstr(text, "name = \"mine\"\nmemory_gb = 141\n"));
+    assert_non_null(strstr(text, "name = \"mine\"\nmemory_gb = 150.755\n"));
     assert_non_null(strstr(text, "bf16_top_s = 989\n"));
     assert_null(strstr(text, "fp8"));
     assert_null(strstr(text, "gb_s = 450"));
