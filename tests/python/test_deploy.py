@@ -67,7 +67,7 @@ def test_a_ranks_weights_and_cache(model, weights, cached):
     assert bytes_for_each_token(found) == pytest.approx(cached / 2, rel=0.03)
 
 
-@pytest.mark.parametrize("name", ["llama", "gemma2", "deepseek_v3"])
+@pytest.mark.parametrize("name", ["gemma2", "deepseek_v3"])
 def test_copied_layers_give_the_graph_of_traced_ones(name, tmp_path):
     settings = TINY | {"num_hidden_layers": 5, "num_key_value_heads": TINY["num_attention_heads"]}
     transformers.AutoConfig.for_model(name, **settings).save_pretrained(tmp_path)

@@ -300,7 +300,8 @@ def test_no_weights_needs_only_the_config(model, tmp_path):
 
 
 def test_bench_profiles_prefill_and_decode(model, file):
-    done = command("bench", file, "--json", "--profile", "--runs=1", "--tokens=20,1", "--context=9")
+    flags = "--json", "--profile", "--runs=1", "--tokens=20,1", "--context=9"
+    done = command("bench", file, *flags, "--disable=hoist_slices")
     report = json.loads(done.stdout)
     assert min(report["limits"].values()) > 0
     assert [(r["phase"], r["context"], r["difference"]) for r in report["runs"]] == [
@@ -313,6 +314,9 @@ def test_bench_profiles_prefill_and_decode(model, file):
         assert rows["linear"]["ops"] == 2 * (count * layer + model.lm_head.weight.numel())
         assert rows["attention"]["ops"] == 4 * 128 * sum(range(10, 10 + count))
         assert all(row["ms"] > 0 for row in rows.values())
+    prefill = json.loads(command("bench", file, *flags).stdout)["runs"][0]["profile"]
+    (hoisted,) = (row["ops"] for row in prefill if row["operator"] == "linear")
+    assert hoisted < 2 * 20 * layer / 2  # most of the last layer is for the last token alone
     assert "decode      128       1" in command("bench", file, "--runs=1").stdout
 
 

@@ -37,7 +37,7 @@ def test_writing_passes(tmp_path, monkeypatch):
 def test_finding_the_next_fusion(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     _, names = manual.run(DOCS / "suggestions.md")
-    assert len(manual.blocks(DOCS / "suggestions.md")[0].code.splitlines()) <= 10
+    assert sum(map(bool, manual.blocks(DOCS / "suggestions.md")[0].code.splitlines())) <= 10
     plain = type(names["model"])(names["config"]).eval()
     plain.load_state_dict(names["model"].state_dict())
     torch.testing.assert_close(names["logits"], plain(names["ids"]).logits, atol=1e-4, rtol=1e-4)

@@ -9,9 +9,9 @@ from typing import Any
 
 import torch
 from torch.fx import Graph, Node
-from torch.utils._pytree import tree_leaves
 from transformers.cache_utils import Cache, DynamicCache
 
+from .._torch import pytree
 from .._transformers.trace import Untraceable, model_tensors
 
 BEGIN, END = -1, -2  # in a template's marks; a repeat's has its template's number
@@ -57,7 +57,7 @@ class Repeats:
         def forward(layer: Any, hidden: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
             if number == 0:
                 self._templates.clear()
-            others = tree_leaves((args, kwargs))
+            others = pytree.tree_leaves((args, kwargs))
             cache = next((each for each in others if isinstance(each, Cache)), None)
             key = (
                 build,

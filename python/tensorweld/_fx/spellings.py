@@ -103,7 +103,7 @@ _SPELLINGS: dict[str, Callable[..., Node | list[Node]]] = {
     "cast": lambda emit, _, x, dtype: _cast(emit, x, dtype),
     "cat": lambda emit, _, pieces, axis: emit(aten.cat.default, pieces, axis),
     "where": lambda emit, _, *operands: emit(aten.where.self, *operands),
-    "gather": lambda emit, _, x, axis, indices, wrap: emit(
+    "gather": lambda emit, _, x, axis, indices, wrap, distinct: emit(
         aten.index.Tensor, x, _indices(x, axis, indices)
     ),
     "scatter": lambda emit, _, x, axis, index, source, wrap: emit(

@@ -77,7 +77,7 @@ class Definitions:
         ):
             return made
         device = next((each.device for each in arguments if isinstance(each, Tensor)), device)
-        values = dict(enumerate(arguments))
+        values = dict(enumerate(list(e) if isinstance(e, tuple) else e for e in arguments))
         clause = self._choose(name, values)
         for statement in clause["statements"]:
             written = statement["arguments"]
