@@ -92,6 +92,16 @@ def test_a_configs_own_scheme(stored, scheme, tmp_path):
     fields = json.loads(config.to_json_string()) | {"quantization_config": stored}
     (tmp_path / "config.json").write_text(json.dumps(fields))
     assert tensorweld.Estimator(tmp_path).serve("b200", tokens=1).quantize == scheme
+    nearest = scheme.replace("nvfp4", "mxfp4")
+    assert tensorweld.estimate(tmp_path, "b200", fusions=False).quantize == nearest
+
+
+def test_an_unknown_stored_scheme_is_estimated_in_floats_with_a_warning(tmp_path):
+    config = transformers.AutoConfig.for_model("llama", **TINY | {"num_hidden_layers": 1})
+    stored = {"quantization_config": {"quant_method": "bitsandbytes", "load_in_4bit": True}}
+    (tmp_path / "config.json").write_text(json.dumps(json.loads(config.to_json_string()) | stored))
+    with pytest.warns(UserWarning, match="bitsandbytes"):
+        assert tensorweld.estimate(tmp_path, "b200", fusions=False).quantize == "none"
 
 
 # The simulation

@@ -235,6 +235,7 @@ def estimate(graph: Any, device: Any = "host", **arguments: Any) -> Any:
         _native.load_device(os.fsencode(name))  # nor should an unknown device wait for a trace
     if "quantize" in lists:
         lists["quantize"] = [name or "none" for name in lists["quantize"]]
-    schemes = [name for name in lists.get("quantize", [case.get("quantize")]) if name != "none"]
+    named = lists.get("quantize", [case.get("quantize")])
+    schemes = [name for name in named if name not in (None, "none")]
     estimator = Estimator(graph, **arguments, quantize=schemes[:1])  # its settings need one
     return estimator.sweep(**case | lists) if lists else estimator.estimate(**case)

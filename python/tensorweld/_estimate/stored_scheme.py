@@ -1,9 +1,9 @@
 """The scheme that a config's `quantization_config` amounts to, for an estimate."""
 
+import warnings
 from collections.abc import Mapping
 from typing import Any
 
-from .. import _native
 from .._files.hub import CONFIG, Checkpoint, read_json
 
 # Only a deployment has these. One step is estimated with the nearest of the compiler's schemes.
@@ -35,9 +35,12 @@ def stored_scheme(config: Mapping[str, Any]) -> str | None:
     algorithm = {"FP8": "fp8", "NVFP4": "nvfp4"}.get(stored.get("quant_algo"))
     if scheme := _BY_METHOD.get(method) or algorithm or _BY_TYPES.get(types):
         return scheme
-    raise _native.OptionError(
-        f"no scheme is known for the config's quantization_config ({method}): give quantize"
+    warnings.warn(
+        f"no scheme is known for the config's quantization_config ({method}), so its weights "
+        "count as floats: give quantize",
+        stacklevel=1,
     )
+    return None
 
 
 def scheme_of_checkpoint(checkpoint: Checkpoint) -> str | None:
