@@ -63,7 +63,7 @@ TW_API bool tw_kv_cache_reserve(tw_kv_cache *cache, int64_t length, tw_error *er
 TW_API tw_tensor tw_kv_cache_buffer(const tw_kv_cache *cache, int index);
 
 /* Says how many tokens the buffers hold, from 0 to the capacity. A smaller length forgets tokens,
- * which the next step computes again. */
+ * which the next step computes again. With recurrent states, that step computes all again. */
 TW_API void tw_kv_cache_set_length(tw_kv_cache *cache, int64_t length);
 
 /* The capacity that buffers need for `length` tokens. It is `capacity`, their present one, for as
@@ -109,7 +109,7 @@ TW_API int64_t tw_runner_vocabulary(const tw_runner *runner);
 /* For reports and profiles. It lasts as long as the runner. */
 TW_API tw_program *tw_runner_program(const tw_runner *runner);
 
-/* An empty cache for that many sequences of this model. A runner can serve any number of caches. */
+/* An empty cache for that many sequences of this model, with their recurrent states. A runner can serve any number of caches. */
 TW_API tw_kv_cache *tw_runner_create_cache(const tw_runner *runner, int64_t batch, tw_error *error);
 
 /* Runs the tokens that the cache lacks, and adds them to it. There is a sequence for each of the

@@ -123,6 +123,7 @@ typedef struct tw_generator_info {
     /* NULL, or why the model's cache cannot be paged. Its requests then run one by one within each
      * step, with whole prompts, no reuse and no guesses. */
     const char *unpaged_reason;
+    const char *unguessed_reason; /* NULL, or why it does not speculate, whatever the settings */
 
     size_t budget_bytes, used_bytes,
         held_bytes; /* the last includes prefixes that are not in use */

@@ -175,7 +175,7 @@ static PyObject *generator_facts(PyObject *Py_UNUSED(module), PyObject *capsule)
                                i.guesses,
                                i.right_guesses,
                                i.preemptions};
-    return Py_BuildValue("zN", i.unpaged_reason,
+    return Py_BuildValue("zzN", i.unpaged_reason, i.unguessed_reason,
                          integer_list(numbers, (int)(sizeof numbers / sizeof *numbers)));
 }
 

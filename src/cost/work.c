@@ -121,6 +121,16 @@ static tw_work attention_work(const tw_node *node, const int64_t *symbols, int64
         .depth = INFINITY};
 }
 
+/* Each token updates all of its sequence's state, and reads it. */
+static tw_work recurrence_work(const tw_node *node, const int64_t *symbols) {
+    const double rows = size_at(&node->results[1], -2, symbols);
+    const double each = tw_node_is(node, TW_OP_CAUSAL_CONV)      ? 2
+                        : tw_node_is(node, TW_OP_SELECTIVE_SCAN) ? 5
+                                                                 : 7;
+    return (tw_work){TW_WORK_VECTOR, .ops = each * rows * elements_of(node->results, symbols),
+                     .bytes = all_bytes(node, symbols), .dtype = TW_F32};
+}
+
 /* Everything else */
 
 static bool is_function(const tw_op *op) {
@@ -219,10 +229,12 @@ tw_work tw_node_work(const tw_node *node, const int64_t *symbols, int64_t contex
     switch (node->op->family) {
     case TW_FAMILY_EDGE:
     case TW_FAMILY_BLOCKS: return work;
-    case TW_FAMILY_STORE:
-        return tw_node_is(tw_value_base(tw_operand(node, 1))->node, TW_OP_SCATTER)
-                   ? work
-                   : copying_work(tw_operand(node, 1), symbols);
+    case TW_FAMILY_STORE: {
+        const tw_family maker = tw_value_base(tw_operand(node, 1))->node->op->family;
+        const bool is_in_place = maker == TW_FAMILY_SCATTER || maker == TW_FAMILY_RECURRENCE;
+        return is_in_place ? work : copying_work(tw_operand(node, 1), symbols);
+    }
+    case TW_FAMILY_RECURRENCE: return recurrence_work(node, symbols);
     case TW_FAMILY_ALL_REDUCE:
         if (tw_op_param(node->op, "mat2") < 0) return work;
         work = product_work(node, symbols);

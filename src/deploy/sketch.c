@@ -229,17 +229,16 @@ static bool touches_cache(const sketcher *s, const tw_node *node) {
 
 /* The rest */
 
-/* A call whose second result is a state: one for each sequence, whatever its tokens. */
-static bool is_recurrence(const sketcher *s, const tw_node *node) {
-    return node->foreign && node->result_count == 2 && node->results[1].type.rank > 2 &&
-           tw_bytes_of(&node->results[1], s->one) == tw_bytes_of(&node->results[1], s->two);
+/* A convolution's state is too small to count. */
+static bool is_recurrence(const tw_node *node) {
+    return node->op->family == TW_FAMILY_RECURRENCE && !tw_node_is(node, TW_OP_CAUSAL_CONV);
 }
 
 static void sketch_recurrence(sketcher *s, const tw_node *node) {
     tw_sketched kernel = {TW_SKETCHED_RECURRENCE, .division = TW_BY_COLUMNS,
                           .dtype = node->results[1].type.dtype,
                           .cached = elements_of(&node->results[1], s->one)};
-    for (int i = 0; i < node->operand_count; i++)
+    for (int i = 0; i < tw_op_param(node->op, "state"); i++)
         add_bytes(s, &kernel, tw_operand(node, i));
     add_bytes(s, &kernel, node->results);
     add_kernel(s, &kernel);
@@ -250,7 +249,7 @@ static bool is_read_by_kernel(const sketcher *s, const tw_value *value) {
     TW_FOR_USES (use, value) {
         const tw_node *user = use->user;
         if (tw_is_view(user) ? is_read_by_kernel(s, user->results)
-                             : is_product(user) || is_recurrence(s, user) || touches_cache(s, user))
+                             : is_product(user) || is_recurrence(user) || touches_cache(s, user))
             return true;
     }
     return false;
@@ -293,7 +292,7 @@ static bool sketch_graph(void *context) {
             sketch_product(s, node);
         else if (touches_cache(s, node))
             sketch_over_cache(s, node);
-        else if (is_recurrence(s, node))
+        else if (is_recurrence(node))
             sketch_recurrence(s, node);
         else
             sketch_small(s, node);

@@ -237,6 +237,11 @@ static bool set_compact_weights(const setting *s) {
     return read_flag(s, &s->engine->switches.compacts_weights);
 }
 
+static bool set_absorb(const setting *s) {
+    return !strcmp(s->value, "auto") ||
+           (read_flag(s, &s->engine->pipeline.absorbs_always) && set_switch(s));
+}
+
 static bool set_shared_memory(const setting *s) {
     return read_flag(s, &s->engine->shared_memory);
 }
@@ -292,6 +297,7 @@ static const known_option OPTIONS[] = {
     {"fuse_muls_add", set_switch, .detail = "muls_add"},
     {"fuse_norm_quant", set_switch, .detail = "norm_quant"},
     {"enable_rms_norm_quant", set_switch, .detail = "norm_quant"},
+    {"absorb", set_absorb, .detail = "absorb"},
 
     {"quantize", .apply = set_scheme},
     {"quantize_head", set_head, .is_for_scheme = true},

@@ -64,7 +64,7 @@ static bool make_page_table(tw_answer *answer, const tw_answering *shared, tw_er
                                                shared->capacity - own->prompt_length);
     own->first_wanted = answer->request.scores_prompt ? 0 : own->prompt_length - 1;
     own->pages.numbers =
-        calloc((size_t)(tw_pages_for(own->longest) * shared->groups), sizeof(int64_t));
+        calloc((size_t)(tw_pages_for(own->longest) * shared->groups) + 1, sizeof(int64_t));
     return own->pages.numbers || tw_fail_memory(error);
 }
 

@@ -1,11 +1,11 @@
-/* A batch as a message: the counts of moves and of entries, the moves, and then each entry's four
+/* A batch as a message: the counts of moves and of entries, the moves, and then each entry's five
  * numbers with its tokens and its pages. */
 #include "generate/batch.h"
 
 #include <stdlib.h>
 #include <string.h>
 
-enum { HEADER = 2, MOVE = sizeof(tw_page_move) / sizeof(int64_t), ENTRY = 4 };
+enum { HEADER = 2, MOVE = sizeof(tw_page_move) / sizeof(int64_t), ENTRY = 5 };
 
 static int64_t *put(int64_t *to, const void *numbers, int64_t count) {
     if (count > 0) memcpy(to, numbers, (size_t)count * sizeof *to);
@@ -24,7 +24,7 @@ int64_t *tw_batch_encode(const tw_batch *batch, int groups, int64_t *count, tw_e
     next = put(next, batch->moves, MOVE * batch->move_count);
     for (int64_t i = 0; i < batch->entry_count; i++) {
         const tw_batch_entry *e = &batch->entries[i];
-        next = put(next, (int64_t[]){e->request, e->past, e->count, e->wanted}, ENTRY);
+        next = put(next, (int64_t[]){e->request, e->past, e->count, e->wanted, e->state}, ENTRY);
         next = put(next, e->tokens, e->past + e->count);
         next = put(next, e->pages, tw_pages_for(e->past + e->count) * groups);
     }
@@ -58,7 +58,7 @@ bool tw_batch_decode(const int64_t *message, int64_t count, int groups, tw_batch
         at += ENTRY + length + tw_pages_for(length) * groups;
         if (at > count) return refuse(error);
         batch->entries[i] =
-            (tw_batch_entry){own[0], own[1], own[2], own[3], own + ENTRY, own + ENTRY + length};
+            (tw_batch_entry){own[0], own[1], own[2], own[3], own + ENTRY, own + ENTRY + length, own[4]};
     }
     return at == count || refuse(error);
 }

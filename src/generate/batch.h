@@ -9,6 +9,9 @@
 
 enum { TW_MAX_PAGE_GROUPS = 4, TW_MOST_GROUP_PAGES = 1 << 18 };
 
+/* One more group is for recurrent states. Its page is all the states of one sequence. */
+enum { TW_STATE_GROUP = TW_MAX_PAGE_GROUPS, TW_PAGE_STORES };
+
 /* The layers that have one window share their pages' numbers. */
 typedef struct tw_page_group {
     int64_t window;    /* how many tokens a query sees, itself included; 0 for all */
@@ -16,11 +19,16 @@ typedef struct tw_page_group {
 } tw_page_group;
 
 typedef struct tw_cache_layout {
-    int group_count;
-    tw_page_group groups[TW_MAX_PAGE_GROUPS];
+    int group_count; /* without that of the states */
+    tw_page_group groups[TW_PAGE_STORES];
 } tw_cache_layout;
 
+static inline bool tw_keeps_states(const tw_cache_layout *layout) {
+    return layout->groups[TW_STATE_GROUP].page_bytes > 0;
+}
+
 static inline int64_t tw_group_capacity(const tw_page_group *group, size_t budget) {
+    if (group->page_bytes == 0) return 0;
     return (int64_t)(budget / group->page_bytes < TW_MOST_GROUP_PAGES ? budget / group->page_bytes
                                                                       : TW_MOST_GROUP_PAGES);
 }
@@ -40,6 +48,7 @@ typedef struct tw_batch_entry {
     int64_t request, past, count, wanted;
     const int64_t *tokens; /* from the sequence's start; TW_NO_TOKEN pads */
     const int64_t *pages;  /* [tw_pages_for(past + count), groups] */
+    int64_t state;         /* the page of its recurrent states, which start from zero without a past */
 } tw_batch_entry;
 
 typedef struct tw_batch {

@@ -4,15 +4,16 @@
 
 #include "generate/runner.h"
 
-static size_t dense_page_bytes(const tw_model *model) {
-    size_t bytes = 0;
-    for (int i = 0; i < model->inputs.count; i++) {
-        const tw_type *type = &model->graph->inputs.items[i]->type;
-        if (tw_is_cache_input(model, i))
-            bytes += (size_t)(type->dims[1].constant * type->dims[3].constant) *
-                     tw_dtype_size(type->dtype);
+static tw_cache_layout dense_layout(const tw_runner *dense) {
+    tw_cache_layout layout = {1, {{.page_bytes = 0}}};
+    for (int i = 0; i < dense->model->inputs.count; i++) {
+        const tw_written written = tw_written_kind(dense, i);
+        if (written)
+            layout.groups[written == TW_WRITTEN_KV ? 0 : TW_STATE_GROUP].page_bytes +=
+                tw_page_bytes(&dense->model->graph->inputs.items[i]->type);
     }
-    return TW_PAGE_TOKENS * (bytes > 0 ? bytes : 1);
+    if (layout.groups[0].page_bytes == 0) layout.groups[0].page_bytes = TW_PAGE_TOKENS;
+    return layout;
 }
 
 bool tw_batch_runner_open(tw_batch_runner *runner, tw_engine *engine, const tw_model *model,
@@ -27,7 +28,7 @@ bool tw_batch_runner_open(tw_batch_runner *runner, tw_engine *engine, const tw_m
         return false;
     }
     runner->unpaged = *error;
-    runner->layout = (tw_cache_layout){1, {{.page_bytes = dense_page_bytes(model)}}};
+    runner->layout = dense_layout(runner->dense);
     tw_error_clear(error);
     return true;
 }

@@ -26,6 +26,8 @@ struct tw_generator {
     double draft_ms; /* lately, for each token of the draft model */
 };
 
+static const char CANNOT_UNDO[] = "its recurrent state cannot take back a wrong guess";
+
 size_t tw_default_cache_bytes(void) {
     return tw_available_memory() / 4;
 }
@@ -43,6 +45,8 @@ static bool check_settings(tw_generator_settings *s, tw_error *error) {
     if (s->draft && !s->draft->runner.paged)
         return tw_fail(error, TW_ERROR_UNSUPPORTED, "the draft model cannot reuse its prefixes: %s",
                        s->draft->runner.unpaged.message);
+    if (s->draft && tw_keeps_states(&s->draft->runner.layout))
+        return tw_fail(error, TW_ERROR_UNSUPPORTED, "the model cannot be a draft: %s", CANNOT_UNDO);
     if (s->max_batch == 0) s->max_batch = DEFAULT_BATCH;
     if (s->chunk_tokens == 0) s->chunk_tokens = DEFAULT_CHUNK;
     if (s->cache_bytes == 0) s->cache_bytes = tw_default_cache_bytes();
@@ -62,7 +66,7 @@ static bool open_scheduler(tw_generator *g, tw_error *error) {
     if (!tw_page_pool_open(&s->pool, error)) return false;
     g->shared.capacity = tw_page_pool_capacity(&s->pool, tw_longest_chunk(s));
     size_t least = 0;
-    for (int group = 0; group < s->pool.layout.group_count; group++)
+    for (int group = 0; group < TW_PAGE_STORES; group++)
         least += s->pool.layout.groups[group].page_bytes;
     return g->shared.capacity > 0 ||
            tw_fail(error, TW_ERROR_OPTION,
@@ -206,10 +210,16 @@ static void run_draft(tw_generator *g, const tw_host *host, double cost) {
     g->draft_ms += (each_ms - g->draft_ms) / (g->draft_ms > 0 ? 8 : 1);
 }
 
+/* NULL if it can guess. */
+static const char *unguessed_reason(const tw_generator *g) {
+    if (!g->scheduler.is_paged) return g->runner.unpaged.message;
+    return tw_keeps_states(&g->runner.layout) ? CANNOT_UNDO : NULL;
+}
+
 /* A step that also reads a prompt has no arithmetic to spare. */
 static void guess(tw_generator *g, const tw_host *host) {
     const tw_scheduler *s = &g->scheduler;
-    if (!s->is_paged || s->running == 0 || (!g->settings.looks_up && !g->settings.draft)) return;
+    if (unguessed_reason(g) || s->running == 0 || (!g->settings.looks_up && !g->settings.draft)) return;
     for (tw_scheduled *each = s->first; each && each->is_running; each = each->later)
         if (!tw_is_decoding(each) || each->computed < each->prompt_length) return;
     const double cost = tw_row_cost(&g->times, s->running);
@@ -309,6 +319,8 @@ bool tw_generator_step(tw_generator *generator, const tw_host *host, tw_error *e
             read_logits(g, tw_now_ms() - start);
         else
             stepped = blame(g, culprit, error);
+        if (!stepped && g->runner.paged && tw_keeps_states(&g->runner.layout))
+            tw_scheduler_restart(&g->scheduler);
     }
     for (tw_scheduled *each = g->scheduler.first; each && each->is_running; each = each->later)
         tw_drop_guesses(each);
@@ -340,6 +352,7 @@ tw_generator_info tw_generator_describe(const tw_generator *generator) {
     info.max_length = generator->runner.dense->model->decoder.max_length;
     info.capacity = generator->shared.capacity;
     info.unpaged_reason = s->is_paged ? NULL : generator->runner.unpaged.message;
+    info.unguessed_reason = unguessed_reason(generator);
     info.budget_bytes = s->pool.budget;
     info.used_bytes = s->pool.used_bytes;
     info.held_bytes = s->pool.held_bytes;

@@ -1,4 +1,6 @@
 /* The KV cache: dense buffers that a step writes in place, and how any such buffers grow. */
+#include "generate/kv_cache.h"
+
 #include <inttypes.h>
 #include <stdatomic.h>
 #include <stdlib.h>
@@ -6,13 +8,14 @@
 
 #include "base/error.h"
 #include "runtime/system.h"
-#include "tensorweld/generate.h"
 
 enum { BATCH, HEADS, TOKENS, SIZE, AXES };
 enum { BLOCK_TOKENS = 256 };
 
 struct tw_kv_cache {
     tw_kv_cache_info info;
+    int state_count;      /* they follow the buffers */
+    int64_t state_length; /* the tokens that the states have seen; -1 within a step */
     struct buffer {
         tw_tensor tensor;
         tw_pages pages;
@@ -66,24 +69,51 @@ bool tw_kv_move(const tw_tensor *to, const tw_tensor *from, int64_t length, cons
     return true;
 }
 
-tw_kv_cache *tw_kv_cache_create(const tw_tensor *types, int count, int64_t batch, tw_error *error) {
+static tw_pages allocate(tw_dtype dtype, int rank, const int64_t *shape) {
+    size_t bytes = tw_dtype_size(dtype);
+    for (int axis = 0; axis < rank; axis++)
+        if (__builtin_mul_overflow(bytes, shape[axis], &bytes)) bytes = SIZE_MAX;
+    return tw_pages_allocate(bytes);
+}
+
+static bool add_state(tw_kv_cache *cache, tw_tensor type, tw_error *error) {
+    type.shape[BATCH] = cache->info.batch;
+    const tw_pages pages = allocate(type.dtype, type.rank, type.shape);
+    if (!pages.data) return tw_fail_memory(error);
+    cache->buffers[cache->info.buffer_count + cache->state_count++] =
+        (struct buffer){tw_tensor_dense(pages.data, type.dtype, type.rank, type.shape), pages};
+    cache->info.bytes += pages.bytes;
+    return true;
+}
+
+tw_kv_cache *tw_kv_cache_with_states(const tw_tensor *types, int buffers, int states, int64_t batch,
+                                     tw_error *error) {
     tw_error_clear(error);
     if (batch < 1 || batch > INT32_MAX) {
         tw_error_set(error, TW_ERROR_INPUT, "a batch cannot have %" PRId64 " sequences", batch);
         return NULL;
     }
-    tw_kv_cache *cache = calloc(1, sizeof *cache + (size_t)count * sizeof *cache->buffers);
+    tw_kv_cache *cache = calloc(1, sizeof *cache + (size_t)(buffers + states) * sizeof *cache->buffers);
     if (!cache) return tw_no_memory(error);
-    cache->info = (tw_kv_cache_info){.buffer_count = count, .batch = batch};
-    for (int i = 0; i < count; i++) {
+    cache->info = (tw_kv_cache_info){.buffer_count = buffers, .batch = batch};
+    for (int i = 0; i < buffers; i++) {
         const int64_t shape[] = {batch, types[i].shape[HEADS], 0, types[i].shape[SIZE]};
         cache->buffers[i].tensor = tw_tensor_dense(NULL, types[i].dtype, AXES, shape);
+    }
+    for (int i = 0; i < states; i++) {
+        if (add_state(cache, types[buffers + i], error)) continue;
+        tw_kv_cache_free(cache);
+        return NULL;
     }
     return cache;
 }
 
+tw_kv_cache *tw_kv_cache_create(const tw_tensor *types, int count, int64_t batch, tw_error *error) {
+    return tw_kv_cache_with_states(types, count, 0, batch, error);
+}
+
 void tw_kv_cache_free(tw_kv_cache *cache) {
-    for (int i = 0; cache && i < cache->info.buffer_count; i++)
+    for (int i = 0; cache && i < cache->info.buffer_count + cache->state_count; i++)
         tw_pages_free(&cache->buffers[i].pages);
     free(cache);
 }
@@ -92,10 +122,7 @@ static bool grow(tw_kv_cache *cache, struct buffer *buffer, int64_t capacity, tw
     tw_tensor held = buffer->tensor;
     held.shape[TOKENS] = cache->info.length;
     const int64_t shape[] = {held.shape[BATCH], held.shape[HEADS], capacity, held.shape[SIZE]};
-    size_t bytes = tw_dtype_size(held.dtype);
-    for (int axis = 0; axis < AXES; axis++)
-        if (__builtin_mul_overflow(bytes, shape[axis], &bytes)) bytes = SIZE_MAX;
-    const tw_pages pages = tw_pages_allocate(bytes);
+    const tw_pages pages = allocate(held.dtype, AXES, shape);
     if (!pages.data)
         return tw_fail(error, TW_ERROR_MEMORY, "out of memory for a cache of %" PRId64 " tokens",
                        capacity);
@@ -131,4 +158,26 @@ void tw_kv_cache_set_length(tw_kv_cache *cache, int64_t length) {
 
 tw_kv_cache_info tw_kv_cache_describe(const tw_kv_cache *cache) {
     return cache->info;
+}
+
+int tw_kv_cache_state_count(const tw_kv_cache *cache) {
+    return cache->state_count;
+}
+
+tw_tensor tw_kv_cache_state(const tw_kv_cache *cache, int index) {
+    return cache->buffers[cache->info.buffer_count + index].tensor;
+}
+
+int64_t tw_kv_cache_begin_step(tw_kv_cache *cache) {
+    const bool goes_on = cache->state_count == 0 || cache->state_length == cache->info.length;
+    cache->state_length = -1;
+    for (int i = 0; !goes_on && i < cache->state_count; i++) {
+        const tw_tensor state = tw_kv_cache_state(cache, i);
+        memset(state.data, 0, (size_t)tw_tensor_elements(&state) * tw_dtype_size(state.dtype));
+    }
+    return goes_on ? cache->info.length : 0;
+}
+
+void tw_kv_cache_end_step(tw_kv_cache *cache, int64_t length) {
+    cache->info.length = cache->state_length = length;
 }

@@ -2,7 +2,7 @@
 
 #include <stdlib.h>
 
-enum { LEAST_IDLE_PAGES = 2048 / TW_PAGE_TOKENS, LONGEST = 1 << 24 };
+enum { LEAST_IDLE_PAGES = 2048 / TW_PAGE_TOKENS, LEAST_SNAPSHOTS = 4, LONGEST = 1 << 24 };
 
 static size_t bytes_of(const tw_page_pool *pool, int group) {
     return pool->layout.groups[group].page_bytes;
@@ -74,12 +74,12 @@ static void evict(tw_page_pool *pool, tw_page *page) {
 /* Groups have their own memory, so one's free page makes room for another's only by going back to
  * the system. */
 static bool unload_a_free_page(tw_page_pool *pool) {
-    for (int group = 0; group < pool->layout.group_count; group++) {
+    for (int group = 0; group < TW_PAGE_STORES; group++) {
         struct tw_page_store *store = &pool->stores[group];
         if (!store->warm) continue;
         push(&store->cold, pop(&store->warm));
         pool->held_bytes -= bytes_of(pool, group);
-        if (pool->move_count < TW_MAX_PAGE_MOVES - TW_MAX_PAGE_GROUPS)
+        if (pool->move_count < TW_MAX_PAGE_MOVES - TW_PAGE_STORES)
             pool->moves[pool->move_count++] =
                 (tw_page_move){group, number_of(pool, store->cold), TW_NO_PAGE};
         return true;
@@ -89,7 +89,7 @@ static bool unload_a_free_page(tw_page_pool *pool) {
 
 static bool has_too_many_idle(const tw_page_pool *pool) {
     if (pool->idle_limit) return pool->idle_bytes > pool->idle_limit;
-    size_t least = 0;
+    size_t least = LEAST_SNAPSHOTS * bytes_of(pool, TW_STATE_GROUP);
     for (int group = 0; group < pool->layout.group_count; group++)
         least += LEAST_IDLE_PAGES * bytes_of(pool, group);
     return pool->idle_bytes > least && pool->idle_bytes > 2 * pool->peak_bytes;
@@ -114,7 +114,7 @@ static tw_page *allocate(tw_page_pool *pool, int group) {
 /* The pool */
 
 bool tw_page_pool_open(tw_page_pool *pool, tw_error *error) {
-    for (int group = 0; group < pool->layout.group_count; group++) {
+    for (int group = 0; group < TW_PAGE_STORES; group++) {
         struct tw_page_store *store = &pool->stores[group];
         store->capacity = tw_group_capacity(&pool->layout.groups[group], pool->budget);
         store->pages = calloc((size_t)store->capacity + 1, sizeof *store->pages);
@@ -126,14 +126,14 @@ bool tw_page_pool_open(tw_page_pool *pool, tw_error *error) {
 void tw_page_pool_close(tw_page_pool *pool) {
     while (pool->oldest)
         evict(pool, pool->oldest);
-    for (int group = 0; group < pool->layout.group_count; group++)
+    for (int group = 0; group < TW_PAGE_STORES; group++)
         free(pool->stores[group].pages);
 }
 
 /* Whether so many more pages of each group can be in use. */
 static bool has_room(const tw_page_pool *pool, const int64_t *pages, bool is_alone) {
     size_t bytes = is_alone ? 0 : pool->used_bytes;
-    for (int group = 0; group < pool->layout.group_count; group++) {
+    for (int group = 0; group < TW_PAGE_STORES; group++) {
         const struct tw_page_store *store = &pool->stores[group];
         if (pages[group] + (is_alone ? 0 : store->used) > store->capacity) return false;
         bytes += (size_t)tw_max(pages[group], 0) * bytes_of(pool, group);
@@ -143,6 +143,7 @@ static bool has_room(const tw_page_pool *pool, const int64_t *pages, bool is_alo
 
 /* The most that a sequence uses at once on its way to that length. */
 static void count_pages(const tw_page_pool *pool, int64_t length, int64_t chunk, int64_t *pages) {
+    pages[TW_STATE_GROUP] = tw_keeps_states(&pool->layout);
     for (int group = 0; group < pool->layout.group_count; group++) {
         const int64_t window = pool->layout.groups[group].window;
         pages[group] = tw_pages_for(length);
@@ -151,7 +152,7 @@ static void count_pages(const tw_page_pool *pool, int64_t length, int64_t chunk,
 }
 
 int64_t tw_page_pool_capacity(const tw_page_pool *pool, int64_t chunk) {
-    int64_t length = 0, pages[TW_MAX_PAGE_GROUPS] = {0};
+    int64_t length = 0, pages[TW_PAGE_STORES] = {0};
     for (int64_t step = LONGEST; step >= TW_PAGE_TOKENS && length < LONGEST; step /= 2) {
         count_pages(pool, length + step, chunk, pages);
         if (has_room(pool, pages, true)) length += step;
@@ -182,7 +183,7 @@ static void hold(tw_page_table *table, tw_prefix *prefix) {
 }
 
 bool tw_page_table_grow(tw_page_pool *pool, tw_page_table *table, int64_t length) {
-    int64_t pages[TW_MAX_PAGE_GROUPS] = {0};
+    int64_t pages[TW_PAGE_STORES] = {0};
     for (int group = 0; group < pool->layout.group_count; group++)
         pages[group] = tw_pages_for(length) - table->blocks;
     if (!has_room(pool, pages, false)) return false;
@@ -196,6 +197,7 @@ bool tw_page_table_grow(tw_page_pool *pool, tw_page_table *table, int64_t length
 typedef struct match {
     tw_prefix *whole, *partial;
     int64_t blocks, rest;
+    int64_t known_blocks; /* that the tree has, though perhaps not for use */
 } match;
 
 /* The longest for which each group still has all that the next token sees. */
@@ -208,15 +210,17 @@ static match find_match(const tw_page_pool *pool, tw_prefix *salt, const tw_admi
         tw_prefix *next =
             tw_prefix_nearest(at.whole, wish->tokens + start, wish->reusable - start, &common);
         if (!next) break;
-        bool is_usable = true;
+        bool is_usable = !tw_keeps_states(&pool->layout) ||
+                         (common == TW_PAGE_TOKENS && next->pages[TW_STATE_GROUP]);
         for (int group = 0; group < pool->layout.group_count; group++) {
             if (!next->pages[group]) first_present[group] = at.blocks + 1;
             is_usable &= first_block(pool, group, start + common) >= first_present[group];
         }
-        at = common == TW_PAGE_TOKENS ? (match){next, NULL, at.blocks + 1, 0}
-                                      : (match){at.whole, next, at.blocks, common};
+        at = common == TW_PAGE_TOKENS ? (match){next, .blocks = at.blocks + 1}
+                                      : (match){at.whole, next, at.blocks, .rest = common};
         if (is_usable) best = at;
     }
+    best.known_blocks = at.blocks;
     return best;
 }
 
@@ -224,7 +228,7 @@ static match find_match(const tw_page_pool *pool, tw_prefix *salt, const tw_admi
 static bool copy_partial(tw_page_pool *pool, tw_page_table *table, const tw_prefix *partial) {
     const int groups = pool->layout.group_count;
     tw_page *sources[TW_MAX_PAGE_GROUPS] = {0};
-    int64_t pages[TW_MAX_PAGE_GROUPS] = {0};
+    int64_t pages[TW_PAGE_STORES] = {0};
     for (int group = 0; group < groups; group++)
         pages[group] = 1 + (partial->pages[group]->users == 0);
     if (pool->move_count > TW_MAX_PAGE_MOVES - groups || !has_room(pool, pages, false))
@@ -240,6 +244,27 @@ static bool copy_partial(tw_page_pool *pool, tw_page_table *table, const tw_pref
     return true;
 }
 
+static bool can_copy_state(const tw_page_pool *pool, int64_t pages) {
+    return pool->move_count < TW_MAX_PAGE_MOVES &&
+           has_room(pool, (int64_t[TW_PAGE_STORES]){[TW_STATE_GROUP] = pages}, false);
+}
+
+static tw_page *copy_state(tw_page_pool *pool, const tw_page *source) {
+    tw_page *copy = allocate(pool, TW_STATE_GROUP);
+    pool->moves[pool->move_count++] =
+        (tw_page_move){TW_STATE_GROUP, number_of(pool, source), number_of(pool, copy)};
+    return copy;
+}
+
+/* False if there is no room for the snapshot that it goes on from, beside its own copy. */
+static bool open_state(tw_page_pool *pool, tw_page_table *table) {
+    tw_page *snapshot = table->blocks > 0 ? table->prefix->pages[TW_STATE_GROUP] : NULL;
+    if (snapshot && !can_copy_state(pool, 2)) return false;
+    table->state = snapshot ? copy_state(pool, use(pool, snapshot)) : allocate(pool, TW_STATE_GROUP);
+    if (snapshot) stop_using(pool, snapshot);
+    return true;
+}
+
 int64_t tw_page_table_open(tw_page_pool *pool, tw_page_table *table, const tw_admission *wish) {
     const int groups = pool->layout.group_count;
     tw_prefix *salt = pool->shares ? tw_prefix_of_salt(&pool->root, wish->salt) : NULL;
@@ -248,7 +273,7 @@ int64_t tw_page_table_open(tw_page_pool *pool, tw_page_table *table, const tw_ad
     const int64_t whole_length = found.blocks * TW_PAGE_TOKENS;
 
     /* Its pages are those from where the window starts, with or without the rest. */
-    int64_t pages[TW_MAX_PAGE_GROUPS] = {0};
+    int64_t pages[TW_PAGE_STORES] = {0};
     count_pages(pool, wish->length, wish->chunk, pages);
     for (int group = 0; group < groups; group++) {
         const tw_prefix *node = found.whole;
@@ -277,6 +302,8 @@ int64_t tw_page_table_open(tw_page_pool *pool, tw_page_table *table, const tw_ad
     }
     hold(table, found.whole);
     table->blocks = table->shared_blocks = found.blocks;
+    table->fork = found.known_blocks * TW_PAGE_TOKENS;
+    if (tw_keeps_states(&pool->layout) && !needs_rest) needs_rest = !open_state(pool, table);
     if (found.partial && copy_partial(pool, table, found.partial)) {
         tw_page_table_advance(pool, table, wish->tokens, whole_length + found.rest);
         return whole_length + found.rest;
@@ -336,12 +363,29 @@ void tw_page_table_advance(tw_page_pool *pool, tw_page_table *table, const int64
             drop(pool, table, block, group);
 }
 
+void tw_page_table_snapshot(tw_page_pool *pool, tw_page_table *table, bool lasts) {
+    tw_prefix *end = table->prefix, *earlier = end;
+    if (!end || end->pages[TW_STATE_GROUP]) return;
+    for (int64_t block = table->shared_blocks; table->passing && block > table->passing; block--)
+        earlier = earlier->parent;
+    if (earlier->pages[TW_STATE_GROUP]) evict(pool, earlier->pages[TW_STATE_GROUP]);
+    table->passing = lasts ? 0 : table->shared_blocks;
+    if (!can_copy_state(pool, 1)) return;
+    tw_page *copy = end->pages[TW_STATE_GROUP] = copy_state(pool, table->state);
+    copy->prefix = end;
+    stop_using(pool, copy);
+}
+
+int64_t tw_page_table_state(const tw_page_pool *pool, const tw_page_table *table) {
+    return table->state ? number_of(pool, table->state) : TW_NO_PAGE;
+}
+
 /* The last pages go first, so that they are evicted before those that more prefixes start with. */
 void tw_page_table_release(tw_page_pool *pool, tw_page_table *table, const int64_t *tokens,
                            int64_t computed) {
     tw_page_table_advance(pool, table, tokens, computed);
     const int rest = (int)(computed % TW_PAGE_TOKENS);
-    if (table->prefix && rest > 0) {
+    if (table->prefix && rest > 0 && !table->state) {
         int common;
         const tw_prefix *nearest =
             tw_prefix_nearest(table->prefix, tokens + computed - rest, rest, &common);
@@ -352,6 +396,8 @@ void tw_page_table_release(tw_page_pool *pool, tw_page_table *table, const int64
         for (int group = 0; group < pool->layout.group_count; group++)
             drop(pool, table, table->blocks, group);
     }
-    table->shared_blocks = 0;
+    if (table->state) stop_using(pool, table->state);
+    table->state = NULL;
+    table->shared_blocks = table->passing = 0;
     hold(table, NULL);
 }

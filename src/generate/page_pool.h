@@ -1,7 +1,10 @@
 /* Who has which page of the KV cache. It only keeps the books: paged_runner.c has the memory.
  *
  * Pages that hold finished tokens are in a tree of prefixes, where later sequences find them. One
- * that no sequence uses is idle, and the one idle for longest is taken when room is short. */
+ * that no sequence uses is idle, and the one idle for longest is taken when room is short.
+ *
+ * A recurrent state is of one length only. So a model that has one can go on from a prefix only
+ * where the tree also has a *snapshot*: a copy of the state at the end of a page. */
 #ifndef TW_GENERATE_PAGE_POOL_H
 #define TW_GENERATE_PAGE_POOL_H
 
@@ -23,7 +26,7 @@ typedef struct tw_page_pool {
         int64_t capacity, touched;
         int64_t used;
         tw_page *warm, *cold; /* free pages, with memory and without */
-    } stores[TW_MAX_PAGE_GROUPS];
+    } stores[TW_PAGE_STORES];
     size_t budget, idle_limit; /* the second may be 0, as in tw_generator_settings */
     size_t used_bytes, idle_bytes, held_bytes, peak_bytes;
     bool shares;
@@ -41,6 +44,10 @@ typedef struct tw_page_table {
     int64_t blocks;
     tw_prefix *prefix; /* that ends its first `shared_blocks`; NULL if it shares nothing */
     int64_t shared_blocks;
+
+    tw_page *state;  /* NULL without recurrent states */
+    int64_t fork;    /* the length at which it leaves the prefixes that the pool had */
+    int64_t passing; /* the blocks before its latest snapshot, if the next may replace that */
 } tw_page_table;
 
 /* The pool starts with its layout, its limits and `shares` set, and is otherwise zero. */
@@ -68,7 +75,14 @@ bool tw_page_table_grow(tw_page_pool *pool, tw_page_table *table, int64_t length
 void tw_page_table_advance(tw_page_pool *pool, tw_page_table *table, const int64_t *tokens,
                            int64_t computed);
 
-/* The same, and empties the table. */
+/* Keeps a snapshot, if there is room, after the table has advanced to the end of a page. Unless it
+ * `lasts`, the table's next one replaces it. */
+void tw_page_table_snapshot(tw_page_pool *pool, tw_page_table *table, bool lasts);
+
+/* The number of the table's page of states, or TW_NO_PAGE. */
+int64_t tw_page_table_state(const tw_page_pool *pool, const tw_page_table *table);
+
+/* As tw_page_table_advance, and empties the table. */
 void tw_page_table_release(tw_page_pool *pool, tw_page_table *table, const int64_t *tokens,
                            int64_t computed);
 

@@ -29,7 +29,7 @@ typedef struct paging {
     tw_paged_graphs *made;
     tw_graph *body;
     tw_error *error;
-    tw_size batch, tokens, capacity, wanted, sequences, pages;
+    tw_size batch, tokens, capacity, wanted, sequences, pages, states;
 
     int original_values;
     unsigned char *origins; /* by value */
@@ -67,7 +67,7 @@ static bool find_origins(paging *p) {
     for (int i = 0; i < graph->inputs.count; i++)
         if (!p->runner->model->inputs.items[i].is_held)
             p->origins[graph->inputs.items[i]->id] =
-                i == p->runner->roles[TW_STEP_IDS] || tw_is_cache_input(p->runner->model, i)
+                i == p->runner->roles[TW_STEP_IDS] || tw_written_kind(p->runner, i)
                     ? FROM_TOKENS
                     : FROM_PLACES;
     TW_FOR_NODES (node, graph) {
@@ -139,6 +139,10 @@ static int cross(paging *p, const tw_value *value, bool is_mask) {
 
 /* Attention and its caches */
 
+static bool attends(const tw_node *node) {
+    return tw_node_is(node, TW_OP_ATTENTION) || tw_node_is(node, TW_OP_LATENT_ATTENTION);
+}
+
 /* Whether the value is a cache with this step's tokens, which only attention under `mask` reads. */
 static bool is_plain_cache(const paging *p, const tw_value *value, const tw_value *mask) {
     const tw_node *scatter = value->node;
@@ -150,7 +154,7 @@ static bool is_plain_cache(const paging *p, const tw_value *value, const tw_valu
         !is_placing(p, index) || index->type.rank != 1)
         return false;
     TW_FOR_USES (use, value) {
-        if (use->user != store && !(tw_node_is(use->user, TW_OP_ATTENTION) &&
+        if (use->user != store && !(attends(use->user) &&
                                     tw_arg_value(tw_node_arg(use->user, "mask")) == mask))
             return false;
     }
@@ -211,6 +215,9 @@ static bool page_attention(paging *p, pools *known, tw_node *node) {
     if (index < 0) return false;
     const pools k = pools_for(p, known, tw_operand(node, 1), index, true);
     const pools v = pools_for(p, known, tw_operand(node, 2), index, false);
+    tw_arg k_rope = tw_node_arg(node, "k_rope");
+    k_rope = tw_arg_is_given(k_rope) ? pools_for(p, known, k_rope.value, index, true).elements
+                                     : TW_NONE;
     if (tw_failed(p->error)) return false;
     tw_builder builder = tw_builder_at(p->body, node, p->error);
     tw_value *q = tw_operand(node, 0);
@@ -219,7 +226,7 @@ static bool page_attention(paging *p, pools *known, tw_node *node) {
     tw_value *out = tw_emit(&builder, TW_OP_PAGED_ATTENTION, TW_TENSOR(q), k.elements, v.elements,
                             TW_TENSOR(own->input), TW_TENSOR(p->ends), TW_TENSOR(own->pages),
                             k.scales, v.scales, tw_node_arg(node, "scale"),
-                            tw_node_arg(node, "softcap"), tw_node_arg(node, "safe"));
+                            tw_node_arg(node, "softcap"), tw_node_arg(node, "safe"), k_rope);
     if (!tw_failed(p->error)) tw_value_replace(node->results, out);
     return !tw_failed(p->error);
 }
@@ -228,11 +235,14 @@ static bool page_caches(paging *p) {
     static const char OTHER_USE[] = "its KV cache is read otherwise than by plain attention";
     pools *known = TW_NEW(&p->body->arena, pools, p->original_values);
     TW_FOR_NODES (node, p->body) {
-        if (!tw_node_is(node, TW_OP_ATTENTION)) continue;
+        if (!attends(node)) continue;
         const tw_value *mask = tw_arg_value(tw_node_arg(node, "mask"));
         if (!mask || !is_placing(p, mask) || tw_node_arg(node, "causal").flag)
             return REFUSE(p, "its attention has a mask that does not follow from positions alone");
-        if (!is_plain_cache(p, tw_operand(node, 1), mask) ||
+        const tw_value *k_rope = tw_arg_value(tw_node_arg(node, "k_rope"));
+        if (k_rope && p->int8_cache) return REFUSE(p, "its cache holds latents");
+        if ((k_rope && !is_plain_cache(p, k_rope, mask)) ||
+            !is_plain_cache(p, tw_operand(node, 1), mask) ||
             !is_plain_cache(p, tw_operand(node, 2), mask))
             return REFUSE(p, OTHER_USE);
         if (!page_attention(p, known, node)) return false;
@@ -245,7 +255,44 @@ static bool page_caches(paging *p) {
         tw_graph_remove(p->body, node);
     }
     tw_graph_prune_all(p->body);
-    return p->crossings.count > 0 || REFUSE(p, "it has no attention");
+    return p->crossings.count > 0 || tw_has_states(p->runner) || REFUSE(p, "it has no attention");
+}
+
+/* Recurrences */
+
+static bool pool_state(paging *p, tw_node *node, tw_value *slots) {
+    const int position = tw_op_param(node->op, "state");
+    const tw_value *state = node->args[position].value, *updated = &node->results[1];
+    tw_node *store = updated->uses && !updated->uses->next ? updated->uses->user : NULL;
+    if (!store || !tw_node_is(store, TW_OP_STORE) || tw_operand(store, 0) != state || state->uses->next->next)
+        return REFUSE(p, "a recurrent state is read otherwise than by its recurrence");
+    tw_type type = state->type;
+    type.dims[0] = p->states;
+    tw_arg args[TW_MAX_PARAMS];
+    memcpy(args, node->args, (size_t)node->arg_count * sizeof *args);
+    args[position] = TW_TENSOR(add_input(p, state->name, type, (tw_binding){TW_BIND_STATES, 0}));
+    args[position + 1] = TW_TENSOR(p->ends);
+    args[position + 2] = TW_TENSOR(slots);
+    tw_builder builder = tw_builder_at(p->body, node, p->error);
+    tw_node *pooled = tw_build(&builder, node->op, args, node->arg_count);
+    if (!pooled) return false;
+    builder.before = store;
+    tw_build(&builder, store->op, (tw_arg[]){args[position], TW_TENSOR(&pooled->results[1])}, 2);
+    tw_graph_remove(p->body, store);
+    tw_value_replace(node->results, pooled->results);
+    return true;
+}
+
+static bool pool_states(paging *p) {
+    tw_value *slots = NULL;
+    TW_FOR_NODES (node, p->body) {
+        if (node->op->family != TW_FAMILY_RECURRENCE) continue;
+        if (!slots)
+            slots = add_input(p, "state_slots", (tw_type){TW_I64, 1, {p->sequences}},
+                              (tw_binding){TW_BIND_STATE_SLOTS, 0});
+        if (!pool_state(p, node, slots)) return false;
+    }
+    return true;
 }
 
 /* Rewiring */
@@ -363,11 +410,14 @@ static bool make_body(void *context) {
     p->wanted = add_symbol(p, "wanted");
     p->sequences = add_symbol(p, "sequences");
     p->pages = add_symbol(p, "pages");
+    p->states = add_symbol(p, "states");
     p->body->guards.count = 0; /* they are about one sequence, and the placing graph keeps them */
     if (!find_origins(p)) return false;
     p->ends =
         add_input(p, "ends", (tw_type){TW_I64, 1, {p->sequences}}, (tw_binding){TW_BIND_ENDS, 0});
-    if (!page_caches(p) || !cross_the_rest(p) || !select_logits(p)) return false;
+    add_input(p, "sizes", (tw_type){TW_I64, 4, {tw_size_of(0), p->capacity, p->pages, p->states}},
+              (tw_binding){TW_BIND_SIZES, 0});
+    if (!pool_states(p) || !page_caches(p) || !cross_the_rest(p) || !select_logits(p)) return false;
 
     const int inputs = p->body->inputs.count + p->inputs.count;
     p->made->placed = p->placed.items;
@@ -414,7 +464,7 @@ static bool make_placing(void *context) {
 
 bool tw_page_graph(const tw_runner *runner, bool int8_cache, tw_paged_graphs *graphs,
                    tw_error *error) {
-    char *text = tw_program_print(runner->program, 1, "recognise", error);
+    char *text = tw_program_print(runner->program, 1, "absorb", error);
     if (!text) return false;
     graphs->body = tw_graph_parse(text, strlen(text), "(graph)", error);
     if (graphs->body) graphs->placing = tw_graph_parse(text, strlen(text), "(graph)", error);

@@ -23,9 +23,14 @@ static tw_binding binding_of(const tw_paged_runner *r, int input) {
     return r->graphs.body_inputs[input];
 }
 
-/* Of one head. */
-static size_t page_bytes_of(const tw_type *pool) {
-    return (size_t)(TW_PAGE_TOKENS * pool->dims[3].constant) * tw_dtype_size(pool->dtype);
+static bool is_pool(tw_binding binding) {
+    return binding.kind == TW_BIND_POOL || binding.kind == TW_BIND_STATES;
+}
+
+/* Of an input that is a pool. */
+static int64_t group_of(const tw_paged_runner *r, int input) {
+    const tw_binding binding = binding_of(r, input);
+    return binding.kind == TW_BIND_STATES ? TW_STATE_GROUP : r->groups[binding.index];
 }
 
 /* Setting up */
@@ -41,17 +46,15 @@ static int group_for(tw_cache_layout *layout, int64_t window) {
 
 static bool find_groups(tw_paged_runner *r, tw_error *error) {
     const tw_graph *body = r->graphs.body;
-    r->groups = calloc((size_t)r->placer.output_count, sizeof *r->groups);
+    r->groups = calloc((size_t)r->placer.output_count + 1, sizeof *r->groups);
     if (!r->groups) return tw_fail_memory(error);
     if (!tw_placer_find_windows(&r->placer, r->groups, error)) return false;
     for (int i = 0; i < r->placer.output_count; i++)
         if (r->graphs.placed[i].is_mask) r->groups[i] = group_for(&r->layout, r->groups[i]);
-    for (int i = 0; i < body->inputs.count; i++) {
-        const tw_type *pool = &body->inputs.items[i]->type;
-        if (binding_of(r, i).kind == TW_BIND_POOL)
-            r->layout.groups[r->groups[binding_of(r, i).index]].page_bytes +=
-                (size_t)pool->dims[1].constant * page_bytes_of(pool);
-    }
+    for (int i = 0; i < body->inputs.count; i++)
+        if (is_pool(binding_of(r, i)))
+            r->layout.groups[group_of(r, i)].page_bytes +=
+                tw_page_bytes(&body->inputs.items[i]->type);
     for (int group = 0; group < r->layout.group_count; group++)
         if (r->layout.groups[group].page_bytes == 0)
             return tw_fail(error, TW_ERROR_UNSUPPORTED, "its KV cache is empty");
@@ -64,13 +67,14 @@ static bool find_groups(tw_paged_runner *r, tw_error *error) {
 static bool bind_for_good(tw_paged_runner *r, const tw_generator_settings *settings,
                           tw_error *error) {
     const size_t budget = settings->cache_bytes;
-    const bool fills = settings->prefix_bytes >= budget && r->layout.group_count == 1;
+    const bool fills = settings->prefix_bytes >= budget && r->layout.group_count == 1 && !tw_keeps_states(&r->layout);
     const tw_graph *body = r->graphs.body;
     r->symbols = calloc((size_t)body->sizes.symbols.count, sizeof *r->symbols);
     r->inputs = calloc((size_t)body->inputs.count, sizeof *r->inputs);
     r->memory = calloc((size_t)body->inputs.count, sizeof *r->memory);
     if (!r->symbols || !r->inputs || !r->memory) return tw_fail_memory(error);
     r->symbols[r->dense->symbols[TW_STEP_BATCH]] = 1;
+    r->symbols[TW_BODY_STATES] = tw_group_capacity(&r->layout.groups[TW_STATE_GROUP], budget);
     for (int i = 0; i < r->placer.output_count; i++)
         if (r->graphs.placed[i].is_mask)
             r->symbols[r->graphs.placed[i].slots_symbol] =
@@ -79,7 +83,7 @@ static bool bind_for_good(tw_paged_runner *r, const tw_generator_settings *setti
         tw_tensor *input = &r->inputs[i];
         if (binding_of(r, i).kind == TW_BIND_WEIGHT)
             *input = r->dense->model->inputs.items[binding_of(r, i).index].tensor;
-        if (binding_of(r, i).kind != TW_BIND_POOL) continue;
+        if (!is_pool(binding_of(r, i))) continue;
         if (!tw_type_evaluate(&body->inputs.items[i]->type, r->symbols, input, error)) return false;
         r->memory[i] = (fills ? tw_pages_allocate : tw_pages_reserve)(tw_tensor_span(input));
         input->data = r->memory[i].data;
@@ -129,21 +133,25 @@ tw_program *tw_paged_runner_program(const tw_paged_runner *runner) {
 
 /* Steps */
 
+/* With TW_NO_PAGE for `from`, it clears a page. A pool of states is like one of a single head. */
 static void move_page(const tw_paged_runner *r, tw_page_move move) {
     for (int i = 0; i < r->graphs.body->inputs.count; i++) {
-        if (binding_of(r, i).kind != TW_BIND_POOL ||
-            r->groups[binding_of(r, i).index] != move.group)
-            continue;
+        if (!is_pool(binding_of(r, i)) || group_of(r, i) != move.group) continue;
         const tw_tensor *pool = &r->inputs[i];
-        const int64_t pages = pool->shape[2] / TW_PAGE_TOKENS;
-        if (move.from < 0 || move.from >= pages || move.to >= pages) return;
-        const size_t bytes = page_bytes_of(&r->graphs.body->inputs.items[i]->type);
-        for (int64_t head = 0; head < pool->shape[1]; head++) {
-            char *first = (char *)pool->data + (size_t)(head * pages) * bytes;
+        const bool has_states = move.group == TW_STATE_GROUP;
+        const int64_t heads = has_states ? 1 : pool->shape[1];
+        const int64_t pages = has_states ? pool->shape[0] : pool->shape[2] / TW_PAGE_TOKENS;
+        if (tw_max(move.from, move.to) < 0 || move.from >= pages || move.to >= pages) return;
+        const size_t bytes = tw_page_bytes(&r->graphs.body->inputs.items[i]->type);
+        for (int64_t head = 0; head < heads; head++) {
+            const size_t own = bytes / (size_t)heads;
+            char *first = (char *)pool->data + (size_t)(head * pages) * own;
             if (move.to < 0)
-                tw_pages_discard(first + (size_t)move.from * bytes, bytes);
+                tw_pages_discard(first + (size_t)move.from * own, own);
+            else if (move.from < 0)
+                memset(first + (size_t)move.to * own, 0, own);
             else
-                memcpy(first + (size_t)move.to * bytes, first + (size_t)move.from * bytes, bytes);
+                memcpy(first + (size_t)move.to * own, first + (size_t)move.from * own, own);
         }
     }
 }
@@ -151,6 +159,9 @@ static void move_page(const tw_paged_runner *r, tw_page_move move) {
 void tw_paged_runner_move(tw_paged_runner *runner, const tw_batch *batch) {
     for (int64_t i = 0; i < batch->move_count; i++)
         move_page(runner, batch->moves[i]);
+    for (int64_t i = 0; i < batch->entry_count; i++)
+        if (batch->entries[i].past == 0)
+            move_page(runner, (tw_page_move){TW_STATE_GROUP, TW_NO_PAGE, batch->entries[i].state});
 }
 
 /* Writes one entry's part of an input of integers, and returns where the next one's goes. */
@@ -169,6 +180,8 @@ static int64_t *fill_part(const tw_paged_runner *r, tw_binding binding, const tw
             *next++ = first_row + i;
         break;
     case TW_BIND_ENDS: *next++ = first_row + entry->count; break;
+    case TW_BIND_SIZES: break;
+    case TW_BIND_STATE_SLOTS: *next++ = entry->state; break;
     case TW_BIND_SLOTS:
         for (int64_t i = entry->past; i < length; i++)
             *next++ = pages[i / TW_PAGE_TOKENS * groups] * TW_PAGE_TOKENS + i % TW_PAGE_TOKENS;
@@ -181,7 +194,7 @@ static int64_t *fill_part(const tw_paged_runner *r, tw_binding binding, const tw
 }
 
 static bool is_filled_here(tw_binding binding) {
-    return binding.kind != TW_BIND_WEIGHT && binding.kind != TW_BIND_POOL &&
+    return binding.kind != TW_BIND_WEIGHT && !is_pool(binding) &&
            binding.kind != TW_BIND_PLACED;
 }
 

@@ -46,7 +46,7 @@ tw_prefix *tw_prefix_of_salt(tw_prefix *root, const char *salt) {
 }
 
 static bool is_kept(const tw_prefix *node) {
-    for (int group = 0; group < TW_MAX_PAGE_GROUPS; group++)
+    for (int group = 0; group < TW_PAGE_STORES; group++)
         if (node->pages[group]) return true;
     return !node->parent || node->children || node->holders > 0;
 }

@@ -10,7 +10,7 @@
 /* A node lasts while it has a page, a child or a holder. Zero-initialised, it is a root. */
 typedef struct tw_prefix {
     struct tw_prefix *parent, *children, *next, **link;
-    struct tw_page *pages[TW_MAX_PAGE_GROUPS]; /* any may have been taken */
+    struct tw_page *pages[TW_PAGE_STORES]; /* any may have been taken, and few have a state */
     int holders, count;
     int32_t tokens[TW_PAGE_TOKENS];
 } tw_prefix;

@@ -4,6 +4,9 @@
 #include <inttypes.h>
 #include <stdlib.h>
 
+#include "base/paging.h"
+#include "generate/kv_cache.h"
+
 enum { CHUNK_TOKENS = 512 }; /* bounds the workspace */
 enum { CONSTANT = -1 };
 
@@ -22,12 +25,36 @@ static bool has_shape(const tw_runner *r, const tw_type *type, int rank, const i
     return type->rank == rank;
 }
 
+tw_written tw_written_kind(const tw_runner *runner, int input) {
+    const tw_value *value = runner->model->graph->inputs.items[input];
+    if (runner->model->inputs.items[input].is_held || !tw_input_store(value)) return TW_NOT_WRITTEN;
+    return value->type.rank == 4 && !tw_size_is_constant(value->type.dims[2]) ? TW_WRITTEN_KV
+                                                                              : TW_WRITTEN_STATE;
+}
+
+bool tw_has_states(const tw_runner *runner) {
+    for (int i = 0; i < runner->model->inputs.count; i++)
+        if (tw_written_kind(runner, i) == TW_WRITTEN_STATE) return true;
+    return false;
+}
+
+size_t tw_page_bytes(const tw_type *written) {
+    size_t bytes = tw_dtype_size(written->dtype);
+    for (int axis = 1; axis < written->rank; axis++) {
+        const tw_size size = written->dims[axis];
+        bytes *= (size_t)(tw_size_is_constant(size) ? size.constant : TW_PAGE_TOKENS);
+    }
+    return bytes;
+}
+
 static bool takes_input(tw_runner *r, int input) {
     const tw_value *value = r->model->graph->inputs.items[input];
     if (r->model->inputs.items[input].is_held) return !tw_input_store(value);
-    if (tw_is_cache_input(r->model, input))
-        return has_shape(r, &value->type, 4,
-                         (int[]){TW_STEP_BATCH, CONSTANT, TW_STEP_CAPACITY, CONSTANT});
+    const tw_written written = tw_written_kind(r, input);
+    if (written)
+        return has_shape(r, &value->type, value->type.rank == 3 ? 3 : 4,
+                         (int[]){TW_STEP_BATCH, CONSTANT,
+                                 written == TW_WRITTEN_KV ? TW_STEP_CAPACITY : CONSTANT, CONSTANT});
     for (int role = 0; role < TW_STEP_ROLES; role++) {
         if (strcmp(r->model->inputs.items[input].name, TW_STEP_ROLE_NAMES[role]) != 0) continue;
         r->roles[role] = input;
@@ -106,12 +133,18 @@ tw_kv_cache *tw_runner_create_cache(const tw_runner *runner, int64_t batch, tw_e
     const tw_graph *graph = runner->model->graph;
     tw_tensor *types = calloc((size_t)graph->inputs.count, sizeof *types);
     if (!types) return tw_no_memory(error);
-    int count = 0;
-    for (int i = 0; i < graph->inputs.count; i++)
-        if (tw_is_cache_input(runner->model, i))
+    int count = 0, states = 0;
+    for (tw_written kind = TW_WRITTEN_KV; kind <= TW_WRITTEN_STATE; kind++) {
+        for (int i = 0; i < graph->inputs.count; i++) {
+            if (tw_written_kind(runner, i) != kind) continue;
             tw_type_evaluate(&graph->inputs.items[i]->type, (int64_t[TW_STEP_SYMBOLS]){0},
                              &types[count++], error);
-    tw_kv_cache *cache = tw_failed(error) ? NULL : tw_kv_cache_create(types, count, batch, error);
+            states += kind == TW_WRITTEN_STATE;
+        }
+    }
+    tw_kv_cache *cache =
+        tw_failed(error) ? NULL
+                         : tw_kv_cache_with_states(types, count - states, states, batch, error);
     free(types);
     return cache;
 }
@@ -146,11 +179,16 @@ static bool read_sequences(const step *s, bool *is_token, tw_error *error) {
 
 /* The program checks their types. */
 static bool bind_cache(tw_runner *r, const tw_kv_cache *cache, tw_error *error) {
-    int left = tw_kv_cache_describe(cache).buffer_count;
-    for (int i = r->model->inputs.count - 1; i >= 0; i--)
-        if (tw_is_cache_input(r->model, i) && --left >= 0)
-            r->inputs[i] = tw_kv_cache_buffer(cache, left);
-    return left == 0 || tw_fail(error, TW_ERROR_INPUT, "the KV cache is of another model");
+    int buffers = tw_kv_cache_describe(cache).buffer_count, states = tw_kv_cache_state_count(cache);
+    for (int i = r->model->inputs.count - 1; i >= 0; i--) {
+        const tw_written written = tw_written_kind(r, i);
+        if (written == TW_WRITTEN_KV && --buffers >= 0)
+            r->inputs[i] = tw_kv_cache_buffer(cache, buffers);
+        if (written == TW_WRITTEN_STATE && --states >= 0)
+            r->inputs[i] = tw_kv_cache_state(cache, states);
+    }
+    return (buffers == 0 && states == 0) ||
+           tw_fail(error, TW_ERROR_INPUT, "the KV cache is of another model");
 }
 
 /* Padding has the id 0. */
@@ -239,11 +277,11 @@ bool tw_runner_step(tw_runner *runner, tw_kv_cache *cache, tw_sequence *const *s
     bool *is_token = calloc((size_t)held.batch, (size_t)length + 1);
     if (!is_token) return tw_fail_memory(error);
     step s = {runner, sequences, held.batch, {held.length, length, .is_token = is_token}, host};
-    const bool ran = read_sequences(&s, is_token, error) &&
-                     tw_kv_cache_reserve(cache, length, error) &&
-                     bind_cache(runner, cache, error) &&
-                     run_chunks(&s, tw_kv_cache_describe(cache).capacity, logits, error);
-    if (ran) tw_kv_cache_set_length(cache, length);
+    bool ran = read_sequences(&s, is_token, error) && tw_kv_cache_reserve(cache, length, error) &&
+               bind_cache(runner, cache, error);
+    if (ran) s.context.past_length = tw_kv_cache_begin_step(cache);
+    ran = ran && run_chunks(&s, tw_kv_cache_describe(cache).capacity, logits, error);
+    if (ran) tw_kv_cache_end_step(cache, length);
     free(is_token);
     return ran;
 }

@@ -17,9 +17,14 @@ struct tw_runner {
     tw_tensor inputs[]; /* the weights, and whatever else the latest run was given */
 };
 
-static inline bool tw_is_cache_input(const tw_model *model, int input) {
-    return !model->inputs.items[input].is_held && tw_input_store(model->graph->inputs.items[input]);
-}
+/* An input that a step writes is a layer's keys or values, which have room for the capacity, or a
+ * recurrence's state, which has one size for any number of tokens. */
+typedef enum tw_written { TW_NOT_WRITTEN, TW_WRITTEN_KV, TW_WRITTEN_STATE } tw_written;
+tw_written tw_written_kind(const tw_runner *runner, int input);
+bool tw_has_states(const tw_runner *runner);
+
+/* What such an input, or a pool of it, has for a page of tokens, or for a sequence's state. */
+size_t tw_page_bytes(const tw_type *written);
 
 /* A row-major tensor of the value's type, whose data the caller frees. */
 bool tw_allocate_like(const tw_value *value, const int64_t *symbols, tw_tensor *tensor,

@@ -2,6 +2,9 @@
 
 enum { MOST_SCORED_TOKENS = 64 }; /* of a prompt in one step, which bounds the logits */
 
+/* A chat's next turn may spell the start of this one's answer otherwise. */
+enum { UNSETTLED_TOKENS = 8 };
+
 void tw_drop_guesses(tw_scheduled *request) {
     int64_t length;
     tw_certain_tokens(request, &length);
@@ -74,13 +77,31 @@ static bool find_pages(tw_scheduler *scheduler, tw_scheduled *request, bool *has
     return true;
 }
 
+void tw_scheduler_restart(tw_scheduler *scheduler) {
+    for (tw_scheduled *each = scheduler->first; each && each->is_running; each = each->later)
+        set_aside(scheduler, each);
+}
+
+/* The next length at which later requests are likely to want a snapshot: where this one leaves the
+ * known prefixes, as after a system prompt, and near its prompt's end. INT64_MAX if there is none. */
+static int64_t next_mark(const tw_scheduled *request) {
+    if (!request->pages.state || !request->pages.prefix) return INT64_MAX;
+    const int64_t settled = request->prompt_length - UNSETTLED_TOKENS;
+    const int64_t marks[] = {request->pages.fork, settled - settled % TW_PAGE_TOKENS};
+    int64_t next = INT64_MAX;
+    for (int i = 0; i < 2; i++)
+        if (marks[i] > request->computed) next = tw_min(next, marks[i]);
+    return next;
+}
+
 /* How many of a request's tokens the step takes. Those of a prompt come out of `room`. */
 static int64_t share_of(const tw_scheduler *scheduler, const tw_scheduled *request, int64_t *room) {
     int64_t length;
     tw_certain_tokens(request, &length);
     if (tw_is_decoding(request)) return 1 + request->guesses;
     const int64_t scored = scheduler->is_paged ? MOST_SCORED_TOKENS : 1;
-    const int64_t count = tw_min(length, request->first_wanted + scored) - request->computed;
+    const int64_t end = tw_min(tw_min(length, request->first_wanted + scored), next_mark(request));
+    const int64_t count = end - request->computed;
     const int64_t taken = scheduler->is_paged ? tw_min(count, *room) : count;
     *room -= taken;
     return taken;
@@ -106,7 +127,8 @@ void tw_scheduler_plan(tw_scheduler *scheduler, tw_batch *batch) {
                              each->count,
                              tw_max(each->computed + each->count - each->first_wanted, 0),
                              tw_sequence_tokens(each->tokens, &length),
-                             each->pages.numbers};
+                             each->pages.numbers,
+ tw_page_table_state(&scheduler->pool, &each->pages)};
     }
     batch->moves = scheduler->pool.moves;
     batch->move_count = scheduler->pool.move_count;
@@ -114,8 +136,11 @@ void tw_scheduler_plan(tw_scheduler *scheduler, tw_batch *batch) {
 
 void tw_scheduler_advance(tw_scheduler *scheduler, tw_scheduled *request, int64_t count) {
     int64_t length;
+    const int64_t mark = next_mark(request);
     request->computed += count;
     request->first_wanted = tw_max(request->first_wanted, request->computed);
     tw_page_table_advance(&scheduler->pool, &request->pages, tw_certain_tokens(request, &length),
                           request->computed);
+    if (request->pages.state && count > 0 && request->computed % TW_PAGE_TOKENS == 0)
+        tw_page_table_snapshot(&scheduler->pool, &request->pages, request->computed == mark);
 }

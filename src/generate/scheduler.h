@@ -63,6 +63,9 @@ void tw_drop_guesses(tw_scheduled *request);
 void tw_scheduler_add(tw_scheduler *scheduler, tw_scheduled *request);
 void tw_scheduler_remove(tw_scheduler *scheduler, tw_scheduled *request);
 
+/* Sets aside all that run, after a step that may have spoilt their recurrent states. */
+void tw_scheduler_restart(tw_scheduler *scheduler);
+
 /* Sets each request's `count`, and lists those that have any. The batch has room for `max_batch`
  * entries. It is empty only if there is no request. */
 void tw_scheduler_plan(tw_scheduler *scheduler, tw_batch *batch);

@@ -273,6 +273,17 @@ static bool expect_paging(const call *c, const tw_type *keys, tw_type *scores) {
            expect_type(c, "k_scale", &scales) && expect_type(c, "v_scale", &scales);
 }
 
+/* Where `k_rope` holds the end of each key, this leaves `keys` as the type of their starts. */
+static bool expect_key_ends(const call *c, tw_type *keys) {
+    const tw_size start = type_of(c, "k")->dims[3];
+    if (keys->dtype == TW_I8 || !tw_size_is(apply(c, TW_SIZE_MOD, start, tw_size_of(2)), 0))
+        return REFUSE(c, "with k_rope, k is of floats and of an even width, not %s",
+                      tw_show_type(type_of(c, "k")).text);
+    const tw_type ends = with_width(*keys, apply(c, TW_SIZE_SUB, keys->dims[3], start));
+    keys->dims[3] = start;
+    return expect_type(c, "k_rope", &ends);
+}
+
 bool tw_infer_attention(const call *c) {
     const tw_type *q = type_of(c, "q"), *k = type_of(c, "k"), *v = type_of(c, "v");
     if (q->rank != 4 || k->rank != 4 || v->rank != 4)
@@ -280,6 +291,7 @@ bool tw_infer_attention(const call *c) {
                       tw_show_type(q).text, tw_show_type(k).text, tw_show_type(v).text);
     const tw_dtype cached = tw_arg_is_given(arg(c, "k_scale")) ? TW_I8 : q->dtype;
     tw_type keys = {cached, 4, {q->dims[0], k->dims[1], k->dims[2], q->dims[3]}};
+    if (tw_arg_is_given(arg(c, "k_rope")) && !expect_key_ends(c, &keys)) return false;
     tw_type values = with_width(keys, v->dims[3]), scores = with_width(*q, k->dims[2]);
     if (!expect_floats(c, "q", 4) || !expect_type(c, "k", &keys) || !expect_type(c, "v", &values))
         return false;

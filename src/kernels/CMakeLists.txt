@@ -1,5 +1,5 @@
-file(GLOB sources CONFIGURE_DEPENDS *.c attention/*.c gemm/*.c rowwise/*.c tensor/*.c isa/*.c
-     isa/reference/*.c)
+file(GLOB sources CONFIGURE_DEPENDS *.c attention/*.c gemm/*.c recurrent/*.c rowwise/*.c
+     tensor/*.c isa/*.c isa/reference/*.c)
 file(GLOB vector_sources CONFIGURE_DEPENDS isa/vector/*.c)
 add_library(tw_kernels STATIC ${sources})
 target_link_libraries(tw_kernels PUBLIC tw_base)

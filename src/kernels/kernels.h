@@ -2,7 +2,7 @@
  *
  * Kernels know no graph, and neither allocate nor start threads: a tw_machine lends them both.
  * Loops are written once; a kernel set supplies only the innermost ones. The reference set defines
- * each operator. gemm.h and quantisers.h declare the kernels that are not here.
+ * each operator. gemm.h, quantisers.h and recurrences.h declare the kernels that are not here.
  *
  * What holds for all of them:
  *  - The caller has checked shapes and dtypes. Any size may be zero.
@@ -205,6 +205,8 @@ typedef struct tw_attention_args {
     const tw_tensor *pages; /* rows i64 [sequences, any] */
     /* For k and v of i8, with D a multiple of 4: f32 [B, KV heads, S, 1], adjacent along S. */
     const tw_tensor *k_scale, *v_scale;
+    /* Optional, and like k of floats: the end of each key. The rest, in k, has an even width. */
+    const tw_tensor *k_rope;
 } tw_attention_args;
 
 size_t tw_attention_scratch(const tw_machine *machine, const tw_attention_args *args);

@@ -1,10 +1,11 @@
 /* What the passes need to know of a mixture of experts. docs/experts.md describes its graph. */
 #include "passes/parallel/split.h"
+#include "passes/passes.h"
 
 enum { LONGEST_CHAIN = 16 };
 
 static bool is_grouped(const tw_node *node) {
-    return node->op->traits & TW_TRAIT_GROUPED;
+    return node->op->traits & TW_TRAIT_GROUPED && !tw_is_linear_by_heads(node);
 }
 
 bool tw_has_experts(const tw_graph *graph) {

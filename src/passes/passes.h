@@ -17,6 +17,11 @@ bool tw_simplify_keeping_repeats(tw_graph *graph);
  * stand between two that would fuse. */
 bool tw_sink_views(tw_graph *graph);
 
+/* Has latent attention read its compressed cache, with the up-projections absorbed into its queries
+ * and its results. Those products are grouped linears, whose groups are heads and not experts. */
+bool tw_absorb_expansions(tw_graph *graph);
+bool tw_is_linear_by_heads(const tw_node *node);
+
 /* Makes the linears of one input into one, on their concatenated weights. */
 bool tw_merge_projections(tw_graph *graph);
 

@@ -39,6 +39,7 @@ typedef struct tw_pipeline {
     TW_VECTOR(tw_pass) added;
     /* For a graph on one rank, and with the collectives' thresholds too, for one on several. */
     tw_token_ranges ranges, parallel_ranges;
+    bool absorbs_always; /* and not only under int8 and int4 */
     bool is_borrowed;
 } tw_pipeline;
 

@@ -4,6 +4,7 @@
 
 #include "passes/observers.h"
 #include "passes/parallel/split.h"
+#include "passes/passes.h"
 
 enum {
 #define TW_SCHEME(name, ...) SCHEME_##name,
@@ -209,7 +210,7 @@ static const tw_scheme *scheme_for(tw_graph *graph, const tw_quantisation *setti
     const tw_scheme *scheme = is_head ? settings->head : settings->scheme;
     if (scheme && scheme->widest && tw_dim(&tw_operand(node, 1)->type, -1).constant % 8 != 0)
         scheme = scheme->widest;
-    if (!can_quantise(node, scheme)) return NULL;
+    if (!can_quantise(node, scheme) || tw_is_linear_by_heads(node)) return NULL;
     const char *name = tw_value_base(tw_operand(node, 1))->name;
     return is_named(&graph->arena, settings->skipped, name) ? NULL : scheme;
 }

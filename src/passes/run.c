@@ -11,6 +11,14 @@ static bool quantise(const tw_pipeline_job *job) {
                                &job->calibration, job->rewriter->error);
 }
 
+/* A file that was exported as int8 or int4 shows that by its rotations. */
+static bool absorb(const tw_pipeline_job *job) {
+    tw_graph *graph = job->rewriter->graph;
+    const tw_scheme *scheme = job->pipeline->quantisation.scheme;
+    const bool rotates = (scheme && scheme->rotates) || graph->op_counts[TW_OP_HADAMARD] > 0;
+    return (rotates || job->pipeline->absorbs_always) && tw_absorb_expansions(graph);
+}
+
 static bool shard(const tw_pipeline_job *job) {
     return job->shard >= 0 && tw_shard(job->rewriter->graph, job->shard,
                                        &job->pipeline->parallelism, job->rewriter->error);
@@ -47,6 +55,7 @@ static const pass PASSES[] = {
     /* Views sink after RoPE's rules, whose patterns that would scatter. */
     {.name = "recognise", .function = tw_sink_views},
     {.name = "user.recognised"},
+    {.name = "absorb", .opening = absorb, .forms = true, .needs_own_kernels = true},
     {.name = "quantize", .opening = quantise, .forms = true},
     {.name = "shard", .opening = shard},
     {.name = "merge_projections", .function = tw_merge_projections},

@@ -78,6 +78,21 @@ static const tw_node *sink_transpose(const tw_node *node, tw_arg *args) {
     return view;
 }
 
+/* A model that has its channels before its tokens, for a convolution, would else be read across its
+ * rows. */
+static const tw_node *sink_column_order(const tw_node *node, tw_arg *args) {
+    if (node->op->family != TW_FAMILY_ELEMENTWISE || node->operand_count != 2) return NULL;
+    const tw_node *first = tw_operand(node, 0)->node, *second = tw_operand(node, 1)->node;
+    if (!tw_node_is(first, TW_OP_PERMUTE) || !tw_node_is(second, TW_OP_PERMUTE)) return NULL;
+    const tw_arg order = first->args[1];
+    if (!tw_arg_identical(order, second->args[1]) || order.count == 0 ||
+        tw_size_is(order.items[order.count - 1].size, order.count - 1))
+        return NULL;
+    args[node->operands[0].arg - node->args] = first->args[0];
+    args[node->operands[1].arg - node->args] = second->args[0];
+    return first;
+}
+
 /* With one scale for the whole tensor, a quantiser does not care what the rows are. */
 static const tw_node *sink_any_shape(const tw_node *node, tw_arg *args) {
     if (node->op->family != TW_FAMILY_QUANTISE) return NULL;
@@ -104,7 +119,7 @@ static bool keeps_row_count(tw_graph *graph, const tw_node *view) {
 
 static bool sink_through(tw_graph *graph, tw_node *node) {
     static const tw_node *(*const SINKS[])(const tw_node *, tw_arg *) = {
-        sink_regrouping, sink_dropped_axis, sink_transpose, sink_any_shape};
+        sink_regrouping, sink_dropped_axis, sink_transpose, sink_column_order, sink_any_shape};
     tw_arg args[TW_MAX_PARAMS];
     const tw_node *view = NULL;
     for (int i = 0; !view && i < TW_COUNT_OF(SINKS); i++) {

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 import tensorweld
 import transformers
-from architectures import TINY
+from models import TINY
 from exporting import command
 from tensorweld._estimate.graph_cache import graph_of_model
 from tensorweld._export import step

@@ -14,7 +14,7 @@ from models import DENSE, build, logits_by_step, rms_error, tokens
 from rewriting import calls, trace
 from tensorweld._export.step import Step
 from tensorweld._fx.in_place import NeedsFunctionalising, make_functional
-from tensorweld._transformers.trace import Untraceable
+from tensorweld._transformers.fast_path import Untraceable
 
 
 def assert_no_worse_than_eager(model, fast, ids, prompt_length):

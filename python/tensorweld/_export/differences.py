@@ -9,6 +9,7 @@ import torch
 from .._files.generation_config import GENERATION_CONFIG, complaints
 from .._files.hub import CONFIG
 from .._files.tokenizer import TOKENIZER, TOKENIZER_CONFIG, Tokenizer
+from .._transformers.inner_models import suits_fixed_cache
 from .extra_files import text_files
 from .step import Step
 
@@ -37,7 +38,7 @@ def token_differences(model: Any, tokenizer: Any) -> Iterator[str]:
     """What, apart from the generation config, may give an exported file other tokens."""
     if tokenizer is not None:
         yield from _tokenizer_differences(tokenizer)
-    if not model._can_compile_fullgraph:
+    if not suits_fixed_cache(model):
         yield f"Transformers does not vouch for {type(model).__name__} on a cache of fixed size"
     config = model.config.get_text_config()
     for key, looks_ahead in (

@@ -14,8 +14,6 @@ from .._files.tokenizer import SPECIAL_TOKENS, TEMPLATE, TOKENIZER, TOKENIZER_CO
 from .._transformers.rope import length_dependent_kinds
 from .step import Step
 
-_METADATA_VERSION = 1
-
 
 def _recompute_after(model: Any) -> int | None:
     """Phi's `generate` starts its cache again where LongRoPE turns to the long frequencies."""
@@ -34,7 +32,7 @@ def _metadata(model: Any, step: Step) -> str:
     for name, parameter in model.named_parameters(remove_duplicate=False):
         parameters[id(parameter)].append(name)
     fields = {
-        "version": _METADATA_VERSION,
+        "version": 2 if step.layout.states else 1,  # the oldest whose readers can run it
         "kind": "decoder",
         "symbols": {str(s): {"name": name, "example": n} for s, (name, n) in step.labels.items()},
         "conditions": [sympy.srepr(guard) for guard in step.trace.facts.guards],

@@ -12,7 +12,8 @@ from torch.fx import Graph, Node
 from transformers.cache_utils import Cache, DynamicCache
 
 from .._torch import pytree
-from .._transformers.trace import Untraceable, model_tensors
+from .._transformers.fast_path import Untraceable
+from .._transformers.trace import model_tensors
 
 BEGIN, END = -1, -2  # in a template's marks; a repeat's has its template's number
 _NUMBERING = ("layer_idx", "layer_id", "layer_index", "layer_number")
@@ -66,10 +67,8 @@ class Repeats:
             )
             if key in self._templates:
                 template, rest, _ = self._templates[key]
-                if isinstance(cache, DynamicCache) and template < len(cache.layers):
-                    first: Any = cache.layers[template]
-                    if first.get_seq_length():
-                        cache.update(first.keys, first.values, number)
+                if isinstance(cache, DynamicCache):
+                    _cache_alike(cache, number, template)
                 hidden = _marked(hidden, cache, number, template)
             else:
                 hidden = _marked(hidden, cache, number, BEGIN)
@@ -116,14 +115,24 @@ class Repeats:
             raise Untraceable("a layer's weights are not all its own")
 
 
+def _cache_alike(cache: Any, number: int, template: int) -> None:
+    """A dry run must find the types that a repeat would have cached."""
+    if template < len(cache.layers) and (first := cache.layers[template]).get_seq_length():
+        cache.update(first.keys, first.values, number)
+    theirs = [each for each in cache.state_types if each.place[0] == template]
+    cache.state_types += [each._replace(place=(number, *each.place[1:])) for each in theirs]
+
+
 def _marked(hidden: torch.Tensor, cache: Any, number: int, template: int) -> torch.Tensor:
     """The layer's part of the cache goes through the mark too."""
     if cache is None or isinstance(cache, DynamicCache):
         return hidden
-    own = cache.layers[number] if number < len(cache.layers) else None
-    if own is None or not own.is_initialized:
-        return _mark([hidden], number, template)[0]  # type: ignore[no-any-return]
-    hidden, own.keys, own.values = _mark([hidden, own.keys, own.values], number, template)
+    has_keys = number < len(cache.layers) and cache.layers[number].is_initialized
+    held = [(vars(cache.layers[number]), name) for name in ("keys", "values") if has_keys]
+    held += [(cache.states, place) for place in cache.states if place[0] == number]
+    hidden, *marked = _mark([hidden, *(table[key] for table, key in held)], number, template)
+    for (table, key), tensor in zip(held, marked, strict=True):
+        table[key] = tensor
     return hidden
 
 

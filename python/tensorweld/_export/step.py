@@ -11,18 +11,16 @@ from .._checkpoints.loading import weightless_model
 from .._files.hub import Checkpoint
 from .._fx.for_running import Known
 from .._runtime.graph import Partition
+from .._transformers.fast_path import Untraceable
 from .._transformers.rope import make_rope_traceable
 from .._transformers.trace import (
     SIZE_NAMES,
     TRACED_SIZES,
-    WITHOUT_STATE,
     StepForm,
-    Untraceable,
     find_cache_layout,
     model_tensors,
     trace_step,
 )
-from .recurrences import stand_in_for_recurrences
 from .repeats import Repeats
 
 EXAMPLE_SIZES = (1, 128, 1024)
@@ -79,8 +77,8 @@ class Step:
         make_rope_traceable(model.modules())
         try:
             with torch.no_grad(), _logits_only(model):
-                self._layout = find_cache_layout(model, form)
-                self.trace = trace_step(model, form, self._layout, TRACED_SIZES, with_sources)
+                self.layout = find_cache_layout(model, form)
+                self.trace = trace_step(model, form, self.layout, TRACED_SIZES, with_sources)
         except RuntimeError as error:
             cause = str(error).partition("\n")[0]  # PyTorch adds pages of advice
             raise Untraceable(f"{type(model).__name__} is not one graph: {cause}") from error
@@ -88,8 +86,9 @@ class Step:
         self.names, self.held = list(tensors), list(tensors.values())
         self.placeholders: list[Node] = self.trace.module.graph.find_nodes(op="placeholder")
         names = ["input_ids", "attention_mask", "past_length", "position_ids"]
-        layers = range(sum(token is not None for token in self._layout))
+        layers = range(sum(token is not None for token in self.layout.layers))
         names += [f"{kind}_{layer}" for layer in layers for kind in ("keys", "values")]
+        names += [f"state_{number}" for number in range(len(self.layout.states))]
         for node, name in zip(self.placeholders[len(self.held) :], names, strict=True):
             node.name = node.target = node.meta["tensorweld_label"] = name
         _, mask, _, positions, *_ = self.placeholders[len(self.held) :]
@@ -103,14 +102,12 @@ class Step:
         batch, tokens = ids.shape
         mask = (torch.arange(tokens + room) < tokens).repeat(batch, 1)
         inputs = [ids, mask, torch.tensor(0), torch.arange(tokens).repeat(batch, 1)]
-        samples = [tensor for pair in self._layout if pair for tensor in pair]
-        shapes = [((batch, t.shape[1], tokens + room, t.shape[3]), t.dtype) for t in samples]
-        return inputs + [torch.zeros(shape, dtype=dtype) for shape, dtype in shapes]
+        types = self.layout.buffer_types(batch, tokens + room)
+        return inputs + [torch.zeros(shape, dtype=dtype) for dtype, shape in types]
 
 
 def _weightless_step(checkpoint: Checkpoint, dtype: str, copies_layers: bool) -> Step:
     model = weightless_model(checkpoint, getattr(torch, dtype, dtype))
-    setattr(model, WITHOUT_STATE, stand_in_for_recurrences(model))
     repeats = Repeats(model) if copies_layers else None
     step = Step(model)
     if repeats:

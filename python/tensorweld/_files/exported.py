@@ -143,7 +143,7 @@ class ExportedModel:
             draft = self._draft_generator(how, options)
         relay = self._ranks.relay if self._ranks else None
         generator = Generator(self._engine, self._model, options, draft, relay)
-        if how != "off" and (reason := generator.stats().unpaged_reason):
+        if how != "off" and (reason := generator.stats().unguessed_reason):
             warnings.warn(f"this model runs without speculation: {reason}", stacklevel=2)
         return generator
 

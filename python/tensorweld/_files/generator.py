@@ -68,6 +68,7 @@ class GeneratorStats:
     """What a model's generator holds now, and what it has done since it was loaded."""
 
     unpaged_reason: str | None  # why its requests run one by one, without reuse or guesses
+    unguessed_reason: str | None  # why it cannot speculate
     vocabulary: int
     max_length: int  # that the model was made for; 0 if it does not say
     capacity: int  # the longest sequence that the budget holds
@@ -219,5 +220,5 @@ class Generator:
 
     def stats(self) -> GeneratorStats:
         with self._turn():
-            reason, numbers = _native.generator_facts(self._handle)
-        return GeneratorStats(reason, *numbers)
+            unpaged, unguessed, numbers = _native.generator_facts(self._handle)
+        return GeneratorStats(unpaged, unguessed, *numbers)

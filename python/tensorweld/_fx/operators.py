@@ -46,6 +46,10 @@ class Operator:
         """Of a linear."""
         return next((each for each in self.parameters.values() if each.column_axis), None)
 
+    @property
+    def is_recurrence(self) -> bool:
+        return "state" in self.results
+
     def bind(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
         return dict(zip(self.parameters, args, strict=False), **kwargs)
 

@@ -41,7 +41,7 @@ def _parameter_text(parameter: Parameter) -> str:
     text = f"{kind}{'?' * parameter.is_nullable} {parameter.name}"
     if not parameter.fallback:
         return text
-    spell = json.dumps if parameter.type == "string" else str
+    spell = json.dumps if isinstance(parameter.default, str) else str
     return f"{text}={spell(parameter.default).removeprefix('torch.')}"
 
 
@@ -76,6 +76,14 @@ def _fake_linear(operator: Operator, weight: Parameter, *args: Any, **kwargs: An
     return x.new_empty(*x.shape[:-1], columns, dtype=dtype)
 
 
+def _fake_recurrence(operator: Operator, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
+    """It has no definition, since those have no loops."""
+    given = operator.bind(args, kwargs)
+    x, state = given["v" if "v" in given else "x"], given["state"]
+    dtype = torch.float32 if "dt" in given else x.dtype
+    return x.new_empty(x.shape, dtype=dtype), state.new_empty(state.shape)
+
+
 def _register(operator: Operator) -> None:
     name, count, parameters = operator.name, len(operator.results), [*operator.parameters.values()]
 
@@ -94,13 +102,15 @@ def _register(operator: Operator) -> None:
     fake = anywhere = _with_fresh_results(definition_of(name))
     if operator.weight and (operator.format or operator.is_grouped):
         fake = functools.partial(_fake_linear, operator, operator.weight)
+    if operator.is_recurrence:
+        fake = functools.partial(_fake_recurrence, operator)
     schema = _schema(parameters, _tensors(count))
     made = torch.library.custom_op(f"tensorweld::{name}", general, mutates_args=(), schema=schema)
     made.register_fake(fake)
     made.register_kernel("cpu", gather_on_cpu if name == "all_gather" else on_cpu)
     # A graph of a grouped linear's definition would grow with the number of experts.
-    if not (operator.is_collective or operator.is_grouped):
-        is_product = operator.weight is not None or name == "attention"
+    if not (operator.is_collective or operator.is_grouped or operator.is_recurrence):
+        is_product = operator.weight is not None or name.endswith("attention")
         DECOMPOSITIONS[name] = Decomposition(anywhere, on_cpu=not is_product)
 
 

@@ -1,4 +1,4 @@
-"""Adapts Transformers' DynamicCache to a step that writes its KV cache in place.
+"""Adapts Transformers' DynamicCache to a step that writes its KV cache and its states in place.
 
 PyTorch owns the buffers, so they live as long as any view of them. The C library says how large
 they are, moves tokens into them, and fills the mask over them.
@@ -8,12 +8,14 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
+from transformers import cache_utils
 from transformers.cache_utils import DynamicCache, DynamicLayer, DynamicSlidingWindowLayer
 
 from .. import _native
 from .._runtime.engine import Engine
 from .._runtime.weights import describe
 from .fast_path import LeavesFastPath, NeedsEagerMode
+from .states import CONV, StateType
 
 
 class TokenType(NamedTuple):
@@ -27,12 +29,26 @@ class TokenType(NamedTuple):
         return cls(cached.dtype, (1, cached.shape[1], 1, cached.shape[-1]))
 
 
-# For each layer, the types of its keys and values; None if it has none.
-CacheLayout = Sequence[tuple[TokenType, ...] | None]
+class CacheLayout(NamedTuple):
+    layers: Sequence[tuple[TokenType, ...] | None]  # the types of each one's keys and values
+    states: Sequence[StateType]
+
+    def buffer_types(self, batch: Any, capacity: Any) -> list[tuple[torch.dtype, Any]]:
+        """Of what a step writes: the keys and values, and then the states."""
+        tokens = [each for pair in self.layers if pair for each in pair]
+        types = [(each.dtype, (batch, each.shape[1], capacity, each.shape[3])) for each in tokens]
+        return [*types, *((each.dtype, (batch, *each.shape)) for each in self.states)]
 
 
 def window_of(layer: Any) -> int | None:
-    return layer.window if type(layer) is PreallocatedLayer else vars(layer).get("sliding_window")
+    is_ours = isinstance(layer, PreallocatedLayer)
+    return layer.window if is_ours else vars(layer).get("sliding_window")
+
+
+def is_begun(layer: Any) -> bool:
+    """Whether a step has left tokens or a state in it."""
+    held = vars(layer)
+    return bool(held.get("buffers")) or any(held.get("has_previous_state", {}).values())
 
 
 class PreallocatedLayer(DynamicLayer):
@@ -70,6 +86,41 @@ class PreallocatedLayer(DynamicLayer):
 
     def get_seq_length(self) -> int:
         return self.length if self.buffers else int(super().get_seq_length())
+
+
+class PreallocatedHybridLayer(PreallocatedLayer, cache_utils.LinearAttentionAndFullAttentionLayer):
+    """One that also has recurrent states, which stay Transformers' own tensors."""
+
+    lazy_initialization = cache_utils.LinearAttentionAndFullAttentionLayer.lazy_initialization
+
+
+_PLAIN_LAYERS = (PreallocatedLayer, DynamicLayer, DynamicSlidingWindowLayer)
+_HYBRID_LAYERS = (
+    PreallocatedHybridLayer,
+    cache_utils.LinearAttentionAndFullAttentionLayer,
+    cache_utils.LinearAttentionAndSlidingWindowAttentionLayer,
+)
+
+
+def _state_of(layer: Any, own: StateType, batch: int) -> torch.Tensor:
+    """The layer is left with a view of what the operator updates."""
+    number, kind, index = own.place
+    kept = getattr(layer, kind)[index] if layer.has_previous_state[index] else None
+    if kept is not None and kept.shape != (batch, *own.kept_shape):
+        shapes = f"{list(kept.shape)}, not {[batch, *own.kept_shape]}"
+        raise ValueError(f"the state in layer {number} of the cache has the shape {shapes}")
+    if kept is not None and (kept.mT if own.is_transposed else kept).is_contiguous():
+        if kept.dtype == own.dtype and type(kept) is torch.Tensor and kept.is_cpu:
+            return own.from_kept(kept)
+    state = torch.zeros(batch, *own.shape, dtype=own.dtype, device="cpu")
+    view = getattr(layer, kind)[index] = own.as_kept(state)
+    getattr(layer, f"is_{kind}_initialized")[index] = True
+    if kind == CONV:
+        layer.conv_kernel_size[index] = own.kept_shape[-1]
+        layer.dtype, layer.device = own.dtype, state.device
+    if kept is not None:
+        view.copy_(kept)
+    return state
 
 
 def _check_contents(layer: Any, token: Sequence[TokenType], batch: int, index: int) -> None:
@@ -112,7 +163,11 @@ def _preallocate(
             _move(held, buffer, length, engine)
     new.lazy_initialization(*buffers)
     new.buffers, new.length, new.token, new.window = buffers, length, token, window_of(layer)
-    layer.__class__, layer.__dict__ = PreallocatedLayer, vars(new)
+    if type(layer) in _HYBRID_LAYERS:
+        states = {key: vars(layer)[key] for key in vars(cache_utils.LinearAttentionLayer())}
+        layer.__class__, layer.__dict__ = PreallocatedHybridLayer, states | vars(new)
+    else:
+        layer.__class__, layer.__dict__ = PreallocatedLayer, vars(new)
 
 
 def step_mask(
@@ -131,13 +186,20 @@ class StepCache:
     def __init__(self, cache: Any, layout: CacheLayout, windows: Sequence[int | None]) -> None:
         if type(cache) is not DynamicCache or cache.offloading:
             raise LeavesFastPath(f"its cache is a {type(cache).__name__}, no plain DynamicCache")
-        cache.layers += [DynamicLayer() for _ in layout[len(cache.layers) :]]
-        self._tokens = {index: token for index, token in enumerate(layout) if token}
+        cache.layers += [DynamicLayer() for _ in layout.layers[len(cache.layers) :]]
+        self._tokens = {index: token for index, token in enumerate(layout.layers) if token}
         self.layers: list[Any] = [cache.layers[index] for index in self._tokens]
         for kind in set(map(type, self.layers)):
-            if kind not in (PreallocatedLayer, DynamicLayer, DynamicSlidingWindowLayer):
+            if kind not in (*_PLAIN_LAYERS, *_HYBRID_LAYERS):
                 raise LeavesFastPath(f"its cache has a {kind.__name__}")
-        lengths = {layer.get_seq_length() for layer in self.layers}
+        holders = dict(enumerate(cache.layers))
+        self._states: list[Any] = [(holders.get(each.place[0]), each) for each in layout.states]
+        for layer, _ in self._states:
+            if type(layer) not in (cache_utils.LinearAttentionLayer, *_HYBRID_LAYERS):
+                raise LeavesFastPath("its cache has no place for its recurrent states")
+            if layer.record_past:
+                raise LeavesFastPath("its cache records its past states")
+        lengths = {layer.get_seq_length() for layer in self.layers} or {0}
         if len(lengths) > 1:
             raise NeedsEagerMode("the layers of its cache hold different numbers of tokens")
         self.past: int = lengths.pop()
@@ -147,13 +209,13 @@ class StepCache:
         hidden = {max(self.past - w + 1, 0) if w and w != applied else 0 for w, applied in own}
         if len(hidden) > 1:
             raise LeavesFastPath("its cache has other sliding windows than the model")
-        self.first_visible: int = hidden.pop()
+        self.first_visible: int = hidden.pop() if hidden else 0
 
     def reserve(self, batch: int, tokens: int, engine: Engine) -> int:
         """Gives the layers equal buffers with room for the tokens, and returns their capacity."""
         pairs = list(zip(self.layers, self._tokens.values(), strict=True))
         present = 0
-        if all(type(x) is PreallocatedLayer and x.buffers and x.token == t for x, t in pairs):
+        if pairs and all(vars(x).get("buffers") and x.token == t for x, t in pairs):
             (held, capacity), *others = {each.buffers[0].shape[:3:2] for each in self.layers}
             present = capacity if held == batch and not others else 0
         capacity = _native.cache_capacity(self.past + tokens, present)
@@ -164,9 +226,12 @@ class StepCache:
                 _preallocate(layer, token, batch, capacity, engine)
         return capacity
 
-    def buffers(self) -> list[torch.Tensor]:
-        return [buffer for layer in self.layers for buffer in layer.buffers]
+    def buffers(self, batch: int) -> list[torch.Tensor]:
+        states = [_state_of(layer, own, batch) for layer, own in self._states]
+        return [buffer for layer in self.layers for buffer in layer.buffers] + states
 
     def advance(self, tokens: int) -> None:
         for layer in self.layers:
             layer.length = self.past + tokens
+        for layer, own in self._states:
+            layer.has_previous_state[own.place[2]] = True

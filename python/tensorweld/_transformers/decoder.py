@@ -20,9 +20,10 @@ from .._runtime.backend import NEEDS_GRADIENTS
 from .._runtime.engine import Engine, continuing_cache
 from .cache import StepCache, step_mask
 from .fast_path import LeavesFastPath, PoolsLongPrompt
+from .fast_path import Untraceable
 from .model_state import ModelState
 from .step_call import CallReader, StepCall
-from .trace import StepForm, Untraceable
+from .trace import StepForm
 from .traces import FormTraces, Tracer
 
 _MOST_KEPT = 32  # pairs of a model's state and a form of call
@@ -42,7 +43,7 @@ def _pools(traces: FormTraces, call: StepCall) -> bool:
     return not all(map(traces.is_per_token, fields))
 
 
-def _is_causal(run: Run, traces: FormTraces, call: StepCall, buffers: list[Tensor]) -> bool:
+def _is_causal(run: Run, traces: FormTraces, call: StepCall) -> bool:
     """Whether other tokens at the end of a sample change no bit before them."""
     sample, half = call.chunk(0, _SAMPLE_TOKENS), _SAMPLE_TOKENS // 2
     changed = sample.source.clone()
@@ -51,20 +52,22 @@ def _is_causal(run: Run, traces: FormTraces, call: StepCall, buffers: list[Tenso
     mask = step_mask(len(changed), capacity, range(_SAMPLE_TOKENS))
     starts = []
     for each in (sample, replace(sample, source=changed)):
-        scratch = [torch.zeros_like(buffer[:, :, :capacity]) for buffer in buffers]
+        types = traces.layout.buffer_types(len(changed), capacity)
+        scratch = [torch.zeros(shape, dtype=dtype, device="cpu") for dtype, shape in types]
         with recording():  # a report is of the prompt itself
             fields = run(each, mask, 0, scratch)
         outputs = [value[:, :half] for name, value in fields.items() if traces.is_per_token(name)]
-        starts.append([*outputs, *(buffer[:, :, :half] for buffer in scratch)])
+        cached = scratch[: len(scratch) - len(traces.layout.states)]
+        starts.append([*outputs, *(buffer[:, :, :half] for buffer in cached)])
     return all(map(torch.equal, *starts))
 
 
 def _run_in_chunks(
     run: Run, traces: FormTraces, call: StepCall, mask: Tensor, cache: StepCache
 ) -> dict[str, Tensor]:
-    tokens, buffers = call.source.shape[1], cache.buffers()
+    tokens, buffers = call.source.shape[1], cache.buffers(len(mask))
     is_whole = tokens <= _CHUNK_TOKENS or _pools(traces, call)
-    if is_whole or not _is_causal(run, traces, call, buffers):
+    if is_whole or not _is_causal(run, traces, call):
         return run(call, mask, cache.past, buffers)
     whole: dict[str, Tensor] = {}
     end = 0
@@ -127,7 +130,8 @@ class Decoder:
         with self._lock:
             graph = traces.graph_for(state, call.sizes(capacity=mask.shape[1]))
         step = [call.source, mask, torch.tensor(past, device="cpu"), *call.further_inputs()]
-        with continuing_cache(past > 0 and call.source.shape[1] <= _SAMPLE_TOKENS):
+        is_short = call.source.shape[1] <= _SAMPLE_TOKENS
+        with continuing_cache((past > 0 and is_short) or call.continues_cache()):
             results = graph.run([*state.tensors, *step, *buffers])
         return dict(zip(traces.outputs.shapes, results, strict=True))
 
@@ -141,7 +145,7 @@ class Decoder:
         if tokens > _CHUNK_TOKENS and _pools(traces, call) and has_head:
             raise PoolsLongPrompt("its head pools a long prompt")
         written = StepCache(cache, traces.layout, traces.windows)
-        is_token = call.is_token(written.past)
+        is_token = call.is_token(written.past if written.layers else None)
         visible = range(written.first_visible, written.past + tokens)
         mask = step_mask(batch, written.reserve(batch, tokens, self._engine), visible, is_token)
 

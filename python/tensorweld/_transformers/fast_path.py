@@ -4,12 +4,16 @@ import inspect
 import warnings
 from typing import Any
 
-CACHE_KEYWORDS = ("cache", "past_key_values")  # in Transformers' releases, the newest first
+CACHE_KEYWORDS = ("cache", "past_key_values", "cache_params")  # the newest first, and then Mamba's
 
 
 def cache_keyword(model: Any) -> str | None:
     parameters = inspect.signature(type(model).forward).parameters
     return next((name for name in CACHE_KEYWORDS if name in parameters), None)
+
+
+class Untraceable(RuntimeError):
+    """The step cannot be one graph."""
 
 
 class LeavesFastPath(Exception):

@@ -73,10 +73,17 @@ def own_forward(module: Module) -> Any:
     return None if forward == MethodType(type(module).forward, module) else forward
 
 
+def suits_fixed_cache(model: Any) -> bool:
+    """Transformers flags the models that it knows to. Its others are tried, and most do."""
+    is_its_own = type(model).forward.__module__.startswith("transformers.models.")
+    return bool(model._can_compile_fullgraph or is_its_own)
+
+
 def is_decoder(model: Any) -> bool:
-    """Transformers sets the flag on the models that work with a cache of fixed capacity."""
     return (
-        getattr(type(model), "_can_compile_fullgraph", False)
+        hasattr(type(model), "_can_compile_fullgraph")
+        and suits_fixed_cache(model)
+        and (model._can_compile_fullgraph or getattr(model.config, "is_decoder", True))
         and own_forward(model) is None
         and cache_keyword(model) is not None
         and not model.config.is_encoder_decoder

@@ -27,7 +27,10 @@ def speculates(target: Any, options: Options) -> bool:
     if not is_decoder(target):
         raise OptionError(f"speculate is for a Transformers decoder, not a {type(target).__name__}")
     from .rope import length_dependent_kinds  # which imports Transformers
+    from .stand_ins import has_recurrences
 
+    if has_recurrences(target):
+        raise OptionError("speculate cannot work: a recurrent state cannot take back a wrong guess")
     if options.get("activation_scales") == "tensor":
         raise OptionError("speculate would change answers: a step's tokens share one scale")
     if any(map(length_dependent_kinds, target.modules())):

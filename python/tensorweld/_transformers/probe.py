@@ -17,8 +17,9 @@ import numpy as np
 import torch
 from torch.overrides import TorchFunctionMode
 
+from .fast_path import Untraceable
 from .model_state import ModelState
-from .trace import StepForm, Untraceable, dry_run
+from .trace import StepForm, dry_run
 from .watch import Description, array_text, qualified_name
 
 _ARITHMETIC = ("add", "sub", "mul", "div", "pow")

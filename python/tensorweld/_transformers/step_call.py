@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .cache import is_begun
 from .fast_path import CACHE_KEYWORDS, LeavesFastPath, cache_keyword
 from .trace import FEATURE_MASK, FEATURES, StepForm
 
@@ -37,17 +38,18 @@ class StepCall:
 
     def continues_cache(self) -> bool:
         """By one token, as a decode step does."""
-        layers = getattr(self.cache, "layers", None)
-        return bool(self.source.shape[1] == 1 and layers and getattr(layers[0], "buffers", None))
+        return self.source.shape[1] == 1 and any(map(is_begun, getattr(self.cache, "layers", ())))
 
-    def is_token(self, past: int) -> Tensor | None:
-        """False for the padding among the tokens in the cache and the new ones."""
+    def is_token(self, past: int | None) -> Tensor | None:
+        """False for the padding among the tokens in the cache and the new ones. `past` is None for
+        a cache that counts no tokens."""
         if self.mask is None:
             return None
         batch, tokens = self.source.shape[:2]
-        _require(self.mask.shape == (batch, past + tokens), "its attention_mask has another size")
-        visible = self.mask.bool()
-        _require(torch.equal(visible, self.mask), "its attention_mask is not all zeros and ones")
+        mask = self.mask[:, -tokens:] if past is None else self.mask
+        _require(mask.shape == (batch, (past or 0) + tokens), "its attention_mask has another size")
+        visible = mask.bool()
+        _require(torch.equal(visible, mask), "its attention_mask is not all zeros and ones")
         return visible.contiguous()
 
     def further_inputs(self) -> list[Tensor]:
@@ -96,9 +98,9 @@ class CallReader:
     """Sorts the arguments of one model's forward."""
 
     def __init__(self, model: Any) -> None:
-        # Transformers still takes the names that the keyword had before.
-        self._model = model
-        self._cache_keywords = CACHE_KEYWORDS[CACHE_KEYWORDS.index(str(cache_keyword(model))) :]
+        # Transformers still takes the name that the keyword had before.
+        self._model, keyword = model, str(cache_keyword(model))
+        self._cache_keywords = CACHE_KEYWORDS[:2] if keyword == CACHE_KEYWORDS[0] else (keyword,)
         _, *parameters = inspect.signature(type(model).forward).parameters.values()
         self._positional = [p.name for p in parameters if p.kind is p.POSITIONAL_OR_KEYWORD]
         self._keeps_logits = any(p.name == "logits_to_keep" for p in parameters)

@@ -17,9 +17,11 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
 from transformers.cache_utils import Cache, DynamicCache, StaticLayer
 
+from .._fx import nodes
 from .._fx.in_place import NeedsFunctionalising, OnlySimpleWrites, make_functional
 from .._fx.layout_cache import LayoutCachingMode
 from .._fx.size_guards import Guard, all_hold, guards_of
+from .._fx.text import expression
 from .._torch import (
     ConstantSource,
     FunctionalTensorMode,
@@ -29,7 +31,9 @@ from .._torch import (
     without_fake_errors,
 )
 from .cache import CacheLayout, TokenType
-from .fast_path import cache_keyword
+from .fast_path import Untraceable, cache_keyword
+from .stand_ins import carried_by, standing_in
+from .states import WithStates
 
 SIZE_NAMES = ("batch", "tokens", "capacity")
 
@@ -43,15 +47,8 @@ FEATURES, FEATURE_MASK = "deepstack_visual_embeds", "visual_pos_masks"
 # Transformers sets this on a model when a call first asks for hidden states or attentions.
 CAPTURE_FLAG = "_output_capturing_hooks_installed"
 
-# Set on a model whose recurrent states are left out, since its graph is only to be estimated.
-WITHOUT_STATE = "_tensorweld_without_state"
-
 # PyTorch's flag that tells models they are being traced belongs to the whole process.
 _tracing = threading.RLock()
-
-
-class Untraceable(RuntimeError):
-    """The step cannot be one graph."""
 
 
 @dataclass(frozen=True)
@@ -128,8 +125,18 @@ def model_tensors(model: torch.nn.Module) -> dict[str, torch.Tensor]:
     }
 
 
-def _forward(model: Any, arguments: dict[str, Any], cache: Cache) -> Any:
-    return type(model).forward(model, **arguments, **{str(cache_keyword(model)): cache})
+class _GrowingCache(WithStates, DynamicCache):  # type: ignore[misc]
+    """That of a dry run."""
+
+
+class _FixedCache(WithStates, Cache):  # type: ignore[misc]
+    """That of a trace."""
+
+
+def _forward(model: Any, arguments: dict[str, Any], cache: Any) -> Any:
+    cache.mask = arguments["attention_mask"]
+    with carried_by(cache):
+        return type(model).forward(model, **arguments, **{str(cache_keyword(model)): cache})
 
 
 def _outputs_of(output: Any, cache: Cache) -> Outputs:
@@ -141,9 +148,10 @@ def _outputs_of(output: Any, cache: Cache) -> Outputs:
 
 
 @contextmanager
-def _on_fake_tensors(shapes: ShapeEnv) -> Iterator[None]:
+def _on_fake_tensors(model: Any, shapes: ShapeEnv) -> Iterator[None]:
     with (
         _tracing,
+        standing_in(model),
         compile_session(),
         without_fake_errors(),
         torch.inference_mode(False),
@@ -167,27 +175,25 @@ def dry_run(
     """Runs a first step on fake tensors, to see what the model caches and returns."""
     batch, tokens = sizes[:2]
     rows = min(TRACED_FEATURES, batch * tokens)
-    is_whole = not getattr(model, WITHOUT_STATE, False)
-    layers = DynamicCache(config=model.config).layers
-    if is_whole and any(hasattr(each, "conv_states") for each in layers):
-        raise Untraceable("it keeps a recurrent state besides keys and values")
-    cache: Any = DynamicCache()
+    cache: Any = _GrowingCache()
     held = model_tensors(model).values()
-    with _on_fake_tensors(ShapeEnv()):
+    with _on_fake_tensors(model, ShapeEnv()):
         state = _empty([(tensor.dtype, tensor.shape) for tensor in held])
         types = [(form.dtype, (batch, tokens, *form.trailing)), (torch.bool, (batch, tokens))]
         source, mask, *further = _empty(types + form.further_types(batch, tokens, rows))
         arguments = {**form.arguments(source, further), "attention_mask": mask, **(keywords or {})}
+        cache.is_token = mask
         with _copy_with(model, state) as copy, observing([*state, source, mask, *further]):
             output = _forward(copy, arguments, cache)
     pairs = [(each.keys, each.values) if each.get_seq_length() else () for each in cache.layers]
     cached = [tensor for pair in pairs for tensor in pair]
-    if not cached or any(t.dim() != 4 or t.shape[::2] != (batch, tokens) for t in cached):
+    is_plain = all(t.dim() == 4 and t.shape[::2] == (batch, tokens) for t in cached)
+    if not (is_plain and (cached or cache.state_types)):
         raise Untraceable("it does not keep a plain cache of keys and values")
-    if is_whole and not pairs[0]:  # Transformers asks that one how many tokens came before
+    if not (cache.state_types or pairs[0]):  # Transformers asks that one how many came before
         raise Untraceable("the first layer of its cache stays empty")
-    layout = [tuple(map(TokenType.of, pair)) or None for pair in pairs]
-    return layout, _outputs_of(output, cache)
+    layers = [tuple(map(TokenType.of, pair)) or None for pair in pairs]
+    return CacheLayout(layers, cache.state_types), _outputs_of(output, cache)
 
 
 def find_cache_layout(model: Any, form: StepForm) -> CacheLayout:
@@ -236,6 +242,10 @@ class _FunctionalLayer(StaticLayer):
             self.keys, self.values = buffers
             self.dtype, self.device, self.is_initialized = buffers[0].dtype, past.device, True
 
+    def get_seq_length(self) -> Any:
+        """Also for a layer without keys, which a hybrid model may ask."""
+        return self.cumulative_length
+
     def update(
         self, key_states: torch.Tensor, value_states: torch.Tensor, *args: Any, **kwargs: Any
     ) -> tuple[torch.Tensor, torch.Tensor]:
@@ -254,7 +264,7 @@ class _Step:
     def __init__(self, model: Any, form: StepForm, layout: CacheLayout) -> None:
         self.model, self.form, self.layout = model, form, layout
         self.held = list(model_tensors(model).values())
-        self.buffer_count = 2 * sum(token is not None for token in layout)
+        self.buffer_count = len(layout.buffer_types(1, 1))
         self.output_fields: list[str] = []
 
     def fake_inputs(
@@ -264,9 +274,7 @@ class _Step:
         types = [(tensor.dtype, tuple(tensor.shape)) for tensor in self.held]
         types += [(form.dtype, (batch, tokens, *form.trailing)), (torch.bool, (batch, capacity))]
         types += [(torch.int64, ()), *form.further_types(batch, tokens, rows)]
-        samples = [tensor for pair in self.layout if pair for tensor in pair]
-        types += [(t.dtype, (batch, t.shape[1], capacity, t.shape[3])) for t in samples]
-        return _empty(types)
+        return _empty(types + self.layout.buffer_types(batch, capacity))
 
     def compute(self, *inputs: torch.Tensor) -> list[Any]:
         """The outputs, and then the cache's new buffers."""
@@ -274,9 +282,12 @@ class _Step:
         source, mask, past, *rest = inputs[len(self.held) :]
         layers = [
             _FunctionalLayer(past, mask.shape[1], [next(buffers) for _ in token or ()])
-            for token in self.layout
+            for token in self.layout.layers or [None]
         ]
-        cache = Cache(layers=list(layers))
+        cache = _FixedCache(layers=list(layers))
+        cache.take_states(self.layout.states, list(buffers))
+        if self.layout.states:
+            cache.is_token = mask.index_select(1, torch.arange(source.shape[1], device="cpu") + past)
         versions = list(map(version_counter, inputs))
         with _copy_with(self.model, state) as copy:
             arguments = self.form.arguments(source, rest) | {"attention_mask": mask}
@@ -285,9 +296,8 @@ class _Step:
             raise Untraceable("it writes to its own tensors, or to its inputs")
         self.output_fields = list(_outputs_of(output, cache).shapes)
         results = [output[name] for name in self.output_fields]
-        return results + [
-            t for each in layers if each.is_initialized for t in (each.keys, each.values)
-        ]
+        results += [t for each in layers if each.is_initialized for t in (each.keys, each.values)]
+        return results + list(cache.states.values())
 
     def trace(self, inputs: list[torch.Tensor], functionalise: bool, with_sources: bool) -> Any:
         compute = self.compute
@@ -312,6 +322,16 @@ def _require_true_inputs(module: GraphModule, held: Sequence[torch.Tensor]) -> N
         raise Untraceable("it reaches its weights by another way than through its modules")
 
 
+def _require_any_capacity(graph: torch.fx.Graph, capacity: Any) -> None:
+    """Code that was written for a cache that grows may take the capacity for the length."""
+    for node in graph.find_nodes(op="call_function", target=torch.ops.aten.slice.Tensor):
+        start = node.args[2] if len(node.args) > 2 else None
+        if isinstance(start, Node) and expression(nodes.value(start)).has(capacity):
+            raise Untraceable("it takes the end of its cache's room for the latest token")
+    if graph.find_nodes(op="call_function", target=torch.ops.aten._local_scalar_dense.default):
+        raise Untraceable("it reads a tensor as a number")
+
+
 def trace_step(
     model: Any, form: StepForm, layout: CacheLayout, sizes: Sequence[int], with_sources: bool
 ) -> Trace:
@@ -323,7 +343,7 @@ def trace_step(
     ]
     symbolic = [shapes.create_symintnode(s, hint=n) for s, n in zip(symbols, sizes, strict=True)]
     step = _Step(model, form, layout)
-    with _on_fake_tensors(shapes):
+    with _on_fake_tensors(model, shapes):
         # Functionalising is slow, and few models need it.
         try:
             module = step.trace(step.fake_inputs(*symbolic), False, with_sources)
@@ -332,6 +352,8 @@ def trace_step(
             module = step.trace(step.fake_inputs(*symbolic), True, with_sources)
     module.graph.eliminate_dead_code()
     _require_true_inputs(module, step.held)
+    if not model._can_compile_fullgraph:  # which is how Transformers vouches for a model
+        _require_any_capacity(module.graph, symbols[2])
     inputs = module.graph.find_nodes(op="placeholder")
     held = zip(inputs, model_tensors(model), step.held, strict=False)
     weights = {node: path for node, path, tensor in held if isinstance(tensor, torch.nn.Parameter)}

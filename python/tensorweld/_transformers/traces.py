@@ -18,10 +18,11 @@ from .._runtime.graph import CompiledGraph, Partition
 from .._storage import cache_key
 from .cache import window_of
 from .fast_path import LeavesFastPath
+from .fast_path import Untraceable
 from .model_state import ModelState
 from .probe import Probe
 from .stored_step import StoredGraph, StoredStep
-from .trace import TRACED_FEATURES, TRACED_SIZES, StepForm, Untraceable, trace_step
+from .trace import TRACED_FEATURES, TRACED_SIZES, StepForm, trace_step
 from .watch import SCALARS
 
 _MOST_GRAPHS = 8  # of one form, whose model branches on its sizes
@@ -101,7 +102,7 @@ class FormTraces:
             first = Probe(tracer.model, state, form, sizes)
             configured = list(map(window_of, DynamicCache(config=tracer.model.config).layers))
         self.layout, self.outputs = first.layout, first.outputs
-        configured += [None] * len(self.layout)
+        configured += [None] * len(self.layout.layers)
         self.windows = [window if window in first.offsets else None for window in configured]
         self._probes = [first]
         self._graphs: list[StepGraph] = []

@@ -5,7 +5,7 @@
 #include "import/pt2/pt2.h"
 #include "import/pt2/reader.h"
 
-enum { SCHEMA_MAJOR = 8, METADATA_VERSION = 1 };
+enum { SCHEMA_MAJOR = 8, METADATA_VERSION = 2 };
 
 bool tw_pt2_is_built_in(void) {
     return true;

@@ -112,29 +112,36 @@ static uint64_t find_seen(key_block *at) {
     return any;
 }
 
+/* Packs what one cache has of a panel's keys, and returns the end of those lines. */
+static char *pack_panel(const key_block *at, const tw_tensor *k, char *lines, tw_interval keys) {
+    const char *first = cached(at->sweep, k, at->slot), *columns[TW_PANEL_COLUMNS];
+    const int64_t depth = tw_row_width(k), count = tw_panel_lines(k->dtype, depth);
+    for (int i = 0; i < TW_PANEL_COLUMNS; i++)
+        columns[i] =
+            first + tw_min(keys.begin + i, keys.end - 1) * k->strides[2] * tw_cached_size(k->dtype);
+    /* Four bytes move as one word. */
+    at->job->set->gemm->pack(lines, columns, k->dtype == TW_I8 ? TW_F32 : k->dtype,
+                             k->dtype == TW_I8 ? count : depth);
+    return lines + count * TW_CACHE_LINE;
+}
+
 /* Memory must never be idle in decoding. So the values are prefetched, half while the keys are
  * packed and half while they are multiplied, and then the next keys while the values are read. */
 static void pack_keys(key_block *at, int64_t count) {
     const tw_attention_job *job = at->job;
     const tw_tensor *k = job->args->k, *v = job->args->v;
     const int64_t size = tw_cached_size(k->dtype), panels = tw_ceil_div(count, TW_PANEL_COLUMNS);
-    const char *first = cached(at->sweep, k, at->slot);
     char *packed = at->sweep->workspace + job->keys_at;
     int64_t lines = job->key_lines;
-    const bool prefetches = at->in_place && v->strides[2] == tw_row_width(v);
+    const bool prefetches = at->in_place && v->strides[2] == tw_row_width(v) && v->data != k->data;
     const uintptr_t values = (uintptr_t)cached(at->sweep, v, at->slot);
     const uintptr_t eighth = prefetches ? (uintptr_t)(TW_KEY_BLOCK / 8 * v->strides[2] * size) : 0;
     for (int64_t panel = 0; panel < panels; panel++) {
-        const char *columns[TW_PANEL_COLUMNS];
-        for (int i = 0; i < TW_PANEL_COLUMNS; i++)
-            columns[i] =
-                first + tw_min(panel * TW_PANEL_COLUMNS + i, count - 1) * k->strides[2] * size;
         for (uintptr_t offset = 0; offset < eighth; offset += TW_CACHE_LINE)
             tw_prefetch(values + (uintptr_t)panel * eighth + offset);
-        /* Four bytes move as one word. */
-        job->set->gemm->pack(packed + panel * lines * TW_CACHE_LINE, columns,
-                             has_byte_keys(job) ? TW_F32 : k->dtype,
-                             has_byte_keys(job) ? lines : job->depth);
+        const tw_interval keys = {panel * TW_PANEL_COLUMNS, count};
+        char *rest = pack_panel(at, k, packed + panel * lines * TW_CACHE_LINE, keys);
+        if (job->args->k_rope) pack_panel(at, job->args->k_rope, rest, keys);
     }
 
     const tw_micro_kernel *kernel = at->key_kernel = job->key_kernel;

@@ -5,6 +5,7 @@
 #ifndef TW_KERNELS_ISA_SET_H
 #define TW_KERNELS_ISA_SET_H
 
+#include "base/recurrence_limits.h"
 #include "kernels/kernels.h"
 #include "kernels/support.h"
 
@@ -261,6 +262,38 @@ typedef struct tw_attention_kernels {
     const tw_micro_kernel *byte_keys; /* for panels of i8; it may have `widen` alone */
 } tw_attention_kernels;
 
+/* Recurrences. See recurrences.h. */
+
+/* One token's inputs to a convolution. They and the bias have the output's dtype. */
+typedef struct tw_taps {
+    int count;
+    const float *weights; /* [count, channels] */
+    const void *bias;     /* optional */
+    const void *inputs[TW_MOST_TAPS];
+} tw_taps;
+
+enum { TW_STRIP_COLUMNS = 32 };
+
+/* One token, and a strip of a state's columns. Sums run down the rows in order. */
+typedef struct tw_strip_step {
+    int64_t rows;
+    float *state;                      /* [rows, TW_STRIP_COLUMNS] */
+    const float *query, *key, *decays; /* [rows] */
+    const float *values;               /* [TW_STRIP_COLUMNS] */
+    float *out;
+
+    /* Optional. What is written is then beta * (values - decayed_key times the state). */
+    const float *decayed_key;
+    float beta;
+    /* Optional, and like the state. An element then decays by exp(its rate * its column's step). */
+    const float *rates, *steps;
+} tw_strip_step;
+
+typedef struct tw_recurrence_kernels {
+    void (*convolve)(tw_span out, const tw_taps *taps, int64_t channels);
+    void (*advance)(const tw_strip_step *step);
+} tw_recurrence_kernels;
+
 struct tw_kernel_set {
     const char *name;
     bool (*is_supported)(void);
@@ -269,6 +302,7 @@ struct tw_kernel_set {
     const tw_gemm_kernels *gemm;
     const tw_micro_kernel *f16, *bf16, *f32;
     const tw_attention_kernels *attention;
+    const tw_recurrence_kernels *recurrences;
     const struct tw_compaction_kernels *compaction; /* optional; see set_compact.h */
 
     /* See set_quantised.h. Without `dots`, integers are multiplied in portable C. */
@@ -284,6 +318,7 @@ struct tw_kernel_set {
     extern const tw_gemm_kernels tw_##folder##_gemm;                                               \
     extern const tw_micro_kernel tw_##folder##_f16, tw_##folder##_bf16, tw_##folder##_f32;         \
     extern const tw_attention_kernels tw_##folder##_attention;                                     \
+    extern const tw_recurrence_kernels tw_##folder##_recurrences; \
     extern const struct tw_compaction_kernels tw_##folder##_compaction;                            \
     extern const struct tw_quantiser_kernels tw_##folder##_quantisers;                             \
     extern const struct tw_dequant_kernels tw_##folder##_dequant;                                  \
@@ -293,7 +328,7 @@ struct tw_kernel_set {
 #define TW_TABLES_OF(folder)                                                                       \
     .rows = &tw_##folder##_rows, .gemm = &tw_##folder##_gemm,                                      \
     .attention = &tw_##folder##_attention, .quantisers = &tw_##folder##_quantisers,                \
-    .dequant = &tw_##folder##_dequant
+    .dequant = &tw_##folder##_dequant, .recurrences = &tw_##folder##_recurrences
 
 TW_DECLARE_KERNELS(reference);
 

@@ -203,7 +203,7 @@ bool tw_has_kv_heads(const tw_node *attention, int operand) {
     const char *name =
         attention->op->params[attention->operands[operand].arg - attention->args].name;
     return !strcmp(name, "k") || !strcmp(name, "v") || !strcmp(name, "k_scale") ||
-           !strcmp(name, "v_scale");
+           !strcmp(name, "v_scale") || !strcmp(name, "k_rope");
 }
 
 int64_t tw_heads_per_kv_head(const tw_node *attention) {

@@ -3,7 +3,7 @@
 
 #include "runtime/lower/lower.h"
 
-enum { OUT, Q, K, V, MASK, ENDS, PAGES, K_SCALE, V_SCALE, SCRATCH };
+enum { OUT, Q, K, V, MASK, ENDS, PAGES, K_SCALE, V_SCALE, K_ROPE, SCRATCH };
 
 static tw_attention_args attention_args(const tw_step *step) {
     const tw_tensor *t = step->tensors;
@@ -22,6 +22,7 @@ static tw_attention_args attention_args(const tw_step *step) {
         .pages = tw_step_tensor(step, PAGES),
         .k_scale = tw_step_tensor(step, K_SCALE),
         .v_scale = tw_step_tensor(step, V_SCALE),
+        .k_rope = tw_step_tensor(step, K_ROPE),
     };
 }
 
@@ -44,6 +45,7 @@ void tw_lower_attention(tw_lowering *l) {
     tw_place v = tw_rows(l, tw_argument(l, "v")), mask = tw_argument(l, "mask");
     tw_place ends = tw_rows(l, tw_argument(l, "ends")), pages = tw_rows(l, tw_argument(l, "pages"));
     tw_place k_scale = scales_of(l, "k_scale"), v_scale = scales_of(l, "v_scale");
+    tw_place k_rope = tw_rows(l, tw_argument(l, "k_rope"));
     if (k.tensor.shape[1] == 0 ? q.tensor.shape[1] != 0 : q.tensor.shape[1] % k.tensor.shape[1])
         tw_error_set(l->error, TW_ERROR_INPUT, "the heads of q, %s, cannot share those of k, %s",
                      tw_show_tensor(&q.tensor).text, tw_show_tensor(&k.tensor).text);
@@ -62,6 +64,6 @@ void tw_lower_attention(tw_lowering *l) {
     tw_view_swapped(&out.tensor, 1, 2);
     tw_set_result(l, out);
     tw_attention_args args = attention_args(
-        TW_ADD_STEP(l, run_attention, out, q, k, v, mask, ends, pages, k_scale, v_scale, scratch));
+        TW_ADD_STEP(l, run_attention, out, q, k, v, mask, ends, pages, k_scale, v_scale, k_rope, scratch));
     scratch.buffer->bytes = tw_attention_scratch(l->machine, &args);
 }

@@ -168,7 +168,10 @@ static bool is_read_from(const tw_value *value, const tw_node *writer, int depth
     enum { DEEPEST_VIEW = 64 };
     TW_FOR_USES (use, value) {
         const tw_node *user = use->user;
-        bool is_target = use == user->operands && (user == writer || tw_node_is(user, TW_OP_STORE));
+        const bool is_state = user == writer && user->op->family == TW_FAMILY_RECURRENCE;
+        const bool is_target =
+            is_state ? use->arg == &user->args[tw_op_param(user->op, "state")]
+                     : use == user->operands && (user == writer || tw_node_is(user, TW_OP_STORE));
         if (user->op->traits & TW_TRAIT_VIEW) {
             if (depth == DEEPEST_VIEW || is_read_from(user->results, writer, depth + 1))
                 return true;
@@ -179,8 +182,7 @@ static bool is_read_from(const tw_value *value, const tw_node *writer, int depth
     return false;
 }
 
-/* What the graph stores to, such as a KV cache, is ours to overwrite once its old value is dead. */
-static bool may_overwrite(const tw_lowering *l, const tw_value *value) {
+bool tw_may_overwrite(const tw_lowering *l, const tw_value *value) {
     const tw_place *place = &l->places[value->id];
     const tw_node *store = place->buffer->kind == TW_BUFFER_INPUT
                                ? tw_input_store(l->graph->inputs.items[place->buffer->index])
@@ -194,7 +196,7 @@ static bool may_overwrite(const tw_lowering *l, const tw_value *value) {
 
 void tw_lower_scatter(tw_lowering *l) {
     tw_place target = tw_argument(l, "x");
-    if (may_overwrite(l, tw_operand(l->node, 0))) {
+    if (tw_may_overwrite(l, tw_operand(l->node, 0))) {
         tw_set_result(l, target);
     } else {
         tw_place copy = tw_result(l, l->node->results);

@@ -65,6 +65,10 @@ tw_group tw_group_of(const tw_node *collective);
 void tw_add_barrier(tw_lowering *l);
 void tw_add_broadcast(tw_lowering *l, tw_place place);
 
+/* What the graph stores to, such as a KV cache, is the node's to overwrite once its old value is
+ * dead. */
+bool tw_may_overwrite(const tw_lowering *l, const tw_value *value);
+
 /* For writing to `target`, which need not be in an input. */
 tw_store_duty tw_duty_for(const tw_lowering *l, tw_place target);
 
