@@ -70,7 +70,9 @@ class Contest:
 
     def _load(self, options: dict[str, Any]) -> tensorweld.ExportedModel:
         path = file_for(f"{self._shape}.pt2")
-        model = tensorweld.load(path, threads=torch.get_num_threads(), **options)
+        model: tensorweld.ExportedModel = tensorweld.load(
+            path, threads=torch.get_num_threads(), **options
+        )
         speeds(model, 2, 1)  # packs the weights
         return model
 

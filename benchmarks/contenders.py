@@ -182,7 +182,9 @@ class Ours(Contender):
         return self._divergence_of(self._compiled, kind)
 
     def load(self, **options: Any) -> tensorweld.ExportedModel:
-        model = tensorweld.load(self.file, threads=torch.get_num_threads(), **options)
+        model: tensorweld.ExportedModel = tensorweld.load(
+            self.file, threads=torch.get_num_threads(), **options
+        )
         speeds(model, 2, 1)  # packs the weights
         return model
 

@@ -12,7 +12,7 @@ from typing import Any
 from unittest import mock
 
 import tensorweld
-import tensorweld._transformers.traces
+import tensorweld._transformers.trace
 import torch
 from shapes import SHAPES, build
 from timing import processor
@@ -42,9 +42,9 @@ def first_call(model: Any, prompt: torch.Tensor) -> Any:
     """PyTorch's share is the trace. All the rest, less a later call's time, is tensorweld's."""
     tracing: list[float] = []
     calls: list[float] = []
-    trace_step = timed(tensorweld._transformers.traces.trace_step, tracing)
+    trace_step = timed(tensorweld._transformers.trace.trace_step, tracing)
     with (
-        mock.patch.object(tensorweld._transformers.traces, "trace_step", trace_step),
+        mock.patch.object(tensorweld._transformers.trace, "trace_step", trace_step),
         tempfile.TemporaryDirectory() as empty,
         mock.patch.dict(os.environ, XDG_CACHE_HOME=empty),
     ):

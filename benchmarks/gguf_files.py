@@ -20,7 +20,8 @@ FILE_TYPES = {
 _ARCHITECTURES = {"llama": gguf.MODEL_ARCH.LLAMA, "qwen3": gguf.MODEL_ARCH.QWEN3}
 
 
-def _add_shape(writer: gguf.GGUFWriter, config: Any) -> None:
+def add_shape(writer: gguf.GGUFWriter, config: Any, keys: int, values: int, rotated: int) -> None:
+    """The numbers are widths of a head."""
     writer.add_vocab_size(config.vocab_size)
     writer.add_context_length(config.max_position_embeddings)
     writer.add_embedding_length(config.hidden_size)
@@ -28,9 +29,9 @@ def _add_shape(writer: gguf.GGUFWriter, config: Any) -> None:
     writer.add_block_count(config.num_hidden_layers)
     writer.add_head_count(config.num_attention_heads)
     writer.add_head_count_kv(config.num_key_value_heads)
-    writer.add_key_length(config.head_dim)
-    writer.add_value_length(config.head_dim)
-    writer.add_rope_dimension_count(config.head_dim)
+    writer.add_key_length(keys)
+    writer.add_value_length(values)
+    writer.add_rope_dimension_count(rotated)
     writer.add_rope_freq_base(config.rope_parameters["rope_theta"])
     writer.add_layer_norm_rms_eps(config.rms_norm_eps)
 
@@ -60,7 +61,7 @@ def _weights(model: Any) -> Iterator[tuple[str, torch.Tensor]]:
 
 def write_gguf(model: Any, file_type: str, path: Path, tokenizer: Any = None) -> Path:
     writer = gguf.GGUFWriter(path, model.config.model_type)
-    _add_shape(writer, model.config)
+    add_shape(writer, model.config, *[model.config.head_dim] * 3)
     if tokenizer is None:
         writer.add_tokenizer_model("no_vocab")
     else:
@@ -73,6 +74,10 @@ def write_gguf(model: Any, file_type: str, path: Path, tokenizer: Any = None) ->
         else:
             data = gguf.quantize(weight.float().numpy(), kind)
         writer.add_tensor(name, data, raw_dtype=kind)
+    return finish(writer, path)
+
+
+def finish(writer: gguf.GGUFWriter, path: Path) -> Path:
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()

@@ -109,7 +109,8 @@ TW_API int64_t tw_runner_vocabulary(const tw_runner *runner);
 /* For reports and profiles. It lasts as long as the runner. */
 TW_API tw_program *tw_runner_program(const tw_runner *runner);
 
-/* An empty cache for that many sequences of this model, with their recurrent states. A runner can serve any number of caches. */
+/* An empty cache for that many sequences of this model, with their recurrent states. A runner can
+ * serve any number of caches. */
 TW_API tw_kv_cache *tw_runner_create_cache(const tw_runner *runner, int64_t batch, tw_error *error);
 
 /* Runs the tokens that the cache lacks, and adds them to it. There is a sequence for each of the

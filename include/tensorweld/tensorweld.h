@@ -8,6 +8,7 @@
 #include "tensorweld/definitions.h"
 #include "tensorweld/deploy.h"
 #include "tensorweld/draft.h"
+#include "tensorweld/encoder.h"
 #include "tensorweld/estimate.h"
 #include "tensorweld/generate.h"
 #include "tensorweld/generator.h"

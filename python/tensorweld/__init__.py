@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from . import _native
 from ._after_import import after_import
+from ._files.encoder import ExportedEncoder
 from ._files.exported import ExportedModel, load
 from ._files.generator import GeneratorStats
 from ._files.request import Request
@@ -38,6 +39,7 @@ __all__ = [
     "Check",
     "Estimate",
     "Estimator",
+    "ExportedEncoder",
     "ExportedModel",
     "Finding",
     "GeneratorStats",

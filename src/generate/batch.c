@@ -57,8 +57,8 @@ bool tw_batch_decode(const int64_t *message, int64_t count, int groups, tw_batch
         const int64_t length = own[1] + own[2];
         at += ENTRY + length + tw_pages_for(length) * groups;
         if (at > count) return refuse(error);
-        batch->entries[i] =
-            (tw_batch_entry){own[0], own[1], own[2], own[3], own + ENTRY, own + ENTRY + length, own[4]};
+        batch->entries[i] = (tw_batch_entry){
+            own[0], own[1], own[2], own[3], own + ENTRY, own + ENTRY + length, own[4]};
     }
     return at == count || refuse(error);
 }

@@ -219,7 +219,8 @@ static const char *unguessed_reason(const tw_generator *g) {
 /* A step that also reads a prompt has no arithmetic to spare. */
 static void guess(tw_generator *g, const tw_host *host) {
     const tw_scheduler *s = &g->scheduler;
-    if (unguessed_reason(g) || s->running == 0 || (!g->settings.looks_up && !g->settings.draft)) return;
+    if (unguessed_reason(g) || s->running == 0 || (!g->settings.looks_up && !g->settings.draft))
+        return;
     for (tw_scheduled *each = s->first; each && each->is_running; each = each->later)
         if (!tw_is_decoding(each) || each->computed < each->prompt_length) return;
     const double cost = tw_row_cost(&g->times, s->running);

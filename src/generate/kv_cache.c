@@ -93,7 +93,8 @@ tw_kv_cache *tw_kv_cache_with_states(const tw_tensor *types, int buffers, int st
         tw_error_set(error, TW_ERROR_INPUT, "a batch cannot have %" PRId64 " sequences", batch);
         return NULL;
     }
-    tw_kv_cache *cache = calloc(1, sizeof *cache + (size_t)(buffers + states) * sizeof *cache->buffers);
+    tw_kv_cache *cache =
+        calloc(1, sizeof *cache + (size_t)(buffers + states) * sizeof *cache->buffers);
     if (!cache) return tw_no_memory(error);
     cache->info = (tw_kv_cache_info){.buffer_count = buffers, .batch = batch};
     for (int i = 0; i < buffers; i++) {

@@ -260,7 +260,8 @@ static tw_page *copy_state(tw_page_pool *pool, const tw_page *source) {
 static bool open_state(tw_page_pool *pool, tw_page_table *table) {
     tw_page *snapshot = table->blocks > 0 ? table->prefix->pages[TW_STATE_GROUP] : NULL;
     if (snapshot && !can_copy_state(pool, 2)) return false;
-    table->state = snapshot ? copy_state(pool, use(pool, snapshot)) : allocate(pool, TW_STATE_GROUP);
+    table->state =
+        snapshot ? copy_state(pool, use(pool, snapshot)) : allocate(pool, TW_STATE_GROUP);
     if (snapshot) stop_using(pool, snapshot);
     return true;
 }

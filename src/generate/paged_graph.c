@@ -67,9 +67,8 @@ static bool find_origins(paging *p) {
     for (int i = 0; i < graph->inputs.count; i++)
         if (!p->runner->model->inputs.items[i].is_held)
             p->origins[graph->inputs.items[i]->id] =
-                i == p->runner->roles[TW_STEP_IDS] || tw_written_kind(p->runner, i)
-                    ? FROM_TOKENS
-                    : FROM_PLACES;
+                i == p->runner->roles[TW_STEP_IDS] || tw_written_kind(p->runner, i) ? FROM_TOKENS
+                                                                                    : FROM_PLACES;
     TW_FOR_NODES (node, graph) {
         if (node->foreign)
             return REFUSE(p, "it calls %s, which has no kernel", node->foreign->name);
@@ -154,8 +153,8 @@ static bool is_plain_cache(const paging *p, const tw_value *value, const tw_valu
         !is_placing(p, index) || index->type.rank != 1)
         return false;
     TW_FOR_USES (use, value) {
-        if (use->user != store && !(attends(use->user) &&
-                                    tw_arg_value(tw_node_arg(use->user, "mask")) == mask))
+        if (use->user != store &&
+            !(attends(use->user) && tw_arg_value(tw_node_arg(use->user, "mask")) == mask))
             return false;
     }
     return true;
@@ -216,8 +215,8 @@ static bool page_attention(paging *p, pools *known, tw_node *node) {
     const pools k = pools_for(p, known, tw_operand(node, 1), index, true);
     const pools v = pools_for(p, known, tw_operand(node, 2), index, false);
     tw_arg k_rope = tw_node_arg(node, "k_rope");
-    k_rope = tw_arg_is_given(k_rope) ? pools_for(p, known, k_rope.value, index, true).elements
-                                     : TW_NONE;
+    k_rope =
+        tw_arg_is_given(k_rope) ? pools_for(p, known, k_rope.value, index, true).elements : TW_NONE;
     if (tw_failed(p->error)) return false;
     tw_builder builder = tw_builder_at(p->body, node, p->error);
     tw_value *q = tw_operand(node, 0);
@@ -264,7 +263,8 @@ static bool pool_state(paging *p, tw_node *node, tw_value *slots) {
     const int position = tw_op_param(node->op, "state");
     const tw_value *state = node->args[position].value, *updated = &node->results[1];
     tw_node *store = updated->uses && !updated->uses->next ? updated->uses->user : NULL;
-    if (!store || !tw_node_is(store, TW_OP_STORE) || tw_operand(store, 0) != state || state->uses->next->next)
+    if (!store || !tw_node_is(store, TW_OP_STORE) || tw_operand(store, 0) != state ||
+        state->uses->next->next)
         return REFUSE(p, "a recurrent state is read otherwise than by its recurrence");
     tw_type type = state->type;
     type.dims[0] = p->states;

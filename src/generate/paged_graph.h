@@ -15,8 +15,8 @@ typedef enum tw_binding_kind {
     TW_BIND_PLACED, /* by the placing graph's output */
     TW_BIND_WANTED, /* the tokens that need logits */
     TW_BIND_ENDS,   /* of the sequences, among the tokens */
-    TW_BIND_SIZES, /* it is empty, and gives the symbols that a model may have no other use for */
-    TW_BIND_STATES,      /* a recurrence's, as [states, ...] */
+    TW_BIND_SIZES,  /* it is empty, and gives the symbols that a model may have no other use for */
+    TW_BIND_STATES, /* a recurrence's, as [states, ...] */
     TW_BIND_STATE_SLOTS, /* which of those each sequence has */
     /* These are by the output that is the mask of their layers. */
     TW_BIND_POOL,  /* a layer's keys, values or scales, as [1, heads, slots, size] */

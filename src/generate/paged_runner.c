@@ -67,7 +67,8 @@ static bool find_groups(tw_paged_runner *r, tw_error *error) {
 static bool bind_for_good(tw_paged_runner *r, const tw_generator_settings *settings,
                           tw_error *error) {
     const size_t budget = settings->cache_bytes;
-    const bool fills = settings->prefix_bytes >= budget && r->layout.group_count == 1 && !tw_keeps_states(&r->layout);
+    const bool fills = settings->prefix_bytes >= budget && r->layout.group_count == 1 &&
+                       !tw_keeps_states(&r->layout);
     const tw_graph *body = r->graphs.body;
     r->symbols = calloc((size_t)body->sizes.symbols.count, sizeof *r->symbols);
     r->inputs = calloc((size_t)body->inputs.count, sizeof *r->inputs);
@@ -194,8 +195,7 @@ static int64_t *fill_part(const tw_paged_runner *r, tw_binding binding, const tw
 }
 
 static bool is_filled_here(tw_binding binding) {
-    return binding.kind != TW_BIND_WEIGHT && !is_pool(binding) &&
-           binding.kind != TW_BIND_PLACED;
+    return binding.kind != TW_BIND_WEIGHT && !is_pool(binding) && binding.kind != TW_BIND_PLACED;
 }
 
 static bool run_body(tw_paged_runner *r, const tw_batch *batch, const tw_tensor *logits,

@@ -89,13 +89,13 @@ static bool has_decoder_form(tw_runner *r) {
     return r->vocabulary > 0 && r->vocabulary <= INT32_MAX;
 }
 
-static bool take_weights(tw_runner *r, tw_error *error) {
-    for (int i = 0; i < r->model->inputs.count; i++) {
-        const tw_model_input *input = &r->model->inputs.items[i];
-        r->inputs[i] = input->tensor;
+bool tw_take_weights(const tw_model *model, tw_tensor *inputs, tw_error *error) {
+    for (int i = 0; i < model->inputs.count; i++) {
+        const tw_model_input *input = &model->inputs.items[i];
+        inputs[i] = input->tensor;
         if (input->is_held && !input->tensor.data && tw_tensor_elements(&input->tensor) > 0)
             return tw_fail(error, TW_ERROR_INPUT, "%s was exported without weights, such as '%s'",
-                           r->model->path, input->name);
+                           model->path, input->name);
     }
     return true;
 }
@@ -108,7 +108,7 @@ tw_runner *tw_runner_create(tw_engine *engine, const tw_model *model, tw_error *
     if (!model->decoder.is_decoder || !has_decoder_form(r))
         tw_error_set(error, TW_ERROR_INPUT, "%s is not a decoder as 'tensorweld export' writes one",
                      model->path);
-    else if (take_weights(r, error))
+    else if (tw_take_weights(model, r->inputs, error))
         r->program = tw_compile(engine, model->graph, error);
     if (r->program) return r;
     free(r);
@@ -142,9 +142,9 @@ tw_kv_cache *tw_runner_create_cache(const tw_runner *runner, int64_t batch, tw_e
             states += kind == TW_WRITTEN_STATE;
         }
     }
-    tw_kv_cache *cache =
-        tw_failed(error) ? NULL
-                         : tw_kv_cache_with_states(types, count - states, states, batch, error);
+    tw_kv_cache *cache = tw_failed(error)
+                             ? NULL
+                             : tw_kv_cache_with_states(types, count - states, states, batch, error);
     free(types);
     return cache;
 }

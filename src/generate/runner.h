@@ -26,6 +26,9 @@ bool tw_has_states(const tw_runner *runner);
 /* What such an input, or a pool of it, has for a page of tokens, or for a sequence's state. */
 size_t tw_page_bytes(const tw_type *written);
 
+/* Fills in the model's own tensors among its inputs. */
+bool tw_take_weights(const tw_model *model, tw_tensor *inputs, tw_error *error);
+
 /* A row-major tensor of the value's type, whose data the caller frees. */
 bool tw_allocate_like(const tw_value *value, const int64_t *symbols, tw_tensor *tensor,
                       tw_error *error);

@@ -83,7 +83,8 @@ void tw_scheduler_restart(tw_scheduler *scheduler) {
 }
 
 /* The next length at which later requests are likely to want a snapshot: where this one leaves the
- * known prefixes, as after a system prompt, and near its prompt's end. INT64_MAX if there is none. */
+ * known prefixes, as after a system prompt, and near its prompt's end. INT64_MAX if there is none.
+ */
 static int64_t next_mark(const tw_scheduled *request) {
     if (!request->pages.state || !request->pages.prefix) return INT64_MAX;
     const int64_t settled = request->prompt_length - UNSETTLED_TOKENS;
@@ -128,7 +129,7 @@ void tw_scheduler_plan(tw_scheduler *scheduler, tw_batch *batch) {
                              tw_max(each->computed + each->count - each->first_wanted, 0),
                              tw_sequence_tokens(each->tokens, &length),
                              each->pages.numbers,
- tw_page_table_state(&scheduler->pool, &each->pages)};
+                             tw_page_table_state(&scheduler->pool, &each->pages)};
     }
     batch->moves = scheduler->pool.moves;
     batch->move_count = scheduler->pool.move_count;

@@ -27,7 +27,7 @@ typedef struct tw_aten_row {
 /* Each ends with a row of zeros. */
 extern const tw_aten_row TW_ATEN_VIEWS[], TW_ATEN_MOVEMENT[], TW_ATEN_ELEMENTWISE[],
     TW_ATEN_COMPUTE[], TW_ATEN_COMPOSITE[], TW_ATEN_COLLECTIVES[], TW_ATEN_ROUTING[],
-    TW_ATEN_COMPLEX[], TW_ATEN_FUNCTIONS[], TW_ATEN_ARRANGEMENTS[];
+    TW_ATEN_COMPLEX[], TW_ATEN_FUNCTIONS[], TW_ATEN_ARRANGEMENTS[], TW_ATEN_CONVOLUTIONS[];
 
 /* Arguments are asked for by their position and their name in the operator's schema. */
 enum { TW_KEYWORD_ONLY = -1 };

@@ -128,48 +128,6 @@ static tw_value *baddbmm(tw_aten_call *call) {
     return rounded(call, beta.number == 0 ? sum : EMIT(ADD, sum, EMIT(MUL, wide_self(call), beta)));
 }
 
-/* A setting of a convolution along one axis, alone or in a list. */
-static int64_t setting(const tw_aten_call *call, int position, const char *name, int64_t fallback) {
-    tw_arg arg = tw_aten_arg(call, position, name);
-    if (arg.kind == TW_ARG_LIST && arg.count == 1) arg = arg.items[0];
-    if (tw_arg_is_int(arg) && arg.size.constant >= 0 && arg.size.constant <= INT32_MAX)
-        return arg.size.constant;
-    if (tw_arg_is_given(arg)) tw_aten_refuse(call);
-    return fallback;
-}
-
-/* Only the short convolution of each channel with its own kernel that hybrid decoders have, as a
- * sum of shifted products. The variant says whether the overload can transpose. */
-static tw_value *convolution(tw_aten_call *call) {
-    enum { MOST_TAPS = 16 };
-    tw_value *x = widened(call, tw_aten_tensor(call, 0, "input")).value;
-    tw_value *weight = widened(call, tw_aten_tensor(call, 1, "weight")).value;
-    const tw_size taps = weight->type.dims[2], one = tw_size_of(1);
-    if (x->type.rank != 3 || weight->type.rank != 3 || !tw_size_is(weight->type.dims[1], 1) ||
-        !tw_size_equal(x->type.dims[1], weight->type.dims[0]) || !tw_size_is_constant(taps) ||
-        taps.constant < 1 || taps.constant > MOST_TAPS ||
-        (call->variant && tw_aten_number(call, 6, "transposed", 0) != 0))
-        return tw_aten_refuse(call);
-    tw_type margin = x->type;
-    margin.dims[2] = tw_size_of(setting(call, 4, "padding", 0));
-    const tw_arg zeros = TW_TENSOR(tw_aten_full(call, &margin, TW_INT(0)));
-    const tw_arg padded =
-        EMIT(CAT, TW_LIST(((tw_arg[]){zeros, TW_TENSOR(x), zeros}), 3), TW_INT(2));
-    const tw_type column = {.rank = 2, .dims = {weight->type.dims[0], one}};
-    tw_arg sum = TW_NONE;
-    if (tw_arg_is_given(tw_aten_arg(call, 2, "bias"))) sum = by_channel(call, 2, "bias");
-    for (int64_t tap = 0; tap < taps.constant; tap++) {
-        tw_value *factor = tw_emit_reshape(
-            call->builder, tw_aten_slice(call, weight, 2, tw_size_of(tap), one), &column);
-        tw_arg shifted =
-            EMIT(SLICE, padded, TW_INT(2), TW_INT(tap * setting(call, 5, "dilation", 1)),
-                 TW_SIZE(call->out->dims[2]), TW_INT(setting(call, 3, "stride", 1)));
-        sum = tw_arg_is_given(sum) ? EMIT(FMA, shifted, TW_TENSOR(factor), sum)
-                                   : EMIT(MUL, shifted, TW_TENSOR(factor));
-    }
-    return rounded(call, sum);
-}
-
 static tw_value *dot(tw_aten_call *call) {
     tw_arg both[] = {tw_aten_arg(call, 0, "self"),
                      tw_aten_arg(call, 1, call->variant ? "vec" : "tensor")};
@@ -196,8 +154,6 @@ const tw_aten_row TW_ATEN_COMPOSITE[] = {
     {"argmax", argmax, false},
     {"argmin", argmax, true},
     {"baddbmm", baddbmm, 0},
-    {"conv1d", convolution, false},
-    {"convolution", convolution, true},
     {"dot", dot, false},
     {"mv", dot, true},
     {"outer", outer, 0},

@@ -368,6 +368,10 @@ bool tw_infer_norm(const call *c) {
     return expect_vector(c, "bias", x->dtype, tw_dim(x, -1)) && tw_infer_quantiser(c, x);
 }
 
+bool tw_infer_gated_rms_norm(const call *c) {
+    return tw_infer_norm(c) && expect_type(c, "gate", c->results);
+}
+
 bool tw_infer_qkv(const call *c) {
     if (!expect_floats(c, "qkv", 1)) return false;
     const tw_type *qkv = type_of(c, "qkv");

@@ -141,6 +141,10 @@ typedef struct tw_norm_args {
 
 void tw_norm(const tw_machine *machine, const tw_norm_args *args);
 
+/* r(silu(gate) * the norm of x), where only the norm is rounded before. `gate` is rows like x. */
+void tw_gated_norm(const tw_machine *machine, const tw_tensor *out, const tw_tensor *x,
+                   const tw_tensor *gate, const tw_norm_stage *stage);
+
 /* With c = x - mean(x), it is r(c * rsqrt(mean(c * c) + eps) * weight + bias), all in fp32. The
  * bias may have any float dtype too. It has no `weight_offset`, `cast_first` or `inverse_rms`. */
 void tw_layer_norm(const tw_machine *machine, const tw_norm_args *args);

@@ -21,9 +21,9 @@ bool tw_states_are_valid(const tw_states *states, int64_t tokens);
 /* r(activation(r(bias + sum of weight[c, i] * x[t + 1 + i - taps, c]))), summed from the left. The
  * state, [slots, taps, C], holds the latest inputs. All have one dtype. */
 typedef struct tw_convolution_args {
-    const tw_tensor *x, *out; /* rows [B, T, C] */
-    const tw_tensor *weight;  /* row-major [C, taps] */
-    const tw_tensor *bias;    /* optional; rows [C] */
+    const tw_tensor *x, *out;       /* rows [B, T, C] */
+    const tw_tensor *weight;        /* row-major [C, taps] */
+    const tw_tensor *bias;          /* optional; rows [C] */
     const tw_scalar_op *activation; /* optional */
     tw_states states;
 } tw_convolution_args;

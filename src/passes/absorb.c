@@ -54,7 +54,8 @@ static bool find_expansion(const tw_node *attention, expansion *found) {
            !tw_node_arg(attention, "causal").flag;
 }
 
-static tw_value *part_of(tw_builder *builder, tw_value *x, int axis, tw_size start, tw_size length) {
+static tw_value *part_of(tw_builder *builder, tw_value *x, int axis, tw_size start,
+                         tw_size length) {
     return tw_emit(builder, TW_OP_SLICE, TW_TENSOR(x), TW_INT(axis), TW_SIZE(start),
                    TW_SIZE(length));
 }
@@ -77,7 +78,8 @@ static tw_value *linear_by_heads(tw_builder *builder, tw_value *x, tw_value *wei
 static tw_value *absorbed(tw_builder *builder, const tw_node *attention, const expansion *e) {
     tw_value *q = tw_operand(attention, 0);
     const tw_size zero = tw_size_of(0), value_width = attention->results->type.dims[3];
-    const tw_size width = tw_size_apply(&builder->graph->sizes, TW_SIZE_ADD, e->key_width, value_width);
+    const tw_size width =
+        tw_size_apply(&builder->graph->sizes, TW_SIZE_ADD, e->key_width, value_width);
     const tw_type stack = {.rank = 3, .dims = {q->type.dims[1], width, e->weight->type.dims[1]}};
     tw_value *weights = tw_emit_reshape(builder, e->weight, &stack);
     tw_value *for_keys =

@@ -75,12 +75,20 @@ static const tw_node *find_head(tw_graph *graph, const char *names) {
     return NULL;
 }
 
+/* A convolution's kernel, flattened. It meets raw pixels or sound, and is small. */
+static bool is_kernel(const tw_value *weight) {
+    const tw_type *whole = &tw_value_base(weight)->type;
+    return whole->rank > 2 && weight->type.rank == 2 && tw_node_is(weight->node, TW_OP_RESHAPE) &&
+           tw_operand(weight->node, 0) == tw_value_base(weight) &&
+           tw_size_equal(whole->dims[0], weight->type.dims[0]);
+}
+
 static bool can_quantise(const tw_node *linear, const tw_scheme *scheme) {
     const tw_value *weight = tw_operand(linear, 1);
     tw_size depth = tw_dim(&weight->type, -1);
-    return scheme && tw_value_is_weight(weight) && !tw_node_is(weight->node, TW_OP_CAT) &&
-           tw_size_is_constant(depth) && depth.constant > 0 &&
-           depth.constant % tw_code_unit(scheme->format) == 0;
+    return scheme && tw_value_is_weight(weight) && !is_kernel(weight) &&
+           !tw_node_is(weight->node, TW_OP_CAT) && tw_size_is_constant(depth) &&
+           depth.constant > 0 && depth.constant % tw_code_unit(scheme->format) == 0;
 }
 
 /* The two sides */

@@ -122,14 +122,18 @@ def _shrunk(config):
     if state.get("is_decoder") is False:
         fields["is_decoder"] = True
     for key in state:
-        if isinstance(inner := getattr(config, key, None) if key.endswith("config") else None,
-                      transformers.PreTrainedConfig):
+        if isinstance(
+            inner := getattr(config, key, None) if key.endswith("config") else None,
+            transformers.PreTrainedConfig,
+        ):
             fields[key] = _shrunk(inner)
     return fields
 
 
 def _merged(fields, changes):
-    inner = {k: _merged(fields[k], v) for k, v in changes.items() if isinstance(fields.get(k), dict)}
+    inner = {
+        k: _merged(fields[k], v) for k, v in changes.items() if isinstance(fields.get(k), dict)
+    }
     return fields | changes | inner
 
 

@@ -10,7 +10,7 @@ import torch
 from checks import F32
 from models import build, tokens
 from tensorweld._storage import keep_newest
-from tensorweld._transformers import traces
+from tensorweld._transformers import trace as tracing
 
 IDS = tokens(2, 6)
 
@@ -19,13 +19,13 @@ IDS = tokens(2, 6)
 def traced(tmp_path, monkeypatch):
     """The forms that were traced, starting from an empty folder."""
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
-    forms, trace_step = [], traces.trace_step
+    forms, trace_step = [], tracing.trace_step
 
     def trace(model, form, *rest):
         forms.append(form)
         return trace_step(model, form, *rest)
 
-    monkeypatch.setattr(traces, "trace_step", trace)
+    monkeypatch.setattr(tracing, "trace_step", trace)
     return forms
 
 

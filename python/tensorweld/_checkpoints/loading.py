@@ -121,6 +121,28 @@ def load_decoder(checkpoint: Checkpoint, dtype: torch.dtype | str = "auto") -> A
     return _load(checkpoint, dtype, decoder=True)
 
 
+def holds_encoder(checkpoint: Checkpoint) -> bool:
+    """Whether it is an encoder of text, bare or with the head of its pretraining."""
+    if checkpoint.gguf_file:
+        return False
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # loading the model gives them
+        config = load_config(checkpoint)
+        from transformers import MODEL_FOR_MASKED_LM_MAPPING
+
+        from .config import model_class
+
+        cls = model_class(checkpoint, config, decoder=False)
+    is_bare = cls.__name__.endswith(("Model", "ForMaskedLM", "ForPreTraining"))
+    is_text = type(config) in MODEL_FOR_MASKED_LM_MAPPING and cls.main_input_name == "input_ids"
+    return is_bare and is_text and not (config.is_encoder_decoder or cls.can_generate())
+
+
+def load_encoder(checkpoint: Checkpoint, dtype: torch.dtype | str = "auto") -> Any:
+    """Without any head."""
+    return load_model(checkpoint, dtype).base_model
+
+
 def weightless_model(checkpoint: Checkpoint, dtype: torch.dtype | str = "auto") -> Any:
     """As `load_decoder`, on the meta device, from config.json or a GGUF file's header alone."""
     if checkpoint.gguf_file:

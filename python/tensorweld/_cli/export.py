@@ -29,8 +29,8 @@ _log = logging.getLogger("tensorweld._export")
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="tensorweld export",
-        description="Write a decoder with its KV cache as a .pt2 file, which then runs without "
-        "PyTorch. The batch, the tokens and the cache's length stay symbolic.",
+        description="Write a decoder with its KV cache, or an encoder of text, as a .pt2 file, "
+        "which then runs without PyTorch. The batch and the lengths stay symbolic.",
         epilog="The settings of --quantize are flags too, such as --group-size 32.\n\nexamples:\n"
         "  tensorweld export HuggingFaceTB/SmolLM2-135M-Instruct -o model.pt2 --quantize w8a8\n"
         "  tensorweld export folder-with-config-json -o shape.pt2 --no-weights",

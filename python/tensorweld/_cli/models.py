@@ -6,7 +6,7 @@ import sys
 import tempfile
 from typing import Any
 
-from .._files.exported import ExportedModel, load
+from .._files.exported import SERVES, ExportedModel, load
 from .._files.generator import OPTIONS, check_options
 from .._files.hub import Checkpoint
 from .._files.mapped import NeedsPyTorch
@@ -82,17 +82,22 @@ def parse_for_model(
     return arguments, checkpoint, options
 
 
-def without_pytorch(
-    checkpoint: Checkpoint, dtype: str, options: dict[str, Any]
-) -> ExportedModel | None:
+def _warmed_up(path: str, checkpoint: Checkpoint, options: dict[str, Any]) -> Any:
+    model = load(path, **options)
+    if isinstance(model, ExportedModel):
+        model._warm_up()
+    elif not options.get(SERVES):
+        raise ValueError(f"{checkpoint} is an encoder, and not a decoder-only language model")
+    return model
+
+
+def without_pytorch(checkpoint: Checkpoint, dtype: str, options: dict[str, Any]) -> Any:
     """Warmed up. None, and a line that says why, if each start needs PyTorch."""
     from .._export.gguf_cache import cached_gguf
     from .._export.model_cache import cached_model
 
     if is_exported(checkpoint):
-        model = load(checkpoint.name, **options)
-        model._warm_up()
-        return model
+        return _warmed_up(checkpoint.name, checkpoint, options)
     try:
         cached = cached_gguf if checkpoint.gguf_file else cached_model
         return cached(checkpoint, torch_dtype_name(dtype), options)
@@ -110,7 +115,7 @@ def with_draft(options: dict[str, Any]) -> dict[str, Any]:
     return options | {"speculate": open_model(Checkpoint(name), "auto", own)}
 
 
-def open_model(checkpoint: Checkpoint, dtype: str, options: dict[str, Any]) -> ExportedModel:
+def open_model(checkpoint: Checkpoint, dtype: str, options: dict[str, Any]) -> Any:
     """What has no cached trace is exported for this start alone."""
     options = with_draft(options)
     if model := without_pytorch(checkpoint, dtype, options):
@@ -129,6 +134,4 @@ def open_model(checkpoint: Checkpoint, dtype: str, options: dict[str, Any]) -> E
             all_logits=False,
             calibration=None,
         )
-        model = load(path, **options)
-    model._warm_up()
-    return model
+        return _warmed_up(path, checkpoint, options)

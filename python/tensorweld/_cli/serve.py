@@ -9,7 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from .. import _native
-from .._files.exported import RANKS, ExportedModel
+from .._files.encoder import ExportedEncoder
+from .._files.exported import RANKS, SERVES, ExportedModel
 from .._files.generator import bytes_in
 from .._files.hub import Checkpoint
 from .flags import clean_text, needs_calibration, number_in
@@ -65,11 +66,15 @@ def _read_template(path: Path) -> str:
     return template
 
 
+def _wanted_context(most: int, wanted: int | None) -> int:
+    if wanted and 0 < most < wanted:
+        raise ValueError(f"the model was made for {most} tokens, not for {wanted}")
+    return wanted or most or _UNSTATED_CONTEXT
+
+
 def _context(model: ExportedModel, wanted: int | None) -> int:
     stats = model.stats()
-    if wanted and 0 < stats.max_length < wanted:
-        raise ValueError(f"the model was made for {stats.max_length} tokens, not for {wanted}")
-    context = wanted or stats.max_length or _UNSTATED_CONTEXT
+    context = _wanted_context(stats.max_length, wanted)
     if stats.capacity < context:
         lack = f"the KV cache's budget holds {stats.capacity} tokens, not {context}"
         if wanted:
@@ -80,9 +85,8 @@ def _context(model: ExportedModel, wanted: int | None) -> int:
     return min(context, stats.capacity)
 
 
-def _open(checkpoint: Checkpoint, dtype: str, options: dict[str, Any], ranks: Any) -> ExportedModel:
-    """A server has its budget to itself, so all of that may keep prefixes."""
-    options = {"prefix_cache_bytes": "64TiB"} | options
+def _open(checkpoint: Checkpoint, dtype: str, options: dict[str, Any], ranks: Any) -> Any:
+    options = {SERVES: True} | options
     if ranks:
         default = _native.default_cache_bytes()
         budget = ranks.agree(bytes_in(options.get("kv_cache_bytes", default), "kv_cache_bytes"))
@@ -115,15 +119,23 @@ def serve(words: list[str]) -> int:
         ranks.follow(_open(checkpoint, arguments.dtype, options, ranks)._generator)
         return 0
 
-    from .._server.app import Settings
-    from .._server.run import run
+    from .._server.run import run, run_encoder
+    from .._server.service import Settings
 
     with _bind(arguments.host, arguments.port) as bound, contextlib.ExitStack() as stack:
         model = _open(checkpoint, arguments.dtype, options, ranks)
         if ranks:
             stack.callback(ranks.stop)
-        model._first_step()  # a model that cannot run should never look healthy
         name = arguments.served_model_name or arguments.model
+        if isinstance(model, ExportedEncoder):
+            if template:
+                raise ValueError("--chat-template is for a decoder, and this is an encoder")
+            model.embed([0])
+            context = _wanted_context(model.max_length, arguments.max_model_len)
+            settings = Settings(name, context, key and key.strip(), body_bytes)
+            run_encoder(model, bound, settings, arguments.max_queue)
+            return 0
+        model._first_step()  # a model that cannot run should never look healthy
         context = _context(model, arguments.max_model_len)
         run(
             model,

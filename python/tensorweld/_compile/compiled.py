@@ -14,25 +14,34 @@ from .. import _versions
 from .._fx.distributed import is_sharded
 from .._options import Options
 from .._runtime.engine import Engine, continuing_cache
-from .._transformers.fast_path import Departures, LeavesFastPath, NeedsEagerMode, PoolsLongPrompt
+from .._transformers.fast_path import (
+    CannotBeTraced,
+    Departures,
+    LeavesFastPath,
+    NeedsEagerMode,
+    PoolsLongPrompt,
+)
 from .._transformers.inner_models import (
     Forwards,
     Head,
+    both_stacks,
     generating_models,
     is_decoder,
+    is_encoder,
     own_forward,
     redirecting,
     text_decoder,
-    wrapped_decoders,
+    wrapped_models,
 )
 from .._transformers.lookahead import looking_ahead, step_ahead
-from .._transformers.model_options import engine_options, speculates
+from .._transformers.model_options import engine_options, skips_padding, speculates
 from .._transformers.shallow_copy import ShallowCopy
 from . import calibration
 from .dynamo_path import DynamoPath
 
 if TYPE_CHECKING:
     from .._transformers.decoder import Decoder
+    from .._transformers.encoder import Encoder
 
 
 @dataclass
@@ -84,13 +93,16 @@ class Forward:
         """`own` is a function, or a forward that was set on the module itself."""
         target, self._own = self.target, own
         self._eager = MethodType(type(target).forward, self._model) if own is None else own
-        self._is_decoder = is_decoder(target)
+        self._is_decoder, self._is_encoder = is_decoder(target), is_encoder(target)
+        self._has_both_stacks = not self._is_sharded and bool(both_stacks(target))
         self._is_multimodal = not self._is_sharded and text_decoder(target) is not None
         # A trace would not follow the offsets of multimodal positions.
         self._keeps_offsets = self._is_multimodal and any(
             hasattr(module, "rope_deltas") for module in target.modules()
         )
-        self._is_wrapper = own is None and not (self._is_decoder or self._is_sharded)
+        self._is_wrapper = own is None and not (
+            self._is_decoder or self._is_encoder or self._is_sharded
+        )
         # A report should not depend on the sizes of earlier calls, which Dynamo remembers.
         context = self.context
         dynamic = True if self._is_decoder else False if context.explaining else None
@@ -105,17 +117,28 @@ class Forward:
 
         return Decoder(self._model, self.context.engine, with_sources=self.context.explaining)
 
+    @functools.cached_property
+    def _encoder(self) -> "Encoder":
+        _versions.require_for_models()
+        from .._transformers.encoder import Encoder
+
+        context = self.context
+        skips = skips_padding(context.options)
+        return Encoder(self._model, context.engine, context.explaining, skips)
+
     def _fast_step(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         if self._own is not None:
             raise LeavesFastPath("its forward was replaced")
-        if not self._is_decoder or self._keeps_offsets:
-            raise LeavesFastPath("it is no decoder that Transformers marks fit for a static cache")
+        if not (self._is_decoder or self._is_encoder) or self._keeps_offsets:
+            raise LeavesFastPath("it is no decoder that is known to suit a cache of fixed size")
         if self._is_sharded:
             raise LeavesFastPath("its weights are DTensors")
         if self._model.training:
             raise LeavesFastPath("it is in training mode, which model.eval() ends")
         if torch.is_autocast_enabled("cpu"):
             raise LeavesFastPath("autocast is on")
+        if self._is_encoder:
+            return self._encoder.call(args, kwargs)
         return step_ahead(self._decoder.step, args, kwargs)
 
     def _inner_forwards(self, departure: Exception | None) -> Forwards:
@@ -124,19 +147,21 @@ class Forward:
             return {}
         if isinstance(departure, PoolsLongPrompt):
             return self.context.forwards_of([self.target.base_model])
-        if self._is_wrapper and not self._is_multimodal:
-            return self.context.forwards_of(wrapped_decoders(self.target))
-        if not self._is_multimodal:
+        if self._has_both_stacks:
+            parts = both_stacks(self.target)
+        elif self._is_multimodal:
+            parts = [each for each in [text_decoder(self.target)] if each is not None]
+        else:
+            return self.context.forwards_of(wrapped_models(self.target) if self._is_wrapper else [])
+        if not parts:
             return {}
-        decoder, head = text_decoder(self.target), self.target.get_output_embeddings()
-        if decoder is None:
-            return {}
+        head = self.target.get_output_embeddings()
         if not Head.fits(head):
             self._heads = {}
         elif head not in self._heads:
             path = next(path for path, each in self.target.named_modules() if each is head)
             self._heads = {head: Head(head, path, self.context.engine)}
-        return self.context.forwards_of([decoder]) | self._heads
+        return self.context.forwards_of(parts) | self._heads
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         self.context.calls += 1
@@ -145,11 +170,14 @@ class Forward:
         if self._is_module and (own := own_forward(self.target)) is not self._own:
             self._take_forward(own)
         departure = None
-        if self._is_decoder or hasattr(type(self.target), "prepare_inputs_for_generation"):
+        generates = hasattr(type(self.target), "prepare_inputs_for_generation")
+        if self._is_decoder or self._is_encoder or generates:
             try:
                 return self._fast_step(args, kwargs)
             except LeavesFastPath as error:
-                departure = error.with_traceback(None)
+                # An encoder has many other kinds of call, for which torch.compile is the rule.
+                is_usual = self._is_encoder and not (generates or isinstance(error, CannotBeTraced))
+                departure = None if is_usual else error.with_traceback(None)
         with continuing_cache(_continues_cache(kwargs)):
             if inner := self._inner_forwards(departure):
                 with redirecting(inner):
@@ -169,6 +197,7 @@ class Forward:
 
     def forget_traces(self) -> None:
         vars(self).pop("_decoder", None)
+        vars(self).pop("_encoder", None)
 
 
 class Compiled(Forward):
@@ -185,6 +214,7 @@ class Compiled(Forward):
     ) -> None:
         self.options = dict(options)
         self._speculates = speculates(target, options)
+        skips_padding(options)  # to fail early
         self.engine = engine or Engine(engine_options(target, options))
         super().__init__(target, copy, Context(self.engine, self.options, explaining))
         self.releases_weights = False  # after each call that may have packed some
@@ -218,10 +248,11 @@ class Compiled(Forward):
             generate = MethodType(generate.__func__, self._model)
         if self.copy:
             self.copy.follow()
-        if is_method and generate.__module__ == "transformers.generation.utils":
+        is_plain = is_method and generate.__module__ == "transformers.generation.utils"
+        if is_plain and not self._has_both_stacks:
             return generate(*args, **kwargs)  # it calls no other model than its own
         calls = self.context.calls
-        inner = self.context.forwards_of(generating_models(self.target))
+        inner = self.context.forwards_of(generating_models(self.target) + both_stacks(self.target))
         with redirecting({self.target: self, **inner}):
             output = generate(*args, **kwargs)
         if self.context.calls == calls:

@@ -24,8 +24,7 @@ from torch.fx import Node
 from .._fx import nodes
 from .._storage import replacing
 from .._torch import FakeTensorMode, TrainingIRVerifier, ValueRanges, int_oo, pytree
-from .._transformers.trace import SIZE_NAMES
-from .step import Step
+from .step import Exported
 
 
 def _described(tensor: torch.Tensor, fakes: FakeTensorMode) -> torch.Tensor:
@@ -36,7 +35,7 @@ def _described(tensor: torch.Tensor, fakes: FakeTensorMode) -> torch.Tensor:
         return torch.nn.Parameter(fake, requires_grad=False) if is_parameter else fake
 
 
-def _lift_constants(step: Step, before: Node) -> dict[str, tuple[Node, torch.Tensor]]:
+def _lift_constants(step: Exported, before: Node) -> dict[str, tuple[Node, torch.Tensor]]:
     """An exported program takes the tensors that the model's code makes as inputs."""
     graph, lifted = step.trace.module.graph, {}
     for number, node in enumerate(graph.find_nodes(op="get_attr")):
@@ -56,7 +55,7 @@ def _as_imported(path: str) -> str:
     return os.path.relpath(path, max(roots, key=len)) if roots else os.path.basename(path)
 
 
-def _keep_only_sources(step: Step) -> None:
+def _keep_only_sources(step: Exported) -> None:
     """Whole stack traces would be most of the file's JSON."""
     for node in step.trace.module.graph.nodes:
         path, _, line = (nodes.source_of(node) or "").rpartition(":")
@@ -65,15 +64,17 @@ def _keep_only_sources(step: Step) -> None:
             node.meta["stack_trace"] = f'File "{_as_imported(path)}", line {line}'
 
 
-def exported_program(model: Any, step: Step, left_out: Collection[str] = ()) -> ExportedProgram:
+def exported_program(model: Any, step: Exported, left_out: Collection[str] = ()) -> ExportedProgram:
     """The step's graph is one already, but for its signature, so nothing is traced again. The
     weights that are `left_out` are only described."""
     facts, graph = step.trace.facts, step.trace.module.graph
-    for name, symbol in zip(SIZE_NAMES, facts.symbols, strict=True):
+    for symbol, (name, _) in step.labels.items():
         if not symbol.is_Symbol or any(g.is_Equality and g.has(symbol) for g in facts.guards):
             raise ValueError(f"the model's code fixes the size '{name}', so it cannot be exported")
-    if facts.output_fields != ["logits"]:
-        raise ValueError(f"the model returns more than logits: {', '.join(facts.output_fields)}")
+    if step.output not in facts.output_fields:
+        raise ValueError(
+            f"the model returns no {step.output}, but {', '.join(facts.output_fields)}"
+        )
 
     given = step.placeholders[len(step.held) :]
     fakes, by_id = FakeTensorMode(), dict[int, torch.Tensor]()
@@ -97,14 +98,14 @@ def exported_program(model: Any, step: Step, left_out: Collection[str] = ()) -> 
     specs += [InputSpec(InputKind.USER_INPUT, TensorArgument(node.name), None) for node in given]
 
     _keep_only_sources(step)
-    (logits,) = graph.output_node().all_input_nodes
-    graph.output_node().args = ((logits,),)
-    outputs = [OutputSpec(OutputKind.USER_OUTPUT, TensorArgument(logits.name), None)]
+    result = cast(list[Node], graph.output_node().args[0])[facts.output_fields.index(step.output)]
+    graph.output_node().args = ((result,),)
+    outputs = [OutputSpec(OutputKind.USER_OUTPUT, TensorArgument(result.name), None)]
     call = ModuleCallSignature(
         inputs=[],
         outputs=[],
         in_spec=pytree.tree_structure((tuple(given), {})),
-        out_spec=pytree.tree_structure({"logits": logits}),
+        out_spec=pytree.tree_structure({step.output: result}),
         forward_arg_names=[node.name for node in given],
     )
     example = tuple(step.first_inputs(torch.zeros(1, 1, dtype=torch.int64)))

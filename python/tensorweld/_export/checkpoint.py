@@ -1,16 +1,25 @@
 """Exporting a checkpoint: load, quantise, trace and write. Each stage is logged as it starts."""
 
+import functools
 import logging
 import os
 import warnings
+from collections.abc import Callable
 from typing import Any
 
-from .._checkpoints.loading import load_decoder, load_tokenizer, weightless_model
+from .._checkpoints.loading import (
+    holds_encoder,
+    load_decoder,
+    load_encoder,
+    load_tokenizer,
+    weightless_model,
+)
 from .._files.hub import Checkpoint
 from .._options import Options, option_pairs
 from . import archive
-from .differences import differences
-from .extra_files import extra_files
+from .differences import differences, tokenizer_differences
+from .embedding import Embedding, read_pooling
+from .extra_files import encoder_files, extra_files
 from .quantising import quantise_model
 from .step import Step
 
@@ -39,19 +48,34 @@ def export_checkpoint(
     all_logits: bool,
     calibration: str | None,
 ) -> None:
-    model = (load_decoder if with_weights else weightless_model)(checkpoint, dtype)
+    is_encoder = holds_encoder(checkpoint)
+    if is_encoder and (all_logits or not with_weights):
+        raise ValueError(
+            f"{checkpoint} is an encoder: --all-logits and --no-weights are for decoders"
+        )
+    trace: Callable[..., Any] = functools.partial(Step, all_logits=all_logits)
+    if is_encoder:
+        pooling = read_pooling(checkpoint)
+        trace = functools.partial(Embedding, pooling=pooling)
+        if not pooling.is_stated:
+            _log.info("the checkpoint names no pooling, so an embedding is its tokens' mean")
+    load = load_encoder if is_encoder else load_decoder if with_weights else weightless_model
+    model = load(checkpoint, dtype)
     tokenizer = load_tokenizer(checkpoint) if with_weights else None
     if tokenizer is None and with_weights:
         _log.info("found no tokenizer, so the file will take token ids only")
-    for line in differences(model, tokenizer):
+    for line in tokenizer_differences(tokenizer) if is_encoder else differences(model, tokenizer):
         warnings.warn(line, stacklevel=1)
     if dict(option_pairs(options)).get(b"quantize", b"none") != b"none":
         _log.info("calibrating and quantising" if calibration else "quantising")
         prompts = _calibration_prompts(calibration, tokenizer, model) if calibration else []
-        quantise_model(model, options, prompts)
+        quantise_model(model, trace, options, prompts)
     _log.info("tracing")
-    step = Step(model, all_logits=all_logits)
-    files = extra_files(model, step, tokenizer)
+    step = trace(model)
+    if is_encoder:
+        files = encoder_files(model, step, tokenizer, pooling.max_length)
+    else:
+        files = extra_files(model, step, tokenizer)
     _log.info("writing %d nodes", len(step.trace.module.graph.nodes))
     archive.save(archive.exported_program(model, step), files, path)
     _log.info("wrote %s, %.1f MB", path, os.path.getsize(path) / 1e6)

@@ -16,8 +16,10 @@ from .step import Step
 _PROBE = "  It 's a test , isn't it ?\n\tNa\u00efve \u7a7a 1234 \U0001f600 "
 
 
-def _tokenizer_differences(tokenizer: Any) -> Iterator[str]:
+def tokenizer_differences(tokenizer: Any) -> Iterator[str]:
     """A tokenizer's class may have code of its own, which only trying it shows."""
+    if tokenizer is None:
+        return
     name, files = type(tokenizer).__name__, text_files(tokenizer)
     if not files:
         yield f"{name} has no {TOKENIZER} form, so an exported file takes token ids only"
@@ -36,8 +38,7 @@ def _tokenizer_differences(tokenizer: Any) -> Iterator[str]:
 
 def token_differences(model: Any, tokenizer: Any) -> Iterator[str]:
     """What, apart from the generation config, may give an exported file other tokens."""
-    if tokenizer is not None:
-        yield from _tokenizer_differences(tokenizer)
+    yield from tokenizer_differences(tokenizer)
     if not suits_fixed_cache(model):
         yield f"Transformers does not vouch for {type(model).__name__} on a cache of fixed size"
     config = model.config.get_text_config()
@@ -52,7 +53,8 @@ def token_differences(model: Any, tokenizer: Any) -> Iterator[str]:
 def _try_fixed_cache(model: Any) -> None:
     """Some models take the cache's spare room for tokens, and trace without an error."""
     step, ids = Step(model, with_sources=False), torch.arange(3, 19)[None]
-    (got,) = step.trace.module(*step.held, *step.first_inputs(ids, room=8))
+    results = step.trace.module(*step.held, *step.first_inputs(ids, room=8))
+    got = results[step.trace.facts.output_fields.index("logits")][:, -1:]
     wanted = model(ids, return_dict=True).logits[:, -1:]
     tolerance = max(1e-3, 8 * torch.finfo(wanted.dtype).eps)
     if (got - wanted).abs().max() > tolerance * wanted.abs().max():

@@ -7,12 +7,12 @@ from typing import Any
 import sympy  # type: ignore[import-untyped]
 from transformers import GenerationMixin
 
-from .._files.exported import METADATA
+from .._files.archive import METADATA
 from .._files.generation_config import GENERATION_CONFIG
 from .._files.hub import CONFIG
 from .._files.tokenizer import SPECIAL_TOKENS, TEMPLATE, TOKENIZER, TOKENIZER_CONFIG
 from .._transformers.rope import length_dependent_kinds
-from .step import Step
+from .step import Exported, Step
 
 
 def _recompute_after(model: Any) -> int | None:
@@ -25,24 +25,23 @@ def _recompute_after(model: Any) -> int | None:
     return getattr(model.config, "original_max_position_embeddings", None)
 
 
-def _metadata(model: Any, step: Step) -> str:
-    stops, head = model.generation_config.eos_token_id, model.get_output_embeddings()
+def _metadata(model: Any, step: Exported, own: dict[str, Any]) -> str:
+    head = model.get_output_embeddings()
     heads = [] if head is None else head.parameters()
     parameters = defaultdict(list)
     for name, parameter in model.named_parameters(remove_duplicate=False):
         parameters[id(parameter)].append(name)
     fields = {
-        "version": 2 if step.layout.states else 1,  # the oldest whose readers can run it
-        "kind": "decoder",
         "symbols": {str(s): {"name": name, "example": n} for s, (name, n) in step.labels.items()},
         "conditions": [sympy.srepr(guard) for guard in step.trace.facts.guards],
-        "stop_tokens": [stops] if isinstance(stops, int) else stops or [],
-        "max_length": getattr(model.config.get_text_config(), "max_position_embeddings", 0),
-        "recompute_after": _recompute_after(model),
         "head_names": [name for each in heads for name in parameters[id(each)]],
         "parameters": list(parameters.values()),
     }
-    return json.dumps(fields, indent=2)
+    return json.dumps(own | fields, indent=2)
+
+
+def _positions(model: Any) -> int:
+    return getattr(model.config.get_text_config(), "max_position_embeddings", 0)
 
 
 def _config(model: Any) -> str:
@@ -79,8 +78,26 @@ def text_files(tokenizer: Any) -> dict[str, str]:
 
 
 def extra_files(model: Any, step: Step, tokenizer: Any) -> dict[str, str]:
+    stops = model.generation_config.eos_token_id
+    own = {
+        "version": 2 if step.layout.states else 1,  # the oldest whose readers can run it
+        "kind": "decoder",
+        "stop_tokens": [stops] if isinstance(stops, int) else stops or [],
+        "max_length": _positions(model),
+        "recompute_after": _recompute_after(model),
+    }
     return {
-        METADATA: _metadata(model, step),
+        METADATA: _metadata(model, step, own),
         CONFIG: _config(model),
         GENERATION_CONFIG: model.generation_config.to_json_string(),
     } | text_files(tokenizer)
+
+
+def encoder_files(
+    model: Any, step: Exported, tokenizer: Any, longest: int | None
+) -> dict[str, str]:
+    """Some models count positions from above zero, which only their tokenizer's limit shows."""
+    limits = [longest or getattr(tokenizer, "model_max_length", 0), _positions(model)]
+    length = min((each for each in limits if 0 < each < 2**31), default=0)
+    own = {"version": 2, "kind": "encoder", "max_length": length}
+    return {METADATA: _metadata(model, step, own), CONFIG: _config(model)} | text_files(tokenizer)

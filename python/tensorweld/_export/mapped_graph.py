@@ -7,7 +7,7 @@ import json
 from pathlib import Path
 from typing import Any
 
-from .._checkpoints.loading import load_decoder, require_tokenizer
+from .._checkpoints.loading import holds_encoder, load_decoder, require_tokenizer
 from .._files.generation_config import only_in_transformers
 from .._files.hub import CONFIG, Checkpoint, read_json
 from .._files.mapped import PLACES, NeedsPyTorch, Piece, load_mapped
@@ -51,6 +51,10 @@ def _places(checkpoint: Checkpoint, model: Any) -> dict[str, list[Piece]]:
 
 
 def write_graph(checkpoint: Checkpoint, dtype: str, path: Path) -> None:
+    if holds_encoder(checkpoint):
+        raise NeedsPyTorch(
+            "it is an encoder, of which 'tensorweld export' makes a file that does not"
+        )
     if not checkpoint.gguf_file:
         _refuse_own_code(checkpoint)
     tokenizer = require_tokenizer(checkpoint)

@@ -26,7 +26,7 @@ from .._options import Options
 from .._runtime.engine import Engine, Program
 from .._runtime.graph import CompiledGraph
 from .._transformers.model_options import engine_options
-from .step import Step
+from .step import Exported
 
 _VIEWS = ("permute", "reshape")
 
@@ -94,7 +94,7 @@ def _round(model: Any, engine: Engine, options: Options) -> None:
     calibrate(engine, options, model, forward)
 
 
-def _decisions(step: Step, engine: Engine, calibration: Sequence[Tensor]) -> dict[str, _Call]:
+def _decisions(step: Exported, engine: Engine, calibration: Sequence[Tensor]) -> dict[str, _Call]:
     earlier = set(engine.programs)
     graph = CompiledGraph(step.trace.module, Known(step.trace.weights), engine)
     if len(programs := set(engine.programs) - earlier) != 1:
@@ -165,9 +165,11 @@ def _narrow_embeddings(
             narrow_embedding(module, head)
 
 
-def quantise_model(model: Any, options: Options, calibration: Sequence[Tensor]) -> None:
+def quantise_model(
+    model: Any, trace: Callable[..., Exported], options: Options, calibration: Sequence[Tensor]
+) -> None:
     """Replaces linear layers and experts, and beside a head of int8 the embedding."""
-    step = Step(model, with_sources=False)
+    step = trace(model, with_sources=False)
     engine = Engine(engine_options(model, options))
     if _is_calibrated(engine, step.held):
         _round(model, engine, {**options, "calibration": calibration or None})

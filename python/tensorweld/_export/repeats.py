@@ -12,8 +12,8 @@ from torch.fx import Graph, Node
 from transformers.cache_utils import Cache, DynamicCache
 
 from .._torch import pytree
+from .._transformers.fakes import model_tensors
 from .._transformers.fast_path import Untraceable
-from .._transformers.trace import model_tensors
 
 BEGIN, END = -1, -2  # in a template's marks; a repeat's has its template's number
 _NUMBERING = ("layer_idx", "layer_id", "layer_index", "layer_number")

@@ -1,5 +1,6 @@
 """A model's step as `export` writes it, and as IR text from its configuration alone."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -11,16 +12,11 @@ from .._checkpoints.loading import weightless_model
 from .._files.hub import Checkpoint
 from .._fx.for_running import Known
 from .._runtime.graph import Partition
+from .._transformers.fakes import model_tensors
 from .._transformers.fast_path import Untraceable
 from .._transformers.rope import make_rope_traceable
-from .._transformers.trace import (
-    SIZE_NAMES,
-    TRACED_SIZES,
-    StepForm,
-    find_cache_layout,
-    model_tensors,
-    trace_step,
-)
+from .._transformers.trace import StepForm, find_cache_layout, trace_step
+from .._transformers.tracing import SIZE_NAMES, TRACED_SIZES, Trace
 from .repeats import Repeats
 
 EXAMPLE_SIZES = (1, 128, 1024)
@@ -69,36 +65,59 @@ def _take_length_from_mask(graph: Graph, mask: Node, positions: Node) -> None:
                 node.args = (call(aten.maximum.default, node.args[0], last),)
 
 
-class Step:
-    """The trace of a step on token ids, with the inputs' names that tw_decoder knows."""
+class Exported(ABC):
+    """A trace on token ids, with the names that the C library knows."""
 
-    def __init__(self, model: Any, *, all_logits: bool = False, with_sources: bool = True) -> None:
-        form = StepForm("input_ids", torch.int64, (), True, last_logits_only=not all_logits)
-        make_rope_traceable(model.modules())
+    output: str
+
+    def __init__(self, model: Any, with_sources: bool) -> None:
         try:
             with torch.no_grad(), _logits_only(model):
-                self.layout = find_cache_layout(model, form)
-                self.trace = trace_step(model, form, self.layout, TRACED_SIZES, with_sources)
+                self.trace, names = self._trace(model, with_sources)
         except RuntimeError as error:
             cause = str(error).partition("\n")[0]  # PyTorch adds pages of advice
             raise Untraceable(f"{type(model).__name__} is not one graph: {cause}") from error
         tensors = model_tensors(model)
         self.names, self.held = list(tensors), list(tensors.values())
         self.placeholders: list[Node] = self.trace.module.graph.find_nodes(op="placeholder")
+        for node, name in zip(self.placeholders[len(self.held) :], names, strict=True):
+            node.name = node.target = node.meta["tensorweld_label"] = name
+        self.trace.module.recompile()
+        labels = zip(SIZE_NAMES, EXAMPLE_SIZES, strict=True)
+        self.labels = dict(zip(self.trace.facts.symbols, labels, strict=False))
+
+    @abstractmethod
+    def _trace(self, model: Any, with_sources: bool) -> tuple[Trace, list[str]]:
+        """With the names of its inputs."""
+
+    @abstractmethod
+    def first_inputs(self, ids: torch.Tensor) -> list[torch.Tensor]:
+        """All but the model's own tensors."""
+
+
+class Step(Exported):
+    """A decoder's."""
+
+    output = "logits"
+
+    def __init__(self, model: Any, *, all_logits: bool = False, with_sources: bool = True) -> None:
+        self._form = StepForm("input_ids", torch.int64, (), True, last_logits_only=not all_logits)
+        super().__init__(model, with_sources)
+
+    def _trace(self, model: Any, with_sources: bool) -> tuple[Trace, list[str]]:
+        make_rope_traceable(model.modules())
+        self.layout = find_cache_layout(model, self._form)
+        trace = trace_step(model, self._form, self.layout, TRACED_SIZES, with_sources)
         names = ["input_ids", "attention_mask", "past_length", "position_ids"]
         layers = range(sum(token is not None for token in self.layout.layers))
         names += [f"{kind}_{layer}" for layer in layers for kind in ("keys", "values")]
         names += [f"state_{number}" for number in range(len(self.layout.states))]
-        for node, name in zip(self.placeholders[len(self.held) :], names, strict=True):
-            node.name = node.target = node.meta["tensorweld_label"] = name
-        _, mask, _, positions, *_ = self.placeholders[len(self.held) :]
-        _take_length_from_mask(self.trace.module.graph, mask, positions)
-        self.trace.module.recompile()
-        labels = zip(SIZE_NAMES, EXAMPLE_SIZES, strict=True)
-        self.labels = dict(zip(self.trace.facts.symbols, labels, strict=True))
+        _, mask, _, positions, *_ = trace.module.graph.find_nodes(op="placeholder")[-len(names) :]
+        _take_length_from_mask(trace.module.graph, mask, positions)
+        return trace, names
 
     def first_inputs(self, ids: torch.Tensor, room: int = 1) -> list[torch.Tensor]:
-        """All but the model's own tensors, for a prompt on an empty cache with `room` to spare."""
+        """For a prompt on an empty cache with `room` to spare."""
         batch, tokens = ids.shape
         mask = (torch.arange(tokens + room) < tokens).repeat(batch, 1)
         inputs = [ids, mask, torch.tensor(0), torch.arange(tokens).repeat(batch, 1)]

@@ -13,20 +13,20 @@ from dataclasses import dataclass
 from typing import Any
 
 from .. import _native
-from .._options import option_pairs, skipped_names
 from .._report import Report, parse_report
+from .archive import Archive
+from .encoder import ExportedEncoder
 from .generation_config import GENERATION_CONFIG, KEYS, Generation, as_list
 from .generator import NO_TOKEN, OPTIONS, Generator, GeneratorStats, Work, salt_of
 from .request import Request, read_together
 from .rounding import LanguageModel
 from .tokenizer import TOKENIZER, Tokenizer
 
-METADATA = "tensorweld.json"
-
 RANKS = "_ranks"  # the server's option, for `tp` across processes
+SERVES = "_serves"  # and another, which also lets the model be an encoder
 
 _CALL_KEYWORDS = KEYS | {"seed", "cache_salt", "generation_config", "tokenizer"}
-_NOT_THE_COMPILERS = {"calibration", RANKS, *OPTIONS}
+_NOT_THE_COMPILERS = {"calibration", RANKS, SERVES, *OPTIONS}
 
 
 def _is_chat(prompt: Any) -> bool:
@@ -110,20 +110,16 @@ class ExportedModel:
 
     def __init__(
         self,
-        path: str | os.PathLike[str],
+        path: str | os.PathLike[str] | Archive,
         options: Mapping[str, Any],
         add_weights: Callable[["_native.ModelHandle"], None] | None = None,
     ) -> None:
-        os.stat(path)  # for the usual FileNotFoundError
-        self._model = _native.load_model(os.fsencode(path))
+        self._archive = path if isinstance(path, Archive) else Archive(path)
+        self._model, self._read = self._archive.model, self._archive.read
         if add_weights:
             add_weights(self._model)
-        metadata = json.loads(self._read(METADATA) or "{}")
         compiler = {key: value for key, value in options.items() if key not in _NOT_THE_COMPILERS}
-        if "parameters" in metadata:
-            compiler["quantize_skip"] = skipped_names(options, metadata["parameters"])
-        head = {"head_name": metadata.get("head_names")}
-        self._engine = _native.create_engine(option_pairs(head | compiler))
+        self._engine = self._archive.engine_for(compiler)
         self._ranks = options.get(RANKS)
         if self._ranks:
             self._ranks.join(self._engine)
@@ -141,6 +137,8 @@ class ExportedModel:
         how, draft = options.get("speculate") or "off", None
         if how not in ("off", "lookup"):
             draft = self._draft_generator(how, options)
+        if options.get(SERVES):  # it has its budget to itself, so all of that may keep prefixes
+            options = {"prefix_cache_bytes": "64TiB", **options}
         relay = self._ranks.relay if self._ranks else None
         generator = Generator(self._engine, self._model, options, draft, relay)
         if how != "off" and (reason := generator.stats().unguessed_reason):
@@ -165,14 +163,9 @@ class ExportedModel:
         """For logits and calibration, which take one batch through each step."""
         return _native.create_decoder(self._engine, self._model)
 
-    def _read(self, name: str) -> bytes | None:
-        return _native.extra_file(self._model, name)
-
     @functools.cached_property
     def tokenizer(self) -> Tokenizer:
-        tokenizer = Tokenizer(self._read)
-        _native.trim_heap()
-        return tokenizer
+        return self._archive.tokenizer
 
     def _first_step(self) -> None:
         event = self._generator.submit(Work([0], 1, salt="warm-up")).wait()
@@ -331,6 +324,13 @@ class ExportedModel:
         return self._generator.stats()
 
 
-def load(path: str | os.PathLike[str], **options: Any) -> ExportedModel:
-    """Opens a file from `tensorweld export`. Nothing is traced, and PyTorch is not imported."""
-    return ExportedModel(path, options)
+def load(path: str | os.PathLike[str], **options: Any) -> Any:
+    """Opens a file from `tensorweld export`, as an ExportedModel or an ExportedEncoder. Nothing is
+    traced, and PyTorch is not imported."""
+    archive = Archive(path)
+    if archive.metadata.get("kind") != "encoder":
+        return ExportedModel(archive, options)
+    options.pop(SERVES, None)
+    if unused := _NOT_THE_COMPILERS.intersection(options):
+        raise _native.OptionError(f"{min(unused)} is for a decoder, and this is an encoder")
+    return ExportedEncoder(archive, options)

@@ -145,6 +145,14 @@ class Tokenizer:
             self._backend.encode_batch([text], add_special_tokens=add_special_tokens)[0].ids
         )
 
+    def encode_within(self, text: str, most: int) -> list[int]:
+        """With the special tokens round it, and cut between those to `most` tokens, if not 0."""
+        text.encode()
+        (encoding,) = self._backend.encode_batch([text], add_special_tokens=False)
+        if most:
+            encoding.truncate(max(most - self._backend.num_special_tokens_to_add(False), 0))
+        return list(self._backend.post_process(encoding).ids)
+
     def agrees_with(self, other: "Tokenizer") -> bool:
         """Whether the tokens that both have mean the same."""
         ours, theirs = (

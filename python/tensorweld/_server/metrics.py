@@ -30,7 +30,7 @@ _COUNTERS = {
 
 
 class Metrics(Collector):
-    def __init__(self, stats: Callable[[], GeneratorStats]) -> None:
+    def __init__(self, stats: Callable[[], GeneratorStats] | None = None) -> None:
         self._stats = stats
         self.registry = CollectorRegistry()
         self.registry.register(self)
@@ -47,6 +47,8 @@ class Metrics(Collector):
         )
 
     def collect(self) -> Iterator[Metric]:
+        if self._stats is None:
+            return
         stats = self._stats()
         for family, table in ((GaugeMetricFamily, _GAUGES), (CounterMetricFamily, _COUNTERS)):
             for field, (name, text) in table.items():

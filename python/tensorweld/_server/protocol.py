@@ -156,10 +156,20 @@ class ChatRequest(Common):
     chat_template_kwargs: dict[str, Any] = {}
 
 
+class EmbeddingRequest(Part):
+    model: str | None = None
+    input: str | Many[Count] | Many[str] | Many[Many[Count]]
+    encoding_format: Literal["float", "base64"] = "float"
+    dimensions: Count | None = None
+    user: str = ""
+    truncate: bool = False  # not OpenAI's
+
+
 Body = TypeVar("Body", bound=Common)
+Parsed = TypeVar("Parsed", bound=Part)
 
 
-def parse(kind: type[Body], body: bytes) -> Body:
+def parse(kind: type[Parsed], body: bytes) -> Parsed:
     try:
         return kind.model_validate_json(body.removeprefix(b"\xef\xbb\xbf"))
     except ValidationError as error:

@@ -41,8 +41,9 @@ class CacheLayout(NamedTuple):
 
 
 def window_of(layer: Any) -> int | None:
-    is_ours = isinstance(layer, PreallocatedLayer)
-    return layer.window if is_ours else vars(layer).get("sliding_window")
+    return (
+        layer.window if isinstance(layer, PreallocatedLayer) else vars(layer).get("sliding_window")
+    )
 
 
 def is_begun(layer: Any) -> bool:
@@ -88,7 +89,7 @@ class PreallocatedLayer(DynamicLayer):
         return self.length if self.buffers else int(super().get_seq_length())
 
 
-class PreallocatedHybridLayer(PreallocatedLayer, cache_utils.LinearAttentionAndFullAttentionLayer):
+class PreallocatedHybridLayer(PreallocatedLayer, cache_utils.LinearAttentionAndFullAttentionLayer):  # type: ignore[misc, override]
     """One that also has recurrent states, which stay Transformers' own tensors."""
 
     lazy_initialization = cache_utils.LinearAttentionAndFullAttentionLayer.lazy_initialization
@@ -105,13 +106,13 @@ _HYBRID_LAYERS = (
 def _state_of(layer: Any, own: StateType, batch: int) -> torch.Tensor:
     """The layer is left with a view of what the operator updates."""
     number, kind, index = own.place
-    kept = getattr(layer, kind)[index] if layer.has_previous_state[index] else None
+    kept: Any = getattr(layer, kind)[index] if layer.has_previous_state[index] else None
     if kept is not None and kept.shape != (batch, *own.kept_shape):
         shapes = f"{list(kept.shape)}, not {[batch, *own.kept_shape]}"
         raise ValueError(f"the state in layer {number} of the cache has the shape {shapes}")
-    if kept is not None and (kept.mT if own.is_transposed else kept).is_contiguous():
-        if kept.dtype == own.dtype and type(kept) is torch.Tensor and kept.is_cpu:
-            return own.from_kept(kept)
+    is_plain = type(kept) is torch.Tensor and kept.is_cpu and kept.dtype == own.dtype
+    if is_plain and (kept.mT if own.is_transposed else kept).is_contiguous():
+        return own.from_kept(kept)
     state = torch.zeros(batch, *own.shape, dtype=own.dtype, device="cpu")
     view = getattr(layer, kind)[index] = own.as_kept(state)
     getattr(layer, f"is_{kind}_initialized")[index] = True

@@ -2,32 +2,24 @@
 cache that is written in place (see cache.py). It takes only what it knows, and guards the rest."""
 
 import functools
-import itertools
-import threading
-import warnings
-from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor
-from transformers.cache_utils import DynamicCache
+from transformers.cache_utils import DynamicCache, EncoderDecoderCache
 
 from .. import _native
 from .._report import recording
-from .._runtime.backend import NEEDS_GRADIENTS
 from .._runtime.engine import Engine, continuing_cache
 from .cache import StepCache, step_mask
-from .fast_path import LeavesFastPath, PoolsLongPrompt
-from .fast_path import Untraceable
+from .cross import keep_fresh_pairs
+from .fast_path import PoolsLongPrompt
 from .model_state import ModelState
 from .step_call import CallReader, StepCall
-from .trace import StepForm
-from .traces import FormTraces, Tracer
-
-_MOST_KEPT = 32  # pairs of a model's state and a form of call
-_MOST_REFUSALS = 3  # a model that changes its own state would else be tried at every call
+from .studied import Studied
+from .traces import FormTraces
 
 # A step's mask is its tokens by the cache's capacity, so a longer prompt is read in chunks.
 _CHUNK_TOKENS = 2048
@@ -83,40 +75,15 @@ def _run_in_chunks(
     return whole
 
 
-class Decoder:
+class Decoder(Studied):
     def __init__(self, model: Any, engine: Engine, with_sources: bool) -> None:
-        self._model = model
-        self._tracer = Tracer(model, engine, with_sources)
-        self._engine = engine
+        super().__init__(model, engine, with_sources)
         self._last: object = None
         self._reader = CallReader(model)
-        self._lock = threading.RLock()
-        self._state = ModelState(model)
-        self._traces: OrderedDict[tuple[str, StepForm], FormTraces] = OrderedDict()
-        # By the model's structure and the form, the reason for each state that was refused.
-        self._refusals: defaultdict[tuple[str, StepForm], dict[str, str]] = defaultdict(dict)
 
-    def _current_state(self, thorough: bool) -> ModelState:
-        if not self._state.holds(thorough):
-            self._state = ModelState(self._model)
-        if self._state.obstacle:
-            raise LeavesFastPath(self._state.obstacle)
-        return self._state
-
-    def _traces_for(self, state: ModelState, form: StepForm, thorough: bool) -> FormTraces:
-        key = state.key, form
-        old = self._traces.get(key)
-        if old is None or not old.holds(thorough):
-            self._traces[key] = FormTraces(self._tracer, state, form)
-        self._traces.move_to_end(key)
-        if len(self._traces) > _MOST_KEPT:
-            self._traces.popitem(last=False)
-            warnings.warn(
-                f"the attributes of {type(self._model).__name__} keep changing, and tensorweld "
-                "studies it again at each change: keep such a value in a buffer",
-                stacklevel=1,
-            )
-        return self._traces[key]
+    def _new_cache(self, call: StepCall) -> Any:
+        own = DynamicCache(config=self._model.config)
+        return EncoderDecoderCache(own, DynamicCache()) if call.encoded else own
 
     def _run(
         self,
@@ -139,12 +106,14 @@ class Decoder:
         with self._lock:
             traces = self._traces_for(state, call.form, thorough)
             traces.require_harmless(state, call.others)
-        cache = DynamicCache(config=self._model.config) if call.cache is None else call.cache
+        cache = self._new_cache(call) if call.cache is None else call.cache
         batch, tokens = call.source.shape[:2]
         has_head = self._model.base_model is not self._model
         if tokens > _CHUNK_TOKENS and _pools(traces, call) and has_head:
             raise PoolsLongPrompt("its head pools a long prompt")
-        written = StepCache(cache, traces.layout, traces.windows)
+        written = StepCache(
+            cache.self_attention_cache if call.encoded else cache, traces.layout, traces.windows
+        )
         is_token = call.is_token(written.past if written.layers else None)
         visible = range(written.first_visible, written.past + tokens)
         mask = step_mask(batch, written.reserve(batch, tokens, self._engine), visible, is_token)
@@ -152,6 +121,7 @@ class Decoder:
         run = functools.partial(self._run, state, traces)
         fields = _run_in_chunks(run, traces, call, mask, written)
         written.advance(tokens)
+        keep_fresh_pairs(fields, cache)
         if call.logits_to_keep > 1:
             fields["logits"] = fields["logits"][:, -call.logits_to_keep :]
         caches = dict.fromkeys(traces.outputs.cache_fields * call.returns_cache, cache)
@@ -166,15 +136,5 @@ class Decoder:
             step = call.form, self._engine.weights.doubts
             thorough, self._last = step != self._last or not call.continues_cache(), step
             state = self._current_state(thorough)
-        refused = self._refusals[state.structure, call.form]
-        if state.key in refused or len(refused) == _MOST_REFUSALS:
-            raise LeavesFastPath(refused.get(state.key) or [*refused.values()][-1])
-        inputs = itertools.chain([call.source], call.features, state.tensors)
-        if torch.is_grad_enabled() and any(each.requires_grad for each in inputs):
-            raise RuntimeError(NEEDS_GRADIENTS)
-        try:
+        with self._attempt(state, call.form, [call.source, *call.features, *call.encoded]):
             return self._step(state, call, thorough)
-        except Untraceable as error:
-            reason = f"it cannot be traced as one graph: {error}"
-            refused[state.key] = reason
-            raise LeavesFastPath(reason) from None

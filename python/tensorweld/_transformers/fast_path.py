@@ -1,15 +1,29 @@
 """What the fast path needs of a decoder, and why a call does not run as its one traced graph."""
 
+import functools
 import inspect
 import warnings
+from collections.abc import Mapping
 from typing import Any
 
 CACHE_KEYWORDS = ("cache", "past_key_values", "cache_params")  # the newest first, and then Mamba's
 
 
+@functools.lru_cache(maxsize=256)
+def _parameters(function: Any) -> Mapping[str, inspect.Parameter]:
+    return inspect.signature(function).parameters
+
+
+def parameters_of(model: Any) -> Mapping[str, inspect.Parameter]:
+    return _parameters(type(model).forward)
+
+
+def positional_names(model: Any) -> list[str]:
+    return [p.name for p in parameters_of(model).values() if p.kind is p.POSITIONAL_OR_KEYWORD][1:]
+
+
 def cache_keyword(model: Any) -> str | None:
-    parameters = inspect.signature(type(model).forward).parameters
-    return next((name for name in CACHE_KEYWORDS if name in parameters), None)
+    return next((name for name in CACHE_KEYWORDS if name in parameters_of(model)), None)
 
 
 class Untraceable(RuntimeError):
@@ -18,6 +32,10 @@ class Untraceable(RuntimeError):
 
 class LeavesFastPath(Exception):
     """The call is for `torch.compile`. The message says why."""
+
+
+class CannotBeTraced(LeavesFastPath):
+    """The cause is in the model, and not in the call."""
 
 
 class NeedsEagerMode(LeavesFastPath):

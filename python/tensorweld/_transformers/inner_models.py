@@ -1,4 +1,4 @@
-"""A model with another inside it: a vision-language model, or a wrapper such as PEFT's.
+"""A model with another inside it: a vision-language model, an encoder-decoder, or a wrapper.
 
 Its own code runs eagerly: encoders, the merging of features, positions and adapters' bookkeeping
 all depend on data and keep state. The models inside it, which take the time, are compiled.
@@ -20,7 +20,7 @@ from torch.nn import Module
 from .._fx.text import graph_text, type_text
 from .._runtime.backend import NEEDS_GRADIENTS
 from .._runtime.engine import Engine, Program
-from .fast_path import cache_keyword
+from .fast_path import cache_keyword, parameters_of
 
 Forwards = Mapping[Module, Callable[..., Any]]
 
@@ -73,21 +73,54 @@ def own_forward(module: Module) -> Any:
     return None if forward == MethodType(type(module).forward, module) else forward
 
 
+def _is_transformers_own(model: Any) -> bool:
+    return bool(type(model).forward.__module__.startswith("transformers.models."))
+
+
 def suits_fixed_cache(model: Any) -> bool:
     """Transformers flags the models that it knows to. Its others are tried, and most do."""
-    is_its_own = type(model).forward.__module__.startswith("transformers.models.")
-    return bool(model._can_compile_fullgraph or is_its_own)
+    return bool(model._can_compile_fullgraph) or _is_transformers_own(model)
+
+
+def _is_single_stack(model: Any) -> bool:
+    """A model of Transformers' that is not an encoder together with a decoder."""
+    return (
+        hasattr(type(model), "_can_compile_fullgraph")
+        and own_forward(model) is None
+        and "encoder_outputs" not in parameters_of(model)
+    )
+
+
+def is_encoder(model: Any) -> bool:
+    """One that keeps no cache. A class such as BERT's is either, as its config says."""
+    if not _is_single_stack(model) or not _is_transformers_own(model):
+        return False
+    if cache_keyword(model) is None:
+        return True
+    config = model.config
+    decodes = config.is_encoder_decoder or getattr(config, "is_decoder", True)
+    return "encoder_hidden_states" in parameters_of(model) and not vars(model).get(
+        "is_decoder", decodes
+    )
 
 
 def is_decoder(model: Any) -> bool:
     return (
-        hasattr(type(model), "_can_compile_fullgraph")
+        _is_single_stack(model)
         and suits_fixed_cache(model)
-        and (model._can_compile_fullgraph or getattr(model.config, "is_decoder", True))
-        and own_forward(model) is None
         and cache_keyword(model) is not None
-        and not model.config.is_encoder_decoder
+        and not is_encoder(model)
     )
+
+
+def both_stacks(model: Any) -> list[Module]:
+    """Of an encoder-decoder for text."""
+    if not hasattr(type(model), "get_encoder") or own_forward(model) is not None:
+        return []
+    if "encoder_outputs" not in parameters_of(model) or not model.config.is_encoder_decoder:
+        return []
+    encoder, decoder = model.get_encoder(), model.get_decoder()
+    return [encoder, decoder] if is_encoder(encoder) and is_decoder(decoder) else []
 
 
 def text_decoder(model: Any) -> Any:
@@ -100,12 +133,14 @@ def text_decoder(model: Any) -> Any:
     return decoder if decoder is not model and is_decoder(decoder) else None
 
 
-def wrapped_decoders(model: Module) -> list[Module]:
+def wrapped_models(model: Module) -> list[Module]:
     """Those of a wrapper. None if it has matrices of its own, which would then stay eager."""
     found, pending = [], [model]
     while pending:
         module = pending.pop()
-        if module is not model and (is_decoder(module) or text_decoder(module) is not None):
+        if module is not model and (
+            is_decoder(module) or is_encoder(module) or text_decoder(module) is not None
+        ):
             found.append(module)
             continue
         has_matrix = any(weight.dim() > 1 for weight in module.parameters(recurse=False))
@@ -123,7 +158,7 @@ def generating_models(model: Module) -> list[Module]:
 
 def inner_models(model: Module) -> list[Module]:
     """All that may be compiled apart from it."""
-    found = [*wrapped_decoders(model), *generating_models(model)]
+    found = [*wrapped_models(model), *both_stacks(model), *generating_models(model)]
     if is_decoder(model) and not hasattr(model, "generate"):
         found.append(cast(Module, model.base_model))
     found += [each for each in map(text_decoder, [model, *found]) if each is not None]

@@ -10,9 +10,9 @@ from .._fx.distributed import is_sharded
 from .._native import OptionError
 from .._options import Options, option_pairs, skipped_names
 from .._runtime import ranks
-from .inner_models import inner_models, is_decoder, text_decoder
+from .inner_models import both_stacks, inner_models, is_decoder, text_decoder
 
-NOT_THE_ENGINES = ("calibration", "speculate")
+NOT_THE_ENGINES = ("calibration", "speculate", "skip_padding")
 
 
 def speculates(target: Any, options: Options) -> bool:
@@ -40,6 +40,14 @@ def speculates(target: Any, options: Options) -> bool:
     return True
 
 
+def skips_padding(options: Options) -> bool:
+    """It changes an encoder's results at the padding, and so is a default only beside rounding."""
+    given = options.get("skip_padding")
+    if not isinstance(given, bool | None):
+        raise OptionError(f"skip_padding is True or False, not {given!r}")
+    return options.get("quantize") in ("int8", "int4") if given is None else given
+
+
 def engine_options(target: Any, options: Options) -> Options:
     """A graph may know a tied weight by any of its names, and an inner model's graph by shorter
     ones, so the patterns are given them all."""
@@ -57,7 +65,11 @@ def engine_options(target: Any, options: Options) -> Options:
     # The patterns themselves outlast an adapter, which renames the weights that it wraps.
     skipped += [given for _, given in option_pairs({"quantize_skip": options.get("quantize_skip")})]
 
-    languages = [model for model in models if is_decoder(model) or text_decoder(model) is not None]
+    languages = [
+        model
+        for model in models
+        if is_decoder(model) or both_stacks(model) or text_decoder(model) is not None
+    ]
     heads = {model.get_output_embeddings() for model in languages} - {None}
     head_names = [name for head in heads for weight in head.parameters() for name in names[weight]]
     head_names += [path for m in languages for path, each in m.named_modules() if each in heads]

@@ -9,8 +9,8 @@ import torch
 from torch.nn import Module
 from torch.nn.modules import module as modules
 
+from .fakes import CAPTURE_FLAG, model_tensors, own_tensors
 from .shallow_copy import OWN_ATTRIBUTES
-from .trace import CAPTURE_FLAG, model_tensors, own_tensors
 from .watch import Description, qualified_name
 
 _DEPTH = 6

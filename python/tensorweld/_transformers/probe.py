@@ -1,4 +1,4 @@
-"""A dry run of a decoder's step, on fake tensors, that notes all that it does and reads.
+"""A dry run of a model's call, on fake tensors, that notes all that it does and reads.
 
 It takes a fraction of a trace's time. Two steps that run the same code on the same settings, and
 call the same operators, have the same trace: so a probe gives the key under which a trace is kept.
@@ -19,7 +19,7 @@ from torch.overrides import TorchFunctionMode
 
 from .fast_path import Untraceable
 from .model_state import ModelState
-from .trace import StepForm, dry_run
+from .tracing import Form
 from .watch import Description, array_text, qualified_name
 
 _ARITHMETIC = ("add", "sub", "mul", "div", "pow")
@@ -155,7 +155,7 @@ class Probe:
         self,
         model: Any,
         state: ModelState,
-        form: StepForm,
+        form: Form,
         sizes: Sequence[int],
         keywords: Mapping[str, Any] | None = None,
     ) -> None:
@@ -170,7 +170,7 @@ class Probe:
                 yield
 
         with self.without_side_effects(state):
-            self.layout, self.outputs = dry_run(model, form, sizes, keywords, observing)
+            self.layout, self.outputs = form.dry_run(model, sizes, keywords or {}, observing)
         for cls in {base for each in state.classes for base in each.__mro__[:-1]}:
             self._code.library.watch.add(vars(cls).values())
 

@@ -91,10 +91,10 @@ def _scan_by_channels(
     cache: WithStates,
     hidden_states: Tensor,
     dt: Tensor,
-    A: Tensor,  # noqa: N803
-    B: Tensor,  # noqa: N803
-    C: Tensor,  # noqa: N803
-    D: Tensor | None,  # noqa: N803
+    A: Tensor,
+    B: Tensor,
+    C: Tensor,
+    D: Tensor | None,
     z: Tensor | None,
     delta_bias: Tensor | None,
     delta_softplus: bool,
@@ -132,10 +132,10 @@ def _scan_by_heads(
     cache: WithStates,
     hidden_states: Tensor,
     dt: Tensor,
-    A: Tensor,  # noqa: N803
-    B: Tensor,  # noqa: N803
-    C: Tensor,  # noqa: N803
-    D: Tensor | None,  # noqa: N803
+    A: Tensor,
+    B: Tensor,
+    C: Tensor,
+    D: Tensor | None,
     dt_bias: Tensor | None,
     dt_softplus: bool,
     dt_limit: tuple[float, float],

@@ -60,7 +60,8 @@ def _agrees(entry: Recurrence, function: Any, call: Mapping[str, Any]) -> bool:
         cache.update_conv_state(call["hidden_states"], 0)
     ours, theirs = map(pytree.tree_leaves, (_run(entry, function, cache, **call), function(**call)))
     return len(ours) == len(theirs) and all(
-        (a.shape, a.dtype) == (b.shape, b.dtype) and (a - b).abs().max() <= _TOLERANCE * b.abs().max()
+        (a.shape, a.dtype) == (b.shape, b.dtype)
+        and (a - b).abs().max() <= _TOLERANCE * b.abs().max()
         for a, b in zip(ours, theirs, strict=True)
     )
 
@@ -82,7 +83,9 @@ def _check(name: str, function: Any) -> None:
 def _switch(ours: Callable[..., Any], original: Any) -> Callable[..., Any]:
     def call(*args: Any, **kwargs: Any) -> Any:
         cache = _cache.get()
-        return original(*args, **kwargs) if cache is None else ours(original, cache, *args, **kwargs)
+        return (
+            original(*args, **kwargs) if cache is None else ours(original, cache, *args, **kwargs)
+        )
 
     return call
 
@@ -107,7 +110,7 @@ def standing_in(model: torch.nn.Module) -> Iterator[None]:
             if name in RECURRENCES:
                 _check(name, original)
             ours = _MASKS.get(name) or functools.partial(_run, RECURRENCES[name])
-            space[name] = _switch(ours, original)  # type: ignore[arg-type]
+            space[name] = _switch(ours, original)
         yield
     finally:
         for space, name, original in found:

@@ -1,6 +1,5 @@
 """The arguments of a call to a decoder, as far as the fast path knows them."""
 
-import inspect
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -9,7 +8,14 @@ import torch
 from torch import Tensor
 
 from .cache import is_begun
-from .fast_path import CACHE_KEYWORDS, LeavesFastPath, cache_keyword
+from .cross import STATES, read_cross
+from .fast_path import (
+    CACHE_KEYWORDS,
+    LeavesFastPath,
+    cache_keyword,
+    parameters_of,
+    positional_names,
+)
 from .trace import FEATURE_MASK, FEATURES, StepForm
 
 _SOURCE_RANKS = {"input_ids": 2, "inputs_embeds": 3}
@@ -32,13 +38,25 @@ class StepCall:
     returns_cache: bool
     returns_dict: bool
     others: dict[str, Any]  # which the model may or may not look at
+    encoded: list[Tensor]  # the inputs that come from an encoder
+
+    @property
+    def own_cache(self) -> Any:
+        return (
+            self.cache.self_attention_cache
+            if self.encoded and self.cache is not None
+            else self.cache
+        )
 
     def sizes(self, capacity: int) -> tuple[int, ...]:
-        return (*self.source.shape[:2], capacity, *(len(each) for each in self.features[1:2]))
+        rows = [*map(len, self.features[1:2]), *(each.shape[1] for each in self.encoded[:1])]
+        return (*self.source.shape[:2], capacity, *rows)
 
     def continues_cache(self) -> bool:
         """By one token, as a decode step does."""
-        return self.source.shape[1] == 1 and any(map(is_begun, getattr(self.cache, "layers", ())))
+        return self.source.shape[1] == 1 and any(
+            map(is_begun, getattr(self.own_cache, "layers", ()))
+        )
 
     def is_token(self, past: int | None) -> Tensor | None:
         """False for the padding among the tokens in the cache and the new ones. `past` is None for
@@ -54,9 +72,9 @@ class StepCall:
 
     def further_inputs(self) -> list[Tensor]:
         if self.positions is None:
-            return self.features
+            return self.features + self.encoded
         shape = (*self.form.position_axes, *self.source.shape[:2])
-        return [self.positions.expand(shape), *self.features]
+        return [self.positions.expand(shape), *self.features, *self.encoded]
 
     def chunk(self, start: int, end: int) -> "StepCall":
         """The call for some of the tokens. The mask stays whole."""
@@ -101,9 +119,8 @@ class CallReader:
         # Transformers still takes the name that the keyword had before.
         self._model, keyword = model, str(cache_keyword(model))
         self._cache_keywords = CACHE_KEYWORDS[:2] if keyword == CACHE_KEYWORDS[0] else (keyword,)
-        _, *parameters = inspect.signature(type(model).forward).parameters.values()
-        self._positional = [p.name for p in parameters if p.kind is p.POSITIONAL_OR_KEYWORD]
-        self._keeps_logits = any(p.name == "logits_to_keep" for p in parameters)
+        self._positional = positional_names(model)
+        self._keeps_logits = "logits_to_keep" in parameters_of(model)
 
     def _take_setting(self, given: dict[str, Any], name: str) -> bool:
         return bool(given.pop(name) if name in given else getattr(self._model.config, name, True))
@@ -129,6 +146,9 @@ class CallReader:
         optional: dict[str, Any] = {}
         if features:
             optional |= {"feature_count": len(features) - 1, "feature_dtype": features[1].dtype}
+        encoded: list[Tensor] = []
+        if STATES in given and not features:
+            optional["cross"], encoded = read_cross(given, cache, batch)
         if positions is not None:
             fits = positions.shape[-2:] in ((batch, tokens), (1, tokens))
             _require(fits, "its position_ids do not fit its tokens")
@@ -141,5 +161,15 @@ class CallReader:
         )
         returns_dict = self._take_setting(given, "return_dict")
         return StepCall(
-            form, source, mask, positions, features, cache, keep, returns_cache, returns_dict, given
+            form,
+            source,
+            mask,
+            positions,
+            features,
+            cache,
+            keep,
+            returns_cache,
+            returns_dict,
+            given,
+            encoded,
         )

@@ -1,4 +1,4 @@
-"""The graphs of one form of a decoder's step: from memory, from disk, or else newly traced."""
+"""The graphs of one form of a model's call: from memory, from disk, or else newly traced."""
 
 import weakref
 from collections import deque
@@ -17,12 +17,11 @@ from .._runtime.engine import Engine
 from .._runtime.graph import CompiledGraph, Partition
 from .._storage import cache_key
 from .cache import window_of
-from .fast_path import LeavesFastPath
-from .fast_path import Untraceable
+from .fast_path import LeavesFastPath, Untraceable
 from .model_state import ModelState
 from .probe import Probe
 from .stored_step import StoredGraph, StoredStep
-from .trace import TRACED_FEATURES, TRACED_SIZES, StepForm, trace_step
+from .tracing import Form
 from .watch import SCALARS
 
 _MOST_GRAPHS = 8  # of one form, whose model branches on its sizes
@@ -51,7 +50,7 @@ class Tracer:
         self._living: weakref.WeakValueDictionary[str, StepGraph] = weakref.WeakValueDictionary()
         self._latest: deque[StepGraph] = deque(maxlen=_MOST_GRAPHS)  # to outlive a false alarm
 
-    def graph_of(self, state: ModelState, form: StepForm, probe: Probe) -> StepGraph:
+    def graph_of(self, state: ModelState, form: Form, probe: Probe) -> StepGraph:
         key = cache_key(probe.facts, self._with_sources)
         # A graph that is not stored may hold tensors of the model's, which no text tells apart.
         held = [id(each) for each in (*state.pinned, *probe.pinned) if isinstance(each, Tensor)]
@@ -68,9 +67,9 @@ class Tracer:
         graph = StoredGraph(stored, self._engine)
         return None if graph.needs_nodes else StepGraph(stored.guards, graph)
 
-    def _trace(self, state: ModelState, form: StepForm, probe: Probe, key: str) -> StepGraph:
+    def _trace(self, state: ModelState, form: Form, probe: Probe, key: str) -> StepGraph:
         with probe.without_side_effects(state):
-            trace = trace_step(self.model, form, probe.layout, probe.sizes, self._with_sources)
+            trace = form.trace(self.model, probe.layout, probe.sizes, self._with_sources)
             guards = trace.facts.size_guards + self._guards_against_one(state, form, probe)
         partition = Partition(trace.module.graph, Known(trace.weights))
         graph = CompiledGraph(trace.module, partition, self._engine)
@@ -78,14 +77,14 @@ class Tracer:
             stored.save(key)
         return StepGraph(guards, graph)
 
-    def _guards_against_one(self, state: ModelState, form: StepForm, probe: Probe) -> list[Guard]:
+    def _guards_against_one(self, state: ModelState, form: Form, probe: Probe) -> list[Guard]:
         """PyTorch takes a symbolic size to exceed 1, and has no guard for a branch on that."""
 
         def differs(*axes: int) -> bool:
             sizes = [1 if axis in axes else size for axis, size in enumerate(probe.sizes)]
             return Probe(self.model, state, form, sizes).outline != probe.outline
 
-        axes = [axis for axis in (0, 1) if probe.sizes[axis] > 1]
+        axes = [axis for axis, size in enumerate(probe.sizes[:2]) if size > 1]
         if not axes or not differs(*axes):
             return []
         return [size_is_not(axis, 1) for axis in list(filter(differs, axes)) or axes]
@@ -94,13 +93,13 @@ class Tracer:
 class FormTraces:
     """For one form of call, on one state of the model."""
 
-    def __init__(self, tracer: Tracer, state: ModelState, form: StepForm) -> None:
+    def __init__(self, tracer: Tracer, state: ModelState, form: Form) -> None:
         self._tracer, self._form = tracer, form
         self._pinned = state.pinned  # so that no other object takes the id of one in the key
-        sizes = (*TRACED_SIZES, TRACED_FEATURES) if form.feature_count else TRACED_SIZES
         with _any_failure_is_untraceable():
-            first = Probe(tracer.model, state, form, sizes)
-            configured = list(map(window_of, DynamicCache(config=tracer.model.config).layers))
+            first = Probe(tracer.model, state, form, form.first_sizes)
+            layers = DynamicCache(config=tracer.model.config).layers if first.layout.layers else []
+            configured = list(map(window_of, layers))
         self.layout, self.outputs = first.layout, first.outputs
         configured += [None] * len(self.layout.layers)
         self.windows = [window if window in first.offsets else None for window in configured]

@@ -318,7 +318,7 @@ struct tw_kernel_set {
     extern const tw_gemm_kernels tw_##folder##_gemm;                                               \
     extern const tw_micro_kernel tw_##folder##_f16, tw_##folder##_bf16, tw_##folder##_f32;         \
     extern const tw_attention_kernels tw_##folder##_attention;                                     \
-    extern const tw_recurrence_kernels tw_##folder##_recurrences; \
+    extern const tw_recurrence_kernels tw_##folder##_recurrences;                                  \
     extern const struct tw_compaction_kernels tw_##folder##_compaction;                            \
     extern const struct tw_quantiser_kernels tw_##folder##_quantisers;                             \
     extern const struct tw_dequant_kernels tw_##folder##_dequant;                                  \

@@ -98,9 +98,13 @@ static float number_of(const task *t, const tw_tensor *x, int64_t token) {
     return (float)tw_load_double(head_of(t, x, token).data, x->dtype);
 }
 
-static void multiply(float *x, float factor, int64_t count) {
-    for (int64_t i = 0; i < count; i++)
-        x[i] *= factor;
+static void multiply(const task *t, float *x, float factor, int64_t count) {
+    t->job->set->rows->scale(floats(x), floats(x), &(tw_scaling){.factor = factor}, count);
+}
+
+static void multiply_each(const task *t, float *out, float *x, float *y, int64_t count) {
+    tw_map_kernel_for(t->job->set, TW_SCALAR_MUL)(floats(out), (tw_span[]){floats(x), floats(y)},
+                                                  count);
 }
 
 static void fill(float *x, float value, int64_t count) {
@@ -113,7 +117,7 @@ static void read_rows(const task *t, float *to, const tw_tensor *x, int64_t toke
     j->set->rows->convert(floats(to), head_of(t, x, token), j->rows);
     if (j->args->normalises)
         scale /= sqrtf(j->set->rows->sum_squares(floats(to), j->rows) + j->args->eps);
-    if (scale != 1) multiply(to, scale, j->rows);
+    if (scale != 1) multiply(t, to, scale, j->rows);
 }
 
 static void read_columns(const task *t, float *to, const tw_tensor *x, int64_t token) {
@@ -131,17 +135,15 @@ static void prepare_scan(const task *t, int64_t token, int64_t place) {
         const float step = number_of(t, args->dt, token);
         const float rate = ((float *)args->rates->data)[t->head * args->rates->strides[0]];
         fill(row_vector(t, place, DECAYS), expf(step * rate), t->job->rows);
-        multiply(values, step, tw_length(t->columns));
+        multiply(t, values, step, tw_length(t->columns));
         return;
     }
     read_columns(t, steps, args->dt, token);
-    for (int64_t i = 0; i < tw_length(t->columns); i++)
-        values[i] *= steps[i];
+    multiply_each(t, values, values, steps, tw_length(t->columns));
 }
 
 static void prepare_delta_rule(const task *t, int64_t token, int64_t place) {
     const job *j = t->job;
-    const float *key = row_vector(t, place, KEY);
     float *decays = row_vector(t, place, DECAYS), *decayed = row_vector(t, place, DECAYED_KEY);
     read_rows(t, row_vector(t, place, QUERY), j->args->q, token, 1 / sqrtf((float)j->rows));
     if (j->args->g->rank == 3) {
@@ -150,8 +152,7 @@ static void prepare_delta_rule(const task *t, int64_t token, int64_t place) {
         const tw_span logarithms = head_of(t, j->args->g, token);
         tw_map_kernel_for(j->set, TW_SCALAR_EXP)(floats(decays), &logarithms, j->rows);
     }
-    for (int64_t i = 0; i < j->rows; i++)
-        decayed[i] = key[i] * decays[i];
+    multiply_each(t, decayed, row_vector(t, place, KEY), decays, j->rows);
 }
 
 static void run_tile(const task *t, int64_t first, int64_t count) {

@@ -133,6 +133,32 @@ void tw_norm(const tw_machine *machine, const tw_norm_args *args) {
     tw_walk_rows(machine, &walk, visit_norm);
 }
 
+static void visit_gated_norm(void *context, char *const *rows) {
+    const norm_job *job = context;
+    const tw_dtype dtype = job->args->x->dtype;
+    const norm_row row = {
+        .x = {rows[0], dtype}, .out = {rows[2], dtype}, .width = tw_row_width(job->args->x)};
+    normalize(job->set, &job->args->stage, &row);
+    _Alignas(TW_CACHE_LINE) float gates[TW_SUM_BLOCK], normed[TW_SUM_BLOCK];
+    const tw_span gate = {gates, TW_F32}, wide = {normed, TW_F32};
+    for (int64_t done = 0; done < row.width; done += TW_SUM_BLOCK) {
+        const int64_t count = tw_min(TW_SUM_BLOCK, row.width - done);
+        job->set->rows->convert(gate, tw_span_at((tw_span){rows[1], dtype}, done), count);
+        job->set->rows->convert(wide, tw_span_at(row.out, done), count);
+        job->set->rows->swiglu(TW_SCALAR_SILU, wide, gate, wide, count);
+        job->set->rows->convert(tw_span_at(row.out, done), wide, count);
+    }
+}
+
+void tw_gated_norm(const tw_machine *machine, const tw_tensor *out, const tw_tensor *x,
+                   const tw_tensor *gate, const tw_norm_stage *stage) {
+    if (tw_row_width(x) == 0) return;
+    norm_job job = {machine->set, &(tw_norm_args){.x = x, .stage = *stage}, false};
+    tw_walk walk = {
+        .tensors = {x, gate, out}, .count = 3, .work = 10 * tw_row_width(x), .context = &job};
+    tw_walk_rows(machine, &walk, visit_gated_norm);
+}
+
 typedef struct rope_job {
     const tw_row_kernels *kernels;
     const tw_rope_stage *rope;

@@ -63,7 +63,7 @@ void tw_lower_attention(tw_lowering *l) {
     tw_place out = tw_temporary(l, &extent), scratch = tw_scratch(l, 0);
     tw_view_swapped(&out.tensor, 1, 2);
     tw_set_result(l, out);
-    tw_attention_args args = attention_args(
-        TW_ADD_STEP(l, run_attention, out, q, k, v, mask, ends, pages, k_scale, v_scale, k_rope, scratch));
+    tw_attention_args args = attention_args(TW_ADD_STEP(l, run_attention, out, q, k, v, mask, ends,
+                                                        pages, k_scale, v_scale, k_rope, scratch));
     scratch.buffer->bytes = tw_attention_scratch(l->machine, &args);
 }

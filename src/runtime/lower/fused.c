@@ -59,6 +59,18 @@ void tw_lower_norm(tw_lowering *l) {
     step->detail = args;
 }
 
+static bool run_gated_norm(const tw_step *step, tw_execution *run) {
+    const tw_norm_stage stage = tw_norm_stage_of(step, 3);
+    tw_gated_norm(&run->machine, &step->tensors[0], &step->tensors[1], &step->tensors[2], &stage);
+    return true;
+}
+
+void tw_lower_gated_rms_norm(tw_lowering *l) {
+    const tw_place x = rows_of(l, "x"), gate = rows_of(l, "gate"), weight = rows_of(l, "weight");
+    const tw_place out = tw_result(l, l->node->results), no_bias = {0};
+    TW_ADD_STEP(l, run_gated_norm, out, x, gate, weight, no_bias);
+}
+
 /* RoPE */
 
 /* `cos` or `sin`, with a row for each row of `rows`, of which `width` columns can turn. */

@@ -33,7 +33,8 @@ static bool run_convolution(const tw_step *step, tw_execution *run) {
 static tw_scan_args scan_args(const tw_step *step) {
     const tw_tensor *own = step->tensors + OWN, *out = &step->tensors[OUT];
     if (tw_node_is(step->node, TW_OP_SELECTIVE_SCAN))
-        return (tw_scan_args){own + 4, own + 3, own, out, states_of(step), .dt = own + 1, .rates = own + 2};
+        return (tw_scan_args){own + 4,       own + 3,         own, out, states_of(step),
+                              .dt = own + 1, .rates = own + 2};
     const tw_arg eps = tw_node_arg(step->node, "eps");
     return (tw_scan_args){own,
                           own + 1,
@@ -94,7 +95,8 @@ void tw_lower_recurrence(tw_lowering *l) {
     places[ENDS] = tw_rows(l, tw_argument(l, "ends"));
     places[SLOTS] = tw_rows(l, tw_argument(l, "slots"));
     if (places[ENDS].buffer && places[OUT].tensor.shape[0] != 1)
-        tw_error_set(l->error, TW_ERROR_INPUT, "the result is %s, but with ends its batch must be 1",
+        tw_error_set(l->error, TW_ERROR_INPUT,
+                     "the result is %s, but with ends its batch must be 1",
                      tw_show_tensor(&places[OUT].tensor).text);
     const int count = tw_op_param(node->op, "state");
     for (int i = 0; i < count; i++) {

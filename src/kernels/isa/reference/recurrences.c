@@ -8,8 +8,7 @@ static void convolve(tw_span out, const tw_taps *taps, int64_t channels) {
     for (int64_t c = 0; c < channels; c++) {
         float sum = taps->bias ? load_element(taps->bias, out.dtype, c) : 0;
         for (int i = 0; i < taps->count; i++)
-            sum += taps->weights[i * channels + c] *
-                   load_element(taps->inputs[i], out.dtype, c);
+            sum += taps->weights[i * channels + c] * load_element(taps->inputs[i], out.dtype, c);
         store(out, c, sum);
     }
 }

@@ -1,0 +1,61 @@
+"""Tracing a Transformers encoder, with its batch and its tokens symbolic."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.fx.experimental.symbolic_shapes import ShapeEnv
+
+from .cache import CacheLayout
+from .fakes import copy_with, empty, model_tensors, on_fake_tensors
+from .tracing import TRACED_SIZES, Observing, Outputs, Trace, Traced, Types, outputs_of
+
+
+@dataclass(frozen=True)
+class EncoderForm:
+    """The Form of a call without a cache. Its graph takes the inputs in their order."""
+
+    # Each one's name, dtype, and sizes after the batch and any tokens.
+    inputs: tuple[tuple[str, torch.dtype, tuple[int, ...]], ...]
+    has_tokens: bool = True
+
+    @property
+    def first_sizes(self) -> tuple[int, ...]:
+        return TRACED_SIZES[: 1 + self.has_tokens]
+
+    def types(self, sizes: Sequence[Any]) -> Types:
+        return [(dtype, (*sizes, *rest)) for _, dtype, rest in self.inputs]
+
+    def call(self, model: Any, inputs: Sequence[torch.Tensor], **keywords: Any) -> Any:
+        given = {name: each for (name, *_), each in zip(self.inputs, inputs, strict=True)}
+        return type(model).forward(model, **given, **keywords, return_dict=True)
+
+    def dry_run(
+        self, model: Any, sizes: Sequence[int], keywords: Mapping[str, Any], observing: Observing
+    ) -> tuple[CacheLayout, Outputs]:
+        with on_fake_tensors(model, ShapeEnv()):
+            state = empty([(each.dtype, each.shape) for each in model_tensors(model).values()])
+            inputs = empty(self.types(sizes))
+            with copy_with(model, state) as copy, observing([*state, *inputs]):
+                output = self.call(copy, inputs, **keywords)
+        return CacheLayout([], []), outputs_of(output, None)
+
+    def trace(
+        self, model: Any, layout: CacheLayout, sizes: Sequence[int], with_sources: bool
+    ) -> Trace:
+        return TracedEncoder(model, self).trace(sizes, with_sources)
+
+
+class TracedEncoder(Traced):
+    def __init__(self, model: Any, form: EncoderForm) -> None:
+        super().__init__(model)
+        self._form = form
+
+    def input_types(self, *sizes: Any) -> Types:
+        return self._form.types(sizes)
+
+    def compute(
+        self, model: Any, inputs: Sequence[torch.Tensor]
+    ) -> tuple[dict[str, torch.Tensor], list[Any]]:
+        return dict(self._form.call(model, inputs)), []
