@@ -100,7 +100,7 @@ static bool translate(tw_graph *graph, tw_node *node, tw_aten_row row) {
     }
     for (const tw_node *added = builder.start; added && added != node; added = added->next)
         if ((added->op->traits & (TW_TRAIT_FUSED | TW_TRAIT_COLLECTIVE)) == TW_TRAIT_FUSED &&
-            row.translate != translate_own)
+            (row.translate != translate_own || added->op->family == TW_FAMILY_RECURRENCE))
             graph->formed[added->op->code]++;
     for (int i = 0; i < node->result_count; i++)
         if (call.results[i]) tw_value_replace(&node->results[i], call.results[i]);

@@ -118,23 +118,27 @@ static void check_by_decoder(tw_decoder *decoder, const client *c) {
     }
 }
 
-static void try_crowd(int trial, uint64_t *seed, tw_generator_info *totals) {
+static void try_crowd(const char *text, int trial, uint64_t *seed, tw_generator_info *totals) {
     static const char *const SCHEMES[] = {"none", "int8", "none", "w4a16"};
-    tw_model *model = paged_decoder(1), *small = paged_decoder(1 + (uint64_t)trial / 3 % 2);
+    tw_model *model = seeded_decoder(text, 1), *small = paged_decoder(1 + (uint64_t)trial / 3 % 2);
     tw_engine *engine =
         ENGINE({"threads", "2"}, {"quantize", SCHEMES[trial % 4]}, {"tp", trial == 4 ? "2" : "1"});
     tw_engine *plain = ENGINE({"threads", "1"});
     const bool is_narrow = trial == 2 || trial == 4;
+    const bool is_roomy = text != PAGED_DECODER && trial % 3 == 0; /* so that snapshots last */
     tw_generator *draft =
         trial % 3 == 2 ? generator_of(plain, small, (tw_generator_settings){0}) : NULL;
-    tw_generator *busy = generator_of(
-        engine, model,
-        (tw_generator_settings){.cache_bytes = (size_t)(is_narrow ? 9 : 14) * PAGE_BYTES,
-                                .int8_cache = is_narrow,
-                                .max_batch = 3 + random_below(seed, 6),
-                                .chunk_tokens = 5 + random_below(seed, 60),
-                                .looks_up = !draft,
-                                .draft = draft});
+    tw_generator *busy =
+        generator_of(engine, model,
+                     (tw_generator_settings){.cache_bytes = (size_t)(is_roomy    ? 90
+                                                                     : is_narrow ? 9
+                                                                                 : 14) *
+                                                            PAGE_BYTES,
+                                             .int8_cache = is_narrow,
+                                             .max_batch = 3 + random_below(seed, 6),
+                                             .chunk_tokens = 5 + random_below(seed, 60),
+                                             .looks_up = !draft,
+                                             .draft = draft});
     tw_generator *quiet = generator_of(
         engine, model, (tw_generator_settings){.forgets_prefixes = true, .int8_cache = is_narrow});
     assert_null(tw_generator_describe(busy).unpaged_reason);
@@ -145,6 +149,11 @@ static void try_crowd(int trial, uint64_t *seed, tw_generator_info *totals) {
     REQUIRE(clients);
     invent(clients, seed);
     crowd(busy, clients);
+    if (is_roomy) { /* few requests end their steps where another has left a snapshot */
+        for (client *c = clients; c < alone; c++)
+            c->finish = TW_NOT_FINISHED;
+        crowd(busy, clients);
+    }
     for (const client *c = clients; c < alone; c++) {
         *alone = *c;
         answer(quiet, alone);
@@ -181,9 +190,15 @@ static void no_answer_depends_on_the_load(void **state) {
         uint64_t seed = 1;
         tw_generator_info totals = {0};
         for (int trial = 0; trial < trials; trial++)
-            try_crowd(trial % 12, &seed, &totals);
+            try_crowd(PAGED_DECODER, trial % 12, &seed, &totals);
         assert_true(totals.reused_tokens > 0 && totals.preemptions > 0);
         assert_true(totals.right_guesses > 0 && totals.guesses > totals.right_guesses);
+
+        totals = (tw_generator_info){0};
+        for (int trial = 0; trial < trials * 2 / 3; trial++)
+            try_crowd(trial % 4 == 3 ? RECURRENT_DECODER : HYBRID_DECODER, 2 * trial % 12, &seed,
+                      &totals);
+        assert_true(totals.reused_tokens > 0 && totals.guesses == 0);
     }
     unsetenv("TENSORWELD_ISA");
 }
@@ -196,9 +211,9 @@ typedef struct fixture {
     client *clients;
 } fixture;
 
-static fixture prepare(tw_engine *engine, tw_generator_settings settings, int64_t prompt,
-                       int64_t most) {
-    fixture f = {.model = paged_decoder(1), .clients = calloc(2, sizeof(client))};
+static fixture prepare_for(const char *text, tw_engine *engine, tw_generator_settings settings,
+                           int64_t prompt, int64_t most) {
+    fixture f = {.model = seeded_decoder(text, 1), .clients = calloc(2, sizeof(client))};
     REQUIRE(f.clients);
     f.generator = generator_of(engine, f.model, settings);
     for (int i = 0; i < 2; i++) {
@@ -207,6 +222,11 @@ static fixture prepare(tw_engine *engine, tw_generator_settings settings, int64_
             f.clients[i].prompt[t] = t * t / 7 % VOCABULARY;
     }
     return f;
+}
+
+static fixture prepare(tw_engine *engine, tw_generator_settings settings, int64_t prompt,
+                       int64_t most) {
+    return prepare_for(PAGED_DECODER, engine, settings, prompt, most);
 }
 
 static void finish(fixture *f) {
@@ -311,6 +331,58 @@ static void an_interrupted_step_is_taken_again(void **state) {
     finish(&f);
 }
 
+static void a_preempted_hybrid_has_the_same_answer(void **state) {
+    const tw_generator_settings tight = {.cache_bytes = (size_t)11 * PAGE_BYTES};
+    fixture f = prepare_for(HYBRID_DECODER, *state, tight, 60, LONGEST_ANSWER);
+    f.clients[1].prompt[0]++;
+    for (int i = 0; i < 2; i++)
+        submit(f.generator, &f.clients[i]);
+    while (!f.clients[0].finish || !f.clients[1].finish)
+        step(f.generator, f.clients, 2);
+    assert_true(tw_generator_describe(f.generator).preemptions > 0);
+    tw_error error;
+    tw_decoder *decoder = tw_decoder_create(*state, f.model, &error);
+    for (int i = 0; i < 2; i++) {
+        assert_int_equal(f.clients[i].count, LONGEST_ANSWER);
+        check_by_decoder(decoder, &f.clients[i]);
+        tw_sampler_free(f.clients[i].request.sampler);
+    }
+    tw_decoder_free(decoder);
+    finish(&f);
+}
+
+static bool stops_at_zero(void *countdown) {
+    return --*(int *)countdown == 0;
+}
+
+/* Each is stopped late in a step, when its states have changed. */
+static void an_interrupted_step_spoils_no_state(void **state) {
+    fixture f = prepare_for(HYBRID_DECODER, *state, (tw_generator_settings){0}, 100, 40);
+    client *c = f.clients;
+    tw_error error;
+    int countdown;
+    const tw_host host = {.context = &countdown, .should_stop = stops_at_zero};
+    submit(f.generator, c);
+    for (int i = 0; !c->finish; i++) {
+        countdown = 12;
+        if (i % 16 == 1) assert_false(tw_generator_step(f.generator, &host, &error));
+        step(f.generator, c, 1);
+    }
+    tw_sampler_free(c->request.sampler);
+
+    tw_decoder *decoder = tw_decoder_create(*state, f.model, &error);
+    check_by_decoder(decoder, c);
+    assert_true(tw_decoder_reset(decoder, 1, &error) &&
+                tw_decoder_step(decoder, c->prompt, 60, &error));
+    countdown = 30;
+    tw_decoder_set_host(decoder, &host);
+    assert_false(tw_decoder_step(decoder, c->prompt + 60, 40, &error));
+    assert_true(tw_decoder_step(decoder, c->prompt + 60, 40, &error));
+    assert_memory_equal(tw_decoder_logits(decoder, 0), c->logits[0], sizeof c->logits[0]);
+    tw_decoder_free(decoder);
+    finish(&f);
+}
+
 static void an_int8_cache_is_near_the_model_s_own(void **state) {
     fixture own = prepare(*state, (tw_generator_settings){0}, 200, 1);
     fixture narrow = prepare(*state, (tw_generator_settings){.int8_cache = true}, 200, 1);
@@ -398,6 +470,8 @@ int main(void) {
         cmocka_unit_test(a_budget_refuses_what_it_cannot_hold),
         cmocka_unit_test(a_failed_request_harms_no_other),
         cmocka_unit_test(an_interrupted_step_is_taken_again),
+        cmocka_unit_test(a_preempted_hybrid_has_the_same_answer),
+        cmocka_unit_test(an_interrupted_step_spoils_no_state),
         cmocka_unit_test(an_int8_cache_is_near_the_model_s_own),
         cmocka_unit_test(a_model_without_attention_runs_unpaged),
         cmocka_unit_test(another_rank_can_take_each_step),

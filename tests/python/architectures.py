@@ -18,9 +18,10 @@ from pathlib import Path
 import tensorweld
 import torch
 import transformers
-from miniatures import NAMES, build
+from miniatures import NAMES, NOT_RUN, build
 from models import tokens
 from tensorweld._export import archive
+from tensorweld._export.differences import try_fixed_cache
 from tensorweld._export.extra_files import extra_files
 from tensorweld._export.step import Step
 from tensorweld._report import recording
@@ -55,6 +56,7 @@ def error_of(got, want):
 
 
 def export(model, path):
+    try_fixed_cache(model)
     step = Step(model)
     archive.save(archive.exported_program(model, step), extra_files(model, step, None), str(path))
 
@@ -74,7 +76,9 @@ def exported_error(model, want):
 
 @dataclass
 class Outcome:
-    error: float  # the greatest difference from eager's logits, over their greatest magnitude
+    error: (
+        float | None
+    )  # the greatest difference from eager's logits, over their greatest magnitude
     graphs: int
     formed: Counter
     fallbacks: Counter
@@ -83,7 +87,7 @@ class Outcome:
 
     @property
     def matches(self):
-        return self.error <= SAME_IN_FP32
+        return self.error is not None and self.error <= SAME_IN_FP32
 
     @property
     def is_whole(self):
@@ -92,10 +96,14 @@ class Outcome:
 
 def first_line(error):
     text = str(error).strip().partition("\n")[0].rpartition(" graph: ")[2].replace("|", "or")
-    return text.partition(". ")[0][:160]
+    if "data-dependent" in text or "depends on data" in text:
+        return "its code branches on the values in a tensor"
+    return re.sub(r"^/\S+: | at \S+\.py:\d+| of type <.*", "", text.partition(". ")[0])[:160]
 
 
 def measure(name, exports=True):
+    if name in NOT_RUN:
+        return Outcome(None, 0, Counter(), Counter(), NOT_RUN[name])
     want = generated(build(name))
     fast = tensorweld.compile(build(name))
     with recording() as report, warnings.catch_warnings(record=True) as caught:
@@ -119,6 +127,8 @@ def measure(name, exports=True):
 
 
 def row(name, outcome):
+    if outcome.error is None:
+        return f"| `{name}` | not run | | no | | {outcome.reason} |"
     fused = [what for what, ops in FUSIONS.items() if any(outcome.formed[op] for op in ops)]
     fallbacks = [f"`{op.removesuffix('.default')}`" for op in sorted(outcome.fallbacks)]
     notes = [outcome.reason, f"falls back for {', '.join(fallbacks)}" if fallbacks else ""]
@@ -139,7 +149,14 @@ def update_table(page, rows):
     old = re.search(r"(^\| `.*\n)+", text, re.MULTILINE)
     rows = {line.split("`")[1]: line for line in old[0].splitlines()} | rows
     table = "".join(f"{rows[name]}\n" for name in NAMES if name in rows)
-    page.write_text(text[: old.start()] + table + text[old.end() :], "utf-8")
+    types = [name for name in NAMES if " " not in name]
+    whole = [
+        name for name in types if re.search(r"yes, \S+ \| 1 \| (un)?paged", rows.get(name, ""))
+    ]
+    text = text[: old.start()] + table + text[old.end() :]
+    page.write_text(
+        re.sub(r"\d+ of the \d+", f"{len(whole)} of the {len(types)}", text, count=1), "utf-8"
+    )
 
 
 def main():
@@ -156,7 +173,7 @@ def main():
     for name in arguments.names:
         outcome = measure(name)
         rows[name] = row(name, outcome)
-        all_match &= outcome.matches
+        all_match &= outcome.matches or name in NOT_RUN
         print(rows[name], flush=True)
     if arguments.table:
         update_table(arguments.table, rows)

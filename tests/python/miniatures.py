@@ -56,6 +56,7 @@ INDEXER = dict(
 # model type, and after a space, which variant it is.
 CHANGES = {
     "bamba": dict(attn_layer_indices=[1]),
+    "big_bird": dict(attention_type="original_full"),
     "blt": dict(encoder_hash_byte_group_vocab=509, **dict.fromkeys(
         ("encoder_config", "decoder_config"), dict(hidden_size_global=128))),
     "cohere": dict(use_qk_norm=True),
@@ -92,6 +93,17 @@ CHANGES = {
     "zamba": dict(num_hidden_layers=3, layers_block_type=["linear_attention", "hybrid", "hybrid"]),
     "zaya": dict(num_experts_per_tok=1),
 }  # fmt: skip
+
+NEEDS_BACKBONE = "it drafts from another model's states, and does not generate alone"
+MAKES_SOUND = "it generates sound from an encoder's states"
+NOT_RUN = {
+    "blt": "Transformers' own `generate` fails on it",
+    "gemma3n": "its vision tower needs timm; `gemma3n_text` is its decoder",
+    "gemma4_assistant": NEEDS_BACKBONE,
+    "gemma4_unified_assistant": NEEDS_BACKBONE,
+    "musicgen": MAKES_SOUND,
+    "musicgen_melody": MAKES_SOUND,
+}
 
 NAMES = sorted({*MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, *CHANGES})
 

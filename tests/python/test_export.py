@@ -118,13 +118,12 @@ def test_a_config_may_still_ask_for_router_logits(tmp_path):
 
 
 def test_models_that_a_fixed_cache_does_not_suit(tmp_path):
-    with pytest.raises(ValueError, match="GPTNeoForCausalLM gives other logits"):
+    with pytest.raises(RuntimeError, match=r"GPTNeoForCausalLM .* the end of its cache's room"):
         exported(architectures.build("gpt_neo"), tmp_path)
-    with pytest.raises(RuntimeError, match=r"Lfm2ForCausalLM is not one graph: .* recurrent state"):
-        Step(architectures.build("lfm2"))
-    model = architectures.build("ctrl")
-    (line,) = differences(model, None)
-    assert "does not vouch for CTRL" in line
+    with pytest.raises(ValueError, match="GitForCausalLM gives other logits"):
+        exported(architectures.build("git"), tmp_path)
+    with pytest.raises(RuntimeError, match=r"ZayaForCausalLM is not one graph: .* state"):
+        Step(architectures.build("zaya"))
 
 
 def test_steps_that_do_not_fit(file):

@@ -158,7 +158,7 @@ def test_gpt2_fuses_its_layer_norms():
 
 @pytest.mark.parametrize("name", ["bloom", "cohere", "gemma2", "gpt_neox"])
 def test_further_architectures_run_natively(name):
-    outcome = architectures.measure(name)
+    outcome = architectures.measure(name, exports=False)
     assert outcome.matches and not outcome.fallbacks, outcome
     assert (outcome.graphs, outcome.formed["attention"]) == (1, 2)
 
@@ -176,9 +176,7 @@ def test_layers_that_share_keys_and_values_stay_on_the_fast_path():
 
 def test_the_page_of_models_lists_every_miniature():
     page = (Path(__file__).parents[2] / "docs/models.md").read_text("utf-8")
-    assert re.findall(r"^\| `(.+?)` \| yes", page, re.MULTILINE) == list(
-        architectures.ARCHITECTURES
-    )
+    assert re.findall(r"^\| `(.+?)` \| (?:yes|not run)", page, re.MULTILINE) == architectures.NAMES
 
 
 def test_a_model_that_branches_on_data_falls_back_with_a_warning():

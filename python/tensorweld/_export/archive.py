@@ -71,10 +71,6 @@ def exported_program(model: Any, step: Exported, left_out: Collection[str] = ())
     for symbol, (name, _) in step.labels.items():
         if not symbol.is_Symbol or any(g.is_Equality and g.has(symbol) for g in facts.guards):
             raise ValueError(f"the model's code fixes the size '{name}', so it cannot be exported")
-    if step.output not in facts.output_fields:
-        raise ValueError(
-            f"the model returns no {step.output}, but {', '.join(facts.output_fields)}"
-        )
 
     given = step.placeholders[len(step.held) :]
     fakes, by_id = FakeTensorMode(), dict[int, torch.Tensor]()
@@ -98,7 +94,7 @@ def exported_program(model: Any, step: Exported, left_out: Collection[str] = ())
     specs += [InputSpec(InputKind.USER_INPUT, TensorArgument(node.name), None) for node in given]
 
     _keep_only_sources(step)
-    result = cast(list[Node], graph.output_node().args[0])[facts.output_fields.index(step.output)]
+    (result,) = graph.output_node().all_input_nodes
     graph.output_node().args = ((result,),)
     outputs = [OutputSpec(OutputKind.USER_OUTPUT, TensorArgument(result.name), None)]
     call = ModuleCallSignature(

@@ -5,10 +5,12 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
+from transformers import DynamicCache
 
 from .._files.generation_config import GENERATION_CONFIG, complaints
 from .._files.hub import CONFIG
 from .._files.tokenizer import TOKENIZER, TOKENIZER_CONFIG, Tokenizer
+from .._transformers.fast_path import cache_keyword, parameters_of
 from .._transformers.inner_models import suits_fixed_cache
 from .extra_files import text_files
 from .step import Step
@@ -50,25 +52,36 @@ def token_differences(model: Any, tokenizer: Any) -> Iterator[str]:
             yield f"{CONFIG}: in an exported file, {key} holds only within pieces of 512 tokens"
 
 
-def _try_fixed_cache(model: Any) -> None:
-    """Some models take the cache's spare room for tokens, and trace without an error."""
+def try_fixed_cache(model: Any) -> None:
+    """Some models take the cache's spare room for tokens, or treat a lone token otherwise, and
+    trace without an error. Transformers vouches for those that it flags."""
+    if model._can_compile_fullgraph or model.device.type == "meta":
+        return
     step, ids = Step(model, with_sources=False), torch.arange(3, 19)[None]
-    results = step.trace.module(*step.held, *step.first_inputs(ids, room=8))
-    got = results[step.trace.facts.output_fields.index("logits")][:, -1:]
-    wanted = model(ids, return_dict=True).logits[:, -1:]
-    tolerance = max(1e-3, 8 * torch.finfo(wanted.dtype).eps)
-    if (got - wanted).abs().max() > tolerance * wanted.abs().max():
-        raise ValueError(
-            f"{type(model).__name__} gives other logits with a cache of fixed capacity, so it "
-            "cannot be exported"
+    _, mask, _, positions, *buffers = step.first_inputs(ids, room=8)
+    cache, keyword = DynamicCache(config=model.config), str(cache_keyword(model))
+    for start, end in ((0, 15), (15, 16)):
+        tokens, places = ids[:, start:end], positions[:, start:end]
+        visible = mask & (torch.arange(mask.shape[1]) < end)
+        (got,) = step.trace.module(
+            *step.held, tokens, visible, torch.tensor(start), places, *buffers
         )
+        given = {keyword: cache} | (
+            {"position_ids": places} if "position_ids" in parameters_of(model) else {}
+        )
+        wanted = model(tokens, **given, use_cache=True, return_dict=True).logits[:, -1]
+        tolerance = max(1e-3, 8 * torch.finfo(model.dtype).eps)
+        if (got[:, -1] - wanted).abs().max() > tolerance * wanted.abs().max():
+            raise ValueError(
+                f"{type(model).__name__} gives other logits with a cache of fixed capacity, so it "
+                "cannot be exported"
+            )
 
 
 def differences(model: Any, tokenizer: Any) -> Iterator[str]:
     """A line for each thing that the checkpoint asks for, and an exported file would not do.
     Raises if its logits would be wrong."""
-    if not model._can_compile_fullgraph and model.device.type != "meta":
-        _try_fixed_cache(model)
+    try_fixed_cache(model)
     yield from token_differences(model, tokenizer)
     config = json.loads(model.generation_config.to_json_string())
     for line in complaints(config, model.config.get_text_config().vocab_size):

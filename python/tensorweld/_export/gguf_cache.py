@@ -61,7 +61,7 @@ def cached_gguf(checkpoint: Checkpoint, dtype: str, options: Mapping[str, Any]) 
     with contextlib.suppress(OSError):
         raise NeedsPyTorch(entry.with_suffix(".txt").read_text("utf-8", "replace"))
     try:
-        model = load(entry, **options)
+        model: ExportedModel = load(entry, **options)
     except OptionError:
         raise
     except (OSError, ValueError):  # absent or damaged

@@ -13,7 +13,7 @@ from .._files.hub import CONFIG, Checkpoint, read_json
 from .._files.mapped import PLACES, NeedsPyTorch, Piece, load_mapped
 from .._files.tokenizer import TOKENIZER_CONFIG
 from . import archive
-from .differences import token_differences
+from .differences import token_differences, try_fixed_cache
 from .extra_files import extra_files
 from .step import Step
 from .weight_places import find_weights
@@ -62,6 +62,7 @@ def write_graph(checkpoint: Checkpoint, dtype: str, path: Path) -> None:
     _refuse_differences(model, tokenizer)
     places = {} if checkpoint.gguf_file else _places(checkpoint, model)
     try:
+        try_fixed_cache(model)
         step = Step(model)
         files = extra_files(model, step, tokenizer) | {PLACES: json.dumps(places)}
         archive.save(archive.exported_program(model, step, places), files, str(path))

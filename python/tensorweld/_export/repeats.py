@@ -119,6 +119,8 @@ def _cache_alike(cache: Any, number: int, template: int) -> None:
     """A dry run must find the types that a repeat would have cached."""
     if template < len(cache.layers) and (first := cache.layers[template]).get_seq_length():
         cache.update(first.keys, first.values, number)
+        if hasattr(first, "indexer_keys"):
+            cache.update_indexer(first.indexer_keys, number)
     theirs = [each for each in cache.state_types if each.place[0] == template]
     cache.state_types += [each._replace(place=(number, *each.place[1:])) for each in theirs]
 
@@ -128,7 +130,14 @@ def _marked(hidden: torch.Tensor, cache: Any, number: int, template: int) -> tor
     if cache is None or isinstance(cache, DynamicCache):
         return hidden
     has_keys = number < len(cache.layers) and cache.layers[number].is_initialized
-    held = [(vars(cache.layers[number]), name) for name in ("keys", "values") if has_keys]
+    held: list[Any] = [
+        (vars(cache.layers[number]), name) for name in ("keys", "values") if has_keys
+    ]
+    held += (
+        [(cache.layers[number].index_keys, 0)]
+        if has_keys and cache.layers[number].index_keys
+        else []
+    )
     held += [(cache.states, place) for place in cache.states if place[0] == number]
     hidden, *marked = _mark([hidden, *(table[key] for table, key in held)], number, template)
     for (table, key), tensor in zip(held, marked, strict=True):

@@ -77,6 +77,9 @@ class Exported(ABC):
         except RuntimeError as error:
             cause = str(error).partition("\n")[0]  # PyTorch adds pages of advice
             raise Untraceable(f"{type(model).__name__} is not one graph: {cause}") from error
+        if self.trace.facts.output_fields != [self.output]:
+            fields = ", ".join(self.trace.facts.output_fields)
+            raise ValueError(f"the model returns more than {self.output}: {fields}")
         tensors = model_tensors(model)
         self.names, self.held = list(tensors), list(tensors.values())
         self.placeholders: list[Node] = self.trace.module.graph.find_nodes(op="placeholder")
@@ -109,8 +112,8 @@ class Step(Exported):
         self.layout = find_cache_layout(model, self._form)
         trace = trace_step(model, self._form, self.layout, TRACED_SIZES, with_sources)
         names = ["input_ids", "attention_mask", "past_length", "position_ids"]
-        layers = range(sum(token is not None for token in self.layout.layers))
-        names += [f"{kind}_{layer}" for layer in layers for kind in ("keys", "values")]
+        for number, token in enumerate(filter(None, self.layout.layers)):
+            names += [f"{kind}_{number}" for kind in ("keys", "values", "index_keys")[: len(token)]]
         names += [f"state_{number}" for number in range(len(self.layout.states))]
         _, mask, _, positions, *_ = trace.module.graph.find_nodes(op="placeholder")[-len(names) :]
         _take_length_from_mask(trace.module.graph, mask, positions)

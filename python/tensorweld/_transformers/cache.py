@@ -30,7 +30,7 @@ class TokenType(NamedTuple):
 
 
 class CacheLayout(NamedTuple):
-    layers: Sequence[tuple[TokenType, ...] | None]  # the types of each one's keys and values
+    layers: Sequence[tuple[TokenType, ...] | None]  # of each one's keys, values and any index keys
     states: Sequence[StateType]
 
     def buffer_types(self, batch: Any, capacity: Any) -> list[tuple[torch.dtype, Any]]:
@@ -66,11 +66,11 @@ class PreallocatedLayer(DynamicLayer):
     def __init__(self) -> None:
         self.buffers: list[torch.Tensor] = []  # while there are any, they hold the truth
         self.length = 0
-        self._views: list[Any] = [None, None]
+        self._views: list[Any] = [None, None, None]
         super().__init__()
 
     def _release(self) -> list[Any]:
-        """Gives up the buffers, and returns the keys and the values."""
+        """Gives up the buffers, and returns what they held."""
         if self.buffers:
             self._views, self.buffers = [each[:, :, : self.length] for each in self.buffers], []
         return self._views
@@ -95,12 +95,32 @@ class PreallocatedHybridLayer(PreallocatedLayer, cache_utils.LinearAttentionAndF
     lazy_initialization = cache_utils.LinearAttentionAndFullAttentionLayer.lazy_initialization
 
 
+class PreallocatedIndexedLayer(PreallocatedLayer, cache_utils.DynamicIndexedLayer):
+    """That of sparse attention, whose indexer has keys of its own, without heads."""
+
+    @property
+    def indexer_keys(self) -> Any:
+        keys = self._release()[2]
+        return keys if keys is None else keys[:, 0]
+
+    @indexer_keys.setter
+    def indexer_keys(self, keys: Any) -> None:
+        self._set(2, keys if keys is None else keys[:, None])
+
+
 _PLAIN_LAYERS = (PreallocatedLayer, DynamicLayer, DynamicSlidingWindowLayer)
+_INDEXED_LAYERS = (PreallocatedIndexedLayer, cache_utils.DynamicIndexedLayer)
 _HYBRID_LAYERS = (
     PreallocatedHybridLayer,
     cache_utils.LinearAttentionAndFullAttentionLayer,
     cache_utils.LinearAttentionAndSlidingWindowAttentionLayer,
 )
+
+
+def held_by(layer: Any) -> tuple[torch.Tensor, ...]:
+    """Its keys, its values, and any index keys, which get an axis for heads."""
+    index_keys = getattr(layer, "indexer_keys", None)
+    return (layer.keys, layer.values, *(() if index_keys is None else [index_keys[:, None]]))
 
 
 def _state_of(layer: Any, own: StateType, batch: int) -> torch.Tensor:
@@ -133,7 +153,9 @@ def _check_contents(layer: Any, token: Sequence[TokenType], batch: int, index: i
         raise ValueError(
             f"layer {index} of the cache was cropped to tokens that had left its window"
         )
-    for wanted, held in zip(token, (layer.keys, layer.values), strict=True):
+    if len(token) != len(held_by(layer)):
+        raise NeedsEagerMode(f"layer {index} of the cache has other tensors than the model keeps")
+    for wanted, held in zip(token, held_by(layer), strict=True):
         if held.shape[0] != batch:
             raise ValueError(f"the cache holds {held.shape[0]} sequences, but {batch} are given")
         if held.dim() != 4 or not held.is_cpu or TokenType.of(held) != wanted:
@@ -153,22 +175,25 @@ def _preallocate(
     layer: Any, token: tuple[TokenType, ...], batch: int, capacity: int, engine: Engine
 ) -> None:
     """The layer stays the same object, since others may hold it."""
-    length, new = layer.get_seq_length(), PreallocatedLayer()
+    length = layer.get_seq_length()
+    new = PreallocatedIndexedLayer() if len(token) > 2 else PreallocatedLayer()
     buffers = [
         torch.zeros(batch, heads, capacity, size, dtype=dtype, device="cpu")
         for dtype, (_, heads, _, size) in token
     ]
     if length:  # a sliding layer holds only the last of its tokens
         new.oldest = max(length - layer.keys.shape[2], getattr(layer, "oldest", 0))
-        for held, buffer in zip((layer.keys, layer.values), buffers, strict=True):
+        for held, buffer in zip(held_by(layer), buffers, strict=True):
             _move(held, buffer, length, engine)
-    new.lazy_initialization(*buffers)
+    new.lazy_initialization(*buffers[:2])
+    if isinstance(new, PreallocatedIndexedLayer):
+        new.is_indexer_initialized = True
     new.buffers, new.length, new.token, new.window = buffers, length, token, window_of(layer)
     if type(layer) in _HYBRID_LAYERS:
         states = {key: vars(layer)[key] for key in vars(cache_utils.LinearAttentionLayer())}
         layer.__class__, layer.__dict__ = PreallocatedHybridLayer, states | vars(new)
     else:
-        layer.__class__, layer.__dict__ = PreallocatedLayer, vars(new)
+        layer.__class__, layer.__dict__ = type(new), vars(new)
 
 
 def step_mask(
@@ -191,7 +216,7 @@ class StepCache:
         self._tokens = {index: token for index, token in enumerate(layout.layers) if token}
         self.layers: list[Any] = [cache.layers[index] for index in self._tokens]
         for kind in set(map(type, self.layers)):
-            if kind not in (*_PLAIN_LAYERS, *_HYBRID_LAYERS):
+            if kind not in (*_PLAIN_LAYERS, *_INDEXED_LAYERS, *_HYBRID_LAYERS):
                 raise LeavesFastPath(f"its cache has a {kind.__name__}")
         holders = dict(enumerate(cache.layers))
         self._states: list[Any] = [(holders.get(each.place[0]), each) for each in layout.states]

@@ -36,6 +36,12 @@ def _masked(original: Any, cache: WithStates, hidden_states: Tensor, attention_m
 _MASKS = {"create_recurrent_attention_mask": _padding_mask, "apply_mask_to_padding_states": _masked}
 
 
+def _least(*values: Any, **keywords: Any) -> Any:
+    """Python's own would branch on the sizes, as where sparse attention keeps its top k keys."""
+    is_of_sizes = len(values) == 2 and all(isinstance(v, int | torch.SymInt) for v in values)
+    return torch.sym_min(*values) if is_of_sizes and not keywords else min(*values, **keywords)
+
+
 def _reference_of(function: Any) -> Any:
     """Without Transformers' wrapper, which would choose a GPU's kernel or ask for one."""
     wraps = getattr(function, "__globals__", {}).get("__name__", "").endswith(".hub_kernels")
@@ -105,7 +111,10 @@ def standing_in(model: torch.nn.Module) -> Iterator[None]:
     """For one thread at a time, on real tensors. The stand-ins act only within `carried_by`."""
     spaces = [vars(module) for module in _modules_of(model)]
     found = [(s, name, s[name]) for s in spaces for name in (*RECURRENCES, *_MASKS) if name in s]
+    indexing = [s for s in spaces if "min" not in s and any(n.endswith("Indexer") for n in s)]
     try:
+        for space in indexing:
+            space["min"] = _least
         for space, name, original in found:
             if name in RECURRENCES:
                 _check(name, original)
@@ -115,6 +124,8 @@ def standing_in(model: torch.nn.Module) -> Iterator[None]:
     finally:
         for space, name, original in found:
             space[name] = original
+        for space in indexing:
+            space.pop("min", None)
 
 
 @contextmanager

@@ -12,11 +12,11 @@ from typing import Any
 import torch
 from torch.fx import GraphModule, Node
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
-from transformers.cache_utils import Cache, DynamicCache, StaticLayer
+from transformers.cache_utils import Cache, DynamicCache, DynamicLayer, StaticLayer
 
 from .._fx import nodes
 from .._fx.text import expression
-from .cache import CacheLayout, TokenType
+from .cache import CacheLayout, TokenType, held_by
 from .cross import Cross, fresh_pairs
 from .fakes import copy_with, empty, model_tensors, on_fake_tensors
 from .fast_path import Untraceable, cache_keyword
@@ -85,6 +85,11 @@ class StepForm:
 class _GrowingCache(WithStates, DynamicCache):  # type: ignore[misc]
     """That of a dry run."""
 
+    def update_indexer(self, indexer_key_states: torch.Tensor, layer_idx: int) -> torch.Tensor:
+        self.layers += [DynamicLayer() for _ in range(len(self.layers), layer_idx + 1)]
+        vars(self.layers[layer_idx])["indexer_keys"] = indexer_key_states
+        return indexer_key_states
+
 
 class _FixedCache(WithStates, Cache):  # type: ignore[misc]
     """That of a trace."""
@@ -126,7 +131,7 @@ def _dry_run(
         cache.is_token = mask
         with copy_with(model, state) as copy, observing([*state, source, mask, *further]):
             outputs, _ = _forward(copy, form, arguments, further, cache)
-    pairs = [(each.keys, each.values) if each.get_seq_length() else () for each in cache.layers]
+    pairs = [held_by(each) if each.get_seq_length() else () for each in cache.layers]
     cached = [tensor for pair in pairs for tensor in pair]
     is_plain = all(t.dim() == 4 and t.shape[::2] == (batch, tokens) for t in cached)
     if not (is_plain and (cached or cache.state_types)):
@@ -147,8 +152,9 @@ class _FunctionalLayer(StaticLayer):
     def __init__(self, past: torch.Tensor, capacity: Any, buffers: Sequence[torch.Tensor]) -> None:
         super().__init__(max_cache_len=capacity)
         self.cumulative_length: Any = past
+        self._past, self.index_keys = past, list(buffers[2:])
         if buffers:
-            self.keys, self.values = buffers
+            self.keys, self.values = buffers[:2]
             self.dtype, self.device, self.is_initialized = buffers[0].dtype, past.device, True
 
     def get_seq_length(self) -> Any:
@@ -165,6 +171,14 @@ class _FunctionalLayer(StaticLayer):
         self.keys = self.keys.index_copy(2, slots, key_states)
         self.values = self.values.index_copy(2, slots, value_states)
         return self.keys, self.values
+
+    def update_indexer(self, keys: torch.Tensor) -> torch.Tensor:
+        slots = torch.arange(keys.shape[1], device=self.device) + self._past
+        self.index_keys[0] = self.index_keys[0].index_copy(2, slots, keys[:, None])
+        return self.index_keys[0][:, 0]
+
+    def buffers(self) -> list[Any]:
+        return [self.keys, self.values, *self.index_keys] if self.is_initialized else []
 
 
 class _Step(Traced):
@@ -198,7 +212,7 @@ class _Step(Traced):
             cache.is_token = mask.index_select(1, slots)
         arguments = self.form.arguments(source, further) | {"attention_mask": mask}
         _, outputs = _forward(model, self.form, arguments, further, cache)
-        written = [t for each in layers if each.is_initialized for t in (each.keys, each.values)]
+        written = [t for each in layers for t in each.buffers()]
         return outputs, [*written, *cache.states.values()]
 
 
