@@ -88,7 +88,7 @@ static tw_value *add_combined(tw_aten_call *call) {
 /* The variant says whether only negative numbers go up, as in trunc. */
 static tw_value *ceiling(tw_aten_call *call) {
     tw_arg x = TW_TENSOR(tw_aten_self(call));
-    if (!tw_dtype_is_float(call->out->dtype)) return x.value;
+    if (tw_dtype_is_integer(call->out->dtype) || call->out->dtype == TW_BOOL) return x.value;
     tw_arg above = EMIT(NEG, EMIT(FLOOR, EMIT(NEG, x)));
     if (!call->variant) return above.value;
     tw_arg below = EMIT(FLOOR, x);

@@ -125,6 +125,12 @@ def test_a_power_of_one_half_treats_minus_infinity_as_eager_does(dtype):
     check(lambda x: x**0.5, torch.tensor([-torch.inf, -1, 4], dtype=dtype), exact=True)
 
 
+def test_doubles_are_not_taken_for_whole_numbers():
+    x = torch.tensor([-1.5, 0.25, 2.0], dtype=torch.float64)
+    above, towards_zero = torch.compile(lambda x: (x.ceil(), x.trunc()), backend="tensorweld")(x)
+    assert (above.tolist(), towards_zero.tolist()) == ([-1, 1, 2], [-1, 0, 2])
+
+
 def test_statistics_of_an_empty_axis():
     with pytest.warns(UserWarning, match="degrees of freedom"):
         check(lambda x: (x.var(1), x.logsumexp(1), x.log_softmax(1)), rand(3, 0, dtype=F32))
