@@ -64,7 +64,8 @@ def _with_network(run: Callable[[dict[str, Any]], Any]) -> Any:
             input_ids=input_ids, attention_mask=attention_mask, token_type_ids=token_type_ids
         )
         states = run({name: each.numpy() for name, each in given.items()})
-        return BaseModelOutput(last_hidden_state=torch.from_numpy(states))
+        hidden: Any = torch.from_numpy(states)
+        return BaseModelOutput(last_hidden_state=hidden)
 
     model = SentenceTransformer(MINILM)
     model[0].model.forward = forward

@@ -69,6 +69,10 @@ typedef struct tw_request {
      * false, the request fails. */
     bool (*constrain)(void *context, int64_t previous, uint8_t *allowed);
     void *context;
+
+    /* For an encoder-decoder, whose prompt is its decoder's: its encoder's token ids or features,
+     * without a batch axis or padding. */
+    const tw_tensor *source;
 } tw_request;
 
 /* Queues a request, and returns its number, which is above 0. 0 on failure. */

@@ -62,14 +62,15 @@ static bool constrain(void *pair, int64_t previous, uint8_t *allowed) {
 static PyObject *submit_request(PyObject *Py_UNUSED(module), PyObject *args) {
     tw_generator *generator;
     tw_request r = {0};
-    const char *prompt, *is_token, *stops;
-    Py_ssize_t prompt_bytes, flag_count, stop_bytes;
-    long long most;
+    const char *prompt, *is_token, *stops, *source;
+    Py_ssize_t prompt_bytes, flag_count, stop_bytes, source_bytes;
+    long long most, rows;
     int logprobs, scores_prompt;
     PyObject *sampler, *callable;
-    if (!PyArg_ParseTuple(args, "O&y#y#Ly#OsipO", to_generator, &generator, &prompt, &prompt_bytes,
-                          &is_token, &flag_count, &most, &stops, &stop_bytes, &sampler, &r.salt,
-                          &logprobs, &scores_prompt, &callable) ||
+    if (!PyArg_ParseTuple(args, "O&y#y#Ly#OsipOy#L", to_generator, &generator, &prompt,
+                          &prompt_bytes, &is_token, &flag_count, &most, &stops, &stop_bytes,
+                          &sampler, &r.salt, &logprobs, &scores_prompt, &callable, &source,
+                          &source_bytes, &rows) ||
         (sampler != Py_None && !to_sampler(sampler, &r.sampler)))
         return NULL;
     r.prompt = (const void *)prompt;
@@ -81,6 +82,11 @@ static PyObject *submit_request(PyObject *Py_UNUSED(module), PyObject *args) {
     r.wants_logprobs = logprobs >= 0;
     r.top_logprobs = logprobs > 0 ? logprobs : 0;
     r.scores_prompt = scores_prompt;
+    const int64_t shape[] = {rows ? rows : integer_count(source_bytes),
+                             rows ? source_bytes / (Py_ssize_t)sizeof(float) / rows : 0};
+    const tw_tensor given =
+        tw_tensor_dense((void *)source, rows ? TW_F32 : TW_I64, rows ? 2 : 1, shape);
+    r.source = source_bytes ? &given : NULL;
     const long long mask_bytes = (tw_generator_describe(generator).vocabulary + 7) / 8;
     PyObject *kept = Py_BuildValue("OLO", callable, mask_bytes, sampler);
     if (!kept) return NULL;

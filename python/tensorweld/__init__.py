@@ -10,8 +10,9 @@ from typing import TYPE_CHECKING, Any
 from . import _native
 from ._after_import import after_import
 from ._files.encoder import ExportedEncoder
-from ._files.exported import ExportedModel, load
+from ._files.exported import ExportedModel
 from ._files.generator import GeneratorStats
+from ._files.loading import load
 from ._files.request import Request
 from ._native import OptionError
 from ._report import Miss, Report

@@ -118,6 +118,8 @@ def submit_request(
     top_logprobs: int,
     scores_prompt: bool,
     constrain: Callable[[int, memoryview], bool] | None,
+    source: bytes,
+    feature_rows: int,  # 0 for token ids
     /,
 ) -> tuple[int, object]: ...
 def cancel_request(generator: GeneratorHandle, request: int, /) -> bool: ...

@@ -6,6 +6,7 @@
 #include <string.h>
 
 #include "generate/sampling.h"
+#include "generate/source.h"
 
 /* Starting */
 
@@ -15,6 +16,10 @@ static bool is_padding(const tw_request *request, int64_t place) {
 
 static bool check_request(const tw_answering *shared, const tw_request *r, tw_error *error) {
     if (r->prompt_length < 1) return tw_fail(error, TW_ERROR_INPUT, "the prompt is empty");
+    if (!r->source != !shared->source)
+        return tw_fail(error, TW_ERROR_INPUT, "%s",
+                       r->source ? "the model has no encoder to take a source"
+                                 : "the model is an encoder-decoder, and needs a source");
     if (r->max_new_tokens < (r->scores_prompt ? 0 : 1) || r->stop_token_count < 0)
         return tw_fail(error, TW_ERROR_INPUT,
                        "a request cannot be for %" PRId64 " tokens, with %d to stop at",
@@ -81,7 +86,10 @@ tw_answer *tw_answer_create(const tw_answering *shared, const tw_request *reques
     answer->request.stop_tokens = answer->stop_tokens;
     if (stop_bytes > 0) memcpy(answer->stop_tokens, request->stop_tokens, stop_bytes);
     if (request->salt) memcpy(answer->scheduled.salt, request->salt, strlen(request->salt) + 1);
-    answer->history = tw_sequence_create(NULL, error);
+    answer->request.source = NULL;
+    if (request->source)
+        answer->scheduled.source = tw_source_create(shared->source, request->source, error);
+    if (!tw_failed(error)) answer->history = tw_sequence_create(NULL, error);
     if (answer->history) answer->scheduled.tokens = tw_sequence_create(NULL, error);
     if (answer->scheduled.tokens && take_prompt(answer, request, error) &&
         make_page_table(answer, shared, error))
@@ -93,6 +101,7 @@ tw_answer *tw_answer_create(const tw_answering *shared, const tw_request *reques
 void tw_answer_free(tw_answer *answer) {
     tw_sequence_free(answer->history);
     tw_sequence_free(answer->scheduled.tokens);
+    tw_source_free(answer->scheduled.source);
     free(answer->scheduled.pages.numbers);
     free(answer);
 }

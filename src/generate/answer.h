@@ -22,8 +22,9 @@ typedef struct tw_answer {
 typedef struct tw_answering {
     int64_t vocabulary, capacity;
     int groups;
-    tw_sampler *greedy; /* it also lends the others its memory */
-    uint8_t *allowed;   /* these two have room for the vocabulary */
+    const struct tw_type *source; /* that the model's encoder takes, or NULL */
+    tw_sampler *greedy;           /* it also lends the others its memory */
+    uint8_t *allowed;             /* these two have room for the vocabulary */
     float *constrained;
 } tw_answering;
 

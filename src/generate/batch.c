@@ -58,7 +58,7 @@ bool tw_batch_decode(const int64_t *message, int64_t count, int groups, tw_batch
         at += ENTRY + length + tw_pages_for(length) * groups;
         if (at > count) return refuse(error);
         batch->entries[i] = (tw_batch_entry){
-            own[0], own[1], own[2], own[3], own + ENTRY, own + ENTRY + length, own[4]};
+            own[0], own[1], own[2], own[3], own + ENTRY, own + ENTRY + length, own[4], NULL};
     }
     return at == count || refuse(error);
 }

@@ -49,6 +49,7 @@ typedef struct tw_batch_entry {
     const int64_t *tokens; /* from the sequence's start; TW_NO_TOKEN pads */
     const int64_t *pages;  /* [tw_pages_for(past + count), groups] */
     int64_t state; /* the page of its recurrent states, which start from zero without a past */
+    struct tw_source *source; /* of an encoder-decoder; no message has it */
 } tw_batch_entry;
 
 typedef struct tw_batch {

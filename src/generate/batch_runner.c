@@ -80,7 +80,7 @@ static bool run_alone(tw_batch_runner *runner, const tw_batch_entry *entry, floa
     const bool ran =
         sequence &&
         tw_sequence_append(sequence, entry->tokens, entry->past + entry->count, error) &&
-        tw_runner_step(runner->dense, cache, &sequence, logits, host, error);
+        tw_runner_step_from(runner->dense, entry->source, cache, &sequence, logits, host, error);
     tw_sequence_free(sequence);
     return ran;
 }

@@ -78,6 +78,10 @@ static bool open_answering(tw_generator *g, tw_error *error) {
     tw_answering *shared = &g->shared;
     shared->vocabulary = g->runner.dense->vocabulary;
     shared->groups = g->runner.layout.group_count;
+    const tw_runner *dense = g->runner.dense;
+    if (dense->encoder) shared->source = &dense->model->graph->inputs.items[dense->source]->type;
+    if (dense->encoder && g->settings.relay)
+        return tw_fail(error, TW_ERROR_UNSUPPORTED, "an encoder-decoder runs in one process only");
     shared->greedy = tw_sampler_create(shared->vocabulary, 0, error);
     shared->allowed = malloc((size_t)tw_ceil_div(shared->vocabulary, 8));
     shared->constrained = malloc((size_t)shared->vocabulary * sizeof *shared->constrained);

@@ -464,6 +464,7 @@ static bool make_placing(void *context) {
 
 bool tw_page_graph(const tw_runner *runner, bool int8_cache, tw_paged_graphs *graphs,
                    tw_error *error) {
+    if (runner->encoder) return tw_fail(error, TW_ERROR_UNSUPPORTED, "it has an encoder");
     char *text = tw_program_print(runner->program, 1, "absorb", error);
     if (!text) return false;
     graphs->body = tw_graph_parse(text, strlen(text), "(graph)", error);

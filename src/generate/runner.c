@@ -7,8 +7,8 @@
 #include "base/paging.h"
 #include "generate/kv_cache.h"
 
-enum { CHUNK_TOKENS = 512 }; /* bounds the workspace */
-enum { CONSTANT = -1 };
+enum { CHUNK_TOKENS = 512 };                                /* bounds the workspace */
+enum { CONSTANT = -1, MOST_SYMBOLS = TW_STEP_SYMBOLS + 1 }; /* a source may have a length */
 
 const char *const TW_STEP_ROLE_NAMES[TW_STEP_ROLES] = {"input_ids", "attention_mask", "past_length",
                                                        "position_ids"};
@@ -55,6 +55,11 @@ static bool takes_input(tw_runner *r, int input) {
         return has_shape(r, &value->type, value->type.rank == 3 ? 3 : 4,
                          (int[]){TW_STEP_BATCH, CONSTANT,
                                  written == TW_WRITTEN_KV ? TW_STEP_CAPACITY : CONSTANT, CONSTANT});
+    if (!strcmp(r->model->inputs.items[input].name, "source")) {
+        r->source = input;
+        return value->type.rank > 1 &&
+               tw_size_symbol(value->type.dims[0]) == r->symbols[TW_STEP_BATCH];
+    }
     for (int role = 0; role < TW_STEP_ROLES; role++) {
         if (strcmp(r->model->inputs.items[input].name, TW_STEP_ROLE_NAMES[role]) != 0) continue;
         r->roles[role] = input;
@@ -66,6 +71,10 @@ static bool takes_input(tw_runner *r, int input) {
     return false;
 }
 
+static int source_symbol(const tw_runner *r) {
+    return tw_size_symbol(r->model->graph->inputs.items[r->source]->type.dims[1]);
+}
+
 static bool has_decoder_form(tw_runner *r) {
     const tw_graph *graph = r->model->graph;
     int found = 0;
@@ -73,7 +82,7 @@ static bool has_decoder_form(tw_runner *r) {
         for (int symbol = 0; symbol < TW_STEP_SYMBOLS; symbol++)
             if (!strcmp(graph->sizes.symbols.items[i].name, SYMBOL_NAMES[symbol]))
                 r->symbols[symbol] = i, found++;
-    if (found != TW_STEP_SYMBOLS || graph->sizes.symbols.count != TW_STEP_SYMBOLS ||
+    if (found != TW_STEP_SYMBOLS || graph->sizes.symbols.count > MOST_SYMBOLS ||
         graph->last->operand_count != 1)
         return false;
     memset(r->roles, -1, sizeof r->roles);
@@ -81,6 +90,8 @@ static bool has_decoder_form(tw_runner *r) {
         if (!takes_input(r, i)) return false;
     for (int role = 0; role < TW_STEP_ROLES; role++)
         if (r->roles[role] < 0) return false;
+    const bool has_length = r->source >= 0 && source_symbol(r) >= 0;
+    if (graph->sizes.symbols.count != TW_STEP_SYMBOLS + has_length) return false;
     const tw_type *logits = &tw_operand(graph->last, 0)->type;
     const int rows =
         logits->rank == 3 && tw_size_is(logits->dims[1], 1) ? CONSTANT : TW_STEP_TOKENS;
@@ -100,23 +111,43 @@ bool tw_take_weights(const tw_model *model, tw_tensor *inputs, tw_error *error) 
     return true;
 }
 
+static bool compile_step(tw_runner *r, tw_engine *engine, tw_error *error) {
+    r->program = tw_compile(engine, r->model->graph, error);
+    if (!r->program || r->source < 0) return r->program != NULL;
+    const bool is_split = tw_split_at_source(r->program, r->model, r->source, &r->halves, error);
+    tw_program_free(r->program);
+    r->program = is_split ? tw_compile(engine, r->halves.decoder, error) : NULL;
+    if (r->program) r->encoder = tw_compile(engine, r->halves.encoder, error);
+    return r->encoder != NULL;
+}
+
+static int input_count(const tw_runner *r) {
+    return (r->encoder ? r->halves.decoder : r->model->graph)->inputs.count;
+}
+
 tw_runner *tw_runner_create(tw_engine *engine, const tw_model *model, tw_error *error) {
     tw_error_clear(error);
-    tw_runner *r = calloc(1, sizeof *r + (size_t)model->inputs.count * sizeof *r->inputs);
+    tw_runner *r = calloc(1, sizeof *r);
     if (!r) return tw_no_memory(error);
-    r->model = model;
-    if (!model->decoder.is_decoder || !has_decoder_form(r))
+    *r = (tw_runner){.model = model, .source = -1};
+    if (!model->decoder.is_decoder || !has_decoder_form(r)) {
         tw_error_set(error, TW_ERROR_INPUT, "%s is not a decoder as 'tensorweld export' writes one",
                      model->path);
-    else if (tw_take_weights(model, r->inputs, error))
-        r->program = tw_compile(engine, model->graph, error);
-    if (r->program) return r;
-    free(r);
+    } else if (compile_step(r, engine, error)) {
+        r->inputs = calloc((size_t)input_count(r), sizeof *r->inputs);
+        if (r->inputs ? tw_take_weights(model, r->inputs, error) : tw_fail_memory(error)) return r;
+    }
+    tw_runner_free(r);
     return NULL;
 }
 
 void tw_runner_free(tw_runner *runner) {
-    if (runner) tw_program_free(runner->program);
+    if (!runner) return;
+    tw_program_free(runner->program);
+    tw_program_free(runner->encoder);
+    tw_graph_free(runner->halves.encoder);
+    tw_graph_free(runner->halves.decoder);
+    free(runner->inputs);
     free(runner);
 }
 
@@ -137,7 +168,7 @@ tw_kv_cache *tw_runner_create_cache(const tw_runner *runner, int64_t batch, tw_e
     for (tw_written kind = TW_WRITTEN_KV; kind <= TW_WRITTEN_STATE; kind++) {
         for (int i = 0; i < graph->inputs.count; i++) {
             if (tw_written_kind(runner, i) != kind) continue;
-            tw_type_evaluate(&graph->inputs.items[i]->type, (int64_t[TW_STEP_SYMBOLS]){0},
+            tw_type_evaluate(&graph->inputs.items[i]->type, (int64_t[MOST_SYMBOLS]){0},
                              &types[count++], error);
             states += kind == TW_WRITTEN_STATE;
         }
@@ -157,6 +188,7 @@ typedef struct step {
     int64_t batch;
     tw_step_context context;
     const tw_host *host;
+    tw_source *source;
 } step;
 
 /* Checks the sequences, and marks their padding. */
@@ -222,12 +254,37 @@ bool tw_allocate_like(const tw_value *value, const int64_t *symbols, tw_tensor *
     return tensor->data || tw_fail_memory(error);
 }
 
+/* The step's other inputs are in place, and give the encoder its symbols. */
+static bool bind_source(const step *s, int64_t *symbols, tw_error *error) {
+    tw_runner *r = s->runner;
+    tw_source *source = s->source;
+    const tw_node *outputs = r->halves.encoder->last;
+    const int count = outputs->operand_count, given = r->model->inputs.count;
+    r->inputs[r->source] = source->given;
+    if (!source->encoded) {
+        if (source_symbol(r) >= 0) symbols[source_symbol(r)] = source->given.shape[1];
+        source->encoded = calloc((size_t)count + 1, sizeof *source->encoded);
+        if (!source->encoded) return tw_fail_memory(error);
+        source->encoded_count = count;
+        bool ran = true;
+        for (int i = 0; ran && i < count; i++)
+            ran = tw_allocate_like(tw_operand(outputs, i), symbols, &source->encoded[i], error);
+        if (!ran ||
+            !tw_program_run(r->encoder, r->inputs, given, source->encoded, count, s->host, error)) {
+            tw_source_forget_encoded(source);
+            return false;
+        }
+    }
+    memcpy(r->inputs + given, source->encoded, (size_t)count * sizeof *r->inputs);
+    return true;
+}
+
 /* Runs the `count` tokens after the past. `logits` is NULL unless they end the step. */
 static bool run_chunk(const step *s, int64_t count, int64_t capacity, float *logits,
                       tw_error *error) {
     tw_runner *r = s->runner;
     const tw_graph *graph = r->model->graph;
-    int64_t symbols[TW_STEP_SYMBOLS];
+    int64_t symbols[MOST_SYMBOLS] = {0};
     symbols[r->symbols[TW_STEP_BATCH]] = s->batch;
     symbols[r->symbols[TW_STEP_TOKENS]] = count;
     symbols[r->symbols[TW_STEP_CAPACITY]] = capacity;
@@ -240,8 +297,8 @@ static bool run_chunk(const step *s, int64_t count, int64_t capacity, float *log
             tw_step_fill(&s->context, TW_STEP_ROLE_NAMES[role], &given[role]);
         r->inputs[r->roles[role]] = given[role];
     }
-    ran = ran &&
-          tw_program_run(r->program, r->inputs, graph->inputs.count, &output, 1, s->host, error);
+    ran = ran && (!s->source || bind_source(s, symbols, error)) &&
+          tw_program_run(r->program, r->inputs, input_count(r), &output, 1, s->host, error);
     if (ran && logits) read_last_logits(&output, logits);
     for (int role = 0; role < TW_STEP_ROLES; role++)
         free(given[role].data);
@@ -268,15 +325,21 @@ static bool run_chunks(step *s, int64_t capacity, float *logits, tw_error *error
     return true;
 }
 
-bool tw_runner_step(tw_runner *runner, tw_kv_cache *cache, tw_sequence *const *sequences,
-                    float *logits, const tw_host *host, tw_error *error) {
+bool tw_runner_step_from(tw_runner *runner, tw_source *source, tw_kv_cache *cache,
+                         tw_sequence *const *sequences, float *logits, const tw_host *host,
+                         tw_error *error) {
     tw_error_clear(error);
+    if (runner->encoder && !source)
+        return tw_fail(error, TW_ERROR_UNSUPPORTED,
+                       "%s is an encoder-decoder, which only a generator can give a source",
+                       runner->model->path);
     const tw_kv_cache_info held = tw_kv_cache_describe(cache);
     int64_t length;
     tw_sequence_tokens(sequences[0], &length);
     bool *is_token = calloc((size_t)held.batch, (size_t)length + 1);
     if (!is_token) return tw_fail_memory(error);
-    step s = {runner, sequences, held.batch, {held.length, length, .is_token = is_token}, host};
+    step s = {runner, sequences, held.batch, {held.length, length, .is_token = is_token},
+              host,   source};
     bool ran = read_sequences(&s, is_token, error) && tw_kv_cache_reserve(cache, length, error) &&
                bind_cache(runner, cache, error);
     if (ran) s.context.past_length = tw_kv_cache_begin_step(cache);
@@ -284,4 +347,9 @@ bool tw_runner_step(tw_runner *runner, tw_kv_cache *cache, tw_sequence *const *s
     if (ran) tw_kv_cache_end_step(cache, length);
     free(is_token);
     return ran;
+}
+
+bool tw_runner_step(tw_runner *runner, tw_kv_cache *cache, tw_sequence *const *sequences,
+                    float *logits, const tw_host *host, tw_error *error) {
+    return tw_runner_step_from(runner, NULL, cache, sequences, logits, host, error);
 }

@@ -2,6 +2,7 @@
 #ifndef TW_GENERATE_RUNNER_H
 #define TW_GENERATE_RUNNER_H
 
+#include "generate/source.h"
 #include "import/model.h"
 #include "tensorweld/generate.h"
 
@@ -14,7 +15,12 @@ struct tw_runner {
     tw_program *program;
     int roles[TW_STEP_ROLES], symbols[TW_STEP_SYMBOLS]; /* their numbers in the graph */
     int64_t vocabulary;
-    tw_tensor inputs[]; /* the weights, and whatever else the latest run was given */
+    tw_tensor *inputs; /* the weights, and whatever else the latest run was given */
+
+    /* Of an encoder-decoder, whose `program` is then the decoder's. */
+    int source; /* which input that is; else -1 */
+    tw_halves halves;
+    tw_program *encoder;
 };
 
 /* An input that a step writes is a layer's keys or values, which have room for the capacity, or a
@@ -25,6 +31,11 @@ bool tw_has_states(const tw_runner *runner);
 
 /* What such an input, or a pool of it, has for a page of tokens, or for a sequence's state. */
 size_t tw_page_bytes(const tw_type *written);
+
+/* As tw_runner_step. `source` is NULL unless the model has an encoder. */
+bool tw_runner_step_from(tw_runner *runner, tw_source *source, tw_kv_cache *cache,
+                         tw_sequence *const *sequences, float *logits, const tw_host *host,
+                         tw_error *error);
 
 /* Fills in the model's own tensors among its inputs. */
 bool tw_take_weights(const tw_model *model, tw_tensor *inputs, tw_error *error);

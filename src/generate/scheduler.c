@@ -129,7 +129,8 @@ void tw_scheduler_plan(tw_scheduler *scheduler, tw_batch *batch) {
                              tw_max(each->computed + each->count - each->first_wanted, 0),
                              tw_sequence_tokens(each->tokens, &length),
                              each->pages.numbers,
-                             tw_page_table_state(&scheduler->pool, &each->pages)};
+                             tw_page_table_state(&scheduler->pool, &each->pages),
+                             each->source};
     }
     batch->moves = scheduler->pool.moves;
     batch->move_count = scheduler->pool.move_count;

@@ -16,6 +16,7 @@ typedef struct tw_scheduled {
     char salt[TW_MAX_SALT_BYTES + 1];
     tw_sequence *tokens; /* as the model sees them; the last `guesses` are not certain */
     int64_t guesses;
+    struct tw_source *source;
     int64_t prompt_length, longest;
     int64_t first_wanted; /* the first token whose logits are still needed */
 

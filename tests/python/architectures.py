@@ -98,6 +98,8 @@ def first_line(error):
     text = str(error).strip().partition("\n")[0].rpartition(" graph: ")[2].replace("|", "or")
     if "data-dependent" in text or "depends on data" in text:
         return "its code branches on the values in a tensor"
+    if "object has no attribute" in text:
+        return "it needs a cache of its own kind"
     return re.sub(r"^/\S+: | at \S+\.py:\d+| of type <.*", "", text.partition(". ")[0])[:160]
 
 

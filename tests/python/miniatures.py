@@ -10,9 +10,10 @@ import transformers
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 LAYER_COUNTS = (
-    "num_hidden_layers num_layers n_layer n_layers decoder_layers encoder_layers depth num_blocks "
-    "num_decoder_layers num_encoder_layers num_layers_per_stack conf_num_hidden_layers"
-).split()
+    "num_hidden_layers", "num_layers", "n_layer", "n_layers", "decoder_layers", "encoder_layers",
+    "depth", "num_blocks", "num_decoder_layers", "num_encoder_layers", "num_layers_per_stack",
+    "conf_num_hidden_layers",
+)  # fmt: skip
 
 # For each small value, the fields that get it wherever a config has them.
 SMALL = {
@@ -57,8 +58,8 @@ INDEXER = dict(
 CHANGES = {
     "bamba": dict(attn_layer_indices=[1]),
     "big_bird": dict(attention_type="original_full"),
-    "blt": dict(encoder_hash_byte_group_vocab=509, **dict.fromkeys(
-        ("encoder_config", "decoder_config"), dict(hidden_size_global=128))),
+    "blt": dict(encoder_hash_byte_group_vocab=509, encoder_config=dict(hidden_size_global=128),
+                decoder_config=dict(hidden_size_global=128)),
     "cohere": dict(use_qk_norm=True),
     "cohere_compass_text": dict(rope_parameters=dict(full_attention=dict(
         rope_type="default", rope_theta=1e4, mrope_section=[6, 6, 4]))),
@@ -103,6 +104,7 @@ NOT_RUN = {
     "gemma4_unified_assistant": NEEDS_BACKBONE,
     "musicgen": MAKES_SOUND,
     "musicgen_melody": MAKES_SOUND,
+    "recurrent_gemma": "it binds methods to its cache, on which `torch.compile` fails",
 }
 
 NAMES = sorted({*MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, *CHANGES})

@@ -10,8 +10,8 @@ from pathlib import Path
 import pytest
 import tensorweld
 import transformers
-from models import TINY
 from exporting import command
+from models import TINY
 from tensorweld._estimate.graph_cache import graph_of_model
 from tensorweld._export import step
 from tensorweld._files.hub import Checkpoint

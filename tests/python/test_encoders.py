@@ -7,7 +7,7 @@ import openai
 import pytest
 import tensorweld
 import torch
-from exporting import save_with_tokenizer
+from exporting import exported, save_with_tokenizer
 from models import tokens
 from serving import serving
 from tensorweld._cli.export import export
@@ -85,9 +85,15 @@ def logits_of(model, given, **settings):
     return torch.stack(output.logits)
 
 
-def test_t5_has_three_graphs_for_all_lengths():
+def t5():
     sizes = dict(vocab_size=509, d_model=64, d_kv=16, d_ff=128, num_layers=2, num_heads=4)
-    eager = made(AutoModelForSeq2SeqLM.from_config, "t5", **sizes, decoder_start_token_id=0)
+    model = made(AutoModelForSeq2SeqLM.from_config, "t5", **sizes, decoder_start_token_id=0)
+    model.shared.weight.mul_(0.02)  # or it would only repeat its last token
+    return model
+
+
+def test_t5_has_three_graphs_for_all_lengths():
+    eager = t5()
     fast = tensorweld.compile(eager)
     for lengths, beams in (((9, 4), 1), ((30,), 1), ((1,), 1), ((5, 6, 2), 3)):
         both = (logits_of(model, padded(*lengths), num_beams=beams) for model in (fast, eager))
@@ -95,18 +101,41 @@ def test_t5_has_three_graphs_for_all_lengths():
     assert tensorweld.stats(fast).graphs == 3 + 1  # and its head
 
 
-def test_whisper_runs_no_linear_in_pytorch():
+def test_an_exported_t5_gives_eagers_tokens(tmp_path):
+    eager, given = t5(), padded(9, 4, 1)
+    model, wanted = (
+        tensorweld.load(exported(eager, tmp_path)),
+        eager.generate(**given, max_new_tokens=6),
+    )
+    assert len(set(map(tuple, wanted.tolist()))) == 3
+    assert torch.equal(model.generate(**given, max_new_tokens=6), wanted)
+    start = dict(decoder_input_ids=torch.tensor([[0, 7, 8]]), max_new_tokens=3)
+    assert torch.equal(*(each.generate(tokens(1, 5), **start) for each in (model, eager)))
+    assert model.report().formed["add_rms_norm2"] == 5  # a step has none of the encoder's four
+    with pytest.raises(ValueError, match="decoder_input_ids has 2 rows, and the batch has 3"):
+        model.generate(**given, decoder_input_ids=[[0], [0]])
+
+
+def test_whisper_runs_no_linear_in_pytorch_and_exports(tmp_path):
     eager = made(
         Whisper, "whisper", vocab_size=509, d_model=32, encoder_layers=1, decoder_layers=1,
         encoder_attention_heads=2, decoder_attention_heads=2, encoder_ffn_dim=64,
         decoder_ffn_dim=64, max_source_positions=50, pad_token_id=0, bos_token_id=1,
-        eos_token_id=2, decoder_start_token_id=1, begin_suppress_tokens=None,
+        eos_token_id=2, decoder_start_token_id=1, begin_suppress_tokens=None, init_std=0.3,
     )  # fmt: skip
     fast, given = tensorweld.compile(eager), dict(input_features=torch.randn(2, 80, 100))
     torch.testing.assert_close(logits_of(fast, given), logits_of(eager, given), **CLOSE)
     with torch.profiler.profile() as profile:
         logits_of(fast, given)
     assert not {"aten::linear", "aten::conv1d"} & {each.key for each in profile.key_averages()}
+
+    model, features = tensorweld.load(exported(eager, tmp_path)), given["input_features"]
+    ours = model.generate(features, max_new_tokens=4, min_new_tokens=4)
+    assert torch.equal(ours[:, 1:], logits_of(eager, given).argmax(-1).T)
+    with pytest.raises(
+        ValueError, match=r"takes a row of f32\[batch, 80, 100\], and not f32\[80, 99"
+    ):
+        model.generate(features[..., 1:])
 
 
 @pytest.fixture
@@ -157,7 +186,8 @@ def test_the_real_minilm_is_served_to_the_real_client(tmp_path):
     batch = AutoTokenizer.from_pretrained(MINILM)(TEXTS, padding=True, return_tensors="pt")
     states = AutoModel.from_pretrained(MINILM)(**batch).last_hidden_state.detach()
     wanted = functional.normalize((states * batch["attention_mask"][..., None]).sum(1))
-    assert export([MINILM, "-o", str(path := tmp_path / "model.pt2"), "--quantize", "int8"]) == 0
+    path = tmp_path / "model.pt2"
+    assert export([MINILM, "-o", str(path), "--quantize", "int8"]) == 0
     with serving(path, "--served-model-name", "mini") as server:
 
         def embed(given, **settings):

@@ -21,7 +21,6 @@ from models import tokens
 from tensorweld._cli.export import export
 from tensorweld._cli.generate import generate
 from tensorweld._export import archive
-from tensorweld._export.differences import differences
 from tensorweld._export.step import Step
 
 CLOSE = dict(atol=2e-5, rtol=1e-4)

@@ -89,6 +89,7 @@ def test_each_fused_row_of_the_table_is_an_operator():
 def test_each_fused_row_of_the_table_has_a_definition():
     defined = {each["operator"] for each in json.loads(_native.definitions())}
     primitives = {"all_reduce", "reduce_scatter", "all_gather"}
+    primitives |= {"causal_conv", "selective_scan", "gated_delta_rule"}  # a definition has no loop
     assert {name for name, row in OPERATORS.items() if row.is_fused} - defined == primitives
 
 

@@ -6,7 +6,7 @@ import pytest
 import tensorweld
 import torch
 import transformers
-from tensorweld._export.differences import _tokenizer_differences
+from tensorweld._export.differences import tokenizer_differences
 from tensorweld._export.extra_files import text_files
 from tensorweld._files.chat import render_chat
 from tensorweld._files.tokenizer import Tokenizer
@@ -140,9 +140,9 @@ def test_a_tokenizers_own_code_is_noticed():
         def _encode_plus(self, text, **settings):
             return super()._encode_plus(text.upper(), **settings)
 
-    assert not list(_tokenizer_differences(both(byte_level())[1]))
-    assert "Shouting has code" in next(_tokenizer_differences(both(byte_level(), Shouting)[1]))
-    assert "token ids only" in next(_tokenizer_differences(transformers.ByT5Tokenizer()))
+    assert not list(tokenizer_differences(both(byte_level())[1]))
+    assert "Shouting has code" in next(tokenizer_differences(both(byte_level(), Shouting)[1]))
+    assert "token ids only" in next(tokenizer_differences(transformers.ByT5Tokenizer()))
 
 
 def test_a_chat_template_cannot_leave_its_sandbox():

@@ -121,6 +121,21 @@ def load_decoder(checkpoint: Checkpoint, dtype: torch.dtype | str = "auto") -> A
     return _load(checkpoint, dtype, decoder=True)
 
 
+def _quiet_config(checkpoint: Checkpoint) -> Any:
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # loading the model gives them
+        return load_config(checkpoint)
+
+
+def load_generative(checkpoint: Checkpoint, dtype: torch.dtype | str = "auto") -> Any:
+    """As `load_decoder`, but it also takes an encoder-decoder that generates."""
+    if checkpoint.gguf_file or not _quiet_config(checkpoint).is_encoder_decoder:
+        return load_decoder(checkpoint, dtype)
+    if not (model := load_model(checkpoint, dtype)).can_generate():
+        raise ValueError(f"{checkpoint} is a {type(model).__name__}, which generates no text")
+    return model
+
+
 def holds_encoder(checkpoint: Checkpoint) -> bool:
     """Whether it is an encoder of text, bare or with the head of its pretraining."""
     if checkpoint.gguf_file:
@@ -184,9 +199,7 @@ def load_tokenizer(checkpoint: Checkpoint) -> Any:
         return _gguf_tokenizer(checkpoint)
     from transformers import AutoTokenizer
 
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # loading the model gives them
-        config = load_config(checkpoint)
+    config = _quiet_config(checkpoint)
     try:
         tokenizer: Any = AutoTokenizer.from_pretrained(
             checkpoint.name, config=config, **checkpoint.keywords()

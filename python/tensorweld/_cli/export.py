@@ -29,7 +29,7 @@ _log = logging.getLogger("tensorweld._export")
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="tensorweld export",
-        description="Write a decoder with its KV cache, or an encoder of text, as a .pt2 file, "
+        description="Write a decoder, an encoder-decoder or an encoder of text as a .pt2 file, "
         "which then runs without PyTorch. The batch and the lengths stay symbolic.",
         epilog="The settings of --quantize are flags too, such as --group-size 32.\n\nexamples:\n"
         "  tensorweld export HuggingFaceTB/SmolLM2-135M-Instruct -o model.pt2 --quantize w8a8\n"

@@ -6,9 +6,10 @@ import sys
 import tempfile
 from typing import Any
 
-from .._files.exported import SERVES, ExportedModel, load
+from .._files.exported import SERVES, ExportedModel
 from .._files.generator import OPTIONS, check_options
 from .._files.hub import Checkpoint
+from .._files.loading import load
 from .._files.mapped import NeedsPyTorch
 from .._native import OptionError
 from .._options import torch_dtype_name

@@ -9,8 +9,8 @@ from typing import Any
 
 from .._checkpoints.loading import (
     holds_encoder,
-    load_decoder,
     load_encoder,
+    load_generative,
     load_tokenizer,
     weightless_model,
 )
@@ -59,7 +59,7 @@ def export_checkpoint(
         trace = functools.partial(Embedding, pooling=pooling)
         if not pooling.is_stated:
             _log.info("the checkpoint names no pooling, so an embedding is its tokens' mean")
-    load = load_encoder if is_encoder else load_decoder if with_weights else weightless_model
+    load = load_encoder if is_encoder else load_generative if with_weights else weightless_model
     model = load(checkpoint, dtype)
     tokenizer = load_tokenizer(checkpoint) if with_weights else None
     if tokenizer is None and with_weights:

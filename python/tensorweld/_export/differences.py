@@ -57,6 +57,10 @@ def try_fixed_cache(model: Any) -> None:
     trace without an error. Transformers vouches for those that it flags."""
     if model._can_compile_fullgraph or model.device.type == "meta":
         return
+    if model.config.is_encoder_decoder:
+        raise ValueError(
+            f"Transformers does not vouch for {type(model).__name__} on a cache of fixed size"
+        )
     step, ids = Step(model, with_sources=False), torch.arange(3, 19)[None]
     _, mask, _, positions, *buffers = step.first_inputs(ids, room=8)
     cache, keyword = DynamicCache(config=model.config), str(cache_keyword(model))
@@ -66,7 +70,7 @@ def try_fixed_cache(model: Any) -> None:
         (got,) = step.trace.module(
             *step.held, tokens, visible, torch.tensor(start), places, *buffers
         )
-        given = {keyword: cache} | (
+        given = {keyword: cache, "attention_mask": mask[:, :end].long()} | (
             {"position_ids": places} if "position_ids" in parameters_of(model) else {}
         )
         wanted = model(tokens, **given, use_cache=True, return_dict=True).logits[:, -1]

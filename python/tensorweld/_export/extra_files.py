@@ -41,7 +41,8 @@ def _metadata(model: Any, step: Exported, own: dict[str, Any]) -> str:
 
 
 def _positions(model: Any) -> int:
-    return getattr(model.config.get_text_config(), "max_position_embeddings", 0)
+    config = model.config.get_text_config()
+    return getattr(config, "max_target_positions", getattr(config, "max_position_embeddings", 0))
 
 
 def _config(model: Any) -> str:
@@ -79,13 +80,16 @@ def text_files(tokenizer: Any) -> dict[str, str]:
 
 def extra_files(model: Any, step: Step, tokenizer: Any) -> dict[str, str]:
     stops = model.generation_config.eos_token_id
-    own = {
-        "version": 2 if step.layout.states else 1,  # the oldest whose readers can run it
+    own: dict[str, Any] = {
+        # The oldest version whose readers can run it.
+        "version": 2 if step.layout.states or step.source else 1,
         "kind": "decoder",
         "stop_tokens": [stops] if isinstance(stops, int) else stops or [],
         "max_length": _positions(model),
         "recompute_after": _recompute_after(model),
     }
+    if step.source:
+        own["source"] = "features" if step.source.sizes else "tokens"
     return {
         METADATA: _metadata(model, step, own),
         CONFIG: _config(model),

@@ -13,8 +13,9 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-from .._files.exported import ExportedModel, load
+from .._files.exported import ExportedModel
 from .._files.hub import Checkpoint, one_line
+from .._files.loading import load
 from .._files.mapped import NeedsPyTorch
 from .._native import OptionError
 from .._storage import cache_folder, cache_key, keep_newest, replacing

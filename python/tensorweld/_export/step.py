@@ -1,5 +1,6 @@
 """A model's step as `export` writes it, and as IR text from its configuration alone."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -10,16 +11,19 @@ from torch.fx import Graph, Node
 
 from .._checkpoints.loading import weightless_model
 from .._files.hub import Checkpoint
+from .._fx import nodes
 from .._fx.for_running import Known
+from .._fx.text import expression
 from .._runtime.graph import Partition
+from .._transformers.cross import Source
 from .._transformers.fakes import model_tensors
 from .._transformers.fast_path import Untraceable
 from .._transformers.rope import make_rope_traceable
 from .._transformers.trace import StepForm, find_cache_layout, trace_step
-from .._transformers.tracing import SIZE_NAMES, TRACED_SIZES, Trace
+from .._transformers.tracing import SIZE_NAMES, Trace
 from .repeats import Repeats
 
-EXAMPLE_SIZES = (1, 128, 1024)
+_LABELS = [*zip(SIZE_NAMES, (1, 128, 1024), strict=True), ("source_tokens", 128)]  # with examples
 
 _FURTHER_OUTPUTS = ("output_attentions", "output_hidden_states", "output_router_logits")
 
@@ -86,8 +90,11 @@ class Exported(ABC):
         for node, name in zip(self.placeholders[len(self.held) :], names, strict=True):
             node.name = node.target = node.meta["tensorweld_label"] = name
         self.trace.module.recompile()
-        labels = zip(SIZE_NAMES, EXAMPLE_SIZES, strict=True)
-        self.labels = dict(zip(self.trace.facts.symbols, labels, strict=False))
+        sizes = {expression(n) for node in self.placeholders for n in nodes.value(node).shape}
+        labels = zip(self.trace.facts.symbols, _LABELS, strict=False)
+        self.labels = {
+            symbol: own for symbol, own in labels if own != _LABELS[3] or symbol in sizes
+        }
 
     @abstractmethod
     def _trace(self, model: Any, with_sources: bool) -> tuple[Trace, list[str]]:
@@ -98,20 +105,36 @@ class Exported(ABC):
         """All but the model's own tensors."""
 
 
+def _source_of(model: Any) -> Source:
+    """An encoder of sound takes as many frames as its convolutions turn into its positions."""
+    name, config = model.main_input_name, model.config
+    if name == "input_ids":
+        return Source(name, torch.int64, None)
+    if name != "input_features" or not hasattr(config, "num_mel_bins"):
+        raise ValueError(
+            f"the encoder takes {name}, and not token ids or a spectrogram of one size"
+        )
+    layers = (each for each in model.get_encoder().modules() if isinstance(each, torch.nn.Conv1d))
+    frames = config.max_source_positions * math.prod(each.stride[0] for each in layers)
+    return Source(name, model.dtype, (config.num_mel_bins, frames))
+
+
 class Step(Exported):
-    """A decoder's."""
+    """A decoder's, or that of a whole encoder-decoder."""
 
     output = "logits"
 
     def __init__(self, model: Any, *, all_logits: bool = False, with_sources: bool = True) -> None:
-        self._form = StepForm("input_ids", torch.int64, (), True, last_logits_only=not all_logits)
+        self.source = _source_of(model) if model.config.is_encoder_decoder else None
+        self._form = StepForm("input_ids", torch.int64, (), True, not all_logits, cross=self.source)
         super().__init__(model, with_sources)
 
     def _trace(self, model: Any, with_sources: bool) -> tuple[Trace, list[str]]:
         make_rope_traceable(model.modules())
         self.layout = find_cache_layout(model, self._form)
-        trace = trace_step(model, self._form, self.layout, TRACED_SIZES, with_sources)
+        trace = trace_step(model, self._form, self.layout, self._form.first_sizes, with_sources)
         names = ["input_ids", "attention_mask", "past_length", "position_ids"]
+        names += ["source"] if self.source else []
         for number, token in enumerate(filter(None, self.layout.layers)):
             names += [f"{kind}_{number}" for kind in ("keys", "values", "index_keys")[: len(token)]]
         names += [f"state_{number}" for number in range(len(self.layout.states))]
@@ -124,7 +147,8 @@ class Step(Exported):
         batch, tokens = ids.shape
         mask = (torch.arange(tokens + room) < tokens).repeat(batch, 1)
         inputs = [ids, mask, torch.tensor(0), torch.arange(tokens).repeat(batch, 1)]
-        types = self.layout.buffer_types(batch, tokens + room)
+        types = self.source.types(batch, tokens) if self.source else []
+        types += self.layout.buffer_types(batch, tokens + room)
         return inputs + [torch.zeros(shape, dtype=dtype) for dtype, shape in types]
 
 

@@ -1,4 +1,4 @@
-"""`tensorweld.load`: an exported decoder, run without PyTorch or Transformers."""
+"""An exported decoder, run without PyTorch or Transformers."""
 
 import collections
 import contextlib
@@ -8,16 +8,16 @@ import os
 import threading
 import warnings
 from array import array
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
 from .. import _native
 from .._report import Report, parse_report
 from .archive import Archive
-from .encoder import ExportedEncoder
-from .generation_config import GENERATION_CONFIG, KEYS, Generation, as_list
-from .generator import NO_TOKEN, OPTIONS, Generator, GeneratorStats, Work, salt_of
+from .generation_config import GENERATION_CONFIG, KEYS, Generation
+from .generator import NO_TOKEN, OPTIONS, Generator, GeneratorStats, Source, Work, salt_of
+from .prompts import is_chat, is_text_prompt, like, masked, rows_of, texts_of
 from .request import Request, read_together
 from .rounding import LanguageModel
 from .tokenizer import TOKENIZER, Tokenizer
@@ -25,76 +25,12 @@ from .tokenizer import TOKENIZER, Tokenizer
 RANKS = "_ranks"  # the server's option, for `tp` across processes
 SERVES = "_serves"  # and another, which also lets the model be an encoder
 
-_CALL_KEYWORDS = KEYS | {"seed", "cache_salt", "generation_config", "tokenizer"}
-_NOT_THE_COMPILERS = {"calibration", RANKS, SERVES, *OPTIONS}
-
-
-def _is_chat(prompt: Any) -> bool:
-    return isinstance(prompt, Sequence) and len(prompt) > 0 and isinstance(prompt[0], Mapping)
-
-
-def _is_text(prompt: Any) -> bool:
-    return isinstance(prompt, str) or _is_chat(prompt)
-
-
-def _texts_of(prompt: Any) -> list[Any]:
-    """Each text or chat in a prompt or a batch. Token ids have none."""
-    if _is_text(prompt):
-        return [prompt]
-    texts = list(filter(_is_text, prompt)) if isinstance(prompt, Sequence) else []
-    if texts and len(texts) != len(prompt):
-        raise TypeError("a batch has text and chats, or token ids, but not both")
-    return texts
-
-
-def _as_rows(values: Any) -> tuple[list[Any], bool]:
-    """The sequences, and whether they were given as a batch."""
-    is_batch = len(values) > 0 and hasattr(as_list(values[0]), "__len__")
-    return list(map(as_list, values)) if is_batch else [values], is_batch
-
-
-def _rows_of(ids: Any) -> tuple[list[list[int]], bool]:
-    rows = as_list(ids)
-    if not isinstance(rows, Sequence) or isinstance(rows, bytes):
-        raise TypeError(f"a prompt is text, chat messages or token ids, not {type(ids).__name__}")
-    rows, is_batch = _as_rows(rows)
-    try:
-        rows = [array("q", row).tolist() for row in rows]
-    except (TypeError, OverflowError) as error:
-        raise TypeError(f"token ids are whole numbers, in one or two dimensions: {error}") from None
-    if not all(rows):
-        raise ValueError("the prompt is empty")
-    if (least := min(map(min, rows))) < 0:
-        raise IndexError(f"the token {least} is not in the vocabulary")
-    return rows, is_batch
-
-
-def _masked(rows: list[list[int]], mask: Any, generation: Generation) -> list[list[int]]:
-    """Without a mask, the pad token is padding, unless it also ends answers."""
-    if mask is None:
-        pad = None if generation.pad_token in generation.stop_tokens else generation.pad_token
-        masks = [[int(token != pad) for token in row] for row in rows]
-    else:
-        masks = _as_rows(as_list(mask))[0]
-    if list(map(len, masks)) != list(map(len, rows)):
-        raise ValueError("attention_mask does not have the shape of input_ids")
-    if not all(each[-1] for each in masks):
-        warnings.warn("a prompt ends in padding: a decoder needs it on the left", stacklevel=2)
-    pairs = zip(rows, masks, strict=True)
-    return [[t if m else NO_TOKEN for t, m in zip(*pair, strict=True)] for pair in pairs]
-
-
-def _like(ids: Any, values: list[Any]) -> Any:
-    """A tensor or an array if `ids` is one, whose library is then loaded already."""
-    if hasattr(ids, "new_tensor"):
-        return ids.new_tensor(values)
-    return (
-        ids.__array_namespace__().asarray(values) if hasattr(ids, "__array_namespace__") else values
-    )
+CALL_KEYWORDS = KEYS | {"seed", "cache_salt", "generation_config", "tokenizer"}
+NOT_THE_COMPILERS = {"calibration", RANKS, SERVES, *OPTIONS}
 
 
 @dataclass
-class _Call:
+class Call:
     """The sequences of one call to `generate` or `stream`."""
 
     generation: Generation
@@ -103,6 +39,7 @@ class _Call:
     is_text: bool
     is_batch: bool
     salt: str
+    sources: list[Source] = field(default_factory=list)  # of an encoder-decoder
 
 
 class ExportedModel:
@@ -118,7 +55,7 @@ class ExportedModel:
         self._model, self._read = self._archive.model, self._archive.read
         if add_weights:
             add_weights(self._model)
-        compiler = {key: value for key, value in options.items() if key not in _NOT_THE_COMPILERS}
+        compiler = {key: value for key, value in options.items() if key not in NOT_THE_COMPILERS}
         self._engine = self._archive.engine_for(compiler)
         self._ranks = options.get(RANKS)
         if self._ranks:
@@ -147,7 +84,7 @@ class ExportedModel:
 
     def _draft_generator(self, draft: Any, options: Mapping[str, Any]) -> Generator:
         if isinstance(draft, str | os.PathLike) and os.path.isfile(draft):
-            draft = load(draft, threads=options.get("threads"))
+            draft = ExportedModel(draft, {"threads": options.get("threads")})
         if not isinstance(draft, ExportedModel):
             raise _native.OptionError(
                 f"speculate is off, lookup, an exported file or a model from load(), not {draft!r}"
@@ -191,7 +128,7 @@ class ExportedModel:
     def _calibrate(self, prompts: Iterable[Any]) -> None:
         _native.calibrate(self._engine, True)
         try:
-            for prompt in [prompts] if _is_text(prompts) else prompts:
+            for prompt in [prompts] if is_text_prompt(prompts) else prompts:
                 self.logits(prompt)
         finally:
             _native.calibrate(self._engine, False)
@@ -206,7 +143,7 @@ class ExportedModel:
 
         prompts = options.get("calibration")
         if prompts is not None:
-            each = [prompts] if _is_text(prompts) else prompts
+            each = [prompts] if is_text_prompt(prompts) else prompts
             prompts = [row for prompt in each for row in self._rows(prompt, {})[0]]
         first_token = self.generation_config.get("bos_token_id")
         model = LanguageModel(step, self._vocabulary, self._positions, first_token)
@@ -214,8 +151,8 @@ class ExportedModel:
 
     def _rows(self, prompt: Any, arguments: Mapping[str, Any]) -> tuple[list[list[int]], bool]:
         """The arguments are the chat template's, and so only those that it reads are taken."""
-        texts = _texts_of(prompt)
-        is_for_chat = arguments and texts and all(map(_is_chat, texts))
+        texts = texts_of(prompt)
+        is_for_chat = arguments and texts and all(map(is_chat, texts))
         known = self.tokenizer.template_keywords(arguments) if is_for_chat else set()
         if unknown := arguments.keys() - known:
             raise TypeError(
@@ -223,9 +160,9 @@ class ExportedModel:
                 "chat template that is in use"
             )
         if not texts:
-            return _rows_of(prompt)
+            return rows_of(prompt)
         rows = [self.tokenizer.encode(text, **arguments) for text in texts]
-        return _rows_of(rows[0] if _is_text(prompt) else rows)
+        return rows_of(rows[0] if is_text_prompt(prompt) else rows)
 
     def _start(self, rows: list[list[int]]) -> None:
         """Shorter sequences are padded on the left."""
@@ -236,33 +173,40 @@ class ExportedModel:
     def _step(self, tokens: list[int]) -> None:
         _native.step_decoder(self._decoder, array("q", tokens).tobytes())
 
-    def _begin(self, prompt: Any, mask: Any, given: Mapping[str, Any]) -> _Call:
-        arguments = {key: value for key, value in given.items() if key not in _CALL_KEYWORDS}
-        rows, is_batch = self._rows(prompt, arguments)
+    def _generation(self, given: Mapping[str, Any], prompt_length: int) -> Generation:
         other = given.get("generation_config") or {}
         other = other if isinstance(other, Mapping) else other.to_dict()
         config = self.generation_config | {k: v for k, v in other.items() if v is not None}
-        generation = Generation(config, given, max(map(len, rows)), self._positions)
+        generation = Generation(config, given, prompt_length, self._positions)
         if generation.stop_strings and "tokenizer" not in vars(self) and not self._read(TOKENIZER):
             raise ValueError("stop_strings needs a tokenizer, and the model was exported with none")
+        return generation
+
+    def _begin(self, prompt: Any, mask: Any, given: Mapping[str, Any]) -> Call:
+        arguments = {key: value for key, value in given.items() if key not in CALL_KEYWORDS}
+        rows, is_batch = self._rows(prompt, arguments)
+        generation = self._generation(given, max(map(len, rows)))
         salt = salt_of(given.get("cache_salt"))
-        is_text = bool(_texts_of(prompt))
-        seen = rows if is_text and mask is None else _masked(rows, mask, generation)
+        is_text = bool(texts_of(prompt))
+        seen = rows if is_text and mask is None else masked(rows, mask, generation)
         copies = range(generation.copies)
         rows, seen = ([list(row) for row in each for _ in copies] for each in (rows, seen))
-        return _Call(generation, rows, seen, is_text, is_batch or len(copies) > 1, salt)
+        return Call(generation, rows, seen, is_text, is_batch or len(copies) > 1, salt)
 
-    def _submit(self, call: _Call) -> list[Request]:
+    def _submit(self, call: Call) -> list[Request]:
         """Equal prompts draw different numbers. Otherwise a row has those that it has alone."""
         generation, requests = call.generation, []
-        copies = collections.Counter[tuple[int, ...]]()
-        for row, seen in zip(call.rows, call.seen, strict=True):
-            key = tuple(token for token in seen if token != NO_TOKEN)
+        copies = collections.Counter[object]()
+        sources = call.sources or [Source()] * len(call.rows)
+        for row, seen, source in zip(call.rows, call.seen, sources, strict=True):
+            key = source, *(token for token in seen if token != NO_TOKEN)
             sampler = generation.sampler(self._vocabulary, copies[key])
             copies[key] += 1
             stops = [int(t) for t in generation.stop_tokens if 0 <= t < self._vocabulary]
             is_token = [token != NO_TOKEN for token in seen]
-            work = Work(row, generation.new_tokens, stops, sampler, is_token, call.salt)
+            work = Work(
+                row, generation.new_tokens, stops, sampler, is_token, call.salt, source=source
+            )
             parts = self._generator.submit(work), row, generation, lambda: self.tokenizer
             requests.append(Request(*parts, is_text=call.is_text))
         return requests
@@ -284,7 +228,7 @@ class ExportedModel:
             row + [pad if t == NO_TOKEN else t for t in answer]
             for row, answer in zip(call.rows, answers, strict=True)
         ]
-        return _like(input_ids, whole if call.is_batch else whole[0])
+        return like(input_ids, whole if call.is_batch else whole[0])
 
     def submit(self, prompt: Any, attention_mask: Any = None, **settings: Any) -> Request:
         """Queues one prompt, and returns an iterator over its answer, which can be cancelled."""
@@ -322,15 +266,3 @@ class ExportedModel:
 
     def stats(self) -> GeneratorStats:
         return self._generator.stats()
-
-
-def load(path: str | os.PathLike[str], **options: Any) -> Any:
-    """Opens a file from `tensorweld export`, as an ExportedModel or an ExportedEncoder. Nothing is
-    traced, and PyTorch is not imported."""
-    archive = Archive(path)
-    if archive.metadata.get("kind") != "encoder":
-        return ExportedModel(archive, options)
-    options.pop(SERVES, None)
-    if unused := _NOT_THE_COMPILERS.intersection(options):
-        raise _native.OptionError(f"{min(unused)} is for a decoder, and this is an encoder")
-    return ExportedEncoder(archive, options)

@@ -7,7 +7,7 @@ import re
 import threading
 from array import array
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from .. import _native
@@ -102,6 +102,13 @@ class Event(NamedTuple):
         return _FINISH_REASONS[self.finish]
 
 
+class Source(NamedTuple):
+    """An encoder's token ids, or the rows of its features as f32."""
+
+    data: bytes = b""
+    feature_rows: int = 0
+
+
 @dataclass
 class Work:
     """As tw_request."""
@@ -115,6 +122,7 @@ class Work:
     top_logprobs: int | None = None
     scores_prompt: bool = False
     constraint: Constraint | None = None
+    source: Source = field(default_factory=Source)
 
 
 class Ticket:
@@ -205,6 +213,7 @@ class Generator:
                 -1 if work.top_logprobs is None else work.top_logprobs,
                 work.scores_prompt,
                 work.constraint,
+                *work.source,
             )
             self._borrowed[number], self._arrived[number] = borrowed, arrived
             return Ticket(self, number, arrived)

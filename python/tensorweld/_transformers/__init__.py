@@ -1,1 +1,1 @@
-"""The fast path of a Transformers decoder: its trace, its guards and its cache."""
+"""The fast path of Transformers' decoders and encoders: their traces, guards and caches."""

@@ -17,6 +17,8 @@ from .fast_path import LeavesFastPath, Untraceable
 STATES, MASK = "encoder_hidden_states", "encoder_attention_mask"
 _FIELD = "cross."
 
+Called = tuple[dict[str, Any], Any]
+
 
 class _HeldLayer(DynamicLayer):
     """Its one update is kept, and not joined to an empty tensor."""
@@ -42,21 +44,44 @@ class Cross(NamedTuple):
         types += [(self.mask_dtype, (batch, rows))] if self.mask_dtype else []
         return types + [(t.dtype, (batch, t.shape[1], rows, t.shape[3])) for t in self.cached]
 
-    def arguments(self, inputs: Sequence[Tensor], own: Cache) -> tuple[dict[str, Tensor], Any]:
+    def arguments(self, given: dict[str, Any], inputs: Sequence[Tensor], own: Cache) -> Called:
         """The model's, and the whole cache round that of its self-attention."""
         names = [STATES, MASK] if self.mask_dtype else [STATES]
         cross, cached = Cache(layer_class_to_replicate=_HeldLayer), inputs[len(names) :]
         for layer, (keys, values) in enumerate(zip(cached[::2], cached[1::2], strict=True)):
             cross.update(keys, values, layer)
-        return dict(zip(names, inputs, strict=False)), EncoderDecoderCache(own, cross)
+        return given | dict(zip(names, inputs, strict=False)), EncoderDecoderCache(own, cross)
+
+    def results(self, returned: dict[str, Tensor], cache: Any) -> dict[str, Tensor]:
+        """The first step's end with the keys and values that cross-attention has computed."""
+        if self.cached:
+            return returned
+        layers = cache.cross_attention_cache.layers
+        if not layers or not all(layer.is_initialized for layer in layers):
+            raise Untraceable("not all of its layers cache their cross-attention")
+        tensors = (each for layer in layers for each in (layer.keys, layer.values))
+        return returned | {f"{_FIELD}{number}": each for number, each in enumerate(tensors)}
 
 
-def fresh_pairs(cache: Any) -> dict[str, Tensor]:
-    layers = cache.cross_attention_cache.layers
-    if not layers or not all(layer.is_initialized for layer in layers):
-        raise Untraceable("not all of its layers cache their cross-attention")
-    tensors = (each for layer in layers for each in (layer.keys, layer.values))
-    return {f"{_FIELD}{number}": each for number, each in enumerate(tensors)}
+class Source(NamedTuple):
+    """In the place of a Cross, for a step of the whole model, which runs its encoder too."""
+
+    name: str
+    dtype: torch.dtype
+    sizes: tuple[int, ...] | None  # after the batch; None for any number of tokens
+
+    def types(self, batch: Any, rows: Any) -> list[tuple[torch.dtype, Any]]:
+        return [(self.dtype, (batch, *(self.sizes or [rows])))]
+
+    def arguments(self, given: dict[str, Any], inputs: Sequence[Tensor], own: Cache) -> Called:
+        renamed = {f"decoder_{name}": given[name] for name in ("input_ids", "attention_mask")}
+        settings = {self.name: inputs[0], "use_cache": True, "return_dict": True}
+        return renamed | settings, EncoderDecoderCache(
+            own, Cache(layer_class_to_replicate=_HeldLayer)
+        )
+
+    def results(self, returned: dict[str, Tensor], cache: Any) -> dict[str, Tensor]:
+        return {"logits": returned["logits"]}
 
 
 def read_cross(given: dict[str, Any], cache: Any, batch: int) -> tuple[Cross, list[Tensor]]:

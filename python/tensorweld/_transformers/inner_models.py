@@ -87,7 +87,7 @@ def _is_single_stack(model: Any) -> bool:
     return (
         hasattr(type(model), "_can_compile_fullgraph")
         and own_forward(model) is None
-        and "encoder_outputs" not in parameters_of(model)
+        and not ("encoder_outputs" in parameters_of(model) and model.config.is_encoder_decoder)
     )
 
 

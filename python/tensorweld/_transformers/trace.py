@@ -17,7 +17,7 @@ from transformers.cache_utils import Cache, DynamicCache, DynamicLayer, StaticLa
 from .._fx import nodes
 from .._fx.text import expression
 from .cache import CacheLayout, TokenType, held_by
-from .cross import Cross, fresh_pairs
+from .cross import Cross, Source
 from .fakes import copy_with, empty, model_tensors, on_fake_tensors
 from .fast_path import Untraceable, cache_keyword
 from .stand_ins import carried_by
@@ -45,7 +45,7 @@ class StepForm:
     feature_count: int = 0
     position_dtype: torch.dtype = torch.int64
     feature_dtype: torch.dtype = torch.float32
-    cross: Cross | None = None
+    cross: Cross | Source | None = None
 
     @property
     def first_sizes(self) -> tuple[int, ...]:
@@ -98,16 +98,14 @@ class _FixedCache(WithStates, Cache):  # type: ignore[misc]
 def _forward(
     model: Any, form: StepForm, arguments: dict[str, Any], further: Sequence[Any], cache: Any
 ) -> tuple[Outputs, dict[str, torch.Tensor]]:
-    """The tensors end with the keys and values that cross-attention has computed, if it has."""
     cache.mask, whole = arguments["attention_mask"], cache
     if form.cross:
-        others, whole = form.cross.arguments(further[form.positions :], cache)
-        arguments = arguments | others
+        arguments, whole = form.cross.arguments(arguments, further[form.positions :], cache)
     with carried_by(cache):
         output = type(model).forward(model, **arguments, **{str(cache_keyword(model)): whole})
     outputs = outputs_of(output, whole)
     tensors = {name: output[name] for name in outputs.shapes}
-    tensors |= fresh_pairs(whole) if form.cross and not form.cross.cached else {}
+    tensors = form.cross.results(tensors, whole) if form.cross else tensors
     outputs.shapes = {name: tuple(each.shape) for name, each in tensors.items()}
     return outputs, tensors
 
@@ -143,7 +141,7 @@ def _dry_run(
 
 
 def find_cache_layout(model: Any, form: StepForm) -> CacheLayout:
-    return _dry_run(model, form, TRACED_SIZES, {}, nullcontext)[0]
+    return _dry_run(model, form, form.first_sizes, {}, nullcontext)[0]
 
 
 class _FunctionalLayer(StaticLayer):
