@@ -21,7 +21,7 @@ import onnxruntime
 import openvino
 import tensorweld
 import torch
-from exported import file_for
+from exported import command, file_for
 from huggingface_hub import hf_hub_download
 from sentence_transformers import SentenceTransformer
 from timing import median_ratio, processor
@@ -50,9 +50,10 @@ def in_turns(works: Mapping[str, Work], rounds: int) -> tuple[dict[str, Any], di
 
 
 def show(heading: str, seconds: Mapping[str, list[float]], notes: Mapping[str, str]) -> None:
-    print(f"| Engine | Seconds | tensorweld int8 is faster by | {heading} |\n|---|--:|--:|--:|")
+    print(f"| Engine | Seconds | Over the last row's | {heading} |\n|---|--:|--:|--:|")
+    *_, last = seconds.values()
     for name, own in seconds.items():
-        ratio = median_ratio(own, seconds["tensorweld, int8"])
+        ratio = median_ratio(own, last)
         print(f"| {name} | {np.median(own):.2f} | {ratio:.2f} | {notes[name]} |")
 
 
@@ -103,6 +104,13 @@ def _ctranslate2(features: Any, prompt: list[int]) -> Work:
     return lambda: model.generate(stored, [prompt], beam_size=1)[0].sequences_ids[0]
 
 
+def _exported(features: Any, prompt: list[int]) -> Work:
+    if not (path := file_for("whisper-base-f16.pt2")).exists():
+        command("export", WHISPER, "-o", path, "--dtype", "float16")
+    model = tensorweld.load(path, threads=THREADS, quantize="int8")
+    return lambda: model.generate(features, decoder_input_ids=prompt, max_new_tokens=440)[0]
+
+
 def speech(path: Path, rounds: int) -> None:
     with wave.open(str(path)) as file:
         if (file.getnchannels(), file.getsampwidth(), file.getframerate()) != (1, 2, SAMPLE_RATE):
@@ -111,6 +119,7 @@ def speech(path: Path, rounds: int) -> None:
     reader: Any = WhisperProcessor.from_pretrained(WHISPER)
     features = reader(sound, sampling_rate=SAMPLE_RATE, return_tensors="pt").input_features
     start = ["<|startoftranscript|>", "<|en|>", "<|transcribe|>", "<|notimestamps|>"]
+    prompt = reader.tokenizer.convert_tokens_to_ids(start)
 
     def transcribing(dtype: torch.dtype, options: dict[str, Any] | None) -> Work:
         model: Any = WhisperForConditionalGeneration.from_pretrained(WHISPER, dtype=dtype)
@@ -119,10 +128,11 @@ def speech(path: Path, rounds: int) -> None:
 
     works = {
         "PyTorch, fp32": transcribing(torch.float32, None),
-        "CTranslate2, int8": _ctranslate2(features, reader.tokenizer.convert_tokens_to_ids(start)),
+        "CTranslate2, int8": _ctranslate2(features, prompt),
         "tensorweld, fp32": transcribing(torch.float32, {}),
         "tensorweld, int8": transcribing(torch.float32, {"quantize": "int8"}),
         "tensorweld, int8 on f16": transcribing(torch.float16, {"quantize": "int8"}),
+        "tensorweld, int8 on f16, exported": _exported(features, prompt),
     }
     results, seconds = in_turns(works, rounds)
     texts = {name: reader.decode(each, skip_special_tokens=True) for name, each in results.items()}
