@@ -104,8 +104,10 @@ bool tw_encoder_embed(tw_encoder *encoder, const int64_t *tokens, const int64_t 
     if (count <= 0) return true;
     sequence *all = calloc((size_t)count, sizeof *all);
     if (!all) return tw_fail_memory(error);
-    for (int64_t i = 0; i < count; tokens += lengths[i++])
-        all[i] = (sequence){tokens, lengths[i], embeddings + i * encoder->width};
+    for (int64_t i = 0; i < count; tokens += lengths[i++]) {
+        float *own = embeddings + i * encoder->width;
+        all[i] = (sequence){tokens, lengths[i], own};
+    }
     qsort(all, (size_t)count, sizeof *all, by_length);
     /* With one scale for a whole tensor, a sequence would feel the others. */
     const int64_t room = encoder->program->pipeline->quantisation.per_tensor ? 0 : MOST_RUN_TOKENS;

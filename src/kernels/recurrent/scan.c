@@ -192,15 +192,16 @@ static void run_task(void *argument, int64_t number, int thread) {
     const int64_t sequences = tw_sequence_count(&args->states, args->v);
     const int64_t first = number / sequences % j->parts * COLUMNS;
     float *own = j->scratch + thread * thread_floats(j->rows);
+    const bool has_rates = args->dt && args->dt->rank == 4;
     const task t = {j,
                     tw_carried_at(&args->states, args->v, number % sequences),
                     number / sequences / j->parts,
                     {first, tw_min(first + COLUMNS, args->v->shape[3])},
                     own,
-                    args->dt && args->dt->rank == 4 ? own + j->rows * COLUMNS : NULL,
+                    has_rates ? own + j->rows * COLUMNS : NULL,
                     own + 2 * j->rows * COLUMNS};
     const tw_interval tokens = t.sequence.tokens;
-    if (t.rates) pack_rates(&t);
+    if (has_rates) pack_rates(&t);
     move_state(&t, true);
     for (int64_t token = tokens.begin; token < tokens.end; token += TILE_TOKENS)
         run_tile(&t, token, tw_min(TILE_TOKENS, tokens.end - token));
