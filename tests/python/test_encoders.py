@@ -180,6 +180,9 @@ def test_modules_that_cannot_be_exported_are_named(folder):
     (folder / "modules.json").write_text(json.dumps([dict(type="models.Dense", path="")]))
     with pytest.raises(ValueError, match="not Dense"):
         export(words)
+    (folder / "modules.json").write_text("[\n{},]")
+    with pytest.raises(ValueError, match=r"not JSON: .* line 2"):
+        export(words)
 
 
 def test_the_real_minilm_is_served_to_the_real_client(tmp_path):

@@ -59,7 +59,9 @@ def _read_modules(path: str) -> list[tuple[str, str]]:
     try:
         modules = json.loads(Path(path).read_bytes())
         return [(each["type"].rpartition(".")[2], str(each["path"])) for each in modules]
-    except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
+    except (ValueError, RecursionError) as error:
+        raise ValueError(f"{path} is not JSON: {error}") from None
+    except (LookupError, TypeError, AttributeError):
         raise ValueError(f"{path} is not a list of modules, each with a type and a path") from None
 
 
