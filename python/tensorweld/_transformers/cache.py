@@ -17,6 +17,9 @@ from .._runtime.weights import describe
 from .fast_path import LeavesFastPath, NeedsEagerMode
 from .states import CONV, StateType
 
+# Later releases of Transformers index in another way, which leaves the fast path.
+_IndexedLayer = getattr(cache_utils, "DynamicIndexedLayer", type("Absent", (DynamicLayer,), {}))
+
 
 class TokenType(NamedTuple):
     """Of one token's keys or values."""
@@ -95,7 +98,7 @@ class PreallocatedHybridLayer(PreallocatedLayer, cache_utils.LinearAttentionAndF
     lazy_initialization = cache_utils.LinearAttentionAndFullAttentionLayer.lazy_initialization
 
 
-class PreallocatedIndexedLayer(PreallocatedLayer, cache_utils.DynamicIndexedLayer):
+class PreallocatedIndexedLayer(PreallocatedLayer, _IndexedLayer):  # type: ignore[misc, valid-type]
     """That of sparse attention, whose indexer has keys of its own, without heads."""
 
     @property
@@ -109,7 +112,7 @@ class PreallocatedIndexedLayer(PreallocatedLayer, cache_utils.DynamicIndexedLaye
 
 
 _PLAIN_LAYERS = (PreallocatedLayer, DynamicLayer, DynamicSlidingWindowLayer)
-_INDEXED_LAYERS = (PreallocatedIndexedLayer, cache_utils.DynamicIndexedLayer)
+_INDEXED_LAYERS = (PreallocatedIndexedLayer, _IndexedLayer)
 _HYBRID_LAYERS = (
     PreallocatedHybridLayer,
     cache_utils.LinearAttentionAndFullAttentionLayer,
