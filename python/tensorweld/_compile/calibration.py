@@ -18,7 +18,7 @@ from .._torch import pytree
 
 Call = tuple[tuple[Any, ...], dict[str, Any]]
 
-_CACHES = ("past_key_values", "cache_params")
+_CACHES = ("cache", "past_key_values", "cache_params")
 _EXCERPT_SHARE = 64
 
 

@@ -70,7 +70,9 @@ def try_fixed_cache(model: Any) -> None:
         (got,) = step.trace.module(
             *step.held, tokens, visible, torch.tensor(start), places, *buffers
         )
-        given = {keyword: cache, "attention_mask": mask[:, :end].long()} | (
+        # Without attention, a model takes a mask for its new tokens alone.
+        own = mask[:, 0 if any(step.layout.layers) else start : end].long()
+        given = {keyword: cache, "attention_mask": own} | (
             {"position_ids": places} if "position_ids" in parameters_of(model) else {}
         )
         wanted = model(tokens, **given, use_cache=True, return_dict=True).logits[:, -1]

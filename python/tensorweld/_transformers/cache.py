@@ -264,3 +264,6 @@ class StepCache:
             layer.length = self.past + tokens
         for layer, own in self._states:
             layer.has_previous_state[own.place[2]] = True
+            # Later releases of Transformers count a layer's tokens at its first convolution.
+            if own.place[1:] == (CONV, 0) and hasattr(layer, "cumulative_length_linear"):
+                layer.cumulative_length_linear.add_(tokens)

@@ -14,6 +14,7 @@ from torch.nn import functional
 from transformers.activations import ACT2FN
 
 from .._ops import library as _registered  # noqa: F401
+from .fast_path import Untraceable
 from .states import WithStates
 
 _ops = torch.ops.tensorweld
@@ -31,8 +32,15 @@ class Recurrence(NamedTuple):
 
 
 def _convolution(
-    cache: WithStates, hidden_states: Tensor, weight: Tensor, bias: Any, activation: str | None
+    cache: WithStates,
+    hidden_states: Tensor,
+    weight: Tensor,
+    bias: Any,
+    activation: str | None,
+    dilation: int = 1,
 ) -> Tensor:
+    if dilation != 1:
+        raise Untraceable("its causal convolution is dilated")
     x, (channels, taps) = hidden_states, weight.shape
     own = "silu" if activation in ("silu", "swish") else None
     out, _ = cache.carry(

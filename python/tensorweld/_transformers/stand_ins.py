@@ -23,7 +23,7 @@ _TOLERANCE = 1e-4  # of a result's greatest magnitude, in fp32
 _cache: ContextVar[WithStates | None] = ContextVar("cache", default=None)
 
 
-def _padding_mask(original: Any, cache: WithStates, *args: Any, **kwargs: Any) -> Any:
+def _padding_mask(original: Any, cache: WithStates, /, *args: Any, **kwargs: Any) -> Any:
     """The step's mask spans the capacity, and so does not end with the new tokens."""
     return cache.is_token
 
@@ -44,12 +44,15 @@ def _least(*values: Any, **keywords: Any) -> Any:
 
 def _reference_of(function: Any) -> Any:
     """Without Transformers' wrapper, which would choose a GPU's kernel or ask for one."""
+    if isinstance(function, torch.nn.Module):  # as the package `kernels` wraps that in turn
+        function = inspect.getclosurevars(type(function).forward).nonlocals["func"]
     wraps = getattr(function, "__globals__", {}).get("__name__", "").endswith(".hub_kernels")
     return function.__wrapped__ if wraps else function
 
 
-def _run(entry: Recurrence, original: Any, cache: WithStates, *args: Any, **kwargs: Any) -> Any:
+def _run(entry: Recurrence, original: Any, cache: WithStates, /, *args: Any, **kwargs: Any) -> Any:
     """Keywords that the function has no parameter for are dropped, as it drops them."""
+    original = _reference_of(original)
     signature = inspect.signature(original)
     given = signature.bind(*args, **kwargs)
     given.apply_defaults()
@@ -57,7 +60,7 @@ def _run(entry: Recurrence, original: Any, cache: WithStates, *args: Any, **kwar
     for name, parameter in signature.parameters.items():
         if name not in (*taken, *entry.ignored) and parameter.kind is not parameter.VAR_KEYWORD:
             raise Untraceable(f"its {original.__name__} has the unknown parameter {name}")
-    return entry.run(cache, **{name: given.arguments[name] for name in taken})
+    return entry.run(cache, **{name: v for name, v in given.arguments.items() if name in taken})
 
 
 def _agrees(entry: Recurrence, function: Any, call: Mapping[str, Any]) -> bool:

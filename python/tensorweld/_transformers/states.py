@@ -52,6 +52,17 @@ class WithStates:
         self._layer = self._layer if layer_idx is None else layer_idx
         return False
 
+    def get_recurrent_state(self, layer_idx: int, state_idx: int = 0) -> None:
+        self._layer = layer_idx
+
+    get_conv_state = get_recurrent_state
+
+    def get_recurrent_states_to_keep(self, layer_idx: int | None = None) -> int:
+        return 0
+
+    def is_recording_past(self, layer_idx: int) -> bool:
+        return False
+
     def update_conv_state(self, x: Tensor, layer_idx: int, state_idx: int = 0, **_: Any) -> Tensor:
         self.require_settled()
         self._layer, self._waiting = layer_idx, (x, (layer_idx, CONV, state_idx))
