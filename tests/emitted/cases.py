@@ -57,6 +57,7 @@ def cases(dtype, leading=(2, 3), width=192):
         ("swiglu", (x, y), {"activation": "gelu"}),
         ("swiglu", (x, y), {"activation": "gelu_tanh"}),
         ("muls_add", (x, y, 0.22), {}),
+        ("gated_rms_norm", (x, y, w, 1e-6), {}),
         ("clamped_swiglu", (x, y, 3.0, 1.702), {}),
         ("stepwise_gelu", (x,), {}),
         ("qkv_rmsnorm_rope", (x, vector(size), None, rows(size), rows(size), 4, 2, 1e-6), GEMMA),
@@ -79,7 +80,7 @@ def cases(dtype, leading=(2, 3), width=192):
 
 def is_exact(name):
     """The others take exp or erf, or sum what is left after a mean."""
-    return not any(part in name for part in ("swiglu", "gelu", "layer_norm"))
+    return not any(part in name for part in ("swiglu", "gelu", "gated", "layer_norm"))
 
 
 def results_of(name):

@@ -70,10 +70,12 @@ def compare(name, args, kwargs):
 
 
 def test_the_cases_have_each_rowwise_operator():
+    across_tokens = {"attention", "latent_attention"}
+    across_tokens |= {"causal_conv", "selective_scan", "gated_delta_rule"}
     rowwise = {
         name
         for name, row in OPERATORS.items()
-        if row.is_fused and not (row.weight or row.is_collective or name == "attention")
+        if row.is_fused and not (row.weight or row.is_collective or name in across_tokens)
     }
     assert {name for name, _, _ in cases(torch.float16)} == rowwise
 
