@@ -5,6 +5,7 @@
 #include <stdlib.h>
 
 #include "engine/program.h"
+#include "generate/two_graphs.h"
 #include "ir/builder.h"
 #include "tensorweld/graph.h"
 
@@ -441,12 +442,7 @@ static tw_value *hiding_for_certain(tw_builder *builder, tw_value *mask) {
 static bool make_placing(void *context) {
     const paging *p = context;
     tw_graph *graph = p->made->placing;
-    tw_value **values = TW_NEW(&graph->arena, tw_value *, graph->value_count);
-    TW_FOR_NODES (node, graph) {
-        for (int i = 0; i < node->result_count; i++)
-            values[node->results[i].id] = &node->results[i];
-        if (node->result_count == 0) tw_graph_remove(graph, node);
-    }
+    tw_value **values = tw_drop_outputs(graph);
     tw_builder builder = tw_builder_at(graph, NULL, p->error);
     tw_arg *outputs = TW_NEW(&graph->arena, tw_arg, p->crossings.count);
     for (int i = 0; i < p->crossings.count; i++) {
@@ -455,9 +451,7 @@ static bool make_placing(void *context) {
             TW_TENSOR(p->placed.items[i].is_mask ? hiding_for_certain(&builder, value) : value);
     }
     if (tw_failed(p->error)) return false;
-    tw_graph_insert(graph, NULL, &TW_OPS[TW_OP_RETURN], &TW_LIST(outputs, p->crossings.count), 1,
-                    NULL, 0);
-    tw_graph_prune_all(graph);
+    tw_return_only(graph, outputs, p->crossings.count);
     list_inputs(p, graph, TW_STEP_MASK, TW_STEP_POSITIONS, p->made->placing_inputs);
     return true;
 }
@@ -465,12 +459,8 @@ static bool make_placing(void *context) {
 bool tw_page_graph(const tw_runner *runner, bool int8_cache, tw_paged_graphs *graphs,
                    tw_error *error) {
     if (runner->encoder) return tw_fail(error, TW_ERROR_UNSUPPORTED, "it has an encoder");
-    char *text = tw_program_print(runner->program, 1, "absorb", error);
-    if (!text) return false;
-    graphs->body = tw_graph_parse(text, strlen(text), "(graph)", error);
-    if (graphs->body) graphs->placing = tw_graph_parse(text, strlen(text), "(graph)", error);
-    free(text);
-    if (!graphs->placing) return false;
+    if (!tw_copy_twice(runner->program, "absorb", &graphs->body, &graphs->placing, error))
+        return false;
     paging p = {runner, int8_cache, graphs, graphs->body, .error = error};
     return tw_arena_try(&graphs->body->arena, make_body, &p, error) &&
            tw_arena_try(&graphs->placing->arena, make_placing, &p, error);

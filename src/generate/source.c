@@ -2,14 +2,12 @@
 
 #include <stdlib.h>
 
-#include "ir/builder.h"
-#include "tensorweld/graph.h"
+#include "generate/two_graphs.h"
 
 /* Splitting */
 
 enum { FROM_SOURCE = 1, FROM_STEP = 2 };
 
-/* Both graphs start as the whole step, so a value has the same number in each. */
 typedef struct splitting {
     const tw_model *model;
     int source;
@@ -73,30 +71,19 @@ static bool make_decoder(void *context) {
 static bool make_encoder(void *context) {
     const splitting *s = context;
     tw_graph *graph = s->halves->encoder;
-    tw_value **values = TW_NEW(&graph->arena, tw_value *, graph->value_count);
-    TW_FOR_NODES (node, graph) {
-        for (int i = 0; i < node->result_count; i++)
-            values[node->results[i].id] = &node->results[i];
-        if (node->result_count == 0) tw_graph_remove(graph, node);
-    }
+    tw_value **values = tw_drop_outputs(graph);
     tw_arg *outputs = TW_NEW(&graph->arena, tw_arg, s->crossings.count);
     for (int i = 0; i < s->crossings.count; i++)
         outputs[i] = TW_TENSOR(values[s->crossings.items[i]]);
-    tw_graph_insert(graph, NULL, &TW_OPS[TW_OP_RETURN], &TW_LIST(outputs, s->crossings.count), 1,
-                    NULL, 0);
-    tw_graph_prune_all(graph);
+    tw_return_only(graph, outputs, s->crossings.count);
     return true;
 }
 
 bool tw_split_at_source(tw_program *whole, const tw_model *model, int source, tw_halves *halves,
                         tw_error *error) {
-    char *text = tw_program_print(whole, 1, "recognise", error);
-    if (!text) return false;
-    halves->decoder = tw_graph_parse(text, strlen(text), "(graph)", error);
-    if (halves->decoder) halves->encoder = tw_graph_parse(text, strlen(text), "(graph)", error);
-    free(text);
+    if (!tw_copy_twice(whole, "recognise", &halves->decoder, &halves->encoder, error)) return false;
     splitting s = {model, source, .halves = halves};
-    return halves->encoder && tw_arena_try(&halves->decoder->arena, make_decoder, &s, error) &&
+    return tw_arena_try(&halves->decoder->arena, make_decoder, &s, error) &&
            tw_arena_try(&halves->encoder->arena, make_encoder, &s, error);
 }
 
