@@ -15,10 +15,10 @@ from .._options import Options
 from .._runtime.engine import Engine
 from .._runtime.weights import describe
 from .._torch import pytree
+from .._transformers.fast_path import CACHE_KEYWORDS
 
 Call = tuple[tuple[Any, ...], dict[str, Any]]
 
-_CACHES = ("cache", "past_key_values", "cache_params")
 _EXCERPT_SHARE = 64
 
 
@@ -61,7 +61,7 @@ def _language_model(model: Any, run: Callable[..., Any]) -> rounding.LanguageMod
         if not continues:
             caches.clear()
         output = run(input_ids=torch.tensor(rows), **keywords, **caches)
-        caches.update({key: output[key] for key in _CACHES if key in output})
+        caches.update({key: output[key] for key in CACHE_KEYWORDS if key in output})
         return [row.float().numpy().tobytes() for row in output.logits[:, -1]]
 
     config = model.config.get_text_config()

@@ -3,16 +3,15 @@
 The checkpoint's files for sentence-transformers say how the tokens' states are pooled.
 """
 
-import json
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from pathlib import Path, PurePosixPath
+from pathlib import PurePosixPath
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from .._files.hub import Checkpoint, read_json, refuse_pointer
+from .._files.hub import Checkpoint, read_any_json, read_json
 from .._transformers.encoder_trace import EncoderForm, TracedEncoder
 from .._transformers.tracing import Trace
 from .step import Exported
@@ -55,12 +54,9 @@ class Pooling:
 
 def _read_modules(path: str) -> list[tuple[str, str]]:
     """The kind and the folder of each."""
-    refuse_pointer(path)
+    modules = read_any_json(path)
     try:
-        modules = json.loads(Path(path).read_bytes())
         return [(each["type"].rpartition(".")[2], str(each["path"])) for each in modules]
-    except (ValueError, RecursionError) as error:
-        raise ValueError(f"{path} is not JSON: {error}") from None
     except (LookupError, TypeError, AttributeError):
         raise ValueError(f"{path} is not a list of modules, each with a type and a path") from None
 

@@ -129,15 +129,10 @@ def _marked(hidden: torch.Tensor, cache: Any, number: int, template: int) -> tor
     """The layer's part of the cache goes through the mark too."""
     if cache is None or isinstance(cache, DynamicCache):
         return hidden
-    has_keys = number < len(cache.layers) and cache.layers[number].is_initialized
-    held: list[Any] = [
-        (vars(cache.layers[number]), name) for name in ("keys", "values") if has_keys
-    ]
-    held += (
-        [(cache.layers[number].index_keys, 0)]
-        if has_keys and cache.layers[number].index_keys
-        else []
-    )
+    held: list[Any] = []  # each tensor's container, and its key there
+    if number < len(cache.layers) and (own := cache.layers[number]).is_initialized:
+        held += [(vars(own), "keys"), (vars(own), "values")]
+        held += [(own.index_keys, index) for index in range(len(own.index_keys))]
     held += [(cache.states, place) for place in cache.states if place[0] == number]
     hidden, *marked = _mark([hidden, *(table[key] for table, key in held)], number, template)
     for (table, key), tensor in zip(held, marked, strict=True):

@@ -31,8 +31,8 @@ class ExportedEncoder:
     def tokenizer(self) -> Tokenizer:
         return self._archive.tokenizer
 
-    def _tokens_of(self, given: Any, truncate: bool) -> Sequence[int]:
-        most = self.max_length if truncate else 0
+    def _tokens_of(self, given: Any, most: int) -> Sequence[int]:
+        """Cut to `most`, unless that is 0."""
         if isinstance(given, str):
             return self.tokenizer.encode_within(given, most)
         return list(as_list(given))[: most or None]
@@ -54,7 +54,8 @@ class ExportedEncoder:
         An input that is longer than `max_length` is an error, unless it may be truncated."""
         inputs = inputs if isinstance(inputs, str) else as_list(inputs)
         is_one = isinstance(inputs, str) or (len(inputs) > 0 and isinstance(inputs[0], int))
-        rows = [self._tokens_of(each, truncate) for each in ([inputs] if is_one else inputs)]
+        most = self.max_length if truncate else 0
+        rows = [self._tokens_of(each, most) for each in ([inputs] if is_one else inputs)]
         embeddings = [each.tolist() for each in self._run(rows)]
         return embeddings[0] if is_one else embeddings
 

@@ -180,13 +180,17 @@ def refuse_pointer(path: str) -> None:
             raise OSError(f"{path} is a Git LFS pointer, not the file itself: run 'git lfs pull'")
 
 
-def read_json(path: str) -> dict[str, Any]:
+def read_any_json(path: str) -> Any:
     refuse_pointer(path)
     try:
         with open(path, "rb") as file:
-            value = json.load(file)
+            return json.load(file)
     except (ValueError, RecursionError) as error:
         raise ValueError(f"{path} is not JSON: {error}") from None
+
+
+def read_json(path: str) -> dict[str, Any]:
+    value = read_any_json(path)
     if not isinstance(value, dict):
         raise ValueError(f"{path} is not a JSON object")
     return value

@@ -27,15 +27,12 @@ class EncoderService(Service):
         self._turn = asyncio.Lock()
 
     def _tokens_of(self, given: Any, number: int, truncate: bool) -> Sequence[int]:
-        most = self._settings.context
         if not given:
             raise ApiError(f"input {number} is empty", "input")
-        if isinstance(given, str):
-            try:
-                return self._model.tokenizer.encode_within(given, most * truncate)
-            except ValueError as error:
-                raise ApiError(str(error), "input") from None
-        return list(given[: most if truncate else None])
+        try:
+            return self._model._tokens_of(given, self._settings.context if truncate else 0)
+        except ValueError as error:
+            raise ApiError(str(error), "input") from None
 
     def _prepare(self, data: bytes) -> tuple[EmbeddingRequest, list[Sequence[int]]]:
         body, most = parse(EmbeddingRequest, data), self._settings.context
