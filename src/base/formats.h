@@ -59,6 +59,9 @@ static inline int64_t tw_codes_in_bytes(const tw_weight_format *format, int64_t 
  * larger ones are no more accurate. A weight's scales are bf16, which has the range for any. */
 enum { TW_ROTATION = 64 };
 
+/* Quantisers leave headroom in groups of whole spans. See kernels/headroom.h. */
+enum { TW_SPAN = 16 };
+
 static inline int64_t tw_rotation_for(int64_t depth) {
     return tw_gcd(depth, TW_ROTATION);
 }

@@ -242,6 +242,11 @@ static bool set_absorb(const setting *s) {
            (read_flag(s, &s->engine->pipeline.absorbs_always) && set_switch(s));
 }
 
+static bool set_headroom(const setting *s) {
+    return !strcmp(s->value, "auto") ||
+           (read_flag(s, &s->engine->pipeline.leaves_headroom_always) && set_switch(s));
+}
+
 static bool set_shared_memory(const setting *s) {
     return read_flag(s, &s->engine->shared_memory);
 }
@@ -298,6 +303,7 @@ static const known_option OPTIONS[] = {
     {"fuse_norm_quant", set_switch, .detail = "norm_quant"},
     {"enable_rms_norm_quant", set_switch, .detail = "norm_quant"},
     {"absorb", set_absorb, .detail = "absorb"},
+    {"headroom", set_headroom, .detail = "headroom"},
 
     {"quantize", .apply = set_scheme},
     {"quantize_head", set_head, .is_for_scheme = true},

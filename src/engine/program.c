@@ -134,7 +134,8 @@ static bool make_variant(const tw_program *program, int range, int position, con
         .calibration = tw_program_calibration(program),
         .shard = shards_now(program) ? engine->local->ranks->world.transport.rank + position : -1,
         .last_pass = last_pass,
-        .runs_here = true};
+        .runs_here = true,
+        .gains_by_headroom = tw_gains_by_headroom(engine->kernel_set)};
     return graph && tw_arena_try(&graph->arena, rewrite, &(rewriting){job, variant}, error);
 }
 

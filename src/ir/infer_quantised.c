@@ -61,7 +61,7 @@ static bool infer_narrow_codes(const call *c, const tw_type *x) {
     if (!divides(c, unit, width) || !divides(c, unit, arg(c, "group_size").size))
         return REFUSE(c, "elements share bytes, so the width, %s, and group_size must be %s",
                       tw_show_size(width).text, multiple_of(c->op->format));
-    c->results[0] = with_dtype(with_width(*x, code_bytes(c, width)), TW_U8);
+    c->results[0] = with_dtype(with_width(*x, code_bytes(c, width)), c->op->format->dtype);
     return true;
 }
 
@@ -92,6 +92,16 @@ static bool expect_block(const call *c, const char *name, const tw_type *x) {
                   tw_show_arg(block).text, tw_show_size(tw_dim(x, -1)).text);
 }
 
+static bool expect_spans(const call *c) {
+    const tw_arg group = arg(c, "group_size");
+    if (!arg(c, "headroom").flag ||
+        (c->results[0].dtype == TW_I8 && c->results[1].dtype == TW_F32 && tw_arg_is_given(group) &&
+         group.size.constant % TW_SPAN == 0))
+        return true;
+    return REFUSE(c, "headroom needs i8, scales of f32, and a group_size that is divisible by %d",
+                  TW_SPAN);
+}
+
 bool tw_infer_hadamard(const call *c) {
     c->results[0] = with_dtype(*type_of(c, "x"), TW_F32);
     return expect_floats(c, "x", 1) && expect_block(c, "block", c->results);
@@ -107,7 +117,8 @@ bool tw_infer_quantiser(const call *c, const tw_type *x) {
         return expect_floats(c, "scale", 0) && expect_per_column(c, "scale", x) &&
                expect_per_column(c, "offset", x) &&
                infer_bytes(c, x, tw_arg_is_given(arg(c, "offset")));
-    case TW_QUANTISER_SYMMETRIC: return infer_bytes(c, x, false) && infer_scale(c, x, true);
+    case TW_QUANTISER_SYMMETRIC:
+        return infer_bytes(c, x, false) && infer_scale(c, x, true) && expect_spans(c);
     case TW_QUANTISER_ASYMMETRIC:
         if (!infer_bytes(c, x, true) || !infer_scale(c, x, true)) return false;
         c->results[2] = with_dtype(c->results[1], TW_I32);

@@ -49,6 +49,7 @@
 #define DYNAMIC_PARAMS NEEDS(dims, LAST_AXES), DEFAULT(scale_dtype, DTYPE, DTYPE(TW_F32)), OUT_DTYPE
 #define GROUPS KEYWORD(group_size, COUNT, NOTHING)
 #define ROTATION KEYWORD(rotation, COUNT, NOTHING)
+#define HEADROOM KEYWORD(headroom, BOOL, FLAG(false))
 #define MX_GROUPS DEFAULT(group_size, COUNT, INT(32))
 #define GROUP NEEDS(rank, RANK), NEEDS(rank_group, RANKS)
 #define PRODUCT NEEDS(mat1, TENSOR), NEEDS(mat2, TENSOR), NULLABLE(bias, TENSOR)

@@ -33,6 +33,9 @@ const tw_kernel_set *tw_kernel_set_at(int index);
 const tw_kernel_set *tw_kernel_set_find(const char *name);
 const char *tw_kernel_set_name(const tw_kernel_set *set);
 
+/* Whether it multiplies int8 faster if the codes leave headroom. See headroom.h. */
+bool tw_gains_by_headroom(const tw_kernel_set *set);
+
 /* `thread` is below tw_machine.threads, and no two running tasks have the same one. */
 typedef void tw_task(void *argument, int64_t task, int thread);
 

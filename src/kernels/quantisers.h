@@ -15,8 +15,8 @@
  *   microscaled  OCP MX. The u8 scale is floor(log2(max |x|)) - floor(log2(the greatest level)) +
  *                127, clamped to 0..254, or 255 if the group has a NaN. The last group may be
  *                short. MXFP4 keeps the sign of a zero, and gives a group with a NaN codes of 0.
- *   fitted       For weights of fewer than 8 bits. Each group has a scale of either sign, chosen to
- *                keep its squared error small. */
+ *   fitted       For weights. Each group's scale is chosen to keep its squared error small. Below
+ *                8 bits it has either sign. At 8 it leaves headroom, in groups of whole spans. */
 #ifndef TW_KERNELS_QUANTISERS_H
 #define TW_KERNELS_QUANTISERS_H
 
@@ -31,6 +31,7 @@ typedef struct tw_quantise_stage {
     const tw_tensor *q; /* of x's shape, unless it holds nibbles */
     const tw_tensor *scale, *offset; /* dynamic ones are outputs: [], [..., 1] or [..., groups] */
     int64_t rotation; /* if above 1, what is quantised is tw_hadamard of x, in such blocks */
+    bool headroom;    /* symmetric, to i8, in groups of whole spans: see headroom.h */
 } tw_quantise_stage;
 
 /* Multiplies each `block` of a row by Sylvester's Hadamard matrix over sqrt(block), which is its

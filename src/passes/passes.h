@@ -22,6 +22,9 @@ bool tw_sink_views(tw_graph *graph);
 bool tw_absorb_expansions(tw_graph *graph);
 bool tw_is_linear_by_heads(const tw_node *node);
 
+/* Has each quantiser of rotated activations leave headroom, if its groups allow. */
+bool tw_leave_headroom(tw_graph *graph);
+
 /* Makes the linears of one input into one, on their concatenated weights. */
 bool tw_merge_projections(tw_graph *graph);
 

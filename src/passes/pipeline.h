@@ -39,7 +39,8 @@ typedef struct tw_pipeline {
     TW_VECTOR(tw_pass) added;
     /* For a graph on one rank, and with the collectives' thresholds too, for one on several. */
     tw_token_ranges ranges, parallel_ranges;
-    bool absorbs_always; /* and not only under int8 and int4 */
+    bool absorbs_always;         /* and not only under int8 and int4 */
+    bool leaves_headroom_always; /* and not only for kernels that gain by it */
     bool is_borrowed;
 } tw_pipeline;
 
@@ -86,10 +87,11 @@ typedef struct tw_pipeline_job {
     const tw_pipeline *pipeline;
     tw_rewriter *rewriter;
     tw_calibration calibration;
-    int shard;             /* the rank whose part of the graph to make, or -1 for the whole */
-    const char *last_pass; /* to stop after; may be NULL */
-    bool builtin_only;     /* leaves out the user's rules and passes, and notes no flaws */
-    bool runs_here;        /* and not on a host's kernels, or in an estimate */
+    int shard;              /* the rank whose part of the graph to make, or -1 for the whole */
+    const char *last_pass;  /* to stop after; may be NULL */
+    bool builtin_only;      /* leaves out the user's rules and passes, and notes no flaws */
+    bool runs_here;         /* and not on a host's kernels, or in an estimate */
+    bool gains_by_headroom; /* of the kernels that it runs on */
 } tw_pipeline_job;
 
 /* Rewrites the rewriter's graph, inside its arena's tw_arena_try. */

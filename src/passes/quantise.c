@@ -44,6 +44,7 @@ typedef struct conversion {
     uint64_t stored; /* the key of the weight, if calibration has rounded it */
     const tw_node *weight_quantiser;
     named_call quantised;
+    bool runs_here;
 } conversion;
 
 /* Which linears */
@@ -158,7 +159,9 @@ static void quantise_weight(conversion *c) {
                          .group_size = weight_group(c),
                          .rotation = c->scheme->rotates ? tw_rotation_for(c->depth) : 0,
                          .stored = c->stored};
-    const tw_node *made = add_quantiser(c, format->quantiser, format, c->linear->args[1], how);
+    const tw_quantiser_kind kind =
+        c->scheme->rotates && c->runs_here ? TW_QUANTISER_FITTED : format->quantiser;
+    const tw_node *made = add_quantiser(c, kind, format, c->linear->args[1], how);
     c->weight_quantiser = made;
     for (int i = 0; made && i < 2; i++) {
         tw_value *part = tw_emit_transpose(&c->builder, &made->results[i], -2,
@@ -255,7 +258,7 @@ static bool round_embeddings(const conversion *head) {
 }
 
 bool tw_quantise_linears(tw_graph *graph, const tw_quantisation *settings,
-                         const tw_calibration *calibration, tw_error *error) {
+                         const tw_calibration *calibration, bool runs_here, tw_error *error) {
     if (!settings->scheme) return false;
     const tw_node *head = find_head(graph, settings->head_names);
     const bool *routers = tw_find_routers(graph);
@@ -280,7 +283,11 @@ bool tw_quantise_linears(tw_graph *graph, const tw_quantisation *settings,
                            "%s needs calibration inputs, and none has reached the weight '%s'",
                            scheme->name, weight->name);
 
-        conversion c = {tw_builder_at(graph, node, error), settings, scheme, .linear = node,
+        conversion c = {tw_builder_at(graph, node, error),
+                        settings,
+                        scheme,
+                        .linear = node,
+                        .runs_here = runs_here,
                         .depth = tw_dim(&tw_operand(node, 1)->type, -1).constant};
         choose_format(&c, calibration);
         if (!convert(&c, largest) || (node == head && !round_embeddings(&c))) return false;

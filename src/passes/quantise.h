@@ -42,9 +42,9 @@ typedef struct tw_calibration {
 
 /* Returns whether it changed the graph. A linear whose weight is no parameter, or whose depth is
  * symbolic, or odd for 4 bits, stays as it is. So does a router, whose every error could choose
- * another expert. */
+ * another expert. Only a graph that `runs_here` can have fitted weights of int8. */
 bool tw_quantise_linears(tw_graph *graph, const tw_quantisation *settings,
-                         const tw_calibration *calibration, tw_error *error);
+                         const tw_calibration *calibration, bool runs_here, tw_error *error);
 
 /* Whether the node gathers from a table that has the shape of the head's weight. */
 bool tw_is_embedding_like(const tw_node *node, const tw_value *head_weight);

@@ -8,7 +8,7 @@
 static bool quantise(const tw_pipeline_job *job) {
     return !job->builtin_only &&
            tw_quantise_linears(job->rewriter->graph, &job->pipeline->quantisation,
-                               &job->calibration, job->rewriter->error);
+                               &job->calibration, job->runs_here, job->rewriter->error);
 }
 
 /* A file that was exported as int8 or int4 shows that by its rotations. */
@@ -17,6 +17,11 @@ static bool absorb(const tw_pipeline_job *job) {
     const tw_scheme *scheme = job->pipeline->quantisation.scheme;
     const bool rotates = (scheme && scheme->rotates) || graph->op_counts[TW_OP_HADAMARD] > 0;
     return (rotates || job->pipeline->absorbs_always) && tw_absorb_expansions(graph);
+}
+
+static bool leave_headroom(const tw_pipeline_job *job) {
+    return (job->gains_by_headroom || job->pipeline->leaves_headroom_always) &&
+           tw_leave_headroom(job->rewriter->graph);
 }
 
 static bool shard(const tw_pipeline_job *job) {
@@ -57,6 +62,7 @@ static const pass PASSES[] = {
     {.name = "user.recognised"},
     {.name = "absorb", .opening = absorb, .forms = true, .needs_own_kernels = true},
     {.name = "quantize", .opening = quantise, .forms = true},
+    {.name = "headroom", .opening = leave_headroom, .needs_own_kernels = true},
     {.name = "shard", .opening = shard},
     {.name = "merge_projections", .function = tw_merge_projections},
     /* Early, so that the quantisers that it lifts meet their norms. */

@@ -78,11 +78,10 @@ static void assert_quantisers(fixture *f, const char *faint, const char *loud) {
 
 static void the_sensitive_layer_gets_the_bits(void **state) {
     (void)state;
-    static const char *const CASES[][3] = {
-        {"4", "quantize_normal4(faint", "quantize_normal4(loud"},
-        {"5", "quantize_normal4(faint", "quantize_int5(loud"},
-        {"5.5", "quantize_normal4(faint", "quantize_int6(loud"},
-        {"7", "quantize_int5(faint", "dynamic_quantize_symmetric(loud"}};
+    static const char *const CASES[][3] = {{"4", "quantize_normal4(faint", "quantize_normal4(loud"},
+                                           {"5", "quantize_normal4(faint", "quantize_int5(loud"},
+                                           {"5.5", "quantize_normal4(faint", "quantize_int6(loud"},
+                                           {"7", "quantize_int5(faint", "quantize_int8(loud"}};
     for (int i = 0; i < TW_COUNT_OF(CASES); i++) {
         fixture f = prepare(CASES[i][0]);
         assert_quantisers(&f, "quantize_normal4(faint", "quantize_normal4(loud");
@@ -105,7 +104,7 @@ static void a_file_serves_another_engine_until_a_weight_changes(void **state) {
 
     ((float *)second.whole.tensors[LOUD].data)[500] += 1;
     second.whole.tensors[LOUD].version++;
-    assert_quantisers(&second, "quantize_normal4(faint", "dynamic_quantize_symmetric(loud");
+    assert_quantisers(&second, "quantize_normal4(faint", "quantize_int8(loud");
     unlink(file.path);
     release(&first);
     release(&second);

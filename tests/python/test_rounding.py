@@ -51,6 +51,36 @@ def test_a_block_must_be_a_power_of_two_that_divides_the_row(block):
         ops.hadamard(rand(3, 384), block)
 
 
+@pytest.mark.parametrize("group_size", [16, 192])
+def test_headroom_has_the_bits_of_its_definition(group_size, kernel_set):
+    x = rand(6, 384, dtype=F32) + torch.arange(6)[:, None]
+    x[0, 5], x[1, 200], x[2, 70:72] = torch.nan, torch.inf, 3e38
+    got, want = (
+        each.dynamic_quantize_symmetric(x, [-1], group_size=group_size, headroom=True)
+        for each in (ops, plain)
+    )
+    torch.testing.assert_close(got, want, rtol=0, atol=0, equal_nan=True)
+    assert got[0][3:].unflatten(-1, (-1, 2)).sum(-1).abs().max() in (127, 128)
+
+
+@pytest.mark.parametrize(
+    "how", [{}, {"group_size": 24}, {"group_size": 32, "scale_dtype": torch.half}]
+)
+def test_headroom_needs_whole_spans_and_exact_scales(how):
+    with pytest.raises(ValueError, match="headroom needs i8, scales of f32, and a group_size"):
+        ops.dynamic_quantize_symmetric(rand(3, 384), [-1], headroom=True, **how)
+
+
+def test_the_option_headroom_decides_alike_on_every_set(kernel_set):
+    model, x = mlp(), rand(50, 128, dtype=F32)
+    auto, on, off = (
+        tensorweld.compile(model, quantize="int8", headroom=each)(x)
+        for each in ("auto", True, False)
+    )
+    assert 1 < rms_error(on, model(x)) / rms_error(off, model(x)) < 1.3
+    assert torch.equal(auto, off) or (torch.equal(auto, on) and kernel_set != "reference")
+
+
 def test_rotation_spreads_an_outlier():
     model, x = mlp(), rand(20, 128, dtype=F32)
     x[:, 7], model[0].weight[:, 7] = 60, 0
@@ -70,6 +100,13 @@ def test_int8_fuses_its_rotations_and_changes_no_bit_by_that(small_decoder):
     assert torch.equal(fast(ids).logits, apart(ids).logits)
 
 
+def int8_linear(x, layer):
+    how = {"dims": [-1], "group_size": 64, "rotation": 64}
+    q, scale = ops.dynamic_quantize_symmetric(x, **how)
+    w, w_scale = ops.dynamic_quantize_symmetric(layer.weight, scale_dtype=torch.bfloat16, **how)
+    return ops.static_quant_linear(q, w.T, w_scale.T, None, scale, None, layer.bias, F32)
+
+
 def test_a_pass_manager_gives_int8_to_other_devices():
     model, x = mlp(), rand(5, 128, dtype=F32)
     manager = tensorweld.PassManager(quantize="int8")
@@ -82,7 +119,7 @@ def test_a_pass_manager_gives_int8_to_other_devices():
 
     called = []
     rewritten = torch.compile(model, backend=aot_autograd(fw_compiler=backend))
-    assert torch.equal(rewritten(x), tensorweld.compile(model, quantize="int8")(x))
+    assert torch.equal(rewritten(x), int8_linear(int8_linear(x, model[0]).relu(), model[2]))
     assert called.count("tensorweld.static_quant_linear.default") == 2
 
 

@@ -150,7 +150,9 @@ def _register_quantising(operator: Operator) -> None:
     if has_norm:
         switch = Parameter("return_norm", "bool", "", False, True, 0)
         # A schema may grow only at its end.
-        grown = sorted([*parameters, switch], key=lambda each: each.name == "rotation")
+        grown = sorted(
+            [*parameters, switch], key=lambda each: each.name in ("rotation", "headroom")
+        )
         overloads[f"{name}.with_norm"] = _schema(grown, "Tensor[]")
     for overload, schema in overloads.items():
         _library.define(overload + schema.replace("SymInt", "int"))

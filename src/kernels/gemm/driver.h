@@ -6,6 +6,8 @@
 #ifndef TW_KERNELS_GEMM_DRIVER_H
 #define TW_KERNELS_GEMM_DRIVER_H
 
+#include <stdatomic.h>
+
 #include "kernels/gemm/pack.h"
 #include "kernels/walk.h"
 
@@ -23,7 +25,7 @@ typedef struct tw_float_plan {
 typedef struct tw_integer_plan {
     void (*multiply)(const tw_dot_tile *tile);
     tw_integer_levels levels;
-    bool in_runs, wide_left, widens, shares_lines;
+    bool in_runs, in_spans, wide_left, widens, shares_lines;
     int64_t segment_depth, segments;
     int64_t spare_at, segments_at, x_offsets_at, runs_at;   /* in a packed row */
     int64_t scales_at, offsets_at, dots_at, column_sums_at; /* in a workspace */
@@ -41,6 +43,9 @@ typedef struct tw_gemm_job {
     tw_quant_layout weight;
     tw_encoding x_encoding;
     int64_t x_group_size;
+    /* Whether the plan counts on headroom. If the prologue finds a row without, it is made anew. */
+    bool counts_on_headroom;
+    atomic_bool *lacks_headroom;
 
     /* The plan. The shape is BLIS's MR by NR, `block_rows` its MC and `slice_depth` its KC. */
     tw_tile_shape shape;

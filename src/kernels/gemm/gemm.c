@@ -62,6 +62,7 @@ static bool plan_job(tw_gemm_job *job) {
     if (job->rows == 0 || job->columns == 0) return false;
     if (job->args->weight.format) describe_quantised(job);
     job->method = method_for(job);
+    job->counts_on_headroom &= job->method == &tw_integer_method;
     job->method->plan(job);
     /* Only between slices must every tile keep its sums. */
     const int64_t sums_rows = job->slices > 1 ? job->block_rows : job->shape.rows;
@@ -69,11 +70,17 @@ static bool plan_job(tw_gemm_job *job) {
     return true;
 }
 
-int64_t tw_gemm_part_scratch(const tw_machine *machine, const tw_gemm_args *args, int64_t rows) {
-    tw_gemm_job job = {.machine = machine, .args = args, .rows = rows};
+static int64_t scratch_of(tw_gemm_job job) {
     if (!plan_job(&job)) return 0;
     return job.slices * job.block_rows * job.left_stride + job.shared_bytes +
-           machine->threads * job.workspace_bytes;
+           job.machine->threads * job.workspace_bytes;
+}
+
+int64_t tw_gemm_part_scratch(const tw_machine *machine, const tw_gemm_args *args, int64_t rows) {
+    tw_gemm_job job = {.machine = machine, .args = args, .rows = rows};
+    const int64_t plain = scratch_of(job);
+    job.counts_on_headroom = true;
+    return args->x.format ? tw_max(plain, scratch_of(job)) : plain;
 }
 
 size_t tw_gemm_scratch(const tw_machine *machine, const tw_gemm_args *args) {
@@ -105,7 +112,7 @@ static tw_gemm_row row_of(const tw_gemm_operand *x, int64_t position) {
 
 static void run_prologue(void *argument, tw_interval rows) {
     const tw_gemm_job *job = argument;
-    for (int64_t row = rows.begin; row < rows.end; row++) {
+    for (int64_t row = rows.begin; row < rows.end && !*job->lacks_headroom; row++) {
         const tw_gemm_row x = row_of(&job->args->x, job->block.begin + row);
         job->method->pack_row(job, row, &x);
     }
@@ -236,23 +243,36 @@ static void multiply_block(tw_gemm_job *job) {
     }
 }
 
-void tw_gemm_part(const tw_machine *machine, const tw_gemm_args *args, tw_interval rows,
-                  tw_interval panels, int64_t out_stride) {
-    tw_gemm_job job = {.machine = machine,
-                       .args = args,
-                       .rows = tw_length(rows),
-                       .out_stride = out_stride,
-                       .panels = panels};
-    if (!plan_job(&job)) return;
+/* Returns the rows that are left, from the first block that lacks the headroom that it counts on.
+ */
+static tw_interval run_job(tw_gemm_job job, tw_interval rows) {
+    atomic_bool lacks_headroom = false;
+    job.lacks_headroom = &lacks_headroom;
+    job.rows = tw_length(rows);
+    if (!plan_job(&job)) return (tw_interval){0};
     if (job.method->pack_shared) job.method->pack_shared(&job);
     for (int64_t block = 0; block < job.blocks; block++) {
         const tw_interval share = tw_share(job.rows, job.blocks, block);
         job.block = (tw_interval){rows.begin + share.begin, rows.begin + share.end};
         if (job.method->pack_row)
-            tw_parallel_for(machine, tw_length(share), tw_length(share) * job.depth, run_prologue,
-                            &job);
+            tw_parallel_for(job.machine, tw_length(share), tw_length(share) * job.depth,
+                            run_prologue, &job);
+        if (lacks_headroom) return (tw_interval){job.block.begin, rows.end};
         multiply_block(&job);
     }
+    return (tw_interval){0};
+}
+
+void tw_gemm_part(const tw_machine *machine, const tw_gemm_args *args, tw_interval rows,
+                  tw_interval panels, int64_t out_stride) {
+    tw_gemm_job job = {.machine = machine,
+                       .args = args,
+                       .out_stride = out_stride,
+                       .panels = panels,
+                       .counts_on_headroom = tw_may_have_headroom(machine, args)};
+    rows = run_job(job, rows);
+    job.counts_on_headroom = false;
+    if (tw_length(rows) > 0) run_job(job, rows);
 }
 
 void tw_gemm(const tw_machine *machine, const tw_gemm_args *args) {

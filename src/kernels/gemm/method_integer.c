@@ -65,6 +65,38 @@ static bool find_levels(tw_integer_levels *out, const tw_gemm_job *job) {
     }
 }
 
+/* The same where x has headroom: the most spans, as a power of two, that a run can have. */
+static int run_lines_with_headroom(const tw_gemm_job *job) {
+    enum { SPAN_LINES = TW_SPAN / 8, LANE_CODES = TW_SPAN / 2 };
+    const tw_integer_levels *levels = &job->integers.levels;
+    if (job->weight.shape.encoding == TW_ENCODING_BIASED_INT8) return SPAN_LINES;
+    int64_t peak = levels->bias;
+    for (int code = 0; code < 16; code++)
+        peak = tw_max(peak, levels->table[code] - levels->bias);
+    const int64_t span_squared = LANE_CODES * peak * peak * TW_X_NORM_BOUND * TW_X_NORM_BOUND;
+    int64_t spans = TW_RUN_LINES / SPAN_LINES;
+    while (spans * spans * span_squared > (int64_t)INT16_MAX * INT16_MAX)
+        spans /= 2;
+    return (int)spans * SPAN_LINES;
+}
+
+static bool has_offsets(const tw_gemm_job *job) {
+    return job->args->x.offset || job->weight.has_offsets;
+}
+
+static tw_scaling_order scaling_order(const tw_gemm_job *job) {
+    tw_encoding encoding = job->weight.shape.encoding;
+    if (encoding == TW_ENCODING_E2M1) return TW_CAPPED_PRODUCT;
+    bool by_columns = encoding == TW_ENCODING_BIASED_INT8 && job->weight.groups == 1;
+    return by_columns && !has_offsets(job) ? TW_COLUMNS_LAST : TW_PRODUCT;
+}
+
+/* Whether runs of an even number of lines would be whole spans. */
+static bool suits_spans(const tw_gemm_job *job) {
+    return tw_gains_by_headroom(job->machine->set) && job->depth % TW_SPAN == 0 &&
+           segment_depth_of(job) % TW_SPAN == 0 && scaling_order(job) == TW_PRODUCT;
+}
+
 bool tw_integer_method_applies(tw_gemm_job *job) {
     const tw_encoding right = job->weight.shape.encoding;
     const tw_encoding left = right == TW_ENCODING_E2M1 ? right : TW_ENCODING_INT8;
@@ -75,10 +107,6 @@ bool tw_integer_method_applies(tw_gemm_job *job) {
 /* The bytes of a left row that are summed together. */
 static int64_t run_depth_of(const tw_integer_plan *own) {
     return own->in_runs ? 8L * own->levels.run_lines : RUN_DEPTH;
-}
-
-static bool has_offsets(const tw_gemm_job *job) {
-    return job->args->x.offset || job->weight.has_offsets;
 }
 
 /* Of the lines that the kernel reads. */
@@ -98,6 +126,12 @@ static bool suits_matrix_unit(const tw_gemm_job *job, const tw_matrix_unit *unit
            job->depth % unit->depth_unit == 0 && segment_depth_of(job) % unit->depth_unit == 0;
 }
 
+static void lengthen_runs(tw_gemm_job *job) {
+    int *lines = &job->integers.levels.run_lines;
+    job->counts_on_headroom &= suits_spans(job) && run_lines_with_headroom(job) > *lines;
+    if (job->counts_on_headroom) *lines = run_lines_with_headroom(job);
+}
+
 static void plan(tw_gemm_job *job) {
     const tw_dot_kernels *kernels = job->machine->set->dots;
     tw_integer_plan *own = &job->integers;
@@ -106,11 +140,16 @@ static void plan(tw_gemm_job *job) {
     const tw_matrix_unit *unit = job->machine->set->matrix_unit;
     const bool on_unit = suits_matrix_unit(job, unit);
     job->shape = on_unit ? unit->shape : kernels->shape;
-    own->multiply = on_unit ? unit->multiply : kernels->multiply;
-    own->in_runs = kernels->in_shorts && own->levels.run_lines > 0;
-    own->wide_left = kernels->in_shorts && !own->in_runs;
+    lengthen_runs(job);
+    own->in_runs = kernels->spans && own->levels.run_lines > 0;
+    own->in_spans = own->in_runs && suits_spans(job) && own->levels.run_lines % 2 == 0;
+    own->wide_left = kernels->spans && !own->in_runs;
     const bool many_tiles = tw_ceil_div(job->block_rows, job->shape.rows) >= WIDEN_FROM_TILES;
-    own->widens = nibbles && (kernels->in_shorts ? own->wide_left : many_tiles || on_unit);
+    own->widens = nibbles && (kernels->spans ? own->wide_left || (many_tiles && own->in_spans)
+                                             : many_tiles || on_unit);
+    own->multiply = on_unit                                     ? unit->multiply
+                    : own->in_runs && (own->widens || !nibbles) ? kernels->spans->multiply
+                                                                : kernels->multiply;
     own->segment_depth = segment_depth_of(job);
     own->segments = tw_ceil_div(job->depth, own->segment_depth);
     own->shares_lines = own->segments > 1 && own->segment_depth % line_depth_of(job) != 0;
@@ -122,7 +161,9 @@ static void plan(tw_gemm_job *job) {
     own->spare_at = tw_reserve(row, own->shares_lines ? covered : 0);
     own->segments_at = tw_reserve(row, own->segments * (int64_t)sizeof(tw_segment));
     own->x_offsets_at = tw_reserve(row, x_has_offsets ? own->segments * (int64_t)sizeof(float) : 0);
-    int64_t runs = own->in_runs ? tw_ceil_div(segment_span(job), run_depth_of(own)) : 0;
+    /* The sums of spans are made in the place of the runs' starts. */
+    const int64_t run_depth = own->in_spans ? TW_SPAN : run_depth_of(own);
+    int64_t runs = own->in_runs ? tw_ceil_div(segment_span(job), run_depth) : 0;
     own->runs_at = tw_reserve(row, own->segments * runs * (int64_t)sizeof(uint32_t));
     job->shared_bytes = x_has_offsets ? 2 * job->left_stride : 0;
 
@@ -163,6 +204,10 @@ static lane_sums sum_run(const int8_t *bytes, int64_t count) {
     return run;
 }
 
+static uint32_t run_start(int bias, lane_sums run) {
+    return (uint16_t)(bias * run.first) | (uint32_t)(bias * run.second) << 16;
+}
+
 /* Returns what cancels the bias in a segment. It writes the starts of any runs, and moves on. */
 static int32_t start_segment(const tw_integer_plan *own, const int8_t *bytes, int64_t count,
                              uint32_t **runs) {
@@ -173,10 +218,35 @@ static int32_t start_segment(const tw_integer_plan *own, const int8_t *bytes, in
     for (int64_t k = 0; k < count; k += run_depth) {
         const lane_sums run = sum_run(bytes + k, tw_min(run_depth, count - k));
         sum += run.first + run.second;
-        if (in_runs)
-            *(*runs)++ = (uint16_t)(bias * run.first) | (uint32_t)(bias * run.second) << 16;
+        if (in_runs) *(*runs)++ = run_start(bias, run);
     }
     return -bias * sum;
+}
+
+/* The same for all segments, from the sums of their spans. Those of a run fit its two lanes. */
+static void start_spans(const tw_gemm_job *job, char *row, const int8_t *bytes) {
+    const tw_integer_plan *own = &job->integers;
+    tw_segment *segment = (tw_segment *)(row + own->segments_at);
+    uint32_t *runs = (uint32_t *)(row + own->runs_at);
+    const uint32_t *sums = runs;
+    const int64_t spans = job->depth / TW_SPAN, per_segment = own->segment_depth / TW_SPAN;
+    const int64_t per_run = run_depth_of(own) / TW_SPAN;
+    const int bias = own->levels.bias;
+    if (!job->machine->set->dots->spans->sum(runs, bytes, spans) && job->counts_on_headroom)
+        *job->lacks_headroom = true;
+    for (int64_t span = 0; span < spans; segment++) {
+        int32_t total = 0;
+        for (const int64_t end = tw_min(span + per_segment, spans); span < end;) {
+            lane_sums run = {0};
+            for (const int64_t last = tw_min(span + per_run, end); span < last; span++) {
+                run.first += (int16_t)sums[span];
+                run.second += (int16_t)(sums[span] >> 16);
+            }
+            total += run.first + run.second;
+            *runs++ = run_start(bias, run);
+        }
+        segment->start = -bias * total;
+    }
 }
 
 TW_INLINE void widen_four(int16_t *restrict wide, const int8_t *restrict bytes) {
@@ -228,7 +298,8 @@ static void pack_bytes(const tw_gemm_job *job, char *row, const int8_t *bytes) {
     tw_segment *segment = (tw_segment *)(row + own->segments_at);
     uint32_t *runs = (uint32_t *)(row + own->runs_at);
     const int64_t depth = job->depth;
-    for (int64_t k = 0; k < depth; k += own->segment_depth, segment++)
+    if (own->in_spans) start_spans(job, row, bytes);
+    for (int64_t k = 0; k < depth && !own->in_spans; k += own->segment_depth, segment++)
         segment->start =
             start_segment(own, bytes + k, tw_min(own->segment_depth, depth - k), &runs);
     if (own->wide_left) {
@@ -318,15 +389,8 @@ static const int32_t *sum_columns(const tw_gemm_job *job, tw_dot_tile tile, char
     tile.rows = 1;
     tile.left = tw_shared_scratch(job);
     tile.dots = (int32_t *)(workspace + job->integers.column_sums_at);
-    job->machine->set->dots->multiply(&tile);
+    job->integers.multiply(&tile);
     return tile.dots;
-}
-
-static tw_scaling_order scaling_order(const tw_gemm_job *job) {
-    tw_encoding encoding = job->weight.shape.encoding;
-    if (encoding == TW_ENCODING_E2M1) return TW_CAPPED_PRODUCT;
-    bool by_columns = encoding == TW_ENCODING_BIASED_INT8 && job->weight.groups == 1;
-    return by_columns && !has_offsets(job) ? TW_COLUMNS_LAST : TW_PRODUCT;
 }
 
 static void begin_slice(const tw_gemm_job *job, tw_macro_tile *at) {

@@ -41,18 +41,22 @@ enum { TW_CHUNK_PACKETS = 8 };
 void tw_read_compact(const tw_kernel_set *set, char *lines, tw_compact_cursor *from, int64_t count);
 void tw_stream_compact(const tw_kernel_set *set, const tw_tile *tile);
 
-/* A quantised weight: all panels' codes, then the scales, then any offsets */
+/* A quantised weight: all panels' codes, then the scales, then any offsets. Biased int8 ends with a
+ * byte that says whether it has headroom. */
 
 typedef struct tw_quant_layout {
     int64_t columns, depth, panels, groups;
     tw_quant_panels shape; /* of any panels: it has neither a count nor addresses */
     bool has_offsets;
-    int64_t scales_at, offsets_at, bytes;
+    int64_t scales_at, offsets_at, headroom_at, bytes;
 } tw_quant_layout;
 
 tw_quant_layout tw_quant_layout_of(const tw_gemm_operand *x, const tw_gemm_operand *weight);
 tw_quant_panels tw_quant_panels_at(const tw_quant_layout *layout, const void *packed,
                                    tw_tile_panels panels);
+
+/* Whether the set gains by headroom, and the packed weight has it or is too narrow to need it. */
+bool tw_may_have_headroom(const tw_machine *machine, const tw_gemm_args *args);
 
 /* A group's size, within 1 and `depth`. */
 static inline int64_t tw_group_size(const tw_gemm_operand *operand, int64_t depth) {

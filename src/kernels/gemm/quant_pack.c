@@ -1,4 +1,6 @@
 /* Packs quantised weights into the lines that set_quantised.h describes, a word at a time. */
+#include <stdatomic.h>
+
 #include "kernels/elements.h"
 #include "kernels/gemm/pack.h"
 #include "kernels/walk.h"
@@ -40,6 +42,8 @@ tw_quant_layout tw_quant_layout_of(const tw_gemm_operand *x, const tw_gemm_opera
     tw_reserve(&layout.bytes, layout.panels * shape->stride);
     layout.scales_at = tw_reserve(&layout.bytes, layout.panels * shape->scales.panel_stride);
     layout.offsets_at = tw_reserve(&layout.bytes, layout.panels * shape->offsets.panel_stride);
+    layout.headroom_at =
+        tw_reserve(&layout.bytes, shape->encoding == TW_ENCODING_BIASED_INT8 && layout.bytes > 0);
     return layout;
 }
 
@@ -68,10 +72,18 @@ size_t tw_quant_packed_size(const tw_machine *machine, const tw_gemm_operand *x,
     return (size_t)tw_quant_layout_of(x, weight).bytes;
 }
 
+bool tw_may_have_headroom(const tw_machine *machine, const tw_gemm_args *args) {
+    if (!args->x.format || !tw_gains_by_headroom(machine->set)) return false;
+    if (packed_encoding(&args->x, &args->weight) != TW_ENCODING_BIASED_INT8) return true;
+    const tw_quant_layout layout = tw_quant_layout_of(&args->x, &args->weight);
+    return layout.bytes > 0 && ((const char *)args->packed)[layout.headroom_at];
+}
+
 typedef struct pack_job {
     const tw_gemm_operand *weight;
     void *packed;
     tw_quant_layout layout;
+    atomic_bool *has_headroom; /* as far as the panels have been looked at */
 } pack_job;
 
 static tw_quant_panels panel_at(const pack_job *job, int64_t panel) {
@@ -200,6 +212,25 @@ static void move_nans_to_scales(const tw_quant_panels *panel) {
     }
 }
 
+/* Of biased int8, in whole spans. */
+static bool has_headroom(const tw_quant_panels *panel) {
+    enum { SPAN_LINES = TW_SPAN / WORD_BYTES };
+    const uint8_t *codes = (const uint8_t *)panel->codes;
+    int32_t greatest = 0;
+    for (int64_t line = 0; line < panel->lines; line += SPAN_LINES) {
+        int32_t squares[TW_CACHE_LINE] = {0};
+        for (int i = 0; i < SPAN_LINES; i++, codes += TW_CACHE_LINE) {
+            for (int byte = 0; byte < TW_CACHE_LINE; byte++)
+                squares[byte] += (int16_t)((codes[byte] - 128) * (codes[byte] - 128));
+        }
+        for (int byte = 0; byte < TW_CACHE_LINE; byte += 2) {
+            const int32_t lane = squares[byte] + squares[byte + 1];
+            greatest = lane > greatest ? lane : greatest;
+        }
+    }
+    return greatest <= TW_WEIGHT_NORM_BOUND * TW_WEIGHT_NORM_BOUND;
+}
+
 static void pack_block(const pack_job *job, int64_t first_panel, int64_t count) {
     const tw_gemm_operand *weight = job->weight;
     const uint8_t *columns[BLOCK_PANELS][TW_PANEL_COLUMNS];
@@ -221,6 +252,7 @@ static void pack_block(const pack_job *job, int64_t first_panel, int64_t count) 
         pack_table(job, &panel.scales, weight->scale, index);
         if (weight->offset) pack_table(job, &panel.offsets, weight->offset, index);
         if (panel.encoding == TW_ENCODING_E4M3) move_nans_to_scales(&panel);
+        if (*job->has_headroom && !has_headroom(&panel)) *job->has_headroom = false;
     }
 }
 
@@ -234,5 +266,10 @@ void tw_pack_quant(const tw_machine *machine, void *packed, const tw_gemm_operan
                    const tw_gemm_operand *weight) {
     pack_job job = {.weight = weight, .packed = packed, .layout = tw_quant_layout_of(x, weight)};
     if (job.layout.bytes == 0) return;
+    const bool is_biased = job.layout.shape.encoding == TW_ENCODING_BIASED_INT8;
+    atomic_bool found =
+        is_biased && job.layout.depth % TW_SPAN == 0 && tw_gains_by_headroom(machine->set);
+    job.has_headroom = &found;
     tw_parallel_for(machine, job.layout.panels, job.layout.bytes * PACK_WORK, pack_task, &job);
+    if (is_biased) ((char *)packed)[job.layout.headroom_at] = found ? 1 : 0;
 }

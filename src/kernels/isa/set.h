@@ -322,6 +322,7 @@ struct tw_kernel_set {
     extern const struct tw_compaction_kernels tw_##folder##_compaction;                            \
     extern const struct tw_quantiser_kernels tw_##folder##_quantisers;                             \
     extern const struct tw_dequant_kernels tw_##folder##_dequant;                                  \
+    extern const struct tw_span_kernels tw_##folder##_spans;                                       \
     extern const struct tw_dot_kernels tw_##folder##_dots
 
 /* Initialises a set with a folder's tables, but for the float micro-kernels and the optional. */

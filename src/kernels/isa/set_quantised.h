@@ -3,6 +3,7 @@
 #define TW_KERNELS_ISA_SET_QUANTISED_H
 
 #include "kernels/encodings.h"
+#include "kernels/headroom.h"
 #include "kernels/isa/set.h"
 
 /* Quantisers. Every set gives the same bits. */
@@ -21,26 +22,29 @@ typedef enum tw_peak_side { TW_EITHER_SIDE, TW_ABOVE_ZERO, TW_BELOW_ZERO } tw_pe
     (((bits) ^ ((side) == TW_BELOW_ZERO ? 0x80000000 : 0)) &                                       \
      ((side) == TW_EITHER_SIDE ? 0x7fffffff : 0xffffffff))
 
-/* The codes that an int4 group's peak is tried at. Those past -8 clip it, for finer steps. */
-enum { TW_INT4_TRIALS = 16 };
-static const float TW_INT4_PEAK_CODES[TW_INT4_TRIALS] = {
-    -8,    -7,     -7.15F, -7.3F, -7.45F, -7.6F, -7.75F, -7.9F,
-    -8.1F, -8.25F, -8.4F,  -8.6F, -8.8F,  -9,    -9.3F,  -9.6F};
+/* The codes that a group's peak is tried at, and the range of the codes. */
+enum { TW_TRIALS = 16 };
+typedef struct tw_trials {
+    float peak_codes[TW_TRIALS], lowest, highest;
+} tw_trials;
 
 /* Greatest for the trial of least error, which is not NaN. The low bits tell which trial it is. */
 #define TW_TRIAL_KEY(error_bits, trial)                                                            \
-    ((((error_bits) & ~(TW_INT4_TRIALS - 1U)) | (trial)) ^ 0x7fffffff)
+    ((((error_bits) & ~(TW_TRIALS - 1U)) | (trial)) ^ 0x7fffffff)
 
 static inline int tw_trial_of_key(int32_t key) {
-    return ~key & (TW_INT4_TRIALS - 1);
+    return ~key & (TW_TRIALS - 1);
 }
 
 typedef struct tw_quantiser_kernels {
     /* Each group's greatest magnitude on `side`, or 0. A NaN is on the side of its sign. */
     void (*find_peaks)(float *peaks, const tw_groups *x, tw_peak_side side);
+    /* Raises the peaks of groups of whole spans to what their lanes and pairs count as. A lane's
+     * squares are added at distances of 8, 4 and 1. */
+    void (*leave_headroom)(float *peaks, const tw_groups *x, tw_headroom room);
     /* Replaces each group's signed peak by the best of the trial scales, rounded to `dtype`. A
      * trial's squared errors are summed in order. */
-    void (*fit_int4)(float *peaks, const tw_groups *x, tw_dtype dtype);
+    void (*fit)(float *peaks, const tw_groups *x, const tw_trials *trials, tw_dtype dtype);
     /* Writes a row of q. Each group has a scale and, for int8, an offset. */
     void (*encode)(uint8_t *q, tw_encoding encoding, const tw_groups *x, const float *scales,
                    const float *offsets);
@@ -145,7 +149,8 @@ typedef struct tw_segment {
 /* A set without a dot-product instruction sums the products of nibbles in 16 bits, over *runs* of
  * up to so many lines of a segment. A word has two sums, for k % 4 below 2 and from 2 on. They
  * count down from the bias times the sum of the row's bytes there, and so end within 16 bits, if
- * runs are as much shorter as the levels are larger than int4's. */
+ * runs are as much shorter as the levels are larger than int4's. With headroom, runs are longer,
+ * and bytes have them too. */
 enum { TW_RUN_LINES = 8 };
 
 /* How a segment's dot product meets its two scales. */
@@ -180,6 +185,13 @@ typedef struct tw_dot_tile {
     tw_hint hints[2];
 } tw_dot_tile;
 
+/* For biased int8 whose runs are whole spans. See headroom.h. */
+typedef struct tw_span_kernels {
+    void (*multiply)(const tw_dot_tile *tile); /* in the order TW_PRODUCT */
+    /* Sums each span's two lanes into a word. Returns whether all have the headroom of x. */
+    bool (*sum)(uint32_t *sums, const int8_t *bytes, int64_t spans);
+} tw_span_kernels;
+
 typedef struct tw_dot_kernels {
     tw_tile_shape shape;
     void (*multiply)(const tw_dot_tile *tile);
@@ -193,9 +205,9 @@ typedef struct tw_dot_kernels {
     /* Rewrites a panel's lines of nibbles as twice as many lines of biased int8, with the bias that
      * they had. With a dot-product instruction, it pays when many tiles share the panels. */
     void (*widen)(char *out, const tw_dot_tile *tile, int panel);
-    /* Whether it has no dot-product instruction. Nibbles then want the starts of runs, and biased
+    /* Only if it has no dot-product instruction. Nibbles then want the starts of runs, and biased
      * int8 a left of int16_t, with each four k in the order 0 2 1 3. */
-    bool in_shorts;
+    const tw_span_kernels *spans;
 } tw_dot_kernels;
 
 /* Stands in for tw_dot_kernels.multiply, with the same bits, from `least_rows` on. It takes biased

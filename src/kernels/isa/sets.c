@@ -1,6 +1,6 @@
 /* The list of kernel sets, and the choice among them. The build defines TW_KERNEL_SETS, with a
  * SET(symbol) for each that it has compiled besides the reference. */
-#include "kernels/isa/set.h"
+#include "kernels/isa/set_quantised.h"
 
 static bool always(void) {
     return true;
@@ -42,4 +42,8 @@ const tw_kernel_set *tw_kernel_set_find(const char *name) {
 
 const char *tw_kernel_set_name(const tw_kernel_set *set) {
     return set->name;
+}
+
+bool tw_gains_by_headroom(const tw_kernel_set *set) {
+    return set->dots && set->dots->spans;
 }

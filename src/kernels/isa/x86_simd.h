@@ -100,6 +100,15 @@ TW_INLINE vec_words vec_dot_byte_pairs(vec_words a, vec_words b) {
     return (vec_words)MM(maddubs_epi16)((vec_bits)a, (vec_bits)b);
 }
 
+/* One statement, since compilers would spill, and both products first, which Zen 3 runs faster. */
+TW_INLINE void vec_subtract_byte_pairs(vec_words *sums, const vec_words *a, vec_words b) {
+    vec_words first;
+    __asm__ volatile("vpmaddubsw %3, %4, %2; vpmaddubsw %3, %5, %3;"
+                     "vpsubw %2, %0, %0; vpsubw %3, %1, %1"
+                     : "+v"(sums[0]), "+v"(sums[1]), "=&v"(first), "+&v"(b)
+                     : "v"(a[0]), "v"(a[1]));
+}
+
 TW_INLINE vec_words vec_dot_shorts(vec_words a, vec_words b) {
     return (vec_words)MM(madd_epi16)((vec_bits)a, (vec_bits)b);
 }

@@ -12,6 +12,18 @@
 
 enum { ENCODE_WORK = 4, FIT_WORK = 16, PRODUCE_WORK = 4 }; /* for each element */
 
+/* Codes past -8 clip the peak, for finer steps. */
+static const tw_trials INT4_TRIALS = {{-8, -7, -7.15F, -7.3F, -7.45F, -7.6F, -7.75F, -7.9F, -8.1F,
+                                       -8.25F, -8.4F, -8.6F, -8.8F, -9, -9.3F, -9.6F},
+                                      -8,
+                                      7};
+/* Scales this far apart round each element independently, and the luckiest has a sixth less error.
+ */
+static const tw_trials INT8_TRIALS = {{127, 126.5F, 126, 125.5F, 125, 124.5F, 124, 123.5F, 123,
+                                       122.5F, 122, 121.5F, 121, 120.5F, 120, 119.5F},
+                                      -128,
+                                      127};
+
 /* The greatest magnitudes above and below zero. */
 typedef struct range {
     float above, below;
@@ -129,13 +141,18 @@ static tw_groups produce_groups(const quantise_job *job, const workspace *work, 
  * all of it counts as above zero. */
 static void measure(const quantise_job *job, const workspace *work, const tw_groups *x) {
     const tw_quantiser_kernels *kernels = job->machine->set->quantisers;
-    if (job->stage->kind == TW_QUANTISER_ASYMMETRIC || job->stage->kind == TW_QUANTISER_FITTED) {
+    const bool is_fitted = job->stage->kind == TW_QUANTISER_FITTED;
+    const bool is_bytes = job->encoding == TW_ENCODING_INT8;
+    if (job->stage->kind == TW_QUANTISER_ASYMMETRIC || (is_fitted && !is_bytes)) {
         kernels->find_peaks(work->scales, x, TW_ABOVE_ZERO);
         kernels->find_peaks(work->offsets, x, TW_BELOW_ZERO);
     } else {
         kernels->find_peaks(work->scales, x, TW_EITHER_SIDE);
         memset(work->offsets, 0, (size_t)job->plan.groups * sizeof(float));
     }
+    if (job->stage->headroom) kernels->leave_headroom(work->scales, x, TW_X_HEADROOM);
+    if (is_fitted && is_bytes && x->size % TW_SPAN == 0)
+        kernels->leave_headroom(work->scales, x, TW_WEIGHT_HEADROOM);
 }
 
 /* Stores the scales as the outputs for `row`, and leaves them as they are stored. */
@@ -199,8 +216,10 @@ static void choose_fitted(const quantise_job *job, const workspace *work, const 
         work->scales[i] = above > below || isnan(above) ? above : -below;
     }
     const tw_dtype dtype = job->stage->scale->dtype;
-    if (job->encoding == TW_ENCODING_INT4)
-        job->machine->set->quantisers->fit_int4(work->scales, x, dtype);
+    if (job->encoding == TW_ENCODING_INT4 || job->encoding == TW_ENCODING_INT8)
+        job->machine->set->quantisers->fit(
+            work->scales, x, job->encoding == TW_ENCODING_INT4 ? &INT4_TRIALS : &INT8_TRIALS,
+            dtype);
     else
         for (int64_t i = 0; i < job->plan.groups; i++)
             work->scales[i] = tw_fit_scale(&job->levels, x->values + i * x->size, x->size,

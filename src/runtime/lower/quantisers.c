@@ -16,7 +16,9 @@ static tw_quantise_stage make_stage(const tw_node *node, const tw_tensor *q, con
                                q,
                                scale,
                                offset,
-                               tw_arg_is_given(rotation) ? rotation.size.constant : 0};
+                               tw_arg_is_given(rotation) ? rotation.size.constant : 0,
+                               kind == TW_QUANTISER_SYMMETRIC &&
+                                   tw_node_arg(node, "headroom").flag};
 }
 
 /* A static scale or offset, as a vector of stride 0 or 1. */

@@ -21,8 +21,8 @@ else()
   target_sources(tw_kernels_harness PRIVATE variants_none.c)
 endif()
 
-foreach(subject attention feedback fused gemm map moves opt_in quant_gemm quantise recurrences
-                routing rowwise)
+foreach(subject attention feedback fused gemm headroom map moves opt_in quant_gemm quantise
+                recurrences routing rowwise)
   add_executable(test_kernels_${subject} test_${subject}.c)
   target_link_libraries(test_kernels_${subject} PRIVATE tw_kernels_harness)
   add_test(NAME kernels_${subject} COMMAND test_kernels_${subject})

@@ -333,6 +333,57 @@ static void integer_sums_are_exact(void **state) {
     }
 }
 
+/* Each lane of each span gets these eight codes, with a sign that all of a row's share. */
+static void fill_lanes(operand *o, int64_t row, const int *lane, int sign) {
+    for (int64_t k = 0; k < o->depth; k++)
+        tw_tensor_set(&o->values, row * o->depth + k, sign * lane[k % 16 / 4 * 2 + k % 2]);
+}
+
+/* The first of each side has the greatest norm that headroom allows, all in line with the other.
+ * The second has the greatest pair. The rest exceed a bound, and their sums exceed 16 bits. */
+static const int X_LANES[][8] = {{58, 58, 58, 58, 58, 58, 58, 57},
+                                 {64, 64},
+                                 {0, 0, 65, 64},
+                                 {0, 0, 0, 0, -128, -128},
+                                 {59, 59, 59, 59, 59, 59, 59, 59},
+                                 {127, -127, 127, -127, 127, -127, 127, -127}};
+static const int WEIGHT_LANES[][8] = {{71, 71, 70, 70, 70, 70, 70, 70},
+                                      {127, 127},
+                                      {0, 0, 127, 127},
+                                      {0, 0, 0, 0, 127, 127},
+                                      {70, -70, 70, -70, 70, -70, 70, -70},
+                                      {71, 71, 71, 71, 71, 71, 71, 71}};
+
+static void check_headroom(fixture *f, form how, int64_t rows, size_t last_x, size_t weight_lanes) {
+    enum { DEPTH = 192, COLUMNS = 67 };
+    operand x = random_operand(f, (form){INT8, how.group, how.offsets}, rows, DEPTH, DENSE);
+    operand weight = extreme_operand(f, (form){how.kind, how.group, NONE}, COLUMNS, DEPTH);
+    for (int64_t row = 0; row < rows; row++)
+        fill_lanes(&x, row, X_LANES[row == rows - 1 ? last_x : (size_t)row % 2],
+                   row % 3 == 1 ? -1 : 1);
+    for (int64_t row = 0; how.kind == INT8 && row < COLUMNS; row++)
+        fill_lanes(&weight, row, WEIGHT_LANES[(size_t)row % weight_lanes], row % 7 < 4 ? 1 : -1);
+    set_scales(f, &x, 1);
+    x.offset = filled_tensor(f, TW_I32, shape_of(&x.scale), 3);
+    tw_tensor out = linear(f, &x, &weight);
+    check_sums(f, &out, &x, &weight, NULL, 0);
+    release(f);
+}
+
+static void sums_are_exact_within_headroom_and_beyond(void **state) {
+    static const form FORMS[] = {FORM(INT8, 64),    FORM(INT8, 48), {INT8, 32, WHOLE},
+                                 FORM(NORMAL4, 0),  FORM(INT5, 96), FORM(INT6, 64),
+                                 {INT4, 32, WHOLE}, FORM(FP4, 16)};
+    for (size_t i = 0; i < COUNT(FORMS); i++) {
+        for (int64_t rows = 1; rows <= 7; rows++)
+            check_headroom(*state, FORMS[i], rows, 0, COUNT(WEIGHT_LANES) - 1);
+        for (size_t last_x = 0; last_x < COUNT(X_LANES); last_x++)
+            check_headroom(*state, FORMS[i], last_x % 2 ? 37 : 2, last_x, COUNT(WEIGHT_LANES) - 1);
+        check_headroom(*state, FORMS[i], 37, 0, COUNT(WEIGHT_LANES));
+    }
+    check_headroom(*state, FORMS[0], 580, 4, 1); /* only the second block lacks it */
+}
+
 /* Each row has one code, at some k, and zeros. */
 static operand every_fp8_code(fixture *f, kind of, int64_t depth) {
     operand o = random_operand(f, (form)FORM(of, 4), 256, depth, DENSE);
@@ -426,7 +477,8 @@ static void packed_weights_stay_quantised(void **state) {
         tw_gemm_operand left = quant_of(&x), right = quant_of(&weight);
         size_t per_group = tw_dtype_size(weight.scale.dtype) +
                            (right.offset ? tw_dtype_size(weight.offset.dtype) : 0);
-        assert_true(tw_quant_packed_size(&f->machine, &left, &right) <=
+        const size_t headroom_line = right.format == FORMAT(INT8) ? 64 : 0;
+        assert_true(tw_quant_packed_size(&f->machine, &left, &right) - headroom_line <=
                     (size_t)tw_tensor_elements(&weight.values) +
                         (size_t)tw_tensor_elements(&weight.scale) * per_group);
         release(f);
@@ -440,6 +492,7 @@ int main(void) {
         cmocka_unit_test(bits_depend_on_no_other_row_or_column),
         cmocka_unit_test(bits_depend_on_no_thread_count),
         cmocka_unit_test(integer_sums_are_exact),
+        cmocka_unit_test(sums_are_exact_within_headroom_and_beyond),
         cmocka_unit_test(every_fp8_code_is_decoded),
         cmocka_unit_test(mxfp4_takes_extreme_scales),
         cmocka_unit_test(nan_stays_in_its_row_and_column),

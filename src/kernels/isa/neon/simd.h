@@ -253,6 +253,11 @@ TW_INLINE vec_words vec_dot_byte_pairs(vec_words a, vec_words b) {
     return (vec_words)vmlaq_u16((unsigned_side & 0xff) * even, unsigned_side >> 8, odd);
 }
 
+TW_INLINE void vec_subtract_byte_pairs(vec_words *sums, const vec_words *a, vec_words b) {
+    sums[0] = vec_subtract_shorts_into(sums[0], vec_dot_byte_pairs(a[0], b));
+    sums[1] = vec_subtract_shorts_into(sums[1], vec_dot_byte_pairs(a[1], b));
+}
+
 TW_INLINE vec_words vec_dot_shorts(vec_words a, vec_words b) {
     return (vec_words)vpaddq_s32(vmull_s16(vget_low_s16((int16x8_t)a), vget_low_s16((int16x8_t)b)),
                                  vmull_high_s16((int16x8_t)a, (int16x8_t)b));

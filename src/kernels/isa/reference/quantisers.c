@@ -12,6 +12,25 @@ static void find_peaks(float *peaks, const tw_groups *x, tw_peak_side side) {
     }
 }
 
+static float sum_four_squares(const float *x) {
+    return (x[0] * x[0] + x[8] * x[8]) + (x[4] * x[4] + x[12] * x[12]);
+}
+
+static void leave_headroom(float *peaks, const tw_groups *x, tw_headroom room) {
+    for (int64_t first = 0; first < x->count; first += x->size, peaks++) {
+        const float *values = x->values + first;
+        float squares = 0, pair = 0;
+        for (int64_t i = 0; i < x->size; i += 2) {
+            pair = fmaxf(pair, fabsf(values[i] + values[i + 1]));
+            if (i % TW_SPAN < 4)
+                squares =
+                    fmaxf(squares, sum_four_squares(values + i) + sum_four_squares(values + i + 1));
+        }
+        *peaks = tw_raised_peak(*peaks,
+                                fmaxf(sqrtf(squares) * room.norm_factor, pair * room.pair_factor));
+    }
+}
+
 /* A NaN gives `low`. */
 static float clamp(float value, float low, float high) {
     value = value > low ? value : low;
@@ -20,21 +39,22 @@ static float clamp(float value, float low, float high) {
 
 /* Errors are taken in steps of each scale, and then relative to the peak, so that their squares
  * stay in range. */
-static float best_scale(const float *values, int64_t count, float peak, tw_dtype dtype) {
-    float scales[TW_INT4_TRIALS], reciprocals[TW_INT4_TRIALS], errors[TW_INT4_TRIALS] = {0};
-    for (int trial = 0; trial < TW_INT4_TRIALS; trial++) {
-        scales[trial] = tw_round_to(dtype, peak / TW_INT4_PEAK_CODES[trial]);
+static float best_scale(const float *values, int64_t count, float peak, const tw_trials *trials,
+                        tw_dtype dtype) {
+    float scales[TW_TRIALS], reciprocals[TW_TRIALS], errors[TW_TRIALS] = {0};
+    for (int trial = 0; trial < TW_TRIALS; trial++) {
+        scales[trial] = tw_round_to(dtype, peak / trials->peak_codes[trial]);
         reciprocals[trial] = 1 / scales[trial];
     }
     for (int64_t i = 0; i < count; i++) {
-        for (int trial = 0; trial < TW_INT4_TRIALS; trial++) {
+        for (int trial = 0; trial < TW_TRIALS; trial++) {
             float steps = values[i] * reciprocals[trial];
-            float miss = steps - rintf(clamp(steps, -8, 7));
+            float miss = steps - rintf(clamp(steps, trials->lowest, trials->highest));
             errors[trial] += miss * miss;
         }
     }
     int32_t best = 0;
-    for (uint32_t trial = 0; trial < TW_INT4_TRIALS; trial++) {
+    for (uint32_t trial = 0; trial < TW_TRIALS; trial++) {
         float step = scales[trial] / peak, error = errors[trial] * (step * step);
         int32_t key = (int32_t)TW_TRIAL_KEY(tw_float_bits(isnan(error) ? INFINITY : error), trial);
         best = key > best ? key : best;
@@ -42,9 +62,10 @@ static float best_scale(const float *values, int64_t count, float peak, tw_dtype
     return scales[tw_trial_of_key(best)];
 }
 
-static void fit_int4(float *peaks, const tw_groups *x, tw_dtype dtype) {
+static void fit(float *peaks, const tw_groups *x, const tw_trials *trials, tw_dtype dtype) {
     for (int64_t first = 0; first < x->count; first += x->size, peaks++)
-        *peaks = best_scale(x->values + first, tw_min(x->size, x->count - first), *peaks, dtype);
+        *peaks =
+            best_scale(x->values + first, tw_min(x->size, x->count - first), *peaks, trials, dtype);
 }
 
 static int integer_code(float value, float low, float high) {
@@ -95,4 +116,5 @@ static void rotate(float *values, int64_t count, int64_t block) {
         values[i] *= factor;
 }
 
-const tw_quantiser_kernels tw_reference_quantisers = {find_peaks, fit_int4, encode, rotate};
+const tw_quantiser_kernels tw_reference_quantisers = {find_peaks, leave_headroom, fit, encode,
+                                                      rotate};

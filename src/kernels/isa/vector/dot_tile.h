@@ -5,8 +5,7 @@
 #ifndef TW_KERNELS_ISA_VECTOR_DOT_TILE_H
 #define TW_KERNELS_ISA_VECTOR_DOT_TILE_H
 
-#include "kernels/isa/vector/panels.h"
-#include "kernels/isa/vector/scaling.h"
+#include "kernels/isa/vector/dot_sums.h"
 
 /* The part of a tile that is in registers: all its rows, by as many panels as fit. */
 typedef struct pass {
@@ -20,7 +19,7 @@ typedef struct pass {
     tw_split_line line;
     int high_bits;
     const tw_integer_levels *levels;
-    vec_words dots[TILE_ROWS][TILE_VECTORS];
+    tile_dots dots;
 } pass;
 
 /* Whether MXFP4 may come widened, as biased int8. */
@@ -28,17 +27,6 @@ TW_INLINE bool widens_e2m1(void);
 /* Sets `dots` to the products of the lines up to the offset `end`, and moves past them. */
 TW_INLINE void multiply_segment(tw_encoding encoding, bool streams, int rows, int panels,
                                 pass *state, int64_t end);
-
-/* As a float, which every processor loads straight into a vector register. */
-TW_INLINE float load_word(const void *data) {
-    float word;
-    memcpy(&word, data, sizeof word);
-    return word;
-}
-
-TW_INLINE vec_words splat_word(const void *data) {
-    return (vec_words)vec_splat(load_word(data));
-}
 
 TW_INLINE vec_words load_codes(const pass *state, int64_t vector) {
     return vec_load_words(state->right.codes[vector / LINE_VECTORS] + state->offset +
@@ -100,32 +88,6 @@ TW_INLINE void forget_line(int rows, int panels) {
     if ((rows + 2) * panels * LINE_VECTORS + 4 > VEC_REGISTERS) __asm__ volatile("" ::: "memory");
 }
 
-TW_INLINE void add_scaled(tw_scaling_order order, int rows, int panels, const pass *state,
-                          const float *scales, const char *segment, int64_t left_stride,
-                          float *sums) {
-    vec right_scales[TILE_VECTORS];
-    UNROLLED
-    for (int64_t v = 0; v < (int64_t)panels * LINE_VECTORS; v++)
-        right_scales[v] = vec_load(scales + v * VEC_LANES);
-    UNROLLED
-    for (int64_t row = 0; row < rows; row++) {
-        vec left_scale = vec_splat(((const tw_segment *)(segment + row * left_stride))->scale);
-        UNROLLED
-        for (int64_t v = 0; v < (int64_t)panels * LINE_VECTORS; v++)
-            add_scaled_dots(order, sums + row * TW_SUMS_WIDTH + v * VEC_LANES, state->dots[row][v],
-                            left_scale, right_scales[v]);
-    }
-}
-
-TW_INLINE void store_dots(int rows, int panels, const pass *state, int32_t *dots) {
-    UNROLLED
-    for (int64_t row = 0; row < rows; row++) {
-        UNROLLED
-        for (int64_t v = 0; v < (int64_t)panels * LINE_VECTORS; v++)
-            vec_store(dots + row * TW_SUMS_WIDTH + v * VEC_LANES, (vec)state->dots[row][v]);
-    }
-}
-
 TW_INLINE void multiply_pass(tw_encoding encoding, tw_scaling_order order, bool streams, int rows,
                              int panels, const tw_dot_tile *tile, int first_panel) {
     const int64_t column = (int64_t)first_panel * TW_PANEL_COLUMNS;
@@ -152,10 +114,11 @@ TW_INLINE void multiply_pass(tw_encoding encoding, tw_scaling_order order, bool 
         multiply_segment(encoding, streams, rows, panels, &state,
                          (at + TW_CACHE_LINE - 1) & -TW_CACHE_LINE);
         if (dots) {
-            store_dots(rows, panels, &state, dots);
+            store_dots(rows, panels, state.dots, dots);
             dots += (int64_t)rows * TW_SUMS_WIDTH;
         } else {
-            add_scaled(order, rows, panels, &state, scales, state.segment, state.left_stride, sums);
+            add_scaled(order, rows, panels, state.dots, scales, state.segment, state.left_stride,
+                       sums);
         }
         if (--group_left == 0) {
             group_left = tile->segments_per_group;
@@ -166,12 +129,7 @@ TW_INLINE void multiply_pass(tw_encoding encoding, tw_scaling_order order, bool 
 
 TW_INLINE void multiply_rows(int rows, tw_encoding encoding, tw_scaling_order order,
                              const tw_dot_tile *tile) {
-    UNROLLED
-    for (int64_t row = 0; row < rows; row++) {
-        UNROLLED
-        for (int64_t v = 0; v < TILE_VECTORS; v++)
-            vec_store(tile->sums + row * TW_SUMS_WIDTH + v * VEC_LANES, vec_zero());
-    }
+    clear_sums(rows, tile->sums);
     const int panels = fitting_panels(rows + 1, 3);
     /* One of several tiles has at least half a tile's rows. */
     const bool streams = rows < TILE_ROWS / 2 || tile->streams;

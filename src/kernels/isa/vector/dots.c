@@ -1,7 +1,8 @@
 /* Products of integers without a dot-product instruction.
  *
  * Nibbles are multiplied as bytes, and summed in 16 bits for a run. Pairs of whole bytes would
- * saturate, so they are multiplied as 16-bit numbers: the even ones, and the odd ones. */
+ * saturate, so they are multiplied as 16-bit numbers: the even ones, and the odd ones. For bytes
+ * that would not, see spans.c. */
 #include "kernels/isa/vector/dot_tile.h"
 
 TW_INLINE bool widens_e2m1(void) {
@@ -49,8 +50,7 @@ TW_INLINE void multiply_run(tw_encoding encoding, bool streams, int rows, int pa
                             int64_t end) {
     start_dots(rows, panels, state, state->run);
     state->run += sizeof(uint32_t);
-    const bool is_full = encoding == TW_ENCODING_INT4 || encoding == TW_ENCODING_E2M1;
-    const int64_t lines = is_full ? TW_RUN_LINES : state->levels->run_lines;
+    const int64_t lines = encoding == TW_ENCODING_E2M1 ? TW_RUN_LINES : state->levels->run_lines;
     multiply_lines(encoding, streams, rows, panels, state,
                    tw_min(state->offset + lines * TW_CACHE_LINE, end));
     const vec_words minus_ones = ~(vec_words){0};
@@ -90,4 +90,4 @@ TW_INLINE void multiply_segment(tw_encoding encoding, bool streams, int rows, in
     }
 }
 
-const tw_dot_kernels VEC_EXPORT(dots) = {DOT_KERNELS, .in_shorts = true};
+const tw_dot_kernels VEC_EXPORT(dots) = {DOT_KERNELS, .spans = &VEC_EXPORT(spans)};

@@ -41,20 +41,57 @@ static void find_peaks(float *peaks, const tw_groups *x, tw_peak_side side) {
         find_peaks_on(side, peaks, *x);
 }
 
+/* The squared norms of a span's two lanes, each in half of the result. */
+TW_INLINE vec span_squares(const float *values) {
+    enum { VECTORS = TW_SPAN / VEC_LANES };
+    vec squares[VECTORS];
+    UNROLLED
+    for (int64_t v = 0; v < VECTORS; v++)
+        squares[v] = vec_load(values + v * VEC_LANES) * vec_load(values + v * VEC_LANES);
+    UNROLLED
+    for (int level = 0; level < 2; level++) {
+        const int distance = 8 >> level, apart = distance / VEC_LANES;
+        if (apart == 0) squares[0] += vec_swap(squares[0], distance);
+        UNROLLED
+        for (int v = 0; v < apart; v++)
+            squares[v] += squares[v + apart];
+    }
+    return squares[0] + vec_swap(squares[0], 1);
+}
+
+/* A NaN among these comes only with a peak that is not finite, and that stays as it is. */
+static void leave_headroom(float *peaks, const tw_groups *x, tw_headroom room) {
+    const tw_groups row = *x;
+    for (int64_t first = 0; first < row.count; first += row.size, peaks++) {
+        vec squares = vec_zero(), pairs = vec_zero();
+        for (int64_t i = first; i < first + row.size; i += TW_SPAN) {
+            squares = vec_max(squares, span_squares(row.values + i));
+            UNROLLED
+            for (int64_t v = 0; v < TW_SPAN / VEC_LANES; v++) {
+                const vec values = vec_load(row.values + i + v * VEC_LANES);
+                pairs = vec_max(pairs, vec_abs(values + vec_swap(values, 1)));
+            }
+        }
+        const vec wanted = vec_max(vec_sqrt(squares) * room.norm_factor, pairs * room.pair_factor);
+        *peaks = tw_raised_peak(*peaks, vec_spread_max(wanted)[0]);
+    }
+}
+
 /* A NaN gives `low`. */
 TW_INLINE vec clamp(vec value, float low, float high) {
     return vec_min(vec_max(value, vec_splat(low)), vec_splat(high));
 }
 
 /* Each lane tries one scale, so that its errors are summed in order. */
-static float best_int4_scale(const float *values, int64_t count, float peak, tw_dtype dtype) {
-    enum { VECTORS = TW_INT4_TRIALS / VEC_LANES };
+static float best_scale(const float *values, int64_t count, float peak, const tw_trials *trials,
+                        tw_dtype dtype) {
+    enum { VECTORS = TW_TRIALS / VEC_LANES };
     static const uint32_t TRIALS[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
-    float scales[TW_INT4_TRIALS];
+    float scales[TW_TRIALS];
     vec reciprocals[VECTORS], errors[VECTORS] = {0};
     UNROLLED
     for (int64_t v = 0; v < VECTORS; v++) {
-        vec scale = vec_round_to(dtype, peak / vec_load(TW_INT4_PEAK_CODES + v * VEC_LANES));
+        vec scale = vec_round_to(dtype, peak / vec_load(trials->peak_codes + v * VEC_LANES));
         vec_store(scales + v * VEC_LANES, scale);
         reciprocals[v] = 1 / scale;
     }
@@ -62,7 +99,7 @@ static float best_int4_scale(const float *values, int64_t count, float peak, tw_
         UNROLLED
         for (int v = 0; v < VECTORS; v++) {
             vec steps = values[i] * reciprocals[v];
-            vec miss = steps - vec_round(clamp(steps, -8, 7));
+            vec miss = steps - vec_round(clamp(steps, trials->lowest, trials->highest));
             errors[v] += miss * miss;
         }
     }
@@ -71,16 +108,16 @@ static float best_int4_scale(const float *values, int64_t count, float peak, tw_
     for (int64_t v = 0; v < VECTORS; v++) {
         vec step = vec_load(scales + v * VEC_LANES) / peak;
         vec error = vec_min(errors[v] * (step * step), vec_splat(INFINITY));
-        vec_words trials = (vec_words)vec_load(TRIALS + v * VEC_LANES);
-        best = vec_max_ints(best, (vec_ints)TW_TRIAL_KEY((vec_words)error, trials));
+        vec_words numbers = (vec_words)vec_load(TRIALS + v * VEC_LANES);
+        best = vec_max_ints(best, (vec_ints)TW_TRIAL_KEY((vec_words)error, numbers));
     }
     return scales[tw_trial_of_key(fold_max_ints(best))];
 }
 
-static void fit_int4(float *peaks, const tw_groups *x, tw_dtype dtype) {
+static void fit(float *peaks, const tw_groups *x, const tw_trials *trials, tw_dtype dtype) {
     for (int64_t first = 0; first < x->count; first += x->size, peaks++)
         *peaks =
-            best_int4_scale(x->values + first, tw_min(x->size, x->count - first), *peaks, dtype);
+            best_scale(x->values + first, tw_min(x->size, x->count - first), *peaks, trials, dtype);
 }
 
 /* Adding a power of two whose last place is one step of the encoding rounds to that step, and
@@ -242,4 +279,5 @@ static void rotate(float *values, int64_t count, int64_t block) {
         vec_store(values + i, vec_load(values + i) * factor);
 }
 
-const tw_quantiser_kernels VEC_EXPORT(quantisers) = {find_peaks, fit_int4, encode, rotate};
+const tw_quantiser_kernels VEC_EXPORT(quantisers) = {find_peaks, leave_headroom, fit, encode,
+                                                     rotate};

@@ -37,6 +37,7 @@
  *   vec_unzip_bytes(a, b)         the inverse, from both halves, where the high bytes are 0
  *   vec_add_words_into, vec_subtract_shorts_into      like vec_fma_into; they wrap
  *   vec_dot_byte_pairs(a, b)      unsigned times signed bytes, each pair summed to 16 bits
+ *   vec_subtract_byte_pairs(sums, a, b)               that of each of two a, from each of two sums
  *   vec_dot_shorts(a, b)          signed 16-bit products, each pair summed to a word */
 #ifndef TW_KERNELS_ISA_VECTOR_VECTOR_H
 #define TW_KERNELS_ISA_VECTOR_VECTOR_H

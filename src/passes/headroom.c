@@ -1,0 +1,47 @@
+/* The pass `headroom`. Rotated activations are near enough to normal that bounding their norms
+ * costs under half a bit, and a processor without a dot-product instruction then multiplies them
+ * faster. */
+#include "ir/builder.h"
+#include "passes/passes.h"
+
+enum { MOST_MOVES = 8 };
+
+static bool is_rotated(const tw_node *quantiser) {
+    const tw_value *x = tw_value_base(tw_operand(quantiser, 0));
+    return tw_node_is(x->node, TW_OP_HADAMARD) ||
+           tw_arg_is_given(tw_node_arg(quantiser, "rotation"));
+}
+
+/* Codes that anything else reads keep their bits. Experts gather theirs. */
+static bool feeds_only_linears(const tw_value *codes, int moves_left) {
+    TW_FOR_USES (use, codes) {
+        const tw_node *user = use->user;
+        if (user->op->family == TW_FAMILY_QUANT_LINEAR) continue;
+        const bool moves = tw_is_view(user) || tw_node_is(user, TW_OP_GATHER);
+        if (!moves || moves_left == 0 || !feeds_only_linears(user->results, moves_left - 1))
+            return false;
+    }
+    return true;
+}
+
+bool tw_leave_headroom(tw_graph *graph) {
+    bool changed = false;
+    TW_FOR_NODES (node, graph) {
+        if (node->op->quantiser != TW_QUANTISER_SYMMETRIC || !is_rotated(node) ||
+            tw_value_is_weight(tw_operand(node, 0)) || tw_node_arg(node, "headroom").flag ||
+            !feeds_only_linears(node->results, MOST_MOVES))
+            continue;
+        tw_arg args[TW_MAX_PARAMS];
+        memcpy(args, node->args, (size_t)node->arg_count * sizeof *args);
+        args[tw_op_param(node->op, "headroom")] = TW_FLAG(true);
+        tw_error refusal;
+        tw_builder builder = tw_builder_at(graph, node, &refusal);
+        tw_node *made = tw_build(&builder, node->op, args, node->arg_count);
+        if (!made) continue; /* its groups are not whole spans */
+        for (int i = 0; i < node->result_count; i++)
+            tw_value_replace(&node->results[i], &made->results[i]);
+        tw_graph_remove(graph, node);
+        changed = true;
+    }
+    return changed;
+}
