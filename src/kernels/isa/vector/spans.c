@@ -26,18 +26,19 @@ TW_INLINE vec_words left_word(const pass *state, const char *first_row, int64_t 
     return splat_word(first_row + row * state->left_stride);
 }
 
+TW_INLINE vec_words load_codes(const pass *state, int64_t line, int64_t vector) {
+    return vec_load_words(state->right.codes[vector / LINE_VECTORS] + state->offset +
+                          line * TW_CACHE_LINE + vector % LINE_VECTORS * VEC_BYTES);
+}
+
 TW_INLINE void multiply_line(int rows, int panels, pass *state, int64_t line) {
-    vec_words right[TILE_VECTORS];
     UNROLLED
-    for (int64_t v = 0; v < (int64_t)panels * LINE_VECTORS; v++)
-        right[v] = vec_load_words(state->right.codes[v / LINE_VECTORS] + state->offset +
-                                  line * TW_CACHE_LINE + v % LINE_VECTORS * VEC_BYTES);
-    UNROLLED
-    for (int row = 0; row < rows; row++) {
-        const vec_words left = left_word(state, state->left + line * 4, row);
+    for (int64_t v = 0; v < (int64_t)panels * LINE_VECTORS; v += 2) {
+        const vec_words right[] = {load_codes(state, line, v), load_codes(state, line, v + 1)};
         UNROLLED
-        for (int v = 0; v < panels * LINE_VECTORS; v += 2)
-            vec_subtract_byte_pairs(&state->dots[row][v], &right[v], left);
+        for (int row = 0; row < rows; row++)
+            vec_subtract_byte_pairs(&state->dots[row][v], right,
+                                    left_word(state, state->left + line * 4, row));
     }
 }
 
@@ -89,9 +90,9 @@ TW_INLINE void multiply_segment(bool is_usual, prefetching ahead, int rows, int 
         add_run(false, is_usual, ahead, rows, panels, state, end);
 }
 
-/* A power of two. */
+/* A power of two. One row waits for memory, which four streams read faster than two. */
 TW_INLINE int pass_width(int rows) {
-    return fitting_panels(2 * rows + 1, 2);
+    return rows == 1 ? TILE_PANELS : fitting_panels(2 * rows + 1, 2);
 }
 
 TW_INLINE void multiply_pass(int rows, bool is_usual, prefetching ahead, const tw_dot_tile *tile,
