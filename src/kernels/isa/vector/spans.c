@@ -43,10 +43,13 @@ TW_INLINE void multiply_line(int rows, int panels, pass *state, int64_t line) {
 }
 
 TW_INLINE void multiply_span(prefetching ahead, int rows, int panels, pass *state) {
+    /* With so few instructions for a line, the loads themselves run ahead, and memory is faster
+     * with fewer prefetches in flight. */
+    const int64_t nearer = stream_ahead(panels, 0) * 3 / 8;
     UNROLLED
     for (int64_t line = 0; line < SPAN_LINES; line++) {
         if (ahead == STREAMING)
-            prefetch_codes(panels, &state->right, state->offset + line * TW_CACHE_LINE);
+            prefetch_codes(panels, &state->right, state->offset + line * TW_CACHE_LINE - nearer);
         else if (ahead == HINTED)
             follow_hints(&state->hints, panels, line * TW_CACHE_LINE);
         multiply_line(rows, panels, state, line);
