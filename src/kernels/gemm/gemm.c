@@ -62,7 +62,6 @@ static bool plan_job(tw_gemm_job *job) {
     if (job->rows == 0 || job->columns == 0) return false;
     if (job->args->weight.format) describe_quantised(job);
     job->method = method_for(job);
-    job->counts_on_headroom &= job->method == &tw_integer_method;
     job->method->plan(job);
     /* Only between slices must every tile keep its sums. */
     const int64_t sums_rows = job->slices > 1 ? job->block_rows : job->shape.rows;
@@ -79,8 +78,8 @@ static int64_t scratch_of(tw_gemm_job job) {
 int64_t tw_gemm_part_scratch(const tw_machine *machine, const tw_gemm_args *args, int64_t rows) {
     tw_gemm_job job = {.machine = machine, .args = args, .rows = rows};
     const int64_t plain = scratch_of(job);
-    job.counts_on_headroom = true;
-    return args->x.format ? tw_max(plain, scratch_of(job)) : plain;
+    job.counts_on_headroom = args->x.format && tw_gains_by_headroom(machine->set);
+    return job.counts_on_headroom ? tw_max(plain, scratch_of(job)) : plain;
 }
 
 size_t tw_gemm_scratch(const tw_machine *machine, const tw_gemm_args *args) {
