@@ -59,7 +59,7 @@ static parts parts_of(const tw_aten_call *root, tw_arg arg, int *visits) {
         return refused(root);
     const tw_node *node = arg.value->node;
     const tw_aten_call call = {.builder = root->builder, .node = node};
-    if (node->op->traits & TW_TRAIT_VIEW) {
+    if (tw_is_view(node)) {
         const parts whole = parts_of(root, node->args[0], visits);
         const tw_arg real = viewed(root, node, whole.real);
         return (parts){real, viewed(root, node, whole.imaginary)};

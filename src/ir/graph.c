@@ -106,7 +106,7 @@ static tw_arg *adopt_args(tw_graph *graph, tw_node *node, const tw_arg *args, in
 
 /* This spares tw_input_store a walk over all the uses of a weight. */
 static void note_store(tw_value *target) {
-    for (target->may_be_stored = true; target->node->op->traits & TW_TRAIT_VIEW;) {
+    for (target->may_be_stored = true; tw_is_view(target->node);) {
         target = tw_operand(target->node, 0);
         target->may_be_stored = true;
     }
@@ -250,7 +250,7 @@ tw_value *tw_node_result(const tw_node *node, const char *name) {
 }
 
 const tw_value *tw_value_base(const tw_value *value) {
-    while (value->node->op->traits & TW_TRAIT_VIEW)
+    while (tw_is_view(value->node))
         value = tw_operand(value->node, 0);
     return value;
 }
@@ -271,7 +271,7 @@ const tw_node *tw_input_store(const tw_value *input) {
 enum { MOST_PREPARING_NODES = 1024 };
 
 static bool is_view_of_param(const tw_value *value) {
-    for (int i = 0; i < MOST_PREPARING_NODES && (value->node->op->traits & TW_TRAIT_VIEW); i++)
+    for (int i = 0; i < MOST_PREPARING_NODES && tw_is_view(value->node); i++)
         value = tw_operand(value->node, 0);
     return tw_node_is(value->node, TW_OP_PARAM) && !tw_input_store(value);
 }

@@ -212,7 +212,7 @@ static ref find(planner *p, const tw_value *value, const tw_node *blamed, bool r
     if (fate->replaces_original) return make(p, value, blamed, true);
     item *concatenated = concatenate_slices(p, value, blamed);
     if (concatenated) return (ref){concatenated, 0};
-    if (fate->way && !(node->op->traits & TW_TRAIT_VIEW)) return follow(p, fate->way, blamed);
+    if (fate->way && !tw_is_view(node)) return follow(p, fate->way, blamed);
     return make(p, value, blamed, false);
 }
 

@@ -59,8 +59,7 @@ static const tw_value *reached(const tw_host_graph *host, const tw_value *value)
     if (tw_is_wanted(host, node)) return fate->reached = value;
     for (int i = 0; i < node->operand_count && !fate->reached; i++) {
         const tw_value *operand = tw_current(tw_operand(node, i));
-        if ((node->op->traits & TW_TRAIT_VIEW) || !operand->has_original)
-            fate->reached = reached(host, operand);
+        if (tw_is_view(node) || !operand->has_original) fate->reached = reached(host, operand);
     }
     return fate->reached;
 }
@@ -132,7 +131,7 @@ static void offer_views(const tw_host_graph *host, const tw_value *value, const 
     for (; value && !host->fates[value->id].explored; value = value->successor) {
         const tw_node *node = value->node;
         host->fates[value->id].explored = true;
-        if (node->op->family == TW_FAMILY_EDGE || !(node->op->traits & TW_TRAIT_VIEW)) continue;
+        if (node->op->family == TW_FAMILY_EDGE || !tw_is_view(node)) continue;
         tw_fate *inner = &host->fates[tw_current(tw_operand(node, 0))->id];
         if (tw_node_is(node, TW_OP_SLICE) && way->view) {
             tw_host_slice *slice = TW_NEW(&host->graph->arena, tw_host_slice, 1);

@@ -19,7 +19,7 @@ int tw_input_number(const tw_graph *graph, const tw_value *input) {
 uint64_t tw_weight_key_of(const tw_graph *graph, const tw_node *linear, const uint64_t *digests) {
     const tw_value *weight = tw_operand(linear, 1);
     uint64_t key = digests ? digests[tw_input_number(graph, tw_value_base(weight))] : 0;
-    for (; weight->node->op->traits & TW_TRAIT_VIEW; weight = tw_operand(weight->node, 0))
+    for (; tw_is_view(weight->node); weight = tw_operand(weight->node, 0))
         for (int i = 1; i < weight->node->arg_count; i++)
             key = tw_hash_mix(key + weight->node->op->code, tw_arg_hash(weight->node->args[i]));
     return key >> 1 | 1;

@@ -115,8 +115,7 @@ static int colour_of_successor(const page *p, const tw_node *node) {
     for (int i = 0; i < node->result_count; i++) {
         const tw_value *successor = successor_of(p, &node->results[i]);
         for (; successor && view_of(p, successor->node)->colour == PLAIN &&
-               !view_of(p, successor->node)->before &&
-               (successor->node->op->traits & TW_TRAIT_VIEW);)
+               !view_of(p, successor->node)->before && tw_is_view(successor->node);)
             successor = tw_operand(successor->node, 0);
         if (successor && view_of(p, successor->node)->colour != PLAIN)
             return view_of(p, successor->node)->colour;

@@ -180,7 +180,7 @@ static bool repeats_in_row(const tw_value *value, int *visits) {
     if (tw_node_is(node, TW_OP_PERMUTE) &&
         !tw_size_is(node->args[1].items[value->type.rank - 1].size, value->type.rank - 1))
         return false;
-    if ((node->op->traits & TW_TRAIT_VIEW) || tw_node_is(node, TW_OP_CAST))
+    if (tw_is_view(node) || tw_node_is(node, TW_OP_CAST))
         return first->type.rank > 0 &&
                tw_size_equal(tw_dim(&first->type, -1), tw_dim(&value->type, -1)) &&
                repeats_in_row(first, visits);

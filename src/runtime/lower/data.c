@@ -172,7 +172,7 @@ static bool is_read_from(const tw_value *value, const tw_node *writer, int depth
         const bool is_target =
             is_state ? use->arg == &user->args[tw_op_param(user->op, "state")]
                      : use == user->operands && (user == writer || tw_node_is(user, TW_OP_STORE));
-        if (user->op->traits & TW_TRAIT_VIEW) {
+        if (tw_is_view(user)) {
             if (depth == DEEPEST_VIEW || is_read_from(user->results, writer, depth + 1))
                 return true;
         } else if (!is_target && (user->order >= writer->order || tw_node_is(user, TW_OP_STORE))) {
@@ -191,7 +191,7 @@ bool tw_may_overwrite(const tw_lowering *l, const tw_value *value) {
         return !is_read_from(tw_value_base(value), l->node, 0);
     bool ours = place->buffer->kind == TW_BUFFER_WORKSPACE ||
                 (store && tw_same_place(place, &l->places[tw_operand(store, 0)->id]));
-    return ours && !(value->node->op->traits & TW_TRAIT_VIEW) && !is_read_from(value, l->node, 0);
+    return ours && !tw_is_view(value->node) && !is_read_from(value, l->node, 0);
 }
 
 void tw_lower_scatter(tw_lowering *l) {

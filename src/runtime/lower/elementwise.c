@@ -109,7 +109,7 @@ static bool may_be_crossed(const tw_node *node) {
     case TW_FAMILY_GATHER:
     case TW_FAMILY_ELEMENTWISE:
     case TW_FAMILY_REDUCE: return true;
-    default: return node->op->traits & TW_TRAIT_VIEW;
+    default: return tw_is_view(node);
     }
 }
 

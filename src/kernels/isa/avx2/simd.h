@@ -27,16 +27,7 @@ TW_INLINE int64_t vec_lines_in_flight(void) {
     return 32;
 }
 
-/* AVX2 has no masked moves of less than a word. */
-static inline vec vec_load_bytes(const void *data, int64_t bytes) {
-    vec value = {0};
-    memcpy(&value, data, (size_t)bytes);
-    return value;
-}
-
-static inline void vec_store_bytes(void *data, vec value, int64_t bytes) {
-    memcpy(data, &value, (size_t)bytes);
-}
+#include "kernels/isa/partial_moves.h"
 
 TW_INLINE vec_halves vec_load_halves(const void *data) {
     return _mm_loadu_si128(data);

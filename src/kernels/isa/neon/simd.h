@@ -41,15 +41,7 @@ TW_INLINE void vec_store(void *data, vec value) {
     memcpy(data, &value, sizeof value);
 }
 
-static inline vec vec_load_bytes(const void *data, int64_t bytes) {
-    vec value = {0};
-    memcpy(&value, data, (size_t)bytes);
-    return value;
-}
-
-static inline void vec_store_bytes(void *data, vec value, int64_t bytes) {
-    memcpy(data, &value, (size_t)bytes);
-}
+#include "kernels/isa/partial_moves.h"
 
 TW_INLINE vec_halves vec_load_halves(const void *data) {
     return (vec_halves)vld1_u8(data);
