@@ -84,11 +84,6 @@ TW_INLINE vec_words vec_add_words_into(vec_words sums, vec_words terms) {
     return sums;
 }
 
-TW_INLINE vec_words vec_subtract_shorts_into(vec_words sums, vec_words terms) {
-    __asm__ volatile("vpsubw %1, %0, %0" : "+v"(sums) : "v"(terms));
-    return sums;
-}
-
 /* VNNI's four products of unsigned and signed bytes, for the one file that is run only where the
  * processor has it. Around the intrinsic, GCC copies the sums between registers, and spills. */
 TW_INLINE vec_words vec_dot_bytes_into(vec_words sums, vec_words a, vec_words b) {
@@ -96,18 +91,18 @@ TW_INLINE vec_words vec_dot_bytes_into(vec_words sums, vec_words a, vec_words b)
     return sums;
 }
 
-TW_INLINE vec_words vec_dot_byte_pairs(vec_words a, vec_words b) {
-    return (vec_words)MM(maddubs_epi16)((vec_bits)a, (vec_bits)b);
-}
-
 /* One statement, since compilers would spill, and both products first, which Zen 3 runs faster. */
-TW_INLINE void vec_subtract_byte_pairs(vec_words *sums, const vec_words *a, vec_words b) {
-    vec_words first;
-    __asm__ volatile("vpmaddubsw %3, %4, %2; vpmaddubsw %3, %5, %3;"
-                     "vpsubw %2, %0, %0; vpsubw %3, %1, %1"
-                     : "+v"(sums[0]), "+v"(sums[1]), "=&v"(first), "+&v"(b)
-                     : "v"(a[0]), "v"(a[1]));
-}
+#define DEFINE_PAIR_OF_PRODUCTS(name, multiply, accumulate)                                        \
+    TW_INLINE void name(vec_words *sums, const vec_words *a, vec_words b) {                        \
+        vec_words first;                                                                           \
+        __asm__ volatile(multiply " %3, %4, %2; " multiply " %3, %5, %3; " accumulate              \
+                                  " %2, %0, %0; " accumulate " %3, %1, %1"                         \
+                         : "+v"(sums[0]), "+v"(sums[1]), "=&v"(first), "+&v"(b)                    \
+                         : "v"(a[0]), "v"(a[1]));                                                  \
+    }
+
+DEFINE_PAIR_OF_PRODUCTS(vec_subtract_byte_pairs, "vpmaddubsw", "vpsubw")
+DEFINE_PAIR_OF_PRODUCTS(vec_add_short_pairs, "vpmaddwd", "vpaddd")
 
 TW_INLINE vec_words vec_dot_shorts(vec_words a, vec_words b) {
     return (vec_words)MM(madd_epi16)((vec_bits)a, (vec_bits)b);

@@ -234,25 +234,26 @@ TW_INLINE vec_words vec_add_words_into(vec_words sums, vec_words terms) {
     return sums + terms;
 }
 
-TW_INLINE vec_words vec_subtract_shorts_into(vec_words sums, vec_words terms) {
-    return (vec_words)((uint16x8_t)sums - (uint16x8_t)terms);
-}
-
-TW_INLINE vec_words vec_dot_byte_pairs(vec_words a, vec_words b) {
+TW_INLINE uint16x8_t dot_byte_pairs(vec_words a, vec_words b) {
     const uint16x8_t unsigned_side = (uint16x8_t)a;
     const uint16x8_t even = (uint16x8_t)((int16x8_t)((uint16x8_t)b << 8) >> 8);
     const uint16x8_t odd = (uint16x8_t)((int16x8_t)b >> 8);
-    return (vec_words)vmlaq_u16((unsigned_side & 0xff) * even, unsigned_side >> 8, odd);
+    return vmlaq_u16((unsigned_side & 0xff) * even, unsigned_side >> 8, odd);
 }
 
 TW_INLINE void vec_subtract_byte_pairs(vec_words *sums, const vec_words *a, vec_words b) {
-    sums[0] = vec_subtract_shorts_into(sums[0], vec_dot_byte_pairs(a[0], b));
-    sums[1] = vec_subtract_shorts_into(sums[1], vec_dot_byte_pairs(a[1], b));
+    sums[0] = (vec_words)((uint16x8_t)sums[0] - dot_byte_pairs(a[0], b));
+    sums[1] = (vec_words)((uint16x8_t)sums[1] - dot_byte_pairs(a[1], b));
 }
 
 TW_INLINE vec_words vec_dot_shorts(vec_words a, vec_words b) {
     return (vec_words)vpaddq_s32(vmull_s16(vget_low_s16((int16x8_t)a), vget_low_s16((int16x8_t)b)),
                                  vmull_high_s16((int16x8_t)a, (int16x8_t)b));
+}
+
+TW_INLINE void vec_add_short_pairs(vec_words *sums, const vec_words *a, vec_words b) {
+    sums[0] = vec_add_words_into(sums[0], vec_dot_shorts(a[0], b));
+    sums[1] = vec_add_words_into(sums[1], vec_dot_shorts(a[1], b));
 }
 
 #endif

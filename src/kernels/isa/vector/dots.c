@@ -35,11 +35,12 @@ TW_INLINE void multiply_lines(tw_encoding encoding, bool streams, int rows, int 
                 const vec_words left = load_left(state, row, half);
                 vec_words *dots = state->dots[row];
                 UNROLLED
-                for (int v = 0; v < panels * LINE_VECTORS; v++)
-                    dots[v] =
-                        tw_is_nibble(encoding)
-                            ? vec_subtract_shorts_into(dots[v], vec_dot_byte_pairs(right[v], left))
-                            : vec_add_words_into(dots[v], vec_dot_shorts(right[v], left));
+                for (int v = 0; v < panels * LINE_VECTORS; v += 2) {
+                    if (tw_is_nibble(encoding))
+                        vec_subtract_byte_pairs(dots + v, right + v, left);
+                    else
+                        vec_add_short_pairs(dots + v, right + v, left);
+                }
             }
         }
         end_line(state, 2);

@@ -184,7 +184,7 @@ static bool sum_spans(uint32_t *sums, const int8_t *bytes, int64_t spans) {
     enum { SPANS = VEC_BYTES / TW_SPAN, SQUARED_BOUND = TW_X_NORM_BOUND * TW_X_NORM_BOUND };
     vec_byte_pairs excess = {0};
     for (int64_t first = 0; first < spans; first += SPANS, bytes += VEC_BYTES) {
-        const int64_t count = tw_min(spans - first, SPANS);
+        const int64_t count = SPANS == 1 ? 1 : tw_min(spans - first, SPANS);
         const vec_byte_pairs codes =
             (vec_byte_pairs)(count == SPANS ? vec_load(bytes)
                                             : vec_load_bytes(bytes, count * TW_SPAN));

@@ -35,10 +35,11 @@
  *   vec_look_up_bytes(table, v)   one of 16 bytes, by each byte, which is below 16
  *   vec_zip_bytes(low, high, h)   half of their bytes, paired as 16-bit numbers; h is 0 or 1
  *   vec_unzip_bytes(a, b)         the inverse, from both halves, where the high bytes are 0
- *   vec_add_words_into, vec_subtract_shorts_into      like vec_fma_into; they wrap
- *   vec_dot_byte_pairs(a, b)      unsigned times signed bytes, each pair summed to 16 bits
- *   vec_subtract_byte_pairs(sums, a, b)               that of each of two a, from each of two sums
- *   vec_dot_shorts(a, b)          signed 16-bit products, each pair summed to a word */
+ *   vec_add_words_into            like vec_fma_into; it wraps
+ *   vec_dot_shorts(a, b)          signed 16-bit products, each pair summed to a word
+ *   vec_add_short_pairs(sums, a, b)       adds that of each of two a to each of two sums
+ *   vec_subtract_byte_pairs(sums, a, b)   takes from them unsigned times signed bytes, each pair
+ *                                         summed to 16 bits; the difference wraps */
 #ifndef TW_KERNELS_ISA_VECTOR_VECTOR_H
 #define TW_KERNELS_ISA_VECTOR_VECTOR_H
 
