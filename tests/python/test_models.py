@@ -99,11 +99,21 @@ def read_later_through_a_view(x):
     return row + 1
 
 
+def filled_in_halves(x, keeps_a_view=False):
+    row = x[0] if keeps_a_view else x[0].clone()
+    x[:, :2].copy_(x[:, 2:] * 2)
+    x[:, 2:].copy_(row[:2].float())
+    return x + 1
+
+
 @pytest.mark.parametrize(
     ("function", "is_simple"),
     [
         (lambda x: (x[0] + 1, x.mul_(2).clamp_(max=1)[0], x), True),
         (read_later_through_a_view, False),
+        (filled_in_halves, True),
+        (lambda x: filled_in_halves(x, keeps_a_view=True), False),
+        (lambda x: (x[0].copy_(x[1] * 2), x), False),
         (lambda x: (x[0].mul_(2), x), False),
         (lambda x: x.add_(x.float()), False),
     ],
