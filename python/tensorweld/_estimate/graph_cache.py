@@ -8,6 +8,7 @@ from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
 
 from .._files.hub import CONFIG, Checkpoint, read_json
+from .._garbage import without_collection
 from .._options import torch_dtype_name
 from .._storage import cache_folder, cache_key, replacing
 from .._versions import require_for_models
@@ -26,6 +27,7 @@ def temporary_file(name: str, text: str) -> Iterator[Path]:
         yield path
 
 
+@without_collection()
 def _trace(checkpoint: Checkpoint, dtype: str) -> str:
     require_for_models()
     from .._export.step import model_text  # only now, since it imports PyTorch

@@ -1,13 +1,12 @@
 """Rewriting FX graphs in place, for any device."""
 
 import contextlib
-import gc
 import hashlib
 import json
 import math
 import os
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -19,6 +18,7 @@ from .._fx.fake import refresh
 from .._fx.for_rewriting import GraphText
 from .._fx.groups import Groups
 from .._fx.host import HostOperators, Unfit
+from .._garbage import without_collection
 from .._ops import inductor
 from .._ops.library import register_defined
 from .._options import option_pairs
@@ -42,17 +42,6 @@ def _as_range(given: Any) -> Range:
     if not 0 <= chosen.start <= chosen.end:
         raise ValueError(f"{given} is no range of token counts")
     return chosen
-
-
-@contextlib.contextmanager
-def _without_collection() -> Iterator[None]:
-    """An edit makes many objects and few cycles, so collecting would walk the heap in vain."""
-    restore = gc.enable if gc.isenabled() else gc.disable
-    gc.disable()
-    try:
-        yield
-    finally:
-        restore()
 
 
 class PassManager(CustomGraphPass):
@@ -209,7 +198,7 @@ class PassManager(CustomGraphPass):
             current_graph.reset(token)
         return json.loads(edits), parse_report(report), page
 
-    @_without_collection()
+    @without_collection()
     def _edit(
         self, graph: Graph, tokens: int, before: str | None, wants_page: bool
     ) -> tuple[Report, str | None]:
