@@ -42,9 +42,11 @@ class Repeats:
     """It changes the model's layers, so the model is good only for this trace."""
 
     def __init__(self, model: torch.nn.Module) -> None:
+        decoder = model.get_decoder()  # type: ignore[operator]
+        own = set(decoder.modules())  # a vision tower may have as many layers
         lists = {k: v for k, v in model.named_modules() if isinstance(v, torch.nn.ModuleList)}
         count = model.config.get_text_config().num_hidden_layers  # type: ignore[operator, union-attr]
-        paths = [path for path, each in lists.items() if len(each) == count and "vis" not in path]
+        paths = [path for path, each in lists.items() if len(each) == count and each in own]
         if not paths:
             raise Untraceable("it has no list of layers")
         self._path, self._names = paths[0], list(model_tensors(model))
