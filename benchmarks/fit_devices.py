@@ -82,12 +82,19 @@ def load_rows() -> list[Row]:
         rows.append(Row("All-reduce", row["device"], is_fitted, float(row["median_ms"]), timer))
 
     qwen = Estimator(DATA / "qwen3-8b.tw")
-    for row in _read("qwen3_8b_steps.csv"):
+    for row in _read("atlas_steps.csv"):  # fit_atlas.py fits that device
+        if row["model"] != "qwen3-8b":
+            continue
         case = {key: int(row[key]) for key in ("tp", "batch", "tokens", "context")}
-        is_prefill = case["tokens"] > 1
-        table = f"Qwen3-8B, {'prefill' if is_prefill else 'decode'}"
+        table = f"Qwen3-8B, {'prefill' if case['tokens'] > 1 else 'decode'}"
         rows.append(
-            Row(table, row["device"], is_prefill, float(row["step_ms"]), _timer(qwen, **case))
+            Row(
+                table,
+                row["device"],
+                row["fitted"] == "1",
+                float(row["step_ms"]),
+                _timer(qwen, **case),
+            )
         )
     return rows
 
@@ -125,7 +132,7 @@ _NETWORK = (
 # Where each starts, and the most that is physical. Without a limit, the launch would also take up
 # the serving software's time, and then overstate what fusions gain.
 _RANGES = dict(
-    matrix=(0.7, 1), memory=(0.7, 0.9), launch=(5, 10), both=(0.7, 1),
+    matrix=(0.7, 1), memory=(0.7, 0.9), launch=(5, 10),
     link=(0.7, 1), startup=(20, 1e3), network=(0.7, 1), rail=(1, 1e3),
 )  # fmt: skip
 
@@ -133,8 +140,6 @@ _RANGES = dict(
 TEMPLATES = {
     "a100-80gb": _KERNELS + _NVLINK % 300 + _NETWORK,
     "h100-80gb": _KERNELS + _NVLINK % 450,
-    "atlas-a2-376t": "matrix_efficiency = {both}\n"
-    "link {{ devices = 8  kind = mesh  gb_s = 196  latency_us = 0.5  efficiency = {both} }}",
 }
 
 
@@ -182,9 +187,9 @@ def main() -> None:
     parser.add_argument("--fit", choices=TEMPLATES, help="print the constants for its file")
     parser.add_argument("--rows", action="store_true", help="print each row's error too")
     arguments = parser.parse_args()
-    by_device: dict[str, list[Row]] = {name: [] for name in TEMPLATES}
+    by_device: dict[str, list[Row]] = {}
     for row in load_rows():
-        by_device[row.device].append(row)
+        by_device.setdefault(row.device, []).append(row)
     if arguments.fit:
         with tempfile.TemporaryDirectory() as folder:
             print(fit(arguments.fit, by_device[arguments.fit], Path(folder) / "trial.device"))

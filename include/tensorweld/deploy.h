@@ -17,6 +17,9 @@ typedef struct tw_serving_engine tw_serving_engine;
 TW_API tw_serving_engine *tw_serving_engine_load(const char *name, tw_error *error);
 TW_API void tw_serving_engine_free(tw_serving_engine *engine);
 
+/* The name of the engine that is the default on a device. It lasts as long as the device. */
+TW_API const char *tw_usual_serving_engine(const tw_device *device);
+
 /* All but the first two may be left as zeros. */
 typedef struct tw_deployment {
     const tw_device *device;

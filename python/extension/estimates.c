@@ -143,9 +143,11 @@ static PyObject *suggest(PyObject *Py_UNUSED(module), PyObject *args) {
 /* Deployments */
 
 static PyObject *load_serving_engine(PyObject *Py_UNUSED(module), PyObject *args) {
-    const char *name;
-    if (!PyArg_ParseTuple(args, "y", &name)) return NULL;
+    const char *name = NULL;
+    tw_device *device;
+    if (!PyArg_ParseTuple(args, "O&|y", to_device, &device, &name)) return NULL;
     tw_error error;
+    if (!name) name = tw_usual_serving_engine(device);
     return wrap_serving_engine(tw_serving_engine_load(name, &error), NULL, &error);
 }
 

@@ -25,6 +25,7 @@ typedef struct sweep {
 
 /* The flags of a deployment and of a plan, besides those that a sweep has. */
 typedef struct deploying {
+    bool is_asked_for;
     const char *engine_name;
     tw_deployment split;
     tw_load load;

@@ -22,6 +22,22 @@ static bool refuse_step_flags(const invocation *call, tw_error *error) {
     return !flag || fail(error, TW_ERROR_OPTION, "%s does not apply to a deployment", flag);
 }
 
+/* The one that was named, or else the usual one, which is left in `usual` to be freed. */
+static const tw_serving_engine *engine_of(const invocation *call, tw_serving_engine **usual,
+                                          tw_error *error) {
+    const sweep *s = &call->sweep;
+    if (call->deploying.split.engine) return call->deploying.split.engine;
+    const char *name = tw_usual_serving_engine(s->devices[0]);
+    for (int i = 1; i < s->lengths[BY_DEVICE]; i++) {
+        const char *other = tw_usual_serving_engine(s->devices[i]);
+        if (!strcmp(name, other)) continue;
+        fail(error, TW_ERROR_OPTION, "these devices run %.100s and %.100s: give --engine", name,
+             other);
+        return NULL;
+    }
+    return *usual = tw_serving_engine_load(name, error);
+}
+
 static bool serve(tw_estimator *estimator, const invocation *call, tw_error *error) {
     const tw_step_case step = case_at(&call->sweep, 0);
     tw_deployment split = call->deploying.split;
@@ -32,7 +48,10 @@ static bool serve(tw_estimator *estimator, const invocation *call, tw_error *err
     load.batch = step.batch;
     load.tokens = step.tokens;
     load.context = step.context;
-    tw_serving *serving = tw_estimator_serve(estimator, &split, &load, error);
+    tw_serving_engine *usual = NULL;
+    split.engine = engine_of(call, &usual, error);
+    tw_serving *serving = split.engine ? tw_estimator_serve(estimator, &split, &load, error) : NULL;
+    tw_serving_engine_free(usual);
     char *text = serving ? (call->json ? tw_serving_json : tw_serving_text)(serving, error) : NULL;
     tw_serving_free(serving);
     return print_and_free(text, call->json);
@@ -48,7 +67,10 @@ static bool plan(tw_estimator *estimator, const invocation *call, tw_error *erro
     goal.common = call->deploying.split;
     goal.prompt_tokens = call->deploying.load.prompt_tokens;
     goal.output_tokens = call->deploying.load.output_tokens;
-    tw_plan *found = tw_estimator_plan(estimator, &goal, error);
+    tw_serving_engine *usual = NULL;
+    goal.common.engine = engine_of(call, &usual, error);
+    tw_plan *found = goal.common.engine ? tw_estimator_plan(estimator, &goal, error) : NULL;
+    tw_serving_engine_free(usual);
     const bool is_done =
         found && (!call->html || output_text(call->html, tw_plan_html(found, error), error)) &&
         print_and_free((call->json ? tw_plan_json : tw_plan_text)(found, error), call->json);
@@ -56,14 +78,14 @@ static bool plan(tw_estimator *estimator, const invocation *call, tw_error *erro
     return is_done;
 }
 
+/* A mistake in an engine's name is found before the graph is read. */
 static bool with_engine(invocation *call, estimator_job *job, tw_error *error) {
     deploying *d = &call->deploying;
-    const char *device = call->sweep.device_names[0];
-    const char *usual = !device || !strcmp(device, "host") ? "tensorweld" : "vllm";
     tw_serving_engine *engine =
-        tw_serving_engine_load(d->engine_name ? d->engine_name : usual, error);
+        d->engine_name ? tw_serving_engine_load(d->engine_name, error) : NULL;
+    d->is_asked_for = true;
     d->split.engine = engine;
-    const bool is_done = engine && with_estimator(call, job, error);
+    const bool is_done = (engine || !d->engine_name) && with_estimator(call, job, error);
     tw_serving_engine_free(engine);
     return is_done;
 }

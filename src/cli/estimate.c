@@ -28,7 +28,7 @@ static bool count_cases(sweep *s, const invocation *call, tw_error *error) {
  * the options, so the first stays there. A deployment's schemes are not the compiler's. */
 static bool check_options(invocation *call, tw_error *error) {
     const int given = call->option_count;
-    const int schemes = call->deploying.split.engine ? 0 : call->sweep.lengths[BY_SCHEME];
+    const int schemes = call->deploying.is_asked_for ? 0 : call->sweep.lengths[BY_SCHEME];
     for (int i = schemes - 1; i >= 0 && !error->status; i--) {
         if (!strcmp(call->sweep.schemes[i], "none")) continue;
         call->options[given] = (tw_option){"quantize", call->sweep.schemes[i]};

@@ -70,7 +70,7 @@ static const command COMMANDS[] = {
      "  --json, --csv       print one JSON object, or a row for each case\n"
      "\nLists in --device, --tp, --quantize, --batch, --tokens and --context sweep.\n"
      "\nany of these estimates a deployment, which serves a load or takes one step:\n"
-     "  --engine NAME       vllm, sglang, trtllm, tensorweld, or a file\n"
+     "  --engine NAME       vllm, sglang, trtllm, vllm-ascend, tensorweld, or a file\n"
      "  --prompt-tokens N, --output-tokens N\n"
      "  --concurrency N     clients that each keep a request going; or else\n"
      "  --rate X            requests a second\n"

@@ -29,6 +29,7 @@ static const tw_figure DEVICE_KEYS[] = {
     DEVICE_KEY("matrix_efficiency", matrix_efficiency, 1, EFFICIENCY),
     DEVICE_KEY("memory_efficiency", memory_efficiency, 1, EFFICIENCY),
     DEVICE_KEY("attention_efficiency", attention_efficiency, 1, POSITIVE),
+    DEVICE_KEY("expert_efficiency", expert_efficiency, 1, POSITIVE),
     DEVICE_KEY("bf16_weight_share", bf16_weight_share, 1, POSITIVE),
     DEVICE_KEY("half_rows", half_rows, 1, NOT_NEGATIVE),
     DEVICE_KEY("half_width", half_width, 1, NOT_NEGATIVE),
@@ -62,6 +63,7 @@ tw_device tw_blank_device(const char *name) {
     tw_device device = {.matrix_efficiency = 0.7,
                         .memory_efficiency = 0.7,
                         .attention_efficiency = 0.7,
+                        .expert_efficiency = 1,
                         .bf16_weight_share = 1,
                         .half_rows = 16,
                         .half_width = 64,
@@ -179,10 +181,14 @@ static bool read_device(void *context) {
         tw_nearest nearest = {.word = tw_read_key(lexer, &given, "KEY = VALUE, or a link")};
         tw_nearest_offer(&nearest, "name");
         tw_nearest_offer(&nearest, "like");
+        tw_nearest_offer(&nearest, "engine");
         if (!strcmp(nearest.word, "name")) {
             snprintf(r->device->name, sizeof r->device->name, "%s", read_name(r));
         } else if (!strcmp(nearest.word, "like")) {
             read_model(r, at, has_figures);
+        } else if (!strcmp(nearest.word, "engine")) {
+            snprintf(r->device->engine, sizeof r->device->engine, "%s", read_name(r));
+            has_figures = true;
         } else {
             tw_read_figure(lexer, at, &nearest, DEVICE_KEYS, r->device);
             has_figures = true;
@@ -242,6 +248,10 @@ static void write_all_figures(tw_text *text, const tw_device *device) {
 void tw_device_write(tw_text *text, const tw_device *device) {
     tw_text_printf(text, "tensorweld device %d\n\nname = ", TW_DEVICE_VERSION);
     tw_text_add_quoted(text, device->name);
+    if (*device->engine) {
+        tw_text_add(text, "\nengine = ");
+        tw_text_add_quoted(text, device->engine);
+    }
     tw_text_add(text, "\n");
     write_all_figures(text, device);
 }

@@ -39,10 +39,11 @@ typedef struct tw_link {
 
 struct tw_device {
     char name[TW_MAX_DEVICE_NAME];
+    char engine[TW_MAX_DEVICE_NAME]; /* the serving software that is usual on it, or empty */
     double memory, bandwidth;
     double matrix_rates[TW_PRECISION_COUNT]; /* 0 for one that it lacks */
     double vector_rate, widening_rate;
-    double matrix_efficiency, memory_efficiency, attention_efficiency;
+    double matrix_efficiency, memory_efficiency, attention_efficiency, expert_efficiency;
     double bf16_weight_share;
     double half_rows, half_width;
     double launch, matrix_extra;

@@ -15,6 +15,7 @@ static const char *outside(tw_figure_domain of, double value) {
     case TW_FIGURE_SHARE: return value >= 0 && value < 1 ? NULL : "a number from 0, and below 1";
     case TW_FIGURE_COUNT:
         return is_positive && value == floor(value) ? NULL : "a whole number from 1";
+    case TW_FIGURE_SWITCH: return value == 0 || value == 1 ? NULL : "0 or 1";
     case TW_FIGURE_GROUP_SIZE: break;
     }
     return is_positive && value >= 2 && value == floor(value) ? NULL : "a whole number above 1";

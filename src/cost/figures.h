@@ -16,6 +16,7 @@ typedef enum tw_figure_domain {
     TW_FIGURE_SHARE,
     TW_FIGURE_GROUP_SIZE,
     TW_FIGURE_COUNT,
+    TW_FIGURE_SWITCH,
 } tw_figure_domain;
 
 /* A double of some struct, whose name ends with its unit. A table ends with a row of zeros. */

@@ -82,7 +82,8 @@ static double overhead(double side, double half) {
 static double arithmetic_seconds(const tw_device *device, const tw_work *work, double tiles) {
     if (work->kind == TW_WORK_VECTOR) return work->ops / device->vector_rate;
     const double rate = matrix_rate(device, precision_of(work->dtype)) * device->matrix_efficiency *
-                        (work->kind == TW_WORK_ATTENTION ? device->attention_efficiency : 1);
+                        (work->kind == TW_WORK_ATTENTION ? device->attention_efficiency : 1) *
+                        (work->is_routed ? device->expert_efficiency : 1);
     return work->ops / rate *
            (1 + overhead(work->rows / tiles, device->half_rows) +
             overhead(work->columns, device->half_width) +

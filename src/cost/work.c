@@ -71,6 +71,7 @@ static void route(tw_work *work, const tw_node *node, const int64_t *symbols) {
         if (i == 1 || (stack->type.rank == 3 && tw_is_prepared(stack)))
             work->bytes -= tw_bytes_read(stack, symbols) - chosen_bytes(stack, rows, symbols);
     }
+    work->is_routed = true;
     work->rows = ratio(rows, experts);
     work->right_elements *= experts;
     work->right_bytes = chosen_bytes(weight, rows, symbols);
@@ -195,6 +196,7 @@ static tw_work inferred_work(const tw_node *node, const int64_t *symbols) {
                              .left_elements = elements_of(x, symbols)};
         const double rows = routed_rows(node, symbols);
         const double experts = chosen_experts(weight, rows, symbols);
+        work.is_routed = weight->type.rank == 3;
         work.rows = ratio(rows, experts);
         work.columns = size_at(weight, -1, symbols);
         work.depth = size_at(weight, -2, symbols);

@@ -20,6 +20,7 @@ typedef struct tw_work {
     /* Of one of the products that make up the work, for the efficiency of its shape. */
     double rows, columns, depth;
     double left_elements, right_elements, right_bytes;
+    bool is_routed;       /* its rows go to experts */
     bool is_mixed;        /* the second factor must be widened to the first one's dtype */
     bool has_bf16_weight; /* that factor is one, and is prepared beforehand */
 } tw_work;

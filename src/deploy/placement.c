@@ -30,12 +30,18 @@ static bool choose_format(tw_placement *p, tw_error *error) {
 /* Checkpoints in fp8 and fp4 are served with an fp8 cache. */
 static bool choose_cache(tw_placement *p, tw_error *error) {
     static const char *const NAMES[] = {"bf16", "fp8", "int8"};
+    const bool has[] = {true, *p->engine->flags[TW_FLAG_FP8_CACHE],
+                        *p->engine->flags[TW_FLAG_INT8_CACHE]};
     const char *name = p->split.kv_cache;
     const bool is_narrow = (p->format->dtype == TW_F8E4M3 || p->format->dtype == TW_U8) &&
                            p->device.matrix_rates[TW_PRECISION_FP8] > 0;
-    if (!name || !strcmp(name, "auto")) name = NAMES[is_narrow];
-    for (int i = 0; i < TW_COUNT_OF(NAMES); i++)
-        if (!strcmp(name, NAMES[i])) return p->split.kv_cache = NAMES[i], true;
+    if (!name || !strcmp(name, "auto")) name = NAMES[is_narrow && has[1]];
+    for (int i = 0; i < TW_COUNT_OF(NAMES); i++) {
+        if (strcmp(name, NAMES[i]) != 0) continue;
+        p->split.kv_cache = NAMES[i];
+        return has[i] || tw_fail(error, TW_ERROR_OPTION, "the engine %s has no %s cache",
+                                 p->engine->name.text, name);
+    }
     return tw_fail(error, TW_ERROR_OPTION, "kv_cache takes auto, bf16, fp8 or int8, not '%.100s'",
                    name);
 }
@@ -94,7 +100,7 @@ static void adapt_device(tw_device *device, const tw_serving_engine *engine) {
     if (engine->kernel > 0) device->launch = engine->kernel;
     device->matrix_efficiency *= engine->matrix_speed;
     device->memory_efficiency *= engine->memory_speed;
-    device->attention_efficiency *= engine->attention_speed;
+    if (engine->expert_efficiency > 0) device->expert_efficiency = engine->expert_efficiency;
     for (tw_link *link = device->links; link < device->links + device->link_count; link++) {
         link->efficiency *= engine->link_speed;
         /* Within a host, engines have kernels of their own for small messages. */

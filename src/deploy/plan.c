@@ -77,6 +77,7 @@ static void try_splits(search *s, tw_deployment d) {
             for (d.dp = 1; d.dp * d.tp * d.pp <= most && (d.dp == 1 || has_experts); d.dp *= 2)
                 for (d.ep = 1; d.ep <= d.tp * d.dp && (d.ep == 1 || has_experts); d.ep *= 2)
                     if (!tw_failed(s->error) &&
+                        (d.dp == 1 || d.tp == 1 || d.engine->replicates_partly) &&
                         (d.ep == 1 || d.ep == d.tp * d.dp || d.engine->splits_experts_partly))
                         try_split(s, &d);
 }

@@ -52,10 +52,10 @@ static void add_flag(tw_text *text, const char *flag, const tw_serving *s, int64
     const struct {
         const char *name, *word;
         int64_t number;
-    } values[] = {{"{tp}", NULL, s->tp},          {"{dp}", NULL, s->dp},
-                  {"{ep}", NULL, s->ep},          {"{pp}", NULL, s->pp},
-                  {"{batch}", NULL, batch},       {"{ranks}", NULL, (int64_t)s->tp * s->dp},
-                  {"{quantize}", s->quantize, 0}, {"{kv_cache}", s->kv_cache, 0}};
+    } values[] = {{"{tp}", NULL, s->tp},         {"{dp}", NULL, s->dp},
+                  {"{ep}", NULL, s->ep},         {"{pp}", NULL, s->pp},
+                  {"{batch}", NULL, batch},      {"{ranks}", NULL, (int64_t)s->tp * s->dp},
+                  {"{quantize}", s->quantize, 0}};
     if (*flag && text->length) tw_text_add(text, " ");
     while (*flag) {
         int i = 0;
@@ -83,7 +83,8 @@ static void write_flags(owned_serving *owned, const tw_placement *p) {
                                            s->ep > 1,
                                            s->pp > 1,
                                            p->format->bits > 0 && p->format->bits < 16,
-                                           strcmp(s->kv_cache, "bf16") != 0,
+                                           !strcmp(s->kv_cache, "fp8"),
+                                           !strcmp(s->kv_cache, "int8"),
                                            batch > 0};
     tw_text text = tw_text_over(owned->flags, sizeof owned->flags);
     for (int i = 0; i < TW_FLAG_COUNT; i++)

@@ -5,6 +5,7 @@
 #include <unistd.h>
 
 #include "base/file.h"
+#include "cost/device.h"
 
 enum { VERSION = 1, MOST_BATCH = 4096 };
 
@@ -17,14 +18,13 @@ static const tw_figure FIGURES[] = {
     FIGURE("idle_chunk_tokens", idle_chunk_tokens, 1, COUNT),
     FIGURE("memory_fraction", memory_fraction, 1, EFFICIENCY),
     FIGURE("head_bits", head_bits, 1, COUNT),
+    FIGURE("steps_ahead", steps_ahead, 1, SWITCH),
+    FIGURE("fuses_quantisers", fuses_quantisers, 1, SWITCH),
     FIGURE("kernel_us", kernel, 1e-6, POSITIVE),
     FIGURE("collective_us", collective, 1e-6, POSITIVE),
     FIGURE("matrix_speed", matrix_speed, 1, POSITIVE),
     FIGURE("memory_speed", memory_speed, 1, POSITIVE),
-    FIGURE("attention_speed", attention_speed, 1, POSITIVE),
-    FIGURE("cache_speed", cache_speed, 1, POSITIVE),
-    FIGURE("expert_speed", expert_speed, 1, POSITIVE),
-    FIGURE("expert_memory_speed", expert_memory_speed, 1, POSITIVE),
+    FIGURE("expert_efficiency", expert_efficiency, 1, POSITIVE),
     FIGURE("link_speed", link_speed, 1, POSITIVE),
     FIGURE("expert_tile", expert_tile, 1, NOT_NEGATIVE),
     FIGURE("routing_skew", routing_skew, 1, NOT_NEGATIVE),
@@ -38,17 +38,14 @@ static const tw_figure FIGURES[] = {
 };
 
 static const char *const FLAG_KEYS[TW_FLAG_COUNT] = {
-    "tp_flag", "dp_flag", "ep_flag", "pp_flag", "quantize_flag", "kv_cache_flag", "batch_flag"};
+    "tp_flag",       "dp_flag",        "ep_flag",         "pp_flag",
+    "quantize_flag", "fp8_cache_flag", "int8_cache_flag", "batch_flag"};
 
 static const tw_serving_engine BLANK = {.max_batch = 256,
                                         .chunk_tokens = 8192,
                                         .memory_fraction = 0.9,
                                         .matrix_speed = 1,
                                         .memory_speed = 1,
-                                        .attention_speed = 1,
-                                        .cache_speed = 1,
-                                        .expert_speed = 1,
-                                        .expert_memory_speed = 1,
                                         .link_speed = 1};
 
 static const tw_embedded_file *find_builtin(const char *name) {
@@ -92,6 +89,8 @@ static bool read_keys(void *context) {
     tw_lexer lexer = tw_lexer_open((const char *)r->file.text, r->file.length, r->file.name,
                                    &r->arena, r->error);
     tw_lexer_version(&lexer, "engine", VERSION);
+    if (lexer.token.kind == TW_TOKEN_END)
+        tw_syntax_error(&lexer, lexer.token, "an engine needs at least one key, such as like");
     for (bool is_first = true; lexer.token.kind != TW_TOKEN_END; is_first = false) {
         const tw_token at = lexer.token;
         tw_nearest nearest = {.word = tw_read_key(&lexer, &given, "KEY = VALUE")};
@@ -133,12 +132,17 @@ static bool find_engine(const char *name, tw_serving_engine *engine, tw_error *e
     return is_read;
 }
 
+const char *tw_usual_serving_engine(const tw_device *device) {
+    return *device->engine ? device->engine : !strcmp(device->name, "host") ? "tensorweld" : "vllm";
+}
+
 tw_serving_engine *tw_serving_engine_load(const char *name, tw_error *error) {
     tw_error_clear(error);
     tw_serving_engine found = BLANK;
     if (!find_engine(name, &found, error)) return NULL;
     found.name = tw_stem_of(name);
     found.splits_experts_partly = strstr(found.flags[TW_FLAG_EP], "{ep}") != NULL;
+    found.replicates_partly = strstr(found.flags[TW_FLAG_DP], "{dp}") != NULL;
     if (found.idle_chunk_tokens == 0) found.idle_chunk_tokens = found.chunk_tokens;
     tw_serving_engine *engine = malloc(sizeof *engine);
     if (!engine) return tw_no_memory(error);

@@ -12,7 +12,8 @@ typedef enum tw_engine_flag {
     TW_FLAG_EP,
     TW_FLAG_PP,
     TW_FLAG_QUANTIZE,
-    TW_FLAG_KV_CACHE,
+    TW_FLAG_FP8_CACHE,
+    TW_FLAG_INT8_CACHE,
     TW_FLAG_BATCH,
     TW_FLAG_COUNT,
 } tw_engine_flag;
@@ -22,16 +23,19 @@ enum { TW_LONGEST_FLAG = 160 };
 struct tw_serving_engine {
     tw_stem name;
     double max_batch, chunk_tokens, idle_chunk_tokens, memory_fraction;
-    double head_bits;          /* of a quantised model's output head; 0 if that stays as it is */
-    double kernel, collective; /* 0 for the device's own */
-    double matrix_speed, memory_speed, attention_speed, cache_speed, expert_speed, link_speed;
-    double expert_memory_speed, expert_tile, routing_skew;
+    double head_bits; /* of a quantised model's output head; 0 if that stays as it is */
+    double steps_ahead, fuses_quantisers;         /* each 0 or 1 */
+    double kernel, collective, expert_efficiency; /* 0 for the device's own */
+    double matrix_speed, memory_speed, link_speed;
+    double expert_tile, routing_skew;
     double step, sequence, eager_kernel, request;
     double ttft_error, tpot_error;
 
     /* A split, or a cache, that has no flag is one that the software lacks. */
     char flags[TW_FLAG_COUNT][TW_LONGEST_FLAG];
-    bool splits_experts_partly; /* its flag for ep takes the number; else ep is 1 or all ranks */
+
+    /* Its flag takes the number. Otherwise that split has one rank or all. */
+    bool splits_experts_partly, replicates_partly;
 };
 
 #endif

@@ -32,6 +32,7 @@ typedef struct instance {
     tw_batch *batches;
     request *first_due, *last_due;
     double clock;
+    double lead; /* how long before its start the next step is planned */
     int64_t active;
     bool only_prefills, only_decodes;
 } instance;
@@ -209,11 +210,13 @@ static double next_time(const instance *in) {
     return in->active ? in->clock : in->first_due ? fmax(in->clock, in->first_due->due) : INFINITY;
 }
 
-/* A stretch of like steps is timed once, at its middle. */
+/* A stretch of like steps is timed once, at its middle. An engine that plans a step while the last
+ * one runs hides its own time, but a request then waits for one step more. */
 static bool step(simulation *s, instance *in) {
     const int replicas = in->placement->split.dp;
     in->clock = next_time(in);
-    for (; in->first_due && in->first_due->due <= in->clock; in->first_due = in->first_due->next)
+    const double planned = in->clock - (in->active ? in->lead : 0);
+    for (; in->first_due && in->first_due->due <= planned; in->first_due = in->first_due->next)
         if (!admit(s, in, in->first_due)) return false;
     tw_step_shape busiest = {0};
     double steps = INFINITY;
@@ -233,7 +236,9 @@ static bool step(simulation *s, instance *in) {
         steps = fmin(
             steps, fmax(1, ceil((horizon - in->clock) / tw_step_seconds(in->placement, &busiest))));
     busiest.context += busiest.decoding * s->gain * (steps - 1) / 2;
-    in->clock += steps * tw_step_seconds(in->placement, &busiest);
+    const double seconds = tw_step_seconds(in->placement, &busiest);
+    in->clock += steps * seconds;
+    in->lead = in->placement->engine->steps_ahead * seconds;
     for (int i = 0; i < replicas; i++)
         for (int64_t e = 0; e < in->batches[i].entry_count; e++)
             advance(s, in, &in->schedulers[i], &in->batches[i].entries[e], steps);

@@ -6,14 +6,18 @@
 
 enum { LEAST_SPLIT_COLUMNS = 16, CAPACITY = 1 << 20, MOST_STEPS_TO_WINDOW = 4 };
 
+static const char MERGING[] = "merge_projections"; /* add_product does it */
+
 /* What a rank has of a value under tensor parallelism. The greater wins where two meet. */
 typedef enum holding { WHOLE, SHARD, PARTIAL_SUM } holding;
 
 typedef struct facts {
     holding held;
-    int run;       /* of small nodes, that makes it; 0 for a kernel of its own */
-    int reader;    /* the latest run whose bytes count it */
-    double window; /* of a mask, and of what is computed from one */
+    int run;           /* of small nodes, that makes it; 0 for a kernel of its own */
+    int reader;        /* the latest run whose bytes count it */
+    double window;     /* of a mask, and of what is computed from one */
+    bool is_routed;    /* it has a row for each of a token's experts */
+    bool is_looked_up; /* in a weight, as an expert's bias is, which needs no copy */
 } facts;
 
 typedef struct sketcher {
@@ -27,6 +31,9 @@ typedef struct sketcher {
     TW_VECTOR(tw_sketched) block;
     tw_sketched small, attention; /* what has been gathered for the next of each */
     int run;
+    bool has_sorted;                         /* since the last product */
+    const tw_value *inputs[TW_BY_DEPTH + 1]; /* of the block's latest product of each division */
+    int readers[TW_BY_DEPTH + 1];            /* and where that is in the block */
     double latent; /* the width of the cached values that a product expands */
 } sketcher;
 
@@ -48,13 +55,18 @@ static void add_amount(tw_sketched *kernel, double for_one, double for_two) {
 }
 
 static void add_bytes(const sketcher *s, tw_sketched *kernel, const tw_value *value) {
-    add_amount(kernel, tw_bytes_read(value, s->one), tw_bytes_read(value, s->two));
+    const double for_one = tw_bytes_read(value, s->one), for_two = tw_bytes_read(value, s->two);
+    if (facts_of(s, value)->is_looked_up) return;
+    if (facts_of(s, value)->is_routed)
+        kernel->routed += for_two - for_one;
+    else
+        add_amount(kernel, for_one, for_two);
 }
 
 /* Blocks */
 
 static void end_run(sketcher *s) {
-    if (s->small.per_token + s->small.per_sequence > 0)
+    if (s->small.per_token + s->small.per_sequence + s->small.routed > 0)
         TW_PUSH(&s->graph->arena, s->block, s->small);
     s->small = (tw_sketched){.kind = TW_SKETCHED_VECTOR};
     s->run++;
@@ -63,6 +75,7 @@ static void end_run(sketcher *s) {
 static void add_kernel(sketcher *s, const tw_sketched *kernel) {
     end_run(s);
     TW_PUSH(&s->graph->arena, s->block, *kernel);
+    s->has_sorted = false;
 }
 
 static void end_attention(sketcher *s) {
@@ -100,6 +113,7 @@ static void end_block(sketcher *s, tw_block_kind kind) {
         count_kernel(s, &s->block.items[i]);
     }
     s->block.count = 0;
+    memset((void *)s->inputs, 0, sizeof s->inputs);
 }
 
 /* The most divided of a node's operands. One that needs whole rows first has them summed. */
@@ -145,6 +159,21 @@ static bool is_bottleneck(const tw_value *value, bool is_normed) {
     return false;
 }
 
+/* Products of one input are one kernel, if they are divided alike. A router is not, and the
+ * compiler's own merging would hide it among a shared expert's columns. */
+static void add_product(sketcher *s, const tw_sketched *kernel, const tw_value *input) {
+    const tw_division division = kernel->division;
+    if (s->inputs[division] == input) {
+        tw_sketched *merged = &s->block.items[s->readers[division]];
+        const double share = kernel->columns / (merged->columns += kernel->columns);
+        merged->weight_bits += share * (kernel->weight_bits - merged->weight_bits);
+        return;
+    }
+    add_kernel(s, kernel);
+    s->inputs[division] = input;
+    s->readers[division] = s->block.count - 1;
+}
+
 static void sketch_product(sketcher *s, const tw_node *node) {
     const bool expands_cache = spans_cache(s, node->results);
     if (!expands_cache) end_attention(s);
@@ -169,9 +198,9 @@ static void sketch_product(sketcher *s, const tw_node *node) {
     else if (!s->routers[node->results->id] && work.columns >= LEAST_SPLIT_COLUMNS &&
              !is_bottleneck(node->results, false))
         kernel.division = TW_BY_COLUMNS;
-    add_kernel(s, &kernel);
+    add_product(s, &kernel, tw_value_base(x));
     static const holding MADE[] = {WHOLE, SHARD, PARTIAL_SUM};
-    give_results(s, node, (facts){.held = MADE[kernel.division]});
+    give_results(s, node, (facts){MADE[kernel.division], .is_routed = kernel.experts > 0});
 }
 
 /* Attention */
@@ -255,8 +284,18 @@ static bool is_read_by_kernel(const sketcher *s, const tw_value *value) {
     return false;
 }
 
-/* A run moves only what comes into it and what leaves it. Rows are sorted before they are moved, so
- * a sort ends a run. */
+static bool feeds_experts(const tw_value *value) {
+    TW_FOR_USES (use, value) {
+        const tw_node *user = use->user;
+        if (tw_is_view(user) ? feeds_experts(user->results)
+                             : user->op->traits & TW_TRAIT_GROUPED && tw_operand(user, 0) == value)
+            return true;
+    }
+    return false;
+}
+
+/* A run moves only what comes into it and what leaves it. Experts are chosen before rows are moved
+ * to them, which makes two kernels, in however many sorts the model spells it. */
 static void sketch_small(sketcher *s, const tw_node *node) {
     if (tw_is_view(node)) {
         give_results(s, node, *facts_of(s, tw_operand(node, 0)));
@@ -270,12 +309,18 @@ static void sketch_small(sketcher *s, const tw_node *node) {
             add_bytes(s, &s->small, operand);
         known->reader = s->run;
     }
+    const bool looks_up =
+        tw_node_is(node, TW_OP_GATHER) && tw_value_is_constant(tw_operand(node, 0));
+    give_results(s, node,
+                 (facts){held, .run = s->run, .is_routed = feeds_experts(node->results),
+                         .is_looked_up = looks_up});
     for (int i = 0; i < node->result_count; i++)
         if (is_read_by_kernel(s, &node->results[i]) || i > 0)
             add_bytes(s, &s->small, &node->results[i]);
     if (held == SHARD) s->small.division = TW_BY_COLUMNS;
-    give_results(s, node, (facts){held, .run = s->run});
-    if (node->op->family == TW_FAMILY_ORDER) end_run(s);
+    if (node->op->family != TW_FAMILY_ORDER || s->has_sorted) return;
+    end_run(s);
+    s->has_sorted = true;
 }
 
 static bool sketch_graph(void *context) {
@@ -303,6 +348,16 @@ static bool sketch_graph(void *context) {
 }
 
 /* The whole */
+
+/* Where a model widens a router's factors, engines only sum in the wider dtype. */
+static void narrow_products(tw_sketch *sketch) {
+    for (int i = 0; i < sketch->kernels.count; i++) {
+        tw_sketched *k = &sketch->kernels.items[i];
+        if (k->kind != TW_SKETCHED_PRODUCT || k->dtype != TW_F32) continue;
+        k->dtype = sketch->dtype;
+        k->weight_bits = fmin(k->weight_bits, 8 * (double)tw_dtype_size(k->dtype));
+    }
+}
 
 static void add_totals(tw_sketch *sketch) {
     for (int i = 0; i < sketch->kernels.count; i++) {
@@ -361,6 +416,7 @@ static bool make_sketch(void *context) {
     add_totals(sketch);
     if (sketch->heads == 0 || sketch->token_bytes == 0)
         return tw_fail(j->error, TW_ERROR_INPUT, "the graph has no attention over its cache");
+    narrow_products(sketch);
     j->estimator->sketch = sketch;
     return true;
 }
@@ -379,7 +435,8 @@ const tw_sketch *tw_sketch_of(tw_estimator *estimator, tw_error *error) {
     job j = {estimator, .error = error};
     const tw_step_case step = {&device, .batch = 1, .tokens = 1, .quantize = "none", .tp = 1};
     if (tw_builtin_device("generic-cpu", &device, error) &&
-        tw_prepare_case(estimator, &step, &j.prepared, error))
+        tw_prepare_case(estimator, &step, &j.prepared, error) &&
+        tw_pipeline_disable(&j.prepared.pipeline, MERGING, strlen(MERGING), error))
         tw_arena_try(&estimator->arena, make_sketch, &j, error);
     tw_graph_free(j.rewriter.graph);
     tw_release_case(&j.prepared);

@@ -39,36 +39,42 @@ static void route(const stepping *s, const tw_sketched *k, double *rows, double 
 
 /* Kernels */
 
+static bool has_narrow_rows(const tw_placement *p) {
+    if (p->format->dtype == TW_U8) return p->device.matrix_rates[TW_PRECISION_FP4] > 0;
+    return p->format->dtype != TW_F32 && p->format->bits < 16;
+}
+
+static bool has_quantiser(const tw_placement *p, const tw_sketched *k) {
+    return k->kind == TW_SKETCHED_PRODUCT && tw_is_narrowed(p, k) && has_narrow_rows(p) &&
+           !p->engine->fuses_quantisers;
+}
+
 static double product_seconds(const stepping *s, const tw_sketched *k) {
     const tw_placement *p = s->p;
     const bool is_narrowed = tw_is_narrowed(p, k);
     const double ways = tw_ways_of(p, k), bits = tw_weight_bits(p, k);
     const double element = (double)tw_dtype_size(p->sketch->dtype);
-    double rows = amount_of(s, k), matrices = 1, speed = 1, padding = 0;
+    double rows = amount_of(s, k), matrices = 1, padding = 0;
     if (k->experts > 0) {
         route(s, k, &rows, &matrices);
-        speed = p->engine->expert_speed;
         padding = matrices * p->engine->expert_tile / 2;
     }
     tw_work work = {TW_WORK_PRODUCT, .dtype = k->dtype, .rows = (rows + padding) / matrices,
                     .columns = k->columns / (k->division == TW_BY_COLUMNS ? ways : 1),
                     .depth = k->depth / (k->division == TW_BY_DEPTH ? ways : 1)};
-    const bool lacks_fp4 =
-        p->format->dtype == TW_U8 && p->device.matrix_rates[TW_PRECISION_FP4] == 0;
-    const bool narrows_rows = is_narrowed && p->format->dtype != TW_F32 && !lacks_fp4;
+    const bool narrows_rows = is_narrowed && has_narrow_rows(p);
     if (narrows_rows) work.dtype = p->format->dtype;
     work.is_mixed = is_narrowed && (!narrows_rows || (work.dtype == TW_I8 && bits < 8));
     work.has_bf16_weight = bits == 16 && k->dtype == TW_BF16;
-    work.ops = 2 * (rows + padding) * work.columns * work.depth / speed;
+    work.ops = 2 * (rows + padding) * work.columns * work.depth;
+    work.is_routed = k->experts > 0;
     work.left_elements = rows * work.depth;
     work.right_elements = matrices * work.columns * work.depth;
     work.right_bytes = work.right_elements * bits / 8;
-    if (k->experts > 0) work.right_bytes /= p->engine->expert_memory_speed;
     work.bytes = work.right_bytes + rows * (work.columns + work.depth) * element;
     const tw_work quantiser = {TW_WORK_VECTOR, .bytes = work.left_elements * (element + 1),
                                .dtype = TW_F32};
-    const bool is_apart = narrows_rows && work.dtype == TW_U8; /* norms do not write fp4 */
-    return seconds_of(s, &work) + (is_apart ? seconds_of(s, &quantiser) : 0);
+    return seconds_of(s, &work) + (has_quantiser(p, k) ? seconds_of(s, &quantiser) : 0);
 }
 
 /* Prompts and decoding sequences each have a kernel. Latent attention decodes on the cache as it
@@ -76,7 +82,7 @@ static double product_seconds(const stepping *s, const tw_sketched *k) {
 static double attention_seconds(const stepping *s, const tw_sketched *k) {
     const tw_step_shape *shape = &s->shape;
     const double tp = s->p->split.tp, window = k->window > 0 ? k->window : INFINITY;
-    const double bytes = tw_cached_bytes(s->p, k) / s->p->engine->cache_speed;
+    const double bytes = tw_cached_bytes(s->p, k);
     tw_work work = {TW_WORK_ATTENTION, .dtype = k->dtype, .rows = INFINITY, .columns = INFINITY,
                     .depth = INFINITY};
     double seconds = 0;
@@ -96,33 +102,48 @@ static double attention_seconds(const stepping *s, const tw_sketched *k) {
 }
 
 static double vector_seconds(const stepping *s, const tw_sketched *k) {
-    const double ways = k->division == TW_UNDIVIDED ? 1 : s->p->split.tp;
-    tw_work work = {TW_WORK_VECTOR, .bytes = amount_of(s, k) / ways, .dtype = TW_F32};
+    const tw_deployment *d = &s->p->split;
+    const bool is_whole = k->division == TW_UNDIVIDED;
+    const double ways = is_whole ? 1 : d->tp;
+    const double routed = k->routed * s->shape.all_tokens / (is_whole ? d->ep : d->tp * d->dp);
+    tw_work work = {TW_WORK_VECTOR, .bytes = amount_of(s, k) / ways + routed, .dtype = TW_F32};
     if (k->kind == TW_SKETCHED_RECURRENCE) {
         work.ops = RECURRENCE_OPS * s->tokens * k->cached / ways;
-        work.bytes += 2 * (s->shape.decoding + s->shape.chunks) * tw_cached_bytes(s->p, k) /
-                      s->p->engine->cache_speed;
+        /* A guess may be wrong, so the state after each is kept. */
+        work.bytes +=
+            (s->shape.decoding + s->shape.chunks + s->sequences) * tw_cached_bytes(s->p, k);
     }
     return seconds_of(s, &work);
 }
 
-static double collective_seconds(const tw_placement *p, const tw_spread *ranks, double bytes,
-                                 bool is_all_reduce) {
-    return tw_collective_seconds(&p->device, ranks, bytes, 1, is_all_reduce);
+static double gather_seconds(const tw_placement *p, const tw_spread *ranks, double bytes) {
+    return tw_collective_seconds(&p->device, ranks, bytes, 1, false);
+}
+
+/* With kernels of its own, an engine has each rank read all the others' tensors, or else takes two
+ * rounds, which send less. */
+static double all_reduce_seconds(const tw_placement *p, double bytes) {
+    const tw_spread *ranks = &p->tensor_ranks;
+    if (p->engine->collective == 0) return tw_collective_seconds(&p->device, ranks, bytes, 1, true);
+    return fmin(gather_seconds(p, ranks, ranks->ranks * bytes),
+                2 * gather_seconds(p, ranks, bytes));
 }
 
 /* Replicas of attention share their experts. Each token goes to the ranks of its own and comes
- * back, or, if that would send more, all tokens go to all ranks. */
+ * back, or, if that would send more, all tokens go to all ranks. They go quantised, if the experts
+ * take them so. Each rank sends its own part of the tokens, so the sum before only scatters them,
+ * and its other half is the gather after. */
 static double sum_seconds(const stepping *s, const tw_sketched *k) {
     const tw_placement *p = s->p;
     const double row = p->sketch->token_bytes;
     if (k->block != TW_EXPERT_BLOCK || p->split.dp == 1)
-        return collective_seconds(p, &p->tensor_ranks, s->tokens * row, true);
+        return all_reduce_seconds(p, s->tokens * row);
     const double routed =
         s->tokens / p->split.tp * p->sketch->choices * p->all_ranks.ranks / p->split.ep;
     const double rows = p->split.ep > 1 ? fmin(routed, s->shape.all_tokens) : s->shape.all_tokens;
-    return 2 * collective_seconds(p, &p->all_ranks, rows * row, false) +
-           collective_seconds(p, &p->tensor_ranks, s->tokens * row, false);
+    const double narrowing = has_narrow_rows(p) ? (double)tw_dtype_size(p->sketch->dtype) : 1;
+    return gather_seconds(p, &p->all_ranks, rows * row / narrowing) +
+           gather_seconds(p, &p->all_ranks, rows * row);
 }
 
 static double kernel_seconds(const stepping *s, const tw_sketched *k) {
@@ -153,7 +174,7 @@ static pass_time time_pass(const tw_placement *p, const tw_step_shape *shape) {
         if (k->count == 0) continue;
         *(k->block == TW_HEAD_BLOCK ? &time.head : &time.layers) +=
             k->count * kernel_seconds(&s, k);
-        time.kernels += k->count;
+        time.kernels += k->count * (1 + has_quantiser(p, k));
     }
     return time;
 }
@@ -180,10 +201,8 @@ double tw_step_seconds(const tw_placement *p, const tw_step_shape *shape) {
     const double sequences = shape->decoding + shape->chunks;
     const tw_step_shape part = scaled(shape, 1 / fmin(p->split.pp, sequences));
     const pass_time time = time_pass(p, &part);
-    const double hops = p->split.pp * collective_seconds(p, &p->stages,
-                                                         (part.decode_tokens + part.chunk_tokens) *
-                                                             p->sketch->token_bytes,
-                                                         false);
+    const double handed = (part.decode_tokens + part.chunk_tokens) * p->sketch->token_bytes;
+    const double hops = p->split.pp * gather_seconds(p, &p->stages, handed);
     const double issuing = shape->chunks > 0 ? time.kernels * engine->eager_kernel : 0;
     return fmax(time.layers + time.head + hops, issuing) + drafting_seconds(p, &part) +
            engine->step + sequences * engine->sequence;

@@ -12,8 +12,10 @@ import tensorweld
 import transformers
 from exporting import command
 from models import TINY
+from tensorweld._cli.main import _run
 from tensorweld._estimate.graph_cache import graph_of_model
 from tensorweld._export import step
+from tensorweld._export.repeats import Repeats
 from tensorweld._files.hub import Checkpoint
 
 DATA = Path(__file__).parents[2] / "benchmarks" / "measurements"
@@ -67,6 +69,30 @@ def test_a_ranks_weights_and_cache(model, weights, cached):
     assert bytes_for_each_token(found) == pytest.approx(cached / 2, rel=0.03)
 
 
+def test_a_block_with_a_shared_expert_has_one_sum(tmp_path):
+    def step_ms(collective_us):
+        engine = engine_file(tmp_path, f'like = "vllm"  collective_us = {collective_us}')
+        return published("qwen3.5-397b").serve("b200", engine, tp=8, tokens=1).step_ms
+
+    assert step_ms(2000) - step_ms(1000) == pytest.approx(2 * 60)
+
+
+def test_a_vision_tower_with_as_many_layers_is_not_taken_for_the_decoder():
+    sizes = TINY | {"num_hidden_layers": 2}
+    tower = transformers.CLIPVisionConfig(
+        hidden_size=32, intermediate_size=32, num_hidden_layers=2, num_attention_heads=2
+    )
+    config = transformers.LlavaConfig(
+        vision_config=tower, text_config=transformers.LlamaConfig(**sizes)
+    )
+    model = transformers.LlavaForConditionalGeneration(config)
+    modules = model.model._modules
+    model.model._modules = {"encoder": modules.pop("vision_tower"), **modules}
+    Repeats(model)
+    changed = [path for path, each in model.named_modules() if "forward" in vars(each)]
+    assert changed == ["model.language_model.layers.0", "model.language_model.layers.1"]
+
+
 @pytest.mark.parametrize("name", ["gemma2", "deepseek_v3"])
 def test_copied_layers_give_the_graph_of_traced_ones(name, tmp_path):
     settings = TINY | {"num_hidden_layers": 5, "num_key_value_heads": TINY["num_attention_heads"]}
@@ -87,13 +113,16 @@ def test_copied_layers_give_the_graph_of_traced_ones(name, tmp_path):
         ({"quant_method": "awq", "bits": 4}, "w4a16"),
     ],
 )
-def test_a_configs_own_scheme(stored, scheme, tmp_path):
+def test_a_configs_own_scheme(stored, scheme, tmp_path, capfd):
     config = transformers.AutoConfig.for_model("llama", **TINY | {"num_hidden_layers": 1})
     fields = json.loads(config.to_json_string()) | {"quantization_config": stored}
     (tmp_path / "config.json").write_text(json.dumps(fields))
     assert tensorweld.Estimator(tmp_path).serve("b200", tokens=1).quantize == scheme
     nearest = scheme.replace("nvfp4", "mxfp4")
     assert tensorweld.estimate(tmp_path, "b200", fusions=False).quantize == nearest
+    for flags, name in {"--dp 2": scheme, "": nearest}.items() if scheme != nearest else ():
+        assert _run(["estimate", str(tmp_path), *f"--device b200 --tokens 1 {flags}".split()]) == 0
+        assert name in capfd.readouterr().out.partition("\n")[0]
 
 
 def test_an_unknown_stored_scheme_is_estimated_in_floats_with_a_warning(tmp_path):
@@ -115,6 +144,38 @@ def test_one_client_waits_for_its_own_steps(tmp_path):
     assert found.tpot_ms == pytest.approx(middle, rel=1e-3)
     assert found.requests_per_s == pytest.approx(1e3 / (found.ttft_ms + 63 * middle), rel=0.01)
     assert found.tpot_low_ms is None
+
+
+def test_planning_a_step_ahead_delays_only_a_request_that_finds_others(tmp_path):
+    def served(ahead, clients):
+        engine = engine_file(tmp_path, f"request_ms = 0.1  steps_ahead = {ahead}")
+        return dense(engine=engine, concurrency=clients, prompt_tokens=64, output_tokens=2000)
+
+    assert served(1, 1).ttft_ms == served(0, 1).ttft_ms
+    plain = served(0, 4)
+    assert served(1, 4).ttft_p50_ms - plain.ttft_p50_ms == pytest.approx(plain.tpot_ms, rel=0.1)
+
+
+def test_a_device_has_its_usual_engine(graph, tmp_path):
+    (mine := tmp_path / "mine.device").write_text('like = "h200"  engine = "sglang"')
+    (host := tmp_path / "host.device").write_text('like = "generic-cpu"')
+    usual = {"h200": "vllm", "atlas-a3-560t": "vllm-ascend", mine: "sglang", host: "tensorweld"}
+    for device, engine in usual.items():
+        assert dense(device, None, tokens=1).engine == engine
+    done = command("estimate", graph, "--device", mine, "--dp", 1, "--tokens", 1, "--json")
+    assert json.loads(done.stdout)["engine"] == "sglang"
+    done = command("plan", graph, "--device", "h200,atlas-a3-560t", "--devices", 1)
+    assert done.returncode == 2 and "run vllm and vllm-ascend: give --engine" in done.stderr
+
+
+def test_an_engines_rate_for_experts_replaces_the_devices(tmp_path):
+    def step_ms(device, engine):
+        (file := tmp_path / "mine.device").write_text(f'like = "b200"  {device}')
+        engine = engine_file(tmp_path, f"max_batch = 1  {engine}")
+        return published("gpt-oss-120b").serve(file, engine, quantize="fp8", tokens=8192).step_ms
+
+    slow = "expert_efficiency = 0.25"
+    assert 1.5 * step_ms("", "") < step_ms(slow, "") == step_ms("", slow) == step_ms(slow, slow)
 
 
 def test_more_clients_get_more_tokens_more_slowly():
@@ -177,6 +238,19 @@ def test_published_runs_lie_in_their_intervals(model):
     assert inside >= 0.8 * len(rows)
 
 
+def test_a_stored_step_on_32_atlas_dies_is_nearer_than_tensorcasts():
+    """It was left out of the fit."""
+    with open(DATA / "atlas_steps.csv", newline="") as file:
+        (row,) = (row for row in csv.DictReader(file) if row["model"] == "deepseek-v3")
+    counts = ("tp", "dp", "ep", "draft_tokens", "batch", "tokens", "context")
+    found = published("deepseek-v3").serve(
+        row["device"], quantize=row["quantize"], kv_cache=row["kv_cache"], acceptance=1,
+        **{key: int(row[key]) for key in counts},
+    )  # fmt: skip
+    measured = float(row["step_ms"])
+    assert abs(found.step_ms - measured) < abs(float(row["tensorcast_ms"]) - measured)
+
+
 # The command
 
 
@@ -194,6 +268,7 @@ def test_published_runs_lie_in_their_intervals(model):
         (f"{FLAGS} --rate 1 --tp 64", "only 32 heads"),
         (f"{FLAGS} --rate 1 --engine tensorweld --pp 2", "the engine tensorweld has no pp"),
         (f"{FLAGS} --rate 1 --engine vlm", "choose one of sglang, tensorweld, trtllm, vllm"),
+        (f"{FLAGS} --rate 1 --kv-cache int8", "the engine vllm has no int8 cache"),
         (f"{FLAGS} --rate 1 --quantize fp7", "quantize takes none"),
         (f"{FLAGS} --rate 1 --draft-tokens 2", "and an acceptance"),
     ],
@@ -208,6 +283,9 @@ def test_a_mistake_is_named(graph, flags, words):
     [
         ("tensorweld engine 2", "version 2"),
         ("max_bach = 3", "mine.engine:1:1: unknown key 'max_bach'; did you mean 'max_batch'?"),
+        ("", "an engine needs at least one key"),
+        ("tensorweld engine 1  # and no more", "an engine needs at least one key"),
+        ("steps_ahead = 2", "0 or 1"),
         ("max_batch = 2.5", "a whole number from 1"),
         ("max_batch = 5000", "up to 4096"),
         ('step_us = 1  like = "vllm"', "like must come first"),

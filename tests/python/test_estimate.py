@@ -37,7 +37,7 @@ def test_published_measurements():
     fitting = runpy.run_path(str(ROOT / "benchmarks" / "fit_devices.py"))
     rows = fitting["load_rows"]()
     assert len(rows) == 2 * 50 + 40 + 2
-    for device in fitting["TEMPLATES"]:
+    for device in {row.device for row in rows}:
         own = [row for row in rows if row.device == device and not row.is_beyond_cliff]
         errors = fitting["errors"](own, device)[0]
         for table in {row.table for row in own}:

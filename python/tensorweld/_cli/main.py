@@ -64,6 +64,12 @@ def _print_help(command: str) -> int:
     return int(status)
 
 
+def _refusal(command: str, words: list[str]) -> Any:
+    """Flags are read before the graph is, so a mistake in them need not wait for a trace."""
+    trial = _call([command, os.devnull, *words], capture_output=True, text=True)
+    return None if os.devnull in trial.stderr else trial
+
+
 def _stored_scheme_flags(command: str, checkpoint: Any, words: list[str]) -> list[str]:
     from .._estimate.stored_scheme import NEAREST_COMPILED, scheme_of_checkpoint
 
@@ -71,8 +77,10 @@ def _stored_scheme_flags(command: str, checkpoint: Any, words: list[str]) -> lis
     scheme = None if "--quantize" in given else scheme_of_checkpoint(checkpoint)
     if not scheme:
         return []
-    is_deployed = command == "plan" or not given.isdisjoint(("--engine", "--prompt-tokens"))
-    return ["--quantize", scheme if is_deployed else NEAREST_COMPILED.get(scheme, scheme)]
+    # Only the command knows which flags ask for a deployment, and so allow all schemes.
+    if scheme in NEAREST_COMPILED and _refusal(command, [*words, "--quantize", scheme]):
+        scheme = NEAREST_COMPILED[scheme]
+    return ["--quantize", scheme]
 
 
 def _run_on_model(command: str, model: str, arguments: list[list[str]]) -> Any:
@@ -95,12 +103,10 @@ def _run_on_model(command: str, model: str, arguments: list[list[str]]) -> Any:
             export([model, "-o", archive, *ours])
             return _call([command, archive, *theirs]).returncode
 
-    # Flags are read before the graph is, so a mistake in them need not wait for a trace.
     if command in ("estimate", "suggest", "plan"):
-        trial = _call([command, os.devnull, *theirs], capture_output=True, text=True)
-        if os.devnull not in trial.stderr:
-            print(trial.stderr, end="", file=sys.stderr)
-            return trial.returncode
+        if refusal := _refusal(command, theirs):
+            print(refusal.stderr, end="", file=sys.stderr)
+            return refusal.returncode
         theirs += _stored_scheme_flags(command, checkpoint_of(model, flags), theirs)
     with graph_of_model(checkpoint_of(model, flags), flags.dtype) as graph:
         return _call([command, str(graph), *theirs]).returncode

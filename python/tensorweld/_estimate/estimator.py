@@ -193,11 +193,9 @@ class Estimator:
     ) -> Serving:
         """A deployment under a load of requests or, with `tokens`, in one step. The arguments are
         the command's flags, and 0 leaves one out."""
-        engine = engine or ("tensorweld" if device == "host" else "vllm")
-        where = (
-            _native.load_device(os.fsencode(device)),
-            _native.load_serving_engine(os.fsencode(engine)),
-        )
+        loaded = _native.load_device(os.fsencode(device))
+        named = () if engine is None else (os.fsencode(engine),)
+        where = loaded, _native.load_serving_engine(loaded, *named)
         split = (
             quantize or self._stored,
             kv_cache,
