@@ -50,4 +50,5 @@ def descend(unknowns: Array, errors: Array, slopes: Array, weights: Array, pulls
         scaled = matrix.T * (weights * np.exp(np.minimum(left, 0.5)) / np.maximum(abs(left), 0.02))
         normal = scaled @ matrix + np.diag(pulls + damping)
         move[:] = -np.linalg.solve(normal, scaled @ start + pulls * unknowns)
-    return unknowns + move.clip(-0.7, 0.7)
+    moved: Array = unknowns + move.clip(-0.7, 0.7)
+    return moved
