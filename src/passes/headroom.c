@@ -12,6 +12,18 @@ static bool is_rotated(const tw_node *quantiser) {
            tw_arg_is_given(tw_node_arg(quantiser, "rotation"));
 }
 
+/* The codes that an output head reads, or NULL. It would lose as much as all the layers together.
+ * An exported file does not name it, but it is the last linear, and widens its rows. */
+static const tw_value *input_of_head(const tw_graph *graph) {
+    const tw_node *last = graph->last;
+    while (last && last->op->family != TW_FAMILY_QUANT_LINEAR)
+        last = last->previous;
+    if (!last) return NULL;
+    const tw_value *x = tw_operand(last, 0);
+    const bool widens = tw_dim(&last->results->type, -1).constant > tw_dim(&x->type, -1).constant;
+    return widens ? tw_value_base(x) : NULL;
+}
+
 /* Codes that anything else reads keep their bits. Experts gather theirs. */
 static bool feeds_only_linears(const tw_value *codes, int moves_left) {
     TW_FOR_USES (use, codes) {
@@ -25,11 +37,12 @@ static bool feeds_only_linears(const tw_value *codes, int moves_left) {
 }
 
 bool tw_leave_headroom(tw_graph *graph) {
+    const tw_value *spared = input_of_head(graph);
     bool changed = false;
     TW_FOR_NODES (node, graph) {
         if (node->op->quantiser != TW_QUANTISER_SYMMETRIC || !is_rotated(node) ||
             tw_value_is_weight(tw_operand(node, 0)) || tw_node_arg(node, "headroom").flag ||
-            !feeds_only_linears(node->results, MOST_MOVES))
+            node->results == spared || !feeds_only_linears(node->results, MOST_MOVES))
             continue;
         tw_arg args[TW_MAX_PARAMS];
         memcpy(args, node->args, (size_t)node->arg_count * sizeof *args);

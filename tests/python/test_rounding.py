@@ -81,6 +81,12 @@ def test_the_option_headroom_decides_alike_on_every_set(kernel_set):
     assert torch.equal(auto, off) or (torch.equal(auto, on) and kernel_set != "reference")
 
 
+def test_the_head_is_spared_headroom():
+    head, x = mlp()[:1], rand(5, 128, dtype=F32)
+    on, off = (tensorweld.compile(head, quantize="int8", headroom=each) for each in (True, False))
+    assert torch.equal(on(x), off(x))
+
+
 def test_rotation_spreads_an_outlier():
     model, x = mlp(), rand(20, 128, dtype=F32)
     x[:, 7], model[0].weight[:, 7] = 60, 0
