@@ -12,7 +12,7 @@ static bool is_rotated(const tw_node *quantiser) {
            tw_arg_is_given(tw_node_arg(quantiser, "rotation"));
 }
 
-/* The codes that an output head reads, or NULL. It would lose as much as all the layers together.
+/* The codes that an output head reads, or NULL. Its logits decide the token, so it is spared.
  * An exported file does not name it, but it is the last linear, and widens its rows. */
 static const tw_value *input_of_head(const tw_graph *graph) {
     const tw_node *last = graph->last;

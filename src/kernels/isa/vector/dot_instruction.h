@@ -12,6 +12,10 @@ TW_INLINE bool widens_e2m1(void) {
     return true;
 }
 
+TW_INLINE int pass_width(int rows) {
+    return fitting_panels(rows + 1, 3);
+}
+
 /* A line of bytes meets one word of each left row, and one of nibbles two. Each code is first
  * combined with `flip` by an exclusive or. */
 TW_INLINE void multiply_line(tw_encoding encoding, int rows, int panels, pass *state,

@@ -1,7 +1,7 @@
 /* The register tile of a product of integers, and the application of offsets after it.
  *
  * A word of each left row is broadcast, and meets a vector of codes for every VEC_LANES columns.
- * The including file defines the two functions below. */
+ * The including file defines the three functions below. */
 #ifndef TW_KERNELS_ISA_VECTOR_DOT_TILE_H
 #define TW_KERNELS_ISA_VECTOR_DOT_TILE_H
 
@@ -24,6 +24,8 @@ typedef struct pass {
 
 /* Whether MXFP4 may come widened, as biased int8. */
 TW_INLINE bool widens_e2m1(void);
+/* The panels of a pass. */
+TW_INLINE int pass_width(int rows);
 /* Sets `dots` to the products of the lines up to the offset `end`, and moves past them. */
 TW_INLINE void multiply_segment(tw_encoding encoding, bool streams, int rows, int panels,
                                 pass *state, int64_t end);
@@ -130,7 +132,7 @@ TW_INLINE void multiply_pass(tw_encoding encoding, tw_scaling_order order, bool 
 TW_INLINE void multiply_rows(int rows, tw_encoding encoding, tw_scaling_order order,
                              const tw_dot_tile *tile) {
     clear_sums(rows, tile->sums);
-    const int panels = fitting_panels(rows + 1, 3);
+    const int panels = pass_width(rows);
     /* One of several tiles has at least half a tile's rows. */
     const bool streams = rows < TILE_ROWS / 2 || tile->streams;
     for (int first = 0; first < TILE_PANELS && first < tile->right.count; first += panels) {

@@ -9,6 +9,11 @@ TW_INLINE bool widens_e2m1(void) {
     return false;
 }
 
+/* One row waits for memory, which four streams read faster than two. */
+TW_INLINE int pass_width(int rows) {
+    return rows == 1 ? TILE_PANELS : fitting_panels(rows + 1, 3);
+}
+
 TW_INLINE vec_words every_other_byte(vec_words words, int first) {
     return (vec_words)(first == 0 ? (vec_byte_pairs)words & 0xff : (vec_byte_pairs)words >> 8);
 }
@@ -18,31 +23,35 @@ TW_INLINE vec_words load_left(const pass *state, int64_t row, int64_t word) {
 }
 
 /* Each half of a line meets one word of the left. */
+TW_INLINE void multiply_vectors(tw_encoding encoding, int rows, int panels, pass *state,
+                                int first) {
+    UNROLLED
+    for (int half = 0; half < 2; half++) {
+        if (half > 0 && rows > 1) forget_line(rows, panels);
+        vec_words right[2];
+        UNROLLED
+        for (int v = 0; v < 2; v++)
+            right[v] = tw_is_nibble(encoding)
+                           ? load_nibbles(encoding, state, first + v, half)
+                           : every_other_byte(load_codes(state, first + v), half);
+        UNROLLED
+        for (int row = 0; row < rows; row++) {
+            if (tw_is_nibble(encoding))
+                vec_subtract_byte_pairs(&state->dots[row][first], right,
+                                        load_left(state, row, half));
+            else
+                vec_add_short_pairs(&state->dots[row][first], right, load_left(state, row, half));
+        }
+    }
+}
+
 TW_INLINE void multiply_lines(tw_encoding encoding, bool streams, int rows, int panels, pass *state,
                               int64_t end) {
     do {
         begin_line(encoding, streams, panels, state);
         UNROLLED
-        for (int half = 0; half < 2; half++) {
-            if (half > 0) forget_line(rows, panels);
-            vec_words right[TILE_VECTORS];
-            UNROLLED
-            for (int v = 0; v < panels * LINE_VECTORS; v++)
-                right[v] = tw_is_nibble(encoding) ? load_nibbles(encoding, state, v, half)
-                                                  : every_other_byte(load_codes(state, v), half);
-            UNROLLED
-            for (int row = 0; row < rows; row++) {
-                const vec_words left = load_left(state, row, half);
-                vec_words *dots = state->dots[row];
-                UNROLLED
-                for (int v = 0; v < panels * LINE_VECTORS; v += 2) {
-                    if (tw_is_nibble(encoding))
-                        vec_subtract_byte_pairs(dots + v, right + v, left);
-                    else
-                        vec_add_short_pairs(dots + v, right + v, left);
-                }
-            }
-        }
+        for (int v = 0; v < panels * LINE_VECTORS; v += 2)
+            multiply_vectors(encoding, rows, panels, state, v);
         end_line(state, 2);
     } while (state->offset != end);
 }
