@@ -44,6 +44,14 @@ def test_builtin_is_no_model_to_check(monkeypatch):
     assert (done.returncode, done.stderr) == (0, "") and "passed" in done.stdout
 
 
+def test_a_mistyped_way_to_speculate_names_the_flag(folder, monkeypatch):
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    done = command("generate", folder, "w3", "--speculate", "lokup")
+    assert (
+        done.returncode and "--speculate takes off, lookup or a draft model: lokup" in done.stderr
+    )
+
+
 def test_a_model_is_traced_for_it(folder, tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     done = command("bench", "--tokens", "1,9", folder, "--runs=1", "--json")

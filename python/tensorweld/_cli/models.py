@@ -113,7 +113,10 @@ def with_draft(options: dict[str, Any]) -> dict[str, Any]:
     if name in ("off", "lookup"):
         return options
     own = {"threads": options.get("threads"), "quantize": "int8"}
-    return options | {"speculate": open_model(Checkpoint(name), "auto", own)}
+    try:
+        return options | {"speculate": open_model(Checkpoint(name), "auto", own)}
+    except OSError as error:
+        raise OptionError(f"--speculate takes off, lookup or a draft model: {error}") from None
 
 
 def open_model(checkpoint: Checkpoint, dtype: str, options: dict[str, Any]) -> Any:
