@@ -12,6 +12,10 @@ extern "C" {
 /* As JSON: the definitions in the engine's rule files or, without an engine, the built-in ones. */
 TW_API char *tw_definitions_json(const tw_engine *engine, tw_error *error);
 
+/* The operator that the engine's rule files define last, or NULL if they define none. The engine
+ * owns the name. */
+TW_API const char *tw_last_defined(const tw_engine *engine);
+
 /* A Python file with a Triton kernel and its torch.library operator. `call` is the name of an
  * operator that works row by row, or a call of it as a pattern has it: the names in that are the
  * new operator's parameters. `name`, such as "mylib.norm", may be NULL for the default, or "" for a

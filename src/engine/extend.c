@@ -65,6 +65,12 @@ bool tw_engine_add_pass(tw_engine *engine, const tw_pass *pass, tw_error *error)
     return begin(engine, &saved, error) && tw_pipeline_add_pass(&engine->pipeline, pass, error);
 }
 
+const char *tw_last_defined(const tw_engine *engine) {
+    const tw_rule_set *set = &engine->pipeline.rules;
+    const int count = set->definitions.count;
+    return count > 0 ? set->definitions.items[count - 1].op->name : NULL;
+}
+
 char *tw_definitions_json(const tw_engine *engine, tw_error *error) {
     tw_error_clear(error);
     tw_rule_set builtin = {0};
