@@ -62,6 +62,9 @@ tw_value *tw_aten_slice(const tw_aten_call *call, tw_value *x, int axis, tw_size
 /* The dtype that PyTorch computes in for these two operands. */
 tw_dtype tw_aten_promote(tw_arg a, tw_arg b);
 
+/* Whether the value is a sorted vector's indices, and so has each number below its length once. */
+bool tw_aten_is_order(const tw_value *value);
+
 /* Of one or two operands, with an equation that names its result's axes. */
 tw_value *tw_aten_einsum(const tw_aten_call *call, const char *equation, tw_arg operands);
 

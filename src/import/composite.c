@@ -64,8 +64,10 @@ static tw_value *variance(tw_aten_call *call) {
 }
 
 static tw_value *vector_norm(tw_aten_call *call) {
-    if (tw_aten_number(call, 1, "ord", 2) != 2) return tw_aten_refuse(call);
+    const double order = tw_aten_number(call, 1, "ord", 2);
+    if (order != 1 && order != 2) return tw_aten_refuse(call);
     tw_arg x = wide_self(call);
+    if (order == 1) return rounded(call, EMIT(SUM, EMIT(ABS, x), only_axis(call, 2)));
     return rounded(call, EMIT(SQRT, EMIT(SUM, EMIT(MUL, x, x), only_axis(call, 2))));
 }
 

@@ -95,6 +95,31 @@ static tw_value *product(tw_aten_call *call, tw_value *windows, tw_value *weight
     return EMIT(PERMUTE, out, TW_LIST(back, weight->type.rank)).value;
 }
 
+/* Of a few groups of channels, each with kernels of its own. It sums in fp32, as a linear does. */
+static tw_value *by_groups(tw_aten_call *call, tw_value *x, tw_value *weight, int64_t taps) {
+    const tw_size groups =
+        tw_size_of(setting(call, 6 + 2 * call->variant, "groups", FIRST_AXIS, 1));
+    if (groups.constant < 2) return tw_aten_refuse(call);
+    const tw_size *out = call->out->dims, inputs = weight->type.dims[1], width = tw_size_of(taps);
+    const tw_size outputs = tw_aten_apply(call, TW_SIZE_DIV, out[1], groups);
+    const tw_type split = {.rank = 5, .dims = {out[0], groups, inputs, out[2], width}};
+    const tw_type kernels = {.rank = 4, .dims = {groups, outputs, inputs, width}};
+    tw_arg operands[] = {
+        TW_TENSOR(
+            tw_emit_reshape(call->builder, windows_of(call, widened(call, x).value, taps), &split)),
+        TW_TENSOR(tw_emit_reshape(call->builder, widened(call, weight).value, &kernels))};
+    tw_aten_call contraction = *call;
+    contraction.out = &(tw_type){.rank = 4, .dims = {out[0], groups, outputs, out[2]}};
+    tw_value *sums = tw_aten_einsum(&contraction, "bgipt,goit->bgop", TW_LIST(operands, 2));
+    tw_arg result = TW_TENSOR(tw_emit_reshape(call->builder, sums, call->out));
+    if (tw_arg_is_given(tw_aten_arg(call, 2, "bias"))) {
+        const tw_type column = {.rank = 2, .dims = {out[1], tw_size_of(1)}};
+        tw_value *bias = widened(call, tw_aten_tensor(call, 2, "bias")).value;
+        result = EMIT(ADD, result, TW_TENSOR(tw_emit_reshape(call->builder, bias, &column)));
+    }
+    return rounded(call, result);
+}
+
 /* The variant says whether the overload can transpose. */
 static tw_value *convolution(tw_aten_call *call) {
     tw_value *x = tw_aten_tensor(call, 0, "input"), *weight = tw_aten_tensor(call, 1, "weight");
@@ -109,7 +134,8 @@ static tw_value *convolution(tw_aten_call *call) {
     if (is_short && tw_size_is(kernel->dims[1], 1) &&
         tw_size_equal(x->type.dims[1], kernel->dims[0]))
         return depthwise(call, x, weight, taps.constant);
-    if (!tw_size_equal(x->type.dims[1], kernel->dims[1])) return tw_aten_refuse(call);
+    if (!tw_size_equal(x->type.dims[1], kernel->dims[1]))
+        return is_short ? by_groups(call, x, weight, taps.constant) : tw_aten_refuse(call);
     return product(
         call, is_short ? windows_of(call, x, taps.constant) : patches_of(call, x, kernel), weight);
 }

@@ -123,7 +123,9 @@ static tw_value *multiply_or_divide(tw_aten_call *call) {
     tw_dtype dtype = call->out->dtype;
     tw_arg self = result_operand(call, 0, "self"), other = tw_aten_arg(call, 1, "other");
     tw_arg mode = tw_aten_arg(call, TW_KEYWORD_ONLY, "rounding_mode");
-    if (tw_arg_identical(mode, TW_STRING("floor"))) return divide_whole(call);
+    if (tw_arg_identical(mode, TW_STRING("floor")) ||
+        (tw_arg_identical(mode, TW_STRING("trunc")) && tw_aten_is_order(self.value)))
+        return divide_whole(call);
     if (tw_arg_is_given(mode)) return tw_aten_refuse(call);
     if (dtype == TW_BOOL)
         return tw_emit(call->builder, TW_OP_BITWISE_AND, self, operand(call, other, dtype));

@@ -1,5 +1,7 @@
 /* ATen's operators that route tokens to experts, and the experts' products. */
-#include "import/call.h"
+#include "import/composite.h"
+
+enum { MOST_CHOICES = 64 };
 
 /* Ordering */
 
@@ -53,6 +55,45 @@ static tw_value *extreme(tw_aten_call *call) {
     return tw_emit_reshape(builder, x, call->out);
 }
 
+bool tw_aten_is_order(const tw_value *value) {
+    return value && tw_node_is(value->node, TW_OP_SORT) && value == &value->node->results[1] &&
+           value->type.rank == 1;
+}
+
+/* Adding the experts' rows back to their tokens */
+
+/* How often an index has each of its numbers, or 0 if that is unknown. */
+static int64_t repeats_in(const tw_value *index) {
+    if (tw_aten_is_order(index)) return 1;
+    if (!tw_node_is(index->node, TW_OP_QUOTIENT) || !tw_aten_is_order(tw_operand(index->node, 0)))
+        return 0;
+    return tw_node_arg(index->node, "divisor").size.constant;
+}
+
+/* Each token gathers its rows, and adds them in their order. */
+static tw_value *index_add(tw_aten_call *call) {
+    tw_value *index = tw_aten_tensor(call, 2, "index"), *source = tw_aten_tensor(call, 3, "source");
+    const int64_t repeats = repeats_in(index);
+    const tw_size tokens = call->out->dims[0];
+    if (repeats < 1 || repeats > MOST_CHOICES || call->out->rank < 1 ||
+        tw_aten_axis(call, tw_aten_arg(call, 1, "dim"), call->out) != 0 ||
+        tw_aten_number(call, TW_KEYWORD_ONLY, "alpha", 1) != 1 ||
+        !tw_size_equal(index->type.dims[0],
+                       tw_aten_apply(call, TW_SIZE_MUL, tokens, tw_size_of(repeats))))
+        return tw_aten_refuse(call);
+    tw_node *sorted =
+        tw_build(call->builder, &TW_OPS[TW_OP_SORT], (tw_arg[]){TW_TENSOR(index), TW_INT(0)}, 2);
+    if (!sorted) return tw_aten_refuse(call);
+    tw_arg sum = wide_self(call);
+    for (int64_t i = 0; i < repeats; i++) {
+        tw_arg rows = EMIT(SLICE, TW_TENSOR(&sorted->results[1]), TW_INT(0), TW_INT(i),
+                           TW_SIZE(tokens), TW_INT(repeats));
+        const tw_arg added = EMIT(GATHER, TW_TENSOR(source), TW_INT(0), TW_LIST(&rows, 1));
+        sum = EMIT(ADD, sum, widened(call, added.value));
+    }
+    return rounded(call, sum);
+}
+
 /* Counting */
 
 static tw_value *histc(tw_aten_call *call) {
@@ -79,6 +120,7 @@ const tw_aten_row TW_ATEN_ROUTING[] = {
     {"topk", topk, 0},
     {"max.dim", extreme, false},
     {"min.dim", extreme, true},
+    {"index_add", index_add, 0},
     {"histc", histc, 0},
     {"_grouped_mm", grouped_mm, true},
     {"transformers.grouped_mm_fallback", grouped_mm, false},

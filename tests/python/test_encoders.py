@@ -64,7 +64,7 @@ def test_skipping_the_padding_changes_only_the_padding():
         (functional.conv2d, (2, 3, 13, 9), (6, 3, 4, 2), dict(stride=(4, 2)), True),
         (functional.conv3d, (2, 3, 4, 6, 6), (6, 3, 2, 3, 3), dict(stride=(2, 3, 3)), True),
         (functional.conv2d, (2, 3, 8, 8), (6, 3, 3, 3), {}, False),
-        (functional.conv1d, (2, 4, 9), (6, 2, 3), dict(groups=2), False),
+        (functional.conv1d, (2, 4, 9), (6, 2, 3), dict(groups=2), True),
     ],
 )
 def test_convolutions_of_sound_and_of_patches_are_products(
@@ -74,7 +74,8 @@ def test_convolutions_of_sound_and_of_patches_are_products(
     with recording() as report:
         ours = tensorweld.compile(lambda *given: convolve(*given, **settings))(*operands)
     torch.testing.assert_close(ours, convolve(*operands, **settings), **CLOSE)
-    assert (report.formed["linear"], not report.fallbacks) == (is_native, is_native)
+    is_linear = is_native and "groups" not in settings
+    assert (report.formed["linear"], not report.fallbacks) == (is_linear, is_native)
 
 
 def logits_of(model, given, **settings):

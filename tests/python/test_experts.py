@@ -33,6 +33,15 @@ def test_routing_gives_pytorchs_bits():
     assert not check(routing, scores, ties, torch.randint(20, (9, 4)), exact=True).fallbacks
 
 
+def test_rows_are_added_back_to_their_tokens_with_pytorchs_bits():
+    def add_back(x, rows, keys):
+        order = keys.argsort()
+        places = order.div(3, rounding_mode="trunc")
+        return x.index_add(0, places, rows), rows.index_add(0, order, rows)
+
+    assert not check(add_back, rand(5, 33), rand(15, 33), rand(15, dtype=F32), exact=True).fallbacks
+
+
 def against_medians(rows):
     """Each of ten partitions splits off only two elements, so that a heap has to finish."""
     x = torch.randint(20, 24, (rows, 40))
