@@ -8,8 +8,10 @@ import architectures
 import pytest
 import tensorweld
 import torch
+from exporting import exported
 from miniatures import build
 from models import tokens
+from serving import serving
 from tensorweld._report import recording
 from transformers import DynamicCache
 
@@ -124,6 +126,19 @@ def test_snapshots_serve_a_next_turn_and_a_shared_start(file):
         assert list(request) == list(alone.stream(prompt, max_new_tokens=4, **GREEDY))
         reused.append(request.cached_tokens)
     assert reused == [0, 256, 0, 128]
+
+
+@pytest.mark.filterwarnings("ignore:deprecated")  # the client's word on /v1/completions
+def test_a_hybrid_is_served(tmp_path):
+    eager, prompts = build("lfm2"), tokens(3, 75)
+    wanted = eager.generate(prompts, max_new_tokens=4, **GREEDY)[:, 75:].tolist()
+    settings = dict(model="hybrid", max_tokens=4, temperature=0, extra_body={"ignore_eos": True})
+    with serving(exported(eager, tmp_path), "--served-model-name", "hybrid") as server:
+        together = server.client.completions.create(prompt=prompts.tolist(), **settings)
+        again = server.client.completions.create(prompt=prompts[0].tolist(), **settings)
+    texts = [choice.text.split() for choice in [*together.choices, *again.choices]]
+    assert texts == [[f"w{token}" for token in answer] for answer in [*wanted, wanted[0]]]
+    assert again.usage.prompt_tokens_details.cached_tokens == 64  # from a snapshot
 
 
 def test_load_says_that_it_does_not_speculate(file):
