@@ -87,6 +87,12 @@ def view_base(tensor: torch.Tensor) -> torch.Tensor | None:
     return tensor._base
 
 
+def owner_of(tensor: torch.Tensor) -> torch.Tensor:
+    """The tensor of which it is a view, or else itself. No mode sees this question."""
+    with torch._C.DisableTorchFunction():
+        return tensor if tensor._base is None else tensor._base
+
+
 def is_view(tensor: torch.Tensor) -> bool:
     return tensor._is_view()
 
@@ -131,6 +137,11 @@ def size_expression(size: torch.SymInt | torch.SymFloat | torch.SymBool, raw: bo
 def sizes_key(sizes: Iterable[Any]) -> tuple[Any, ...]:
     """Equal only for equal sizes, and quick to make. A symbolic size has no hash."""
     return tuple([size if type(size) is int else size.node._expr for size in sizes])
+
+
+def assume(condition: Any) -> None:
+    """Tells a trace what holds of a number that it has read from data."""
+    torch._check(condition)
 
 
 def process_group(name: str) -> Any:

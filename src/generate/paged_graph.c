@@ -250,6 +250,8 @@ static bool page_caches(paging *p) {
     TW_FOR_NODES (node, p->body) {
         if (!tw_node_is(node, TW_OP_STORE) || tw_operand(node, 0)->id >= p->original_values)
             continue;
+        if (!spans_cache(p, tw_operand(node, 0)))
+            return REFUSE(p, "it keeps a state that no recurrence's operator carries");
         if (known[tw_operand(node, 1)->id].elements.kind != TW_ARG_TENSOR)
             return REFUSE(p, OTHER_USE);
         tw_graph_remove(p->body, node);
@@ -459,6 +461,10 @@ static bool make_placing(void *context) {
 bool tw_page_graph(const tw_runner *runner, bool int8_cache, tw_paged_graphs *graphs,
                    tw_error *error) {
     if (runner->encoder) return tw_fail(error, TW_ERROR_UNSUPPORTED, "it has an encoder");
+    if (runner->model->decoder.exact_capacity)
+        return tw_fail(error, TW_ERROR_UNSUPPORTED, "its code needs each sequence's exact length");
+    if (runner->model->decoder.cache_window > 0)
+        return tw_fail(error, TW_ERROR_UNSUPPORTED, "its window slides between steps only");
     if (!tw_copy_twice(runner->program, "absorb", &graphs->body, &graphs->placing, error))
         return false;
     paging p = {runner, int8_cache, graphs, graphs->body, .error = error};

@@ -279,11 +279,21 @@ static bool bind_source(const step *s, int64_t *symbols, tw_error *error) {
     return true;
 }
 
+/* The buffers keep their strides. */
+static void cut_cache(tw_runner *r, int64_t length) {
+    for (int i = 0; i < r->model->inputs.count; i++)
+        if (tw_written_kind(r, i) == TW_WRITTEN_KV) r->inputs[i].shape[2] = length;
+}
+
 /* Runs the `count` tokens after the past. `logits` is NULL unless they end the step. */
 static bool run_chunk(const step *s, int64_t count, int64_t capacity, float *logits,
                       tw_error *error) {
     tw_runner *r = s->runner;
     const tw_graph *graph = r->model->graph;
+    if (r->model->decoder.exact_capacity) {
+        capacity = s->context.past_length + count;
+        cut_cache(r, capacity);
+    }
     int64_t symbols[MOST_SYMBOLS] = {0};
     symbols[r->symbols[TW_STEP_BATCH]] = s->batch;
     symbols[r->symbols[TW_STEP_TOKENS]] = count;
@@ -315,9 +325,13 @@ void tw_explain_length(const tw_model *model, int64_t length, tw_error *error) {
 }
 
 static bool run_chunks(step *s, int64_t capacity, float *logits, tw_error *error) {
-    const int64_t length = s->context.length;
+    const int64_t length = s->context.length, window = s->runner->model->decoder.cache_window;
+    if (window > 0 && s->context.past_length >= window)
+        s->context.first_visible = s->context.past_length - window + 1;
+    /* Code that knows the length may use it for any token. */
+    const int64_t longest = s->runner->model->decoder.exact_capacity ? length : CHUNK_TOKENS;
     for (int64_t *past = &s->context.past_length, end; *past < length; *past = end) {
-        end = tw_step_chunk_end(length, *past, CHUNK_TOKENS, false);
+        end = tw_step_chunk_end(length, *past, longest, false);
         if (run_chunk(s, end - *past, capacity, end == length ? logits : NULL, error)) continue;
         tw_explain_length(s->runner->model, length, error);
         return false;

@@ -14,6 +14,8 @@ typedef struct tw_model_input {
 /* What `tensorweld export` adds to an archive. */
 typedef struct tw_decoder_facts {
     bool is_decoder;
+    bool exact_capacity;     /* a step's capacity must be the length that it ends at */
+    int64_t cache_window;    /* a sliding window that the graph's masks lack; 0 if none */
     int64_t max_length;      /* 0 if it is unknown */
     int64_t recompute_after; /* the length beyond which the whole cache changes; 0 if none */
     TW_VECTOR(int64_t) stop_tokens;

@@ -56,8 +56,8 @@ def error_of(got, want):
 
 
 def export(model, path):
-    try_fixed_cache(model)
     step = Step(model)
+    try_fixed_cache(model, step)
     archive.save(archive.exported_program(model, step), extra_files(model, step, None), str(path))
 
 
@@ -178,6 +178,8 @@ def main():
         all_match &= outcome.matches or name in NOT_RUN
         print(rows[name], flush=True)
     if arguments.table:
+        if "gemma3n" in NOT_RUN:  # only for lack of timm, so its row stays
+            rows.pop("gemma3n", None)
         update_table(arguments.table, rows)
     return 0 if all_match else 1
 

@@ -3,6 +3,7 @@
 Its config is the default one, shrunk by the names of its fields, with a layer of each kind.
 """
 
+import importlib.util
 import inspect
 
 import torch
@@ -70,6 +71,11 @@ CHANGES = {
     "falcon grouped": dict(new_decoder_architecture=True),
     "gemma2": dict(
         attn_implementation="eager", attn_logit_softcapping=0.5, final_logit_softcapping=2.0),
+    "gemma3n": dict(
+        text_config=dict(intermediate_size=352),
+        vision_config=dict(vocab_offset=300, vocab_size=100,
+                           model_args=dict(channel_multiplier=0.1)),
+        audio_config=dict(vocab_offset=400, vocab_size=109)),
     "gemma3n_text": dict(intermediate_size=352),
     "gpt_neo": dict(attention_types=[[["global", "local"], 1]]),
     "granite": dict(residual_multiplier=0.22, embedding_multiplier=12.0, logits_scaling=8.0),
@@ -90,6 +96,7 @@ CHANGES = {
     "recurrent_gemma": dict(num_hidden_layers=3),
     "reformer": dict(axial_pos_embds_dim=[32, 96], attn_layers=["local", "local"]),
     "stablelm": dict(qk_layernorm=True),
+    "xlm": dict(mask_token_id=5),  # as the padding, it would leave the logits constant
     "xmod": dict(default_language="en_XX"),
     "zamba": dict(num_hidden_layers=3, layers_block_type=["linear_attention", "hybrid", "hybrid"]),
     "zaya": dict(num_experts_per_tok=1),
@@ -99,13 +106,14 @@ NEEDS_BACKBONE = "it drafts from another model's states, and does not generate a
 MAKES_SOUND = "it generates sound from an encoder's states"
 NOT_RUN = {
     "blt": "Transformers' own `generate` fails on it",
-    "gemma3n": "its vision tower needs timm; `gemma3n_text` is its decoder",
     "gemma4_assistant": NEEDS_BACKBONE,
     "gemma4_unified_assistant": NEEDS_BACKBONE,
     "musicgen": MAKES_SOUND,
     "musicgen_melody": MAKES_SOUND,
     "recurrent_gemma": "it binds methods to its cache, on which `torch.compile` fails",
 }
+if not importlib.util.find_spec("timm"):
+    NOT_RUN["gemma3n"] = "its vision tower needs timm; `gemma3n_text` is its decoder"
 
 NAMES = sorted({*MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, *CHANGES})
 

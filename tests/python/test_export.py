@@ -117,12 +117,14 @@ def test_a_config_may_still_ask_for_router_logits(tmp_path):
 
 
 def test_models_that_a_fixed_cache_does_not_suit(tmp_path):
-    with pytest.raises(RuntimeError, match=r"GPTNeoForCausalLM .* the end of its cache's room"):
-        exported(architectures.build("gpt_neo"), tmp_path)
+    with pytest.warns(
+        UserWarning, match="other logits in Transformers when a batch has no padding"
+    ):
+        exported(small("doge", num_hidden_layers=2), tmp_path)
     with pytest.raises(ValueError, match="GitForCausalLM gives other logits"):
         exported(architectures.build("git"), tmp_path)
-    with pytest.raises(RuntimeError, match=r"ZayaForCausalLM is not one graph: .* state"):
-        Step(architectures.build("zaya"))
+    with pytest.raises(RuntimeError, match=r"Qwen4ExpForCausalLM is not one graph"):
+        Step(architectures.build("qwen4_exp_text"))
 
 
 def test_steps_that_do_not_fit(file):

@@ -332,7 +332,7 @@ PROGRAM, WEIGHTS = "models/model.json", "data/weights/model_weights_config.json"
         (replacing(PROGRAM, b'"major": 8', b'"major": 9'), "schema version 9."),
         (replacing("archive_version", b"0", b"1"), "archive_version is '1'"),
         (replacing("byteorder", b"little", b"big"), "byteorder is 'big'"),
-        (lambda m: m.update({"extra/tensorweld.json": '{"version": 3}'}), "version 3 of tensorw"),
+        (lambda m: m.update({"extra/tensorweld.json": '{"version": 4}'}), "version 4 of tensorw"),
         (replacing(WEIGHTS, b'"use_pickle": false', b'"use_pickle": true'), "'weight' is pickled"),
         (replacing(WEIGHTS, b'"as_int": 0', b'"as_int": 1'), "'weight' does not fit"),
         (replacing(WEIGHTS, b'"dtype": 7', b'"dtype": 6'), "not stored as the f32[48, 64]"),

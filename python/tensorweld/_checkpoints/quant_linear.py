@@ -88,6 +88,11 @@ class QuantLinear(torch.nn.Module):
 
     def forward(self, x: Tensor, ends: Tensor | None = None) -> Tensor:
         """`ends` are those of each expert's rows."""
+        if x.element_size() == 1:
+            raise RuntimeError(
+                "the model casts a linear's input to its quantised weight's dtype, so that layer "
+                "must stay in floats; name it in --quantize-skip"
+            )
         q, x_scale, x_offset = self.quantiser.apply(x) if self.quantiser else (x, None, None)
         known: dict[str, Any] = {"w": self.weight, "w_scale": self.weight_scale}
         known["w_offset"] = self.weight_offset

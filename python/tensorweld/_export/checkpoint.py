@@ -17,7 +17,7 @@ from .._checkpoints.loading import (
 from .._files.hub import Checkpoint
 from .._options import Options, option_pairs
 from . import archive
-from .differences import differences, tokenizer_differences
+from .differences import differences, tokenizer_differences, try_fixed_cache
 from .embedding import Embedding, read_pooling
 from .extra_files import encoder_files, extra_files
 from .quantising import quantise_model
@@ -36,6 +36,14 @@ def _calibration_prompts(text: str, tokenizer: Any, model: Any) -> list[Any]:
     if not ids.numel():
         raise ValueError("the calibration text has no tokens")
     return list(ids.split(length, 1))
+
+
+def _tried_step(model: Any, **settings: bool) -> Step:
+    """For the model as it was loaded: quantised activations would magnify harmless differences."""
+    step = Step(model, **settings)
+    for line in try_fixed_cache(model, step):
+        warnings.warn(line, stacklevel=1)
+    return step
 
 
 def export_checkpoint(
@@ -66,10 +74,13 @@ def export_checkpoint(
         _log.info("found no tokenizer, so the file will take token ids only")
     for line in tokenizer_differences(tokenizer) if is_encoder else differences(model, tokenizer):
         warnings.warn(line, stacklevel=1)
+    first_trace = trace if is_encoder else functools.partial(_tried_step, all_logits=all_logits)
     if dict(option_pairs(options)).get(b"quantize", b"none") != b"none":
         _log.info("calibrating and quantising" if calibration else "quantising")
         prompts = _calibration_prompts(calibration, tokenizer, model) if calibration else []
-        quantise_model(model, trace, options, prompts)
+        quantise_model(model, first_trace, options, prompts)
+    else:
+        trace = first_trace
     _log.info("tracing")
     step = trace(model)
     if is_encoder:

@@ -52,42 +52,60 @@ def token_differences(model: Any, tokenizer: Any) -> Iterator[str]:
             yield f"{CONFIG}: in an exported file, {key} holds only within pieces of 512 tokens"
 
 
-def try_fixed_cache(model: Any) -> None:
-    """Some models take the cache's spare room for tokens, or treat a lone token otherwise, and
-    trace without an error. Transformers vouches for those that it flags."""
-    if model._can_compile_fullgraph or model.device.type == "meta":
-        return
-    if model.config.is_encoder_decoder:
-        raise ValueError(
-            f"Transformers does not vouch for {type(model).__name__} on a cache of fixed size"
-        )
-    step, ids = Step(model, with_sources=False), torch.arange(3, 19)[None]
+def _agrees_with_eager(model: Any, step: Step, padding: int) -> bool:
+    """On a prompt and then a lone token."""
+    ids = torch.arange(3, 19)[None]
     _, mask, _, positions, *buffers = step.first_inputs(ids, room=8)
-    cache, keyword = DynamicCache(config=model.config), str(cache_keyword(model))
+    mask[:, :padding] = False
+    keyword = str(cache_keyword(model))
+    cache = None if step.layout.holder else DynamicCache(config=model.config)
+    window = step.cache_window(model) or ids.shape[1]
+    tolerance = max(1e-3, 8 * torch.finfo(model.dtype).eps)
     for start, end in ((0, 15), (15, 16)):
         tokens, places = ids[:, start:end], positions[:, start:end]
-        visible = mask & (torch.arange(mask.shape[1]) < end)
-        (got,) = step.trace.module(
-            *step.held, tokens, visible, torch.tensor(start), places, *buffers
-        )
+        slots, written = torch.arange(mask.shape[1]), buffers
+        visible = mask & (slots < end) & (slots > start - window)
+        if step.exact_capacity:
+            visible, written = visible[:, :end], step.layout.cut_to(end, buffers)
+        inputs = tokens, visible, torch.tensor(start), places, *written
+        (got,) = step.trace.module(*step.held, *inputs)
         # Without attention, a model takes a mask for its new tokens alone.
         own = mask[:, 0 if any(step.layout.layers) else start : end].long()
         given = {keyword: cache, "attention_mask": own} | (
             {"position_ids": places} if "position_ids" in parameters_of(model) else {}
         )
-        wanted = model(tokens, **given, use_cache=True, return_dict=True).logits[:, -1]
-        tolerance = max(1e-3, 8 * torch.finfo(model.dtype).eps)
+        output = model(tokens, **given, use_cache=True, return_dict=True)
+        wanted, cache = output.logits[:, -1], output.get(keyword, cache)
         if (got[:, -1] - wanted).abs().max() > tolerance * wanted.abs().max():
-            raise ValueError(
-                f"{type(model).__name__} gives other logits with a cache of fixed capacity, so it "
-                "cannot be exported"
-            )
+            return False
+    return True
+
+
+def try_fixed_cache(model: Any, step: Step) -> list[str]:
+    """Some models take the cache's spare room for tokens, or treat a lone token otherwise, and
+    trace without an error. Transformers vouches for those that it flags. Returns what to warn of,
+    and raises if the logits would be wrong."""
+    name = type(model).__name__
+    if model._can_compile_fullgraph or model.device.type == "meta" or not cache_keyword(model):
+        return []
+    if model.config.is_encoder_decoder:
+        raise ValueError(f"Transformers does not vouch for {name} on a cache of fixed size")
+    with torch.no_grad():
+        if _agrees_with_eager(model, step, padding=0):
+            return []
+        # Transformers builds no mask for a batch without padding, which some code overlooks.
+        if _agrees_with_eager(model, step, padding=1):
+            return [
+                f"{name} gives other logits in Transformers when a batch has no padding; an "
+                "exported file always gives those of a padded batch"
+            ]
+    raise ValueError(
+        f"{name} gives other logits with a cache of fixed capacity, so it cannot be exported"
+    )
 
 
 def differences(model: Any, tokenizer: Any) -> Iterator[str]:
-    """A line for each thing that the checkpoint asks for, and an exported file would not do.
-    Raises if its logits would be wrong."""
-    try_fixed_cache(model)
+    """A line for each thing that the checkpoint asks for, and an exported file would not do."""
     yield from token_differences(model, tokenizer)
     config = json.loads(model.generation_config.to_json_string())
     for line in complaints(config, model.config.get_text_config().vocab_size):

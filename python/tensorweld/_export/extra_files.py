@@ -80,14 +80,16 @@ def text_files(tokenizer: Any) -> dict[str, str]:
 
 def extra_files(model: Any, step: Step, tokenizer: Any) -> dict[str, str]:
     stops = model.generation_config.eos_token_id
+    needs = {"exact_capacity": step.exact_capacity, "cache_window": step.cache_window(model)}
+    needs = {key: value for key, value in needs.items() if value}
     own: dict[str, Any] = {
         # The oldest version whose readers can run it.
-        "version": 2 if step.layout.states or step.source else 1,
+        "version": 3 if needs else 2 if step.layout.states or step.source else 1,
         "kind": "decoder",
         "stop_tokens": [stops] if isinstance(stops, int) else stops or [],
         "max_length": _positions(model),
         "recompute_after": _recompute_after(model),
-    }
+    } | needs
     if step.source:
         own["source"] = "features" if step.source.sizes else "tokens"
     return {

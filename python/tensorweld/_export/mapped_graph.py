@@ -62,8 +62,9 @@ def write_graph(checkpoint: Checkpoint, dtype: str, path: Path) -> None:
     _refuse_differences(model, tokenizer)
     places = {} if checkpoint.gguf_file else _places(checkpoint, model)
     try:
-        try_fixed_cache(model)
         step = Step(model)
+        if lines := try_fixed_cache(model, step):
+            raise ValueError(lines[0])
         files = extra_files(model, step, tokenizer) | {PLACES: json.dumps(places)}
         archive.save(archive.exported_program(model, step, places), files, str(path))
         fallbacks = load_mapped(path, {}).report().fallbacks

@@ -4,10 +4,12 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch.fx import Graph, Node
+from transformers import DynamicCache
 
 from .._checkpoints.loading import weightless_model
 from .._files.hub import Checkpoint
@@ -15,11 +17,19 @@ from .._fx import nodes
 from .._fx.for_running import Known
 from .._fx.text import expression
 from .._runtime.graph import Partition
+from .._transformers.cache import window_of
 from .._transformers.cross import Source
 from .._transformers.fakes import model_tensors
-from .._transformers.fast_path import Untraceable
+from .._transformers.fast_path import (
+    LeavesFastPath,
+    Untraceable,
+    cache_keyword,
+    has_own_cache_class,
+)
+from .._transformers.holder_trace import HolderForm
+from .._transformers.replay import REPLAY_LAYOUT, Replay
 from .._transformers.rope import make_rope_traceable
-from .._transformers.trace import StepForm, find_cache_layout, trace_step
+from .._transformers.trace import StepForm, find_cache_layout
 from .._transformers.tracing import SIZE_NAMES, Trace
 from .repeats import Repeats
 
@@ -69,6 +79,28 @@ def _take_length_from_mask(graph: Graph, mask: Node, positions: Node) -> None:
                 node.args = (call(aten.maximum.default, node.args[0], last),)
 
 
+def _offsets_in(graph: Graph) -> set[int]:
+    """The integers in arithmetic on indices, among which is each window that a mask applies."""
+    return {
+        each
+        for node in graph.nodes
+        if any(word in str(node.target) for word in ("aten.add", "aten.sub", "div"))
+        and not any(tensor.is_floating_point() for tensor in nodes.tensors_of(node))
+        for each in node.args
+        if isinstance(each, int)
+    }
+
+
+def _keep_only(trace: Trace, field: str) -> None:
+    fields, graph = trace.facts.output_fields, trace.module.graph
+    if field not in fields:
+        raise ValueError(f"the model returns no {field}, but {', '.join(fields)}")
+    results: Any = graph.output_node().args[0]
+    graph.output_node().args = ([results[fields.index(field)]],)
+    graph.eliminate_dead_code()
+    trace.facts.output_fields = [field]
+
+
 class Exported(ABC):
     """A trace on token ids, with the names that the C library knows."""
 
@@ -78,12 +110,10 @@ class Exported(ABC):
         try:
             with torch.no_grad(), _logits_only(model):
                 self.trace, names = self._trace(model, with_sources)
-        except RuntimeError as error:
+        except (RuntimeError, LeavesFastPath) as error:
             cause = str(error).partition("\n")[0]  # PyTorch adds pages of advice
             raise Untraceable(f"{type(model).__name__} is not one graph: {cause}") from error
-        if self.trace.facts.output_fields != [self.output]:
-            fields = ", ".join(self.trace.facts.output_fields)
-            raise ValueError(f"the model returns more than {self.output}: {fields}")
+        _keep_only(self.trace, self.output)
         tensors = model_tensors(model)
         self.names, self.held = list(tensors), list(tensors.values())
         self.placeholders: list[Node] = self.trace.module.graph.find_nodes(op="placeholder")
@@ -126,13 +156,33 @@ class Step(Exported):
 
     def __init__(self, model: Any, *, all_logits: bool = False, with_sources: bool = True) -> None:
         self.source = _source_of(model) if model.config.is_encoder_decoder else None
-        self._form = StepForm("input_ids", torch.int64, (), True, not all_logits, cross=self.source)
+        form = HolderForm if has_own_cache_class(model) else StepForm
+        self._form = form("input_ids", torch.int64, (), True, not all_logits, cross=self.source)
         super().__init__(model, with_sources)
+
+    @property
+    def exact_capacity(self) -> bool:
+        return self._form.exact_capacity
+
+    def _with_cache(self, model: Any, with_sources: bool) -> Trace:
+        self.layout = find_cache_layout(model, self._form)
+        try:
+            return self._form.trace(model, self.layout, self._form.first_sizes, with_sources)
+        except (RuntimeError, TypeError):  # as a tensor raises in the place of a number
+            if not any(self.layout.layers):
+                raise
+        self._form = replace(self._form, exact_capacity=True)
+        return self._form.trace(model, self.layout, self._form.first_sizes, with_sources)
+
+    def _replayed(self, model: Any, with_sources: bool) -> Trace:
+        if self.source or not self._form.last_logits_only:
+            raise Untraceable("it keeps no cache, and so can give only a decoder's last logits")
+        self.layout, self._form = REPLAY_LAYOUT, replace(self._form, exact_capacity=True)
+        return Replay(model).trace(self._form.first_sizes, with_sources)
 
     def _trace(self, model: Any, with_sources: bool) -> tuple[Trace, list[str]]:
         make_rope_traceable(model.modules())
-        self.layout = find_cache_layout(model, self._form)
-        trace = trace_step(model, self._form, self.layout, self._form.first_sizes, with_sources)
+        trace = (self._with_cache if cache_keyword(model) else self._replayed)(model, with_sources)
         names = ["input_ids", "attention_mask", "past_length", "position_ids"]
         names += ["source"] if self.source else []
         for number, token in enumerate(filter(None, self.layout.layers)):
@@ -142,9 +192,20 @@ class Step(Exported):
         _take_length_from_mask(trace.module.graph, mask, positions)
         return trace, names
 
+    def cache_window(self, model: Any) -> int:
+        """A sliding window that only Transformers' cache applies, as it drops tokens; or 0."""
+        if self.layout is REPLAY_LAYOUT or not any(self.layout.layers):
+            return 0
+        layers = zip(DynamicCache(config=model.config).layers, self.layout.layers, strict=False)
+        windows = {window_of(layer) for layer, token in layers if token}
+        unknown = windows - {None} - _offsets_in(self.trace.module.graph)
+        if unknown and len(windows) > 1:
+            raise ValueError("the model's cache has other sliding windows than its masks")
+        return max(filter(None, unknown), default=0)
+
     def first_inputs(self, ids: torch.Tensor, room: int = 1) -> list[torch.Tensor]:
-        """For a prompt on an empty cache with `room` to spare."""
-        batch, tokens = ids.shape
+        """For a prompt on an empty cache with `room` to spare, if the step allows any."""
+        (batch, tokens), room = ids.shape, 0 if self.exact_capacity else room
         mask = (torch.arange(tokens + room) < tokens).repeat(batch, 1)
         inputs = [ids, mask, torch.tensor(0), torch.arange(tokens).repeat(batch, 1)]
         types = self.source.types(batch, tokens) if self.source else []

@@ -17,7 +17,7 @@ aten = torch.ops.aten
 
 _SIMPLE = (
     "add_.Tensor sub_.Tensor mul_.Tensor div_.Tensor clamp_.default masked_fill_.Scalar "
-    "index_put_.default scatter_.src scatter_.value"
+    "index_put_.default scatter_.src scatter_.value index_add_.default"
 )
 _FUNCTIONAL = {
     getattr(getattr(aten, name), form): getattr(getattr(aten, name[:-1]), form)
@@ -58,7 +58,7 @@ def _keeps_dtype(writer: Node) -> bool:
     """The functional variant's result would take a wider operand's dtype."""
     own = nodes.value(writer).dtype
     others = [each.dtype for node in writer.all_input_nodes for each in nodes.tensors_of(node)]
-    indexes = "index_put" in str(writer.target) or "scatter" in str(writer.target)
+    indexes = "index_" in str(writer.target) or "scatter" in str(writer.target)
     return indexes or all(dtype in (own, torch.bool) for dtype in others)
 
 

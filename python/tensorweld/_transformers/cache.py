@@ -15,6 +15,7 @@ from .. import _native
 from .._runtime.engine import Engine
 from .._runtime.weights import describe
 from .fast_path import LeavesFastPath, NeedsEagerMode
+from .holder import Holder
 from .states import CONV, StateType
 
 # Later releases of Transformers index in another way, which leaves the fast path.
@@ -35,12 +36,23 @@ class TokenType(NamedTuple):
 class CacheLayout(NamedTuple):
     layers: Sequence[tuple[TokenType, ...] | None]  # of each one's keys, values and any index keys
     states: Sequence[StateType]
+    holder: Holder | None = None  # of the states, if the cache is not Transformers' usual one
 
     def buffer_types(self, batch: Any, capacity: Any) -> list[tuple[torch.dtype, Any]]:
         """Of what a step writes: the keys and values, and then the states."""
         tokens = [each for pair in self.layers if pair for each in pair]
         types = [(each.dtype, (batch, each.shape[1], capacity, each.shape[3])) for each in tokens]
         return [*types, *((each.dtype, (batch, *each.shape)) for each in self.states)]
+
+    def cut_to(self, length: int, buffers: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+        """Views of the buffers that have no room beyond `length` tokens."""
+        count = len(buffers) - len(self.states)
+        return [*(each[:, :, :length] for each in buffers[:count]), *buffers[count:]]
+
+
+def exact_past(past: torch.Tensor, tokens: Any, capacity: Any) -> torch.Tensor:
+    """`past`, if the tokens then fill the capacity. Else a place at which writing them fails."""
+    return past.masked_fill(past != capacity - tokens, capacity)
 
 
 def window_of(layer: Any) -> int | None:
@@ -126,25 +138,29 @@ def held_by(layer: Any) -> tuple[torch.Tensor, ...]:
     return (layer.keys, layer.values, *(() if index_keys is None else [index_keys[:, None]]))
 
 
-def _state_of(layer: Any, own: StateType, batch: int) -> torch.Tensor:
-    """The layer is left with a view of what the operator updates."""
+def _states_of(layer: Any, own: StateType, batch: int) -> Sequence[torch.Tensor]:
+    """One, or each part of a stacked one. The layer is left with a view of what a step updates."""
     number, kind, index = own.place
     kept: Any = getattr(layer, kind)[index] if layer.has_previous_state[index] else None
-    if kept is not None and kept.shape != (batch, *own.kept_shape):
-        shapes = f"{list(kept.shape)}, not {[batch, *own.kept_shape]}"
+    shape = (batch, *[own.parts] * bool(own.parts), *own.kept_shape)
+    if kept is not None and kept.shape != shape:
+        shapes = f"{list(kept.shape)}, not {list(shape)}"
         raise ValueError(f"the state in layer {number} of the cache has the shape {shapes}")
-    is_plain = type(kept) is torch.Tensor and kept.is_cpu and kept.dtype == own.dtype
-    if is_plain and (kept.mT if own.is_transposed else kept).is_contiguous():
-        return own.from_kept(kept)
-    state = torch.zeros(batch, *own.shape, dtype=own.dtype, device="cpu")
-    view = getattr(layer, kind)[index] = own.as_kept(state)
+    if type(kept) is torch.Tensor and kept.is_cpu and kept.dtype == own.dtype:
+        parts = kept.unbind(1) if own.parts else [kept]
+        if all((each.mT if own.is_transposed else each).is_contiguous() for each in parts):
+            return list(map(own.from_kept, parts))
+    states = torch.zeros((own.parts or 1) * batch, *own.shape, dtype=own.dtype, device="cpu")
+    view = own.as_kept(states)
+    view = view.unflatten(0, (own.parts, batch)).transpose(0, 1) if own.parts else view
+    getattr(layer, kind)[index] = view
     getattr(layer, f"is_{kind}_initialized")[index] = True
     if kind == CONV:
         layer.conv_kernel_size[index] = own.kept_shape[-1]
-        layer.dtype, layer.device = own.dtype, state.device
+        layer.dtype, layer.device = own.dtype, states.device
     if kept is not None:
         view.copy_(kept)
-    return state
+    return states.view(-1, batch, *own.shape).unbind()
 
 
 def _check_contents(layer: Any, token: Sequence[TokenType], batch: int, index: int) -> None:
@@ -256,7 +272,8 @@ class StepCache:
         return capacity
 
     def buffers(self, batch: int) -> list[torch.Tensor]:
-        states = [_state_of(layer, own, batch) for layer, own in self._states]
+        firsts = [(layer, own) for layer, own in self._states if not own.part]
+        states = [each for layer, own in firsts for each in _states_of(layer, own, batch)]
         return [buffer for layer in self.layers for buffer in layer.buffers] + states
 
     def advance(self, tokens: int) -> None:

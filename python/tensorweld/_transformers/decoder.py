@@ -15,7 +15,9 @@ from .._report import recording
 from .._runtime.engine import Engine, continuing_cache
 from .cache import StepCache, step_mask
 from .cross import keep_fresh_pairs
-from .fast_path import PoolsLongPrompt
+from .fast_path import CannotBeTraced, PoolsLongPrompt, has_own_cache_class
+from .holder import HeldStates
+from .lookahead import stop_looking_ahead
 from .model_state import ModelState
 from .step_call import CallReader, StepCall
 from .studied import Studied
@@ -55,7 +57,7 @@ def _is_causal(run: Run, traces: FormTraces, call: StepCall) -> bool:
 
 
 def _run_in_chunks(
-    run: Run, traces: FormTraces, call: StepCall, mask: Tensor, cache: StepCache
+    run: Run, traces: FormTraces, call: StepCall, mask: Tensor, cache: StepCache | HeldStates
 ) -> dict[str, Tensor]:
     tokens, buffers = call.source.shape[1], cache.buffers(len(mask))
     is_whole = tokens <= _CHUNK_TOKENS or _pools(traces, call)
@@ -81,9 +83,17 @@ class Decoder(Studied):
         self._last: object = None
         self._reader = CallReader(model)
 
-    def _new_cache(self, call: StepCall) -> Any:
-        own = DynamicCache(config=self._model.config)
-        return EncoderDecoderCache(own, DynamicCache()) if call.encoded else own
+    def _cache_for(self, call: StepCall, traces: FormTraces) -> tuple[Any, StepCache | HeldStates]:
+        """The call's or a new one, and the part of it that the step writes."""
+        cache, layout = call.cache, traces.layout
+        if layout.holder:
+            held = HeldStates(layout.holder, cache, len(call.source))
+            return held.cache, held
+        if cache is None:
+            cache = DynamicCache(config=self._model.config)
+            cache = EncoderDecoderCache(cache, DynamicCache()) if call.encoded else cache
+        own = cache.self_attention_cache if call.encoded else cache
+        return cache, StepCache(own, layout, traces.windows)
 
     def _run(
         self,
@@ -94,6 +104,10 @@ class Decoder(Studied):
         past: int,
         buffers: list[Tensor],
     ) -> dict[str, Tensor]:
+        if call.form.exact_capacity:
+            length = past + call.source.shape[1]
+            mask = mask[:, :length].contiguous()
+            buffers = traces.layout.cut_to(length, buffers)
         with self._lock:
             graph = traces.graph_for(state, call.sizes(capacity=mask.shape[1]))
         step = [call.source, mask, torch.tensor(past, device="cpu"), *call.further_inputs()]
@@ -106,14 +120,11 @@ class Decoder(Studied):
         with self._lock:
             traces = self._traces_for(state, call.form, thorough)
             traces.require_harmless(state, call.others)
-        cache = self._new_cache(call) if call.cache is None else call.cache
         batch, tokens = call.source.shape[:2]
         has_head = self._model.base_model is not self._model
         if tokens > _CHUNK_TOKENS and _pools(traces, call) and has_head:
             raise PoolsLongPrompt("its head pools a long prompt")
-        written = StepCache(
-            cache.self_attention_cache if call.encoded else cache, traces.layout, traces.windows
-        )
+        cache, written = self._cache_for(call, traces)
         is_token = call.is_token(written.past if written.layers else None)
         visible = range(written.first_visible, written.past + tokens)
         mask = step_mask(batch, written.reserve(batch, tokens, self._engine), visible, is_token)
@@ -136,5 +147,14 @@ class Decoder(Studied):
             step = call.form, self._engine.weights.doubts
             thorough, self._last = step != self._last or not call.continues_cache(), step
             state = self._current_state(thorough)
-        with self._attempt(state, call.form, [call.source, *call.features, *call.encoded]):
+        inputs = [call.source, *call.features, *call.encoded]
+        try:
+            with self._attempt(state, call.form, inputs):
+                return self._step(state, call, thorough)
+        except CannotBeTraced:
+            if has_own_cache_class(self._model):  # it has no capacity
+                raise
+        call = replace(call, form=replace(call.form, exact_capacity=True))
+        stop_looking_ahead()  # a guess would change the length, and with it a token's bits
+        with self._attempt(state, call.form, inputs):
             return self._step(state, call, thorough)

@@ -1,6 +1,7 @@
 """The fast path of a Transformers encoder: one traced graph for all batches and lengths."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -13,7 +14,8 @@ from .studied import Studied
 from .traces import FormTraces
 
 _MASK = "attention_mask"
-_RANKS = {"input_ids": 2, "inputs_embeds": 3, _MASK: 2, "token_type_ids": 2, "position_ids": 2}
+_PER_TOKEN = ("input_ids", _MASK, "token_type_ids", "position_ids", "langs")
+_RANKS = dict.fromkeys(_PER_TOKEN, 2) | {"inputs_embeds": 3}
 _OF_ONE_SIZE = ("input_features", "pixel_values")  # as a rule
 _MOST_SIZES = 2
 
@@ -31,7 +33,8 @@ def _can_unpad(traces: FormTraces, form: EncoderForm) -> bool:
     """Whether each output has a row for each sequence, and tokens only along its second axis."""
     batch, tokens = form.first_sizes
     shapes = traces.outputs.shapes.values()
-    return all(shape[:1] == (batch,) and tokens not in shape[2:] for shape in shapes)
+    has_rows = all(shape[:1] == (batch,) and tokens not in shape[2:] for shape in shapes)
+    return has_rows and not form.logits_to_keep  # those are of the last columns
 
 
 def _run_unpadded(
@@ -91,6 +94,8 @@ class Encoder(Studied):
         returns_dict = given.pop("return_dict", self._model.config.return_dict)
         tensors = {name: given.pop(name) for name in list(given) if torch.is_tensor(given[name])}
         form, inputs = self._form_of(tensors), list(tensors.values())
+        if "logits_to_keep" in self._positional and given.get("logits_to_keep") == 1:
+            form = replace(form, logits_to_keep=given.pop("logits_to_keep"))
         with self._lock:
             state = self._current_state(True)
 

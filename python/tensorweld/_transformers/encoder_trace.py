@@ -9,6 +9,7 @@ from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
 from .cache import CacheLayout
 from .fakes import copy_with, empty, model_tensors, on_fake_tensors
+from .idioms import following_idioms
 from .tracing import TRACED_SIZES, Observing, Outputs, Trace, Traced, Types, outputs_of
 
 
@@ -19,6 +20,7 @@ class EncoderForm:
     # Each one's name, dtype, and sizes after the batch and any tokens.
     inputs: tuple[tuple[str, torch.dtype, tuple[int, ...]], ...]
     has_tokens: bool = True
+    logits_to_keep: int = 0
 
     @property
     def first_sizes(self) -> tuple[int, ...]:
@@ -29,7 +31,9 @@ class EncoderForm:
 
     def call(self, model: Any, inputs: Sequence[torch.Tensor], **keywords: Any) -> Any:
         given = {name: each for (name, *_), each in zip(self.inputs, inputs, strict=True)}
-        return type(model).forward(model, **given, **keywords, return_dict=True)
+        kept = {"logits_to_keep": self.logits_to_keep} if self.logits_to_keep else {}
+        with following_idioms():
+            return type(model).forward(model, **given, **kept, **keywords, return_dict=True)
 
     def dry_run(
         self, model: Any, sizes: Sequence[int], keywords: Mapping[str, Any], observing: Observing

@@ -12,7 +12,7 @@ from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from .._fx.layout_cache import LayoutCachingMode
 from .._torch import compile_session, without_fake_errors
 from .fast_path import Untraceable
-from .stand_ins import standing_in
+from .stand_ins import bound_stand_in, standing_in
 
 # Transformers sets this on a model when a call first asks for hidden states or attentions.
 CAPTURE_FLAG = "_output_capturing_hooks_installed"
@@ -73,6 +73,8 @@ def copy_with(model: Any, tensors: Sequence[torch.Tensor]) -> Iterator[Any]:
                 owner := value.__self__, torch.nn.Module
             ):
                 state[name] = MethodType(value.__func__, copies.get(owner, owner))
+            else:
+                state[name] = bound_stand_in(value)
 
     def snapshot() -> list[list[object]]:
         states = (vars(copy) | copy._buffers for copy in copies.values())

@@ -1,7 +1,9 @@
 """What the fast path needs of a decoder, and why a call does not run as its one traced graph."""
 
+import dataclasses
 import functools
 import inspect
+import typing
 import warnings
 from collections.abc import Mapping
 from typing import Any
@@ -22,8 +24,31 @@ def positional_names(model: Any) -> list[str]:
     return [p.name for p in parameters_of(model).values() if p.kind is p.POSITIONAL_OR_KEYWORD][1:]
 
 
+@functools.lru_cache(maxsize=256)
+def _drops_its_cache(function: Any) -> bool:
+    """Whether it cannot be asked for one, and is declared to return none."""
+    declared = inspect.signature(function).return_annotation
+    outputs = list(filter(dataclasses.is_dataclass, typing.get_args(declared)))
+    fields = {field.name for each in outputs for field in dataclasses.fields(each)}
+    is_asked = "use_cache" in _parameters(function)
+    return bool(outputs) and not is_asked and fields.isdisjoint(CACHE_KEYWORDS)
+
+
 def cache_keyword(model: Any) -> str | None:
+    """None for a model that keeps no cache from one call to the next."""
+    if _drops_its_cache(type(model).forward):
+        return None
     return next((name for name in CACHE_KEYWORDS if name in parameters_of(model)), None)
+
+
+def has_own_cache_class(model: Any) -> bool:
+    """Whether its cache is declared as one that is none of Transformers' usual caches."""
+    parameter = parameters_of(model).get(str(cache_keyword(model)))
+    kinds = set(typing.get_args(parameter.annotation)) - {type(None)} if parameter else set()
+    return bool(kinds) and all(
+        each.__module__.startswith("transformers.models.") and not hasattr(each, "update")
+        for each in kinds
+    )
 
 
 class Untraceable(RuntimeError):

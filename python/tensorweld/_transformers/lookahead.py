@@ -110,6 +110,11 @@ def looking_ahead(is_wanted: bool) -> Iterator[None]:
         _current.reset(token)
 
 
+def stop_looking_ahead() -> None:
+    """For the rest of this call to `generate`."""
+    _current.set(None)
+
+
 def step_ahead(run: Step, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     lookahead = _current.get()
     return lookahead.step(run, args, kwargs) if lookahead else run(args, kwargs)

@@ -23,6 +23,7 @@ from .tracing import Form
 from .watch import Description, array_text, qualified_name
 
 _ARITHMETIC = ("add", "sub", "mul", "div", "pow")
+_OF_SIZES = ("sympy", "mpmath")  # PyTorch's reasoning about a number, which fills their caches
 
 
 @contextmanager
@@ -111,7 +112,7 @@ class _Code:
         """Returns where its reads are noted, if they are."""
         module = f"{space.get('__name__')}."
         package = module.partition(".")[0]
-        if package in sys.stdlib_module_names:
+        if package in sys.stdlib_module_names or package in _OF_SIZES:
             return None
         strings = [each for each in code.co_consts if isinstance(each, str)]
         self.words.update(code.co_names, code.co_varnames, code.co_cellvars, strings)

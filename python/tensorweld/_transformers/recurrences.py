@@ -175,6 +175,46 @@ def _by_heads_samples(sample: Sampler) -> list[dict[str, Any]]:
     return [plain, plain | others]
 
 
+def _matrix_lstm(
+    cache: WithStates,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    fgate: Tensor,
+    igate: Tensor,
+    c_initial: Tensor,
+    n_initial: Tensor,
+    m_initial: Tensor,
+    return_last_states: bool,
+    eps: float,
+) -> Any:
+    """The mLSTM's, which is given its states. It has no operator: each token attends to the step's
+    earlier ones and to the state, with weights whose greatest logarithm is `m`."""
+    q, k, v, c, n = (each.float() for each in (query, key, value, c_initial, n_initial))
+    q, decays = q * q.shape[3] ** -0.5, -functional.softplus(-fgate.float())[..., None]
+    places = torch.arange(q.shape[2], device=q.device)
+    # Summed from each token on, since a difference of two long sums would lose their last digits.
+    between = torch.where(places[:, None] > places, decays, 0).cumsum(2)
+    logs = torch.where(places[:, None] >= places, between + igate.float()[:, :, None], -math.inf)
+    carried = decays.cumsum(2) + m_initial.float()[..., None]
+    m = torch.maximum(carried, logs.amax(3, keepdim=True))
+    weights, kept = (logs - m).exp(), (carried - m).exp()
+    scores = q @ k.mT * weights
+    total = scores.sum(3, keepdim=True) + kept * (q @ n[..., None])
+    out = (scores @ v + kept * (q @ c)) / (torch.maximum(total.abs(), (-m).exp()) + eps)
+    added, kept = k * weights[:, :, -1, :, None], kept[:, :, -1]
+    states = kept[..., None] * c + added.mT @ v, kept * n + added.sum(2), m[:, :, -1]
+    return (out.to(query.dtype), states) if return_last_states else out.to(query.dtype)
+
+
+def _matrix_lstm_samples(sample: Sampler) -> list[dict[str, Any]]:
+    tokens = {"query": (4,), "key": (4,), "value": (6,), "fgate": (), "igate": ()}
+    states = {"c_initial": (4, 6), "n_initial": (4,), "m_initial": (1,)}
+    call: dict[str, Any] = {name: sample(2, 3, None, *rest) for name, rest in tokens.items()}
+    call |= {name: sample(2, 3, *rest) for name, rest in states.items()}
+    return [call | {"chunk_size": 4, "eps": 0.1}]
+
+
 _CHUNKED = ("chunk_size", "initial_state")
 
 RECURRENCES = {
@@ -188,5 +228,16 @@ RECURRENCES = {
     ),
     "mamba2_chunk_scan": Recurrence(
         _scan_by_heads, _by_heads_samples, ("chunk_size", "initial_states")
+    ),
+}
+
+_KERNELS = tuple(f"mlstm_{kind}_kernel" for kind in ("chunkwise", "sequence", "step"))
+
+# Functions that a module holds with some arguments bound. Each is checked with those.
+BOUND_RECURRENCES = {
+    "wrap_chunkwise_arbitrary_sequence_length": Recurrence(
+        _matrix_lstm,
+        _matrix_lstm_samples,
+        (*_KERNELS, "chunk_size", "autocast_kernel_dtype", "enable_logging"),
     ),
 }

@@ -11,10 +11,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from transformers.cache_utils import DynamicCache
 
 from .._torch import pytree
-from .fast_path import Untraceable
-from .recurrences import RECURRENCES, Recurrence
+from .fast_path import Untraceable, has_own_cache_class
+from .recurrences import BOUND_RECURRENCES, RECURRENCES, Recurrence
 from .states import WithStates
 
 _SAMPLE_TOKENS = 9
@@ -59,7 +60,8 @@ def _run(entry: Recurrence, original: Any, cache: WithStates, /, *args: Any, **k
     _, *taken = inspect.signature(entry.run).parameters
     for name, parameter in signature.parameters.items():
         if name not in (*taken, *entry.ignored) and parameter.kind is not parameter.VAR_KEYWORD:
-            raise Untraceable(f"its {original.__name__} has the unknown parameter {name}")
+            function = getattr(original, "func", original)
+            raise Untraceable(f"its {function.__name__} has the unknown parameter {name}")
     return entry.run(cache, **{name: v for name, v in given.arguments.items() if name in taken})
 
 
@@ -83,7 +85,7 @@ def _check(name: str, function: Any) -> None:
         sizes = [size or _SAMPLE_TOKENS for size in shape]
         return torch.randn(sizes, generator=generator, dtype=torch.float32, device="cpu")
 
-    entry = RECURRENCES[name]
+    entry = (RECURRENCES | BOUND_RECURRENCES)[name]
     with torch.no_grad():
         if not all(_agrees(entry, _reference_of(function), each) for each in entry.samples(sample)):
             raise Untraceable(f"its {name} does not compute what tensorweld's operator does")
@@ -99,19 +101,36 @@ def _switch(ours: Callable[..., Any], original: Any) -> Callable[..., Any]:
     return call
 
 
+def _bound_name(value: object) -> str | None:
+    name = getattr(value.func, "__name__", "") if isinstance(value, functools.partial) else ""
+    return name if name in BOUND_RECURRENCES else None
+
+
+def bound_stand_in(value: Any) -> Any:
+    """What a copy of a module has for this attribute, within `standing_in`."""
+    name = _bound_name(value)
+    return _switch(functools.partial(_run, BOUND_RECURRENCES[name]), value) if name else value
+
+
 def _modules_of(model: torch.nn.Module) -> set[ModuleType]:
     classes = {type(module) for module in model.modules()}
     names = {base.__module__ for each in classes for base in each.__mro__}
     return {sys.modules[name] for name in names if name.startswith("transformers.models.")}
 
 
-def has_recurrences(model: torch.nn.Module) -> bool:
-    return any(vars(module).keys() & RECURRENCES.keys() for module in _modules_of(model))
+def has_recurrences(model: Any) -> bool:
+    if has_own_cache_class(model) or any(vars(m).keys() & RECURRENCES for m in _modules_of(model)):
+        return True
+    layers = DynamicCache(config=model.config).layers
+    return any(hasattr(layer, "has_previous_state") for layer in layers)
 
 
 @contextmanager
 def standing_in(model: torch.nn.Module) -> Iterator[None]:
     """For one thread at a time, on real tensors. The stand-ins act only within `carried_by`."""
+    for value in (value for module in model.modules() for value in vars(module).values()):
+        if bound := _bound_name(value):
+            _check(bound, value)
     spaces = [vars(module) for module in _modules_of(model)]
     found = [(s, name, s[name]) for s in spaces for name in (*RECURRENCES, *_MASKS) if name in s]
     indexing = [s for s in spaces if "min" not in s and any(n.endswith("Indexer") for n in s)]

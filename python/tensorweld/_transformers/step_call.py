@@ -13,9 +13,11 @@ from .fast_path import (
     CACHE_KEYWORDS,
     LeavesFastPath,
     cache_keyword,
+    has_own_cache_class,
     parameters_of,
     positional_names,
 )
+from .holder_trace import HolderForm
 from .trace import FEATURE_MASK, FEATURES, StepForm
 
 _SOURCE_RANKS = {"input_ids": 2, "inputs_embeds": 3}
@@ -54,9 +56,9 @@ class StepCall:
 
     def continues_cache(self) -> bool:
         """By one token, as a decode step does."""
-        return self.source.shape[1] == 1 and any(
-            map(is_begun, getattr(self.own_cache, "layers", ()))
-        )
+        is_held = isinstance(self.form, HolderForm) and self.cache is not None
+        layers = getattr(self.own_cache, "layers", ())
+        return self.source.shape[1] == 1 and (is_held or any(map(is_begun, layers)))
 
     def is_token(self, past: int | None) -> Tensor | None:
         """False for the padding among the tokens in the cache and the new ones. `past` is None for
@@ -120,6 +122,7 @@ class CallReader:
         self._model, keyword = model, str(cache_keyword(model))
         self._cache_keywords = CACHE_KEYWORDS[:2] if keyword == CACHE_KEYWORDS[0] else (keyword,)
         self._positional = positional_names(model)
+        self._form = HolderForm if has_own_cache_class(model) else StepForm
         self._keeps_logits = "logits_to_keep" in parameters_of(model)
 
     def _take_setting(self, given: dict[str, Any], name: str) -> bool:
@@ -156,7 +159,7 @@ class CallReader:
             _require(not may_be_packed, "its position_ids may mark sequences packed into one row")
             optional |= {"position_axes": positions.shape[:-2], "position_dtype": positions.dtype}
         trailing = tuple(source.shape[2:])
-        form = StepForm(
+        form = self._form(
             names[0], source.dtype, trailing, positions is not None, keep == 1, **optional
         )
         returns_dict = self._take_setting(given, "return_dict")

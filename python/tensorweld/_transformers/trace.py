@@ -16,16 +16,19 @@ from transformers.cache_utils import Cache, DynamicCache, DynamicLayer, StaticLa
 
 from .._fx import nodes
 from .._fx.text import expression
-from .cache import CacheLayout, TokenType, held_by
+from .cache import CacheLayout, TokenType, exact_past, held_by
 from .cross import Cross, Source
 from .fakes import copy_with, empty, model_tensors, on_fake_tensors
 from .fast_path import Untraceable, cache_keyword
+from .idioms import following_idioms
 from .stand_ins import carried_by
-from .states import WithStates
+from .states import StateType, WithStates
 from .tracing import TRACED_SIZES, Observing, Outputs, Trace, Traced, Types, outputs_of
+from .value_numbers import ValueNumbers
 
 # The rows of image features, or an encoder's positions, are a fourth size where a step has them.
 TRACED_FEATURES = 5
+_TRACED_LENGTH = 18  # within any table of positions
 
 # Transformers' names for image features that are added after the first layers, and for where.
 FEATURES, FEATURE_MASK = "deepstack_visual_embeds", "visual_pos_masks"
@@ -46,17 +49,23 @@ class StepForm:
     position_dtype: torch.dtype = torch.int64
     feature_dtype: torch.dtype = torch.float32
     cross: Cross | Source | None = None
+    # For code that needs the cache's length as a number: the graph then takes just the part of
+    # the buffers that the step fills, so its capacity is that length.
+    exact_capacity: bool = False
 
     @property
     def first_sizes(self) -> tuple[int, ...]:
-        return (
-            (*TRACED_SIZES, TRACED_FEATURES) if self.feature_count or self.cross else TRACED_SIZES
-        )
+        sizes = (*TRACED_SIZES[:2], _TRACED_LENGTH) if self.exact_capacity else TRACED_SIZES
+        return (*sizes, TRACED_FEATURES) if self.feature_count or self.cross else sizes
 
     def dry_run(
         self, model: Any, sizes: Sequence[int], keywords: Mapping[str, Any], observing: Observing
     ) -> tuple[CacheLayout, Outputs]:
-        return _dry_run(model, self, sizes, keywords, observing)
+        layout, outputs = _dry_run(model, self, sizes, keywords, observing)
+        if self.exact_capacity or any(each.is_own for each in layout.states):
+            # Other code may run on a cache that has a past.
+            _Step(model, self, layout).dry_run(sizes, keywords, observing)
+        return layout, outputs
 
     def trace(
         self, model: Any, layout: CacheLayout, sizes: Sequence[int], with_sources: bool
@@ -101,7 +110,7 @@ def _forward(
     cache.mask, whole = arguments["attention_mask"], cache
     if form.cross:
         arguments, whole = form.cross.arguments(arguments, further[form.positions :], cache)
-    with carried_by(cache):
+    with carried_by(cache), following_idioms() as cache.origins:
         output = type(model).forward(model, **arguments, **{str(cache_keyword(model)): whole})
     outputs = outputs_of(output, whole)
     tensors = {name: output[name] for name in outputs.shapes}
@@ -110,13 +119,15 @@ def _forward(
     return outputs, tensors
 
 
-def _dry_run(
+def _first_call(
     model: Any,
     form: StepForm,
     sizes: Sequence[int],
     keywords: Mapping[str, Any],
     observing: Observing,
-) -> tuple[CacheLayout, Outputs]:
+    states: Sequence[StateType] = (),
+) -> tuple[Any, Outputs, dict[str, torch.Tensor]]:
+    """On an empty cache, which is returned too. Its `states` are zeros."""
     batch, tokens = sizes[:2]
     rows = sizes[3] if form.cross else min(TRACED_FEATURES, batch * tokens)
     cache: Any = _GrowingCache()
@@ -128,7 +139,34 @@ def _dry_run(
         arguments = {**form.arguments(source, further), "attention_mask": mask, **keywords}
         cache.is_token = mask
         with copy_with(model, state) as copy, observing([*state, source, mask, *further]):
-            outputs, _ = _forward(copy, form, arguments, further, cache)
+            zeros = [source.new_zeros(batch, *each.shape, dtype=each.dtype) for each in states]
+            cache.take_states(states, zeros)
+            return cache, *_forward(copy, form, arguments, further, cache)
+
+
+def _require_zeros_for_no_state(
+    model: Any, form: StepForm, sizes: Sequence[int], states: Sequence[StateType]
+) -> None:
+    numbers, results = ValueNumbers(), []
+    for given in ((), states):
+        cache, _, tensors = _first_call(model, form, sizes, {}, numbers.observing, given)
+        cached = [each for layer in cache.layers if layer.is_initialized for each in held_by(layer)]
+        results.append(numbers.results([*tensors.values(), *cached, *cache.stored]))
+    if results[0] != results[1]:
+        raise Untraceable("it keeps a state of an unknown kind, which may not start as zeros")
+
+
+def _dry_run(
+    model: Any,
+    form: StepForm,
+    sizes: Sequence[int],
+    keywords: Mapping[str, Any],
+    observing: Observing,
+) -> tuple[CacheLayout, Outputs]:
+    batch, tokens = sizes[:2]
+    cache, outputs, _ = _first_call(model, form, sizes, keywords, observing)
+    if own := [each for each in cache.state_types if each.is_own]:
+        _require_zeros_for_no_state(model, form, sizes, own)
     pairs = [held_by(each) if each.get_seq_length() else () for each in cache.layers]
     cached = [tensor for pair in pairs for tensor in pair]
     is_plain = all(t.dim() == 4 and t.shape[::2] == (batch, tokens) for t in cached)
@@ -141,19 +179,23 @@ def _dry_run(
 
 
 def find_cache_layout(model: Any, form: StepForm) -> CacheLayout:
-    return _dry_run(model, form, form.first_sizes, {}, nullcontext)[0]
+    return form.dry_run(model, form.first_sizes, {}, nullcontext)[0]
 
 
 class _FunctionalLayer(StaticLayer):
     """A layer of fixed capacity whose update makes new tensors, so that a trace has no mutation."""
 
-    def __init__(self, past: torch.Tensor, capacity: Any, buffers: Sequence[torch.Tensor]) -> None:
+    def __init__(
+        self, past: torch.Tensor, length: Any, capacity: Any, buffers: Sequence[torch.Tensor]
+    ) -> None:
+        """`length` is `past` as the model gets it."""
         super().__init__(max_cache_len=capacity)
-        self.cumulative_length: Any = past
+        self.cumulative_length: Any = length
+        self._end = past
         self._past, self.index_keys = past, list(buffers[2:])
         if buffers:
             self.keys, self.values = buffers[:2]
-            self.dtype, self.device, self.is_initialized = buffers[0].dtype, past.device, True
+            self.dtype, self.device, self.is_initialized = self.keys.dtype, self.keys.device, True
 
     def get_seq_length(self) -> Any:
         """Also for a layer without keys, which a hybrid model may ask."""
@@ -164,8 +206,9 @@ class _FunctionalLayer(StaticLayer):
     ) -> tuple[torch.Tensor, torch.Tensor]:
         assert self.keys is not None and self.values is not None
         tokens = key_states.shape[2]
-        slots = torch.arange(tokens, device=self.device) + self.cumulative_length
-        self.cumulative_length = self.cumulative_length + tokens
+        slots = torch.arange(tokens, device=self.device) + self._end
+        is_tensor, self._end = self.cumulative_length is self._end, self._end + tokens
+        self.cumulative_length = self._end if is_tensor else self.cumulative_length + tokens
         self.keys = self.keys.index_copy(2, slots, key_states)
         self.values = self.values.index_copy(2, slots, value_states)
         return self.keys, self.values
@@ -179,7 +222,9 @@ class _FunctionalLayer(StaticLayer):
         return [self.keys, self.values, *self.index_keys] if self.is_initialized else []
 
 
-class _Step(Traced):
+class StepTraced(Traced):
+    """Takes the inputs that StepForm lists."""
+
     def __init__(self, model: Any, form: StepForm, layout: CacheLayout) -> None:
         self.form, self.layout = form, layout
         self.buffer_count = len(layout.buffer_types(1, 1))
@@ -194,13 +239,33 @@ class _Step(Traced):
         types += [(torch.int64, ()), *form.further_types(batch, tokens, rows)]
         return types + self.layout.buffer_types(batch, capacity)
 
+
+class _Step(StepTraced):
+    def dry_run(
+        self, sizes: Sequence[int], keywords: Mapping[str, Any], observing: Observing
+    ) -> None:
+        with on_fake_tensors(self.model, ShapeEnv()):
+            state = empty([(tensor.dtype, tensor.shape) for tensor in self.held])
+            inputs = empty(self.input_types(*sizes))
+            with copy_with(self.model, state) as copy, observing([*state, *inputs]):
+                self._run(copy, inputs, keywords)
+
     def compute(
         self, model: Any, inputs: Sequence[torch.Tensor]
     ) -> tuple[dict[str, torch.Tensor], list[Any]]:
+        return self._run(model, inputs, {})
+
+    def _run(
+        self, model: Any, inputs: Sequence[Any], keywords: Mapping[str, Any]
+    ) -> tuple[dict[str, torch.Tensor], list[Any]]:
         source, mask, past, *further = inputs[: -self.buffer_count]
+        length, capacity = past, mask.shape[1]
+        if self.form.exact_capacity:
+            length = capacity - source.shape[1]
+            past = exact_past(past, source.shape[1], capacity)
         buffers = iter(inputs[-self.buffer_count :])
         layers = [
-            _FunctionalLayer(past, mask.shape[1], [next(buffers) for _ in token or ()])
+            _FunctionalLayer(past, length, capacity, [next(buffers) for _ in token or ()])
             for token in self.layout.layers or [None]
         ]
         cache = _FixedCache(layers=list(layers))
@@ -208,7 +273,7 @@ class _Step(Traced):
         if self.layout.states:
             slots = torch.arange(source.shape[1], device="cpu") + past
             cache.is_token = mask.index_select(1, slots)
-        arguments = self.form.arguments(source, further) | {"attention_mask": mask}
+        arguments = self.form.arguments(source, further) | {"attention_mask": mask, **keywords}
         _, outputs = _forward(model, self.form, arguments, further, cache)
         written = [t for each in layers for t in each.buffers()]
         return outputs, [*written, *cache.states.values()]
@@ -226,6 +291,9 @@ def _require_any_capacity(graph: torch.fx.Graph, capacity: Any) -> None:
         start = node.args[2] if len(node.args) > 2 else None
         if isinstance(start, Node) and expression(nodes.value(start)).has(capacity):
             raise Untraceable("it takes the end of its cache's room for the latest token")
+
+
+def _require_no_numbers(graph: torch.fx.Graph) -> None:
     if graph.find_nodes(op="call_function", target=torch.ops.aten._local_scalar_dense.default):
         raise Untraceable("it reads a tensor as a number")
 
@@ -237,5 +305,7 @@ def trace_step(
     trace = step.trace(sizes, with_sources)
     _require_mask(trace.module, step.held)
     if not model._can_compile_fullgraph:  # which is how Transformers vouches for a model
-        _require_any_capacity(trace.module.graph, trace.facts.symbols[2])
+        _require_no_numbers(trace.module.graph)
+        if not form.exact_capacity:
+            _require_any_capacity(trace.module.graph, trace.facts.symbols[2])
     return trace

@@ -5,7 +5,7 @@
 #include "import/pt2/pt2.h"
 #include "import/pt2/reader.h"
 
-enum { SCHEMA_MAJOR = 8, METADATA_VERSION = 2 };
+enum { SCHEMA_MAJOR = 8, METADATA_VERSION = 3 };
 
 bool tw_pt2_is_built_in(void) {
     return true;
@@ -67,6 +67,8 @@ static bool read_metadata(tw_reader *r, json_t *metadata) {
                               "reads versions 1 to %d",
                               version, METADATA_VERSION);
     facts->is_decoder = !strcmp(tw_json_text(metadata, "kind"), "decoder");
+    facts->exact_capacity = json_is_true(json_object_get(metadata, "exact_capacity"));
+    facts->cache_window = json_integer_value(json_object_get(metadata, "cache_window"));
     facts->max_length = json_integer_value(json_object_get(metadata, "max_length"));
     facts->recompute_after = json_integer_value(json_object_get(metadata, "recompute_after"));
     json_t *stops = json_object_get(metadata, "stop_tokens");
