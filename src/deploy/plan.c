@@ -6,11 +6,21 @@
 
 #include "base/clock.h"
 #include "deploy/placement.h"
+#include "runtime/thread_pool.h"
 
-enum { MOST_DEVICES = 1024, MOST_CLIENTS = 4096, MOST_STAGES = 8, REFINEMENTS = 2 };
+enum { MOST_DEVICES = 1024, MOST_STAGES = 8, DOUBLINGS = 12, REFINEMENTS = 2 };
+enum { MOST_CLIENTS = 1 << DOUBLINGS };
 
 /* The frontier is drawn up to this many times the limit on tpot. */
 static const double BEYOND = 1.25;
+
+/* One split's cases, which are its own until the plan takes them. Threads share no trial. */
+typedef struct trial {
+    tw_deployment split;
+    tw_serving *cases[1 + DOUBLINGS + REFINEMENTS], *best;
+    int count;
+    tw_error error;
+} trial;
 
 typedef struct search {
     tw_plan *plan;
@@ -18,6 +28,7 @@ typedef struct search {
     const tw_plan_goal *goal;
     const tw_sketch *sketch;
     tw_error *error;
+    TW_VECTOR(trial) trials;
 } search;
 
 static bool is_within(double ms, double limit) {
@@ -29,26 +40,23 @@ bool tw_meets_goal(const tw_plan *plan, const tw_serving *s) {
            is_within(s->tpot.mean_ms, plan->tpot_ms);
 }
 
-static tw_serving *try_clients(search *s, const tw_deployment *split, int64_t clients) {
+static tw_serving *try_clients(const search *s, trial *t, int64_t clients) {
     const tw_load load = {s->goal->prompt_tokens, s->goal->output_tokens, .concurrency = clients};
-    tw_servings *tried = &s->plan->tried;
-    TW_PUSH(&s->plan->arena, *tried, NULL); /* first, so that a failure leaks nothing */
-    tw_serving *serving = tw_estimator_serve(s->estimator, split, &load, s->error);
-    tried->items[tried->count - 1] = serving;
-    tried->count -= !serving;
-    return serving;
+    return t->cases[t->count++] = tw_estimator_serve(s->estimator, &t->split, &load, &t->error);
 }
 
 /* Doubles the clients until they would only queue, and then halves the gap around the limit. */
-static void try_split(search *s, const tw_deployment *split) {
-    tw_plan *plan = s->plan;
-    if (!tw_place_sketch(s->sketch, split, &(tw_placement){0}, &(tw_error){0}))
-        return; /* not allowed */
+static void try_split(void *context, int64_t number, int thread) {
+    (void)thread;
+    const search *s = context;
+    const tw_plan *plan = s->plan;
+    trial *t = &s->trials.items[number];
+    const tw_deployment *split = &t->split;
     tw_serving *best = NULL, *each;
     int64_t too_many = 0;
     const double length = (double)(s->goal->prompt_tokens + s->goal->output_tokens);
     const double most = fmin(MOST_CLIENTS, split->engine->max_batch * split->dp * split->pp);
-    for (int64_t clients = 1; (each = try_clients(s, split, clients)); clients *= 2) {
+    for (int64_t clients = 1; (each = try_clients(s, t, clients)); clients *= 2) {
         if (!tw_meets_goal(plan, each))
             too_many = too_many ? too_many : clients;
         else if (!best || each->tokens_per_s > best->tokens_per_s)
@@ -59,27 +67,48 @@ static void try_split(search *s, const tw_deployment *split) {
             break;
     }
     for (int i = 0; i < REFINEMENTS && best && each && too_many > best->load.concurrency + 1; i++) {
-        each = try_clients(s, split, (best->load.concurrency + too_many) / 2);
+        each = try_clients(s, t, (best->load.concurrency + too_many) / 2);
         if (each && tw_meets_goal(plan, each) && each->tokens_per_s > best->tokens_per_s)
             best = each;
         else if (each)
             too_many = each->load.concurrency;
     }
-    if (best) TW_PUSH(&plan->arena, plan->choices, best);
+    t->best = best;
+}
+
+/* The plan takes the cases in the splits' order, so it does not depend on the threads. */
+static bool try_all(search *s) {
+    tw_plan *plan = s->plan;
+    tw_machine machine;
+    tw_thread_pool *pool = tw_pool_create(s->estimator->setups->engine.threads);
+    if (!pool) return tw_fail_memory(s->error);
+    tw_pool_attach(pool, NULL, &machine);
+    machine.parallel(machine.pool, s->trials.count, try_split, s);
+    tw_pool_free(pool);
+    for (trial *t = s->trials.items; t < s->trials.items + s->trials.count; t++) {
+        if (tw_failed(&t->error)) return *s->error = t->error, false;
+        for (int i = 0; i < t->count; t->cases[i++] = NULL)
+            TW_PUSH(&plan->arena, plan->tried, t->cases[i]);
+        if (t->best) TW_PUSH(&plan->arena, plan->choices, t->best);
+    }
+    return true;
+}
+
+static bool is_allowed(const search *s, const tw_deployment *d) {
+    return (d->dp == 1 || d->tp == 1 || d->engine->replicates_partly) &&
+           (d->ep == 1 || d->ep == d->tp * d->dp || d->engine->splits_experts_partly) &&
+           tw_place_sketch(s->sketch, d, &(tw_placement){0}, &(tw_error){0});
 }
 
 /* Replicas of a dense model share nothing, so they are separate copies and no split. */
-static void try_splits(search *s, tw_deployment d) {
+static void list_splits(search *s, tw_deployment d) {
     const bool has_experts = s->sketch->experts > 0;
     const int most = s->goal->most_devices;
     for (d.pp = 1; d.pp <= MOST_STAGES; d.pp *= 2)
         for (d.tp = 1; d.tp * d.pp <= most && fmod(s->sketch->heads, d.tp) == 0; d.tp *= 2)
             for (d.dp = 1; d.dp * d.tp * d.pp <= most && (d.dp == 1 || has_experts); d.dp *= 2)
                 for (d.ep = 1; d.ep <= d.tp * d.dp && (d.ep == 1 || has_experts); d.ep *= 2)
-                    if (!tw_failed(s->error) &&
-                        (d.dp == 1 || d.tp == 1 || d.engine->replicates_partly) &&
-                        (d.ep == 1 || d.ep == d.tp * d.dp || d.engine->splits_experts_partly))
-                        try_split(s, &d);
+                    if (is_allowed(s, &d)) TW_PUSH(&s->plan->arena, s->trials, (trial){.split = d});
 }
 
 /* Ranking */
@@ -160,9 +189,10 @@ static bool search_all(void *context) {
             common.quantize = goal->scheme_count ? goal->schemes[j] : usual[j];
             common.tp = common.dp = common.ep = common.pp = 1;
             if (!tw_place_sketch(s->sketch, &common, &(tw_placement){0}, s->error)) return false;
-            try_splits(s, common);
+            list_splits(s, common);
         }
     }
+    if (!try_all(s)) return false;
     sort(&s->plan->choices, most_tokens_first);
     find_frontier(s->plan);
     if (s->plan->choices.count == 0) explain(s->plan);
@@ -188,6 +218,9 @@ tw_plan *tw_estimator_plan(tw_estimator *estimator, const tw_plan_goal *goal, tw
     plan->most_devices = goal->most_devices;
     search s = {plan, estimator, goal, sketch, .error = error};
     if (tw_arena_try(&plan->arena, search_all, &s, error)) return plan;
+    for (int i = 0; i < s.trials.count; i++)
+        for (int j = 0; j < s.trials.items[i].count; j++)
+            tw_serving_free(s.trials.items[i].cases[j]);
     tw_plan_free(plan);
     return NULL;
 }
