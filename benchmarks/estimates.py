@@ -3,6 +3,7 @@
 import argparse
 import itertools
 import json
+import os
 import statistics
 import tempfile
 import time
@@ -13,6 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from exported import COMMAND, command
+from fitting import DATA
 from servers import fresh_prompt, running, stream
 from tensorweld import Estimator
 
@@ -90,11 +92,14 @@ def against_server(model: str, rounds: int, host: Path) -> None:
             )  # fmt: skip
             pairs = zip((found.ttft_ms, found.tpot_ms), _served(port, clients), strict=True)
             errors[clients].append([(ours or 0) / measured - 1 for ours, measured in pairs])
-    print("| Clients | Median error in ttft | In tpot | tpot in each round |\n|--:|--:|--:|---|")
+    print("| Clients | Median error in ttft | In each round | In tpot | In each round |")
+    print("|--:|--:|---|--:|---|")
     for clients, own in errors.items():
-        ttft, tpot = map(statistics.median, zip(*own, strict=True))
-        each = " ".join(f"{error:+.0%}" for _, error in own)
-        print(f"| {clients} | {ttft:+.0%} | {tpot:+.0%} | {each} |")
+        cells = (
+            f"{statistics.median(found):+.0%} | {' '.join(f'{each:+.0%}' for each in found)} |"
+            for found in zip(*own, strict=True)
+        )
+        print(f"| {clients} |", *cells)
 
 
 def seconds_of(work: Callable[[Estimator], Any], graph: Path) -> float:
@@ -133,9 +138,40 @@ def speed(graph: Path) -> None:
         print(f"| {name} | {seconds_of(work, graph):.3f} |", flush=True)
 
 
+def from_configs(folder: Path) -> None:
+    """The first command for each model finds no graph in the cache."""
+    load = ("--prompt-tokens=1024", "--output-tokens=1024")
+    case = ("--device=b200", "--tp=8", "--quantize=fp8", "--concurrency=64", *load)
+    goal = ("--device=h100-80gb,h200,b200", "--tpot-ms=50", "--json", *load)
+    os.environ["XDG_CACHE_HOME"] = str(folder)
+    print("| Model | First estimate, s | A further one, ms | A plan's cases | The plan, s |")
+    print("|---|--:|--:|--:|--:|")
+    for name, devices in {"llama3.1-70b": 32, "deepseek-v3": 16}.items():
+        config = DATA / "configs" / name
+        times = [time.perf_counter()]
+        command("estimate", config, *case)
+        times.append(time.perf_counter())
+        tried = json.loads(command("plan", config, f"--devices={devices}", *goal))["tried"]
+        times.append(time.perf_counter())
+        kept = Estimator(config)
+        for clients in (1, 64):  # the first makes the sketch
+            times.append(time.perf_counter())
+            kept.serve(
+                "h200",
+                tp=8,
+                quantize="fp8",
+                prompt_tokens=1024,
+                output_tokens=1024,
+                concurrency=clients,
+            )
+        further = 1e3 * (time.perf_counter() - times[-1])
+        first, plan = times[1] - times[0], times[2] - times[1]
+        print(f"| {name} | {first:.1f} | {further:.1f} | {tried} | {plan:.1f} |", flush=True)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("what", choices=("host", "serving", "speed"))
+    parser.add_argument("what", choices=("host", "serving", "speed", "configs"))
     parser.add_argument("graphs", nargs="*", type=Path, help="in place of the usual shapes")
     parser.add_argument("--tokens", default="128,1", help="for host")
     parser.add_argument("--rounds", type=int, default=5, help="for host and serving")
@@ -144,6 +180,9 @@ def main() -> None:
         folder = Path(name)
         if arguments.what == "serving":
             against_server(SERVED, arguments.rounds, folder / "host.device")
+            return
+        if arguments.what == "configs":
+            from_configs(folder)
             return
         if arguments.what == "host":
             graphs = arguments.graphs or default_shapes(folder)

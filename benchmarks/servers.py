@@ -38,6 +38,7 @@ def running(*words: object) -> Iterator[int]:
     line = [*map(str, words), "--host", "127.0.0.1", "--port", str(port)]
     quiet = subprocess.DEVNULL
     env = os.environ | HUGE_PAGES
+    FOLDER.mkdir(parents=True, exist_ok=True)
     with subprocess.Popen(line, stdout=quiet, stderr=quiet, env=env, cwd=FOLDER) as server:
         try:
             while not _is_ready(port):

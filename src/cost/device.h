@@ -44,7 +44,7 @@ struct tw_device {
     double matrix_rates[TW_PRECISION_COUNT]; /* 0 for one that it lacks */
     double vector_rate, widening_rate;
     double matrix_efficiency, memory_efficiency, attention_efficiency, expert_efficiency;
-    double bf16_weight_share;
+    double cache_efficiency, rotated_speed, bf16_weight_share, unhidden_share;
     double half_rows, half_width;
     double launch, matrix_extra;
     double overlap;

@@ -83,7 +83,8 @@ static double arithmetic_seconds(const tw_device *device, const tw_work *work, d
     if (work->kind == TW_WORK_VECTOR) return work->ops / device->vector_rate;
     const double rate = matrix_rate(device, precision_of(work->dtype)) * device->matrix_efficiency *
                         (work->kind == TW_WORK_ATTENTION ? device->attention_efficiency : 1) *
-                        (work->is_routed ? device->expert_efficiency : 1);
+                        (work->is_routed ? device->expert_efficiency : 1) *
+                        (work->is_rotated ? device->rotated_speed : 1);
     return work->ops / rate *
            (1 + overhead(work->rows / tiles, device->half_rows) +
             overhead(work->columns, device->half_width) +
@@ -111,20 +112,24 @@ static double widening_seconds(const tw_device *device, const tw_work *work, dou
            work->left_elements * fmax(1 / rate, COPY_BYTES / memory_rate(device));
 }
 
-/* Arithmetic and memory overlap. Widening hides behind neither, and so is never free. */
+/* Arithmetic and memory overlap, though in a product perhaps not wholly. Widening hides behind
+ * neither, and so is never free. */
 static void add_kernel(const tw_timer *timer, const tw_work *work, double tiles, tw_timing *t) {
     const tw_device *device = timer->scenario->device;
     if (work->kind == TW_WORK_NONE) return;
     const double readings = tiles * (work->has_bf16_weight ? device->bf16_weight_share : 1);
     const double bytes = work->bytes + (readings - 1) * work->right_bytes;
-    const double memory = timer->sharing * bytes / memory_rate(device);
+    const double memory = timer->sharing * bytes / memory_rate(device) /
+                          (work->kind == TW_WORK_ATTENTION ? device->cache_efficiency : 1);
     const double arithmetic = timer->sharing * arithmetic_seconds(device, work, tiles);
     const double widening = timer->sharing * widening_seconds(device, work, tiles);
     const double extra = work->kind == TW_WORK_VECTOR ? 0 : device->matrix_extra;
-    t->by[memory >= arithmetic ? TW_BOUND_MEMORY : TW_BOUND_COMPUTE] += fmax(memory, arithmetic);
+    const double unhidden = work->kind == TW_WORK_PRODUCT ? device->unhidden_share : 0;
+    const double both = fmax(memory, arithmetic) + unhidden * fmin(memory, arithmetic);
+    t->by[memory >= arithmetic ? TW_BOUND_MEMORY : TW_BOUND_COMPUTE] += both;
     t->by[TW_BOUND_COMPUTE] += widening;
     t->by[TW_BOUND_LAUNCH] += extra;
-    t->busy += fmax(memory, arithmetic) + widening + extra;
+    t->busy += both + widening + extra;
     t->ops += work->ops;
     t->bytes += work->bytes;
     if (lacks(device, work)) t->lacking |= 1U << precision_of(work->dtype);

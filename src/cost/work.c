@@ -7,7 +7,7 @@
 #include <math.h>
 
 /* Vector operations for each element, about as kernels spend them. */
-enum { PLAIN_OPS = 2, ROW_OPS = 6, FUNCTION_OPS = 12, QUANTISER_OPS = 6 };
+enum { PLAIN_OPS = 2, ROW_OPS = 6, FUNCTION_OPS = 12 };
 
 static double size_at(const tw_value *value, int axis, const int64_t *symbols) {
     int64_t size;
@@ -97,6 +97,8 @@ static tw_work product_work(const tw_node *node, const int64_t *symbols) {
         route(&work, node, symbols);
     else if (weight->type.rank > 2)
         work.rows = size_at(x, -2, symbols);
+    const tw_node *maker = tw_value_base(x)->node;
+    work.is_rotated = work.dtype == TW_I8 && tw_node_arg(maker, "rotation").kind != TW_ARG_NONE;
     const tw_weight_format *format = node->op->format;
     work.is_mixed =
         format && (format->activations != format || weight->type.dtype != x->type.dtype);
@@ -142,11 +144,11 @@ static bool is_function(const tw_op *op) {
 
 static double ops_per_element(const tw_op *op) {
     const tw_family family = op->family;
-    if (family == TW_FAMILY_QUANTISE) return QUANTISER_OPS;
+    if (family == TW_FAMILY_QUANTISE) return TW_QUANTISER_OPS;
     const bool is_plain = family == TW_FAMILY_REDUCE || family == TW_FAMILY_CAT ||
                           (op->traits & (TW_TRAIT_POINTWISE | TW_TRAIT_CHEAP));
     const double own = is_function(op) ? FUNCTION_OPS : is_plain ? PLAIN_OPS : ROW_OPS;
-    return own + (op->quantiser ? QUANTISER_OPS : 0);
+    return own + (op->quantiser ? TW_QUANTISER_OPS : 0);
 }
 
 static tw_work vector_work(const tw_node *node, const int64_t *symbols) {

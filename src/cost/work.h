@@ -4,6 +4,8 @@
 
 #include "ir/graph.h"
 
+enum { TW_QUANTISER_OPS = 6 }; /* vector operations for each element */
+
 typedef enum tw_work_kind {
     TW_WORK_NONE,
     TW_WORK_VECTOR,
@@ -21,6 +23,7 @@ typedef struct tw_work {
     double rows, columns, depth;
     double left_elements, right_elements, right_bytes;
     bool is_routed;       /* its rows go to experts */
+    bool is_rotated;      /* its quantised rows are, which lets some kernels take narrower sums */
     bool is_mixed;        /* the second factor must be widened to the first one's dtype */
     bool has_bf16_weight; /* that factor is one, and is prepared beforehand */
 } tw_work;

@@ -10,6 +10,7 @@ typedef struct tw_served_format {
     const char *name;
     double bits;    /* with the scales; 0 leaves the graph's own */
     tw_dtype dtype; /* of a product's activations, as in tw_work; f32 leaves the graph's own */
+    bool rotates;
 } tw_served_format;
 
 typedef struct tw_placement {

@@ -180,7 +180,7 @@ tw_serving *tw_estimator_serve(tw_estimator *estimator, const tw_deployment *dep
     owned_serving *owned = calloc(1, sizeof *owned);
     if (!owned) return tw_no_memory(error);
     describe(owned, &placement, load);
-    const double longest = (double)tw_longest_request(load);
+    const double longest = (double)tw_longest_request(load, placement.engine);
     if (load->tokens > 0)
         estimate_step(owned, &placement);
     else if (fits(owned, &placement, 1, longest) &&

@@ -32,6 +32,8 @@ static const tw_figure FIGURES[] = {
     FIGURE("sequence_us", sequence, 1e-6, NOT_NEGATIVE),
     FIGURE("eager_kernel_us", eager_kernel, 1e-6, NOT_NEGATIVE),
     FIGURE("request_ms", request, 1e-3, NOT_NEGATIVE),
+    FIGURE("intake_ms", intake, 1e-3, NOT_NEGATIVE),
+    FIGURE("answer_spread", answer_spread, 1, SHARE),
     FIGURE("ttft_error", ttft_error, 1, POSITIVE),
     FIGURE("tpot_error", tpot_error, 1, POSITIVE),
     {0},
@@ -44,6 +46,7 @@ static const char *const FLAG_KEYS[TW_FLAG_COUNT] = {
 static const tw_serving_engine BLANK = {.max_batch = 256,
                                         .chunk_tokens = 8192,
                                         .memory_fraction = 0.9,
+                                        .answer_spread = 0.05,
                                         .matrix_speed = 1,
                                         .memory_speed = 1,
                                         .link_speed = 1};

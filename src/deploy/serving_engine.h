@@ -28,7 +28,8 @@ struct tw_serving_engine {
     double kernel, collective, expert_efficiency; /* 0 for the device's own */
     double matrix_speed, memory_speed, link_speed;
     double expert_tile, routing_skew;
-    double step, sequence, eager_kernel, request;
+    double step, sequence, eager_kernel, request, intake;
+    double answer_spread;
     double ttft_error, tpot_error;
 
     /* A split, or a cache, that has no flag is one that the software lacks. */

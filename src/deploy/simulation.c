@@ -7,12 +7,9 @@
 #include "generate/scheduler.h"
 
 /* Clients start together, and each sends ROUNDS requests, as benchmarks have it. The first round
- * queues behind itself and the others are alike, so a few of those stand for all. */
-enum { ROUNDS = 10, SIMULATED_ROUNDS = 3, ARRIVALS = 512 };
-
-/* Answers' lengths are spread evenly by this share around their mean. Equal ones would keep the
- * clients in step for ever. */
-static const double SPREAD = 0.05;
+ * queues behind itself and the others are alike, so a few of those stand for all. The work grows
+ * with the square of the clients, and for a crowd one is a large enough sample. */
+enum { ROUNDS = 10, SIMULATED_ROUNDS = 3, CROWD = 512, ARRIVALS = 512 };
 
 /* A queue is taken to grow without end if its waits do so by this factor within a run. */
 static const double GROWTH = 2.5;
@@ -50,12 +47,14 @@ typedef struct simulation {
     int64_t most, sent, counted, ended; /* the last two are of those whose times are kept */
     sample *ttfts, *tpots;
     double tokens, end;
-    double gain; /* the tokens that a decoding sequence gets from a step */
+    double taken_in; /* when the host is done with the latest request */
+    double gain;     /* the tokens that a decoding sequence gets from a step */
     tw_error *error;
 } simulation;
 
-int64_t tw_longest_request(const tw_load *load) {
-    return load->prompt_tokens + (int64_t)ceil((double)load->output_tokens * (1 + SPREAD));
+int64_t tw_longest_request(const tw_load *load, const tw_serving_engine *engine) {
+    return load->prompt_tokens +
+           (int64_t)ceil((double)load->output_tokens * (1 + engine->answer_spread));
 }
 
 /* Requests */
@@ -68,15 +67,19 @@ static void enqueue(instance *to, request *r, double due) {
     to->last_due = r;
 }
 
-/* The golden ratio's multiples cover an interval evenly, in any number. */
+/* Answers' lengths are spread evenly around their mean: the golden ratio's multiples cover an
+ * interval so, in any number. Equal lengths keep the clients in step for ever. */
 static void send(simulation *s, double time) {
     if (s->sent == s->most) return;
+    const tw_serving_engine *engine = s->instances->placement->engine;
     request *r = &s->requests[s->sent];
     const double place = fmod(0.5 + (double)s->sent * 0.6180339887498949, 1);
     r->number = s->sent++;
     r->sent = time;
-    r->output = fmax(1, round((double)s->load->output_tokens * (1 + SPREAD * (2 * place - 1))));
-    enqueue(s->instances, r, time + s->instances->placement->engine->request);
+    r->output = fmax(
+        1, round((double)s->load->output_tokens * (1 + engine->answer_spread * (2 * place - 1))));
+    s->taken_in = fmax(s->taken_in, time) + engine->intake;
+    enqueue(s->instances, r, s->taken_in + engine->request);
 }
 
 static void send_at_random(simulation *s) {
@@ -93,14 +96,14 @@ static bool admit(simulation *s, instance *in, request *r) {
     for (tw_scheduler *each = least; each < in->schedulers + in->placement->split.dp; each++)
         if (each->running + each->waiting < least->running + least->waiting) least = each;
     const int64_t length = s->load->prompt_tokens + (int64_t)r->made;
-    const int64_t longest = tw_longest_request(s->load);
+    const int64_t longest = tw_longest_request(s->load, in->placement->engine);
     r->scheduled = (tw_scheduled){.number = r->number,
-                                  .tokens = tw_sequence_create(NULL, s->error),
+                                  .tokens = r->scheduled.tokens,
                                   .prompt_length = length,
                                   .longest = longest,
                                   .first_wanted = length - 1};
     r->scheduled.pages.numbers = malloc((size_t)tw_pages_for(longest) * sizeof(int64_t));
-    if (!r->scheduled.tokens || !r->scheduled.pages.numbers) return tw_fail_memory(s->error);
+    if (!r->scheduled.pages.numbers) return tw_fail_memory(s->error);
     tw_sequence_pretend(r->scheduled.tokens, length);
     tw_scheduler_add(least, &r->scheduled);
     in->active++;
@@ -108,16 +111,17 @@ static bool admit(simulation *s, instance *in, request *r) {
 }
 
 static void release(request *r) {
-    tw_sequence_free(r->scheduled.tokens);
+    tw_sequence_truncate(r->scheduled.tokens, 0);
     free(r->scheduled.pages.numbers);
-    r->scheduled = (tw_scheduled){0};
+    r->scheduled = (tw_scheduled){.tokens = r->scheduled.tokens};
 }
 
 static void finish(simulation *s, const request *r, double time) {
     const int64_t clients = s->load->concurrency;
     if (r->number < s->counted) {
-        const double weight =
-            clients && r->number >= clients ? (ROUNDS - 1.0) / (SIMULATED_ROUNDS - 1) : 1;
+        const double weight = clients && r->number >= clients ? (ROUNDS - 1.0) * (double)clients /
+                                                                    (double)(s->counted - clients)
+                                                              : 1;
         s->ttfts[r->number] = (sample){r->first_token - r->sent, weight};
         s->tpots[r->number] = (sample){(time - r->first_token) / fmax(1, r->output - 1), weight};
         s->tokens += r->output;
@@ -250,7 +254,7 @@ static bool step(simulation *s, instance *in) {
 /* A page stands for its part of a whole request's memory, windows and recurrent states included. */
 static bool open_instance(simulation *s, instance *in) {
     const tw_placement *p = in->placement;
-    const int64_t longest = tw_longest_request(s->load), pages = tw_pages_for(longest);
+    const int64_t longest = tw_longest_request(s->load, p->engine), pages = tw_pages_for(longest);
     const double requests = p->room_bytes / tw_sequence_bytes(p, (double)longest);
     const double batch = fmin(p->engine->max_batch * p->split.pp, (double)s->most);
     tw_scheduler *schedulers = TW_NEW(&s->arena, tw_scheduler, p->split.dp);
@@ -272,6 +276,11 @@ static bool open_instance(simulation *s, instance *in) {
 static bool run(void *context) {
     simulation *s = context;
     s->requests = TW_NEW(&s->arena, request, (int)s->most);
+    /* Made together, they lie together, and each step visits them all. */
+    for (request *r = s->requests; r < s->requests + s->most; r++) {
+        r->scheduled.tokens = tw_sequence_create(NULL, s->error);
+        if (!r->scheduled.tokens) return false;
+    }
     s->ttfts = TW_NEW(&s->arena, sample, (int)s->counted);
     s->tpots = TW_NEW(&s->arena, sample, (int)s->counted);
     instance *first = s->instances, *last = first->only_prefills ? first + 1 : first;
@@ -337,7 +346,8 @@ bool tw_simulate(const tw_placement *placement, const tw_placement *prefill, tw_
                  tw_error *error) {
     const tw_load *load = &serving->load;
     simulation s = {load, .instance_count = prefill ? 2 : 1, .gain = 1, .error = error};
-    s.counted = load->concurrency ? SIMULATED_ROUNDS * load->concurrency : ARRIVALS;
+    const int rounds = SIMULATED_ROUNDS - (load->concurrency > CROWD);
+    s.counted = load->concurrency ? rounds * load->concurrency : ARRIVALS;
     s.most = s.counted + 2 * load->concurrency; /* so that the last ones have company */
     s.instances[0] = (instance){prefill, .only_prefills = true};
     s.instances[s.instance_count - 1] = (instance){placement, .only_decodes = prefill != NULL};
@@ -345,8 +355,10 @@ bool tw_simulate(const tw_placement *placement, const tw_placement *prefill, tw_
         s.gain = 1 + placement->split.acceptance * s.gain;
     const bool has_run = tw_arena_try(&s.arena, run, &s, error);
     if (has_run) summarise(&s, serving);
-    for (int64_t i = 0; i < s.sent; i++)
-        release(&s.requests[i]);
+    for (int64_t i = 0; s.requests && i < s.most; i++) {
+        tw_sequence_free(s.requests[i].scheduled.tokens);
+        free(s.requests[i].scheduled.pages.numbers);
+    }
     for (const instance *in = s.instances; in < s.instances + s.instance_count; in++) {
         for (int i = 0; in->schedulers && i < in->placement->split.dp; i++) {
             serving->preemptions += in->schedulers[i].preemptions;

@@ -10,6 +10,6 @@ bool tw_simulate(const tw_placement *placement, const tw_placement *prefill, tw_
                  tw_error *error);
 
 /* The most tokens of a request of that load. */
-int64_t tw_longest_request(const tw_load *load);
+int64_t tw_longest_request(const tw_load *load, const tw_serving_engine *engine);
 
 #endif

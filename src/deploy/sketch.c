@@ -317,6 +317,7 @@ static void sketch_small(sketcher *s, const tw_node *node) {
     for (int i = 0; i < node->result_count; i++)
         if (is_read_by_kernel(s, &node->results[i]) || i > 0)
             add_bytes(s, &s->small, &node->results[i]);
+    s->small.ops += tw_node_work(node, s->two, -1).ops - tw_node_work(node, s->one, -1).ops;
     if (held == SHARD) s->small.division = TW_BY_COLUMNS;
     if (node->op->family != TW_FAMILY_ORDER || s->has_sorted) return;
     end_run(s);

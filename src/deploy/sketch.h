@@ -35,6 +35,7 @@ typedef struct tw_sketched {
 
     /* A product's rows, or else the bytes that are moved. */
     double per_token, per_sequence;
+    double ops;    /* of small work, for each token */
     double routed; /* further bytes for each token, which the ranks of its experts move */
 
     double columns, depth, experts, weight_bits;

@@ -39,6 +39,12 @@ static void route(const stepping *s, const tw_sketched *k, double *rows, double 
 
 /* Kernels */
 
+/* The cost model's finer terms describe the kernels of a device's file. An engine that has others
+ * was fitted without them. */
+static bool has_devices_kernels(const tw_placement *p) {
+    return p->engine->kernel == 0;
+}
+
 static bool has_narrow_rows(const tw_placement *p) {
     if (p->format->dtype == TW_U8) return p->device.matrix_rates[TW_PRECISION_FP4] > 0;
     return p->format->dtype != TW_F32 && p->format->bits < 16;
@@ -64,6 +70,7 @@ static double product_seconds(const stepping *s, const tw_sketched *k) {
                     .depth = k->depth / (k->division == TW_BY_DEPTH ? ways : 1)};
     const bool narrows_rows = is_narrowed && has_narrow_rows(p);
     if (narrows_rows) work.dtype = p->format->dtype;
+    work.is_rotated = narrows_rows && p->format->rotates;
     work.is_mixed = is_narrowed && (!narrows_rows || (work.dtype == TW_I8 && bits < 8));
     work.has_bf16_weight = bits == 16 && k->dtype == TW_BF16;
     work.ops = 2 * (rows + padding) * work.columns * work.depth;
@@ -72,9 +79,12 @@ static double product_seconds(const stepping *s, const tw_sketched *k) {
     work.right_elements = matrices * work.columns * work.depth;
     work.right_bytes = work.right_elements * bits / 8;
     work.bytes = work.right_bytes + rows * (work.columns + work.depth) * element;
-    const tw_work quantiser = {TW_WORK_VECTOR, .bytes = work.left_elements * (element + 1),
-                               .dtype = TW_F32};
-    return seconds_of(s, &work) + (has_quantiser(p, k) ? seconds_of(s, &quantiser) : 0);
+    tw_work quantiser = {TW_WORK_VECTOR, .dtype = TW_F32};
+    if (has_devices_kernels(p)) quantiser.ops = TW_QUANTISER_OPS * work.left_elements;
+    if (has_quantiser(p, k)) quantiser.bytes = work.left_elements * (element + 1);
+    const double quantising = narrows_rows ? seconds_of(s, &quantiser) : 0;
+    const bool is_fused = narrows_rows && p->engine->fuses_quantisers;
+    return seconds_of(s, &work) + quantising - (is_fused ? p->device.launch : 0);
 }
 
 /* Prompts and decoding sequences each have a kernel. Latent attention decodes on the cache as it
@@ -95,6 +105,7 @@ static double attention_seconds(const stepping *s, const tw_sketched *k) {
     }
     if (shape->chunks > 0) {
         work.ops = fmin(shape->chunk_pairs, shape->chunk_tokens * window) * k->pair_ops / tp;
+        if (has_devices_kernels(s->p)) work.columns = shape->chunk_pairs / shape->chunk_tokens;
         work.bytes = fmin(shape->chunk_keys, shape->chunk_tokens + shape->chunks * window) * bytes;
         seconds += seconds_of(s, &work);
     }
@@ -107,6 +118,7 @@ static double vector_seconds(const stepping *s, const tw_sketched *k) {
     const double ways = is_whole ? 1 : d->tp;
     const double routed = k->routed * s->shape.all_tokens / (is_whole ? d->ep : d->tp * d->dp);
     tw_work work = {TW_WORK_VECTOR, .bytes = amount_of(s, k) / ways + routed, .dtype = TW_F32};
+    if (has_devices_kernels(s->p)) work.ops = k->ops * s->tokens / ways;
     if (k->kind == TW_SKETCHED_RECURRENCE) {
         work.ops = RECURRENCE_OPS * s->tokens * k->cached / ways;
         /* A guess may be wrong, so the state after each is kept. */

@@ -10,7 +10,7 @@
 #include "engine/program.h"
 
 enum { LEAST_ROUNDS = 5, MOST_ROUNDS = 99, TIME_BUDGET_MS = 5000 };
-enum { SWEEPS = 12, HALVINGS = 24, LARGEST_INPUT = 2 * 2048 * 2048 };
+enum { DECODING_ROWS = 4, SWEEPS = 12, HALVINGS = 24, NOISE_BYTES = 32 << 20 };
 
 /* Each is one layer on `h`, of R rows and the width W in the dtype D. The norms keep it in range.
  */
@@ -20,6 +20,9 @@ enum { SWEEPS = 12, HALVINGS = 24, LARGEST_INPUT = 2 * 2048 * 2048 };
 #define ATTENTION                                                                                  \
     "q = reshape(h, [1, 8, R, W // 8])  k = slice(q, 1, 0, 4) "                                    \
     "a = attention(q, k, k, causal=true)  h = reshape(a, [R, W])"
+#define DECODING                                                                                   \
+    "param k: D[1, 2, 256, W // 8]  param v: D[1, 2, 256, W // 8] "                                \
+    "q = reshape(h, [1, 8, R, W // 8])  a = attention(q, k, v)  h = reshape(a, [R, W])"
 #define PAIR                                                                                       \
     "param up: D[32, W]  param down: D[W, 32] "                                                    \
     "h = linear(h, up)  h = silu(h)  h = linear(h, down)" NORM
@@ -48,7 +51,10 @@ static const probe PROBES[] = {
     {RATE(F16), LINEAR, "f16", 4, 192, 1024, "none", "1"},
     {RATE(F32), LINEAR, "f32", 4, 192, 1024, "none", "1"},
     {RATE(INT8), LINEAR, "bf16", 8, 192, 1024, "w8a8", "1"},
+    {FIGURE(rotated_speed), 0.25, 4, LINEAR, "bf16", 8, 192, 1024, "int8", "1"},
+    {FIGURE(unhidden_share), 0.99, 1e-3, LINEAR, "bf16", 64, 4, 1024, "int8", "1"},
     {FIGURE(attention_efficiency), 1e-3, 4, ATTENTION, "bf16", 16, 256, 768, "none", "1"},
+    {FIGURE(cache_efficiency), 1e-3, 1, DECODING, "bf16", 256, 1, 512, "none", "1"},
     {FIGURE(widening_rate), 1e7, 1e13, LINEAR, "bf16", 32, 1, 2048, "w8a16", "1"},
     {FIGURE(links[0].startup), 1e-2, 1e-6, PAIR, "bf16", 64, 1, 256, "none", "2"},
     {FIGURE(links[0].bandwidth), 1e7, 1e12, PAIR, "bf16", 16, 192, 1024, "none", "2"},
@@ -85,16 +91,22 @@ static tw_graph *graph_of(const probe *p, tw_error *error) {
     return tw_graph_parse(source, text.length, "(probe)", error);
 }
 
-/* All inputs lie in the same noise. Each has its own identity, and so its own packed copy. */
+/* The inputs take turns in the same noise, so that a cache of keys is not one that was just read.
+ * Each has its own identity, and so its own packed copy. */
 static bool describe_inputs(bench *b, const tw_graph *graph, void *noise, tw_error *error) {
     b->input_count = tw_graph_input_count(graph);
     b->inputs = calloc((size_t)b->input_count, sizeof *b->inputs);
     if (!b->inputs) return tw_fail_memory(error);
+    size_t at = 0;
     for (int i = 0; i < b->input_count; i++) {
         tw_input_info info;
         if (!tw_graph_input(graph, i, NULL, &info, error)) return false;
         b->inputs[i] = info.tensor;
-        b->inputs[i].data = noise;
+        const size_t bytes =
+            (size_t)tw_tensor_elements(&info.tensor) * tw_dtype_size(info.tensor.dtype);
+        if (at + bytes > NOISE_BYTES) at = 0;
+        b->inputs[i].data = (char *)noise + at;
+        at += bytes;
         b->inputs[i].identity = (uint64_t)i + 1;
     }
     tw_tensor output;
@@ -140,9 +152,9 @@ static void close_bench(bench *b) {
 
 /* Small numbers of either sign, as bf16. Read as f16 or f32, they are plain numbers too. */
 static uint16_t *make_noise(tw_error *error) {
-    uint16_t *noise = malloc(LARGEST_INPUT);
+    uint16_t *noise = malloc(NOISE_BYTES);
     if (!noise) return tw_no_memory(error);
-    for (size_t i = 0; i < LARGEST_INPUT / sizeof *noise; i++)
+    for (size_t i = 0; i < NOISE_BYTES / sizeof *noise; i++)
         noise[i] = (uint16_t)(0x3c00 | (tw_hash_mix(i, 1) >> 40 & 0x80ff));
     return noise;
 }
@@ -150,7 +162,7 @@ static uint16_t *make_noise(tw_error *error) {
 /* A prefill keeps its threads awake and its activations at hand, so those probes run twice and are
  * timed the second time. A decode step finds nothing in the caches. */
 static bool time_once(bench *b, double *ms, tw_error *error) {
-    return (b->probe->rows == 1 || run(b, ms, error)) && run(b, ms, error);
+    return (b->probe->rows <= DECODING_ROWS || run(b, ms, error)) && run(b, ms, error);
 }
 
 static bool time_in_turns(bench *benches, tw_error *error) {
@@ -177,7 +189,7 @@ static bool adjust(tw_device *device, const bench *b, tw_error *error) {
     for (int i = 0; i < HALVINGS; i++) {
         tw_step_cost cost = {0};
         *figure = sqrt(slow * fast);
-        if (!tw_add_step_cost(&cost, b->rewritten, &(tw_scenario){.device = device}, 1, error))
+        if (!tw_add_step_cost(&cost, b->rewritten, &(tw_scenario){device, .context = -1}, 1, error))
             return false;
         *(1e3 * cost.seconds > b->median_ms ? &slow : &fast) = *figure;
     }

@@ -156,6 +156,44 @@ def test_planning_a_step_ahead_delays_only_a_request_that_finds_others(tmp_path)
     assert served(1, 4).ttft_p50_ms - plain.ttft_p50_ms == pytest.approx(plain.tpot_ms, rel=0.1)
 
 
+def test_requests_are_taken_in_one_at_a_time(tmp_path):
+    engine = engine_file(tmp_path, "intake_ms = 1000  answer_spread = 0")
+    assert dense(engine=engine, concurrency=4, **LOAD).requests_per_s == pytest.approx(1, rel=0.05)
+
+
+def test_equal_answers_keep_the_clients_in_step(tmp_path):
+    equal, varied = (
+        dense(engine=engine_file(tmp_path, f"answer_spread = {each}"), concurrency=8, **LOAD)
+        for each in (0, 0.5)
+    )
+    assert equal.ttft_p50_ms == pytest.approx(
+        dense(engine=tmp_path / "mine.engine", batch=8, tokens=512).step_ms
+    )
+    assert varied.ttft_p50_ms < equal.ttft_p50_ms / 2
+
+
+@pytest.mark.parametrize(
+    ("key", "operator", "case", "ratio"),
+    [
+        ("cache_efficiency = 0.5", "attention", dict(tokens=1, context=4096), 2),
+        ("rotated_speed = 2", "static_quant_linear", dict(tokens=4096, quantize="int8"), 0.5),
+        ("rotated_speed = 2", "static_quant_linear", dict(tokens=4096, quantize="w8a8"), 1),
+        ("unhidden_share = 0.5", "linear", dict(tokens=1), 1.25),
+    ],
+)
+def test_a_devices_finer_rates(key, operator, case, ratio, tmp_path):
+    """For one row in bf16, this device's arithmetic takes half of the time of its memory."""
+    device = """memory_gb = 999  memory_gb_s = 1000  bf16_top_s = 2  int8_top_s = 2
+        attention_efficiency = 100  half_rows = 0  half_width = 0  launch_us = 1e-3"""
+
+    def ms(more):
+        (file := tmp_path / "mine.device").write_text(f"{device}  {more}")
+        found = tensorweld.estimate(LLAMA, file, fusions=False, **case)
+        return sum(each.ms for each in found.operators if each.operator == operator)
+
+    assert ms(key) / ms("") == pytest.approx(ratio, rel=0.01)
+
+
 def test_a_device_has_its_usual_engine(graph, tmp_path):
     (mine := tmp_path / "mine.device").write_text('like = "h200"  engine = "sglang"')
     (host := tmp_path / "host.device").write_text('like = "generic-cpu"')
@@ -312,6 +350,13 @@ def plan(graph, *flags):
     done = command("plan", graph, *FLAGS.split(), *flags)
     assert (done.returncode, done.stderr) == (0, "")
     return json.loads(done.stdout) if "--json" in flags else done.stdout
+
+
+def test_a_plan_does_not_depend_on_its_threads(graph):
+    one, three = (
+        plan(graph, "--devices", 4, "--tpot-ms", 8, "--json", "--threads", n) for n in (1, 3)
+    )
+    assert one == three and one["tried"] > 50
 
 
 def test_a_plan_keeps_its_limits(graph):
