@@ -335,8 +335,10 @@ static void integer_sums_are_exact(void **state) {
 
 /* Each lane of each span gets these eight codes, with a sign that all of a row's share. */
 static void fill_lanes(operand *o, int64_t row, const int *lane, int sign) {
-    for (int64_t k = 0; k < o->depth; k++)
-        tw_tensor_set(&o->values, row * o->depth + k, sign * lane[k % 16 / 4 * 2 + k % 2]);
+    for (int64_t k = 0; k < o->depth; k++) {
+        const int code = sign * lane[k % 16 / 4 * 2 + k % 2];
+        tw_tensor_set(&o->values, row * o->depth + k, code);
+    }
 }
 
 /* The first of each side has the greatest norm that headroom allows, all in line with the other.
@@ -354,14 +356,21 @@ static const int WEIGHT_LANES[][8] = {{71, 71, 70, 70, 70, 70, 70, 70},
                                       {70, -70, 70, -70, 70, -70, 70, -70},
                                       {71, 71, 71, 71, 71, 71, 71, 71}};
 
-static void check_headroom(fixture *f, form how, int64_t rows, size_t last_x, size_t weight_lanes) {
+static const pairing WITH_HEADROOM[] = {
+    {FORM(INT8, 64), FORM(INT8, 64)},    {FORM(INT8, 48), FORM(INT8, 48)},
+    {{INT8, 32, WHOLE}, FORM(INT8, 32)}, {FORM(INT8, 0), FORM(NORMAL4, 0)},
+    {FORM(INT8, 96), FORM(INT5, 96)},    {FORM(INT8, 64), FORM(INT6, 64)},
+    {{INT8, 32, WHOLE}, FORM(INT4, 32)}, {FORM(INT8, 16), FORM(FP4, 16)}};
+
+static void check_headroom(fixture *f, pairing pair, int64_t rows, size_t last_x,
+                           size_t weight_lanes) {
     enum { DEPTH = 192, COLUMNS = 67 };
-    operand x = random_operand(f, (form){INT8, how.group, how.offsets}, rows, DEPTH, DENSE);
-    operand weight = extreme_operand(f, (form){how.kind, how.group, NONE}, COLUMNS, DEPTH);
+    operand x = random_operand(f, pair.x, rows, DEPTH, DENSE);
+    operand weight = extreme_operand(f, pair.weight, COLUMNS, DEPTH);
     for (int64_t row = 0; row < rows; row++)
         fill_lanes(&x, row, X_LANES[row == rows - 1 ? last_x : (size_t)row % 2],
                    row % 3 == 1 ? -1 : 1);
-    for (int64_t row = 0; how.kind == INT8 && row < COLUMNS; row++)
+    for (int64_t row = 0; pair.weight.kind == INT8 && row < COLUMNS; row++)
         fill_lanes(&weight, row, WEIGHT_LANES[(size_t)row % weight_lanes], row % 7 < 4 ? 1 : -1);
     set_scales(f, &x, 1);
     x.offset = filled_tensor(f, TW_I32, shape_of(&x.scale), 3);
@@ -371,17 +380,15 @@ static void check_headroom(fixture *f, form how, int64_t rows, size_t last_x, si
 }
 
 static void sums_are_exact_within_headroom_and_beyond(void **state) {
-    static const form FORMS[] = {FORM(INT8, 64),    FORM(INT8, 48), {INT8, 32, WHOLE},
-                                 FORM(NORMAL4, 0),  FORM(INT5, 96), FORM(INT6, 64),
-                                 {INT4, 32, WHOLE}, FORM(FP4, 16)};
-    for (size_t i = 0; i < COUNT(FORMS); i++) {
+    for (size_t i = 0; i < COUNT(WITH_HEADROOM); i++) {
         for (int64_t rows = 1; rows <= 7; rows++)
-            check_headroom(*state, FORMS[i], rows, 0, COUNT(WEIGHT_LANES) - 1);
+            check_headroom(*state, WITH_HEADROOM[i], rows, 0, COUNT(WEIGHT_LANES) - 1);
         for (size_t last_x = 0; last_x < COUNT(X_LANES); last_x++)
-            check_headroom(*state, FORMS[i], last_x % 2 ? 37 : 2, last_x, COUNT(WEIGHT_LANES) - 1);
-        check_headroom(*state, FORMS[i], 37, 0, COUNT(WEIGHT_LANES));
+            check_headroom(*state, WITH_HEADROOM[i], last_x % 2 ? 37 : 2, last_x,
+                           COUNT(WEIGHT_LANES) - 1);
+        check_headroom(*state, WITH_HEADROOM[i], 37, 0, COUNT(WEIGHT_LANES));
     }
-    check_headroom(*state, FORMS[0], 580, 4, 1); /* only the second block lacks it */
+    check_headroom(*state, WITH_HEADROOM[0], 580, 4, 1); /* only the second block lacks it */
 }
 
 /* Each row has one code, at some k, and zeros. */

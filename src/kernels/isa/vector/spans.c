@@ -154,19 +154,23 @@ DEFINE_PASS(usual_runs_1, 1, true)
 DEFINE_PASS(usual_runs_2, 2, true)
 DEFINE_PASS(usual_runs_3, 3, true)
 
+static pass_kernel *pass_for(int rows, bool is_usual) {
+    _Static_assert(PASS_ROWS == 3, "each number of rows has its pass");
+    if (rows == 1) return is_usual ? usual_runs_1 : any_runs_1;
+    if (rows == 2) return is_usual ? usual_runs_2 : any_runs_2;
+    return is_usual ? usual_runs_3 : any_runs_3;
+}
+
 static void multiply(const tw_dot_tile *tile) {
-    static pass_kernel *const PASSES[][PASS_ROWS] = {{any_runs_1, any_runs_2, any_runs_3},
-                                                     {usual_runs_1, usual_runs_2, usual_runs_3}};
     const bool is_usual = 8 * tile->levels.run_lines == TW_SPAN &&
                           tile->segment_depth == TW_ROTATION && tile->depth % TW_ROTATION == 0;
-    pass_kernel *const *by_rows = PASSES[is_usual];
     const int lower = tile->rows > PASS_ROWS ? tile->rows / 2 : 0, upper = tile->rows - lower;
+    pass_kernel *const first = pass_for(upper, is_usual), *const second = pass_for(lower, is_usual);
     for (int64_t row = 0; row < tile->rows; row++)
         clear_sums(1, tile->sums + row * TW_SUMS_WIDTH);
     for (int panel = 0; panel < tile->right.count; panel++) {
-        if ((panel & (pass_width(upper) - 1)) == 0) by_rows[upper - 1](tile, 0, panel);
-        if (lower > 0 && (panel & (pass_width(lower) - 1)) == 0)
-            by_rows[lower - 1](tile, upper, panel);
+        if ((panel & (pass_width(upper) - 1)) == 0) first(tile, 0, panel);
+        if (lower > 0 && (panel & (pass_width(lower) - 1)) == 0) second(tile, upper, panel);
     }
 }
 
