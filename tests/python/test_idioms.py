@@ -129,6 +129,18 @@ def test_code_that_needs_the_caches_length_gets_an_exact_capacity(monkeypatch, t
     assert "index" in refusal(path, {"input_ids": tokens(1, 4)}, "--size", "capacity=8")
 
 
+def test_a_branch_on_an_empty_cache_is_not_exported():
+    class Branching(torch.nn.Module):
+        def forward(self, hidden_states, past_key_values, **_):
+            return (hidden_states if past_key_values.get_seq_length() > 0 else -hidden_states), None
+
+    model = small("llama", num_hidden_layers=2)
+    model.model.layers[1].self_attn = Branching()
+    model.model.layers = model.model.layers[::-1]  # so that it asks before any token is added
+    with pytest.raises(Untraceable, match="another branch when its cache is empty"):
+        Step(model, with_sources=False)
+
+
 def test_a_model_without_a_cache_is_replayed(monkeypatch, tmp_path):
     """It also asserts on a count of its tokens, and appends one of its own."""
     model = miniature("xlm", monkeypatch, n_layers=1)

@@ -172,7 +172,11 @@ class Step(Exported):
             if not any(self.layout.layers):
                 raise
         self._form = replace(self._form, exact_capacity=True)
-        return self._form.trace(model, self.layout, self._form.first_sizes, with_sources)
+        batch, tokens, _, *others = sizes = self._form.first_sizes
+        trace = self._form.trace(model, self.layout, sizes, with_sources)
+        if not trace.facts.holds_for((batch, tokens, tokens, *others)):
+            raise Untraceable("its code takes another branch when its cache is empty")
+        return trace
 
     def _replayed(self, model: Any, with_sources: bool) -> Trace:
         if self.source or not self._form.last_logits_only:
