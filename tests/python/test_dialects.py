@@ -384,6 +384,15 @@ def test_vllm_layers_fuse_at_any_epsilon_and_head_size(quantiser, own_kernels):
     assert_matches([module(*inputs)], [model(*inputs)])
 
 
+def test_a_rotated_quantiser_does_not_become_the_vendors():
+    def function(x, r, w):
+        normed, _, total = npu.npu_add_rms_norm(x, r, w)
+        return total, *torch.ops.tensorweld.dynamic_quantize_symmetric(normed, [-1], rotation=16)
+
+    left, _ = fuse("vllm_ascend", function, *xrw())
+    assert "npu.npu_add_rms_norm_dynamic_quant" not in left
+
+
 def test_a_norm_that_cannot_take_its_quantiser_stays_as_it_is():
     def function(x, r, w):
         normed, _, total = npu.npu_add_rms_norm(x, r, w)
