@@ -104,6 +104,9 @@ typedef struct tw_gemm_method {
     /* The prologue: the first fills what the threads share, and the second writes a packed row. */
     void (*pack_shared)(const tw_gemm_job *job);
     void (*pack_row)(const tw_gemm_job *job, int64_t row, const tw_gemm_row *x);
+    /* Sets what all of a task's macro-tiles share. In decoding each takes only microseconds, and
+     * memory stands idle between them. */
+    void (*begin_task)(const tw_gemm_job *job, tw_macro_tile *at);
     /* Readies the current slice of the panels for all the tiles. */
     void (*begin_slice)(const tw_gemm_job *job, tw_macro_tile *at);
     /* Runs the micro-kernel on the current tile and slice. */

@@ -76,10 +76,12 @@ static int64_t scratch_of(tw_gemm_job job) {
 }
 
 int64_t tw_gemm_part_scratch(const tw_machine *machine, const tw_gemm_args *args, int64_t rows) {
-    tw_gemm_job job = {.machine = machine, .args = args, .rows = rows};
+    tw_gemm_args unpacked = *args;
+    unpacked.packed = NULL;
+    tw_gemm_job job = {.machine = machine, .args = &unpacked, .rows = rows};
     const int64_t plain = scratch_of(job);
-    job.counts_on_headroom = args->x.format && tw_gains_by_headroom(machine->set);
-    return job.counts_on_headroom ? tw_max(plain, scratch_of(job)) : plain;
+    job.counts_on_headroom = true;
+    return args->x.format ? tw_max(plain, scratch_of(job)) : plain;
 }
 
 size_t tw_gemm_scratch(const tw_machine *machine, const tw_gemm_args *args) {
@@ -172,17 +174,18 @@ static void multiply_slice(const tw_gemm_job *job, tw_macro_tile *at) {
     }
 }
 
-static void multiply_macro_tile(const tw_gemm_job *job, tw_interval tiles, tw_tile_panels panels,
-                                int thread) {
-    tw_macro_tile at; /* not cleared: it is large, and the method sets what it keeps there */
-    at.tiles = tiles;
-    at.panels = panels;
-    at.workspace = tw_shared_scratch(job) + job->shared_bytes + thread * job->workspace_bytes;
-    for (at.slice = 0; at.slice < job->slices; at.slice++)
-        multiply_slice(job, &at);
+static void multiply_macro_tile(const tw_gemm_job *job, tw_macro_tile *at) {
+    for (at->slice = 0; at->slice < job->slices; at->slice++)
+        multiply_slice(job, at);
 }
 
 /* Threading */
+
+/* `at` is not cleared: it is large, and the method sets what it keeps there. */
+static void begin_task(const tw_gemm_job *job, tw_macro_tile *at, int thread) {
+    at->workspace = tw_shared_scratch(job) + job->shared_bytes + thread * job->workspace_bytes;
+    if (job->method->begin_task) job->method->begin_task(job, at);
+}
 
 /* For few tiles of rows, where reading the weight takes the time: threads share out the panels.
  * A macro-tile takes its panels evenly spaced over the share, so that together they read a few long
@@ -192,11 +195,14 @@ static void panels_task(void *argument, int64_t task, int thread) {
     const tw_interval share = tw_taper_block(&job->taper, task);
     const int64_t count = tw_length(share), spacing = tw_ceil_div(count, job->shape.panels);
     const tw_interval own = tw_taper_part(&job->taper, task, spacing);
+    tw_macro_tile at;
+    begin_task(job, &at, thread);
+    at.tiles = (tw_interval){0, job->tiles};
     for (int64_t i = own.begin; i < own.end; i++) {
-        const tw_tile_panels panels = {job->panels.begin + share.begin + i, spacing,
-                                       (int)tw_ceil_div(count - i, spacing),
-                                       spacing > 1 ? 1 : job->shape.panels};
-        multiply_macro_tile(job, (tw_interval){0, job->tiles}, panels, thread);
+        at.panels = (tw_tile_panels){job->panels.begin + share.begin + i, spacing,
+                                     (int)tw_ceil_div(count - i, spacing),
+                                     spacing > 1 ? 1 : job->shape.panels};
+        multiply_macro_tile(job, &at);
     }
 }
 
@@ -208,6 +214,8 @@ static void tiles_task(void *argument, int64_t task, int thread) {
     const int width = job->shape.panels;
     const int64_t across = tw_ceil_div(tw_length(job->panels), width);
     tw_interval items = tw_taper_share(&job->taper, task);
+    tw_macro_tile at;
+    begin_task(job, &at, thread);
     for (int64_t index = 0; items.begin < items.end; index++) {
         const tw_interval part = tw_share(job->tiles, job->row_parts, index);
         while (items.begin < tw_min(items.end, part.end * across)) {
@@ -215,9 +223,10 @@ static void tiles_task(void *argument, int64_t task, int thread) {
             const int64_t first = part.begin + item % tw_length(part);
             const int64_t panel = job->panels.begin + item / tw_length(part) * width;
             const int64_t count = tw_min(part.end - first, tw_length(items));
-            const tw_tile_panels panels = {panel, 1, (int)tw_min(width, job->panels.end - panel),
-                                           width};
-            multiply_macro_tile(job, (tw_interval){first, first + count}, panels, thread);
+            at.tiles = (tw_interval){first, first + count};
+            at.panels =
+                (tw_tile_panels){panel, 1, (int)tw_min(width, job->panels.end - panel), width};
+            multiply_macro_tile(job, &at);
             items.begin += count;
         }
     }
@@ -268,7 +277,7 @@ void tw_gemm_part(const tw_machine *machine, const tw_gemm_args *args, tw_interv
                        .args = args,
                        .out_stride = out_stride,
                        .panels = panels,
-                       .counts_on_headroom = tw_may_have_headroom(machine, args)};
+                       .counts_on_headroom = true};
     rows = run_job(job, rows);
     job.counts_on_headroom = false;
     if (tw_length(rows) > 0) run_job(job, rows);

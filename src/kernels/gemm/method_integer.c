@@ -52,10 +52,14 @@ static void choose_runs(tw_gemm_job *job, bool many_tiles) {
     tw_integer_plan *own = &job->integers;
     const bool nibbles = tw_is_nibble(job->weight.shape.encoding);
     int *lines = &own->levels.run_lines;
-    job->counts_on_headroom &= suits_spans(job) && tw_run_lines_with_headroom(job) > *lines;
-    if (job->counts_on_headroom) *lines = tw_run_lines_with_headroom(job);
+    const bool has_spans = suits_spans(job);
+    const bool tries = job->counts_on_headroom && has_spans &&
+                       tw_may_have_headroom(&job->weight, job->args->packed);
+    const int longer = tries ? tw_run_lines_with_headroom(job) : 0;
+    job->counts_on_headroom = longer > *lines;
+    *lines = (int)tw_max(*lines, longer);
     own->in_runs = *lines > 0;
-    own->in_spans = own->in_runs && suits_spans(job) && *lines % 2 == 0;
+    own->in_spans = own->in_runs && has_spans && *lines % 2 == 0;
     own->wide_left = !own->in_runs;
     own->widens = nibbles && (own->wide_left || (many_tiles && own->in_spans));
     if (own->in_spans && (own->widens || !nibbles)) own->multiply = kernels->spans->multiply;
@@ -156,24 +160,32 @@ static const int32_t *sum_columns(const tw_gemm_job *job, tw_dot_tile tile, char
     return tile.dots;
 }
 
-static void begin_slice(const tw_gemm_job *job, tw_macro_tile *at) {
+static void begin_task(const tw_gemm_job *job, tw_macro_tile *at) {
     const tw_integer_plan *own = &job->integers;
     const tw_quant_panels *shape = &job->weight.shape;
     char *workspace = at->workspace;
+    at->dot_tile =
+        (tw_dot_tile){.left_stride = job->left_stride,
+                      .segments_at = own->segments_at,
+                      .offsets_at = own->x_offsets_at,
+                      .runs_at = own->runs_at,
+                      .right = *shape,
+                      .levels = own->levels,
+                      .segment_depth = own->segment_depth,
+                      .depth = job->depth,
+                      .segments_per_group = tw_ceil_div(shape->group_size, own->segment_depth),
+                      .order = scaling_order(job),
+                      .sums = (float *)(workspace + job->sums_at),
+                      .dots = has_offsets(job) ? (int32_t *)(workspace + own->dots_at) : NULL,
+                      .streams = job->tiles == 1};
+}
+
+static void begin_slice(const tw_gemm_job *job, tw_macro_tile *at) {
+    const tw_integer_plan *own = &job->integers;
+    char *workspace = at->workspace;
     tw_dot_tile *tile = &at->dot_tile;
-    *tile = (tw_dot_tile){.left_stride = job->left_stride,
-                          .segments_at = own->segments_at,
-                          .offsets_at = own->x_offsets_at,
-                          .runs_at = own->runs_at,
-                          .right = tw_quant_panels_at(&job->weight, job->args->packed, at->panels),
-                          .levels = own->levels,
-                          .segment_depth = own->segment_depth,
-                          .depth = job->depth,
-                          .segments_per_group = tw_ceil_div(shape->group_size, own->segment_depth),
-                          .order = scaling_order(job),
-                          .sums = (float *)(workspace + job->sums_at),
-                          .dots = has_offsets(job) ? (int32_t *)(workspace + own->dots_at) : NULL,
-                          .streams = job->tiles == 1};
+    if (own->widens) tile->right = job->weight.shape;
+    tw_place_quant_panels(&tile->right, &job->weight, job->args->packed, &at->panels);
     const int panels = at->panels.count;
     tile->scales = widen_table(job, &tile->right.scales, panels, workspace + own->scales_at);
     tile->offsets = widen_table(job, &tile->right.offsets, panels, workspace + own->offsets_at);
@@ -199,6 +211,7 @@ static void apply_scales(const tw_gemm_job *job, const tw_macro_tile *at) {
 const tw_gemm_method tw_integer_method = {.plan = plan,
                                           .pack_shared = tw_pack_ones,
                                           .pack_row = tw_pack_integer_row,
+                                          .begin_task = begin_task,
                                           .begin_slice = begin_slice,
                                           .multiply = multiply,
                                           .scale = apply_scales,

@@ -54,9 +54,12 @@ typedef struct tw_quant_layout {
 tw_quant_layout tw_quant_layout_of(const tw_gemm_operand *x, const tw_gemm_operand *weight);
 tw_quant_panels tw_quant_panels_at(const tw_quant_layout *layout, const void *packed,
                                    tw_tile_panels panels);
+/* The same in place, for a copy of the layout's shape. */
+void tw_place_quant_panels(tw_quant_panels *placed, const tw_quant_layout *layout,
+                           const void *packed, const tw_tile_panels *panels);
 
-/* Whether the set gains by headroom, and the packed weight has it or is too narrow to need it. */
-bool tw_may_have_headroom(const tw_machine *machine, const tw_gemm_args *args);
+/* Whether the packed weight has headroom, or is too narrow to need it. One that is NULL may. */
+bool tw_may_have_headroom(const tw_quant_layout *layout, const void *packed);
 
 /* A group's size, within 1 and `depth`. */
 static inline int64_t tw_group_size(const tw_gemm_operand *operand, int64_t depth) {

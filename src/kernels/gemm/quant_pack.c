@@ -47,22 +47,30 @@ tw_quant_layout tw_quant_layout_of(const tw_gemm_operand *x, const tw_gemm_opera
     return layout;
 }
 
-static void place_table(tw_group_table *table, const char *data, tw_tile_panels panels) {
-    table->data = data + panels.first * table->panel_stride;
-    table->ahead = tw_max(panels.advance * table->panel_stride, 2L * TW_CACHE_LINE);
-    table->panel_stride *= panels.spacing;
+static void place_table(tw_group_table *table, const tw_group_table *shape, const char *data,
+                        const tw_tile_panels *panels) {
+    table->data = data + panels->first * shape->panel_stride;
+    table->ahead = tw_max(panels->advance * shape->panel_stride, 2L * TW_CACHE_LINE);
+    table->panel_stride = shape->panel_stride * panels->spacing;
+}
+
+void tw_place_quant_panels(tw_quant_panels *placed, const tw_quant_layout *layout,
+                           const void *packed, const tw_tile_panels *panels) {
+    const tw_quant_panels *shape = &layout->shape;
+    const char *base = packed;
+    placed->count = panels->count;
+    placed->codes = base + panels->first * shape->stride;
+    placed->ahead = panels->advance * shape->stride;
+    placed->stride = shape->stride * panels->spacing;
+    place_table(&placed->scales, &shape->scales, base + layout->scales_at, panels);
+    if (layout->has_offsets)
+        place_table(&placed->offsets, &shape->offsets, base + layout->offsets_at, panels);
 }
 
 tw_quant_panels tw_quant_panels_at(const tw_quant_layout *layout, const void *packed,
                                    tw_tile_panels panels) {
-    const char *base = packed;
     tw_quant_panels result = layout->shape;
-    result.count = panels.count;
-    result.codes = base + panels.first * result.stride;
-    result.ahead = panels.advance * result.stride;
-    result.stride *= panels.spacing;
-    place_table(&result.scales, base + layout->scales_at, panels);
-    if (layout->has_offsets) place_table(&result.offsets, base + layout->offsets_at, panels);
+    tw_place_quant_panels(&result, layout, packed, &panels);
     return result;
 }
 
@@ -72,11 +80,9 @@ size_t tw_quant_packed_size(const tw_machine *machine, const tw_gemm_operand *x,
     return (size_t)tw_quant_layout_of(x, weight).bytes;
 }
 
-bool tw_may_have_headroom(const tw_machine *machine, const tw_gemm_args *args) {
-    if (!args->x.format || !tw_gains_by_headroom(machine->set)) return false;
-    if (packed_encoding(&args->x, &args->weight) != TW_ENCODING_BIASED_INT8) return true;
-    const tw_quant_layout layout = tw_quant_layout_of(&args->x, &args->weight);
-    return layout.bytes > 0 && ((const char *)args->packed)[layout.headroom_at];
+bool tw_may_have_headroom(const tw_quant_layout *layout, const void *packed) {
+    return layout->shape.encoding != TW_ENCODING_BIASED_INT8 || !packed ||
+           (layout->bytes > 0 && ((const char *)packed)[layout->headroom_at]);
 }
 
 typedef struct pack_job {
