@@ -114,6 +114,7 @@ static bool take_sides(void *context, const tw_match *match, tw_outcome *outcome
     case_part *m = context;
     if (m->made->before.texts[m->rank]) return false;
     m->made->attends = tw_rule_attends(match->rule);
+    m->made->routes = tw_rule_routes(match->rule);
     for (int v = 0; v < match->rule->variables.count; v++) {
         tw_value *value = tw_arg_value(match->bindings[v]);
         if (value && !value->name) value->name = match->rule->variables.items[v].name;

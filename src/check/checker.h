@@ -92,6 +92,15 @@ static inline bool tw_rule_attends(const tw_rule *rule) {
     return false;
 }
 
+/* Whether it brings in a grouped linear, which skips experts without rows whatever they hold. */
+static inline bool tw_rule_routes(const tw_rule *rule) {
+    for (int i = 0; i < tw_rule_statements(rule); i++) {
+        const tw_op *op = tw_rule_statement(rule, i)->op;
+        if (op && op->traits & TW_TRAIT_GROUPED) return i >= rule->pattern.count;
+    }
+    return false;
+}
+
 typedef enum tw_values {
     TW_VALUES_ORDINARY,
     TW_VALUES_SMALL,
@@ -147,6 +156,7 @@ typedef struct tw_case {
     tw_rank_graphs before, after;
     char *arguments;  /* of a traced rule, on the heap */
     bool attends;     /* see tw_rule_attends */
+    bool routes;      /* see tw_rule_routes */
     int effort;       /* how many calls of the host it took */
     tw_error refusal; /* why the rule did not apply, if there is a reason */
 } tw_case;

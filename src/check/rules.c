@@ -131,7 +131,7 @@ static result run_inputs(rule_check *t, tw_case *c, tw_values values, tw_input_l
 
 /* Wide rows are slow to fill, and are there for what only their length shows. */
 static bool is_worth_running(const tw_case *c, tw_values values) {
-    if (c->attends && values >= TW_VALUES_HUGE) return false;
+    if ((c->attends || c->routes) && values >= TW_VALUES_HUGE) return false;
     return !c->width || values == TW_VALUES_MIXED;
 }
 
@@ -158,7 +158,7 @@ static bool passes(rule_check *t, tw_case *c, tw_tensors *inputs) {
         if (is_worth_laying_out(t, c, layout) &&
             run_inputs(t, c, TW_VALUES_ORDINARY, layout, inputs) == DIFFERENT)
             return false;
-    if (!t->lacks_proof || c->attends) return true;
+    if (!t->lacks_proof || c->attends || c->routes) return true;
     if (run_inputs(t, c, TW_VALUES_PLANTED, TW_LAYOUT_CONTIGUOUS, inputs) == DIFFERENT)
         return false;
     for (t->first_bits = 0; c->width == SWEPT_WIDTH && t->first_bits <= UINT16_MAX;

@@ -161,6 +161,25 @@ def test_a_file_with_quantised_experts_runs_as_the_option_does(tmp_path):
     torch.testing.assert_close(run(path, {"input_ids": ids})["logits"], want)
 
 
+@pytest.mark.parametrize("chosen", [1, 3])
+def test_experts_that_all_get_every_token_run_only_where_they_were_chosen(chosen):
+    model, ids = small("llama4_text", num_local_experts=5, num_experts_per_tok=chosen), tokens(2, 9)
+    for options in ({}, {"tp": 2}):
+        report = assert_generates_alike(tensorweld.compile(model, **options), model, ids)
+        assert report.fired["chosen_experts"]
+
+
+def test_experts_that_a_file_keeps_in_floats_are_quantised_as_it_loads(tmp_path):
+    model, ids = small("llama4_text", num_local_experts=5), tokens(1, 9)
+    settings = dict(max_new_tokens=6, do_sample=False, eos_token_id=[])
+    with pytest.warns(UserWarning, match="2 stacks of experts"):
+        path = exported(model, tmp_path, "--quantize", "int8")
+    loaded = tensorweld.load(path, quantize="int8")
+    want = tensorweld.compile(model, quantize="int8").generate(ids, max_new_tokens=6)
+    assert loaded.generate(ids.tolist(), **settings) == want.tolist()
+    assert loaded.report().formed["grouped_static_quant_linear"] == 2
+
+
 def test_a_vision_language_model_with_an_image():
     model = build("qwen3_vl", F32)
     ids = torch.tensor([[5, 502, *[500] * 6, 503, 9, 10]])

@@ -6,6 +6,7 @@ after that pass, runs the weights' own quantisers, and puts the results into the
 
 import functools
 import json
+import warnings
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -122,8 +123,11 @@ def _quantised_layer(
     return QuantLinear(str(linear.operator.format), values, scale, None, bias, inputs)
 
 
-def _replace(model: Any, path: str, make: Callable[[Tensor, Tensor | None], QuantLinear]) -> None:
-    """Puts the layer that is made of a weight and its bias in the place of that weight's."""
+def _replace(
+    model: Any, path: str, is_grouped: bool, make: Callable[[Tensor, Tensor | None], QuantLinear]
+) -> bool:
+    """Puts the layer that is made of a weight and its bias in the place of that weight's. False for
+    a stack of experts that the model's own code multiplies."""
     owner, _, name = path.rpartition(".")
     layer = model.get_submodule(owner)
     experts = layer.experts if isinstance(layer, QuantExperts) else layer
@@ -134,9 +138,12 @@ def _replace(model: Any, path: str, make: Callable[[Tensor, Tensor | None], Quan
         layer.set_projection(name, make(weight.mT if experts.is_transposed else weight, None))
     elif name == "weight" and (is_transposed or type(layer) is torch.nn.Linear):
         layer = make(layer.weight.T if is_transposed else layer.weight, layer.bias)
+    elif is_grouped:
+        return False
     else:
         raise ValueError(f"{path} is not a plain linear layer's; name it in --quantize-skip")
     model.set_submodule(owner, layer)
+    return True
 
 
 def _rounded_tables(calls: dict[str, _Call]) -> dict[str, _Call]:
@@ -184,8 +191,17 @@ def quantise_model(
         if quantiser:  # else the checkpoint had it quantised already
             linears[paths[_behind_views(calls, quantiser.arguments["x"])]] = linear, quantiser
 
+    floats = []
     for path, (linear, quantiser) in tqdm(linears.items(), unit=" linears", disable=None):
-        _replace(model, path, functools.partial(_quantised_layer, engine, calls, linear, quantiser))
+        make = functools.partial(_quantised_layer, engine, calls, linear, quantiser)
+        if not _replace(model, path, "ends" in linear.arguments, make):
+            floats.append(path)
+    if floats:
+        warnings.warn(
+            f"{len(floats)} stacks of experts, such as {floats[0]}, are stored as floats, since the "
+            "model's own code multiplies them; give `quantize` again when the file is loaded",
+            stacklevel=1,
+        )
     for weight, quantiser in [(model.get_parameter(path), each) for path, each in tables.items()]:
         head = model.get_output_embeddings() if weight is head_weight else None
         _narrow_embeddings(model, engine, weight, quantiser, head)
