@@ -9,6 +9,7 @@ from models import build, tokens
 from rewriting import calls, rewrite, trace
 from tensorweld._ops.definitions import definition_of
 from tensorweld._report import recording
+from transformers import AutoConfig, AutoModelForImageTextToText
 
 ops = torch.ops.tensorweld
 CLOSE = dict(atol=2e-5, rtol=1e-4)
@@ -199,3 +200,36 @@ def test_a_vision_language_model_with_an_image():
     assert tensorweld.release_weights(fast) > 0
     torch.testing.assert_close(fast(ids, **image).logits, want, **CLOSE)
     assert torch.equal(model.model.rope_deltas, offset)
+
+
+@pytest.mark.parametrize(
+    ("kind", "tower", "sizes", "graphs"),
+    [
+        ("llava", "clip_vision_model", {}, 1),
+        ("mistral3", "pixtral", {"image_sizes": torch.tensor([[32, 32]])}, 2 * 7),
+    ],
+)
+def test_a_vision_tower_is_one_graph_or_else_its_linears_are_ours(kind, tower, sizes, graphs):
+    shape = dict(hidden_size=64, intermediate_size=128, num_attention_heads=2, head_dim=32)
+    text = dict(model_type="llama", vocab_size=509, num_hidden_layers=1, **shape)
+    vision = dict(model_type=tower, num_hidden_layers=2, image_size=32, patch_size=8, **shape)
+    config = AutoConfig.for_model(
+        kind, text_config=text, vision_config=vision, image_token_index=500
+    )
+    model = AutoModelForImageTextToText.from_config(config).eval().requires_grad_(False)
+    ids = torch.tensor([[5, *[500] * (4 if sizes else 16), 9]])
+    image = dict(pixel_values=rand(1, 3, 32, 32, dtype=F32), **sizes)
+    fast = tensorweld.compile(model)
+    assert_generates_alike(fast, model, ids, **image)
+    assert tensorweld.stats(fast).graphs == graphs + 3  # the decoder, the head, and both for text
+
+    next(w for name, w in model.model.vision_tower.named_parameters() if "v_proj.w" in name).mul_(
+        30
+    )
+    assert_generates_alike(fast, model, ids, **image)
+
+    features = []
+    model.model.multi_modal_projector.register_forward_hook(lambda *call: features.append(call[2]))
+    for each in (model, tensorweld.compile(model, quantize="w4a8", tp=2)):
+        each(ids, **image)
+    torch.testing.assert_close(*features, **CLOSE)

@@ -145,5 +145,9 @@ class Stats:
 def stats(model: object) -> Stats:
     """For a model or function from `compile`."""
     compiled = _require_compiled(model)
-    engine, reasons = compiled.engine, tuple(compiled.context.departures.reasons)
-    return Stats(*_native.engine_facts(engine.handle), engine.graphs, reasons)
+    engines, reasons = compiled.context.engines, tuple(compiled.context.departures.reasons)
+    kernel_sets, threads, packed, workspace = zip(
+        *(_native.engine_facts(engine.handle) for engine in engines), strict=True
+    )
+    graphs = sum(engine.graphs for engine in engines)
+    return Stats(kernel_sets[0], threads[0], sum(packed), sum(workspace), graphs, reasons)

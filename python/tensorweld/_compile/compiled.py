@@ -23,7 +23,7 @@ from .._transformers.fast_path import (
 )
 from .._transformers.inner_models import (
     Forwards,
-    Head,
+    LinearProgram,
     both_stacks,
     generating_models,
     is_decoder,
@@ -38,6 +38,7 @@ from .._transformers.model_options import engine_options, skips_padding, specula
 from .._transformers.shallow_copy import ShallowCopy
 from . import calibration
 from .dynamo_path import DynamoPath
+from .towers import Towers
 
 if TYPE_CHECKING:
     from .._transformers.decoder import Decoder
@@ -54,6 +55,14 @@ class Context:
     departures: Departures = field(default_factory=Departures)
     inner: dict[Module, "Forward"] = field(default_factory=dict)
     calls: int = 0
+
+    @functools.cached_property
+    def towers(self) -> Towers:
+        return Towers(self.options, self.explaining)
+
+    @property
+    def engines(self) -> list[Engine]:
+        return [each for each in (self.engine, self.towers.engine) if each]
 
     @property
     def is_quantised(self) -> bool:
@@ -85,7 +94,7 @@ class Forward:
         self._model = copy.model if copy else target
         self._is_module = isinstance(target, Module)
         self._is_sharded = is_sharded(target)  # only Dynamo can trace DTensors
-        self._heads: dict[Module, Head] = {}
+        self._heads: dict[Module, LinearProgram] = {}
         self._take_forward(own_forward(target) if self._is_module else target)
         functools.update_wrapper(self, self._eager, updated=())  # generate() reads the signature
 
@@ -156,12 +165,13 @@ class Forward:
         if not parts:
             return {}
         head = self.target.get_output_embeddings()
-        if not Head.fits(head):
+        if not LinearProgram.fits(head):
             self._heads = {}
         elif head not in self._heads:
             path = next(path for path, each in self.target.named_modules() if each is head)
-            self._heads = {head: Head(head, path, self.context.engine)}
-        return self.context.forwards_of(parts) | self._heads
+            self._heads = {head: LinearProgram(head, path, self.context.engine)}
+        towers = self.context.towers.forwards_of(self.target) if self._is_multimodal else {}
+        return {**self.context.forwards_of(parts), **self._heads, **towers}
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         self.context.calls += 1
@@ -218,7 +228,7 @@ class Compiled(Forward):
         self.engine = engine or Engine(engine_options(target, options))
         super().__init__(target, copy, Context(self.engine, self.options, explaining))
         self.releases_weights = False  # after each call that may have packed some
-        self._released_at: tuple[int, int] | None = None
+        self._released_at: list[tuple[int, int]] | None = None
         self._is_calibrated = engine is not None
         if engine is None:  # Dynamo's caches may keep the engine alive for longer than this
             weakref.finalize(self, self.engine.weights.drop_packed).atexit = False
@@ -241,7 +251,8 @@ class Compiled(Forward):
             return self._generate(*args, **kwargs)
 
     def _generate(self, *args: Any, **kwargs: Any) -> Any:
-        self.engine.weights.doubt()
+        for engine in self.context.engines:
+            engine.weights.doubt()
         generate = self.target.generate
         is_method = getattr(generate, "__self__", None) is self.target
         if is_method:
@@ -265,22 +276,30 @@ class Compiled(Forward):
         return Compiled, (self.target, self.options, self.copy)
 
     def refresh(self) -> None:
-        self.engine.weights.drop_packed()
+        for engine in self.context.engines:
+            engine.weights.drop_packed()
+        self.context.towers.forget_traces()
         for forward in (self, *self.context.inner.values()):
             forward.forget_traces()
 
     def _keep_released(self) -> None:
         """Packing reads a weight's pages again. One that was written since stays in memory."""
-        engine = self.engine
-        if self.releases_weights and self._released_at != (engine.graphs, engine.weights.epoch):
+        if self.releases_weights and self._released_at != self._packings():
             self.release_weights(may_write=self._released_at is None)
-            self._released_at = engine.graphs, engine.weights.epoch
+            self._released_at = self._packings()
+
+    def _packings(self) -> list[tuple[int, int]]:
+        return [(engine.graphs, engine.weights.epoch) for engine in self.context.engines]
 
     def release_weights(self, *, may_write: bool = True) -> int:
         if not isinstance(self.target, Module):
             raise TypeError("only a module's weights can be released")
-        weights = self.engine.only_packed(self.target.parameters())
-        return self.engine.weights.release(weights, may_write=may_write)
+        return sum(
+            engine.weights.release(
+                engine.only_packed(self.target.parameters()), may_write=may_write
+            )
+            for engine in self.context.engines
+        )
 
 
 class Generate:

@@ -198,8 +198,8 @@ def quantise_model(
             floats.append(path)
     if floats:
         warnings.warn(
-            f"{len(floats)} stacks of experts, such as {floats[0]}, are stored as floats, since the "
-            "model's own code multiplies them; give `quantize` again when the file is loaded",
+            f"{len(floats)} stacks of experts, such as {floats[0]}, are stored as floats, since "
+            "the model's own code multiplies them; give `quantize` again when the file is loaded",
             stacklevel=1,
         )
     for weight, quantiser in [(model.get_parameter(path), each) for path, each in tables.items()]:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from .._runtime.engine import Engine, continuing_cache
-from .encoder_trace import EncoderForm
+from .encoder_trace import EncoderForm, unflattened
 from .fast_path import LeavesFastPath, positional_names
 from .studied import Studied
 from .traces import FormTraces
@@ -96,6 +96,8 @@ class Encoder(Studied):
         form, inputs = self._form_of(tensors), list(tensors.values())
         if "logits_to_keep" in self._positional and given.get("logits_to_keep") == 1:
             form = replace(form, logits_to_keep=given.pop("logits_to_keep"))
+        if given.get("output_hidden_states") is True:
+            form = replace(form, output_hidden_states=given.pop("output_hidden_states"))
         with self._lock:
             state = self._current_state(True)
 
@@ -114,5 +116,5 @@ class Encoder(Studied):
             lengths = _lengths(tensors[_MASK]) if unpads and _can_unpad(traces, form) else None
             with continuing_cache(False):
                 fields = _run_unpadded(run, traces, inputs, lengths) if lengths else run(inputs)
-        output = traces.outputs.type(**fields)
+        output = traces.outputs.type(**unflattened(fields))
         return output if returns_dict else output.to_tuple()

@@ -1,7 +1,7 @@
 """Tracing a Transformers encoder, with its batch and its tokens symbolic."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -12,6 +12,27 @@ from .fakes import copy_with, empty, model_tensors, on_fake_tensors
 from .idioms import following_idioms
 from .tracing import TRACED_SIZES, Observing, Outputs, Trace, Traced, Types, outputs_of
 
+_KEYWORDS = ("logits_to_keep", "output_hidden_states")  # which a form holds, if they are 1 or True
+
+
+def flattened(output: Any) -> dict[str, Any]:
+    """A tuple's items become fields of their own, such as `hidden_states.0`."""
+    fields: dict[str, Any] = {}
+    for name, value in output.items():
+        is_tuple = isinstance(value, tuple) and value
+        fields |= (
+            {f"{name}.{i}": each for i, each in enumerate(value)} if is_tuple else {name: value}
+        )
+    return fields
+
+
+def unflattened(fields: Mapping[str, torch.Tensor]) -> dict[str, Any]:
+    whole: dict[str, Any] = {}
+    for path, tensor in fields.items():
+        name, is_item, _ = path.partition(".")
+        whole[name] = (*whole.get(name, ()), tensor) if is_item else tensor
+    return whole
+
 
 @dataclass(frozen=True)
 class EncoderForm:
@@ -21,6 +42,7 @@ class EncoderForm:
     inputs: tuple[tuple[str, torch.dtype, tuple[int, ...]], ...]
     has_tokens: bool = True
     logits_to_keep: int = 0
+    output_hidden_states: bool = False
 
     @property
     def first_sizes(self) -> tuple[int, ...]:
@@ -31,7 +53,7 @@ class EncoderForm:
 
     def call(self, model: Any, inputs: Sequence[torch.Tensor], **keywords: Any) -> Any:
         given = {name: each for (name, *_), each in zip(self.inputs, inputs, strict=True)}
-        kept = {"logits_to_keep": self.logits_to_keep} if self.logits_to_keep else {}
+        kept = {name: getattr(self, name) for name in _KEYWORDS if getattr(self, name)}
         with following_idioms():
             return type(model).forward(model, **given, **kept, **keywords, return_dict=True)
 
@@ -43,7 +65,7 @@ class EncoderForm:
             inputs = empty(self.types(sizes))
             with copy_with(model, state) as copy, observing([*state, *inputs]):
                 output = self.call(copy, inputs, **keywords)
-        return CacheLayout([], []), outputs_of(output, None)
+        return CacheLayout([], []), replace(outputs_of(flattened(output), None), type=type(output))
 
     def trace(
         self, model: Any, layout: CacheLayout, sizes: Sequence[int], with_sources: bool
@@ -62,4 +84,4 @@ class TracedEncoder(Traced):
     def compute(
         self, model: Any, inputs: Sequence[torch.Tensor]
     ) -> tuple[dict[str, torch.Tensor], list[Any]]:
-        return dict(self._form.call(model, inputs)), []
+        return flattened(self._form.call(model, inputs)), []

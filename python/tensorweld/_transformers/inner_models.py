@@ -1,7 +1,7 @@
 """A model with another inside it: a vision-language model, an encoder-decoder, or a wrapper.
 
-Its own code runs eagerly: encoders, the merging of features, positions and adapters' bookkeeping
-all depend on data and keep state. The models inside it, which take the time, are compiled.
+Its own code runs eagerly: the merging of features, positions and adapters' bookkeeping all
+depend on data and keep state. The models inside it, which take the time, are compiled.
 """
 
 import functools
@@ -133,6 +133,18 @@ def text_decoder(model: Any) -> Any:
     return decoder if decoder is not model and is_decoder(decoder) else None
 
 
+def towers_of(model: Any) -> list[Module]:
+    """A multimodal model's encoders of images and of sound."""
+    found = dict.fromkeys(model.get_encoder(modality) for modality in ("image", "audio"))
+    return [
+        each
+        for each in found
+        if isinstance(each, Module)
+        and each not in (model, model.base_model)
+        and own_forward(each) is None
+    ]
+
+
 def wrapped_models(model: Module) -> list[Module]:
     """Those of a wrapper. None if it has matrices of its own, which would then stay eager."""
     found, pending = [], [model]
@@ -165,7 +177,7 @@ def inner_models(model: Module) -> list[Module]:
     return list(dict.fromkeys(found))
 
 
-class Head:
+class LinearProgram:
     """A linear layer as one program for all sizes, under the names that the options know."""
 
     def __init__(self, layer: Module, name: str, engine: Engine) -> None:
@@ -187,9 +199,9 @@ class Head:
             for name, part in parts.items()
         ]
         lines.append(f"input x: {type_text(x.dtype, ['tokens', str(x.shape[-1])])}")
-        lines += [f"logits = linear(x, {', '.join(parts)})", "return logits"]
+        lines += [f"y = linear(x, {', '.join(parts)})", "return y"]
         text = graph_text(lines)
         if text not in self._programs:
             self._programs[text] = Program(self._engine, text, len(parts))
-        logits = self._programs[text].run([*parts.values(), x.reshape(-1, x.shape[-1])])[0]
-        return logits.view(*x.shape[:-1], logits.shape[-1])
+        y = self._programs[text].run([*parts.values(), x.reshape(-1, x.shape[-1])])[0]
+        return y.view(*x.shape[:-1], y.shape[-1])

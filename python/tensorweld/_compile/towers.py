@@ -1,0 +1,80 @@
+"""The encoders of images and sound in a multimodal model."""
+
+import functools
+import weakref
+from typing import TYPE_CHECKING, Any
+
+from torch.nn import Module
+
+from .. import _versions
+from .._options import Options
+from .._runtime.engine import Engine, continuing_cache
+from .._transformers.fast_path import LeavesFastPath
+from .._transformers.inner_models import (
+    Forwards,
+    LinearProgram,
+    is_encoder,
+    redirecting,
+    towers_of,
+)
+from .._transformers.shallow_copy import ShallowCopy
+
+if TYPE_CHECKING:
+    from .._transformers.encoder import Encoder
+
+_THEIR_OPTIONS = ("threads", "compact_weights", "fuse")
+
+
+class _Tower:
+    """One graph where the call suits the fast path. Many towers cut their attention by the sizes of
+    each image, which no graph holds, and then only their linears are ours."""
+
+    def __init__(self, tower: Module, engine: Engine, explaining: bool) -> None:
+        self._tower, self._engine, self._explaining = tower, engine, explaining
+        self._copy = ShallowCopy(tower)
+        self._linears: dict[Module, LinearProgram] = {}
+
+    @functools.cached_property
+    def _encoder(self) -> "Encoder":
+        _versions.require_for_models()
+        from .._transformers.encoder import Encoder
+
+        return Encoder(self._copy.model, self._engine, self._explaining, skips_padding=False)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if is_encoder(self._tower) and not self._tower.training:
+            self._copy.follow()
+            try:
+                return self._encoder.call(args, kwargs)
+            except LeavesFastPath:
+                pass
+        self._linears = {
+            layer: self._linears.get(layer) or LinearProgram(layer, path, self._engine)
+            for path, layer in self._tower.named_modules()
+            if LinearProgram.fits(layer)
+        }
+        with continuing_cache(False), redirecting(self._linears):
+            return type(self._tower).forward(self._tower, *args, **kwargs)
+
+
+class Towers:
+    """They have an engine of their own, since they are neither quantised nor sharded."""
+
+    def __init__(self, options: Options, explaining: bool) -> None:
+        self._options = {key: options.get(key) for key in _THEIR_OPTIONS}
+        self._explaining = explaining
+        self._known: dict[Module, _Tower] = {}
+        self.engine: Engine | None = None
+
+    def _make(self, tower: Module) -> _Tower:
+        if self.engine is None:
+            self.engine = Engine(self._options)
+            weakref.finalize(self, self.engine.weights.drop_packed).atexit = False
+        return _Tower(tower, self.engine, self._explaining)
+
+    def forwards_of(self, model: Module) -> Forwards:
+        self._known = {each: self._known.get(each) or self._make(each) for each in towers_of(model)}
+        return self._known
+
+    def forget_traces(self) -> None:
+        self._known = {}
