@@ -38,6 +38,20 @@ def with_disabled(options: Options, names: Iterable[str]) -> dict[str, Any]:
     return {**options, "disable": [*([given] if isinstance(given, str) else given), *names]}
 
 
+def is_rotated(options: Options) -> bool:
+    """Whether the scheme is `int8` or `int4`, which choose some other settings for themselves."""
+    return dict(option_pairs({"quantize": options.get("quantize")})).get(b"quantize") in (
+        b"int8",
+        b"int4",
+    )
+
+
+def for_encoder_decoder(options: Options) -> Options:
+    """Its head is a small part of its work, and would be the largest part of its error."""
+    is_open = is_rotated(options) and options.get("quantize_head") is None
+    return {**options, "quantize_head": False} if is_open else options
+
+
 def skipped_names(options: Options, parameters: Sequence[Sequence[str]]) -> list[str]:
     """The option `quantize_skip` as whole names. `parameters` has each one's names: a graph may
     know a tied weight by any of them."""

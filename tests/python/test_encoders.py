@@ -45,6 +45,15 @@ def test_an_encoder_is_one_graph_for_all_sizes():
     assert tensorweld.stats(fast).graphs == 1
 
 
+def test_an_encoders_hidden_states_come_from_its_one_graph():
+    eager = made(AutoModel.from_config, "bert", **BERT)
+    fast = tensorweld.compile(eager)
+    for given in (padded(9, 4), padded(3)):
+        ours, theirs = (each(**given, output_hidden_states=True) for each in (fast, eager))
+        torch.testing.assert_close(dict(ours), dict(theirs), **CLOSE)
+    assert tensorweld.stats(fast).graphs == 1
+
+
 def test_skipping_the_padding_changes_only_the_padding():
     eager, given = made(AutoModel.from_config, "bert", **BERT), padded(9, 4, 9, 1)
     fast, wanted = tensorweld.compile(eager, skip_padding=True), eager(**given)
@@ -115,6 +124,21 @@ def test_an_exported_t5_gives_eagers_tokens(tmp_path):
     assert model.report().formed["add_rms_norm2"] == 5  # a step has none of the encoder's four
     with pytest.raises(ValueError, match="decoder_input_ids has 2 rows, and the batch has 3"):
         model.generate(**given, decoder_input_ids=[[0], [0]])
+
+
+def test_int8_leaves_an_encoder_decoders_head_in_floats_unless_asked(tmp_path):
+    model, ids = t5(), tokens(1, 5)
+    path = exported(model, tmp_path)
+
+    def counts(**options):
+        with recording() as report:
+            tensorweld.compile(model, **options)(ids, decoder_input_ids=ids)
+        loaded = tensorweld.load(path, **options)
+        loaded.generate(ids.tolist(), max_new_tokens=1)
+        return [each.formed["static_quant_linear"] for each in (report, loaded.report())]
+
+    plain, whole = counts(quantize="int8"), counts(quantize="int8", quantize_head=True)
+    assert [count + 1 for count in plain] == whole == counts(quantize="w8a8")
 
 
 def test_whisper_runs_no_linear_in_pytorch_and_exports(tmp_path):

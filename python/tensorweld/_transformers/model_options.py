@@ -8,7 +8,7 @@ import torch
 
 from .._fx.distributed import is_sharded
 from .._native import OptionError
-from .._options import Options, option_pairs, skipped_names
+from .._options import Options, for_encoder_decoder, is_rotated, option_pairs, skipped_names
 from .._runtime import ranks
 from .inner_models import both_stacks, inner_models, is_decoder, text_decoder
 
@@ -45,7 +45,7 @@ def skips_padding(options: Options) -> bool:
     given = options.get("skip_padding")
     if not isinstance(given, bool | None):
         raise OptionError(f"skip_padding is True or False, not {given!r}")
-    return options.get("quantize") in ("int8", "int4") if given is None else given
+    return is_rotated(options) if given is None else given
 
 
 def engine_options(target: Any, options: Options) -> Options:
@@ -73,4 +73,5 @@ def engine_options(target: Any, options: Options) -> Options:
     heads = {model.get_output_embeddings() for model in languages} - {None}
     head_names = [name for head in heads for weight in head.parameters() for name in names[weight]]
     head_names += [path for m in languages for path, each in m.named_modules() if each in heads]
-    return {"head_name": head_names} | resolved | {"quantize_skip": skipped}
+    resolved = {"head_name": head_names} | resolved | {"quantize_skip": skipped}
+    return for_encoder_decoder(resolved) if any(map(both_stacks, models)) else resolved
