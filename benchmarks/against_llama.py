@@ -13,7 +13,7 @@ from typing import Any
 
 import tensorweld
 import torch
-from exported import batch_speed, export, file_for, memory_speed, speeds
+from exported import batch_speed, export, file_for, memory_speed, short_speeds, speeds
 from gguf_files import write_gguf
 from llama_bench import LlamaBench
 from results import Result, Table
@@ -87,7 +87,7 @@ class Contest:
         ours, theirs = defaultdict(list), defaultdict(list)
         for _ in range(self._rounds):
             for name, model in {self._name: self._model, **finer}.items():
-                ours[name].append((speeds(model, PREFILL_TOKENS, 1)[0], speeds(model, 1)[1]))
+                ours[name].append(short_speeds(model))
             for index, variant in enumerate(self._variants):
                 theirs[index].append(self._peer.speeds(self._gguf, variant, PREFILL_TOKENS))
         targets = {"prefill": self._match.prefill_target, "decode": self._match.decode_target}

@@ -20,7 +20,7 @@ import numpy as np
 import tensorweld
 import tokenizers
 import torch
-from exported import command, file_for, speeds
+from exported import command, file_for, short_speeds, speeds
 from gguf_files import write_gguf
 from llama_accuracy import Perplexity, run
 from llama_bench import LlamaBench
@@ -193,9 +193,7 @@ class Ours(Contender):
         return self.load()
 
     def speeds(self) -> list[Speeds]:
-        """The second of two runs counts, as for the others."""
-        model = self._loaded
-        return [(speeds(model, PREFILL_TOKENS, 1)[0], speeds(model, 1)[1]) for _ in range(2)][1:]
+        return [short_speeds(self._loaded)]
 
 
 class Llama(Contender):

@@ -1,16 +1,17 @@
 """An embedding model and a speech model, with their real weights, beside other engines.
 
-    python benchmarks/encoders.py [--speech FILE.wav]
+    python benchmarks/encoders.py [--speech FILE.wav...]
 
-The file has up to 30 s of speech, as one channel of 16 bits at 16 kHz.
+Each file has up to 30 s of speech, as one channel of 16 bits at 16 kHz. The first is timed.
 """
 
 import argparse
+import functools
 import random
 import re
 import time
 import wave
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from pydoc_data.topics import topics
 from typing import Any
@@ -34,6 +35,7 @@ SENTENCES, SAMPLE_RATE = 512, 16000
 THREADS = torch.get_num_threads()
 
 Work = Callable[[], Any]
+Transcriber = Callable[[torch.Tensor], Any]
 
 
 def in_turns(works: Mapping[str, Work], rounds: int) -> tuple[dict[str, Any], dict[str, Any]]:
@@ -96,54 +98,71 @@ def embeddings(rounds: int) -> None:
     show("Least cosine to fp32", seconds, cosines)
 
 
-def _ctranslate2(features: Any, prompt: list[int]) -> Work:
+def _ctranslate2(prompt: list[int]) -> Transcriber:
     if not (folder := file_for("whisper-base-ctranslate2")).exists():
         ctranslate2.converters.TransformersConverter(WHISPER).convert(str(folder))
     model = ctranslate2.models.Whisper(str(folder), compute_type="int8", intra_threads=THREADS)
-    stored = ctranslate2.StorageView.from_array(features.numpy())
-    return lambda: model.generate(stored, [prompt], beam_size=1)[0].sequences_ids[0]
+    stored = ctranslate2.StorageView.from_array
+    return lambda x: model.generate(stored(x.numpy()), [prompt], beam_size=1)[0].sequences_ids[0]
 
 
-def _exported(features: Any, prompt: list[int]) -> Work:
+def _exported(prompt: list[int], **options: Any) -> Transcriber:
     if not (path := file_for("whisper-base-f16.pt2")).exists():
         command("export", WHISPER, "-o", path, "--dtype", "float16")
-    model = tensorweld.load(path, threads=THREADS, quantize="int8")
-    return lambda: model.generate(features, decoder_input_ids=prompt, max_new_tokens=440)[0]
+    model = tensorweld.load(path, threads=THREADS, **options)
+    return lambda x: model.generate(x, decoder_input_ids=prompt, max_new_tokens=440)[0]
 
 
-def speech(path: Path, rounds: int) -> None:
+def _in_transformers(dtype: torch.dtype, options: dict[str, Any] | None) -> Transcriber:
+    model: Any = WhisperForConditionalGeneration.from_pretrained(WHISPER, dtype=dtype)
+    model = model if options is None else tensorweld.compile(model, **options)
+    return lambda x: model.generate(x.to(dtype), language="en", task="transcribe")[0]
+
+
+def _features(reader: Any, path: Path) -> Any:
     with wave.open(str(path)) as file:
         if (file.getnchannels(), file.getsampwidth(), file.getframerate()) != (1, 2, SAMPLE_RATE):
             raise SystemExit(f"{path} is not one channel of 16 bits at 16 kHz")
         sound = np.frombuffer(file.readframes(30 * SAMPLE_RATE), np.int16) / 32768
+    return reader(sound, sampling_rate=SAMPLE_RATE, return_tensors="pt").input_features
+
+
+def speech(paths: Sequence[Path], rounds: int) -> None:
     reader: Any = WhisperProcessor.from_pretrained(WHISPER)
-    features = reader(sound, sampling_rate=SAMPLE_RATE, return_tensors="pt").input_features
+    clips = [_features(reader, path) for path in paths]
     start = ["<|startoftranscript|>", "<|en|>", "<|transcribe|>", "<|notimestamps|>"]
     prompt = reader.tokenizer.convert_tokens_to_ids(start)
-
-    def transcribing(dtype: torch.dtype, options: dict[str, Any] | None) -> Work:
-        model: Any = WhisperForConditionalGeneration.from_pretrained(WHISPER, dtype=dtype)
-        model = model if options is None else tensorweld.compile(model, **options)
-        return lambda: model.generate(features.to(dtype), language="en", task="transcribe")[0]
-
-    works = {
-        "PyTorch, fp32": transcribing(torch.float32, None),
-        "CTranslate2, int8": _ctranslate2(features, prompt),
-        "tensorweld, fp32": transcribing(torch.float32, {}),
-        "tensorweld, int8": transcribing(torch.float32, {"quantize": "int8"}),
-        "tensorweld, int8 on f16": transcribing(torch.float16, {"quantize": "int8"}),
-        "tensorweld, int8 on f16, exported": _exported(features, prompt),
+    engines = {
+        "PyTorch, fp32": _in_transformers(torch.float32, None),
+        "CTranslate2, int8": _ctranslate2(prompt),
+        "tensorweld, fp32": _in_transformers(torch.float32, {}),
+        "tensorweld, int8 on f16": _in_transformers(torch.float16, {"quantize": "int8"}),
+        "tensorweld, f16, exported": _exported(prompt),
+        "The last row, with `quantize_head`": _exported(
+            prompt, quantize="int8", quantize_head=True
+        ),
+        "tensorweld, int8 on f16, exported": _exported(prompt, quantize="int8"),
     }
-    results, seconds = in_turns(works, rounds)
-    texts = {name: reader.decode(each, skip_special_tokens=True) for name, each in results.items()}
-    print(f"{len(sound) / SAMPLE_RATE:.0f} s, {len(results['PyTorch, fp32'])} tokens")
-    same = {name: "yes" if text == texts["PyTorch, fp32"] else "no" for name, text in texts.items()}
-    show("Same transcript", seconds, same)
+    works = {name: functools.partial(engine, clips[0]) for name, engine in engines.items()}
+    seconds = in_turns(works, rounds)[1]
+    texts = {
+        name: [reader.decode(engine(clip), skip_special_tokens=True) for clip in clips]
+        for name, engine in engines.items()
+    }
+
+    def agreement(own: list[str]) -> str:
+        same = [text == exact for text, exact in zip(own, texts["PyTorch, fp32"], strict=True)]
+        return f"{'yes' if same[0] else 'no'}; {sum(same)} of {len(same)}"
+
+    notes = {name: agreement(own) for name, own in texts.items()}
+    show("Same transcript: of the timed clip; of all", seconds, notes)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--speech", type=Path, metavar="FILE", help="times that, and not MiniLM")
+    parser.add_argument(
+        "--speech", type=Path, nargs="+", metavar="FILE", help="times that, and not MiniLM"
+    )
     parser.add_argument("--rounds", type=int, default=5)
     arguments = parser.parse_args()
     print(f"{processor()}, {tensorweld.kernel_sets()[0]} kernels")

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from tensorweld import ExportedModel
-from timing import DECODE_TOKENS
+from timing import DECODE_TOKENS, PREFILL_TOKENS
 
 FOLDER = Path("build/bench")
 COMMAND = Path(sys.executable).with_name("tensorweld")
@@ -46,6 +46,14 @@ def speeds(model: ExportedModel, prompt: int, tokens: int = DECODE_TOKENS) -> tu
     for _ in model.stream(ids, [1] * prompt, max_new_tokens=1 + tokens, **_greedy()):
         times.append(time.perf_counter())
     return prompt / (times[1] - times[0]), tokens / (times[-1] - times[1])
+
+
+def short_speeds(model: ExportedModel) -> tuple[float, float]:
+    """Of a prefill, and of a decode from one token. As for the peer, each one's second run counts:
+    after a pause, memory takes a second to come up to its speed."""
+    prefills = [speeds(model, PREFILL_TOKENS, 1)[0] for _ in range(2)]
+    decodes = [speeds(model, 1)[1] for _ in range(2)]
+    return prefills[-1], decodes[-1]
 
 
 def batch_speed(model: ExportedModel, batch: int, tokens: int = DECODE_TOKENS) -> float:

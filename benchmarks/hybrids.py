@@ -12,7 +12,7 @@ from typing import Any
 import gguf
 import tensorweld
 import torch
-from exported import export, file_for, speeds
+from exported import export, file_for, short_speeds, speeds
 from gguf_files import add_shape, finish
 from llama_bench import LlamaBench
 from results import Result, Table
@@ -120,7 +120,7 @@ def measure(shape: str, peer: LlamaBench, rounds: int, table: Table) -> None:
             ours.append(speeds(model, LONG_TOKENS))
             theirs.append([peer.long_speeds(peers_file, v, LONG_TOKENS) for v in peer.variants])
         else:
-            ours.append((speeds(model, PREFILL_TOKENS, 1)[0], speeds(model, 1)[1]))
+            ours.append(short_speeds(model))
             theirs.append([peer.speeds(peers_file, v, PREFILL_TOKENS) for v in peer.variants])
     for which, (work, target) in enumerate(works.items()):
         variants = ([each[which] for each in runs] for runs in zip(*theirs, strict=True))

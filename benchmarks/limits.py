@@ -10,11 +10,11 @@ from pathlib import Path
 from typing import NamedTuple
 
 import tensorweld
-from contenders import REAL, Llama, Model, OpenVino, Ours, Speeds, shape_folder
-from exported import limits, speeds
+from contenders import REAL, Llama, Model, OpenVino, Ours, shape_folder
+from exported import limits, short_speeds, speeds
 from results import Result, Table
 from shapes import ALL_SHAPES, SHAPES
-from timing import PREFILL_TOKENS, processor
+from timing import processor
 
 
 class Width(NamedTuple):
@@ -44,10 +44,6 @@ def prefill_operations(shape: str) -> float:
     return 2e-9 * (layers * qkv + (layers - 1) * hidden * (heads * head_size + 3 * inner))
 
 
-def timed(model: tensorweld.ExportedModel) -> Speeds:
-    return speeds(model, PREFILL_TOKENS, 1)[0], speeds(model, 1)[1]
-
-
 def measure(shape: str, width: Width, arguments: argparse.Namespace, table: Table) -> None:
     name = REAL if shape == "smollm2-135m" else shape_folder(shape)
     model = Model(name, arguments.llama_bin, 1)
@@ -61,11 +57,11 @@ def measure(shape: str, width: Width, arguments: argparse.Namespace, table: Tabl
     if width.ours == "int8":
         settings |= {"unfused": own.load(fuse=False), "tp": own.load(tp=2)}
     for loaded in settings.values():
-        timed(loaded)
+        speeds(loaded, 2, 1)  # packs the weights
     ours, theirs, machine = defaultdict(list), defaultdict(list), []
     for _ in range(arguments.rounds):
         for setting, loaded in settings.items():
-            ours[setting].append(timed(loaded))
+            ours[setting].append(short_speeds(loaded))
         machine.append(limits())
         for peer in peers:
             for variant, found in enumerate(peer.speeds()):
