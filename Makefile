@@ -12,7 +12,7 @@
 # make test-soak  64 clients on a real server for 20 minutes
 # make wheel  a wheel that holds the libraries it needs, in dist
 # make lint   formatters, linters, type checks, the layers, and a build with warnings as errors
-# make bench LLAMA_BIN=FOLDER OPENVINO_BIN=FOLDER SPEECH=FILES measures docs/performance.md anew
+# make bench LLAMA_BIN=FOLDER OPENVINO_BIN=FOLDER SPEECH=FOLDER  measures docs/performance.md anew
 # All but plain `make` install the system packages that they lack.
 
 PYTHON ?= python3

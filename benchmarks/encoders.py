@@ -1,8 +1,9 @@
 """An embedding model and a speech model, with their real weights, beside other engines.
 
-    python benchmarks/encoders.py [--speech FILE.wav...]
+    python benchmarks/encoders.py [--speech FOLDER]
 
-Each file has up to 30 s of speech, as one channel of 16 bits at 16 kHz. The first is timed.
+Each of its WAV files has up to 30 s of speech, as one channel of 16 bits at 16 kHz. The first by
+name is timed.
 """
 
 import argparse
@@ -11,7 +12,7 @@ import random
 import re
 import time
 import wave
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from pydoc_data.topics import topics
 from typing import Any
@@ -127,9 +128,11 @@ def _features(reader: Any, path: Path) -> Any:
     return reader(sound, sampling_rate=SAMPLE_RATE, return_tensors="pt").input_features
 
 
-def speech(paths: Sequence[Path], rounds: int) -> None:
+def speech(folder: Path, rounds: int) -> None:
     reader: Any = WhisperProcessor.from_pretrained(WHISPER)
-    clips = [_features(reader, path) for path in paths]
+    clips = [_features(reader, path) for path in sorted(folder.glob("*.wav"))]
+    if not clips:
+        raise SystemExit(f"{folder} is no folder with WAV files")
     start = ["<|startoftranscript|>", "<|en|>", "<|transcribe|>", "<|notimestamps|>"]
     prompt = reader.tokenizer.convert_tokens_to_ids(start)
     engines = {
@@ -160,9 +163,7 @@ def speech(paths: Sequence[Path], rounds: int) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument(
-        "--speech", type=Path, nargs="+", metavar="FILE", help="times that, and not MiniLM"
-    )
+    parser.add_argument("--speech", type=Path, metavar="FOLDER", help="times that, and not MiniLM")
     parser.add_argument("--rounds", type=int, default=5)
     arguments = parser.parse_args()
     print(f"{processor()}, {tensorweld.kernel_sets()[0]} kernels")
