@@ -35,6 +35,16 @@ static uint64_t mix_edges(uint64_t hash, const tw_tensor *tensor) {
     return mix_bytes(mix_bytes(hash, first, edge), first + span - edge, edge);
 }
 
+/* Each is a miss of the caches and of the TLB, so all are asked for before any is read. */
+static void prefetch_edges(const tensor_list *tensors) {
+    for (int i = 0; i < tensors->count; i++) {
+        const char *first = tensors->items[i].data;
+        const size_t span = tw_tensor_span(&tensors->items[i]);
+        __builtin_prefetch(first);
+        if (span > 0) __builtin_prefetch(first + span - 1);
+    }
+}
+
 /* Near the golden section of `count`, which spreads multiples most evenly, and prime to it. */
 static int64_t lattice_step(int64_t count) {
     for (int64_t step = count * 618 / 1000;; step++) {
@@ -92,6 +102,7 @@ static PyObject *fingerprint(PyObject *Py_UNUSED(module), PyObject *args) {
     int thorough;
     if (!PyArg_ParseTuple(args, "O&p", to_tensors, &tensors, &thorough)) return NULL;
     uint64_t hash = 0;
+    prefetch_edges(&tensors);
     for (int i = 0; i < tensors.count; i++)
         hash = (thorough ? mix_lattice : mix_edges)(hash, &tensors.items[i]);
     return PyLong_FromUnsignedLongLong(hash);

@@ -58,6 +58,27 @@ typedef struct call {
     const tw_host *lender; /* of threads, to the pool; may be NULL */
 } call;
 
+typedef struct schedule_run {
+    const tw_schedule *schedule;
+    tw_execution *run;
+    bool has_run;
+} schedule_run;
+
+static void run_steps(void *argument) {
+    schedule_run *s = argument;
+    s->has_run = tw_schedule_run(s->schedule, s->run);
+}
+
+/* A foreign call wants the host's threads for itself, and a few steps may want none at all. */
+static bool run_schedule(const tw_graph *graph, const tw_schedule *schedule, tw_execution *run) {
+    enum { FEWEST_STEPS_OF_REGION = 32 };
+    if (graph->op_counts[TW_OP_FOREIGN] > 0 || schedule->steps.count < FEWEST_STEPS_OF_REGION)
+        return tw_schedule_run(schedule, run);
+    schedule_run s = {schedule, run, false};
+    tw_pool_run_region(run->machine.pool, run_steps, &s);
+    return s.has_run;
+}
+
 static bool run_rank(const call *c, int position, tw_error *error) {
     const tw_program *program = c->program;
     const tw_engine *engine = program->engine;
@@ -89,7 +110,7 @@ static bool run_rank(const call *c, int position, tw_error *error) {
                tw_rank_reserve(rank, schedule->workspace_bytes, error);
     run.workspace = rank->workspace.data;
     tw_weights_pin(&rank->weights);
-    ran = ran && tw_schedule_run(schedule, &run);
+    ran = ran && run_schedule(graph, schedule, &run);
     tw_weights_unpin(&rank->weights);
     tw_collective_run_end(&collectives, ran);
     return ran;

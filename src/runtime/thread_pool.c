@@ -43,7 +43,8 @@ struct tw_thread_pool {
     pthread_mutex_t mutex;
     pthread_cond_t wake;
     const tw_host *host;
-    pid_t owner; /* the process that the workers run in; 0 before they start */
+    bool has_region; /* the host's threads are our workers for now */
+    pid_t owner;     /* the process that the workers run in; 0 before they start */
     int threads, started;
     lane lanes[];
 };
@@ -75,7 +76,7 @@ static void take_tasks(tw_thread_pool *pool, int thread) {
     }
 }
 
-/* Our own workers */
+/* Workers */
 
 static void sleep_until_needed(tw_thread_pool *pool, uint64_t jobs_seen) {
     pthread_mutex_lock(&pool->mutex);
@@ -114,6 +115,7 @@ static bool prefetch_expected(const tw_thread_pool *pool, int thread, read_ahead
 static void *work(void *context) {
     tw_thread_pool *pool = context;
     int thread = atomic_fetch_add(&pool->next_index, 1);
+    if (thread >= pool->threads) return NULL;
     uint64_t jobs_seen = 0;
     read_ahead ahead = {0};
     for (int waits = 0; !atomic_load(&pool->stopping);) {
@@ -133,12 +135,21 @@ static void *work(void *context) {
 }
 
 /* Also in a forked child, which has the pool's memory but none of its threads. */
-static void start_workers(tw_thread_pool *pool) {
-    pool->owner = getpid();
+static void expect_workers(tw_thread_pool *pool) {
     pool->mutex = (pthread_mutex_t)PTHREAD_MUTEX_INITIALIZER;
     pool->wake = (pthread_cond_t)PTHREAD_COND_INITIALIZER;
     atomic_store(&pool->sleepers, 0);
     atomic_store(&pool->next_index, 1);
+}
+
+static void dismiss_workers(tw_thread_pool *pool) {
+    atomic_store(&pool->stopping, true);
+    wake_sleepers(pool);
+}
+
+static void start_workers(tw_thread_pool *pool) {
+    pool->owner = getpid();
+    expect_workers(pool);
 
     sigset_t all, saved; /* signals are for the host's threads */
     sigfillset(&all);
@@ -149,7 +160,7 @@ static void start_workers(tw_thread_pool *pool) {
 }
 
 static void run_on_workers(tw_thread_pool *pool) {
-    if (!pool->owner) start_workers(pool);
+    if (!pool->owner && !pool->has_region) start_workers(pool);
     atomic_fetch_add(&pool->jobs, 1);
     wake_sleepers(pool);
     take_tasks(pool, 0);
@@ -168,6 +179,40 @@ static void work_on_loan(void *context) {
     loan *lent = context;
     int thread = atomic_fetch_add(&lent->next_index, 1);
     if (thread < lent->pool->threads) take_tasks(lent->pool, thread);
+}
+
+typedef struct region {
+    tw_thread_pool *pool;
+    void (*body)(void *argument);
+    void *argument;
+    pthread_t caller;
+    atomic_bool has_begun;
+} region;
+
+/* The others wait only so long for the caller, in case the host has left it out. */
+static void enter_region(void *context) {
+    region *r = context;
+    if (pthread_equal(pthread_self(), r->caller)) {
+        if (atomic_exchange(&r->has_begun, true)) return;
+        r->pool->has_region = true;
+        r->body(r->argument);
+        r->pool->has_region = false;
+        dismiss_workers(r->pool);
+        return;
+    }
+    for (int waits = 0; !atomic_load(&r->has_begun) && waits < SPINS + YIELDS;)
+        tw_pool_pause(&waits);
+    if (atomic_load(&r->has_begun)) work(r->pool);
+}
+
+void tw_pool_run_region(tw_thread_pool *pool, void (*body)(void *argument), void *argument) {
+    region r = {pool, body, argument, pthread_self(), false};
+    if (pool->host && pool->threads > 1) {
+        expect_workers(pool);
+        pool->host->fork(pool->host->context, pool->threads, enter_region, &r);
+        atomic_store(&pool->stopping, false);
+    }
+    if (!atomic_load(&r.has_begun)) body(argument);
 }
 
 /* Jobs */
@@ -194,7 +239,7 @@ static void run_in_parallel(void *context, int64_t count, tw_task *task, void *a
     pool->argument = argument;
     for (pool->first_task = 0; pool->first_task < count; pool->first_task += MOST_TASKS) {
         deal_tasks(pool, tw_min(count - pool->first_task, MOST_TASKS));
-        if (pool->host)
+        if (pool->host && !pool->has_region)
             pool->host->fork(pool->host->context, pool->threads, work_on_loan, &(loan){pool, 0});
         else
             run_on_workers(pool);
@@ -234,8 +279,7 @@ tw_thread_pool *tw_pool_create(int threads) {
 
 void tw_pool_free(tw_thread_pool *pool) {
     if (pool && pool->owner == getpid()) {
-        atomic_store(&pool->stopping, true);
-        wake_sleepers(pool);
+        dismiss_workers(pool);
         for (int i = 0; i < pool->started; i++)
             pthread_join(pool->lanes[i + 1].worker, NULL);
     }

@@ -16,6 +16,10 @@ void tw_pool_free(tw_thread_pool *pool);
 /* Lends `machine` the pool for one run. If the host has threads of its own, they do the work. */
 void tw_pool_attach(tw_thread_pool *pool, const tw_host *host, tw_machine *machine);
 
+/* Calls `body` on this thread. A host's threads are forked only once for all the jobs that it
+ * gives, so it must not hand the host work of its own. */
+void tw_pool_run_region(tw_thread_pool *pool, void (*body)(void *argument), void *argument);
+
 /* Runs as many tasks as the pool has threads, so they may wait for each other. False, and none has
  * run, if the system refused a thread. */
 bool tw_pool_run_together(tw_thread_pool *pool, tw_task *task, void *argument);

@@ -121,6 +121,7 @@ static void workers_come_back_after_a_pause(void **state) {
 
 typedef struct host_pool {
     int threads, forks;
+    bool has_caller;
     void (*work)(void *argument);
     void *argument;
 } host_pool;
@@ -134,11 +135,12 @@ static void *pool_thread(void *context) {
 static void fork_pool(void *context, int threads, void (*work)(void *argument), void *argument) {
     (void)threads;
     host_pool *p = context;
-    *p = (host_pool){p->threads, p->forks + 1, work, argument};
+    *p = (host_pool){p->threads, p->forks + 1, p->has_caller, work, argument};
     pthread_t started[MOST_THREADS];
     const int count = p->threads;
     for (int i = 0; i < count; i++)
         REQUIRE(pthread_create(&started[i], NULL, pool_thread, p) == 0);
+    if (p->has_caller) work(argument);
     for (int i = 0; i < count; i++)
         pthread_join(started[i], NULL);
 }
@@ -151,6 +153,35 @@ static void a_host_may_bring_fewer_threads_or_more(void **state) {
         assert_true(does_jobs_right(pool, &(tw_host){&p, .fork = fork_pool}));
         assert_true(p.forks > 0);
     }
+    tw_pool_free(pool);
+}
+
+typedef struct regional {
+    tw_thread_pool *pool;
+    const tw_host *host;
+    int right_rounds;
+} regional;
+
+static void do_jobs_with_a_pause(void *argument) {
+    regional *r = argument;
+    r->right_rounds += does_jobs_right(r->pool, r->host);
+    usleep(30000); /* for the workers to sleep */
+    r->right_rounds += does_jobs_right(r->pool, r->host);
+}
+
+static void a_region_forks_once_if_the_host_lets_the_caller_take_part(void **state) {
+    (void)state;
+    tw_thread_pool *pool = tw_pool_create(3);
+    for (int round = 0; round < 6; round++) {
+        host_pool p = {.threads = round, .has_caller = round % 2 == 0};
+        const tw_host host = {&p, .fork = fork_pool};
+        regional r = {pool, &host, 0};
+        tw_pool_attach(pool, &host, &(tw_machine){0});
+        tw_pool_run_region(pool, do_jobs_with_a_pause, &r);
+        assert_int_equal(r.right_rounds, 2);
+        assert_int_equal(p.forks == 1, p.has_caller);
+    }
+    gather_all_threads(pool);
     tw_pool_free(pool);
 }
 
@@ -195,6 +226,7 @@ int main(void) {
         cmocka_unit_test(expected_memory_need_not_exist),
         cmocka_unit_test(workers_come_back_after_a_pause),
         cmocka_unit_test(a_host_may_bring_fewer_threads_or_more),
+        cmocka_unit_test(a_region_forks_once_if_the_host_lets_the_caller_take_part),
         cmocka_unit_test(own_workers_never_work_beside_a_host),
         cmocka_unit_test(a_forked_child_can_use_and_free_the_pool),
     };
