@@ -14,7 +14,6 @@
 #include "kernels/gemm/pack.h"
 
 enum {
-    MAX_TILE_ROWS = 32, /* which bounds the scores on the stack */
     MAX_IN_PLACE_ROWS = 3 * TW_CACHE_TILE_ROWS,
     FLOAT_SIZE = sizeof(float),
 };
@@ -196,7 +195,7 @@ static void weigh_scores(const key_block *at, const query_tile *queries) {
     const tw_tensor *mask = job->args->mask;
     const int64_t first_row = queries->first_row;
     bool biased = mask && mask->dtype != TW_BOOL;
-    tw_span biases[MAX_TILE_ROWS];
+    tw_span biases[TW_MAX_SCORE_ROWS];
     for (int row = 0; biased && row < queries->rows; row++) {
         tw_span whole_row = {at->sweep->sights[first_row + row].mask, mask->dtype};
         biases[row] = tw_span_at(whole_row, at->first_key);
@@ -240,16 +239,16 @@ static void add_values_in_place(const key_block *at, const query_tile *queries) 
     const int64_t next = next_key < at->sweep->keys.end ? slot_of(at->sweep, next_key) : -1;
     const char *values = cached(at->sweep, v, at->slot);
     const bool prefetches = next >= 0 && k->strides[2] == v->strides[2];
-    const tw_cache_tile tile = {
-        .rows = queries->rows,
-        .seen = queries->seen,
-        .values = {(void *)values, v->dtype},
-        .stride = v->strides[2],
-        .width = tw_row_width(v),
-        .ahead = prefetches ? (uintptr_t)cached(at->sweep, k, next) - (uintptr_t)values : 0,
-        .weights = queries->scores,
-        .outputs = at->out.outputs + queries->first_row * job->width,
-        .outputs_stride = job->width};
+    const tw_cache_tile tile = {.rows = queries->rows,
+                                .seen = queries->seen,
+                                .values = {(void *)values, v->dtype},
+                                .stride = v->strides[2],
+                                .width = tw_row_width(v),
+                                .ahead =
+                                    (uintptr_t)(prefetches ? cached(at->sweep, k, next) : values),
+                                .weights = queries->scores,
+                                .outputs = at->out.outputs + queries->first_row * job->width,
+                                .outputs_stride = job->width};
     job->set->attention->add_values(&tile);
 }
 
@@ -269,10 +268,10 @@ static void attend_key_block(key_block *at) {
                                          (tw_span){cached(at->sweep, v, at->slot), v->dtype},
                                          v->strides[2], any, tw_seen_end(any), tw_row_width(v));
 
-    _Alignas(TW_CACHE_LINE) float scores[MAX_TILE_ROWS * TW_KEY_BLOCK];
+    _Alignas(TW_CACHE_LINE) float scores[TW_MAX_SCORE_ROWS * TW_KEY_BLOCK];
     const int64_t rows = at->sweep->block.rows;
     const int64_t tile_rows =
-        at->in_place ? TW_CACHE_TILE_ROWS : tw_min(job->key_kernel->shape.rows, MAX_TILE_ROWS);
+        at->in_place ? TW_CACHE_TILE_ROWS : tw_min(job->key_kernel->shape.rows, TW_MAX_SCORE_ROWS);
     for (int64_t first_row = 0; first_row < rows; first_row += tile_rows) {
         query_tile queries = {first_row, (int)tw_min(tile_rows, rows - first_row),
                               .scores = scores};

@@ -198,6 +198,7 @@ typedef struct tw_gemm_kernels {
 
 /* Attention. It takes keys a block at a time, and names those of a block by the bits of a word. */
 
+enum { TW_MAX_SCORE_ROWS = 32 }; /* of a tile, which bounds the scores on the stack */
 enum { TW_KEY_BLOCK = TW_SUMS_WIDTH, TW_TOTAL_LANES = 16, TW_CACHE_TILE_ROWS = 6 };
 
 /* A key whose score is this far below the greatest gets no weight. That keeps subnormal numbers,
@@ -239,7 +240,7 @@ typedef struct tw_cache_tile {
     uint64_t seen;  /* by any of them; not 0 */
     tw_span values; /* [TW_KEY_BLOCK, width], as far as the last key that is seen */
     int64_t stride, width;
-    uintptr_t ahead; /* as each element is read, what lies this many bytes on may be prefetched */
+    uintptr_t ahead;      /* as many bytes as it reads may be prefetched from here on */
     const float *weights; /* [rows, TW_KEY_BLOCK] */
     float *outputs;       /* [rows, width] */
     int64_t outputs_stride;

@@ -43,12 +43,14 @@ static void squeeze_scores(const tw_score_tile *tile) {
     }
 }
 
-/* Scales, biases and masks a row's scores, and returns the greatest in every lane. */
-TW_INLINE vec load_scores(const tw_score_tile *tile, int64_t row, vec *scores) {
-    uint64_t seen = tile->seen[row];
+/* Scales, biases and masks a row's scores, and returns the greatest. */
+TW_INLINE float prepare_scores(const tw_score_tile *tile, int64_t row) {
+    const uint64_t seen = tile->seen[row];
+    float *own = tile->scores + row * TW_KEY_BLOCK;
+    vec scores[BLOCK_VECTORS];
     UNROLLED
     for (int64_t v = 0; v < BLOCK_VECTORS; v++)
-        scores[v] = vec_load(tile->scores + row * TW_KEY_BLOCK + v * VEC_LANES) * tile->scale;
+        scores[v] = vec_load(own + v * VEC_LANES) * tile->scale;
     if (tile->biases) {
         UNROLLED
         for (int64_t v = 0; v < BLOCK_VECTORS; v++) {
@@ -64,42 +66,57 @@ TW_INLINE vec load_scores(const tw_score_tile *tile, int64_t row, vec *scores) {
     }
     vec greatest = scores[0];
     UNROLLED
-    for (int v = 1; v < BLOCK_VECTORS; v++)
-        greatest = vec_max(greatest, scores[v]);
-    return vec_spread_max(greatest);
+    for (int64_t v = 0; v < BLOCK_VECTORS; v++) {
+        vec_store(own + v * VEC_LANES, scores[v]);
+        if (v > 0) greatest = vec_max(greatest, scores[v]);
+    }
+    return vec_max(vec_spread_max(greatest), vec_splat(tile->softmaxes[row].max))[0];
 }
 
-/* A NaN score may or may not become the maximum. Either way, it makes the total NaN. */
+TW_INLINE vec shift_for(float max) {
+    return vec_max(vec_splat(max), vec_splat(-FLT_MAX)); /* -inf less -inf would be NaN */
+}
+
+TW_INLINE void raise_max(const tw_score_tile *tile, int64_t row, float max) {
+    tw_running_softmax *softmax = &tile->softmaxes[row];
+    const vec correction = weight_of(vec_splat(softmax->max) - shift_for(max));
+    float *outputs = tile->outputs + row * tile->width;
+    for (int64_t column = 0; column < tile->width; column += VEC_LANES)
+        vec_store(outputs + column, vec_load(outputs + column) * correction);
+    vec_store(softmax->totals, vec_load(softmax->totals) * correction);
+    softmax->max = max;
+}
+
 TW_INLINE void weigh_row(const tw_score_tile *tile, int64_t row) {
     tw_running_softmax *softmax = &tile->softmaxes[row];
-    vec scores[BLOCK_VECTORS];
-    const vec old_max = vec_splat(softmax->max);
-    const vec max = vec_max(load_scores(tile, row, scores), old_max);
-    const vec shift = vec_max(max, vec_splat(-FLT_MAX)); /* -inf less -inf would be NaN */
+    float *scores = tile->scores + row * TW_KEY_BLOCK;
+    const vec shift = shift_for(softmax->max);
     vec total = vec_load(softmax->totals);
-    if (max[0] != softmax->max) {
-        const vec correction = weight_of(old_max - shift);
-        float *outputs = tile->outputs + row * tile->width;
-        for (int64_t column = 0; column < tile->width; column += VEC_LANES)
-            vec_store(outputs + column, vec_load(outputs + column) * correction);
-        total *= correction;
-        softmax->max = max[0];
-    }
     UNROLLED
     for (int64_t v = 0; v < BLOCK_VECTORS; v++) {
-        vec weights = weight_of(scores[v] - shift);
-        vec_store(tile->scores + row * TW_KEY_BLOCK + v * VEC_LANES, weights);
+        const vec weights = weight_of(vec_load(scores + v * VEC_LANES) - shift);
+        vec_store(scores + v * VEC_LANES, weights);
         total += weights;
     }
     vec_store(softmax->totals, total);
 }
 
+/* Each step takes all rows, since a row's steps wait for each other, and no branch could foresee
+ * whose maximum rises. A NaN score may or may not become that. Either way, the total is NaN. */
 static void weigh(const tw_score_tile *tile) {
     tw_score_tile copy = *tile; /* which no store can change */
     if (copy.softcap != 0) {
         squeeze_scores(tile);
         copy.scale = copy.softcap;
     }
+    float maxima[TW_MAX_SCORE_ROWS];
+    uint64_t rising = 0;
+    for (int row = 0; row < copy.rows; row++) {
+        maxima[row] = prepare_scores(&copy, row);
+        rising |= (uint64_t)(maxima[row] != copy.softmaxes[row].max) << row;
+    }
+    for (; rising != 0; rising &= rising - 1)
+        raise_max(&copy, __builtin_ctzll(rising), maxima[__builtin_ctzll(rising)]);
     for (int row = 0; row < copy.rows; row++)
         weigh_row(&copy, row);
 }
@@ -163,32 +180,48 @@ static void pack_values(float *panels, tw_span values, int64_t stride, uint64_t 
 
 enum { MOST_PAIRS = 2 };
 
-/* Takes `count` vector pairs of each value, from `column` on. */
+TW_INLINE void add_value(int rows, int count, tw_dtype dtype, vector_pair sums[][MOST_PAIRS],
+                         char *first, const float *weights) {
+    UNROLLED
+    for (int i = 0; i < count; i++) {
+        /* Makes the compiler load the weights again: keeping them in registers would spill sums. */
+        if (i > 0 && (2 * count + 1) * rows + 3 > VEC_REGISTERS) __asm__ volatile("" ::: "memory");
+        char *data = value_at(dtype, first, (int64_t)i * PAIR_LANES);
+        const vector_pair value =
+            dtype == TW_I8 ? (vector_pair){load_value(dtype, data, 0, PAIR_LANES),
+                                           load_value(dtype, data, VEC_LANES, PAIR_LANES)}
+                           : pair_load(dtype, data, 0);
+        UNROLLED
+        for (int64_t row = 0; row < rows; row++) {
+            const vec weight = vec_splat(weights[row * TW_KEY_BLOCK]);
+            sums[row][i] = (vector_pair){vec_fma_into(sums[row][i].first, weight, value.first),
+                                         vec_fma_into(sums[row][i].second, weight, value.second)};
+        }
+    }
+}
+
+/* Takes `count` vector pairs of each value, from `column` on. The keys that are seen come in runs,
+ * and usually in one. */
 TW_INLINE void add_pairs(int rows, int count, tw_dtype dtype, const tw_cache_tile *tile,
                          int64_t column) {
-    const int64_t pair_bytes = PAIR_LANES * tw_cached_size(dtype);
+    const int64_t size = tw_cached_size(dtype), bytes = count * size * PAIR_LANES;
     vector_pair sums[TILE_ROWS][MOST_PAIRS] = {0};
-    for (uint64_t left = tile->seen; left != 0; left &= left - 1) {
-        const int64_t key = __builtin_ctzll(left);
-        char *first = value_at(dtype, tile->values.data, key * tile->stride + column);
-        UNROLLED
-        for (int64_t offset = 0; offset < count * pair_bytes; offset += TW_CACHE_LINE)
-            tw_prefetch((uintptr_t)first + (uintptr_t)offset + tile->ahead);
-        UNROLLED
-        for (int i = 0; i < count; i++) {
-            char *data = first + i * pair_bytes;
-            const vector_pair value =
-                dtype == TW_I8 ? (vector_pair){load_value(dtype, data, 0, PAIR_LANES),
-                                               load_value(dtype, data, VEC_LANES, PAIR_LANES)}
-                               : pair_load(dtype, data, 0);
+    /* The passes over the columns prefetch one run of memory, which comes faster than their own. */
+    uintptr_t ahead = tile->ahead + (uintptr_t)(column * TW_KEY_BLOCK * size);
+    for (uint64_t left = tile->seen; left != 0;) {
+        const int64_t begin = __builtin_ctzll(left);
+        const uint64_t rest = left & (left + (left & -left));
+        const float *const end = tile->weights + tw_seen_end(left ^ rest);
+        char *value = value_at(dtype, tile->values.data, begin * tile->stride + column);
+        for (const float *weights = tile->weights + begin; weights != end; weights++) {
             UNROLLED
-            for (int64_t row = 0; row < rows; row++) {
-                const vec weight = vec_splat(tile->weights[row * TW_KEY_BLOCK + key]);
-                sums[row][i] =
-                    (vector_pair){vec_fma_into(sums[row][i].first, weight, value.first),
-                                  vec_fma_into(sums[row][i].second, weight, value.second)};
-            }
+            for (int64_t offset = 0; offset < bytes; offset += TW_CACHE_LINE)
+                tw_prefetch(ahead + (uintptr_t)offset);
+            ahead += (uintptr_t)bytes;
+            add_value(rows, count, dtype, sums, value, weights);
+            value += tile->stride * size;
         }
+        left = rest;
     }
     UNROLLED
     for (int64_t i = 0; i < (int64_t)rows * count; i++) {
@@ -216,7 +249,7 @@ static void add_vector(const tw_cache_tile *tile, int64_t column) {
 }
 
 TW_INLINE void add_rows(int rows, tw_dtype dtype, const tw_cache_tile *tile) {
-    const int count = rows <= 2 || VEC_REGISTERS >= 32 ? MOST_PAIRS : 1;
+    const int count = rows <= 3 || VEC_REGISTERS >= 32 ? MOST_PAIRS : 1;
     int64_t column = 0;
     for (; column + (int64_t)count * PAIR_LANES <= tile->width;
          column += (int64_t)count * PAIR_LANES)
