@@ -4,7 +4,7 @@
 
 #include "passes/parallel/split.h"
 
-enum { LEAST_SPLIT_COLUMNS = 16, CAPACITY = 1 << 20, MOST_STEPS_TO_WINDOW = 4 };
+enum { LEAST_SPLIT_COLUMNS = 16, CAPACITY = 1 << 20, MOST_STEPS_TO_WINDOW = 4, MOST_MOVES = 16 };
 
 static const char MERGING[] = "merge_projections"; /* add_product does it */
 
@@ -20,6 +20,10 @@ typedef struct facts {
     bool is_looked_up; /* in a weight, as an expert's bias is, which needs no copy */
 } facts;
 
+typedef struct readers {
+    bool by_kernel, by_experts;
+} readers;
+
 typedef struct sketcher {
     tw_sketch *sketch;
     tw_arena *arena; /* the sketch's */
@@ -27,6 +31,7 @@ typedef struct sketcher {
     int times;
     int64_t *one, *two, *roomier; /* symbols: for 1 and 2 tokens, and for 1 in a larger cache */
     facts *values;
+    readers *read;
     const bool *routers;
     TW_VECTOR(tw_sketched) block;
     tw_sketched small, attention; /* what has been gathered for the next of each */
@@ -148,13 +153,15 @@ static bool is_product(const tw_node *node) {
 
 /* Whether a norm takes its whole rows on their way to another product, as after a projection to a
  * low rank. No rank could then have only some of its columns. */
-static bool is_bottleneck(const tw_value *value, bool is_normed) {
+static bool is_bottleneck(const tw_value *value, bool is_normed, int moves_left) {
+    if (moves_left == 0) return false;
     TW_FOR_USES (use, value) {
         const tw_node *user = use->user;
         if (is_product(user) && is_normed) return true;
         const bool norms = user->op->family == TW_FAMILY_NORM && !is_normed;
         const bool moves = tw_is_view(user) || tw_node_is(user, TW_OP_SCATTER);
-        if ((norms || moves) && is_bottleneck(user->results, is_normed || norms)) return true;
+        if ((norms || moves) && is_bottleneck(user->results, is_normed || norms, moves_left - 1))
+            return true;
     }
     return false;
 }
@@ -196,7 +203,7 @@ static void sketch_product(sketcher *s, const tw_node *node) {
     if (held == SHARD && !expands_cache)
         kernel.division = TW_BY_DEPTH;
     else if (!s->routers[node->results->id] && work.columns >= LEAST_SPLIT_COLUMNS &&
-             !is_bottleneck(node->results, false))
+             !is_bottleneck(node->results, false, MOST_MOVES))
         kernel.division = TW_BY_COLUMNS;
     add_product(s, &kernel, tw_value_base(x));
     static const holding MADE[] = {WHOLE, SHARD, PARTIAL_SUM};
@@ -274,24 +281,18 @@ static void sketch_recurrence(sketcher *s, const tw_node *node) {
     give_results(s, node, (facts){.held = SHARD});
 }
 
-static bool is_read_by_kernel(const sketcher *s, const tw_value *value) {
-    TW_FOR_USES (use, value) {
-        const tw_node *user = use->user;
-        if (tw_is_view(user) ? is_read_by_kernel(s, user->results)
-                             : is_product(user) || is_recurrence(user) || touches_cache(s, user))
-            return true;
+/* Notes what each kernel reads, through any views. */
+static void find_readers(sketcher *s) {
+    TW_FOR_NODES (node, s->graph) {
+        if (tw_is_view(node) ||
+            !(is_product(node) || is_recurrence(node) || touches_cache(s, node)))
+            continue;
+        for (int i = 0; i < node->operand_count; i++) {
+            readers *known = &s->read[tw_value_base(tw_operand(node, i))->id];
+            known->by_kernel = true;
+            known->by_experts |= i == 0 && node->op->traits & TW_TRAIT_GROUPED;
+        }
     }
-    return false;
-}
-
-static bool feeds_experts(const tw_value *value) {
-    TW_FOR_USES (use, value) {
-        const tw_node *user = use->user;
-        if (tw_is_view(user) ? feeds_experts(user->results)
-                             : user->op->traits & TW_TRAIT_GROUPED && tw_operand(user, 0) == value)
-            return true;
-    }
-    return false;
 }
 
 /* A run moves only what comes into it and what leaves it. Experts are chosen before rows are moved
@@ -312,10 +313,10 @@ static void sketch_small(sketcher *s, const tw_node *node) {
     const bool looks_up =
         tw_node_is(node, TW_OP_GATHER) && tw_value_is_constant(tw_operand(node, 0));
     give_results(s, node,
-                 (facts){held, .run = s->run, .is_routed = feeds_experts(node->results),
+                 (facts){held, .run = s->run, .is_routed = s->read[node->results->id].by_experts,
                          .is_looked_up = looks_up});
     for (int i = 0; i < node->result_count; i++)
-        if (is_read_by_kernel(s, &node->results[i]) || i > 0)
+        if (s->read[node->results[i].id].by_kernel || i > 0)
             add_bytes(s, &s->small, &node->results[i]);
     s->small.ops += tw_node_work(node, s->two, -1).ops - tw_node_work(node, s->one, -1).ops;
     if (held == SHARD) s->small.division = TW_BY_COLUMNS;
@@ -327,6 +328,8 @@ static void sketch_small(sketcher *s, const tw_node *node) {
 static bool sketch_graph(void *context) {
     sketcher *s = context;
     s->values = TW_NEW(&s->graph->arena, facts, s->graph->value_count);
+    s->read = TW_NEW(&s->graph->arena, readers, s->graph->value_count);
+    find_readers(s);
     s->routers = tw_find_routers(s->graph);
     s->attention = (tw_sketched){TW_SKETCHED_ATTENTION, .division = TW_BY_COLUMNS};
     s->run = 1;
