@@ -34,10 +34,16 @@ static bool place_group(tw_timer *timer, const tw_node *collective, tw_error *er
                         &timer->spread, error);
 }
 
+static bool widens(const tw_node *linear) {
+    return tw_dim(&linear->results->type, -1).constant >
+           tw_dim(&tw_operand(linear, 0)->type, -1).constant;
+}
+
 bool tw_timer_start(tw_timer *timer, const tw_graph *graph, const tw_scenario *scenario,
                     tw_error *error) {
     *timer = (tw_timer){.scenario = scenario, .ranks = 1, .sharing = 1};
     TW_FOR_NODES (node, graph) {
+        if (node->op->family == TW_FAMILY_QUANT_LINEAR) timer->head = widens(node) ? node : NULL;
         if (!(node->op->traits & TW_TRAIT_COLLECTIVE)) continue;
         if (!place_group(timer, node, error)) return false;
         if (timer->spread.ranks <= timer->ranks) continue;
@@ -84,7 +90,7 @@ static double arithmetic_seconds(const tw_device *device, const tw_work *work, d
     const double rate = matrix_rate(device, precision_of(work->dtype)) * device->matrix_efficiency *
                         (work->kind == TW_WORK_ATTENTION ? device->attention_efficiency : 1) *
                         (work->is_routed ? device->expert_efficiency : 1) *
-                        (work->is_rotated ? device->rotated_speed : 1);
+                        (work->has_headroom ? device->rotated_speed : 1);
     return work->ops / rate *
            (1 + overhead(work->rows / tiles, device->half_rows) +
             overhead(work->columns, device->half_width) +
@@ -167,7 +173,9 @@ static bool is_done_beforehand(const tw_node *node) {
 
 bool tw_time_node(tw_timer *timer, const tw_node *node, tw_timing *timing, tw_error *error) {
     const tw_scenario *scenario = timer->scenario;
-    const tw_work work = tw_node_work(node, scenario->symbols, scenario->context);
+    tw_work work = tw_node_work(node, scenario->symbols, scenario->context);
+    /* The pass `headroom` does not run in an estimate. It would spare the head. */
+    if (scenario->lacks_headroom || node == timer->head) work.has_headroom = false;
     *timing = (tw_timing){0};
     if (node->op->traits & TW_TRAIT_COLLECTIVE) {
         if (!place_group(timer, node, error)) return false;

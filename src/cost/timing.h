@@ -31,8 +31,9 @@ double tw_collective_seconds(const tw_device *device, const tw_spread *spread, d
 typedef struct tw_scenario {
     const tw_device *device;
     const int64_t *symbols;
-    int64_t context;    /* as for tw_node_work */
-    int ranks_per_host; /* 0 fills each host */
+    int64_t context;     /* as for tw_node_work */
+    int ranks_per_host;  /* 0 fills each host */
+    bool lacks_headroom; /* the option is off */
 } tw_scenario;
 
 /* One rank's view of the device, for the nodes of one graph. */
@@ -42,6 +43,7 @@ typedef struct tw_timer {
     int sharing;  /* how many of them divide one device */
     tw_arg group; /* the latest that was placed, and how */
     tw_spread spread;
+    const tw_node *head; /* a quantised output head, or NULL */
 } tw_timer;
 
 bool tw_timer_start(tw_timer *timer, const tw_graph *graph, const tw_scenario *scenario,

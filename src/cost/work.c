@@ -98,7 +98,8 @@ static tw_work product_work(const tw_node *node, const int64_t *symbols) {
     else if (weight->type.rank > 2)
         work.rows = size_at(x, -2, symbols);
     const tw_node *maker = tw_value_base(x)->node;
-    work.is_rotated = work.dtype == TW_I8 && tw_node_arg(maker, "rotation").kind != TW_ARG_NONE;
+    if (tw_node_is(maker, TW_OP_GATHER)) maker = tw_value_base(tw_operand(maker, 0))->node;
+    work.has_headroom = work.dtype == TW_I8 && tw_node_arg(maker, "rotation").kind != TW_ARG_NONE;
     const tw_weight_format *format = node->op->format;
     work.is_mixed =
         format && (format->activations != format || weight->type.dtype != x->type.dtype);

@@ -23,7 +23,7 @@ typedef struct tw_work {
     double rows, columns, depth;
     double left_elements, right_elements, right_bytes;
     bool is_routed;       /* its rows go to experts */
-    bool is_rotated;      /* its quantised rows are, which lets some kernels take narrower sums */
+    bool has_headroom;    /* its rotated rows can leave it, for kernels with narrower sums */
     bool is_mixed;        /* the second factor must be widened to the first one's dtype */
     bool has_bf16_weight; /* that factor is one, and is prepared beforehand */
 } tw_work;

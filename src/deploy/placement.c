@@ -3,23 +3,31 @@
 
 #include <math.h>
 
+#include "passes/quantise.h"
+
 enum { MOST_DRAFT_TOKENS = 16 };
 
 /* The activations of a step, in rows of the residual stream for each token of a chunk. */
 enum { WORKING_ROWS = 16 };
 
 static const tw_served_format FORMATS[] = {
-    {"none", 0, TW_F32, false},       {"bf16", 16, TW_BF16, false},
-    {"fp8", 8, TW_F8E4M3, false},     {"nvfp4", 4.5, TW_U8, false},
-    {"mxfp4", 4.25, TW_U8, false},    {"mxfp4a16", 4.25, TW_F32, false},
-    {"int8", 8.25, TW_I8, true},      {"w8a8", 8, TW_I8, false},
-    {"w8a8_static", 8, TW_I8, false}, {"w8a16", 8, TW_F32, false},
-    {"int4", 4.55, TW_I8, true},      {"w4a8", 4.25, TW_I8, false},
-    {"w4a16", 4.25, TW_F32, false},
+    {"none", 0, TW_F32},     {"bf16", 16, TW_BF16},  {"fp8", 8, TW_F8E4M3},
+    {"nvfp4", 4.5, TW_U8},   {"mxfp4", 4.25, TW_U8}, {"mxfp4a16", 4.25, TW_F32},
+    {"int8", 8.25, TW_I8},   {"w8a8", 8, TW_I8},     {"w8a8_static", 8, TW_I8},
+    {"w8a16", 8, TW_F32},    {"int4", 4.55, TW_I8},  {"w4a8", 4.25, TW_I8},
+    {"w4a16", 4.25, TW_F32},
 };
+
+static bool scheme_rotates(const char *name) {
+    const tw_scheme *scheme = TW_SCHEMES;
+    while (scheme->name && strcmp(scheme->name, name) != 0)
+        scheme++;
+    return scheme->rotates;
+}
 
 static bool choose_format(tw_placement *p, tw_error *error) {
     const char *name = p->split.quantize ? p->split.quantize : "none";
+    p->rotates = scheme_rotates(name);
     char known[200];
     tw_text text = tw_text_over(known, sizeof known);
     for (p->format = FORMATS; p->format < FORMATS + TW_COUNT_OF(FORMATS); p->format++) {

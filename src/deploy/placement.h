@@ -10,7 +10,6 @@ typedef struct tw_served_format {
     const char *name;
     double bits;    /* with the scales; 0 leaves the graph's own */
     tw_dtype dtype; /* of a product's activations, as in tw_work; f32 leaves the graph's own */
-    bool rotates;
 } tw_served_format;
 
 typedef struct tw_placement {
@@ -21,6 +20,7 @@ typedef struct tw_placement {
     tw_device device;    /* as the engine gets to use it */
     tw_spread tensor_ranks, all_ranks, stages;
     int sharing;
+    bool rotates; /* the format is one of the compiler's schemes that do */
 
     double weight_bytes, room_bytes; /* the second is left for the cache, and may be negative */
 } tw_placement;

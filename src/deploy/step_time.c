@@ -70,7 +70,7 @@ static double product_seconds(const stepping *s, const tw_sketched *k) {
                     .depth = k->depth / (k->division == TW_BY_DEPTH ? ways : 1)};
     const bool narrows_rows = is_narrowed && has_narrow_rows(p);
     if (narrows_rows) work.dtype = p->format->dtype;
-    work.is_rotated = narrows_rows && p->format->rotates;
+    work.has_headroom = narrows_rows && p->rotates && k->block != TW_HEAD_BLOCK;
     work.is_mixed = is_narrowed && (!narrows_rows || (work.dtype == TW_I8 && bits < 8));
     work.has_bf16_weight = bits == 16 && k->dtype == TW_BF16;
     work.ops = 2 * (rows + padding) * work.columns * work.depth;

@@ -194,7 +194,8 @@ bool tw_prepare_case(tw_estimator *estimator, const tw_step_case *step, tw_prepa
     const int64_t context = sample->roles.has_cache ? prepared->sizes.context : -1;
     prepared->trial.pipeline = &prepared->pipeline;
     prepared->trial.scenario =
-        (tw_scenario){step->device, prepared->symbols, context, step->ranks_per_host};
+        (tw_scenario){step->device, prepared->symbols, context, step->ranks_per_host,
+                      !tw_pipeline_is_enabled(&prepared->pipeline, "headroom")};
     if (!choose_thresholds(estimator, engine, prepared, error)) return false;
     choose_range(sample, prepared);
     return choose_rank(sample, prepared, error);

@@ -194,6 +194,22 @@ def test_a_devices_finer_rates(key, operator, case, ratio, tmp_path):
     assert ms(key) / ms("") == pytest.approx(ratio, rel=0.01)
 
 
+def test_only_products_with_headroom_have_the_rotated_speed(tmp_path):
+    def speedups(**options):
+        times = []
+        for speed in (1, 2):
+            (file := tmp_path / "mine.device").write_text(
+                f'like = "h200"  int8_top_s = 0.001  rotated_speed = {speed}'
+            )
+            found = tensorweld.estimate(LLAMA, file, quantize="int8", tokens=1, **options)
+            events = json.loads(found.trace())["traceEvents"]
+            times.append([each["dur"] for each in events if each["name"] == "static_quant_linear"])
+        return [round(plain / fast, 1) for plain, fast in zip(*times, strict=True)]
+
+    assert speedups(fusions=False) == [2] * 4 * 80 + [1]
+    assert set(speedups(fusions=False, headroom=False)) == {1}
+
+
 def test_a_device_has_its_usual_engine(graph, tmp_path):
     (mine := tmp_path / "mine.device").write_text('like = "h200"  engine = "sglang"')
     (host := tmp_path / "host.device").write_text('like = "generic-cpu"')
