@@ -160,7 +160,7 @@ def main() -> None:
     theirs = np.log([float(row["tensorcast_ms"]) for row in steps.rows]) - steps.measured
     print("| Steps | Count | tensorweld | TensorCast |\n|---|--:|--:|--:|")
     for name, own in {"In the fit": fitted, "Left out": ~fitted, "All": fitted | ~fitted}.items():
-        means = (f"{relative(each[own]).mean():.1%} |" for each in (errors, theirs))
+        means = (f"{relative(each[own]).mean():.2%} |" for each in (errors, theirs))
         print(f"| {name} | {own.sum()} |", *means)
     if others:
         spread = ", ".join(f"{each:.1%}" for each in np.quantile(others, [0, 0.5, 1]))

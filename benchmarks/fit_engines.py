@@ -6,6 +6,7 @@ same first guesses. No constant belongs to a model.
 
 import argparse
 import tempfile
+from collections import defaultdict
 from pathlib import Path
 
 import numpy as np
@@ -28,7 +29,7 @@ ENGINES, FITTED_DEVICE = ("vllm", "sglang", "trtllm"), "b200"
 GUESSES = dict(
     kernel_us=3, collective_us=10, matrix_speed=1.2, memory_speed=1, expert_efficiency=0.5,
     link_speed=0.7, expert_tile=16, routing_skew=1.5, step_us=500, sequence_us=10,
-    eager_kernel_us=50, request_ms=15,
+    eager_kernel_us=50, request_ms=15, half_width=256,
 )  # fmt: skip
 DEVICE_GUESSES = dict(matrix_efficiency=0.5, memory_efficiency=0.8)
 FIRST = GUESSES | DEVICE_GUESSES
@@ -45,6 +46,8 @@ PULLS = np.array([SHARED_PULL] * len(FIRST) + [*OWN_PULLS.values()] * len(ENGINE
 
 WEIGHTS = np.array([0.4, 1])  # of the errors in ttft and tpot
 COVERED = 0.8  # the share of left-out rows within an interval
+SOFTWARE = ("model", "engine", "device", "weights")
+SETTINGS = (*SOFTWARE, "tp", "dp", "ep", "prompt", "output", "concurrency")
 STEPS, STEPS_TO_NEW_SLOPES = 6, 2
 
 
@@ -112,6 +115,15 @@ class Runs:
             errors = self.errors(unknowns)
         return unknowns, errors
 
+    def floor(self, errors: Array, keys: tuple[str, ...]) -> float:
+        """The error in tpot that is left if an oracle gives the best factor to each group of runs
+        that agree in those keys. That factor makes one of the group's runs exact."""
+        groups = defaultdict(list)
+        for row, error in zip(self.rows, errors[:, 1], strict=True):
+            groups[tuple(row[key] for key in keys)].append(error)
+        least = (relative(np.subtract.outer(own, own)).sum(0).min() for own in groups.values())
+        return float(sum(least)) / len(self.rows)
+
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
@@ -134,6 +146,8 @@ def main() -> None:
     for name, own in groups.items():
         means = [mean for each in (left_out, fitted) for mean in relative(each[own]).mean(0)[::-1]]
         print(f"| {name} | {own.sum()} |", *(f"{mean:.1%} |" for mean in means))
+    for keys in (SOFTWARE, SETTINGS):
+        print(f"\nWith the best factor for each {', '.join(keys)}: {runs.floor(fitted, keys):.1%}")
     if arguments.write:
         runs.write(unknowns, ROOT, left_out)
 

@@ -39,6 +39,7 @@ static const tw_figure DEVICE_KEYS[] = {
     DEVICE_KEY("launch_us", launch, 1e-6, POSITIVE),
     DEVICE_KEY("matrix_extra_us", matrix_extra, 1e-6, NOT_NEGATIVE),
     DEVICE_KEY("overlap", overlap, 1, SHARE),
+    DEVICE_KEY("fuses_experts", fuses_experts, 1, SWITCH),
     {0},
 };
 

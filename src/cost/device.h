@@ -48,6 +48,7 @@ struct tw_device {
     double half_rows, half_width;
     double launch, matrix_extra;
     double overlap;
+    double fuses_experts; /* 0 or 1 */
     int link_count;
     tw_link links[TW_MAX_LINKS]; /* from the innermost */
 };

@@ -43,8 +43,10 @@ static bool choose_cache(tw_placement *p, tw_error *error) {
     const bool has[] = {true, *p->engine->flags[TW_FLAG_FP8_CACHE],
                         *p->engine->flags[TW_FLAG_INT8_CACHE]};
     const char *name = p->split.kv_cache;
+    const tw_precision needed =
+        p->engine->fp8_cache_needs_fp4 ? TW_PRECISION_FP4 : TW_PRECISION_FP8;
     const bool is_narrow = (p->format->dtype == TW_F8E4M3 || p->format->dtype == TW_U8) &&
-                           p->device.matrix_rates[TW_PRECISION_FP8] > 0;
+                           p->device.matrix_rates[needed] > 0;
     if (!name || !strcmp(name, "auto")) name = NAMES[is_narrow && has[1]];
     for (int i = 0; i < TW_COUNT_OF(NAMES); i++) {
         if (strcmp(name, NAMES[i]) != 0) continue;
@@ -106,16 +108,20 @@ static bool spread_over(const tw_device *device, int count, int stride, tw_sprea
     return tw_spread_of(device, TW_LIST(ranks, count), 0, spread, error);
 }
 
-static void adapt_device(tw_device *device, const tw_serving_engine *engine) {
+static void adapt_device(tw_placement *p) {
+    const tw_serving_engine *engine = p->engine;
+    tw_device *device = &p->device;
     if (engine->kernel > 0) device->launch = engine->kernel;
+    if (engine->half_width > 0) device->half_width = engine->half_width;
+    if (engine->expert_efficiency > 0) device->expert_efficiency = engine->expert_efficiency;
     device->matrix_efficiency *= engine->matrix_speed;
     device->memory_efficiency *= engine->memory_speed;
-    if (engine->expert_efficiency > 0) device->expert_efficiency = engine->expert_efficiency;
-    for (tw_link *link = device->links; link < device->links + device->link_count; link++) {
-        link->efficiency *= engine->link_speed;
-        /* Within a host, engines have kernels of their own for small messages. */
-        if (engine->collective > 0 && link->devices > 0) link->startup = engine->collective;
-    }
+    for (int i = 0; i < device->link_count; i++)
+        device->links[i].efficiency *= engine->link_speed;
+    p->summing = *device;
+    /* Such kernels work only within a host. */
+    for (int i = 0; engine->collective > 0 && i < device->link_count; i++)
+        if (device->links[i].devices > 0) p->summing.links[i].startup = engine->collective;
 }
 
 double tw_ways_of(const tw_placement *p, const tw_sketched *k) {
@@ -168,7 +174,7 @@ bool tw_place_sketch(const tw_sketch *sketch, const tw_deployment *deployment, t
         !spread_over(&p->device, d->pp, d->tp * d->dp, &p->stages, error))
         return false;
     p->sharing = tw_ranks_sharing(&p->device, &p->all_ranks);
-    adapt_device(&p->device, p->engine);
+    adapt_device(p);
     weigh(p);
     return true;
 }

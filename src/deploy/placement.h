@@ -18,6 +18,7 @@ typedef struct tw_placement {
     const tw_served_format *format;
     tw_deployment split; /* without zeros or defaults */
     tw_device device;    /* as the engine gets to use it */
+    tw_device summing;   /* the same, with the fixed costs of the engine's own all-reduce */
     tw_spread tensor_ranks, all_ranks, stages;
     int sharing;
     bool rotates; /* the format is one of the compiler's schemes that do */

@@ -176,6 +176,7 @@ static void add_product(sketcher *s, const tw_sketched *kernel, const tw_value *
         merged->weight_bits += share * (kernel->weight_bits - merged->weight_bits);
         return;
     }
+    if (kernel->experts > 0) s->small.kind = TW_SKETCHED_FEEDING;
     add_kernel(s, kernel);
     s->inputs[division] = input;
     s->readers[division] = s->block.count - 1;

@@ -10,6 +10,7 @@
 
 typedef enum tw_sketched_kind {
     TW_SKETCHED_VECTOR,
+    TW_SKETCHED_FEEDING, /* small work that makes the rows of experts' products */
     TW_SKETCHED_PRODUCT,
     TW_SKETCHED_ATTENTION,
     TW_SKETCHED_RECURRENCE,

@@ -18,6 +18,10 @@ static double seconds_of(const stepping *s, const tw_work *work) {
     return tw_kernel_seconds(&s->timer, work);
 }
 
+static double unhidden(const stepping *s, double small_ops) {
+    return s->p->engine->hides_small_ops ? 0 : small_ops;
+}
+
 static double amount_of(const stepping *s, const tw_sketched *k) {
     return k->per_token * s->tokens + k->per_sequence * s->sequences;
 }
@@ -39,20 +43,20 @@ static void route(const stepping *s, const tw_sketched *k, double *rows, double 
 
 /* Kernels */
 
-/* The cost model's finer terms describe the kernels of a device's file. An engine that has others
- * was fitted without them. */
-static bool has_devices_kernels(const tw_placement *p) {
-    return p->engine->kernel == 0;
-}
-
 static bool has_narrow_rows(const tw_placement *p) {
     if (p->format->dtype == TW_U8) return p->device.matrix_rates[TW_PRECISION_FP4] > 0;
     return p->format->dtype != TW_F32 && p->format->bits < 16;
 }
 
 static bool has_quantiser(const tw_placement *p, const tw_sketched *k) {
+    const bool follows_experts = k->experts > 0 && k->division == TW_BY_DEPTH;
     return k->kind == TW_SKETCHED_PRODUCT && tw_is_narrowed(p, k) && has_narrow_rows(p) &&
-           !p->engine->fuses_quantisers;
+           !p->engine->fuses_quantisers && !(follows_experts && p->device.fuses_experts);
+}
+
+/* Fused experts gather their own rows, and their first product ends with the activation. */
+static bool is_absorbed(const tw_placement *p, const tw_sketched *k) {
+    return k->kind == TW_SKETCHED_FEEDING && p->device.fuses_experts;
 }
 
 static double product_seconds(const stepping *s, const tw_sketched *k) {
@@ -79,11 +83,11 @@ static double product_seconds(const stepping *s, const tw_sketched *k) {
     work.right_elements = matrices * work.columns * work.depth;
     work.right_bytes = work.right_elements * bits / 8;
     work.bytes = work.right_bytes + rows * (work.columns + work.depth) * element;
-    tw_work quantiser = {TW_WORK_VECTOR, .dtype = TW_F32};
-    if (has_devices_kernels(p)) quantiser.ops = TW_QUANTISER_OPS * work.left_elements;
+    tw_work quantiser = {TW_WORK_VECTOR, unhidden(s, TW_QUANTISER_OPS * work.left_elements),
+                         .dtype = TW_F32};
     if (has_quantiser(p, k)) quantiser.bytes = work.left_elements * (element + 1);
     const double quantising = narrows_rows ? seconds_of(s, &quantiser) : 0;
-    const bool is_fused = narrows_rows && p->engine->fuses_quantisers;
+    const bool is_fused = narrows_rows && !has_quantiser(p, k);
     return seconds_of(s, &work) + quantising - (is_fused ? p->device.launch : 0);
 }
 
@@ -105,7 +109,7 @@ static double attention_seconds(const stepping *s, const tw_sketched *k) {
     }
     if (shape->chunks > 0) {
         work.ops = fmin(shape->chunk_pairs, shape->chunk_tokens * window) * k->pair_ops / tp;
-        if (has_devices_kernels(s->p)) work.columns = shape->chunk_pairs / shape->chunk_tokens;
+        work.columns = shape->chunk_pairs / shape->chunk_tokens;
         work.bytes = fmin(shape->chunk_keys, shape->chunk_tokens + shape->chunks * window) * bytes;
         seconds += seconds_of(s, &work);
     }
@@ -118,7 +122,7 @@ static double vector_seconds(const stepping *s, const tw_sketched *k) {
     const double ways = is_whole ? 1 : d->tp;
     const double routed = k->routed * s->shape.all_tokens / (is_whole ? d->ep : d->tp * d->dp);
     tw_work work = {TW_WORK_VECTOR, .bytes = amount_of(s, k) / ways + routed, .dtype = TW_F32};
-    if (has_devices_kernels(s->p)) work.ops = k->ops * s->tokens / ways;
+    work.ops = unhidden(s, k->ops * s->tokens / ways);
     if (k->kind == TW_SKETCHED_RECURRENCE) {
         work.ops = RECURRENCE_OPS * s->tokens * k->cached / ways;
         /* A guess may be wrong, so the state after each is kept. */
@@ -128,17 +132,17 @@ static double vector_seconds(const stepping *s, const tw_sketched *k) {
     return seconds_of(s, &work);
 }
 
-static double gather_seconds(const tw_placement *p, const tw_spread *ranks, double bytes) {
-    return tw_collective_seconds(&p->device, ranks, bytes, 1, false);
+static double gather_seconds(const tw_device *device, const tw_spread *ranks, double bytes) {
+    return tw_collective_seconds(device, ranks, bytes, 1, false);
 }
 
 /* With kernels of its own, an engine has each rank read all the others' tensors, or else takes two
- * rounds, which send less. */
+ * rounds, which send less. Its other collectives are the library's. */
 static double all_reduce_seconds(const tw_placement *p, double bytes) {
     const tw_spread *ranks = &p->tensor_ranks;
     if (p->engine->collective == 0) return tw_collective_seconds(&p->device, ranks, bytes, 1, true);
-    return fmin(gather_seconds(p, ranks, ranks->ranks * bytes),
-                2 * gather_seconds(p, ranks, bytes));
+    return fmin(gather_seconds(&p->summing, ranks, ranks->ranks * bytes),
+                2 * gather_seconds(&p->summing, ranks, bytes));
 }
 
 /* Replicas of attention share their experts. Each token goes to the ranks of its own and comes
@@ -154,8 +158,8 @@ static double sum_seconds(const stepping *s, const tw_sketched *k) {
         s->tokens / p->split.tp * p->sketch->choices * p->all_ranks.ranks / p->split.ep;
     const double rows = p->split.ep > 1 ? fmin(routed, s->shape.all_tokens) : s->shape.all_tokens;
     const double narrowing = has_narrow_rows(p) ? (double)tw_dtype_size(p->sketch->dtype) : 1;
-    return gather_seconds(p, &p->all_ranks, rows * row / narrowing) +
-           gather_seconds(p, &p->all_ranks, rows * row);
+    return gather_seconds(&p->device, &p->all_ranks, rows * row / narrowing) +
+           gather_seconds(&p->device, &p->all_ranks, rows * row);
 }
 
 static double kernel_seconds(const stepping *s, const tw_sketched *k) {
@@ -183,7 +187,7 @@ static pass_time time_pass(const tw_placement *p, const tw_step_shape *shape) {
     pass_time time = {0};
     for (int i = 0; i < p->sketch->kernels.count; i++) {
         const tw_sketched *k = &p->sketch->kernels.items[i];
-        if (k->count == 0) continue;
+        if (k->count == 0 || is_absorbed(p, k)) continue;
         *(k->block == TW_HEAD_BLOCK ? &time.head : &time.layers) +=
             k->count * kernel_seconds(&s, k);
         time.kernels += k->count * (1 + has_quantiser(p, k));
@@ -214,7 +218,7 @@ double tw_step_seconds(const tw_placement *p, const tw_step_shape *shape) {
     const tw_step_shape part = scaled(shape, 1 / fmin(p->split.pp, sequences));
     const pass_time time = time_pass(p, &part);
     const double handed = (part.decode_tokens + part.chunk_tokens) * p->sketch->token_bytes;
-    const double hops = p->split.pp * gather_seconds(p, &p->stages, handed);
+    const double hops = p->split.pp * gather_seconds(&p->device, &p->stages, handed);
     const double issuing = shape->chunks > 0 ? time.kernels * engine->eager_kernel : 0;
     return fmax(time.layers + time.head + hops, issuing) + drafting_seconds(p, &part) +
            engine->step + sequences * engine->sequence;

@@ -232,6 +232,50 @@ def test_an_engines_rate_for_experts_replaces_the_devices(tmp_path):
     assert 1.5 * step_ms("", "") < step_ms(slow, "") == step_ms("", slow) == step_ms(slow, slow)
 
 
+def test_fused_experts_have_three_kernels_fewer(tmp_path):
+    def kernels(fuses):
+        (file := tmp_path / "mine.device").write_text(f'like = "b200"  fuses_experts = {fuses}')
+        serve = functools.partial(published("gpt-oss-120b").serve, file, quantize="fp8", tokens=1)
+        short, long = (serve(engine_file(tmp_path, f"kernel_us = {us}")) for us in (1, 1001))
+        return round(long.step_ms - short.step_ms)
+
+    assert kernels(0) - kernels(1) == 3 * 36
+
+
+def test_an_engines_own_all_reduce_does_not_exchange_experts_rows(tmp_path):
+    def step_ms(collective_us, **split):
+        engine = engine_file(tmp_path, f'like = "vllm"  collective_us = {collective_us}')
+        return published("gpt-oss-120b").serve("b200", engine, tokens=1, ep=4, **split).step_ms
+
+    assert step_ms(1, dp=4) == step_ms(99, dp=4) and step_ms(1, tp=4) < step_ms(99, tp=4)
+
+
+def test_an_engines_half_width_replaces_the_devices(tmp_path):
+    def step_ms(device, engine):
+        (file := tmp_path / "mine.device").write_text(f'like = "h200"  {device}')
+        return dense(file, engine_file(tmp_path, f"max_batch = 1  {engine}"), tokens=4096).step_ms
+
+    wide = "half_width = 2048"
+    assert 1.3 * step_ms("", "") < step_ms(wide, "") == step_ms("", wide)
+
+
+@pytest.mark.parametrize(
+    ("device", "engine", "cache"),
+    [("h200", "vllm", "fp8"), ("h200", "sglang", "bf16"), ("b200", "sglang", "fp8")],
+)
+def test_the_usual_cache_beside_fp8_weights(device, engine, cache):
+    assert dense(device, engine, quantize="fp8", tokens=1).kv_cache == cache
+
+
+def test_small_arithmetic_counts_unless_the_engine_hides_it(tmp_path):
+    def step_ms(rate, hides):
+        (file := tmp_path / "mine.device").write_text(f'like = "h200"  vector_top_s = {rate}')
+        engine = engine_file(tmp_path, f"kernel_us = 3  hides_small_ops = {hides}")
+        return dense(file, engine, quantize="fp8", tokens=512).step_ms
+
+    assert step_ms(67, 1) == step_ms(0.01, 1) < step_ms(0.01, 0) / 2
+
+
 def test_more_clients_get_more_tokens_more_slowly():
     found = [dense(concurrency=clients, **LOAD) for clients in (1, 8, 64)]
     for key in ("tokens_per_s", "tpot_ms", "ttft_ms"):
