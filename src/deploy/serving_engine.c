@@ -36,6 +36,7 @@ static const tw_figure FIGURES[] = {
     FIGURE("eager_kernel_us", eager_kernel, 1e-6, NOT_NEGATIVE),
     FIGURE("request_ms", request, 1e-3, NOT_NEGATIVE),
     FIGURE("intake_ms", intake, 1e-3, NOT_NEGATIVE),
+    FIGURE("lock_ms", lock, 1e-3, NOT_NEGATIVE),
     FIGURE("answer_spread", answer_spread, 1, SHARE),
     FIGURE("ttft_error", ttft_error, 1, POSITIVE),
     FIGURE("tpot_error", tpot_error, 1, POSITIVE),

@@ -28,7 +28,7 @@ struct tw_serving_engine {
     double kernel, collective, expert_efficiency, half_width; /* 0 for the device's own */
     double matrix_speed, memory_speed, link_speed;
     double expert_tile, routing_skew;
-    double step, sequence, eager_kernel, request, intake;
+    double step, sequence, eager_kernel, request, intake, lock;
     double answer_spread;
     double ttft_error, tpot_error;
 

@@ -214,14 +214,34 @@ static double next_time(const instance *in) {
     return in->active ? in->clock : in->first_due ? fmax(in->clock, in->first_due->due) : INFINITY;
 }
 
+/* An idle engine begins when its handlers pause, or when it has waited long enough for their lock.
+ * The requests that are taken in until then share its first step. */
+static double waking_time(const instance *in) {
+    const tw_serving_engine *engine = in->placement->engine;
+    const request *r = in->first_due;
+    const double latest = r->due + engine->lock;
+    while (r->next && r->due < latest && r->next->sent + engine->request <= r->due)
+        r = r->next;
+    return fmax(in->clock, fmin(r->due, latest));
+}
+
+/* Where the ranks are the host's own threads, taking a request in stalls those that run. */
+static bool admit_due(simulation *s, instance *in) {
+    const bool stalls = in->active && in->placement->device.links->kind == TW_LINK_SHARED;
+    if (!in->active) in->clock = waking_time(in);
+    const double planned = in->clock - (in->active ? in->lead : 0);
+    for (; in->first_due && in->first_due->due <= planned; in->first_due = in->first_due->next) {
+        if (!admit(s, in, in->first_due)) return false;
+        if (stalls) in->clock += in->placement->engine->intake;
+    }
+    return true;
+}
+
 /* A stretch of like steps is timed once, at its middle. An engine that plans a step while the last
  * one runs hides its own time, but a request then waits for one step more. */
 static bool step(simulation *s, instance *in) {
     const int replicas = in->placement->split.dp;
-    in->clock = next_time(in);
-    const double planned = in->clock - (in->active ? in->lead : 0);
-    for (; in->first_due && in->first_due->due <= planned; in->first_due = in->first_due->next)
-        if (!admit(s, in, in->first_due)) return false;
+    if (!admit_due(s, in)) return false;
     tw_step_shape busiest = {0};
     double steps = INFINITY;
     for (int i = 0; i < replicas; i++) {

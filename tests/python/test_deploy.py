@@ -161,6 +161,27 @@ def test_requests_are_taken_in_one_at_a_time(tmp_path):
     assert dense(engine=engine, concurrency=4, **LOAD).requests_per_s == pytest.approx(1, rel=0.05)
 
 
+@pytest.mark.parametrize(("kind", "stalls"), [("switch", 0), ("shared", 15)])
+def test_taking_a_request_in_stalls_steps_on_the_same_cores(kind, stalls, tmp_path):
+    (file := tmp_path / "mine.device").write_text(
+        f'like = "h200"  link {{ kind = {kind}  gb_s = 9 }}'
+    )
+    free, slow = (
+        dense(file, engine_file(tmp_path, f"intake_ms = {ms}  answer_spread = 0.5"), concurrency=16,
+              prompt_tokens=8, output_tokens=1000).tpot_ms
+        for ms in (0, 5)
+    )  # fmt: skip
+    assert 1000 * (slow - free) / 5 == pytest.approx(stalls, abs=2)
+
+
+@pytest.mark.parametrize("clients", [1, 3])
+def test_requests_that_come_during_the_lock_share_a_step(clients, tmp_path):
+    engine = engine_file(tmp_path, "intake_ms = 2  lock_ms = 9  answer_spread = 0")
+    together = dense(engine=engine, batch=clients, tokens=512).step_ms
+    found = dense(engine=engine, concurrency=clients, **LOAD)
+    assert found.ttft_ms == pytest.approx(2 * clients + together)
+
+
 def test_equal_answers_keep_the_clients_in_step(tmp_path):
     equal, varied = (
         dense(engine=engine_file(tmp_path, f"answer_spread = {each}"), concurrency=8, **LOAD)
