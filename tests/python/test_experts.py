@@ -5,6 +5,7 @@ import tensorweld
 import torch
 from checks import F32, assert_matches, check, rand
 from exporting import exported, run, small
+from miniatures import config_of
 from models import build, tokens
 from rewriting import calls, rewrite, trace
 from tensorweld._ops.definitions import definition_of
@@ -200,6 +201,29 @@ def test_a_vision_language_model_with_an_image():
     assert tensorweld.release_weights(fast) > 0
     torch.testing.assert_close(fast(ids, **image).logits, want, **CLOSE)
     assert torch.equal(model.model.rope_deltas, offset)
+
+
+@pytest.mark.filterwarnings("error:tensorweld")
+@pytest.mark.parametrize("kind", ["gemma3", "llama4"])
+def test_a_prompt_with_an_image_stays_on_the_fast_path(kind):
+    """Gemma 3 gives its decoder a mask for each kind of layer, and Llama 4's holds the head."""
+    config = config_of(kind)
+    config.image_token_index, config.mm_tokens_per_image = 500, 4
+    config.vision_config.update(dict(image_size=32, patch_size=8, num_hidden_layers=1))
+    ids = torch.tensor([[5, 6, 7, *[500] * 4, 9, 10]])
+    image = dict(pixel_values=rand(1, 3, 32, 32, dtype=F32))
+    if kind == "gemma3":
+        image["token_type_ids"] = (ids == 500).long()
+    else:
+        config.text_config.update(dict(num_hidden_layers=1, moe_layers=[]))
+        widths = ("projector_input_dim", "projector_output_dim", "vision_output_dim")
+        config.vision_config.update(dict.fromkeys(widths, 64) | dict(intermediate_size=512))
+    model = AutoModelForImageTextToText.from_config(config).eval().requires_grad_(False)
+    fast = tensorweld.compile(model)
+    if kind == "gemma3":  # the next tokens go on from a cache that is longer than its window
+        assert_generates_alike(fast, model, ids, **image)
+    else:
+        torch.testing.assert_close(fast(ids, **image).logits, model(ids, **image).logits, **CLOSE)
 
 
 @pytest.mark.parametrize(

@@ -57,6 +57,25 @@ def assert_follows(fast, model, change):
     torch.testing.assert_close(fast(IDS).logits, want, **CLOSE)
 
 
+@pytest.mark.parametrize("implementation", ["sdpa", "eager"])
+def test_a_mask_with_four_axes_is_an_input_of_the_one_graph(implementation):
+    model, fast = small(attn_implementation=implementation)
+    caches = [DynamicCache(), DynamicCache()]
+    for past, count in ((0, 5), (5, 3), (8, 1)):
+        mask = torch.rand(2, 1, count, past + count) < 0.6
+        mask[..., 0] = True
+        if implementation == "eager":
+            mask = torch.where(mask, torch.randn(mask.shape), torch.finfo(F32).min)
+        ours, theirs = (
+            each(tokens(2, count), attention_mask=mask, past_key_values=cache).logits
+            for each, cache in zip((fast, model), caches, strict=True)
+        )
+        torch.testing.assert_close(ours, theirs, **CLOSE)
+    assert tensorweld.stats(fast).graphs == 1
+    with pytest.raises(UserWarning, match="another size than its cache"):
+        fast(tokens(2, 1), attention_mask=mask, past_key_values=caches[0])
+
+
 class Scaled(torch.nn.SiLU):
     """Its factor comes from wherever people keep a setting."""
 

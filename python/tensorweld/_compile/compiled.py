@@ -165,7 +165,8 @@ class Forward:
         if not parts:
             return {}
         head = self.target.get_output_embeddings()
-        if not LinearProgram.fits(head):
+        is_inside = any(head in part.children() for part in parts)  # and so in that one's graph
+        if is_inside or not LinearProgram.fits(head):
             self._heads = {}
         elif head not in self._heads:
             path = next(path for path, each in self.target.named_modules() if each is head)

@@ -226,9 +226,12 @@ def step_mask(
 
 
 class StepCache:
-    """The layers of a cache that one step writes. The model's masks apply `windows`."""
+    """The layers of a cache that one step writes. The model's masks apply `windows`, and masks that
+    the call gives, for which that is None, apply all."""
 
-    def __init__(self, cache: Any, layout: CacheLayout, windows: Sequence[int | None]) -> None:
+    def __init__(
+        self, cache: Any, layout: CacheLayout, windows: Sequence[int | None] | None
+    ) -> None:
         if type(cache) is not DynamicCache or cache.offloading:
             raise LeavesFastPath(f"its cache is a {type(cache).__name__}, no plain DynamicCache")
         cache.layers += [DynamicLayer() for _ in layout.layers[len(cache.layers) :]]
@@ -250,11 +253,17 @@ class StepCache:
         self.past: int = lengths.pop()
 
         # A window that only the cache knows hides the oldest tokens too.
+        windows = list(map(window_of, cache.layers)) if windows is None else windows
         own = zip(map(window_of, self.layers), (windows[i] for i in self._tokens), strict=True)
         hidden = {max(self.past - w + 1, 0) if w and w != applied else 0 for w, applied in own}
         if len(hidden) > 1:
             raise LeavesFastPath("its cache has other sliding windows than the model")
         self.first_visible: int = hidden.pop() if hidden else 0
+
+    def held(self) -> dict[int, int]:
+        """How many of the past tokens each layer would give to eager code."""
+        pairs = zip(self._tokens, self.layers, strict=True)
+        return {index: layer.get_mask_sizes(1)[0] - 1 for index, layer in pairs}
 
     def reserve(self, batch: int, tokens: int, engine: Engine) -> int:
         """Gives the layers equal buffers with room for the tokens, and returns their capacity."""

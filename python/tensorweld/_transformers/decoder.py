@@ -60,7 +60,7 @@ def _run_in_chunks(
     run: Run, traces: FormTraces, call: StepCall, mask: Tensor, cache: StepCache | HeldStates
 ) -> dict[str, Tensor]:
     tokens, buffers = call.source.shape[1], cache.buffers(len(mask))
-    is_whole = tokens <= _CHUNK_TOKENS or _pools(traces, call)
+    is_whole = tokens <= _CHUNK_TOKENS or call.masks or _pools(traces, call)
     if is_whole or not _is_causal(run, traces, call):
         return run(call, mask, cache.past, buffers)
     whole: dict[str, Tensor] = {}
@@ -93,7 +93,10 @@ class Decoder(Studied):
             cache = DynamicCache(config=self._model.config)
             cache = EncoderDecoderCache(cache, DynamicCache()) if call.encoded else cache
         own = cache.self_attention_cache if call.encoded else cache
-        return cache, StepCache(own, layout, traces.windows)
+        written = StepCache(own, layout, None if call.masks else traces.windows)
+        if call.masks:
+            call.masks.require_keys(written.past, written.held())
+        return cache, written
 
     def _run(
         self,
@@ -111,6 +114,7 @@ class Decoder(Studied):
         with self._lock:
             graph = traces.graph_for(state, call.sizes(capacity=mask.shape[1]))
         step = [call.source, mask, torch.tensor(past, device="cpu"), *call.further_inputs()]
+        step += call.masks.over(past, mask.shape[1]) if call.masks else []
         is_short = call.source.shape[1] <= _SAMPLE_TOKENS
         with continuing_cache((past > 0 and is_short) or call.continues_cache()):
             results = graph.run([*state.tensors, *step, *buffers])

@@ -17,6 +17,7 @@ from .fast_path import (
     parameters_of,
     positional_names,
 )
+from .given_masks import GivenMasks
 from .holder_trace import HolderForm
 from .trace import FEATURE_MASK, FEATURES, StepForm
 
@@ -41,6 +42,7 @@ class StepCall:
     returns_dict: bool
     others: dict[str, Any]  # which the model may or may not look at
     encoded: list[Tensor]  # the inputs that come from an encoder
+    masks: GivenMasks | None  # in the place of `mask`
 
     @property
     def own_cache(self) -> Any:
@@ -139,6 +141,10 @@ class CallReader:
         _require(is_batch, "its tokens are not a batch of sequences")
         batch, tokens = source.shape[:2]
 
+        masks, ready = None, given.get("attention_mask")
+        is_ready = isinstance(ready, dict) or getattr(ready, "ndim", 0) == 4
+        if is_ready and self._form is StepForm and STATES not in given:
+            masks = GivenMasks(given.pop("attention_mask"), self._model, source, given)
         mask, positions = _take_tensor(given, "attention_mask"), _take_tensor(given, "position_ids")
         _require(mask is None or mask.dim() == 2, "its attention_mask is not [batch, tokens]")
         cache = next((given.pop(name) for name in self._cache_keywords if name in given), None)
@@ -146,7 +152,7 @@ class CallReader:
         keep = given.pop("logits_to_keep", 0) if self._keeps_logits else 0
         _require(isinstance(keep, int) and keep >= 0, "its logits_to_keep is no count")
         features = _take_features(given, source)
-        optional: dict[str, Any] = {}
+        optional: dict[str, Any] = {"masks": masks.kinds} if masks else {}
         if features:
             optional |= {"feature_count": len(features) - 1, "feature_dtype": features[1].dtype}
         encoded: list[Tensor] = []
@@ -155,7 +161,8 @@ class CallReader:
         if positions is not None:
             fits = positions.shape[-2:] in ((batch, tokens), (1, tokens))
             _require(fits, "its position_ids do not fit its tokens")
-            may_be_packed = mask is None and not returns_cache and (positions.diff() != 1).any()
+            is_bare = mask is None and not masks and not returns_cache
+            may_be_packed = is_bare and (positions.diff() != 1).any()
             _require(not may_be_packed, "its position_ids may mark sequences packed into one row")
             optional |= {"position_axes": positions.shape[:-2], "position_dtype": positions.dtype}
         trailing = tuple(source.shape[2:])
@@ -175,4 +182,5 @@ class CallReader:
             returns_dict,
             given,
             encoded,
+            masks,
         )

@@ -20,6 +20,7 @@ from .cache import CacheLayout, TokenType, exact_past, held_by
 from .cross import Cross, Source
 from .fakes import copy_with, empty, model_tensors, on_fake_tensors
 from .fast_path import Untraceable, cache_keyword
+from .given_masks import Kinds, as_argument
 from .idioms import following_idioms
 from .stand_ins import carried_by
 from .states import StateType, WithStates
@@ -37,7 +38,7 @@ FEATURES, FEATURE_MASK = "deepstack_visual_embeds", "visual_pos_masks"
 @dataclass(frozen=True)
 class StepForm:
     """The Form of a step. Its graph takes the source, the mask over the cache's capacity, the
-    number of tokens cached, the form's further inputs, and the cache's buffers."""
+    number of tokens cached, the form's further inputs, any given masks, and the cache's buffers."""
 
     source: str  # "input_ids" or "inputs_embeds"
     dtype: torch.dtype
@@ -52,6 +53,7 @@ class StepForm:
     # For code that needs the cache's length as a number: the graph then takes just the part of
     # the buffers that the step fills, so its capacity is that length.
     exact_capacity: bool = False
+    masks: Kinds = ()
 
     @property
     def first_sizes(self) -> tuple[int, ...]:
@@ -82,6 +84,9 @@ class StepForm:
         types += self.cross.types(batch, rows) if self.cross else []
         return types + [(self.feature_dtype, (rows, *self.trailing))] * self.feature_count
 
+    def mask_types(self, batch: Any, tokens: Any, capacity: Any) -> Types:
+        return [(dtype, (batch, 1, tokens, capacity)) for _, dtype in self.masks]
+
     def arguments(self, source: torch.Tensor, further: Sequence[torch.Tensor]) -> dict[str, Any]:
         given: dict[str, Any] = {self.source: source, "use_cache": True, "return_dict": True}
         given |= {"position_ids": further[0]} if self.positions else {}
@@ -108,6 +113,9 @@ def _forward(
     model: Any, form: StepForm, arguments: dict[str, Any], further: Sequence[Any], cache: Any
 ) -> tuple[Outputs, dict[str, torch.Tensor]]:
     cache.mask, whole = arguments["attention_mask"], cache
+    if form.masks:
+        given = as_argument(form.masks, further[-len(form.masks) :])
+        arguments = arguments | {"attention_mask": given}
     if form.cross:
         arguments, whole = form.cross.arguments(arguments, further[form.positions :], cache)
     with carried_by(cache), following_idioms() as cache.origins:
@@ -135,7 +143,8 @@ def _first_call(
     with on_fake_tensors(model, ShapeEnv()):
         state = empty([(tensor.dtype, tensor.shape) for tensor in held])
         types = [(form.dtype, (batch, tokens, *form.trailing)), (torch.bool, (batch, tokens))]
-        source, mask, *further = empty(types + form.further_types(batch, tokens, rows))
+        types += form.further_types(batch, tokens, rows) + form.mask_types(batch, tokens, tokens)
+        source, mask, *further = empty(types)
         arguments = {**form.arguments(source, further), "attention_mask": mask, **keywords}
         cache.is_token = mask
         with copy_with(model, state) as copy, observing([*state, source, mask, *further]):
@@ -165,6 +174,8 @@ def _dry_run(
 ) -> tuple[CacheLayout, Outputs]:
     batch, tokens = sizes[:2]
     cache, outputs, _ = _first_call(model, form, sizes, keywords, observing)
+    if form.masks and cache.state_types:
+        raise Untraceable("its masks do not tell its recurrent layers which tokens are padding")
     if own := [each for each in cache.state_types if each.is_own]:
         _require_zeros_for_no_state(model, form, sizes, own)
     pairs = [held_by(each) if each.get_seq_length() else () for each in cache.layers]
@@ -237,6 +248,7 @@ class StepTraced(Traced):
             (torch.bool, (batch, capacity)),
         ]
         types += [(torch.int64, ()), *form.further_types(batch, tokens, rows)]
+        types += form.mask_types(batch, tokens, capacity)
         return types + self.layout.buffer_types(batch, capacity)
 
 
@@ -279,9 +291,10 @@ class _Step(StepTraced):
         return outputs, [*written, *cache.states.values()]
 
 
-def _require_mask(module: GraphModule, held: Sequence[torch.Tensor]) -> None:
-    mask = module.graph.find_nodes(op="placeholder")[len(held) + 1]
-    if all("sym_size" in str(user.target) for user in mask.users):
+def _require_mask(module: GraphModule, step: _Step) -> None:
+    inputs = module.graph.find_nodes(op="placeholder")[len(step.held) : -step.buffer_count]
+    masks = inputs[-len(step.form.masks) :] if step.form.masks else inputs[1:2]
+    if all("sym_size" in str(user.target) for mask in masks for user in mask.users):
         raise Untraceable("its attention takes no mask, and would see the cache's empty room")
 
 
@@ -303,7 +316,7 @@ def trace_step(
 ) -> Trace:
     step = _Step(model, form, layout)
     trace = step.trace(sizes, with_sources)
-    _require_mask(trace.module, step.held)
+    _require_mask(trace.module, step)
     if not model._can_compile_fullgraph:  # which is how Transformers vouches for a model
         _require_no_numbers(trace.module.graph)
         if not form.exact_capacity:
