@@ -197,6 +197,22 @@ def test_each_pooling_is_exported(folder):
         tensorweld.load(folder / "model.pt2", speculate="lookup")
 
 
+def test_a_bare_encoder_may_name_a_head_and_lack_its_pooler(folder):
+    eager, ids = AutoModel.from_pretrained(folder), tokens(1, 6)
+    eager.pooler = None
+    eager.save_pretrained(folder)
+    eager.config.architectures = ["BertForMaskedLM"]
+    eager.config.save_pretrained(folder)
+    ours = tensorweld.from_pretrained(folder)(ids)
+    torch.testing.assert_close(dict(ours), dict(eager(ids)), **CLOSE)
+    eager.config.architectures = ["BertForSequenceClassification"]
+    eager.config.save_pretrained(folder)
+    with pytest.raises(ValueError, match=r"bert\.pooler\.dense\.bias is missing"):
+        tensorweld.from_pretrained(folder)
+    with pytest.raises(ValueError, match=r"BertForSequenceClassification, .*compile takes any"):
+        export([str(folder), "-o", str(folder / "model.pt2")])
+
+
 def test_modules_that_cannot_be_exported_are_named(folder):
     words = [str(folder), "-o", str(folder / "model.pt2")]
     (folder / "pool/config.json").write_text(json.dumps(dict(pooling_mode="median")))

@@ -130,7 +130,7 @@ def _named_class(config: Any) -> Any:
     return None
 
 
-def _generative_class(config: Any) -> Any:
+def generative_class(config: Any) -> Any:
     """An encoder's type has such a class too, which would give it a random head."""
     is_encoder = type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING
     if config.is_encoder_decoder:
@@ -146,7 +146,7 @@ def model_class(checkpoint: Checkpoint, config: Any, *, decoder: bool) -> Any:
     """The class that `architectures` names. A `decoder` is the part that turns text into text."""
     with blaming(checkpoint):
         own, named = _own_class(checkpoint, config), _named_class(config)
-        generative = None if own else _generative_class(config)
+        generative = None if own else generative_class(config)
         chosen: Any = own or (generative if decoder and generative else named)
         if not own and not named and (names := config.architectures):
             if not generative or not _GENERATIVE.search(names[0]):

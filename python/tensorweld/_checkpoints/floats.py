@@ -1,5 +1,6 @@
 """Loading a float checkpoint. Transformers does it, and what it would only log is refused here."""
 
+import inspect
 import logging
 import re
 import warnings
@@ -80,6 +81,18 @@ def _report_unused(
         )
 
 
+def _drop_absent_poolers(model: Any, missing: set[str]) -> set[str]:
+    """Returns their tensors' names. An encoder's pooler is optional unless a head reads it."""
+    dropped: set[str] = set()
+    for path, owner in list(model.named_modules()) if model.can_generate() else [("", model)]:
+        is_optional = "add_pooling_layer" in inspect.signature(type(owner).__init__).parameters
+        if is_optional and (pooler := getattr(owner, "pooler", None)) is not None:
+            own = set(pooler.state_dict(prefix=f"{path}.pooler.".lstrip(".")))
+            if own and own <= missing:
+                owner.pooler, dropped = None, dropped | own
+    return dropped
+
+
 def load_floats(checkpoint: Checkpoint, skeleton: Any, tensors: Tensors, dtype: torch.dtype) -> Any:
     """A model like `skeleton`, which has no storage."""
     names = SavedNames(skeleton)
@@ -99,7 +112,8 @@ def load_floats(checkpoint: Checkpoint, skeleton: Any, tensors: Tensors, dtype: 
     except RuntimeError as error:
         _blame_a_part(names, tensors)
         raise ValueError(f"{checkpoint}: {one_line(error)}") from error
-    missing = sorted(key for key in found["missing_keys"] if "num_batches_tracked" not in key)
+    absent = {key for key in found["missing_keys"] if "num_batches_tracked" not in key}
+    missing = sorted(absent - _drop_absent_poolers(model, absent)) if absent else []
     if missing or found["mismatched_keys"]:
         _blame_a_part(names, tensors)
     if missing:

@@ -4,6 +4,7 @@ The modules that know Transformers' insides are imported only once its version h
 """
 
 import warnings
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -18,6 +19,7 @@ _VOCABULARIES = (
     "vocab.json", "vocab.txt", "merges.txt",
 )  # fmt: skip
 _TOKENIZER_SETTINGS = (TOKENIZER_CONFIG, "special_tokens_map.json", "added_tokens.json")
+_PRETRAINING = ("ForMaskedLM", "ForPreTraining")
 
 
 def load_config(checkpoint: Checkpoint) -> Any:
@@ -84,6 +86,15 @@ def _gguf_tokenizer(checkpoint: Checkpoint) -> Any:
         return vocabulary.read_tokenizer(file)
 
 
+def _without_absent_head(cls: Any, config: Any, stored: Iterable[str]) -> Any:
+    """An embedding model is saved bare, and its config may still name its first class."""
+    from transformers import MODEL_MAPPING
+
+    is_bare = not any(name.startswith(f"{cls.base_model_prefix}.") for name in stored)
+    is_stale = is_bare and cls.__name__.endswith(_PRETRAINING) and not cls.can_generate()
+    return MODEL_MAPPING.get(type(config), cls) if is_stale else cls
+
+
 def _load(checkpoint: Checkpoint, dtype: torch.dtype | str, *, decoder: bool) -> Any:
     if checkpoint.gguf_file:
         return _load_gguf(checkpoint, dtype, with_data=True)
@@ -99,6 +110,7 @@ def _load(checkpoint: Checkpoint, dtype: torch.dtype | str, *, decoder: bool) ->
         method = read_method(config)  # a refusal should not wait for a download
     paths = checkpoint.weight_files(getattr(config, "transformers_weights", None))
     tensors = Tensors(checkpoint, paths)
+    cls = _without_absent_head(cls, config, tensors.left)
     chosen = _choose_dtype(dtype, config, tensors.float_dtype())
     model = build_skeleton(checkpoint, cls, config, chosen)
     if model.can_generate():
@@ -136,19 +148,38 @@ def load_generative(checkpoint: Checkpoint, dtype: torch.dtype | str = "auto") -
     return model
 
 
+def _quiet_class(checkpoint: Checkpoint) -> tuple[Any, Any]:
+    """That which it names, and its config."""
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # loading the model gives them
+        config = load_config(checkpoint)
+        from .config import model_class
+
+        return model_class(checkpoint, config, decoder=False), config
+
+
+def require_generative(checkpoint: Checkpoint) -> None:
+    """For an export of what is no encoder of text, before any weight is fetched."""
+    if checkpoint.gguf_file:
+        return
+    cls, config = _quiet_class(checkpoint)
+    from .config import generative_class
+
+    if not cls.can_generate() and generative_class(config) is None:
+        raise ValueError(
+            f"{checkpoint} is a {cls.__name__}, and not a decoder, an encoder-decoder or an "
+            "embedding model of text; tensorweld.compile takes any"
+        )
+
+
 def holds_encoder(checkpoint: Checkpoint) -> bool:
     """Whether it is an encoder of text, bare or with the head of its pretraining."""
     if checkpoint.gguf_file:
         return False
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # loading the model gives them
-        config = load_config(checkpoint)
-        from transformers import MODEL_FOR_MASKED_LM_MAPPING
+    cls, config = _quiet_class(checkpoint)
+    from transformers import MODEL_FOR_MASKED_LM_MAPPING
 
-        from .config import model_class
-
-        cls = model_class(checkpoint, config, decoder=False)
-    is_bare = cls.__name__.endswith(("Model", "ForMaskedLM", "ForPreTraining"))
+    is_bare = cls.__name__.endswith(("Model", *_PRETRAINING))
     is_text = type(config) in MODEL_FOR_MASKED_LM_MAPPING and cls.main_input_name == "input_ids"
     return is_bare and is_text and not (config.is_encoder_decoder or cls.can_generate())
 

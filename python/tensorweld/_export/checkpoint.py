@@ -12,6 +12,7 @@ from .._checkpoints.loading import (
     load_encoder,
     load_generative,
     load_tokenizer,
+    require_generative,
     weightless_model,
 )
 from .._files.hub import Checkpoint
@@ -61,6 +62,8 @@ def export_checkpoint(
         raise ValueError(
             f"{checkpoint} is an encoder: --all-logits and --no-weights are for decoders"
         )
+    if not is_encoder:
+        require_generative(checkpoint)
     trace: Callable[..., Any] = functools.partial(Step, all_logits=all_logits)
     if is_encoder:
         pooling = read_pooling(checkpoint)

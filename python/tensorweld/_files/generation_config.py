@@ -87,9 +87,11 @@ def only_in_transformers(config: Mapping[str, Any]) -> list[str]:
 def complaints(config: Mapping[str, Any], vocabulary: int) -> Iterator[str]:
     """A line for each key that an exported file would not honour."""
     yield from (line for _, line in _lacks(config))
-    for key in sorted(config.keys() - KEYS):
-        if not key.startswith("_") and config[key] is not None:
-            yield f"{key} is not a setting that tensorweld knows, and has no effect"
+    unknown = sorted(k for k in config.keys() - KEYS if k[:1] != "_" and config[k] is not None)
+    if len(unknown) == 1:
+        yield f"{unknown[0]} is not a setting that tensorweld knows, and has no effect"
+    elif unknown:
+        yield f"{', '.join(unknown)} are not settings that tensorweld knows, and have no effect"
     for key in sorted(config.keys() & {*_WARPERS, *_PROCESSORS, *_OF_THE_LOOP}):
         try:
             Generation({key: config[key]}, {"do_sample": True}, 1).sampler(vocabulary)
