@@ -213,6 +213,18 @@ def test_a_bare_encoder_may_name_a_head_and_lack_its_pooler(folder):
         export([str(folder), "-o", str(folder / "model.pt2")])
 
 
+def test_a_speech_model_needs_no_tensor_that_only_training_reads(tmp_path):
+    sizes = dict(conv_dim=[8], conv_stride=[5], conv_kernel=[10])
+    eager = made(AutoModel.from_config, "wav2vec2", **BERT, **sizes)
+    del eager.masked_spec_embed
+    eager.save_pretrained(tmp_path)
+    projections = (
+        each.feature_projection.state_dict()
+        for each in (tensorweld.from_pretrained(tmp_path), eager)
+    )
+    torch.testing.assert_close(*projections)
+
+
 def test_modules_that_cannot_be_exported_are_named(folder):
     words = [str(folder), "-o", str(folder / "model.pt2")]
     (folder / "pool/config.json").write_text(json.dumps(dict(pooling_mode="median")))

@@ -15,6 +15,7 @@ from .saved_names import SavedNames
 from .tensors import Tensors, are_same
 
 _MOST_NAMED = 5
+_FOR_TRAINING = ("num_batches_tracked", "masked_spec_embed")  # of BatchNorm and of SpecAugment
 
 
 @contextmanager
@@ -112,7 +113,7 @@ def load_floats(checkpoint: Checkpoint, skeleton: Any, tensors: Tensors, dtype: 
     except RuntimeError as error:
         _blame_a_part(names, tensors)
         raise ValueError(f"{checkpoint}: {one_line(error)}") from error
-    absent = {key for key in found["missing_keys"] if "num_batches_tracked" not in key}
+    absent = {key for key in found["missing_keys"] if not key.endswith(_FOR_TRAINING)}
     missing = sorted(absent - _drop_absent_poolers(model, absent)) if absent else []
     if missing or found["mismatched_keys"]:
         _blame_a_part(names, tensors)
