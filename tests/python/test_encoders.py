@@ -13,7 +13,13 @@ from serving import serving
 from tensorweld._cli.export import export
 from tensorweld._report import recording
 from torch.nn import functional
-from transformers import AutoConfig, AutoModel, AutoModelForSeq2SeqLM, AutoTokenizer
+from transformers import (
+    AutoConfig,
+    AutoModel,
+    AutoModelForSeq2SeqLM,
+    AutoTokenizer,
+    BertForQuestionAnswering,
+)
 from transformers import WhisperForConditionalGeneration as Whisper
 
 pytestmark = pytest.mark.filterwarnings("error:tensorweld")
@@ -63,6 +69,12 @@ def test_skipping_the_padding_changes_only_the_padding():
     torch.testing.assert_close(ours.last_hidden_state, masked, **CLOSE)
     given["attention_mask"] = given["attention_mask"].flip(1)  # positions then count the padding
     torch.testing.assert_close(fast(**given).to_tuple(), eager(**given).to_tuple(), **CLOSE)
+
+
+def test_the_padding_is_not_skipped_where_its_zeros_could_win():
+    eager, given = made(BertForQuestionAnswering, "bert", **BERT), padded(9, 4)
+    ours = tensorweld.compile(eager, skip_padding=True)(**given)
+    torch.testing.assert_close(dict(ours), dict(eager(**given)), **CLOSE)
 
 
 @pytest.mark.parametrize(

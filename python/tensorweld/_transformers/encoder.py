@@ -34,7 +34,8 @@ def _can_unpad(traces: FormTraces, form: EncoderForm) -> bool:
     batch, tokens = form.first_sizes
     shapes = traces.outputs.shapes.values()
     has_rows = all(shape[:1] == (batch,) and tokens not in shape[2:] for shape in shapes)
-    return has_rows and not form.logits_to_keep  # those are of the last columns
+    ranks_tokens = (batch, tokens) in shapes  # a zero at the padding could be the best score
+    return has_rows and not ranks_tokens and not form.logits_to_keep  # of the last columns
 
 
 def _run_unpadded(
