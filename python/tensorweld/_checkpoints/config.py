@@ -162,7 +162,10 @@ def model_class(checkpoint: Checkpoint, config: Any, *, decoder: bool) -> Any:
             )
         chosen = chosen or generative or transformers.MODEL_MAPPING[type(config)]
         if decoder and (config.is_encoder_decoder or not chosen.can_generate()):
-            raise ValueError(f"this is a {chosen.__name__}, and not a decoder-only language model")
+            advice = "; export it with its weights, and run that file" * chosen.can_generate()
+            raise ValueError(
+                f"this is a {chosen.__name__}, and not a decoder-only language model{advice}"
+            )
         return chosen
 
 
