@@ -94,7 +94,8 @@ bool tw_find_thresholds(tw_layer_sample *sample, const tw_pipeline *pipeline, co
     const bool is_parallel = pipeline->parallelism.tp > 1 || sample->communicates;
     int64_t *symbols = tw_layer_sample_symbols(sample, error);
     for (int i = 0; i < TW_THRESHOLD_COUNT; i++) {
-        contest c = {sample, .scenario = {where->device, symbols, 0, where->ranks_per_host},
+        contest c = {sample,
+                     .scenario = {where->device, symbols, .ranks_per_host = where->ranks_per_host},
                      .symbols = symbols, .error = error};
         const bool is_open = is_parallel && automatic[i] && !tw_failed(error) &&
                              open_side(&c.with, pipeline, thresholds, i, 1, error) &&
