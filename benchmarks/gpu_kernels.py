@@ -6,17 +6,20 @@ It fails if one is slower than Inductor's, or is below the target share on a lar
 
 import argparse
 import functools
+import multiprocessing
 import os
 import statistics
 import sys
 from collections.abc import Callable
-from typing import Any
+from concurrent.futures import ProcessPoolExecutor
+from typing import Any, NamedTuple
 
 import tensorweld
 import torch
 from torch import Tensor
 
 TOKENS, WIDTHS = (1, 16, 256, 4096, 32768), (1024, 4096, 8192)
+SHAPES = [(tokens, width) for width in WIDTHS for tokens in TOKENS]
 TARGET_SHARE, NOISE = 0.85, 1.03
 LARGE = 2**28  # bytes, which is several times a GPU's last cache
 CALLS, HEAD = 10, 128
@@ -67,7 +70,35 @@ def size_of(values: Any) -> int:
     return sum(each.nbytes for each in tensors if isinstance(each, Tensor))
 
 
+class Timing(NamedTuple):
+    ours: float
+    inductors: float
+    moved: int  # bytes
+
+
 @torch.no_grad()
+def time_operator(name: str, rounds: int, all_compiled: Any, gpu: Any) -> list[Timing]:
+    """Compiling takes far longer than timing. So each operator has a process, and they compile side
+    by side, and then have the GPU one after the other."""
+    operator = getattr(torch.ops.tensorweld, name)
+    torch._dynamo.config.recompile_limit = len(SHAPES)
+    compiled = torch.compile(lambda *args: operator(*args), fullgraph=True, dynamic=False)
+    try:
+        for shape in SHAPES:
+            arguments = calls(*shape)[name]
+            operator(*arguments), compiled(*arguments)
+    finally:
+        all_compiled.wait()
+    timings = []
+    with gpu:
+        for shape in SHAPES:
+            arguments = calls(*shape)[name]
+            sides = [functools.partial(each, *arguments) for each in (operator, compiled)]
+            moved = size_of(arguments) + size_of(operator(*arguments))
+            timings.append(Timing(*in_turns(sides, rounds), moved))
+    return timings
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=15)
@@ -76,27 +107,24 @@ def main() -> None:
     if not torch.cuda.is_available():
         sys.exit("this benchmark needs a GPU, and a build of PyTorch for it")
     os.environ["TENSORWELD_TRITON"] = "1"
-    source = torch.empty(4 * LARGE, dtype=torch.uint8, device="cuda")
+    source = torch.empty(4 * LARGE, dtype=torch.uint8, device="cuda").random_()
     bytes_per_us = 2 * source.nbytes / in_turns([source.clone], flags.rounds)[0]
     print(f"{torch.cuda.get_device_name()}: a copy moves {bytes_per_us / 1e3:.0f} GB/s\n")
+    names = [name for name in calls(1, WIDTHS[0]) if flags.only in name]
+    spawn = multiprocessing.get_context("spawn")
+    with spawn.Manager() as shared, ProcessPoolExecutor(len(names), spawn) as pool:
+        settings = flags.rounds, shared.Barrier(len(names)), shared.Lock()
+        jobs = {name: pool.submit(time_operator, name, *settings) for name in names}
     print("| Operator | Tokens | Width | Ours, us | Inductor, us | Share of a copy |")
     print("|---|--:|--:|--:|--:|--:|")
     misses = 0
-    for width in WIDTHS:
-        for tokens in TOKENS:
-            for name, arguments in calls(tokens, width).items():
-                if flags.only not in name:
-                    continue
-                torch.compiler.reset()
-                ours = functools.partial(getattr(torch.ops.tensorweld, name), *arguments)
-                theirs = torch.compile(ours, fullgraph=True, dynamic=False)  # from the definition
-                own, inductors = in_turns([ours, theirs], flags.rounds)
-                moved = size_of(arguments) + size_of(ours())
-                share = moved / own / bytes_per_us
-                is_miss = own > NOISE * inductors or (moved >= LARGE and share < TARGET_SHARE)
-                misses += is_miss
-                cells = [name, tokens, width, f"{own:.1f}", f"{inductors:.1f}", f"{share:.0%}"]
-                print("|", " | ".join(map(str, cells)), "|", "miss" * is_miss, flush=True)
+    for name, job in jobs.items():
+        for shape, (own, inductors, moved) in zip(SHAPES, job.result(), strict=True):
+            share = moved / own / bytes_per_us
+            is_miss = own > NOISE * inductors or (moved >= LARGE and share < TARGET_SHARE)
+            misses += is_miss
+            cells = [name, *shape, f"{own:.2f}", f"{inductors:.2f}", f"{share:.0%}"]
+            print("|", " | ".join(map(str, cells)), "|", "miss" * is_miss)
     sys.exit(
         f"{misses} cases miss a target, with tensorweld {tensorweld.__version__}" if misses else 0
     )
