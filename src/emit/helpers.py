@@ -34,6 +34,24 @@ def _amax(x, axis: tl.constexpr):
 
 
 @triton.jit
+def _saturate(x, low, high):
+    """The nearest whole number within small bounds, and 0 for NaN. The sum has it in its last bits,
+    which is quicker than a conversion."""
+    bounded = tl.minimum(tl.maximum(tl.where(x == x, x, 0.0), low), high)
+    return (bounded + 12582912.0).to(tl.int32, bitcast=True) - 0x4B400000
+
+
+@triton.jit
+def _pairs(x):
+    """The even columns and the odd ones."""
+    if len(x.shape) == 2:
+        pairs = tl.reshape(x, (x.shape[0], x.shape[1] // 2, 2))
+    else:
+        pairs = tl.reshape(x, (x.shape[0], x.shape[1], x.shape[2] // 2, 2))
+    return tl.split(pairs)
+
+
+@triton.jit
 def _with_sign_of(size, x):
     sign = (x.to(tl.int32, bitcast=True) >> 31) << 31
     return (size.to(tl.int32, bitcast=True) | sign).to(tl.float32, bitcast=True)
@@ -133,8 +151,9 @@ def _leading(*operands: tuple[torch.Tensor, int]) -> list[int]:
 
 
 def _three_axes(leading: list[int]) -> list[int]:
-    padded = [1, 1, *leading]
-    return [math.prod(padded[:-2]), *padded[-2:]]
+    """Axes of 1 go last, where they spare the kernel a division."""
+    sizes = [size for size in leading if size != 1]
+    return [math.prod(sizes[:-2]), *sizes[-2:]] if len(sizes) > 3 else [*sizes, 1, 1, 1][:3]
 
 
 def _operand(tensor: torch.Tensor, inner: int, leading: list[int] | None = None) -> list:
@@ -151,24 +170,35 @@ def _operand(tensor: torch.Tensor, inner: int, leading: list[int] | None = None)
     ]
 
 
-def _launch(kernel, leading: list[int], extents: list[int], *arguments) -> None:
-    """`extents` has the longest loop over a row, or also over its groups and within one."""
-    most, (width, *grouped) = 4096, (triton.next_power_of_2(max(each, 1)) for each in extents)
+@functools.cache
+def _tiles(extents: tuple[int, ...], splits: bool) -> dict[str, int]:
+    """`extents` has the longest loop over a row, or also over its groups and within one. The number
+    of rows has no say, so that the order of a row's sums does not depend on the batch."""
+    usual, widest = 1024, 16384
+    most = usual if splits else widest
+    width, *grouped = (triton.next_power_of_2(max(each, 2)) for each in extents)
     tiles = {"BLOCK": min(width, most)}
     if grouped:
-        tiles["GROUP_BLOCK"] = min(grouped[1], most)
-        tiles["GROUPS"] = min(grouped[0], most // tiles["GROUP_BLOCK"])
+        tiles["GROUP_BLOCK"] = min(grouped[1], widest)
+        tiles["GROUPS"] = min(grouped[0], max(1, most // tiles["GROUP_BLOCK"]))
+    if splits:
+        steps = [tiles[each] for each in ("BLOCK", "GROUPS") if each in tiles]
+        tiles["PARTS"] = max(1, *map(triton.cdiv, extents, steps))
     elements = max(tiles["BLOCK"], tiles.get("GROUPS", 1) * tiles.get("GROUP_BLOCK", 1))
-    together, rows, device = max(1, 2048 // elements), math.prod(leading), arguments[0].device
+    return tiles | {"ROWS": max(1, usual // elements), "num_warps": max(4, elements // 512)}
+
+
+def _launch(kernel, leading: list[int], extents: tuple[int, ...], *arguments) -> None:
+    tiles = _tiles(extents, "PARTS" in kernel.arg_names)
+    rows, device = math.prod(leading), arguments[0].device
     if any(torch.is_tensor(each) and each.device != device for each in arguments):
         raise ValueError("the operands are on different devices")
     if rows == 0:
         return
     is_host = device.type == "cpu"
     with contextlib.nullcontext() if is_host else torch.get_device_module(device).device(device):
-        kernel[(triton.cdiv(rows, together),)](
-            *arguments, rows, *_three_axes(leading)[1:], ROWS=together, **tiles,
-            num_warps=max(4, together * elements // 512),
+        kernel[(triton.cdiv(rows, tiles["ROWS"]) * tiles.get("PARTS", 1),)](
+            *arguments, rows, *_three_axes(leading)[1:], **tiles,
             enable_fp_fusion=False,  # a fused multiply-add would drop a rounding
         )  # fmt: skip
 

@@ -16,7 +16,8 @@ typedef struct scope {
     struct scope *outer;
     tw_sym_term *variable;
     level level;
-    const char *mask;
+    const char *first, *tile, *mask; /* the start and the width of a turn, and the lanes in use */
+    struct scope *doubled;           /* twice as many columns, whose pairs are those of this loop */
     tw_lines lines;
     TW_VECTOR(tw_spelling) values;
 } scope;
@@ -25,6 +26,7 @@ typedef struct kernel {
     tw_variant_source *v;
     tw_path *path;
     bool has_groups;
+    const char *part;     /* which turn of the outer loops a program takes, or NULL for all */
     const char **rows_of; /* for each input, the pointer to its rows */
     const char *(*strides)[3 + TW_MOST_INNER_AXES];
 } kernel;
@@ -57,24 +59,59 @@ static const char *along(const kernel *k, int axis) {
     return k->has_groups ? GROUPED[axis] : axis ? "[None, :]" : "[:, None]";
 }
 
-static scope *open_loop(scope *outer, tw_sym_term *variable) {
+static const char *tile_shape(const scope *loop) {
+    return WORDS(loop, "[ROWS, %s%s]",
+                 !loop->kernel->has_groups     ? ""
+                 : loop->level == WITHIN_GROUP ? "GROUPS, "
+                                               : "1, ",
+                 loop->tile);
+}
+
+static void define_lanes(scope *s, const char *first, const char *tile) {
+    const bool is_group = s->level == BY_GROUP;
+    s->tile = tile;
+    const char *name = define(s, is_group ? "group" : "column",
+                              WORDS(s, "%s + tl.arange(0, %s).to(tl.int64)%s", first, tile,
+                                    along(s->kernel, 2 - is_group)));
+    s->mask = define(s, is_group ? "in_groups" : "in_columns",
+                     WORDS(s, "%s < %s", name, value(s->outer, s->variable->args[0])));
+    TW_PUSH(&s->kernel->path->arena, s->values, ((tw_spelling){s->variable, name}));
+}
+
+static void move_lines(scope *from, scope *to) {
+    for (int i = 0; i < from->lines.count; i++)
+        add_line(to, from->lines.items[i]);
+    from->lines.count = 0;
+}
+
+/* A loop that `has_pairs` has tiles of half the width. */
+static scope *open_loop(scope *outer, tw_sym_term *variable, bool has_pairs) {
     kernel *k = outer->kernel;
     if (outer->outer && outer->level != BY_GROUP)
         tw_give_up(k->path, "it has a reduction for each element of a row");
     scope *s = TW_NEW(&k->path->arena, scope, 1);
-    const bool is_group = variable->code == TW_BIT_GROUP;
     *s = (scope){k, outer, variable,
-                 .level = is_group       ? BY_GROUP
-                          : outer->outer ? WITHIN_GROUP
-                                         : BY_COLUMN};
-    TW_PUSH(&k->path->arena, k->v->extents[s->level], variable->args[0]);
-    const char *limit = value(outer, variable->args[0]), *first = tw_take_name(k->v, "first");
-    add_line(s, WORDS(s, "for %s in range(0, %s, %s):", first, limit, TILES[s->level]));
-    const char *name = define(s, is_group ? "group" : "column",
-                              WORDS(s, "%s + tl.arange(0, %s).to(tl.int64)%s", first,
-                                    TILES[s->level], along(k, 2 - is_group)));
-    s->mask = define(s, is_group ? "in_groups" : "in_columns", WORDS(s, "%s < %s", name, limit));
-    TW_PUSH(&k->path->arena, s->values, ((tw_spelling){variable, name}));
+                 .level = variable->code == TW_BIT_GROUP ? BY_GROUP
+                          : outer->outer                 ? WITHIN_GROUP
+                                                         : BY_COLUMN};
+    tw_sym_term *extent = tw_times(k->path, variable->args[0], tw_integer(k->path, 1 + has_pairs));
+    TW_PUSH(&k->path->arena, k->v->extents[s->level], extent);
+    const char *limit = value(outer, variable->args[0]),
+               *tile = WORDS(s, has_pairs ? "%s // 2" : "%s", TILES[s->level]);
+    if (k->part && !outer->outer) {
+        s->first =
+            define(outer, "first", WORDS(s, "%s * %s", k->part, tw_bracketed(k->path, tile)));
+        add_line(s, WORDS(s, "if %s < %s:", s->first, limit));
+    } else {
+        s->first = tw_take_name(k->v, "first");
+        add_line(s, WORDS(s, "for %s in range(0, %s, %s):", s->first, limit, tile));
+    }
+    define_lanes(s, s->first, tile);
+    if (!has_pairs) return s;
+    s->doubled = TW_NEW(&k->path->arena, scope, 1);
+    *s->doubled = (scope){k, outer, tw_index(k->path, variable->code, extent), .level = s->level};
+    define_lanes(s->doubled, WORDS(s, "2 * %s", s->first), TILES[s->level]);
+    move_lines(s->doubled, s);
     return s;
 }
 
@@ -99,21 +136,25 @@ static const char *reduction(scope *s, tw_sym_term *term) {
     if (!is_sum && term->code != TW_OP_AMAX)
         tw_give_up(s->kernel->path, "it needs a kernel for %s, which none is written for",
                    TW_OPS[term->code].name);
-    const char *nothing = is_sum ? "0.0" : "float(\"-inf\")";
-    scope *loop = open_loop(s, term->args[0]);
+    const bool is_peak = tw_is_peak(term);
+    const char *nothing = is_sum ? "0.0" : is_peak ? "-0x800000" : "float(\"-inf\")"; /* -inf */
+    scope *loop = open_loop(s, term->args[0], false);
     const char *lanes = tw_take_name(s->kernel->v, "lanes");
-    const char *kept =
-        WORDS(s, "tl.where(%s, %s, %s)", loop->mask, value(loop, term->args[1]), nothing);
+    const char *each = is_peak
+                           ? WORDS(s, "%s.to(tl.int32, bitcast=True)", operand(loop, term->args[1]))
+                           : value(loop, term->args[1]);
+    const char *kept = WORDS(s, "tl.where(%s, %s, %s)", loop->mask, each, nothing);
     add_line(loop, is_sum ? WORDS(s, "%s += %s", lanes, kept)
-                          : WORDS(s, "%s = _maximum(%s, %s)", lanes, lanes, kept));
-    add_line(s, WORDS(s, "%s = tl.full([ROWS, %s%s], %s, tl.float32)", lanes,
-                      !has_groups ? ""
-                      : s->outer  ? "GROUPS, "
-                                  : "1, ",
-                      TILES[loop->level], nothing));
+                          : WORDS(s, "%s = %s(%s, %s)", lanes, is_peak ? "tl.maximum" : "_maximum",
+                                  lanes, kept));
+    add_line(s, WORDS(s, "%s = tl.full(%s, %s, tl.%s32)", lanes, tile_shape(loop), nothing,
+                      is_peak ? "int" : "float"));
     close_loop(loop);
-    return is_sum ? WORDS(s, "tl.sum(%s, %d, keep_dims=True)", lanes, 1 + has_groups)
-                  : WORDS(s, "_amax(%s, %d)", lanes, 1 + has_groups);
+    return WORDS(s,
+                 is_sum    ? "tl.sum(%s, %d, keep_dims=True)"
+                 : is_peak ? "tl.max(%s, %d, keep_dims=True).to(tl.float32, bitcast=True)"
+                           : "_amax(%s, %d)",
+                 lanes, 1 + has_groups);
 }
 
 /* A tile holds whole blocks if it starts at the start of one. */
@@ -129,6 +170,12 @@ static const char *rotation(scope *s, tw_sym_term *term) {
     TW_PUSH(&k->path->arena, k->v->conditions, WORDS(s, "%s %% %s == 0", width, size));
     TW_PUSH(&k->path->arena, k->v->conditions, WORDS(s, "%d %% %s == 0", WIDEST_TILE, size));
     return WORDS(s, "_hadamard(%s, %s)", value(s, term->args[1]), value(s, block));
+}
+
+static const char *of_pair(scope *s, tw_sym_term *term) {
+    const char *both = value(s->doubled, term->args[0]);
+    move_lines(s->doubled, s);
+    return WORDS(s, "_pairs(%s)[%d]", both, term->code);
 }
 
 /* Memory. No lane reads beyond its input, even if a choice drops what it reads. */
@@ -161,6 +208,10 @@ static const char *load(scope *s, tw_sym_term *read) {
                             k->strides[number][3 + axis]);
         mask = range_masks(s, mask, at, input->tensor->shape.dims[axis]);
     }
+    /* A smaller tile would get a layout of its own, and be moved through shared memory. */
+    const bool lacks_groups = s->level == WITHIN_GROUP && !(read->variables >> TW_BIT_GROUP & 1);
+    if (s->outer && s->level != BY_GROUP && (!input->has_rows || lacks_groups))
+        address = WORDS(s, "tl.broadcast_to(%s, %s)", address, tile_shape(s));
     return WORDS(s, "tl.load(%s%s)%s", address, mask ? WORDS(s, ", %s, 0.0", mask) : "",
                  tw_is_float_dtype(k->path, read->args[0]) ? ".to(tl.float32)" : "");
 }
@@ -191,6 +242,12 @@ static const char *dtype_name(scope *s, tw_sym_term *dtype) {
 static const char *cast(scope *s, tw_sym_term *term) {
     tw_path *path = s->kernel->path;
     tw_sym_term *to = term->args[0], *from = term->args[2];
+    tw_sym_term *bounds[2], *saturated = tw_saturated(term->args[1], bounds);
+    if (saturated && term->code == TW_OP_CAST && (to->code == TW_I8 || to->code == TW_I32)) {
+        const char *x = value(s, saturated);
+        return WORDS(s, "_saturate(%s, %s, %s).to(%s)", x, value(s, bounds[0]), value(s, bounds[1]),
+                     dtype_name(s, to));
+    }
     const char *x = value(s, term->args[1]), *dtype = dtype_name(s, to);
     const bool to_float = tw_is_float_dtype(path, to);
     if (term->code == TW_OP_BITCAST)
@@ -263,7 +320,9 @@ static const char *on_integers(scope *s, tw_sym_term *term) {
                                                        [TW_OP_MAXIMUM] = "tl.maximum",
                                                        [TW_OP_QUOTIENT] = "_floor_divide"};
     const char *result =
-        operation(s, term->code, term->args + 1, term->count - 1, FUNCTIONS[term->code]);
+        tw_shift_of(term)
+            ? WORDS(s, "%s >> %d", operand(s, term->args[1]), tw_shift_of(term))
+            : operation(s, term->code, term->args + 1, term->count - 1, FUNCTIONS[term->code]);
     const bool compares =
         term->code != TW_OP_QUOTIENT && TW_OPS[term->code].domain == TW_DOMAIN_COMPARE;
     return compares ? result : WORDS(s, "tl.cast(%s, %s)", result, dtype_name(s, term->args[0]));
@@ -323,6 +382,7 @@ static const char *expression(scope *s, tw_sym_term *term) {
     case TW_TERM_BELOW: return comparison(s, x[0]);
     case TW_TERM_REDUCE: return reduction(s, term);
     case TW_TERM_ROTATE: return rotation(s, term);
+    case TW_TERM_PAIRED: return of_pair(s, term);
     default: return passed(s->kernel, term);
     }
 }
@@ -357,6 +417,18 @@ static void store(scope *s, const tw_kernel_result *result) {
                                   result->offset, length)));
 }
 
+static bool is_paired(tw_sym_term *term, void *context) {
+    (void)context;
+    return term->kind == TW_TERM_PAIRED;
+}
+
+static bool any_has(const tw_variant_source *v, unsigned results, tw_term_test *test) {
+    for (int i = 0; i < v->result_count; i++)
+        if ((results >> i & 1) && tw_find_term(v->path, v->results[i].element, test, NULL))
+            return true;
+    return false;
+}
+
 /* Results that have the same loops share them. `depth` counts the loops that `s` lies in, or skips.
  */
 static void store_all(scope *s, unsigned results, int depth) {
@@ -372,7 +444,8 @@ static void store_all(scope *s, unsigned results, int depth) {
         for (int i = first; i < v->result_count; i++)
             alike |= (unsigned)((depth ? v->results[i].column : v->results[i].group) == variable)
                      << i;
-        scope *loop = variable ? open_loop(s, variable) : s;
+        const bool has_pairs = depth && any_has(v, alike & results, is_paired);
+        scope *loop = variable ? open_loop(s, variable, has_pairs) : s;
         store_all(loop, alike & results, depth + 1);
         if (variable) close_loop(loop);
         results &= ~alike;
@@ -400,6 +473,12 @@ static const char *declare_input(scope *body, int number) {
     return parameters;
 }
 
+static bool needs_whole_row(tw_sym_term *term, void *context) {
+    (void)context;
+    return term->kind == TW_TERM_ROTATE ||
+           (term->kind == TW_TERM_REDUCE && !(term->variables >> TW_BIT_GROUP & 1));
+}
+
 void tw_write_kernel(tw_variant_source *v, tw_text *text) {
     tw_arena *arena = &v->path->arena;
     kernel k = {v, v->path, .rows_of = TW_NEW(arena, const char *, v->inputs.count),
@@ -407,14 +486,17 @@ void tw_write_kernel(tw_variant_source *v, tw_text *text) {
     for (int i = 0; i < v->result_count; i++)
         k.has_groups |= v->results[i].group != NULL;
     scope body = {.kernel = &k};
+    if (!any_has(v, ~0U, needs_whole_row))
+        k.part = define(&body, "turn", "tl.program_id(0) % PARTS");
     add_line(&body,
-             WORDS(&body, "row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)%s",
-                   along(&k, 0)));
-    add_line(&body, "in_rows = row < rows");
+             WORDS(&body, "row = %s.to(tl.int64) * ROWS + tl.arange(0, ROWS)%s",
+                   k.part ? "(tl.program_id(0) // PARTS)" : "tl.program_id(0)", along(&k, 0)));
+    add_line(&body, "in_rows = (row < rows) | (ROWS == 1)");
     add_line(&body, "at_outer, at_middle, at_inner = row // inner // middle, row // inner % "
                     "middle, row % inner");
 
-    tw_text_printf(text, "\n\n@triton.jit\ndef %s_kernel(\n", v->name);
+    tw_text_printf(text, "\n\n@triton.jit(do_not_specialize=[\"rows\"])\ndef %s_kernel(\n",
+                   v->name);
     for (int i = 0; i < v->inputs.count; i++)
         if (v->inputs.items[i].is_read) tw_text_printf(text, "    %s,\n", declare_input(&body, i));
     for (int i = 0; i < v->result_count; i++)
@@ -423,9 +505,10 @@ void tw_write_kernel(tw_variant_source *v, tw_text *text) {
     for (int i = 0; i < v->passed.count; i++)
         tw_text_printf(text, "    %s%s,\n", v->passed.items[i].words,
                        tw_is_real(v->passed.items[i].term) ? "" : ": tl.constexpr");
-    tw_text_printf(text,
-                   "    rows, middle, inner,\n    ROWS: tl.constexpr, BLOCK: tl.constexpr,%s\n):\n",
-                   k.has_groups ? " GROUPS: tl.constexpr, GROUP_BLOCK: tl.constexpr," : "");
+    tw_text_printf(
+        text, "    rows, middle, inner,\n    ROWS: tl.constexpr, BLOCK: tl.constexpr,%s%s\n):\n",
+        k.has_groups ? " GROUPS: tl.constexpr, GROUP_BLOCK: tl.constexpr," : "",
+        k.part ? " PARTS: tl.constexpr," : "");
     for (int i = 0; i < body.lines.count; i++)
         tw_text_printf(text, "    %s\n", body.lines.items[i]);
 }

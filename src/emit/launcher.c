@@ -154,7 +154,7 @@ static tw_lines spell_launch(tw_variant_source *v) {
     }
     add_once(v, &lines, "if launch:");
     add_once(v, &lines, "    _launch(");
-    add_once(v, &lines, WORDS(v, "        %s_kernel, leading, [%s],", v->name, spell_extents(v)));
+    add_once(v, &lines, WORDS(v, "        %s_kernel, leading, (%s,),", v->name, spell_extents(v)));
     for (const tw_kernel_input *input = v->inputs.items; input < v->inputs.items + v->inputs.count;
          input++)
         if (input->is_read)

@@ -11,7 +11,7 @@ bool tw_is_reserved_name(const char *name) {
         "while"
         " with yield float range max torch triton tl math os functools contextlib launch leading"
         " results rows row middle inner in_rows at_outer at_middle at_inner ROWS BLOCK GROUPS "
-        "GROUP_BLOCK grid warmup debug"
+        "GROUP_BLOCK PARTS grid warmup debug"
         " num_warps num_stages stream device ";
     const size_t length = strlen(name);
     for (const char *at = strstr(WORDS, name); length && at; at = strstr(at + 1, name))

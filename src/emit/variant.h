@@ -1,7 +1,8 @@
 /* One variant of an operator: a path through its definition, with a kernel and a launcher.
  *
  * A program of the kernel takes some rows. Within a row it loops over the columns, or over groups
- * and their columns. Each term is computed in the outermost loop that has all its variables. */
+ * and their columns. Each term is computed in the outermost loop that has all its variables. Unless
+ * some term needs a whole row, each turn of the outer loops is a program of its own. */
 #ifndef TW_EMIT_VARIANT_H
 #define TW_EMIT_VARIANT_H
 
@@ -52,6 +53,18 @@ typedef struct tw_variant_source {
 void tw_find_rows(tw_variant_source *v);
 bool tw_reads(tw_path *path, tw_sym_term *element, const tw_kernel_input *input);
 tw_kernel_input *tw_input_of(tw_variant_source *v, const tw_sym_term *term);
+
+/* idioms.c: terms that have a quicker form with the same bits. Each test gives the operand of that
+ * form, or NULL. */
+
+/* x, of a float that is round(x) with 0 for NaN, and then clamped to small whole `bounds`. */
+tw_sym_term *tw_saturated(const tw_sym_term *term, tw_sym_term *bounds[2]);
+
+/* Whether it is the greatest of floats without a sign, whose bits are in their order, NaN last. */
+bool tw_is_peak(const tw_sym_term *reduction);
+
+/* The shift that divides an integer as `term` does, or 0. */
+int tw_shift_of(const tw_sym_term *term);
 
 /* names.c: a Python name like `wish` that nothing else in the variant has. */
 const char *tw_take_name(tw_variant_source *v, const char *wish);

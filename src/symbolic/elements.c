@@ -95,6 +95,29 @@ static tw_sym_term *permuted(tw_path *path, const tw_sym_tensor *out, const tw_s
     return tw_element_at(path, x, source);
 }
 
+static bool mixes_columns(tw_sym_term *term, void *context) {
+    (void)context;
+    return term->kind >= TW_TERM_REDUCE && (term->variables >> TW_BIT_COLUMN & 1);
+}
+
+/* A GPU's loads with a step are narrow. So a kernel computes all columns, and then parts the even
+ * from the odd. NULL where that cannot be done. */
+static tw_sym_term *of_pair(tw_path *path, const tw_sym_tensor *x, tw_position position, int axis,
+                            const tw_sym_term *start) {
+    tw_sym_term *column = position.at[axis];
+    if (column->kind != TW_TERM_INDEX || column->code != TW_BIT_COLUMN ||
+        !(tw_term_is(start, 0) || tw_term_is(start, 1)))
+        return NULL;
+    for (int other = 0; other < TW_MAX_RANK; other++)
+        if (other != axis && (position.at[other]->variables & column->variables)) return NULL;
+    position.at[axis] =
+        tw_index(path, TW_BIT_COLUMN, tw_plus(path, column->args[0], column->args[0]));
+    tw_sym_term *both = tw_element_at(path, x, position);
+    if (!(both->variables & column->variables) || tw_find_term(path, both, mixes_columns, NULL))
+        return NULL;
+    return TW_MAKE(path, TW_TERM_PAIRED, (int)start->integer, both, column);
+}
+
 static tw_sym_term *sliced(tw_path *path, const tw_sym_tensor *out, const tw_sym_tensor *x,
                            tw_position position) {
     const int axis = tw_sym_axis(out);
@@ -103,8 +126,10 @@ static tw_sym_term *sliced(tw_path *path, const tw_sym_tensor *out, const tw_sym
         start = tw_larger(path, tw_plus(path, size, start), tw_integer(path, 0));
     else if (!tw_is_from(path, start, 0))
         start = TW_OPAQUE(path, "start", false, start, size);
-    position.at[axis] =
-        tw_plus(path, start, tw_times(path, position.at[axis], tw_sym_arg(out, "step").term));
+    tw_sym_term *step = tw_sym_arg(out, "step").term;
+    tw_sym_term *paired = tw_term_is(step, 2) ? of_pair(path, x, position, axis, start) : NULL;
+    if (paired) return paired;
+    position.at[axis] = tw_plus(path, start, tw_times(path, position.at[axis], step));
     return tw_element_at(path, x, position);
 }
 

@@ -267,13 +267,19 @@ tw_sym_term *tw_cancelled(tw_path *path, tw_sym_term *term) {
     return put_together(path, &parts);
 }
 
-tw_sym_term *tw_with_same_sign(tw_path *path, tw_sym_term *term) {
+/* What divides all its coefficients, but for the constant. */
+static int64_t step_of(tw_path *path, tw_sym_term *term) {
     tw_polynomial parts;
     tw_take_apart(path, term, &parts);
     int64_t divisor = 0;
     for (int i = 0; i < parts.count; i++)
         if (parts.items[i].product->count)
             divisor = common_divisor(divisor, parts.items[i].coefficient);
+    return divisor;
+}
+
+tw_sym_term *tw_with_same_sign(tw_path *path, tw_sym_term *term) {
+    const int64_t divisor = step_of(path, term);
     return divisor > 1 ? tw_over(path, term, tw_integer(path, divisor)) : term;
 }
 
@@ -317,6 +323,12 @@ tw_sym_term *tw_over(tw_path *path, tw_sym_term *a, tw_sym_term *b) {
     if (tw_term_is(a, 0) ||
         (is_nonnegative(path, a) && tw_is_at_least(path, b, tw_offset(path, a, 1))))
         return multiples;
+    /* (k * n + c) // (k * d) is (n + c // k) // d. */
+    const int64_t k = b->kind == TW_TERM_INTEGER ? common_divisor(step_of(path, a), b->integer) : 1;
+    if (k > 1 && k < b->integer)
+        return tw_plus(
+            path, multiples,
+            tw_over(path, tw_over(path, a, tw_integer(path, k)), tw_integer(path, b->integer / k)));
     /* (c + n // d) // b is (c * d + n) // (d * b). */
     tw_sym_term *inner = find_lone_quotient(a);
     if (inner && least_of(path, b) >= 0 && least_of(path, inner->args[1]) >= 0 &&

@@ -40,6 +40,8 @@ typedef enum tw_term_kind {
     TW_TERM_BELOW,  /* whether an integer is below zero */
     TW_TERM_REDUCE, /* (variable, element, further arguments...) of the operator in the code */
     TW_TERM_ROTATE, /* (block, element, column): for kernels, the element of a rotated row */
+    TW_TERM_PAIRED, /* (element, column): for kernels, one of a pair in a loop of twice the columns.
+                       The code says which. */
 } tw_term_kind;
 
 /* The arguments of a TW_TERM_READ. */

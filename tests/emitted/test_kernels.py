@@ -110,6 +110,28 @@ def test_any_shape(leading, width):
     compare("add_rms_norm_dynamic_quant2_symmetric", (x, y, x.new_ones(width), 1e-6, [-1]), {})
 
 
+def around_every_half():
+    """Each f16 value, among which are all the ties, and its two neighbours in f32."""
+    halves = torch.arange(2**16).to(torch.int16).view(torch.float16).float()
+    return torch.stack([halves, *(halves.nextafter(halves * by) for by in (0, 2))])
+
+
+def test_quantisers_round_ties_and_their_neighbours_as_the_reference_does():
+    x = around_every_half()
+    for scale in (1.0, 0.3):
+        compare("quantize", (x, torch.tensor(scale), None), {})
+    blocks = x.reshape(3, -1, 16)
+    compare("dynamic_quantize_mxfp4", (x, 32), {})
+    beside_six = torch.cat([blocks.clamp(-7, 7), torch.full_like(blocks, 6)], -1)
+    for power in (1, 2.0**-129, 2.0**125):
+        compare("dynamic_quantize_mxfp4", (beside_six.flatten(1) * power, 32), {})
+
+
+def test_a_row_wider_than_any_tile():
+    x, y = (values(2, 16384 + 70, dtype=torch.float16) for _ in range(2))
+    compare("add_rms_norm_dynamic_quant2_symmetric", (x, y, None, 1e-6, [-1]), {})
+
+
 @pytest.mark.parametrize("strides", [(2**30, 1), (1, 2**30)], ids=["rows", "columns"])
 def test_elements_beyond_two_to_the_31(strides):
     memory = torch.empty(2**31 + 8, dtype=torch.float16, device=DEVICE)  # most is never touched
@@ -175,6 +197,30 @@ def test_a_custom_operator_with_heads_and_choices(more, tmp_path):
     torch.library.opcheck(operator, (*moved([x, gate]), 3), keywords, test_utils="test_faketensor")
     with pytest.raises(ValueError, match="needs"):
         operator(*moved([x, gate]), 5)
+
+
+STEPS = """
+define out = mine.steps(x) {
+  half = dim(x, -1) // 2
+  doubled = add(x, x)
+  even = slice(doubled, -1, 0, half, step=2)
+  odd = slice(x, -1, 1, half, step=2)
+  products = mul(even, odd)
+  out = %s
+}
+"""
+
+
+@pytest.mark.parametrize(
+    "name, result",
+    [("once", "neg(products)"), ("twice", "slice(products, -1, 1, half // 2, step=2)")],
+)
+def test_every_second_column(name, result, tmp_path):
+    text = STEPS.replace("steps(", f"{name}(") % result
+    operator, definition = load(tmp_path, text, f"mine.{name}")
+    for width in (4, 7, 2500):
+        x = values(3, width, dtype=torch.float16)
+        assert_same(operator(x.to(DEVICE)), definition(x))
 
 
 def test_a_suggestions_own_test_passes(tmp_path):
