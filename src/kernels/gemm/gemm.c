@@ -69,19 +69,24 @@ static bool plan_job(tw_gemm_job *job) {
     return true;
 }
 
-static int64_t scratch_of(tw_gemm_job job) {
-    if (!plan_job(&job)) return 0;
-    return job.slices * job.block_rows * job.left_stride + job.shared_bytes +
-           job.machine->threads * job.workspace_bytes;
+static int64_t scratch_of(tw_gemm_job *job) {
+    if (!plan_job(job)) return 0;
+    return job->slices * job->block_rows * job->left_stride + job->shared_bytes +
+           job->machine->threads * job->workspace_bytes;
 }
 
+/* A plan that counts on headroom may have to give way to a plain one. */
 int64_t tw_gemm_part_scratch(const tw_machine *machine, const tw_gemm_args *args, int64_t rows) {
     tw_gemm_args unpacked = *args;
     unpacked.packed = NULL;
-    tw_gemm_job job = {.machine = machine, .args = &unpacked, .rows = rows};
-    const int64_t plain = scratch_of(job);
-    job.counts_on_headroom = true;
-    return args->x.format ? tw_max(plain, scratch_of(job)) : plain;
+    tw_gemm_job job = {.machine = machine,
+                       .args = &unpacked,
+                       .rows = rows,
+                       .counts_on_headroom = args->x.format && tw_gains_by_headroom(machine->set)};
+    const int64_t bytes = scratch_of(&job);
+    if (!job.counts_on_headroom) return bytes;
+    job = (tw_gemm_job){.machine = machine, .args = &unpacked, .rows = rows};
+    return tw_max(bytes, scratch_of(&job));
 }
 
 size_t tw_gemm_scratch(const tw_machine *machine, const tw_gemm_args *args) {

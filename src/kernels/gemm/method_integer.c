@@ -53,7 +53,9 @@ static void choose_runs(tw_gemm_job *job, bool many_tiles) {
     const bool nibbles = tw_is_nibble(job->weight.shape.encoding);
     int *lines = &own->levels.run_lines;
     const bool has_spans = suits_spans(job);
-    const bool tries = job->counts_on_headroom && has_spans &&
+    /* A run ends with its segment, so short groups, such as GGUF's, need no headroom. */
+    const bool could_be_longer = 8L * *lines < segment_depth_of(job);
+    const bool tries = job->counts_on_headroom && has_spans && could_be_longer &&
                        tw_may_have_headroom(&job->weight, job->args->packed);
     const int longer = tries ? tw_run_lines_with_headroom(job) : 0;
     job->counts_on_headroom = longer > *lines;

@@ -2,6 +2,7 @@
 #include <float.h>
 
 #include "codes.h"
+#include "kernels/isa/set_quantised.h"
 
 typedef enum kind {
     FLOAT,
@@ -391,6 +392,44 @@ static void sums_are_exact_within_headroom_and_beyond(void **state) {
     check_headroom(*state, WITH_HEADROOM[0], 580, 4, 1); /* only the second block lacks it */
 }
 
+static const tw_span_kernels *own_spans;
+static int rows_summed;
+
+static bool count_and_sum(uint32_t *sums, const int8_t *bytes, int64_t spans) {
+    rows_summed++;
+    return own_spans->sum(sums, bytes, spans);
+}
+
+/* How often the prologue reads one row of x that lacks headroom. */
+static int prologues_for(fixture *f, pairing pair) {
+    enum { DEPTH = 192, COLUMNS = 16 };
+    own_spans = f->set->dots->spans;
+    const tw_span_kernels spans = {own_spans->multiply, count_and_sum};
+    tw_dot_kernels dots = *f->set->dots;
+    tw_kernel_set set = *f->set;
+    tw_machine machine = f->machine;
+    dots.spans = &spans;
+    set.dots = &dots;
+    machine.set = &set;
+
+    operand x = random_operand(f, pair.x, 1, DEPTH, DENSE);
+    const operand weight = random_operand(f, pair.weight, COLUMNS, DEPTH, DENSE);
+    const tw_tensor out = blank_tensor(f, TW_F32, SHAPE(1, COLUMNS), DENSE);
+    fill_lanes(&x, 0, X_LANES[COUNT(X_LANES) - 1], 1);
+    rows_summed = 0;
+    run_linear(f, machine, &x, &weight, NULL, &out);
+    release(f);
+    return rows_summed;
+}
+
+static void headroom_is_tried_only_where_it_would_lengthen_runs(void **state) {
+    fixture *f = *state;
+    if (!tw_gains_by_headroom(f->set)) return;
+    assert_int_equal(prologues_for(f, (pairing){FORM(INT8, 32), FORM(INT5, 32)}), 1);
+    assert_int_equal(prologues_for(f, (pairing){FORM(INT8, 32), FORM(INT6, 16)}), 1);
+    assert_int_equal(prologues_for(f, (pairing){FORM(INT8, 64), FORM(INT5, 64)}), 2);
+}
+
 /* Each row has one code, at some k, and zeros. */
 static operand every_fp8_code(fixture *f, kind of, int64_t depth) {
     operand o = random_operand(f, (form)FORM(of, 4), 256, depth, DENSE);
@@ -500,6 +539,7 @@ int main(void) {
         cmocka_unit_test(bits_depend_on_no_thread_count),
         cmocka_unit_test(integer_sums_are_exact),
         cmocka_unit_test(sums_are_exact_within_headroom_and_beyond),
+        cmocka_unit_test(headroom_is_tried_only_where_it_would_lengthen_runs),
         cmocka_unit_test(every_fp8_code_is_decoded),
         cmocka_unit_test(mxfp4_takes_extreme_scales),
         cmocka_unit_test(nan_stays_in_its_row_and_column),
