@@ -21,6 +21,9 @@ typedef struct tw_option {
     const char *key, *value;
 } tw_option;
 
+/* Whether that value of the option "quantize" rotates weights and activations, as "int8" does. */
+TW_API bool tw_scheme_rotates(const char *name);
+
 /* NULL on failure. The environment variable TENSORWELD_ISA is read here. */
 TW_API tw_engine *tw_engine_create(const tw_option *options, int option_count, tw_error *error);
 

@@ -95,6 +95,11 @@ static PyObject *join_ranks(PyObject *Py_UNUSED(module), PyObject *args) {
     Py_RETURN_NONE;
 }
 
+static PyObject *scheme_rotates(PyObject *Py_UNUSED(module), PyObject *name) {
+    const char *text = PyBytes_AsString(name);
+    return text ? PyBool_FromLong(tw_scheme_rotates(text)) : NULL;
+}
+
 static PyObject *engine_facts(PyObject *Py_UNUSED(module), PyObject *capsule) {
     tw_engine *engine;
     if (!to_engine(capsule, &engine)) return NULL;
@@ -273,6 +278,7 @@ static PyMethodDef METHODS[] = {
     {"build_facts", build_facts, METH_NOARGS, NULL},
     {"create_engine", create_engine, METH_O, NULL},
     {"join_ranks", join_ranks, METH_VARARGS, NULL},
+    {"scheme_rotates", scheme_rotates, METH_O, NULL},
     {"engine_facts", engine_facts, METH_O, NULL},
     {"release_weights", release_weights, METH_VARARGS, NULL},
     {"calibrate", calibrate, METH_VARARGS, NULL},

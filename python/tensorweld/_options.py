@@ -39,11 +39,9 @@ def with_disabled(options: Options, names: Iterable[str]) -> dict[str, Any]:
 
 
 def is_rotated(options: Options) -> bool:
-    """Whether the scheme is `int8` or `int4`, which choose some other settings for themselves."""
-    return dict(option_pairs({"quantize": options.get("quantize")})).get(b"quantize") in (
-        b"int8",
-        b"int4",
-    )
+    """Such a scheme chooses some other settings for itself."""
+    given = dict(option_pairs({"quantize": options.get("quantize")}))
+    return _native.scheme_rotates(given.get(b"quantize", b"none"))
 
 
 def for_encoder_decoder(options: Options) -> Options:

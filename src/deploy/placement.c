@@ -3,7 +3,7 @@
 
 #include <math.h>
 
-#include "passes/quantise.h"
+#include "tensorweld/engine.h"
 
 enum { MOST_DRAFT_TOKENS = 16 };
 
@@ -18,16 +18,9 @@ static const tw_served_format FORMATS[] = {
     {"w4a16", 4.25, TW_F32},
 };
 
-static bool scheme_rotates(const char *name) {
-    const tw_scheme *scheme = TW_SCHEMES;
-    while (scheme->name && strcmp(scheme->name, name) != 0)
-        scheme++;
-    return scheme->rotates;
-}
-
 static bool choose_format(tw_placement *p, tw_error *error) {
     const char *name = p->split.quantize ? p->split.quantize : "none";
-    p->rotates = scheme_rotates(name);
+    p->rotates = tw_scheme_rotates(name);
     char known[200];
     tw_text text = tw_text_over(known, sizeof known);
     for (p->format = FORMATS; p->format < FORMATS + TW_COUNT_OF(FORMATS); p->format++) {

@@ -108,15 +108,19 @@ static bool set_switch(const setting *s) {
 }
 
 static bool read_scheme(const setting *s, const tw_scheme **scheme) {
+    *scheme = tw_find_scheme(s->value);
+    if (*scheme || !strcmp(s->value, "none")) return true;
     char names[200];
     tw_text text = tw_text_over(names, sizeof names);
-    for (*scheme = TW_SCHEMES; (*scheme)->name; ++*scheme) {
-        if (!strcmp((*scheme)->name, s->value)) return true;
-        tw_text_printf(&text, "%s, ", (*scheme)->name);
-    }
-    *scheme = NULL;
+    for (const tw_scheme *known = TW_SCHEMES; known->name; known++)
+        tw_text_printf(&text, "%s, ", known->name);
     tw_text_add(&text, "or none");
-    return !strcmp(s->value, "none") || refuse(s, names);
+    return refuse(s, names);
+}
+
+bool tw_scheme_rotates(const char *name) {
+    const tw_scheme *scheme = tw_find_scheme(name);
+    return scheme && scheme->rotates;
 }
 
 static bool set_scheme(const setting *s) {

@@ -21,6 +21,12 @@ const tw_scheme TW_SCHEMES[SCHEME_COUNT + 1] = {
 #include "base/formats.def" /* NOLINT(readability-duplicate-include): read once for each table */
 };
 
+const tw_scheme *tw_find_scheme(const char *name) {
+    for (const tw_scheme *scheme = TW_SCHEMES; scheme->name; scheme++)
+        if (!strcmp(scheme->name, name)) return scheme;
+    return NULL;
+}
+
 /* A call whose arguments are set by name. */
 typedef struct named_call {
     const tw_op *op;

@@ -18,6 +18,9 @@ typedef struct tw_scheme {
 /* Those of base/formats.def. It ends with a row of zeros. */
 extern const tw_scheme TW_SCHEMES[];
 
+/* NULL if none has that name. */
+const tw_scheme *tw_find_scheme(const char *name);
+
 typedef struct tw_quantisation {
     const tw_scheme *scheme, *head; /* NULL leaves floats */
     int64_t group_size;             /* 0 takes the format's */
