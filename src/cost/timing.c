@@ -34,16 +34,11 @@ static bool place_group(tw_timer *timer, const tw_node *collective, tw_error *er
                         &timer->spread, error);
 }
 
-static bool widens(const tw_node *linear) {
-    return tw_dim(&linear->results->type, -1).constant >
-           tw_dim(&tw_operand(linear, 0)->type, -1).constant;
-}
-
 bool tw_timer_start(tw_timer *timer, const tw_graph *graph, const tw_scenario *scenario,
                     tw_error *error) {
-    *timer = (tw_timer){.scenario = scenario, .ranks = 1, .sharing = 1};
+    *timer = (tw_timer){
+        .scenario = scenario, .ranks = 1, .sharing = 1, .head = tw_quantised_head(graph)};
     TW_FOR_NODES (node, graph) {
-        if (node->op->family == TW_FAMILY_QUANT_LINEAR) timer->head = widens(node) ? node : NULL;
         if (!(node->op->traits & TW_TRAIT_COLLECTIVE)) continue;
         if (!place_group(timer, node, error)) return false;
         if (timer->spread.ranks <= timer->ranks) continue;

@@ -255,6 +255,15 @@ const tw_value *tw_value_base(const tw_value *value) {
     return value;
 }
 
+const tw_node *tw_quantised_head(const tw_graph *graph) {
+    const tw_node *last = graph->last;
+    while (last && last->op->family != TW_FAMILY_QUANT_LINEAR)
+        last = last->previous;
+    if (!last) return NULL;
+    const int64_t depth = tw_dim(&tw_operand(last, 0)->type, -1).constant;
+    return tw_dim(&last->results->type, -1).constant > depth ? last : NULL;
+}
+
 const tw_node *tw_input_store(const tw_value *input) {
     if (!input->may_be_stored) return NULL;
     TW_FOR_USES (use, input) {

@@ -189,6 +189,10 @@ bool tw_value_is_weight(const tw_value *value);
  * prepared with: views, casts, concatenation and quantisers. */
 bool tw_value_is_constant(const tw_value *value);
 
+/* The output head among a graph's quantised linears, or NULL. An exported file does not name it,
+ * but it is the last of them, and widens its rows. */
+const tw_node *tw_quantised_head(const tw_graph *graph);
+
 /* Checks everything that this header and the shape rules promise. */
 bool tw_graph_verify(tw_graph *graph, tw_error *error);
 

@@ -12,18 +12,6 @@ static bool is_rotated(const tw_node *quantiser) {
            tw_arg_is_given(tw_node_arg(quantiser, "rotation"));
 }
 
-/* The codes that an output head reads, or NULL. Its logits decide the token, so it is spared.
- * An exported file does not name it, but it is the last linear, and widens its rows. */
-static const tw_value *input_of_head(const tw_graph *graph) {
-    const tw_node *last = graph->last;
-    while (last && last->op->family != TW_FAMILY_QUANT_LINEAR)
-        last = last->previous;
-    if (!last) return NULL;
-    const tw_value *x = tw_operand(last, 0);
-    const bool widens = tw_dim(&last->results->type, -1).constant > tw_dim(&x->type, -1).constant;
-    return widens ? tw_value_base(x) : NULL;
-}
-
 /* Codes that anything else reads keep their bits. Experts gather theirs. */
 static bool feeds_only_linears(const tw_value *codes, int moves_left) {
     TW_FOR_USES (use, codes) {
@@ -37,7 +25,8 @@ static bool feeds_only_linears(const tw_value *codes, int moves_left) {
 }
 
 bool tw_leave_headroom(tw_graph *graph) {
-    const tw_value *spared = input_of_head(graph);
+    const tw_node *head = tw_quantised_head(graph); /* its logits decide the token */
+    const tw_value *spared = head ? tw_value_base(tw_operand(head, 0)) : NULL;
     bool changed = false;
     TW_FOR_NODES (node, graph) {
         if (node->op->quantiser != TW_QUANTISER_SYMMETRIC || !is_rotated(node) ||
