@@ -102,7 +102,7 @@ static PyObject *fingerprint(PyObject *Py_UNUSED(module), PyObject *args) {
     int thorough;
     if (!PyArg_ParseTuple(args, "O&p", to_tensors, &tensors, &thorough)) return NULL;
     uint64_t hash = 0;
-    prefetch_edges(&tensors);
+    if (!thorough) prefetch_edges(&tensors);
     for (int i = 0; i < tensors.count; i++)
         hash = (thorough ? mix_lattice : mix_edges)(hash, &tensors.items[i]);
     return PyLong_FromUnsignedLongLong(hash);
