@@ -44,12 +44,6 @@ def is_rotated(options: Options) -> bool:
     return _native.scheme_rotates(given.get(b"quantize", b"none"))
 
 
-def for_encoder_decoder(options: Options) -> Options:
-    """Its head is a small part of its work, and would be the largest part of its error."""
-    is_open = is_rotated(options) and options.get("quantize_head") is None
-    return {**options, "quantize_head": False} if is_open else options
-
-
 def skipped_names(options: Options, parameters: Sequence[Sequence[str]]) -> list[str]:
     """The option `quantize_skip` as whole names. `parameters` has each one's names: a graph may
     know a tied weight by any of them."""

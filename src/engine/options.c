@@ -127,6 +127,8 @@ static bool set_scheme(const setting *s) {
     tw_quantisation *settings = &s->engine->pipeline.quantisation;
     if (!read_scheme(s, &settings->scheme)) return false;
     settings->head = settings->scheme ? settings->scheme->head : NULL;
+    /* There it is a small part of the work, and would be the largest part of the error. */
+    settings->encoder_decoder_head = tw_scheme_rotates(s->value) ? NULL : settings->head;
     settings->bits = DEFAULT_BITS;
     return true;
 }
@@ -157,9 +159,11 @@ static bool set_head(const setting *s) {
     tw_error ignored = {0};
     bool same;
     if (!settings) return false;
-    if (!read_flag(&(setting){s->engine, s->option, s->value, &ignored}, &same))
-        return read_scheme(s, &settings->head) && check_head(s, settings->scheme, settings->head);
-    settings->head = same ? settings->scheme : NULL;
+    if (read_flag(&(setting){s->engine, s->option, s->value, &ignored}, &same))
+        settings->head = same ? settings->scheme : NULL;
+    else if (!read_scheme(s, &settings->head) || !check_head(s, settings->scheme, settings->head))
+        return false;
+    settings->encoder_decoder_head = settings->head;
     return true;
 }
 

@@ -135,6 +135,7 @@ static bool make_variant(const tw_program *program, int range, int position, con
         .shard = shards_now(program) ? engine->local->ranks->world.transport.rank + position : -1,
         .last_pass = last_pass,
         .runs_here = true,
+        .of_encoder_decoder = program->of_encoder_decoder,
         .gains_by_headroom = tw_gains_by_headroom(engine->kernel_set)};
     return graph && tw_arena_try(&graph->arena, rewrite, &(rewriting){job, variant}, error);
 }

@@ -24,7 +24,8 @@ struct tw_program {
     tw_graph *edges; /* only its inputs, stores, outputs and symbols */
     tw_size tokens;
     bool needs_host;
-    bool sharded; /* by the option tp */
+    bool sharded;            /* by the option tp */
+    bool of_encoder_decoder; /* set, if at all, before the first range is rewritten */
     const tw_token_ranges *ranges;
     int64_t *symbols;         /* of the current call */
     uint64_t *identities;     /* of the inputs of the latest call */

@@ -5,6 +5,7 @@
 #include <stdlib.h>
 
 #include "base/paging.h"
+#include "engine/program.h"
 #include "generate/kv_cache.h"
 
 enum { CHUNK_TOKENS = 512 };                                /* bounds the workspace */
@@ -118,7 +119,9 @@ static bool compile_step(tw_runner *r, tw_engine *engine, tw_error *error) {
     tw_program_free(r->program);
     r->program = is_split ? tw_compile(engine, r->halves.decoder, error) : NULL;
     if (r->program) r->encoder = tw_compile(engine, r->halves.encoder, error);
-    return r->encoder != NULL;
+    if (!r->encoder) return false;
+    r->program->of_encoder_decoder = r->encoder->of_encoder_decoder = true;
+    return true;
 }
 
 static int input_count(const tw_runner *r) {

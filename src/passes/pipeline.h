@@ -92,6 +92,7 @@ typedef struct tw_pipeline_job {
     bool builtin_only;      /* leaves out the user's rules and passes, and notes no flaws */
     bool runs_here;         /* and not on a host's kernels, or in an estimate */
     bool gains_by_headroom; /* of the kernels that it runs on */
+    bool of_encoder_decoder;
 } tw_pipeline_job;
 
 /* Rewrites the rewriter's graph, inside its arena's tw_arena_try. */

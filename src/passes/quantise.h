@@ -22,9 +22,10 @@ extern const tw_scheme TW_SCHEMES[];
 const tw_scheme *tw_find_scheme(const char *name);
 
 typedef struct tw_quantisation {
-    const tw_scheme *scheme, *head; /* NULL leaves floats */
-    int64_t group_size;             /* 0 takes the format's */
-    int64_t activation_group_size;  /* 0 is one scale for each token, or for the tensor */
+    const tw_scheme *scheme, *head;        /* NULL leaves floats */
+    const tw_scheme *encoder_decoder_head; /* in the place of `head`, in such a model */
+    int64_t group_size;                    /* 0 takes the format's */
+    int64_t activation_group_size;         /* 0 is one scale for each token, or for the tensor */
     double bits; /* the budget of a scheme that has a `widest`, for each weight */
     bool per_tensor, asymmetric;
     char *skipped, *head_names; /* patterns of parameters' names, between commas; may be NULL */

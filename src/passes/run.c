@@ -6,9 +6,11 @@
 /* The passes that have settings */
 
 static bool quantise(const tw_pipeline_job *job) {
+    tw_quantisation settings = job->pipeline->quantisation;
+    if (job->of_encoder_decoder) settings.head = settings.encoder_decoder_head;
     return !job->builtin_only &&
-           tw_quantise_linears(job->rewriter->graph, &job->pipeline->quantisation,
-                               &job->calibration, job->runs_here, job->rewriter->error);
+           tw_quantise_linears(job->rewriter->graph, &settings, &job->calibration, job->runs_here,
+                               job->rewriter->error);
 }
 
 /* A file that was exported as int8 or int4 shows that by its rotations. */

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from .. import _native
-from .._options import for_encoder_decoder, option_pairs, skipped_names
+from .._options import option_pairs, skipped_names
 from .tokenizer import Tokenizer
 
 METADATA = "tensorweld.json"
@@ -32,5 +32,4 @@ class Archive:
         own = {"head_name": self.metadata.get("head_names"), **options}
         if "parameters" in self.metadata:
             own["quantize_skip"] = skipped_names(options, self.metadata["parameters"])
-        has_encoder = "source" in self.metadata
-        return _native.create_engine(option_pairs(for_encoder_decoder(own) if has_encoder else own))
+        return _native.create_engine(option_pairs(own))

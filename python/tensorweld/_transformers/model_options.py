@@ -8,7 +8,7 @@ import torch
 
 from .._fx.distributed import is_sharded
 from .._native import OptionError
-from .._options import Options, for_encoder_decoder, is_rotated, option_pairs, skipped_names
+from .._options import Options, is_rotated, option_pairs, skipped_names
 from .._runtime import ranks
 from .inner_models import both_stacks, inner_models, is_decoder, text_decoder
 
@@ -74,4 +74,7 @@ def engine_options(target: Any, options: Options) -> Options:
     head_names = [name for head in heads for weight in head.parameters() for name in names[weight]]
     head_names += [path for m in languages for path, each in m.named_modules() if each in heads]
     resolved = {"head_name": head_names} | resolved | {"quantize_skip": skipped}
-    return for_encoder_decoder(resolved) if any(map(both_stacks, models)) else resolved
+    # C's default for an encoder-decoder, which it cannot tell from graphs of the separate parts.
+    if any(map(both_stacks, models)) and is_rotated(options) and options.get("quantize_head") is None:
+        resolved["quantize_head"] = False
+    return resolved
