@@ -10,7 +10,6 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch.nn import Module
 
-from .. import _versions
 from .._fx.distributed import is_sharded
 from .._options import Options
 from .._runtime.engine import Engine, continuing_cache
@@ -38,6 +37,7 @@ from .._transformers.model_options import engine_options, skips_padding, specula
 from .._transformers.shallow_copy import ShallowCopy
 from . import calibration
 from .dynamo_path import DynamoPath
+from .fast_paths import make_decoder, make_encoder
 from .towers import Towers
 
 if TYPE_CHECKING:
@@ -121,19 +121,13 @@ class Forward:
 
     @functools.cached_property
     def _decoder(self) -> "Decoder":
-        _versions.require_for_models()
-        from .._transformers.decoder import Decoder  # Transformers takes seconds to import
-
-        return Decoder(self._model, self.context.engine, with_sources=self.context.explaining)
+        return make_decoder(self._model, self.context.engine, self.context.explaining)
 
     @functools.cached_property
     def _encoder(self) -> "Encoder":
-        _versions.require_for_models()
-        from .._transformers.encoder import Encoder
-
         context = self.context
         skips = skips_padding(context.options)
-        return Encoder(self._model, context.engine, context.explaining, skips)
+        return make_encoder(self._model, context.engine, context.explaining, skips)
 
     def _fast_step(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         if self._own is not None:

@@ -6,7 +6,6 @@ from typing import TYPE_CHECKING, Any
 
 from torch.nn import Module
 
-from .. import _versions
 from .._options import Options
 from .._runtime.engine import Engine, continuing_cache
 from .._transformers.fast_path import LeavesFastPath
@@ -18,6 +17,7 @@ from .._transformers.inner_models import (
     towers_of,
 )
 from .._transformers.shallow_copy import ShallowCopy
+from .fast_paths import make_encoder
 
 if TYPE_CHECKING:
     from .._transformers.encoder import Encoder
@@ -36,10 +36,7 @@ class _Tower:
 
     @functools.cached_property
     def _encoder(self) -> "Encoder":
-        _versions.require_for_models()
-        from .._transformers.encoder import Encoder
-
-        return Encoder(self._copy.model, self._engine, self._explaining, skips_padding=False)
+        return make_encoder(self._copy.model, self._engine, self._explaining, skips_padding=False)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if is_encoder(self._tower) and not self._tower.training:

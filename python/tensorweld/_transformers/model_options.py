@@ -75,6 +75,10 @@ def engine_options(target: Any, options: Options) -> Options:
     head_names += [path for m in languages for path, each in m.named_modules() if each in heads]
     resolved = {"head_name": head_names} | resolved | {"quantize_skip": skipped}
     # C's default for an encoder-decoder, which it cannot tell from graphs of the separate parts.
-    if any(map(both_stacks, models)) and is_rotated(options) and options.get("quantize_head") is None:
+    if (
+        any(map(both_stacks, models))
+        and is_rotated(options)
+        and options.get("quantize_head") is None
+    ):
         resolved["quantize_head"] = False
     return resolved
