@@ -1,5 +1,7 @@
 """Mixtures of experts, latent attention and vision-language models, against eager PyTorch."""
 
+from unittest import mock
+
 import pytest
 import tensorweld
 import torch
@@ -8,6 +10,7 @@ from exporting import exported, run, small
 from miniatures import config_of
 from models import build, tokens
 from rewriting import calls, rewrite, trace
+from tensorweld._compile import towers
 from tensorweld._ops.definitions import definition_of
 from tensorweld._report import recording
 from transformers import AutoConfig, AutoModelForImageTextToText
@@ -226,6 +229,28 @@ def test_a_prompt_with_an_image_stays_on_the_fast_path(kind):
         torch.testing.assert_close(fast(ids, **image).logits, model(ids, **image).logits, **CLOSE)
 
 
+def with_tower(kind, tower, layers=1, **fields):
+    shape = dict(hidden_size=64, intermediate_size=128, num_attention_heads=2, head_dim=32)
+    text = dict(model_type="llama", vocab_size=509, num_hidden_layers=1, **shape)
+    vision = dict(model_type=tower, num_hidden_layers=layers, image_size=32, patch_size=8, **shape)
+    config = AutoConfig.for_model(
+        kind, text_config=text, vision_config=vision, image_token_index=500, **fields
+    )
+    return AutoModelForImageTextToText.from_config(config).eval().requires_grad_(False)
+
+
+def test_a_tower_is_looked_for_again_only_when_it_is_replaced():
+    model, other = (with_tower("llava", "clip_vision_model", vision_feature_layer=-1) for _ in "ab")
+    ids, image = torch.tensor([[5, *[500] * 16]]), dict(pixel_values=rand(1, 3, 32, 32, dtype=F32))
+    fast = tensorweld.compile(model)
+    with mock.patch.object(towers, "towers_of", wraps=towers.towers_of) as search:
+        fast.generate(ids, **image, max_new_tokens=3, min_new_tokens=3)
+        assert search.call_count == 1
+        graphs, model.model.vision_tower = tensorweld.stats(fast).graphs, other.model.vision_tower
+        assert_generates_alike(fast, model, ids, **image)
+        assert (search.call_count, tensorweld.stats(fast).graphs) == (2, graphs + 1)
+
+
 @pytest.mark.parametrize(
     ("kind", "tower", "sizes", "graphs"),
     [
@@ -234,13 +259,7 @@ def test_a_prompt_with_an_image_stays_on_the_fast_path(kind):
     ],
 )
 def test_a_vision_tower_is_one_graph_or_else_its_linears_are_ours(kind, tower, sizes, graphs):
-    shape = dict(hidden_size=64, intermediate_size=128, num_attention_heads=2, head_dim=32)
-    text = dict(model_type="llama", vocab_size=509, num_hidden_layers=1, **shape)
-    vision = dict(model_type=tower, num_hidden_layers=2, image_size=32, patch_size=8, **shape)
-    config = AutoConfig.for_model(
-        kind, text_config=text, vision_config=vision, image_token_index=500
-    )
-    model = AutoModelForImageTextToText.from_config(config).eval().requires_grad_(False)
+    model = with_tower(kind, tower, layers=2)
     ids = torch.tensor([[5, *[500] * (4 if sizes else 16), 9]])
     image = dict(pixel_values=rand(1, 3, 32, 32, dtype=F32), **sizes)
     fast = tensorweld.compile(model)

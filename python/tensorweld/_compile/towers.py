@@ -2,6 +2,7 @@
 
 import functools
 import weakref
+from types import MethodType
 from typing import TYPE_CHECKING, Any
 
 from torch.nn import Module
@@ -13,6 +14,7 @@ from .._transformers.inner_models import (
     Forwards,
     LinearProgram,
     is_encoder,
+    own_forward,
     redirecting,
     towers_of,
 )
@@ -30,7 +32,7 @@ class _Tower:
     each image, which no graph holds, and then only their linears are ours."""
 
     def __init__(self, tower: Module, engine: Engine, explaining: bool) -> None:
-        self._tower, self._engine, self._explaining = tower, engine, explaining
+        self.module, self._engine, self._explaining = tower, engine, explaining
         self._copy = ShallowCopy(tower)
         self._linears: dict[Module, LinearProgram] = {}
 
@@ -38,8 +40,15 @@ class _Tower:
     def _encoder(self) -> "Encoder":
         return make_encoder(self._copy.model, self._engine, self._explaining, skips_padding=False)
 
+    def is_at(self, model: Any, path: str) -> bool:
+        for name in path.split("."):
+            model = model._modules.get(name)
+            if model is None:
+                return False
+        return model is self.module
+
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if is_encoder(self._tower) and not self._tower.training:
+        if is_encoder(self.module) and not self.module.training:
             self._copy.follow()
             try:
                 return self._encoder.call(args, kwargs)
@@ -47,11 +56,12 @@ class _Tower:
                 pass
         self._linears = {
             layer: self._linears.get(layer) or LinearProgram(layer, path, self._engine)
-            for path, layer in self._tower.named_modules()
+            for path, layer in self.module.named_modules()
             if LinearProgram.fits(layer)
         }
         with continuing_cache(False), redirecting(self._linears):
-            return type(self._tower).forward(self._tower, *args, **kwargs)
+            eager = own_forward(self.module) or MethodType(type(self.module).forward, self.module)
+            return eager(*args, **kwargs)
 
 
 class Towers:
@@ -60,7 +70,7 @@ class Towers:
     def __init__(self, options: Options, explaining: bool) -> None:
         self._options = {key: options.get(key) for key in _THEIR_OPTIONS}
         self._explaining = explaining
-        self._known: dict[Module, _Tower] = {}
+        self._known: dict[Module, dict[str, _Tower]] = {}  # each model's, by their paths
         self.engine: Engine | None = None
 
     def _make(self, tower: Module) -> _Tower:
@@ -70,8 +80,14 @@ class Towers:
         return _Tower(tower, self.engine, self._explaining)
 
     def forwards_of(self, model: Module) -> Forwards:
-        self._known = {each: self._known.get(each) or self._make(each) for each in towers_of(model)}
-        return self._known
+        """Every step asks, so they are looked for again only if one has been replaced."""
+        known = self._known.get(model)
+        if known is None or not all(each.is_at(model, path) for path, each in known.items()):
+            kept = {each.module: each for each in (known or {}).values()}
+            known = self._known[model] = {
+                path: kept.get(each) or self._make(each) for path, each in towers_of(model).items()
+            }
+        return {each.module: each for each in known.values()}
 
     def forget_traces(self) -> None:
         self._known = {}

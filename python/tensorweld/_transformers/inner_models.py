@@ -133,16 +133,13 @@ def text_decoder(model: Any) -> Any:
     return decoder if decoder is not model and is_decoder(decoder) else None
 
 
-def towers_of(model: Any) -> list[Module]:
-    """A multimodal model's encoders of images and of sound."""
-    found = dict.fromkeys(model.get_encoder(modality) for modality in ("image", "audio"))
-    return [
-        each
-        for each in found
-        if isinstance(each, Module)
-        and each not in (model, model.base_model)
-        and own_forward(each) is None
-    ]
+def towers_of(model: Any) -> dict[str, Module]:
+    """A multimodal model's encoders of images and of sound, by their paths."""
+    found = [model.get_encoder(modality) for modality in ("image", "audio")]
+    wholes = model, model.base_model
+    return {
+        path: each for path, each in model.named_modules() if each in found and each not in wholes
+    }
 
 
 def wrapped_models(model: Module) -> list[Module]:
