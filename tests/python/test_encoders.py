@@ -60,6 +60,21 @@ def test_an_encoders_hidden_states_come_from_its_one_graph():
     assert tensorweld.stats(fast).graphs == 1
 
 
+def test_a_third_size_of_image_is_said_to_leave_the_fast_path():
+    eager = made(AutoModel.from_config, "dinov2", **BERT, image_size=8, patch_size=4)
+    fast = tensorweld.compile(eager)
+
+    def compare(side):
+        image = torch.randn(1, 3, side, side)
+        torch.testing.assert_close(dict(fast(image)), dict(eager(image)), **CLOSE)
+
+    compare(8)
+    compare(12)
+    with pytest.warns(UserWarning, match="falls back to torch.compile for Dinov2Model"):
+        compare(16)
+    assert tensorweld.stats(fast).left_fast_path == ("its inputs have come in more than 2 sizes",)
+
+
 def test_skipping_the_padding_changes_only_the_padding():
     eager, given = made(AutoModel.from_config, "bert", **BERT), padded(9, 4, 9, 1)
     fast, wanted = tensorweld.compile(eager, skip_padding=True), eager(**given)

@@ -244,10 +244,11 @@ def test_a_tower_is_looked_for_again_only_when_it_is_replaced():
     ids, image = torch.tensor([[5, *[500] * 16]]), dict(pixel_values=rand(1, 3, 32, 32, dtype=F32))
     fast = tensorweld.compile(model)
     with mock.patch.object(towers, "towers_of", wraps=towers.towers_of) as search:
-        fast.generate(ids, **image, max_new_tokens=3, min_new_tokens=3)
+        for _ in range(2):
+            fast(ids, **image)
         assert search.call_count == 1
         graphs, model.model.vision_tower = tensorweld.stats(fast).graphs, other.model.vision_tower
-        assert_generates_alike(fast, model, ids, **image)
+        torch.testing.assert_close(fast(ids, **image).logits, model(ids, **image).logits, **CLOSE)
         assert (search.call_count, tensorweld.stats(fast).graphs) == (2, graphs + 1)
 
 
@@ -265,6 +266,10 @@ def test_a_vision_tower_is_one_graph_or_else_its_linears_are_ours(kind, tower, s
     fast = tensorweld.compile(model)
     assert_generates_alike(fast, model, ids, **image)
     assert tensorweld.stats(fast).graphs == graphs + 3  # the decoder, the head, and both for text
+    reason = (
+        "the tower PixtralVisionModel is not one graph, since its arguments are not a plain batch"
+    )
+    assert tensorweld.stats(fast).left_fast_path == ((reason,) if sizes else ())
 
     next(w for name, w in model.model.vision_tower.named_parameters() if "v_proj.w" in name).mul_(
         30

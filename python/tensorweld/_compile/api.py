@@ -139,7 +139,7 @@ class Stats:
     packed_bytes: int
     workspace_bytes: int
     graphs: int  # compiled so far
-    left_fast_path: tuple[str, ...] = ()  # each reason for which a decoder's call did
+    left_fast_path: tuple[str, ...] = ()  # each reason for which a call did
 
 
 def stats(model: object) -> Stats:

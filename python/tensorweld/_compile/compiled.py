@@ -16,6 +16,7 @@ from .._runtime.engine import Engine, continuing_cache
 from .._transformers.fast_path import (
     CannotBeTraced,
     Departures,
+    HasManySizes,
     LeavesFastPath,
     NeedsEagerMode,
     PoolsLongPrompt,
@@ -58,7 +59,7 @@ class Context:
 
     @functools.cached_property
     def towers(self) -> Towers:
-        return Towers(self.options, self.explaining)
+        return Towers(self.options, self.explaining, self.departures)
 
     @property
     def engines(self) -> list[Engine]:
@@ -181,7 +182,8 @@ class Forward:
                 return self._fast_step(args, kwargs)
             except LeavesFastPath as error:
                 # An encoder has many other kinds of call, for which torch.compile is the rule.
-                is_usual = self._is_encoder and not (generates or isinstance(error, CannotBeTraced))
+                is_surprise = isinstance(error, CannotBeTraced | HasManySizes)
+                is_usual = self._is_encoder and not (generates or is_surprise)
                 departure = None if is_usual else error.with_traceback(None)
         with continuing_cache(_continues_cache(kwargs)):
             if inner := self._inner_forwards(departure):

@@ -2,6 +2,7 @@
 
 import functools
 import weakref
+from collections.abc import Sequence
 from types import MethodType
 from typing import TYPE_CHECKING, Any
 
@@ -9,7 +10,7 @@ from torch.nn import Module
 
 from .._options import Options
 from .._runtime.engine import Engine, continuing_cache
-from .._transformers.fast_path import LeavesFastPath
+from .._transformers.fast_path import Departures, LeavesFastPath
 from .._transformers.inner_models import (
     Forwards,
     LinearProgram,
@@ -31,8 +32,11 @@ class _Tower:
     """One graph where the call suits the fast path. Many towers cut their attention by the sizes of
     each image, which no graph holds, and then only their linears are ours."""
 
-    def __init__(self, tower: Module, engine: Engine, explaining: bool) -> None:
+    def __init__(
+        self, tower: Module, engine: Engine, explaining: bool, departures: Departures
+    ) -> None:
         self.module, self._engine, self._explaining = tower, engine, explaining
+        self._departures = departures
         self._copy = ShallowCopy(tower)
         self._linears: dict[Module, LinearProgram] = {}
 
@@ -47,13 +51,22 @@ class _Tower:
                 return False
         return model is self.module
 
+    def _fast_call(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        if own_forward(self.module) is not None:
+            raise LeavesFastPath("its forward was replaced")
+        if not is_encoder(self.module):
+            raise LeavesFastPath("it is none of Transformers' own encoders")
+        if self.module.training:
+            raise LeavesFastPath("it is in training mode, which model.eval() ends")
+        self._copy.follow()
+        return self._encoder.call(args, kwargs)
+
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if is_encoder(self.module) and not self.module.training:
-            self._copy.follow()
-            try:
-                return self._encoder.call(args, kwargs)
-            except LeavesFastPath:
-                pass
+        try:
+            return self._fast_call(args, kwargs)
+        except LeavesFastPath as error:
+            reason = f"the tower {type(self.module).__name__} is not one graph, since {error}"
+        self._departures.note(reason, "runs only a tower's linears")
         self._linears = {
             layer: self._linears.get(layer) or LinearProgram(layer, path, self._engine)
             for path, layer in self.module.named_modules()
@@ -67,9 +80,9 @@ class _Tower:
 class Towers:
     """They have an engine of their own, since they are neither quantised nor sharded."""
 
-    def __init__(self, options: Options, explaining: bool) -> None:
+    def __init__(self, options: Options, explaining: bool, departures: Departures) -> None:
         self._options = {key: options.get(key) for key in _THEIR_OPTIONS}
-        self._explaining = explaining
+        self._explaining, self._departures = explaining, departures
         self._known: dict[Module, dict[str, _Tower]] = {}  # each model's, by their paths
         self.engine: Engine | None = None
 
@@ -77,7 +90,7 @@ class Towers:
         if self.engine is None:
             self.engine = Engine(self._options)
             weakref.finalize(self, self.engine.weights.drop_packed).atexit = False
-        return _Tower(tower, self.engine, self._explaining)
+        return _Tower(tower, self.engine, self._explaining, self._departures)
 
     def forwards_of(self, model: Module) -> Forwards:
         """Every step asks, so they are looked for again only if one has been replaced."""

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from .._runtime.engine import Engine, continuing_cache
 from .encoder_trace import EncoderForm, unflattened
-from .fast_path import LeavesFastPath, positional_names
+from .fast_path import HasManySizes, LeavesFastPath, positional_names
 from .studied import Studied
 from .traces import FormTraces
 
@@ -83,7 +83,7 @@ class Encoder(Studied):
         form = EncoderForm(tuple(inputs), has_tokens)
         if not has_tokens and form not in self._fixed:
             if len(self._fixed) == _MOST_SIZES:
-                raise LeavesFastPath("its inputs have many sizes")
+                raise HasManySizes(f"its inputs have come in more than {_MOST_SIZES} sizes")
             self._fixed.add(form)
         return form
 

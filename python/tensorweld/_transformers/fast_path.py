@@ -63,6 +63,10 @@ class CannotBeTraced(LeavesFastPath):
     """The cause is in the model, and not in the call."""
 
 
+class HasManySizes(LeavesFastPath):
+    """Each size of an image or a spectrogram takes a trace, and only the first few get one."""
+
+
 class NeedsEagerMode(LeavesFastPath):
     """Transformers would fail at the call under any compiler, where it builds its masks in full."""
 
