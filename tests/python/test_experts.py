@@ -1,5 +1,7 @@
 """Mixtures of experts, latent attention and vision-language models, against eager PyTorch."""
 
+import copy
+import pickle
 from unittest import mock
 
 import pytest
@@ -250,6 +252,18 @@ def test_a_tower_is_looked_for_again_only_when_it_is_replaced():
         graphs, model.model.vision_tower = tensorweld.stats(fast).graphs, other.model.vision_tower
         torch.testing.assert_close(fast(ids, **image).logits, model(ids, **image).logits, **CLOSE)
         assert (search.call_count, tensorweld.stats(fast).graphs) == (2, graphs + 1)
+
+
+def test_a_model_that_has_recorded_its_towers_hidden_states_can_be_copied():
+    model = with_tower("llava_next", "clip_vision_model", 2, image_grid_pinpoints=[[32, 32]])
+    ids, pixels = torch.tensor([[5, *[500] * 36]]), rand(1, 2, 3, 32, 32, dtype=F32)
+    image = dict(pixel_values=pixels, image_sizes=torch.tensor([[32, 32]]))
+    fast, want = tensorweld.compile(model), model(ids, **image).logits
+    for each in (pickle.loads(pickle.dumps(fast)), copy.deepcopy(fast), fast):
+        torch.testing.assert_close(each(ids, **image).logits, want, **CLOSE)
+        assert not tensorweld.stats(each).left_fast_path
+        eager = each.model.vision_tower(pixels[0], output_hidden_states=True)
+        assert len(eager.hidden_states) == 3
 
 
 @pytest.mark.parametrize(

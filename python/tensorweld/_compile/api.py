@@ -46,6 +46,8 @@ def compile(model: Target, **options: Any) -> Target:
             own.update(refresh=compiled.refresh)
         if callable(getattr(target, "generate", None)):
             own.update(generate=Generate(compiled))
+        # Pickling goes in this order, and the forward prepares the modules for it.
+        copy.model.__dict__ = {"forward": compiled} | own
     compiled.calibrate()
     return cast(Target, copy.model if copy else compiled)
 

@@ -13,6 +13,7 @@ from torch.nn import Module
 from .._fx.distributed import is_sharded
 from .._options import Options
 from .._runtime.engine import Engine, continuing_cache
+from .._transformers.capture import make_hooks_picklable
 from .._transformers.fast_path import (
     CannotBeTraced,
     Departures,
@@ -270,6 +271,8 @@ class Compiled(Forward):
         return output
 
     def __reduce__(self) -> tuple[Any, ...]:
+        if self._is_module:
+            make_hooks_picklable(self.target)
         return Compiled, (self.target, self.options, self.copy)
 
     def refresh(self) -> None:

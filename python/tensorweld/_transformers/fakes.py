@@ -11,11 +11,9 @@ from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
 from .._fx.layout_cache import LayoutCachingMode
 from .._torch import compile_session, without_fake_errors
+from .capture import CAPTURE_FLAG
 from .fast_path import Untraceable
 from .stand_ins import bound_stand_in, standing_in
-
-# Transformers sets this on a model when a call first asks for hidden states or attentions.
-CAPTURE_FLAG = "_output_capturing_hooks_installed"
 
 # PyTorch's flag that tells models they are being traced belongs to the whole process.
 _tracing = threading.RLock()

@@ -9,7 +9,8 @@ import torch
 from torch.nn import Module
 from torch.nn.modules import module as modules
 
-from .fakes import CAPTURE_FLAG, model_tensors, own_tensors
+from .capture import CAPTURE_FLAG, captures_outputs
+from .fakes import model_tensors, own_tensors
 from .shallow_copy import OWN_ATTRIBUTES
 from .watch import Description, qualified_name
 
@@ -26,15 +27,10 @@ def _digest(texts: Iterable[str]) -> str:
     return hashlib.sha256(ascii(list(texts)).encode()).hexdigest()
 
 
-def _captures_outputs(hook: object) -> bool:
-    """Such a hook does nothing unless a call asks for hidden states or attentions."""
-    return getattr(hook, "__module__", "") == "transformers.utils.output_capturing"
-
-
 def _obstacle_in(module: Module, path: str) -> str | None:
     """The outermost module's hooks run round its compiled forward."""
     hooks = [hook for table in _HOOKS for hook in vars(module)[table].values()]
-    if path and not all(map(_captures_outputs, hooks)):
+    if path and not all(map(captures_outputs, hooks)):
         return f"{path} has a forward hook"
     if path and getattr(module.forward, "__self__", None) is not module:
         return f"the forward of {path} was replaced"
