@@ -2,6 +2,7 @@
 
 import json
 import math
+import pickle
 
 import openai
 import pytest
@@ -58,6 +59,15 @@ def test_an_encoders_hidden_states_come_from_its_one_graph():
         ours, theirs = (each(**given, output_hidden_states=True) for each in (fast, eager))
         torch.testing.assert_close(dict(ours), dict(theirs), **CLOSE)
     assert tensorweld.stats(fast).graphs == 1
+
+
+def test_hooks_that_record_outputs_serve_the_original_and_a_pickled_copy():
+    eager = made(AutoModel.from_config, "bert", **BERT, attn_implementation="eager")
+    fast, given = tensorweld.compile(eager), padded(3)
+    given.update(output_hidden_states=True, output_attentions=True)  # which no trace takes
+    ours, other = fast(**given), pickle.loads(pickle.dumps(fast))
+    for each in (eager, other.forward.target):
+        torch.testing.assert_close(dict(each(**given)), dict(ours), **CLOSE)
 
 
 def test_a_third_size_of_image_is_said_to_leave_the_fast_path():

@@ -186,11 +186,20 @@ class Forward:
                 is_surprise = isinstance(error, CannotBeTraced | HasManySizes)
                 is_usual = self._is_encoder and not (generates or is_surprise)
                 departure = None if is_usual else error.with_traceback(None)
+        try:
+            return self._general_call(departure, args, kwargs)
+        finally:
+            if self.copy:
+                self.copy.share_hooks()
+
+    def _general_call(
+        self, why: Exception | None, args: Sequence[Any], kwargs: dict[str, Any]
+    ) -> Any:
         with continuing_cache(_continues_cache(kwargs)):
-            if inner := self._inner_forwards(departure):
+            if inner := self._inner_forwards(why):
                 with redirecting(inner):
                     return self._eager(*args, **kwargs)
-            return self._depart(departure, args, kwargs)
+            return self._depart(why, args, kwargs)
 
     def _depart(self, why: Exception | None, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         name, note = type(self.target).__name__, self.context.departures.note

@@ -84,4 +84,4 @@ class Departures:
     def note(self, reason: str, consequence: str) -> None:
         if reason not in self.reasons:
             self.reasons.append(reason)
-            warnings.warn(f"tensorweld {consequence}: {reason}", stacklevel=4)
+            warnings.warn(f"tensorweld {consequence}: {reason}", stacklevel=5)

@@ -5,6 +5,8 @@ from typing import Any
 
 from torch.nn import Module
 
+from .capture import CAPTURE_FLAG
+
 OWN_ATTRIBUTES = frozenset({"forward", "generate", "refresh", "train"})
 
 _ABSENT = object()
@@ -30,6 +32,11 @@ class ShallowCopy:
             elif state[name] is not known.get(name, _ABSENT):
                 vars(self.model)[name] = state[name]
         self._known = dict(state)
+
+    def share_hooks(self) -> None:
+        """Those that a call of the copy has installed are in the original's modules too."""
+        if vars(self.model).get(CAPTURE_FLAG):
+            vars(self.original)[CAPTURE_FLAG] = True
 
     def train(self, mode: bool = True) -> Any:
         self.model.training = self.original.train(mode).training
