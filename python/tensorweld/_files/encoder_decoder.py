@@ -7,12 +7,17 @@ from typing import Any
 
 from .. import _native
 from .exported import CALL_KEYWORDS, SERVES, Call, ExportedModel
+from .generation_config import Generation
 from .generator import NO_TOKEN, Source, salt_of
 from .prompts import feature_sources, masked, rows_of, texts_of
 
 _START = "decoder_input_ids"
 # Keys about the source, each with the value at which it does nothing.
 _OF_THE_SOURCE = {"encoder_repetition_penalty": 1.0, "encoder_no_repeat_ngram_size": 0}
+
+
+def _token_source(row: Iterable[int]) -> Source:
+    return Source(array("q", (token for token in row if token != NO_TOKEN)).tobytes())
 
 
 class ExportedEncoderDecoder(ExportedModel):
@@ -42,28 +47,31 @@ class ExportedEncoderDecoder(ExportedModel):
             raise ValueError(f"{_START} has {len(rows)} rows, and the batch has {count}")
         return rows * (count // len(rows))
 
-    def _begin(self, prompt: Any, mask: Any, given: Mapping[str, Any]) -> Call:
+    def _check_keywords(self, given: Mapping[str, Any]) -> None:
         if unknown := given.keys() - {*CALL_KEYWORDS, _START}:
             raise TypeError(f"{min(unknown)} is neither a key of a generation config, nor {_START}")
         for key, neutral in _OF_THE_SOURCE.items():
             if given.get(key, self.generation_config.get(key)) not in (None, neutral):
                 raise ValueError(f"{key} is not honoured for an encoder-decoder: pass {key}=None")
-        takes_features = self._archive.metadata["source"] == "features"
-        is_text = not takes_features and bool(texts_of(prompt))
-        if takes_features and mask is not None:
-            raise ValueError("features take no attention_mask")
-        if takes_features:
-            sources, is_batch = feature_sources(prompt), True
-        else:
-            rows, is_batch = self._rows(prompt, {})
-        starts = self._starts(given.get(_START), len(sources if takes_features else rows))
+
+    def _decoding(self, given: Mapping[str, Any], count: int) -> tuple[list[list[int]], Generation]:
+        """The decoder's first tokens for that many sources, and how it goes on from them."""
+        starts = self._starts(given.get(_START), count)
         settings = {key: value for key, value in given.items() if key != _START}
-        generation = self._generation(settings, max(map(len, starts)))
-        if not takes_features:
+        return starts, self._generation(settings, max(map(len, starts)))
+
+    def _begin(self, prompt: Any, mask: Any, given: Mapping[str, Any]) -> Call:
+        self._check_keywords(given)
+        if self._archive.metadata["source"] == "features":
+            if mask is not None:
+                raise ValueError("features take no attention_mask")
+            sources, is_text, is_batch = feature_sources(prompt), False, True
+            starts, generation = self._decoding(given, len(sources))
+        else:
+            (rows, is_batch), is_text = self._rows(prompt, {}), bool(texts_of(prompt))
+            starts, generation = self._decoding(given, len(rows))
             seen = rows if is_text and mask is None else masked(rows, mask, generation, warns=False)
-            sources = [
-                Source(array("q", (t for t in row if t != NO_TOKEN)).tobytes()) for row in seen
-            ]
+            sources = list(map(_token_source, seen))
         copies = range(generation.copies)
         starts = [list(row) for row in starts for _ in copies]
         salt, sources = salt_of(given.get("cache_salt")), [s for s in sources for _ in copies]
