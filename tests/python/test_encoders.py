@@ -3,6 +3,7 @@
 import json
 import math
 import pickle
+from unittest import mock
 
 import openai
 import pytest
@@ -11,6 +12,7 @@ import torch
 from exporting import exported, save_with_tokenizer
 from models import tokens
 from serving import serving
+from tensorweld._checkpoints import loading
 from tensorweld._cli.export import export
 from tensorweld._report import recording
 from torch.nn import functional
@@ -150,10 +152,10 @@ def test_t5_has_three_graphs_for_all_lengths():
 
 def test_an_exported_t5_gives_eagers_tokens(tmp_path):
     eager, given = t5(), padded(9, 4, 1)
-    model, wanted = (
-        tensorweld.load(exported(eager, tmp_path)),
-        eager.generate(**given, max_new_tokens=6),
-    )
+    with mock.patch.object(loading, "load_config", wraps=loading.load_config) as read:
+        model = tensorweld.load(exported(eager, tmp_path))
+    assert read.call_count == 2  # once for all questions about it, and once for the model
+    wanted = eager.generate(**given, max_new_tokens=6)
     assert len(set(map(tuple, wanted.tolist()))) == 3
     assert torch.equal(model.generate(**given, max_new_tokens=6), wanted)
     start = dict(decoder_input_ids=torch.tensor([[0, 7, 8]]), max_new_tokens=3)

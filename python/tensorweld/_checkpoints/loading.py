@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from .._files.generation_config import GENERATION_CONFIG
-from .._files.hub import Checkpoint, one_line, read_json, refuse_pointer
+from .._files.hub import CONFIG, Checkpoint, one_line, read_json, refuse_pointer
 from .._files.tokenizer import TOKENIZER_CONFIG
 from .._versions import require_for_models
 
@@ -134,9 +134,12 @@ def load_decoder(checkpoint: Checkpoint, dtype: torch.dtype | str = "auto") -> A
 
 
 def _quiet_config(checkpoint: Checkpoint) -> Any:
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # loading the model gives them
-        return load_config(checkpoint)
+    """For questions about it. A model gets a config of its own, which building it changes."""
+    if CONFIG not in checkpoint.parsed:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # loading the model gives them
+            checkpoint.parsed[CONFIG] = load_config(checkpoint)
+    return checkpoint.parsed[CONFIG]
 
 
 def load_generative(checkpoint: Checkpoint, dtype: torch.dtype | str = "auto") -> Any:
@@ -150,11 +153,11 @@ def load_generative(checkpoint: Checkpoint, dtype: torch.dtype | str = "auto") -
 
 def _quiet_class(checkpoint: Checkpoint) -> tuple[Any, Any]:
     """That which it names, and its config."""
+    config = _quiet_config(checkpoint)
+    from .config import model_class
+
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # loading the model gives them
-        config = load_config(checkpoint)
-        from .config import model_class
-
         return model_class(checkpoint, config, decoder=False), config
 
 

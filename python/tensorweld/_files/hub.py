@@ -1,5 +1,6 @@
 """Where a checkpoint is: a folder, a GGUF file, or a name on the hub. It needs no PyTorch."""
 
+import functools
 import json
 import os
 import re
@@ -67,6 +68,12 @@ class Checkpoint:
 
     def __str__(self) -> str:
         return self._path(self.gguf_file)
+
+    @functools.cached_property
+    def parsed(self) -> dict[str, Any]:
+        """What loaders have made of its files, by their names. Each load has its own Checkpoint, so
+        a file that changes between two is read again."""
+        return {}
 
     def _path(self, file: str | None) -> str:
         return os.path.join(self.name, *filter(None, (self.subfolder, file)))
