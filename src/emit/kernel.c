@@ -5,8 +5,8 @@
 #include "symbolic/scalars.h"
 #include "symbolic/show.h"
 
-/* As helpers.py has it. A rotated block must lie within one tile. */
-enum { WIDEST_TILE = 4096 };
+/* A rotated block must lie within one tile. For longer rows, helpers.py has multiples of this. */
+enum { WIDEST_ROTATION = 4096 };
 
 typedef enum level { BY_COLUMN, BY_GROUP, WITHIN_GROUP } level;
 
@@ -168,7 +168,7 @@ static const char *rotation(scope *s, tw_sym_term *term) {
     const char *size = tw_bracketed(k->path, tw_spell_for_host(k->v, block));
     const char *width = tw_bracketed(k->path, tw_spell_for_host(k->v, s->variable->args[0]));
     TW_PUSH(&k->path->arena, k->v->conditions, WORDS(s, "%s %% %s == 0", width, size));
-    TW_PUSH(&k->path->arena, k->v->conditions, WORDS(s, "%d %% %s == 0", WIDEST_TILE, size));
+    TW_PUSH(&k->path->arena, k->v->conditions, WORDS(s, "%d %% %s == 0", WIDEST_ROTATION, size));
     return WORDS(s, "_hadamard(%s, %s)", value(s, term->args[1]), value(s, block));
 }
 
