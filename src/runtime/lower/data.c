@@ -134,13 +134,24 @@ static int indexed_axis(const tw_step *step, const tw_tensor *indexed) {
     return indexed->rank + (int)tw_node_arg(step->node, "axis").size.constant;
 }
 
+/* Or a whole embedding would become resident, row by row. It takes a few per cent of a small
+ * model's decode step, so the rows of many steps go together. */
+static void unload_now_and_then(const tw_step *step) {
+    enum { MOST_RESIDENT_ROWS = 32 };
+    int64_t *room = (int64_t *)step->detail;
+    *room -= tw_tensor_elements(&step->tensors[2]);
+    if (*room >= 0) return;
+    tw_unload_if_mapped(&step->tensors[1]);
+    *room = MOST_RESIDENT_ROWS;
+}
+
 static bool run_gather(const tw_step *step, tw_execution *run) {
     const tw_tensor *t = step->tensors;
     tw_bad_index bad;
     if (!tw_gather(&run->machine, &t[0], &t[1], indexed_axis(step, &t[1]), &t[2], step->count - 2,
                    tw_node_arg(step->node, "wrap").flag, &bad))
         return refuse_index(run, &bad);
-    tw_unload_if_mapped(&t[1]); /* or a whole embedding would become resident, row by row */
+    unload_now_and_then(step);
     return true;
 }
 
@@ -152,7 +163,7 @@ void tw_lower_gather(tw_lowering *l) {
                                       out->shape + tw_axis_argument(l, x->rank));
     for (int i = 0; i < count; i++)
         places[2 + i] = tw_repeated(l->places[tw_operand(l->node, 1 + i)->id], &picks);
-    tw_add_step(l, run_gather, places, 2 + count);
+    tw_add_step(l, run_gather, places, 2 + count)->detail = TW_NEW(&l->schedule->arena, int64_t, 1);
 }
 
 static bool run_scatter(const tw_step *step, tw_execution *run) {
