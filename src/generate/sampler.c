@@ -154,15 +154,28 @@ bool tw_sampler_set(tw_sampler *sampler, const char *key, const double *values, 
 
 /* Choosing */
 
+enum { SKIPPED_SCORES = 64 };
+
+/* Without a branch, so that the compiler vectorises it. */
+static bool none_beats(const float *scores, float greatest) {
+    int beaten = 0;
+    for (int i = 0; i < SKIPPED_SCORES; i++)
+        beaten += scores[i] <= greatest;
+    return beaten == SKIPPED_SCORES;
+}
+
 /* The first of the greatest, or -1 if there is a NaN. Few scores beat all before them. */
 static int64_t likeliest(const float *scores, int64_t count) {
     int64_t best = 0;
     float greatest = -INFINITY;
-    for (int64_t i = 0; i < count; i++) {
-        if (__builtin_expect(scores[i] <= greatest, true)) continue;
-        if (isnan(scores[i])) return -1;
-        best = i;
-        greatest = scores[i];
+    for (int64_t first = 0; first < count; first += SKIPPED_SCORES) {
+        if (first + SKIPPED_SCORES <= count && none_beats(scores + first, greatest)) continue;
+        for (int64_t i = first; i < first + SKIPPED_SCORES && i < count; i++) {
+            if (scores[i] <= greatest) continue;
+            if (isnan(scores[i])) return -1;
+            best = i;
+            greatest = scores[i];
+        }
     }
     return best;
 }

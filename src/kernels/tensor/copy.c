@@ -62,6 +62,24 @@ static void cast_integers(void *context, const tw_strided_run *run) {
     }
 }
 
+/* As in the rows of a quantised embedding. The compiler vectorises this loop. */
+static void cast_codes(void *context, const tw_strided_run *run) {
+    const tw_mapping *job = context;
+    const tw_span out = {run->data[OUT], job->dtypes[OUT]};
+    if (run->steps[IN] != 1 || run->steps[OUT] != tw_float_size(out.dtype)) {
+        cast_integers(context, run);
+        return;
+    }
+    float wide[TW_CHUNK];
+    for (int64_t done = 0; done < run->length; done += TW_CHUNK) {
+        const int64_t count = tw_min(TW_CHUNK, run->length - done);
+        const int8_t *codes = (const int8_t *)run->data[IN] + done;
+        for (int64_t i = 0; i < count; i++)
+            wide[i] = codes[i];
+        job->set->rows->convert(tw_span_at(out, done), (tw_span){wide, TW_F32}, count);
+    }
+}
+
 /* The casts that are rare in models: from floats to integers, and from or to f64 or fp8. */
 static void cast_through_double(void *context, const tw_strided_run *run) {
     const tw_mapping *job = context;
@@ -85,6 +103,8 @@ void tw_plan_copy(tw_mapping *mapping) {
         mapping->visit = move_run;
     else if (tw_dtype_is_float(in) && tw_dtype_is_float(out))
         mapping->visit = cast_floats;
+    else if (in == TW_I8 && tw_dtype_is_float(out))
+        mapping->visit = cast_codes;
     else if (is_whole(in) && tw_dtype_is_arithmetic(out))
         mapping->visit = cast_integers;
     else
