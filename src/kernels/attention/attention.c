@@ -143,6 +143,7 @@ static void store_block(const tw_attention_job *job, const tw_query_block *block
 static void begin_task(attention_job *job, int64_t block, int thread, tw_sweep *sweep) {
     sweep->job = &job->common;
     sweep->block = job->blocks[block];
+    sweep->next = block + 1 < job->block_count ? &job->blocks[block + 1] : NULL;
     sweep->workspace = job->scratch + job->workspaces_at + thread * job->workspace_bytes;
     tw_begin_sweep(sweep);
 }

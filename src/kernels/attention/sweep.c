@@ -79,22 +79,22 @@ typedef struct key_block {
 } key_block;
 
 /* Where the cache has the block that starts at that key; -1 if it has no page. */
-static int64_t slot_of(const tw_sweep *sweep, int64_t first_key) {
-    const tw_attention_args *args = sweep->job->args;
+static int64_t slot_of(const tw_attention_args *args, const tw_query_block *block,
+                       int64_t first_key) {
     const tw_tensor *pages = args->pages;
     if (!pages) return first_key;
     if (first_key / TW_KEY_BLOCK >= pages->shape[1]) return -1;
     const int64_t page =
         ((const int64_t *)
-             pages->data)[sweep->block.sequence * pages->strides[0] + first_key / TW_KEY_BLOCK];
+             pages->data)[block->sequence * pages->strides[0] + first_key / TW_KEY_BLOCK];
     return page >= 0 && page < args->k->shape[2] / TW_KEY_BLOCK ? page * TW_KEY_BLOCK : -1;
 }
 
-static char *cached(const tw_sweep *sweep, const tw_tensor *cache, int64_t slot) {
+static char *cached(const tw_query_block *block, const tw_tensor *cache, int64_t slot) {
     const int64_t *strides = cache->strides;
-    return (char *)cache->data + (sweep->block.batch * strides[0] +
-                                  sweep->block.kv_head * strides[1] + slot * strides[2]) *
-                                     tw_cached_size(cache->dtype);
+    return (char *)cache->data +
+           (block->batch * strides[0] + block->kv_head * strides[1] + slot * strides[2]) *
+               tw_cached_size(cache->dtype);
 }
 
 /* Returns the keys that any query sees. */
@@ -113,7 +113,7 @@ static uint64_t find_seen(key_block *at) {
 
 /* Packs what one cache has of a panel's keys, and returns the end of those lines. */
 static char *pack_panel(const key_block *at, const tw_tensor *k, char *lines, tw_interval keys) {
-    const char *first = cached(at->sweep, k, at->slot), *columns[TW_PANEL_COLUMNS];
+    const char *first = cached(&at->sweep->block, k, at->slot), *columns[TW_PANEL_COLUMNS];
     const int64_t depth = tw_row_width(k), count = tw_panel_lines(k->dtype, depth);
     for (int i = 0; i < TW_PANEL_COLUMNS; i++)
         columns[i] =
@@ -133,7 +133,7 @@ static void pack_keys(key_block *at, int64_t count) {
     char *packed = at->sweep->workspace + job->keys_at;
     int64_t lines = job->key_lines;
     const bool prefetches = at->in_place && v->strides[2] == tw_row_width(v) && v->data != k->data;
-    const uintptr_t values = (uintptr_t)cached(at->sweep, v, at->slot);
+    const uintptr_t values = (uintptr_t)cached(&at->sweep->block, v, at->slot);
     const uintptr_t eighth = prefetches ? (uintptr_t)(TW_KEY_BLOCK / 8 * v->strides[2] * size) : 0;
     for (int64_t panel = 0; panel < panels; panel++) {
         for (uintptr_t offset = 0; offset < eighth; offset += TW_CACHE_LINE)
@@ -183,7 +183,7 @@ static void score_keys(const key_block *at, const query_tile *queries) {
 static void apply_scales(const key_block *at, const query_tile *queries, const tw_tensor *scales) {
     if (!scales) return;
     tw_map_kernel *multiply = tw_map_kernel_for(at->job->set, TW_SCALAR_MUL);
-    tw_span operands[] = {{NULL, TW_F32}, {cached(at->sweep, scales, at->slot), TW_F32}};
+    tw_span operands[] = {{NULL, TW_F32}, {cached(&at->sweep->block, scales, at->slot), TW_F32}};
     for (int64_t row = 0; row < queries->rows; row++) {
         operands[0].data = queries->scores + row * TW_KEY_BLOCK;
         multiply(operands[0], operands, queries->keys);
@@ -232,20 +232,28 @@ static void add_packed_values(const key_block *at, const query_tile *queries) {
     }
 }
 
+/* Those that the thread packs next, or NULL. Among many short sequences, they are often another's.
+ */
+static const char *next_keys(const key_block *at) {
+    const tw_attention_args *args = at->job->args;
+    const bool is_last = at->first_key + TW_KEY_BLOCK >= at->sweep->keys.end;
+    const tw_query_block *block = is_last ? at->sweep->next : &at->sweep->block;
+    if (!block || args->k->strides[2] != args->v->strides[2]) return NULL;
+    const int64_t slot =
+        slot_of(args, block, is_last ? at->job->visibility.begin : at->first_key + TW_KEY_BLOCK);
+    return slot < 0 ? NULL : cached(block, args->k, slot);
+}
+
 static void add_values_in_place(const key_block *at, const query_tile *queries) {
     const tw_attention_job *job = at->job;
-    const tw_tensor *k = job->args->k, *v = job->args->v;
-    const int64_t next_key = at->first_key + TW_KEY_BLOCK;
-    const int64_t next = next_key < at->sweep->keys.end ? slot_of(at->sweep, next_key) : -1;
-    const char *values = cached(at->sweep, v, at->slot);
-    const bool prefetches = next >= 0 && k->strides[2] == v->strides[2];
+    const tw_tensor *v = job->args->v;
+    const char *values = cached(&at->sweep->block, v, at->slot), *next = next_keys(at);
     const tw_cache_tile tile = {.rows = queries->rows,
                                 .seen = queries->seen,
                                 .values = {(void *)values, v->dtype},
                                 .stride = v->strides[2],
                                 .width = tw_row_width(v),
-                                .ahead =
-                                    (uintptr_t)(prefetches ? cached(at->sweep, k, next) : values),
+                                .ahead = (uintptr_t)(next ? next : values),
                                 .weights = queries->scores,
                                 .outputs = at->out.outputs + queries->first_row * job->width,
                                 .outputs_stride = job->width};
@@ -257,16 +265,17 @@ static void attend_key_block(key_block *at) {
     const tw_tensor *v = job->args->v;
     const uint64_t any = find_seen(at);
     if (!any) return;
-    at->slot = slot_of(at->sweep, at->first_key);
+    at->slot = slot_of(job->args, &at->sweep->block, at->first_key);
     if (at->slot < 0) {
         at->sweep->job->lacks_page = true;
         return;
     }
     pack_keys(at, tw_seen_end(any));
     if (!at->in_place)
-        job->set->attention->pack_values((float *)(at->sweep->workspace + job->values_at),
-                                         (tw_span){cached(at->sweep, v, at->slot), v->dtype},
-                                         v->strides[2], any, tw_seen_end(any), tw_row_width(v));
+        job->set->attention->pack_values(
+            (float *)(at->sweep->workspace + job->values_at),
+            (tw_span){cached(&at->sweep->block, v, at->slot), v->dtype}, v->strides[2], any,
+            tw_seen_end(any), tw_row_width(v));
 
     _Alignas(TW_CACHE_LINE) float scores[TW_MAX_SCORE_ROWS * TW_KEY_BLOCK];
     const int64_t rows = at->sweep->block.rows;

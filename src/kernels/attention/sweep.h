@@ -36,6 +36,7 @@ typedef struct tw_attention_job {
 typedef struct tw_sweep {
     tw_attention_job *job;
     tw_query_block block;
+    const tw_query_block *next; /* that the thread is likely to take after it, or NULL */
     char *workspace;
     tw_interval keys; /* outside which no query sees any */
     tw_sight sights[TW_MAX_BLOCK_QUERIES];
@@ -44,7 +45,7 @@ typedef struct tw_sweep {
 /* Sets a job's fields up to its visibility, and returns the bytes of a workspace. */
 int64_t tw_plan_sweeps(tw_attention_job *job, int64_t block_rows);
 
-/* Sets the rest of a sweep from its first three fields. */
+/* Sets the rest of a sweep from its first four fields. */
 void tw_begin_sweep(tw_sweep *sweep);
 
 /* Starts `out` afresh, and gathers the keys of that part into it. */
