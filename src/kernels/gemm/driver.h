@@ -49,6 +49,7 @@ typedef struct tw_gemm_job {
 
     /* The plan. The shape is BLIS's MR by NR, `block_rows` its MC and `slice_depth` its KC. */
     tw_tile_shape shape;
+    bool may_read_one_run; /* see tw_gemm_kernels */
     int64_t blocks, block_rows, slices, slice_depth, panel_bytes;
     int64_t left_stride, shared_bytes, workspace_bytes, sums_at, widened_at;
     union {

@@ -192,21 +192,36 @@ static void begin_task(const tw_gemm_job *job, tw_macro_tile *at, int thread) {
     if (job->method->begin_task) job->method->begin_task(job, at);
 }
 
+static tw_tile_panels adjacent_panels(const tw_gemm_job *job, int64_t first, int64_t end) {
+    const int width = job->shape.panels;
+    return (tw_tile_panels){first, 1, (int)tw_min(width, end - first), width};
+}
+
+static bool reads_one_run(const tw_gemm_job *job) {
+    const tw_gemm_kernels *kernels = job->machine->set->gemm;
+    return job->may_read_one_run && kernels->reads_one_run &&
+           kernels->reads_one_run(tw_length(job->block));
+}
+
 /* For few tiles of rows, where reading the weight takes the time: threads share out the panels.
  * A macro-tile takes its panels evenly spaced over the share, so that together they read a few long
- * runs of memory. Those come faster than a short one for each panel. */
+ * runs of memory. Those come faster than a short one for each panel. Where a single run comes
+ * faster still, its panels are adjacent, and the micro-kernel reads them one by one. */
 static void panels_task(void *argument, int64_t task, int thread) {
     const tw_gemm_job *job = argument;
     const tw_interval share = tw_taper_block(&job->taper, task);
     const int64_t count = tw_length(share), spacing = tw_ceil_div(count, job->shape.panels);
+    const int64_t first = job->panels.begin + share.begin;
     const tw_interval own = tw_taper_part(&job->taper, task, spacing);
+    const bool are_adjacent = spacing == 1 || reads_one_run(job);
     tw_macro_tile at;
     begin_task(job, &at, thread);
     at.tiles = (tw_interval){0, job->tiles};
     for (int64_t i = own.begin; i < own.end; i++) {
-        at.panels = (tw_tile_panels){job->panels.begin + share.begin + i, spacing,
-                                     (int)tw_ceil_div(count - i, spacing),
-                                     spacing > 1 ? 1 : job->shape.panels};
+        at.panels =
+            are_adjacent
+                ? adjacent_panels(job, first + i * job->shape.panels, first + count)
+                : (tw_tile_panels){first + i, spacing, (int)tw_ceil_div(count - i, spacing), 1};
         multiply_macro_tile(job, &at);
     }
 }
@@ -229,8 +244,7 @@ static void tiles_task(void *argument, int64_t task, int thread) {
             const int64_t panel = job->panels.begin + item / tw_length(part) * width;
             const int64_t count = tw_min(part.end - first, tw_length(items));
             at.tiles = (tw_interval){first, first + count};
-            at.panels =
-                (tw_tile_panels){panel, 1, (int)tw_min(width, job->panels.end - panel), width};
+            at.panels = adjacent_panels(job, panel, job->panels.end);
             multiply_macro_tile(job, &at);
             items.begin += count;
         }

@@ -33,6 +33,7 @@ static void plan(tw_gemm_job *job) {
     own->widens = many_tiles && kernel->widen;
     job->shape = own->widens ? job->machine->set->f32->shape : kernel->shape;
     if (own->streams_compact) job->shape = kernel->compact_shape;
+    job->may_read_one_run = own->streams_compact;
 
     const int64_t bytes_per_k =
         tw_float_size(own->widens ? TW_F32 : dtype) * job->shape.panels * TW_PANEL_COLUMNS;

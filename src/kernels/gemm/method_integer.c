@@ -85,6 +85,7 @@ static void plan(tw_gemm_job *job) {
     const bool x_has_offsets = job->args->x.offset;
     tw_plan_blocks(job, sizeof(int8_t));
     choose_kernel(job);
+    job->may_read_one_run = true;
     own->segment_depth = segment_depth_of(job);
     own->segments = tw_ceil_div(job->depth, own->segment_depth);
     own->shares_lines = own->segments > 1 && own->segment_depth % tw_integer_line_depth(job) != 0;

@@ -194,6 +194,8 @@ typedef struct tw_gemm_kernels {
     void (*prefetch_out)(const tw_epilogue *to, tw_tile_panels panels);
     /* Stores r(sums + bias), from rows of TW_SUMS_WIDTH sums, in those panels' columns. */
     void (*store)(const tw_epilogue *to, tw_tile_panels panels, const float *sums);
+    /* Optional: whether a tile of so many rows reads compact or integer panels one by one. */
+    bool (*reads_one_run)(int64_t rows);
 } tw_gemm_kernels;
 
 /* Attention. It takes keys a block at a time, and names those of a block by the bits of a word. */

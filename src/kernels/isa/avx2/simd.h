@@ -22,6 +22,10 @@ typedef __m256 vec_mask;
 
 /* Memory */
 
+TW_INLINE bool vec_favours_one_run(void) {
+    return false;
+}
+
 /* Zen 3 streams slower with more. */
 TW_INLINE int64_t vec_lines_in_flight(void) {
     return 32;

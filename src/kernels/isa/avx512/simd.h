@@ -22,9 +22,14 @@ typedef __mmask16 vec_mask;
 
 /* Memory */
 
+/* Zen 5, which is AMD's first with that extension. */
+TW_INLINE bool vec_favours_one_run(void) {
+    return __builtin_cpu_is("amd") && __builtin_cpu_supports("avx512vp2intersect");
+}
+
 /* Ice Lake streams 5% slower with more, and Zen 4 slower with fewer. */
 TW_INLINE int64_t vec_lines_in_flight(void) {
-    return __builtin_cpu_is("intel") ? 64 : 128;
+    return __builtin_cpu_is("intel") ? 64 : vec_favours_one_run() ? 96 : 128;
 }
 
 TW_INLINE __mmask64 first_bytes(int64_t bytes) {

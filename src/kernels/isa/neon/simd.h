@@ -18,6 +18,10 @@ typedef uint16x4_t vec_halves, vec_shorts;
 
 /* Memory */
 
+TW_INLINE bool vec_favours_one_run(void) {
+    return false;
+}
+
 /* AVX2's, as no Arm processor has been timed. */
 TW_INLINE int64_t vec_lines_in_flight(void) {
     return 32;

@@ -108,4 +108,4 @@ static void multiply_f32(const tw_tile *tile) {
 const tw_micro_kernel tw_reference_f16 = {SHAPE, multiply_f16, TW_F32, .widen = widen_f16};
 const tw_micro_kernel tw_reference_bf16 = {SHAPE, multiply_bf16, TW_F32, .widen = widen_bf16};
 const tw_micro_kernel tw_reference_f32 = {SHAPE, multiply_f32, .left_dtype = TW_F32};
-const tw_gemm_kernels tw_reference_gemm = {pack, prefetch_out, store_tile};
+const tw_gemm_kernels tw_reference_gemm = {pack, prefetch_out, .store = store_tile};

@@ -78,8 +78,8 @@ TW_INLINE void multiply_compact_pass(tw_dtype dtype, int rows, int panels, const
         const int64_t ahead = stream_ahead(panels, offset);
         UNROLLED
         for (int64_t i = 0; i < panels * TW_PACKET_BYTES / TW_CACHE_LINE; i++)
-            tw_prefetch((uintptr_t)state.panels[i % panels] +
-                        (uintptr_t)(ahead + i / panels * TW_CACHE_LINE));
+            prefetch_stream((uintptr_t)state.panels[i % panels] +
+                            (uintptr_t)(ahead + i / panels * TW_CACHE_LINE));
         multiply_packet(dtype, rows, panels, &state, number, offset, tile);
     }
     char *sums = tile->sums + (int64_t)first_panel * LINE_VECTORS * VEC_BYTES;
@@ -90,6 +90,11 @@ TW_INLINE void multiply_compact_pass(tw_dtype dtype, int rows, int panels, const
 }
 
 TW_INLINE void multiply_compact_rows(int rows, tw_dtype dtype, const tw_tile *tile) {
+    if (takes_one_run(rows)) {
+        for (int panel = 0; panel < tile->panels; panel++)
+            multiply_compact_pass(dtype, rows, 1, tile, panel);
+        return;
+    }
     /* A panel takes registers for its sums, its high bytes and its line. */
     const int panels = fitting_panels(rows + 2, 4);
     for (int first = 0; first < tile->panels; first += panels)

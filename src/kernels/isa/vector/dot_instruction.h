@@ -16,6 +16,10 @@ TW_INLINE int pass_width(int rows) {
     return fitting_panels(rows + 1, 3);
 }
 
+TW_INLINE int least_pass_width(void) {
+    return 1;
+}
+
 /* A line of bytes meets one word of each left row, and one of nibbles two. Each code is first
  * combined with `flip` by an exclusive or. */
 TW_INLINE void multiply_line(tw_encoding encoding, int rows, int panels, pass *state,

@@ -1,7 +1,7 @@
 /* The register tile of a product of integers, and the application of offsets after it.
  *
  * A word of each left row is broadcast, and meets a vector of codes for every VEC_LANES columns.
- * The including file defines the three functions below. */
+ * The including file defines the four functions below. */
 #ifndef TW_KERNELS_ISA_VECTOR_DOT_TILE_H
 #define TW_KERNELS_ISA_VECTOR_DOT_TILE_H
 
@@ -24,8 +24,9 @@ typedef struct pass {
 
 /* Whether MXFP4 may come widened, as biased int8. */
 TW_INLINE bool widens_e2m1(void);
-/* The panels of a pass. */
+/* The panels of a pass, and the fewest that one can have. */
 TW_INLINE int pass_width(int rows);
+TW_INLINE int least_pass_width(void);
 /* Sets `dots` to the products of the lines up to the offset `end`, and moves past them. */
 TW_INLINE void multiply_segment(tw_encoding encoding, bool streams, int rows, int panels,
                                 pass *state, int64_t end);
@@ -132,6 +133,11 @@ TW_INLINE void multiply_pass(tw_encoding encoding, tw_scaling_order order, bool 
 TW_INLINE void multiply_rows(int rows, tw_encoding encoding, tw_scaling_order order,
                              const tw_dot_tile *tile) {
     clear_sums(rows, tile->sums);
+    if (takes_one_run(rows) && least_pass_width() == 1) {
+        for (int panel = 0; panel < tile->right.count; panel++)
+            multiply_pass(encoding, order, true, rows, 1, tile, panel);
+        return;
+    }
     const int panels = pass_width(rows);
     /* One of several tiles has at least half a tile's rows. */
     const bool streams = rows < TILE_ROWS / 2 || tile->streams;

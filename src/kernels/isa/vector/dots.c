@@ -14,6 +14,11 @@ TW_INLINE int pass_width(int rows) {
     return rows == 1 ? TILE_PANELS : fitting_panels(rows + 1, 3);
 }
 
+/* The products take vectors in pairs. */
+TW_INLINE int least_pass_width(void) {
+    return LINE_VECTORS > 1 ? 1 : 2;
+}
+
 TW_INLINE vec_words every_other_byte(vec_words words, int first) {
     return (vec_words)(first == 0 ? (vec_byte_pairs)words & 0xff : (vec_byte_pairs)words >> 8);
 }

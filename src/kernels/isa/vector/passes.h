@@ -20,6 +20,18 @@ TW_INLINE int64_t stream_ahead(int panels, int64_t offset) {
     return offset + vec_lines_in_flight() * (TW_CACHE_LINE / panels);
 }
 
+TW_INLINE void prefetch_stream(uintptr_t address) {
+    if (vec_favours_one_run())
+        tw_prefetch_nearest(address);
+    else
+        tw_prefetch(address);
+}
+
+/* Whether each pass of a tile that streams takes a single panel. */
+TW_INLINE bool takes_one_run(int64_t rows) {
+    return rows <= 2 && vec_favours_one_run();
+}
+
 typedef struct pass_hints {
     uintptr_t addresses[2], steps[2];
 } pass_hints;

@@ -5,6 +5,7 @@
  *   VEC_LANES                     floats in a vector: a divisor of TW_PANEL_COLUMNS
  *   VEC_REGISTERS                 how many the processor has
  *   vec_lines_in_flight()         how far to prefetch, over all the streams that a thread reads
+ *   vec_favours_one_run()         whether one stream, prefetched to the nearest cache, is fastest
  *   vec, vec_words                floats and uint32_t, with C's operators and casts of their bits
  *   vec_halves, vec_mask          as many 16-bit values, and as many truths
  *   vec_splat, vec_load, vec_load_words, vec_store, vec_load_halves, vec_store_halves  unaligned
