@@ -41,8 +41,8 @@ void tw_release_case(tw_prepared_case *prepared);
 
 /* Loops for measuring a machine's limits */
 
-/* `data` is aligned to 64 bytes, and `bytes` a multiple of 256. */
-void tw_probe_reading(const char *data, size_t bytes);
+/* `data` is aligned to 64 bytes, and `bytes` a multiple of 64 for each stream. */
+void tw_probe_reading(const char *data, size_t bytes, size_t streams);
 
 /* Multiplies for a millisecond or so, as fast as one thread can with the instructions of that
  * kernel set. `dtype` is f32, bf16 or i8. Returns how many operations it did. */

@@ -6,10 +6,11 @@
 #include "estimate/estimator.h"
 
 /* Far more memory than the largest caches hold. */
-enum { SLICES = 256, SLICE_BYTES = 2 << 20, TRIES = 7, PROBES_PER_THREAD = 8 };
+enum { SLICES = 256, SLICE_BYTES = 2 << 20, MOST_STREAMS = 4, TRIES = 7, PROBES_PER_THREAD = 8 };
 
 typedef struct probing {
     char *memory;
+    size_t streams;
     const char *kernel_set;
     tw_dtype dtype;
     double amount; /* of one task */
@@ -22,7 +23,8 @@ static void fill_slice(void *argument, int64_t task, int thread) {
 
 static void read_slice(void *argument, int64_t task, int thread) {
     (void)thread;
-    tw_probe_reading(((probing *)argument)->memory + task * SLICE_BYTES, SLICE_BYTES);
+    const probing *job = argument;
+    tw_probe_reading(job->memory + task * SLICE_BYTES, SLICE_BYTES, job->streams);
 }
 
 static void multiply(void *argument, int64_t task, int thread) {
@@ -58,7 +60,9 @@ bool tw_engine_measure_limits(tw_engine *engine, tw_limits *limits, tw_error *er
         probing job = {.memory = pages.data, .amount = SLICE_BYTES};
         tw_pool_attach(pool, NULL, &machine);
         machine.parallel(machine.pool, SLICES, fill_slice, &job);
-        limits->bytes = best_rate(&machine, SLICES, read_slice, &job);
+        limits->bytes = 0; /* processors differ in how many streams come fastest */
+        for (job.streams = 1; job.streams <= MOST_STREAMS; job.streams *= MOST_STREAMS)
+            limits->bytes = fmax(limits->bytes, best_rate(&machine, SLICES, read_slice, &job));
         limits->f32_ops = product_rate(&machine, TW_F32);
         limits->bf16_ops = fmax(limits->f32_ops, product_rate(&machine, TW_BF16));
         limits->int8_ops = fmax(limits->f32_ops, product_rate(&machine, TW_I8));

@@ -2,17 +2,17 @@
 #include "estimate/estimator.h"
 
 /* Twelve sums hide the latency of every processor's multiplier, and fit AVX2's registers. */
-enum { ROUNDS = 500000, SUMS = 12, STREAMS = 4, LINE = 64, PREFETCH_AHEAD = 1024 };
+enum { ROUNDS = 500000, SUMS = 12, LINE = 64, BYTES_IN_FLIGHT = 4096 };
 
 typedef float four_floats __attribute__((vector_size(16)));
 
 /* A word of each cache line brings in all of it. */
-void tw_probe_reading(const char *data, size_t bytes) {
-    const size_t stream = bytes / STREAMS;
+void tw_probe_reading(const char *data, size_t bytes, size_t streams) {
+    const size_t stream = bytes / streams, ahead = BYTES_IN_FLIGHT / streams;
     for (size_t at = 0; at < stream; at += LINE) {
-        for (size_t i = 0; i < STREAMS; i++) {
+        for (size_t i = 0; i < streams; i++) {
             const char *line = data + i * stream + at;
-            if (at + PREFETCH_AHEAD < stream) __builtin_prefetch(line + PREFETCH_AHEAD);
+            if (at + ahead < stream) __builtin_prefetch(line + ahead);
             (void)*(const volatile uint64_t *)line;
         }
     }
