@@ -91,6 +91,17 @@ TW_INLINE void forget_line(int rows, int panels) {
     if ((rows + 2) * panels * LINE_VECTORS + 4 > VEC_REGISTERS) __asm__ volatile("" ::: "memory");
 }
 
+TW_INLINE void begin_pass(pass *state, int panels, const tw_dot_tile *tile, int first_panel) {
+    state->right = locate_panels(panels, &tile->right, first_panel);
+    state->hints = share_hints(tile->hints, tile->right.lines, first_panel);
+    state->left_stride = tile->left_stride;
+    state->left = tile->left;
+    state->segment = tile->left + tile->segments_at;
+    state->run = tile->left + tile->runs_at;
+    state->high_bits = tile->right.high_bits;
+    state->levels = &tile->levels;
+}
+
 TW_INLINE void multiply_pass(tw_encoding encoding, tw_scaling_order order, bool streams, int rows,
                              int panels, const tw_dot_tile *tile, int first_panel) {
     const int64_t column = (int64_t)first_panel * TW_PANEL_COLUMNS;
@@ -98,14 +109,7 @@ TW_INLINE void multiply_pass(tw_encoding encoding, tw_scaling_order order, bool 
     const int64_t unit = TW_CACHE_LINE / tw_quant_line_depth(encoding);
     const int64_t bytes = tile->depth * unit, segment_bytes = tile->segment_depth * unit;
     pass state;
-    state.right = locate_panels(panels, &tile->right, first_panel);
-    state.hints = share_hints(tile->hints, tile->right.lines, first_panel);
-    state.left_stride = tile->left_stride;
-    state.left = tile->left;
-    state.segment = tile->left + tile->segments_at;
-    state.run = tile->left + tile->runs_at;
-    state.high_bits = tile->right.high_bits;
-    state.levels = &tile->levels;
+    begin_pass(&state, panels, tile, first_panel);
     int64_t group_left = tile->segments_per_group;
     const float *scales = tile->scales + column;
     float *sums = tile->sums + column;
@@ -296,8 +300,9 @@ static void apply_offsets(const tw_dot_tile *shared, const int32_t *column_sums)
 }
 
 /* The fields of a tw_dot_kernels. */
-#define DOT_KERNELS                                                                                \
-    .shape = TILE_SHAPE, .multiply = multiply, .scale_columns = scale_columns,                     \
+#define DOT_KERNELS DOT_KERNELS_WITH(multiply)
+#define DOT_KERNELS_WITH(own_multiply)                                                             \
+    .shape = TILE_SHAPE, .multiply = (own_multiply), .scale_columns = scale_columns,               \
     .apply_offsets = apply_offsets, .widen_table = widen_table, .widen = widen
 
 #endif
