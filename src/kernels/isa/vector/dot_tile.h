@@ -112,12 +112,15 @@ TW_INLINE void multiply_pass(tw_encoding encoding, tw_scaling_order order, bool 
     begin_pass(&state, panels, tile, first_panel);
     int64_t group_left = tile->segments_per_group;
     const float *scales = tile->scales + column;
+    uintptr_t next_scales = (uintptr_t)state.right.scales[0] + (uintptr_t)tile->right.scales.ahead;
     float *sums = tile->sums + column;
     int32_t *dots = tile->dots ? tile->dots + column : NULL;
 
     for (int64_t at = 0; at != bytes; state.segment += sizeof(tw_segment)) {
         state.offset = at & -TW_CACHE_LINE;
         at = tw_min(at + segment_bytes, bytes);
+        /* One run keeps the queue of misses so full that widen_table's burst is partly dropped. */
+        if (panels == 1 && takes_one_run(rows)) tw_prefetch_nearest(next_scales);
         multiply_segment(encoding, streams, rows, panels, &state,
                          (at + TW_CACHE_LINE - 1) & -TW_CACHE_LINE);
         if (dots) {
@@ -130,6 +133,7 @@ TW_INLINE void multiply_pass(tw_encoding encoding, tw_scaling_order order, bool 
         if (--group_left == 0) {
             group_left = tile->segments_per_group;
             scales += TW_SUMS_WIDTH;
+            next_scales += (uintptr_t)tile->right.scales.group_stride;
         }
     }
 }
