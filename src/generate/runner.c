@@ -118,7 +118,8 @@ static bool compile_step(tw_runner *r, tw_engine *engine, tw_error *error) {
     const bool is_split = tw_split_at_source(r->program, r->model, r->source, &r->halves, error);
     tw_program_free(r->program);
     r->program = is_split ? tw_compile(engine, r->halves.decoder, error) : NULL;
-    if (r->program) r->encoder = tw_compile(engine, r->halves.encoder, error);
+    if (!r->program) return false;
+    r->encoder = tw_compile(engine, r->halves.encoder, error);
     if (!r->encoder) return false;
     r->program->of_encoder_decoder = r->encoder->of_encoder_decoder = true;
     return true;
