@@ -10,7 +10,7 @@ import multiprocessing
 import os
 import statistics
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from typing import Any, NamedTuple
 
@@ -45,7 +45,7 @@ def calls(tokens: int, width: int) -> dict[str, tuple[Any, ...]]:
     }
 
 
-def in_turns(functions: list[Callable[[], Any]], rounds: int) -> list[float]:
+def in_turns(functions: Sequence[Callable[[], Any]], rounds: int) -> list[float]:
     """Microseconds for one call of each."""
     graphs = [torch.cuda.CUDAGraph() for _ in functions]
     for function, graph in zip(functions, graphs, strict=True):
@@ -95,7 +95,8 @@ def time_operator(name: str, rounds: int, all_compiled: Any, gpu: Any) -> list[T
             arguments = calls(*shape)[name]
             sides = [functools.partial(each, *arguments) for each in (operator, compiled)]
             moved = size_of(arguments) + size_of(operator(*arguments))
-            timings.append(Timing(*in_turns(sides, rounds), moved))
+            ours, inductors = in_turns(sides, rounds)
+            timings.append(Timing(ours, inductors, moved))
     return timings
 
 
@@ -107,8 +108,9 @@ def main() -> None:
     if not torch.cuda.is_available():
         sys.exit("this benchmark needs a GPU, and a build of PyTorch for it")
     os.environ["TENSORWELD_TRITON"] = "1"
-    source = torch.empty(4 * LARGE, dtype=torch.uint8, device="cuda").random_()
-    bytes_per_us = 2 * source.nbytes / in_turns([source.clone], flags.rounds)[0]
+    source = torch.randn(2 * LARGE, dtype=torch.bfloat16, device="cuda")
+    # The driver's own copy can be a fifth slower than a kernel's.
+    bytes_per_us = 2 * source.nbytes / min(in_turns([source.clone, source.neg], flags.rounds))
     print(f"{torch.cuda.get_device_name()}: a copy moves {bytes_per_us / 1e3:.0f} GB/s\n")
     names = [name for name in calls(1, WIDTHS[0]) if flags.only in name]
     spawn = multiprocessing.get_context("spawn")
