@@ -185,7 +185,8 @@ def _tiles(extents: tuple[int, ...], splits: bool) -> dict[str, int]:
         steps = [tiles[each] for each in ("BLOCK", "GROUPS") if each in tiles]
         tiles["PARTS"] = max(1, *map(triton.cdiv, extents, steps))
     elements = max(tiles["BLOCK"], tiles.get("GROUPS", 1) * tiles.get("GROUP_BLOCK", 1))
-    return tiles | {"ROWS": max(1, usual // elements), "num_warps": max(4, elements // 512)}
+    warps = 2 if grouped and splits else 4  # fewer threads for a group exchange less
+    return tiles | {"ROWS": max(1, usual // elements), "num_warps": max(warps, elements // 512)}
 
 
 def _launch(kernel, leading: list[int], extents: tuple[int, ...], *arguments) -> None:
