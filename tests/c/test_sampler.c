@@ -39,6 +39,21 @@ static void top_k_keeps_its_ties(void **state) {
     }
 }
 
+static void the_first_greatest_is_found_at_any_place(void **state) {
+    (void)state;
+    enum { COUNT = 200 };
+    tw_error error;
+    tw_sampler *sampler = tw_sampler_create(COUNT, 0, &error);
+    for (int place = 0; place < COUNT; place++) {
+        float logits[COUNT] = {[COUNT - 1] = 1};
+        logits[place] = 1;
+        assert_int_equal(tw_sampler_choose(sampler, logits, NULL, 0, 0, &error), place);
+        logits[place] = NAN;
+        assert_int_equal(tw_sampler_choose(sampler, logits, NULL, 0, 0, &error), TW_NO_TOKEN);
+    }
+    tw_sampler_free(sampler);
+}
+
 static void words_are_banned_after_their_start(void **state) {
     (void)state;
     tw_error error;
@@ -75,6 +90,7 @@ static void mistakes_are_refused(void **state) {
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(top_k_keeps_its_ties),
+        cmocka_unit_test(the_first_greatest_is_found_at_any_place),
         cmocka_unit_test(words_are_banned_after_their_start),
         cmocka_unit_test(mistakes_are_refused),
     };

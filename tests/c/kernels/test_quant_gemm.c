@@ -249,6 +249,18 @@ static void linears_take_any_groups_and_offsets(void **state) {
     }
 }
 
+/* These have passes of their own: by single panels for few rows, and by pairs for several tiles. */
+static void bytes_in_groups_take_any_number_of_panels(void **state) {
+    static const pairing PAIRS[] = {{FORM(INT8, 64), FORM(INT8, 64)},
+                                    {FORM(INT8, 32), FORM(INT8, 96)},
+                                    {FORM(INT8, 96), FORM(INT8, 16)}};
+    static const int64_t ROWS[] = {1, 2, 9, 11};
+    for (size_t i = 0; i < COUNT(PAIRS) * COUNT(ROWS); i++)
+        for (int64_t columns = 5; columns < 150; columns += 48)
+            check_linear(*state, PAIRS[i / COUNT(ROWS)], ROWS[i % COUNT(ROWS)], columns, 192,
+                         DENSE);
+}
+
 static pairing any_pairing(size_t index) {
     return index < COUNT(PLAIN) ? PLAIN[index] : GROUPED[index - COUNT(PLAIN)];
 }
@@ -535,6 +547,7 @@ int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(linears_take_sizes_around_each_tile),
         cmocka_unit_test(linears_take_any_groups_and_offsets),
+        cmocka_unit_test(bytes_in_groups_take_any_number_of_panels),
         cmocka_unit_test(bits_depend_on_no_other_row_or_column),
         cmocka_unit_test(bits_depend_on_no_thread_count),
         cmocka_unit_test(integer_sums_are_exact),
