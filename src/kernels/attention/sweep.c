@@ -232,8 +232,7 @@ static void add_packed_values(const key_block *at, const query_tile *queries) {
     }
 }
 
-/* Those that the thread packs next, or NULL. Among many short sequences, they are often another's.
- */
+/* Those that the thread packs next, or NULL. They may be another sequence's. */
 static const char *next_keys(const key_block *at) {
     const tw_attention_args *args = at->job->args;
     const bool is_last = at->first_key + TW_KEY_BLOCK >= at->sweep->keys.end;
