@@ -162,10 +162,67 @@ bool tw_gather(const tw_machine *machine, const tw_tensor *out, const tw_tensor 
     return true;
 }
 
+/* Rows of a KV cache: `source` is [.., heads, tokens, width], and has an index for each token. */
+
+enum { ROWS_AHEAD = 8, MOST_RUNS = 64 };
+
+typedef struct row_scatter {
+    const tw_tensor *target, *source;
+    const int64_t *slots;
+} row_scatter;
+
+static bool scatters_rows(const tw_tensor *target, int axis, const tw_tensor *index,
+                          const tw_tensor *source) {
+    return target->rank == 4 && axis == 2 && index->rank == 1 && index->dtype == TW_I64 &&
+           index->strides[0] == 1 && target->strides[3] == 1 && source->strides[3] == 1;
+}
+
+/* Whether the slots are a few runs that lie apart, as pages are, and none counts from the end. */
+static bool are_distinct(const int64_t *slots, int64_t count) {
+    tw_interval runs[MOST_RUNS];
+    for (int64_t i = 0, found = 0; i < count; found++) {
+        if (found == MOST_RUNS || slots[i] < 0) return false;
+        tw_interval run = {slots[i], slots[i]};
+        for (; i < count && slots[i] == run.end; i++)
+            run.end++;
+        for (int64_t j = 0; j < found; j++)
+            if (run.begin < runs[j].end && runs[j].begin < run.end) return false;
+        runs[found] = run;
+    }
+    return true;
+}
+
+/* Token by token, so that a thread takes the rows that it has computed. No near cache holds their
+ * places. */
+static void scatter_rows(void *context, tw_interval tokens) {
+    const row_scatter *job = context;
+    const int64_t *to = job->target->strides, *from = job->source->strides;
+    const int64_t *shape = job->source->shape, size = (int64_t)tw_dtype_size(job->source->dtype);
+    for (int64_t batch = 0; batch < shape[0]; batch++) {
+        for (int64_t token = tokens.begin; token < tokens.end; token++) {
+            const int64_t later = job->slots[tw_min(token + ROWS_AHEAD, tokens.end - 1)];
+            for (int64_t head = 0; head < shape[1]; head++) {
+                char *rows = (char *)job->target->data + (batch * to[0] + head * to[1]) * size;
+                for (int64_t offset = 0; offset < shape[3] * size; offset += TW_CACHE_LINE)
+                    __builtin_prefetch(rows + later * to[2] * size + offset, 1);
+                memcpy(rows + job->slots[token] * to[2] * size,
+                       (const char *)job->source->data +
+                           (batch * from[0] + head * from[1] + token * from[2]) * size,
+                       (size_t)(shape[3] * size));
+            }
+        }
+    }
+}
+
 bool tw_scatter(const tw_machine *machine, const tw_tensor *target, int axis,
                 const tw_tensor *index, const tw_tensor *source, bool wrap, tw_bad_index *bad) {
     index_check check = check_index(machine, index, target->shape[axis], wrap, bad);
     if (check.failed) return false;
+    if (scatters_rows(target, axis, index, source) && are_distinct(index->data, index->shape[0])) {
+        tw_parallel_for(machine, index->shape[0], tw_tensor_elements(source), scatter_rows,
+                        &(row_scatter){target, source, index->data});
+        return true;
+    }
     index_job job = {
         .indexed = target, .indices = index, .axis = axis, .count = 1, .scatters = true};
     /* Only a walk in order lets the last of equal indices win. */

@@ -217,6 +217,36 @@ static void scatter_lets_the_last_index_win(void **state) {
     check_scatter(f, TW_BF16, PADDED, 300, ascending);
 }
 
+/* Runs of slots, as of pages: out of order, overlapping, from the end, and too many to compare. */
+static void scatter_takes_the_rows_of_a_cache(void **state) {
+    static const struct {
+        int64_t run, first, step;
+    } CASES[] = {{40, 160, -45}, {40, 0, 39}, {40, -200, 40}, {1, 0, 2}, {1, 7, 0}};
+    enum { HEADS = 3, TOKENS = 100, SLOTS = 200, WIDTH = 130 };
+    fixture *f = *state;
+    for (size_t c = 0; c < COUNT(CASES); c++) {
+        const tw_tensor source =
+            swap_axes(random_tensor(f, TW_BF16, SHAPE(2, TOKENS, HEADS, WIDTH), PADDED), 1, 2);
+        const tw_tensor index = blank_tensor(f, TW_I64, SHAPE(TOKENS), DENSE);
+        for (int64_t i = 0; i < TOKENS; i++) {
+            const int64_t run = i / CASES[c].run;
+            tw_tensor_set(&index, i,
+                          (double)(CASES[c].first + run * CASES[c].step + i % CASES[c].run));
+        }
+        tw_tensor target = blank_tensor(f, TW_BF16, SHAPE(2, HEADS, SLOTS, WIDTH), PADDED);
+        tw_tensor expected = blank_tensor(f, TW_BF16, shape_of(&target), DENSE);
+        for (int64_t row = 0; row < 2L * HEADS * TOKENS; row++) {
+            const int64_t place = row / TOKENS * SLOTS + wrapped(&index, row % TOKENS, SLOTS);
+            memcpy(element(&expected, place * WIDTH), element(&source, row * WIDTH), 2UL * WIDTH);
+        }
+        tw_bad_index bad;
+        for (trial t = TRIAL(f, &target); next_trial(&t);)
+            assert_true(tw_scatter(&t.machine, &target, 2, &index, &source, true, &bad));
+        assert_same_bits(&target, &expected);
+        release(f);
+    }
+}
+
 static void bad_indices_are_reported(void **state) {
     static const struct {
         int64_t index;
@@ -256,6 +286,7 @@ int main(void) {
         cmocka_unit_test(where_selects),
         cmocka_unit_test(gather_picks_elements),
         cmocka_unit_test(scatter_lets_the_last_index_win),
+        cmocka_unit_test(scatter_takes_the_rows_of_a_cache),
         cmocka_unit_test(bad_indices_are_reported),
     };
     return run_on_every_set(tests, COUNT(tests));
