@@ -23,6 +23,11 @@ int64_t tw_position_count(const tw_tensor *tensor, int axes) {
 char *tw_position_address(const tw_tensor *tensor, int axes, int64_t position) {
     int64_t offset = 0;
     for (int axis = axes - 1; axis > 0 && position > 0; axis--) {
+        if (position < tensor->shape[axis]) { /* as for a single sequence, and far quicker */
+            offset += position * tensor->strides[axis];
+            position = 0;
+            break;
+        }
         offset += position % tensor->shape[axis] * tensor->strides[axis];
         position /= tensor->shape[axis];
     }

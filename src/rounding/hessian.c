@@ -30,7 +30,7 @@ void tw_load_rotated(const tw_machine *machine, float *out, const tw_tensor *mat
     from.data = tw_position_address(matrix, 1, row);
     from.shape[0] = 1;
     tw_copy(&alone, &to, &from);
-    machine->set->quantisers->rotate(out, width, rotation);
+    machine->set->quantisers->rotate(out, (tw_span){out, TW_F32}, width, rotation);
 }
 
 typedef struct factoring {

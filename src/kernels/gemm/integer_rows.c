@@ -125,16 +125,22 @@ static void pack_bytes(const tw_gemm_job *job, char *row, const int8_t *bytes) {
     tw_segment *segment = (tw_segment *)(row + own->segments_at);
     uint32_t *runs = (uint32_t *)(row + own->runs_at);
     const int64_t depth = job->depth;
-    if (own->in_spans) start_spans(job, row, bytes);
-    for (int64_t k = 0; k < depth && !own->in_spans; k += own->segment_depth, segment++)
-        segment->start =
-            start_segment(own, bytes + k, tw_min(own->segment_depth, depth - k), &runs);
-    if (own->wide_left) {
-        widen_left((int16_t *)row, bytes, depth);
-    } else {
+    if (own->in_runs || own->wide_left) {
+        if (own->in_spans) start_spans(job, row, bytes);
+        for (int64_t k = 0; k < depth && !own->in_spans; k += own->segment_depth, segment++)
+            segment->start =
+                start_segment(own, bytes + k, tw_min(own->segment_depth, depth - k), &runs);
+        if (own->wide_left) {
+            widen_left((int16_t *)row, bytes, depth);
+            return;
+        }
         memmove(row, bytes, (size_t)depth);
-        memset(row + depth, 0, (size_t)(-depth & (tw_integer_line_depth(job) - 1)));
+    } else {
+        job->machine->set->dots->pack_left((int8_t *)row, segment, bytes, depth, own->segment_depth,
+                                           own->levels.bias);
     }
+    const int64_t padding = -depth & (tw_integer_line_depth(job) - 1);
+    if (padding > 0) memset(row + depth, 0, (size_t)padding);
 }
 
 /* The threads share this row, and behind it are the bytes that it is made from. */
@@ -159,6 +165,11 @@ void tw_pack_integer_row(const tw_gemm_job *job, int64_t index, const tw_gemm_ro
     pack_bytes(job, row, is_mxfp4 ? (const int8_t *)unpacked : (const int8_t *)x->values);
 
     tw_segment *segments = (tw_segment *)(row + own->segments_at);
+    if (job->x_group_size == own->segment_depth && x->scale_dtype == TW_F32 && !x->offsets) {
+        for (int64_t i = 0, count = own->segments; i < count; i++)
+            segments[i].scale = *(const float *)(x->scales + i * x->scale_step) * own->levels.step;
+        return;
+    }
     float *offsets = (float *)(row + own->x_offsets_at);
     int64_t per_group = tw_ceil_div(job->x_group_size, own->segment_depth);
     for (int64_t i = 0, group = 0; i < own->segments; group++) {

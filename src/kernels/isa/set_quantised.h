@@ -48,9 +48,9 @@ typedef struct tw_quantiser_kernels {
     /* Writes a row of q. Each group has a scale and, for int8, an offset. */
     void (*encode)(uint8_t *q, tw_encoding encoding, const tw_groups *x, const float *scales,
                    const float *offsets);
-    /* tw_hadamard, in place. Each block is combined in pairs (a + b, a - b) that lie 1 apart, then
-     * 2, and so on, and is then multiplied by tw_hadamard_factor. */
-    void (*rotate)(float *values, int64_t count, int64_t block);
+    /* tw_hadamard, perhaps in place. Each block is combined in pairs (a + b, a - b) that lie 1
+     * apart, then 2, and so on, and is then multiplied by tw_hadamard_factor. */
+    void (*rotate)(float *values, tw_span in, int64_t count, int64_t block);
 } tw_quantiser_kernels;
 
 static inline float tw_hadamard_factor(int64_t block) {
@@ -194,6 +194,9 @@ typedef struct tw_span_kernels {
 
 typedef struct tw_dot_kernels {
     tw_tile_shape shape;
+    /* For the prologue: copies a row's bytes, perhaps in place, and sets its segments' starts. */
+    void (*pack_left)(int8_t *row, tw_segment *segments, const int8_t *bytes, int64_t depth,
+                      int64_t segment_depth, int bias);
     void (*multiply)(const tw_dot_tile *tile);
     /* These two are for the epilogue. The first multiplies each column of `sums` by its scale. The
      * second makes `sums` from `dots`, with offsets. `column_sums` are the dots of a row of ones,

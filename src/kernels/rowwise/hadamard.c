@@ -13,8 +13,8 @@ typedef struct rotation {
 
 static void rotate_row(void *context, char *const *rows) {
     const rotation *job = context;
-    job->set->rows->convert((tw_span){rows[0], TW_F32}, (tw_span){rows[1], job->dtype}, job->width);
-    job->set->quantisers->rotate((float *)rows[0], job->width, job->block);
+    job->set->quantisers->rotate((float *)rows[0], (tw_span){rows[1], job->dtype}, job->width,
+                                 job->block);
 }
 
 void tw_hadamard(const tw_machine *machine, const tw_tensor *out, const tw_tensor *x,

@@ -36,7 +36,7 @@ static void visit_row(void *context, char *const *rows) {
                             .factor = 1 / sqrtf(variance_of(job, in, mean) + job->stage->eps),
                             .weight = tw_span_of(job->stage->weight),
                             .bias = tw_span_of(job->stage->bias)};
-    if (job->streams) how.next = tw_rows_after(rows, job->width * tw_float_size(job->dtype));
+    if (job->streams) tw_list_rows_after(&how.next, rows, job->width * tw_float_size(job->dtype));
     job->kernels->standardise((tw_span){rows[OUT], job->dtype}, in, &how, job->width);
 }
 

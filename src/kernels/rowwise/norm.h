@@ -11,11 +11,10 @@ static inline bool tw_norm_streams(const tw_tensor *x) {
 
 /* What follows each of four rows that is present. A norm reads in one stage and writes in another,
  * and would leave memory idle in one direction or the other. */
-static inline tw_next_rows tw_rows_after(char *const *rows, int64_t row_bytes) {
-    tw_next_rows next = {0};
+static inline void tw_list_rows_after(tw_next_rows *next, char *const *rows, int64_t row_bytes) {
+    next->count = 0;
     for (int i = 0; i < 4; i++)
-        if (rows[i]) next.starts[next.count++] = (uintptr_t)rows[i] + (uintptr_t)row_bytes;
-    return next;
+        if (rows[i]) next->starts[next->count++] = (uintptr_t)rows[i] + (uintptr_t)row_bytes;
 }
 
 /* tw_norm of the row at `position`. Returns the result's row: that of args->out, or else `spare`.

@@ -85,12 +85,14 @@ static void visit_norm(void *context, char *const *rows) {
     const norm_job *job = context;
     const tw_norm_args *args = job->args;
     tw_dtype dtype = args->x->dtype;
-    norm_row row = {.x = {rows[NORM_X], dtype},
-                    .residual = row_of(args->residual, rows[NORM_RESIDUAL]),
-                    .sum = row_of(args->sum, rows[NORM_SUM]),
-                    .out = {rows[NORM_OUT], args->out ? args->out->dtype : dtype},
-                    .width = tw_row_width(args->x)};
-    if (job->streams) row.next = tw_rows_after(rows, row.width * tw_float_size(dtype));
+    norm_row row; /* an initialiser would clear it with a slow string instruction */
+    row.x = (tw_span){rows[NORM_X], dtype};
+    row.residual = row_of(args->residual, rows[NORM_RESIDUAL]);
+    row.sum = row_of(args->sum, rows[NORM_SUM]);
+    row.out = (tw_span){rows[NORM_OUT], args->out ? args->out->dtype : dtype};
+    row.width = tw_row_width(args->x);
+    row.part_count = row.next.count = 0;
+    if (job->streams) tw_list_rows_after(&row.next, rows, row.width * tw_float_size(dtype));
     float inverse_rms = normalize(job->set, &args->stage, &row);
     if (rows[NORM_INVERSE_RMS]) *(float *)rows[NORM_INVERSE_RMS] = inverse_rms;
 }
@@ -174,8 +176,9 @@ static void visit_rope(void *context, char *const *rows) {
     job->kernels->rope((tw_span){rows[OUT], dtype}, (tw_span){rows[X], dtype},
                        (tw_span){rows[COS], dtype}, (tw_span){rows[SIN], dtype},
                        job->rope->interleaved, rotated);
-    memcpy(rows[OUT] + rotated * size, rows[X] + rotated * size,
-           (size_t)((job->width - rotated) * size));
+    if (rotated < job->width)
+        memcpy(rows[OUT] + rotated * size, rows[X] + rotated * size,
+               (size_t)((job->width - rotated) * size));
 }
 
 void tw_rope(const tw_machine *machine, const tw_tensor *out, const tw_tensor *x,

@@ -124,15 +124,14 @@ static tw_span produce_swiglu(const quantise_job *job, int64_t row, void *spare)
 
 static tw_groups produce_groups(const quantise_job *job, const workspace *work, int64_t row) {
     tw_span produced = job->produce(job, row, work->produced);
-    const int64_t rotation = job->stage->rotation;
-    if (produced.dtype != TW_F32 || rotation > 1) {
-        job->machine->set->rows->convert((tw_span){work->values, TW_F32}, produced,
-                                         job->plan.width);
-        produced.data = work->values;
-    }
+    const int64_t width = job->plan.width, rotation = job->stage->rotation;
     if (rotation > 1)
-        job->machine->set->quantisers->rotate(work->values, job->plan.width, rotation);
-    return (tw_groups){produced.data, job->plan.width, job->plan.group_size};
+        job->machine->set->quantisers->rotate(work->values, produced, width, rotation);
+    else if (produced.dtype != TW_F32)
+        job->machine->set->rows->convert((tw_span){work->values, TW_F32}, produced, width);
+    else
+        return (tw_groups){produced.data, width, job->plan.group_size};
+    return (tw_groups){work->values, width, job->plan.group_size};
 }
 
 /* Choosing scales */

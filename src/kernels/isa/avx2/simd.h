@@ -55,6 +55,11 @@ TW_INLINE vec_halves vec_truncate(vec_words words) {
     return _mm_packus_epi32(vec_low_bytes((vec)words), _mm256_extracti128_si256((__m256i)words, 1));
 }
 
+TW_INLINE vec vec_upper_halves(vec_words a, vec_words b) {
+    return (vec)_mm256_permute4x64_epi64(
+        _mm256_packus_epi32((__m256i)(a >> 16), (__m256i)(b >> 16)), 0xd8);
+}
+
 TW_INLINE vec_halves vec_to_f16(vec value) {
     return _mm256_cvtps_ph(value, _MM_FROUND_TO_NEAREST_INT);
 }

@@ -66,6 +66,12 @@ TW_INLINE vec_halves vec_truncate(vec_words words) {
     return _mm512_cvtepi32_epi16((__m512i)words);
 }
 
+TW_INLINE vec vec_upper_halves(vec_words a, vec_words b) {
+    const vec_words pairs = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+    return (vec)_mm512_permutex2var_epi16((__m512i)a, (__m512i)(pairs * 0x40004 + 0x30001),
+                                          (__m512i)b);
+}
+
 TW_INLINE vec_halves vec_to_f16(vec value) {
     return _mm512_maskz_cvtps_ph(0xffff, value, _MM_FROUND_TO_NEAREST_INT | _MM_FROUND_NO_EXC);
 }

@@ -77,6 +77,10 @@ TW_INLINE vec vec_from_f16(vec_halves halves) {
     return vcvt_f32_f16((float16x4_t)halves);
 }
 
+TW_INLINE vec vec_upper_halves(vec_words a, vec_words b) {
+    return (vec)vuzp2q_u16((uint16x8_t)a, (uint16x8_t)b);
+}
+
 TW_INLINE vec_halves vec_to_f16(vec value) {
     return (vec_halves)vcvt_f16_f32(value);
 }

@@ -101,7 +101,8 @@ static void encode(uint8_t *q, tw_encoding encoding, const tw_groups *x, const f
     TW_WITH_ENCODING(encoding, encode_as, q, x, scales, offsets);
 }
 
-static void rotate(float *values, int64_t count, int64_t block) {
+static void rotate(float *values, tw_span in, int64_t count, int64_t block) {
+    tw_reference_rows.convert((tw_span){values, TW_F32}, in, count);
     for (int64_t distance = 1; distance < block; distance *= 2) {
         for (int64_t first = 0; first < count; first += 2 * distance) {
             for (int64_t i = first; i < first + distance; i++) {

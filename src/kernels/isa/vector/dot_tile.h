@@ -5,6 +5,7 @@
 #ifndef TW_KERNELS_ISA_VECTOR_DOT_TILE_H
 #define TW_KERNELS_ISA_VECTOR_DOT_TILE_H
 
+#include "kernels/isa/vector/dot_left.h"
 #include "kernels/isa/vector/dot_sums.h"
 
 /* The part of a tile that is in registers: all its rows, by as many panels as fit. */
@@ -306,7 +307,8 @@ static void apply_offsets(const tw_dot_tile *shared, const int32_t *column_sums)
 /* The fields of a tw_dot_kernels. */
 #define DOT_KERNELS DOT_KERNELS_WITH(multiply)
 #define DOT_KERNELS_WITH(own_multiply)                                                             \
-    .shape = TILE_SHAPE, .multiply = (own_multiply), .scale_columns = scale_columns,               \
-    .apply_offsets = apply_offsets, .widen_table = widen_table, .widen = widen
+    .shape = TILE_SHAPE, .pack_left = pack_left, .multiply = (own_multiply),                       \
+    .scale_columns = scale_columns, .apply_offsets = apply_offsets, .widen_table = widen_table,    \
+    .widen = widen
 
 #endif

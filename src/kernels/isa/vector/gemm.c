@@ -29,17 +29,6 @@ static void widen_bf16(float *out, const void *panel, int64_t lines) {
     widen_lines(TW_BF16, out, panel, lines);
 }
 
-TW_INLINE void transpose(vec *square) {
-    UNROLLED
-    for (int level = 0; 1 << level < VEC_LANES; level++) {
-        UNROLLED
-        for (int i = 0; i < VEC_LANES; i++) {
-            if ((i >> level & 1) == 0)
-                vec_exchange(&square[i], &square[i + (1 << level)], 1 << level);
-        }
-    }
-}
-
 /* Packs up to a vector's `bytes` from `offset` of VEC_LANES columns, as one vector of each line.
  * A line holds a word of each column, so packing is a transposition of words. */
 TW_INLINE void pack_square(char *panel, const char *const *columns, tw_dtype dtype, int64_t vector,
@@ -50,7 +39,7 @@ TW_INLINE void pack_square(char *panel, const char *const *columns, tw_dtype dty
         const char *data = columns[vector * VEC_LANES + i] + offset;
         square[i] = bytes == VEC_BYTES ? vec_load(data) : vec_load_bytes(data, bytes);
     }
-    transpose(square);
+    vec_transpose(square);
     UNROLLED
     for (int64_t i = 0; i < VEC_LANES; i++) {
         if (i * 4 >= bytes) break;
@@ -76,7 +65,8 @@ static void pack(void *panel, const char *const *columns, tw_dtype dtype, int64_
 }
 
 static void prefetch_out(const tw_epilogue *to, tw_tile_panels panels) {
-    for (int i = 0; i < panels.count; i++) {
+    const int in_a_line = panels.spacing == 1 && to->out.dtype != TW_F32 ? 2 : 1;
+    for (int i = 0; i < panels.count; i += in_a_line) {
         const int64_t column = tw_panel_at(panels, i) * TW_PANEL_COLUMNS;
         for (int64_t row = 0; row < to->rows; row++)
             __builtin_prefetch(tw_span_at(to->out, row * to->stride + column).data, 1);
@@ -98,8 +88,25 @@ TW_INLINE void store_as(tw_dtype dtype, tw_epilogue to, tw_tile_panels panels, c
     }
 }
 
+/* The usual tile of a prompt, in whole vectors of bf16. */
+static void store_whole_bf16(uint16_t *out, int64_t stride, int64_t rows, const float *sums) {
+    for (; rows > 0; rows--, out += stride, sums += TW_SUMS_WIDTH) {
+        UNROLLED
+        for (int64_t column = 0; column < TW_SUMS_WIDTH; column += 2L * VEC_LANES)
+            vec_store(
+                out + column,
+                vec_upper_halves(vec_round_to_bf16_words(vec_load(sums + column)),
+                                 vec_round_to_bf16_words(vec_load(sums + column + VEC_LANES))));
+    }
+}
+
 static void store(const tw_epilogue *to, tw_tile_panels panels, const float *sums) {
-    WITH_DTYPE(to->out.dtype, store_as, *to, panels, sums);
+    const int64_t column = panels.first * TW_PANEL_COLUMNS;
+    if (to->out.dtype == TW_BF16 && !to->bias && panels.spacing == 1 &&
+        panels.count == TILE_PANELS && column + TW_SUMS_WIDTH <= to->columns)
+        store_whole_bf16((uint16_t *)to->out.data + column, to->stride, to->rows, sums);
+    else
+        WITH_DTYPE(to->out.dtype, store_as, *to, panels, sums);
 }
 
 static bool reads_one_run(int64_t rows) {

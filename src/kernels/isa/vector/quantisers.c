@@ -8,13 +8,6 @@ TW_INLINE vec load_values(const float *values, int64_t index, int64_t end) {
     return span_load((tw_span){(void *)values, TW_F32}, index, end);
 }
 
-TW_INLINE int32_t fold_max_ints(vec_ints value) {
-    UNROLLED
-    for (int level = 1; VEC_LANES >> level > 0; level++)
-        value = vec_max_ints(value, (vec_ints)vec_swap((vec)value, VEC_LANES >> level));
-    return value[0];
-}
-
 TW_INLINE vec_ints peak_keys(vec values, tw_peak_side side) {
     return (vec_ints)TW_PEAK_KEY((vec_words)values, side);
 }
@@ -30,7 +23,7 @@ TW_INLINE void find_peaks_on(tw_peak_side side, float *peaks, tw_groups row) {
         }
         for (; i < end; i += VEC_LANES)
             peak = vec_max_ints(peak, peak_keys(load_values(row.values, i, end), side));
-        *peaks++ = tw_float_from_bits((uint32_t)fold_max_ints(peak));
+        *peaks++ = tw_float_from_bits((uint32_t)vec_fold_max_ints(peak));
     }
 }
 
@@ -111,7 +104,7 @@ static float best_scale(const float *values, int64_t count, float peak, const tw
         vec_words numbers = (vec_words)vec_load(TRIALS + v * VEC_LANES);
         best = vec_max_ints(best, (vec_ints)TW_TRIAL_KEY((vec_words)error, numbers));
     }
-    return scales[tw_trial_of_key(fold_max_ints(best))];
+    return scales[tw_trial_of_key(vec_fold_max_ints(best))];
 }
 
 static void fit(float *peaks, const tw_groups *x, const tw_trials *trials, tw_dtype dtype) {
@@ -225,20 +218,21 @@ TW_INLINE vec rotate_lanes(vec value) {
     UNROLLED
     for (int level = 0; 1 << level < VEC_LANES; level++) {
         const vec_words signs = vec_load_words(LANES) >> level << 31;
-        value = vec_swap(value, 1 << level) + (vec)((vec_words)value ^ signs);
+        value = vec_fma(value, (vec)((vec_words)vec_splat(1) | signs), vec_swap(value, 1 << level));
     }
     return value;
 }
 
 /* A block of the usual size stays in registers. */
-static void rotate_usual_blocks(float *values, int64_t count) {
+TW_INLINE void rotate_usual_blocks(tw_dtype dtype, float *values, void *in, int64_t count) {
     enum { VECTORS = TW_ROTATION / VEC_LANES };
     const float factor = tw_hadamard_factor(TW_ROTATION);
-    for (float *end = values + count; values < end; values += TW_ROTATION) {
+    for (int64_t first = 0; first < count; first += TW_ROTATION, values += TW_ROTATION) {
+        const tw_span own = tw_span_at((tw_span){in, dtype}, first);
         vec block[VECTORS];
         UNROLLED
         for (int64_t v = 0; v < VECTORS; v++)
-            block[v] = rotate_lanes(vec_load(values + v * VEC_LANES));
+            block[v] = rotate_lanes(span_load(own, v * VEC_LANES, TW_ROTATION));
         UNROLLED
         for (int level = 0; 1 << level < VECTORS; level++) {
             UNROLLED
@@ -255,17 +249,17 @@ static void rotate_usual_blocks(float *values, int64_t count) {
     }
 }
 
-static void rotate(float *values, int64_t count, int64_t block) {
+static void rotate(float *values, tw_span in, int64_t count, int64_t block) {
     if (block == TW_ROTATION) {
-        rotate_usual_blocks(values, count);
+        WITH_DTYPE(in.dtype, rotate_usual_blocks, values, in.data, count);
         return;
     }
     if (block < VEC_LANES) {
-        tw_reference_quantisers.rotate(values, count, block);
+        tw_reference_quantisers.rotate(values, in, count, block);
         return;
     }
     for (int64_t i = 0; i < count; i += VEC_LANES)
-        vec_store(values + i, rotate_lanes(vec_load(values + i)));
+        vec_store(values + i, rotate_lanes(span_load(in, i, count)));
     for (int64_t distance = VEC_LANES; distance < block; distance *= 2) {
         for (int64_t i = 0; i < count; i += VEC_LANES) {
             if (i & distance) continue;

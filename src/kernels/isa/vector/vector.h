@@ -12,6 +12,7 @@
  *   vec_load_bytes, vec_store_bytes       less than a vector, touching no more; the rest reads as 0
  *   vec_low_bytes, vec_from_low_bytes     between halves and the first half of a vector's bytes
  *   vec_extend, vec_truncate              between halves and words below 2^16
+ *   vec_upper_halves(a, b)                of the words of both, in order
  *   vec_from_f16, vec_to_f16
  *   vec_round_upper_halves        of the words, to nearest even; the lower halves get any bits
  *   vec_fma, vec_sqrt, vec_floor
@@ -86,12 +87,37 @@ TW_INLINE float vec_fold_sum(vec value) {
     return value[0];
 }
 
+TW_INLINE int32_t vec_fold_max_ints(vec_ints value) {
+    UNROLLED
+    for (int level = 1; VEC_LANES >> level > 0; level++)
+        value = vec_max_ints(value, (vec_ints)vec_swap((vec)value, VEC_LANES >> level));
+    return value[0];
+}
+
+TW_INLINE uint32_t vec_fold_words(vec_words value) {
+    UNROLLED
+    for (int level = 1; VEC_LANES >> level > 0; level++)
+        value += (vec_words)vec_swap((vec)value, VEC_LANES >> level);
+    return value[0];
+}
+
 /* The greatest lane, in every lane. */
 TW_INLINE vec vec_spread_max(vec value) {
     UNROLLED
     for (int level = 1; VEC_LANES >> level > 0; level++)
         value = vec_max(value, vec_swap(value, VEC_LANES >> level));
     return value;
+}
+
+TW_INLINE void vec_transpose(vec *square) {
+    UNROLLED
+    for (int level = 0; 1 << level < VEC_LANES; level++) {
+        UNROLLED
+        for (int i = 0; i < VEC_LANES; i++) {
+            if ((i >> level & 1) == 0)
+                vec_exchange(&square[i], &square[i + (1 << level)], 1 << level);
+        }
+    }
 }
 
 /* tw_bf16_from_float in each word's upper half. The processors' own conversion would flush
