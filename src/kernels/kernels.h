@@ -214,6 +214,10 @@ typedef struct tw_attention_args {
     const tw_tensor *k_scale, *v_scale;
     /* Optional, and like k of floats: the end of each key. The rest, in k, has an even width. */
     const tw_tensor *k_rope;
+
+    /* Lets a set that gains by it cut the softmax's weights to bf16 where v is bf16. On pages of
+     * i8, it may round those weights and q to 16 bits of their peak. */
+    bool may_be_coarse;
 } tw_attention_args;
 
 size_t tw_attention_scratch(const tw_machine *machine, const tw_attention_args *args);

@@ -127,14 +127,10 @@ static void store_block(const tw_attention_job *job, const tw_query_block *block
     const int64_t width = tw_row_width(job->args->out);
     for (int64_t row = 0; row < block->rows; row++) {
         const tw_span out = tw_query_row(job, job->args->out, block, row);
-        float total = 0;
-        for (int lane = 0; lane < TW_TOTAL_LANES; lane++)
-            total += whole.softmaxes[row].totals[lane];
+        const float total = job->set->attention->normalise(out, whole.outputs + row * job->width,
+                                                           &whole.softmaxes[row], width);
         if (total == 0 && !job->args->blind_is_nan)
             memset(out.data, 0, (size_t)(width * tw_float_size(out.dtype)));
-        else
-            job->set->rows->scale(out, (tw_span){whole.outputs + row * job->width, TW_F32},
-                                  &(tw_scaling){.factor = 1 / total}, width);
     }
 }
 

@@ -22,11 +22,25 @@ static bool has_byte_keys(const tw_attention_job *job) {
     return job->args->k->dtype == TW_I8;
 }
 
+/* It pays where bf16 is multiplied in pairs. A matrix unit's kernel cannot add to its sums. */
+static bool cuts_weights(const tw_attention_job *job) {
+    return job->args->v->dtype == TW_BF16 && job->set->bf16->left_dtype == TW_BF16 &&
+           !job->set->matrix_unit;
+}
+
+static bool has_lines_of_bytes(const tw_attention_args *args) {
+    return args->pages && args->k->dtype == TW_I8 && tw_row_width(args->k) > 0 &&
+           tw_row_width(args->k) % TW_CACHE_LINE == 0 && tw_row_width(args->v) % TW_CACHE_LINE == 0;
+}
+
 int64_t tw_plan_sweeps(tw_attention_job *job, int64_t block_rows) {
     const tw_attention_args *args = job->args;
     const tw_dtype dtype = args->k->dtype;
     job->key_kernel =
         has_byte_keys(job) ? job->set->attention->byte_keys : tw_micro_kernel_for(job->set, dtype);
+    job->cuts_weights = args->may_be_coarse && cuts_weights(job);
+    job->on_bytes =
+        args->may_be_coarse && has_lines_of_bytes(args) ? job->set->byte_attention : NULL;
     job->group = args->q->shape[1] / args->k->shape[1];
     job->depth = tw_row_width(args->q);
     job->key_lines = tw_panel_lines(dtype, job->depth);
@@ -50,7 +64,9 @@ void tw_begin_sweep(tw_sweep *sweep) {
     for (int64_t row = 0; row < block->rows; row++) {
         const tw_span q = tw_query_row(job, job->args->q, block, row);
         char *staged = sweep->workspace + row * job->query_stride;
-        if (has_byte_keys(job))
+        if (job->on_bytes)
+            job->on_bytes->stage_query(staged, q, job->depth);
+        else if (has_byte_keys(job))
             job->set->rows->convert((tw_span){staged, TW_F32}, q, job->depth);
         else
             tw_pack_left_row(job->set, staged, q, job->depth);
@@ -72,7 +88,9 @@ typedef struct key_block {
     const tw_attention_job *job;
     tw_gathered out;
     int64_t first_key, slot; /* in its sequence, and in the cache */
-    bool in_place;
+    const tw_query_block *next_block;
+    int64_t next_slot;
+    bool streams, in_place; /* for few queries, which wait for memory */
     uint64_t seen[TW_MAX_BLOCK_QUERIES];
     tw_tile keys; /* the right-hand side of the scores' tiles */
     const tw_micro_kernel *key_kernel;
@@ -95,6 +113,37 @@ static char *cached(const tw_query_block *block, const tw_tensor *cache, int64_t
     return (char *)cache->data +
            (block->batch * strides[0] + block->kv_head * strides[1] + slot * strides[2]) *
                tw_cached_size(cache->dtype);
+}
+
+/* The page that the thread reads next, which may be another sequence's. */
+static void find_next(key_block *at) {
+    const tw_sweep *sweep = at->sweep;
+    const bool is_last = at->first_key + TW_KEY_BLOCK >= sweep->keys.end;
+    at->next_block = is_last ? sweep->next : &sweep->block;
+    const int64_t first_key = is_last ? at->job->visibility.begin : at->first_key + TW_KEY_BLOCK;
+    at->next_slot = at->next_block ? slot_of(at->job->args, at->next_block, first_key) : -1;
+    if (at->next_slot >= 0 && at->streams) return;
+    at->next_block = &sweep->block;
+    at->next_slot = at->slot;
+}
+
+/* For prefetching. Where there is nothing to prefetch, it is the current page. */
+static uintptr_t next_of(const key_block *at, const tw_tensor *cache) {
+    return (uintptr_t)cached(at->next_block, cache, at->next_slot);
+}
+
+/* As many bytes of the next keys as the values have may be prefetched from here on. */
+static uintptr_t next_keys(const key_block *at) {
+    const tw_attention_args *args = at->job->args;
+    return args->k->strides[2] == args->v->strides[2]
+               ? next_of(at, args->k)
+               : (uintptr_t)cached(&at->sweep->block, args->v, at->slot);
+}
+
+static void prefetch_scales(const key_block *at, const tw_tensor *scales) {
+    for (uintptr_t offset = 0; scales && offset < sizeof(float[TW_KEY_BLOCK]);
+         offset += TW_CACHE_LINE)
+        tw_prefetch(next_of(at, scales) + offset);
 }
 
 /* Returns the keys that any query sees. */
@@ -132,7 +181,7 @@ static void pack_keys(key_block *at, int64_t count) {
     const int64_t size = tw_cached_size(k->dtype), panels = tw_ceil_div(count, TW_PANEL_COLUMNS);
     char *packed = at->sweep->workspace + job->keys_at;
     int64_t lines = job->key_lines;
-    const bool prefetches = at->in_place && v->strides[2] == tw_row_width(v) && v->data != k->data;
+    const bool prefetches = at->streams && v->strides[2] == tw_row_width(v) && v->data != k->data;
     const uintptr_t values = (uintptr_t)cached(&at->sweep->block, v, at->slot);
     const uintptr_t eighth = prefetches ? (uintptr_t)(TW_KEY_BLOCK / 8 * v->strides[2] * size) : 0;
     for (int64_t panel = 0; panel < panels; panel++) {
@@ -179,15 +228,23 @@ static void score_keys(const key_block *at, const query_tile *queries) {
     tw_multiply_tiles(at->key_kernel, &tile);
 }
 
-/* A quantised key's scale goes to its scores, and a value's to its weights. */
-static void apply_scales(const key_block *at, const query_tile *queries, const tw_tensor *scales) {
-    if (!scales) return;
-    tw_map_kernel *multiply = tw_map_kernel_for(at->job->set, TW_SCALAR_MUL);
-    tw_span operands[] = {{NULL, TW_F32}, {cached(&at->sweep->block, scales, at->slot), TW_F32}};
-    for (int64_t row = 0; row < queries->rows; row++) {
-        operands[0].data = queries->scores + row * TW_KEY_BLOCK;
-        multiply(operands[0], operands, queries->keys);
-    }
+static void score_keys_in_place(const key_block *at, const query_tile *queries) {
+    const tw_attention_job *job = at->job;
+    const tw_tensor *k = job->args->k;
+    job->on_bytes->score(
+        &(tw_key_tile){.rows = queries->rows,
+                       .queries = at->sweep->workspace + queries->first_row * job->query_stride,
+                       .query_stride = job->query_stride,
+                       .keys = (const int8_t *)cached(&at->sweep->block, k, at->slot),
+                       .count = queries->keys,
+                       .stride = k->strides[2],
+                       .depth = job->depth,
+                       .ahead = next_of(at, k),
+                       .scores = queries->scores});
+}
+
+static const float *scales_of(const key_block *at, const tw_tensor *scales) {
+    return scales ? (const float *)cached(&at->sweep->block, scales, at->slot) : NULL;
 }
 
 static void weigh_scores(const key_block *at, const query_tile *queries) {
@@ -207,6 +264,9 @@ static void weigh_scores(const key_block *at, const query_tile *queries) {
                           .softcap = job->args->softcap,
                           .seen = &at->seen[first_row],
                           .biases = biased ? biases : NULL,
+                          .key_scales = scales_of(at, job->args->k_scale),
+                          .value_scales = scales_of(at, job->args->v_scale),
+                          .cuts_weights = job->cuts_weights,
                           .softmaxes = &at->out.softmaxes[first_row],
                           .outputs = at->out.outputs + first_row * job->width,
                           .width = job->width};
@@ -215,53 +275,59 @@ static void weigh_scores(const key_block *at, const query_tile *queries) {
 
 static void add_packed_values(const key_block *at, const query_tile *queries) {
     const tw_attention_job *job = at->job;
-    const float *values = (const float *)(at->sweep->workspace + job->values_at);
-    int64_t width = tw_row_width(job->args->v);
+    const char *values = at->sweep->workspace + job->values_at;
+    const int64_t width = tw_row_width(job->args->v);
     tw_tile tile = {.rows = queries->rows,
-                    .lines = queries->keys,
+                    .lines = job->cuts_weights ? tw_paired_lines(queries->keys) : queries->keys,
                     .left = (const char *)queries->scores,
                     .left_stride = (int64_t)TW_KEY_BLOCK * FLOAT_SIZE,
-                    .panel_stride = (int64_t)TW_KEY_BLOCK * TW_CACHE_LINE,
+                    .panel_stride =
+                        job->cuts_weights ? TW_PAIRED_PANEL_BYTES : TW_KEY_BLOCK * TW_CACHE_LINE,
                     .sums_stride = job->width * FLOAT_SIZE,
                     .adds = true};
     for (int64_t column = 0; column < width; column += TW_SUMS_WIDTH) {
         tile.panels = (int)tw_ceil_div(tw_min(TW_SUMS_WIDTH, width - column), TW_PANEL_COLUMNS);
-        tile.right = (const char *)(values + column * TW_KEY_BLOCK);
+        tile.right = values + column / TW_PANEL_COLUMNS * tile.panel_stride;
         tile.sums = (char *)(at->out.outputs + queries->first_row * job->width + column);
-        tw_multiply_tiles(job->set->f32, &tile);
+        for (int64_t i = 0; i < 2 && at->streams && job->cuts_weights; i++) /* what pairing left */
+            tile.hints[i] =
+                (tw_hint){next_keys(at) + (uintptr_t)((column / TW_PANEL_COLUMNS + 2 + i) *
+                                                      TW_PAIRED_PANEL_BYTES),
+                          TW_CACHE_LINE};
+        tw_multiply_tiles(job->cuts_weights ? job->set->bf16 : job->set->f32, &tile);
     }
-}
-
-/* Those that the thread packs next, or NULL. They may be another sequence's. */
-static const char *next_keys(const key_block *at) {
-    const tw_attention_args *args = at->job->args;
-    const bool is_last = at->first_key + TW_KEY_BLOCK >= at->sweep->keys.end;
-    const tw_query_block *block = is_last ? at->sweep->next : &at->sweep->block;
-    if (!block || args->k->strides[2] != args->v->strides[2]) return NULL;
-    const int64_t slot =
-        slot_of(args, block, is_last ? at->job->visibility.begin : at->first_key + TW_KEY_BLOCK);
-    return slot < 0 ? NULL : cached(block, args->k, slot);
 }
 
 static void add_values_in_place(const key_block *at, const query_tile *queries) {
     const tw_attention_job *job = at->job;
     const tw_tensor *v = job->args->v;
-    const char *values = cached(&at->sweep->block, v, at->slot), *next = next_keys(at);
     const tw_cache_tile tile = {.rows = queries->rows,
                                 .seen = queries->seen,
-                                .values = {(void *)values, v->dtype},
+                                .values = {cached(&at->sweep->block, v, at->slot), v->dtype},
                                 .stride = v->strides[2],
                                 .width = tw_row_width(v),
-                                .ahead = (uintptr_t)(next ? next : values),
+                                .ahead = job->on_bytes ? next_of(at, v) : next_keys(at),
                                 .weights = queries->scores,
                                 .outputs = at->out.outputs + queries->first_row * job->width,
                                 .outputs_stride = job->width};
-    job->set->attention->add_values(&tile);
+    (job->on_bytes ? job->on_bytes->add_values : job->set->attention->add_values)(&tile);
+}
+
+static void pack_values(const key_block *at, uint64_t seen) {
+    const tw_attention_kernels *kernels = at->job->set->attention;
+    const tw_tensor *v = at->job->args->v;
+    void *panels = at->sweep->workspace + at->job->values_at;
+    void *values = cached(&at->sweep->block, v, at->slot);
+    if (at->job->cuts_weights)
+        kernels->pair_values(panels, values, v->strides[2], seen, tw_row_width(v),
+                             at->streams ? next_keys(at) : 0);
+    else
+        kernels->pack_values(panels, (tw_span){values, v->dtype}, v->strides[2], seen,
+                             tw_seen_end(seen), tw_row_width(v));
 }
 
 static void attend_key_block(key_block *at) {
     const tw_attention_job *job = at->job;
-    const tw_tensor *v = job->args->v;
     const uint64_t any = find_seen(at);
     if (!any) return;
     at->slot = slot_of(job->args, &at->sweep->block, at->first_key);
@@ -269,12 +335,9 @@ static void attend_key_block(key_block *at) {
         at->sweep->job->lacks_page = true;
         return;
     }
-    pack_keys(at, tw_seen_end(any));
-    if (!at->in_place)
-        job->set->attention->pack_values(
-            (float *)(at->sweep->workspace + job->values_at),
-            (tw_span){cached(&at->sweep->block, v, at->slot), v->dtype}, v->strides[2], any,
-            tw_seen_end(any), tw_row_width(v));
+    find_next(at);
+    if (!job->on_bytes) pack_keys(at, tw_seen_end(any));
+    bool has_values = at->in_place;
 
     _Alignas(TW_CACHE_LINE) float scores[TW_MAX_SCORE_ROWS * TW_KEY_BLOCK];
     const int64_t rows = at->sweep->block.rows;
@@ -287,10 +350,14 @@ static void attend_key_block(key_block *at) {
             queries.seen |= at->seen[first_row + row];
         if (!queries.seen) continue;
         queries.keys = tw_seen_end(queries.seen);
-        score_keys(at, &queries);
-        apply_scales(at, &queries, job->args->k_scale);
+        (job->on_bytes ? score_keys_in_place : score_keys)(at, &queries);
+        if (first_row == 0) {
+            prefetch_scales(at, job->args->k_scale);
+            prefetch_scales(at, job->args->v_scale);
+        }
         weigh_scores(at, &queries);
-        apply_scales(at, &queries, job->args->v_scale);
+        if (!has_values) pack_values(at, any); /* so late, since they are being prefetched */
+        has_values = true;
         (at->in_place ? add_values_in_place : add_packed_values)(at, &queries);
     }
 }
@@ -305,7 +372,9 @@ void tw_sweep_part(const tw_sweep *sweep, int64_t part, tw_gathered out) {
     at.sweep = sweep;
     at.job = job;
     at.out = out;
-    at.in_place = job->set->attention->add_values && sweep->block.rows <= MAX_IN_PLACE_ROWS;
+    at.streams = sweep->block.rows <= MAX_IN_PLACE_ROWS;
+    at.in_place =
+        job->on_bytes || (at.streams && job->set->attention->add_values && !job->cuts_weights);
     const int64_t end = tw_min(sweep->keys.end, (part + 1) * TW_PART_KEYS);
     at.first_key =
         tw_max(sweep->keys.begin - sweep->keys.begin % TW_KEY_BLOCK, part * TW_PART_KEYS);

@@ -24,6 +24,9 @@ typedef struct tw_attention_job {
     const tw_kernel_set *set;
     const tw_attention_args *args;
     const tw_micro_kernel *key_kernel;
+    /* The two ways to be coarse. */
+    bool cuts_weights;
+    const tw_byte_attention *on_bytes;
     int64_t group; /* query heads for each KV head */
     int64_t depth, key_lines, query_stride;
     int64_t width;                          /* of the values, padded to whole tiles */

@@ -20,8 +20,8 @@ int64_t tw_visibility_bytes(const tw_attention_args *args) {
            (int64_t)sizeof(tw_mask_row);
 }
 
-static uint64_t read_mask(const tw_visibility *visibility, const char *row, float hiding,
-                          int64_t first_key, int64_t end) {
+uint64_t tw_read_mask(const tw_visibility *visibility, const char *row, float hiding,
+                      int64_t first_key, int64_t end) {
     return visibility->kernels->seen_keys(row + first_key * visibility->mask_size,
                                           visibility->args->mask->dtype, hiding,
                                           tw_min(TW_KEY_BLOCK, end - first_key));
@@ -30,14 +30,15 @@ static uint64_t read_mask(const tw_visibility *visibility, const char *row, floa
 static tw_mask_row search_row(const tw_visibility *visibility, const char *mask, float hiding) {
     int64_t keys = tw_row_width(visibility->args->mask);
     tw_interval extent = {0, 0};
-    for (int64_t key = tw_round_up(keys, TW_KEY_BLOCK); key > 0 && extent.end == 0;) {
-        key -= TW_KEY_BLOCK;
-        uint64_t seen = read_mask(visibility, mask, hiding, key, keys);
-        if (seen) extent.end = key + tw_seen_end(seen);
+    int64_t count = 0;
+    for (int64_t key = 0; key < keys; key += TW_KEY_BLOCK) {
+        const uint64_t seen = tw_read_mask(visibility, mask, hiding, key, keys);
+        if (!seen) continue;
+        if (count == 0) extent.begin = key + __builtin_ctzll(seen);
+        extent.end = key + tw_seen_end(seen);
+        count += seen == UINT64_MAX ? TW_KEY_BLOCK : __builtin_popcountll(seen);
     }
-    while (extent.begin < extent.end && !read_mask(visibility, mask, hiding, extent.begin, keys))
-        extent.begin += TW_KEY_BLOCK;
-    return (tw_mask_row){extent, hiding};
+    return (tw_mask_row){extent, hiding, count < tw_length(extent)};
 }
 
 /* Many models mask with the lowest finite float. Beside any greater bias, such a key gets no
@@ -72,6 +73,7 @@ static void find_extents(const tw_machine *machine, tw_visibility *visibility) {
         if (keys.end > 0) visibility->begin = tw_min(visibility->begin, keys.begin);
         visibility->end = tw_max(visibility->end, keys.end);
     }
+    visibility->begin -= visibility->begin % TW_KEY_BLOCK;
 }
 
 tw_visibility tw_find_visibility(const tw_machine *machine, const tw_attention_args *args,
@@ -99,17 +101,9 @@ tw_sight tw_sight_of(const tw_visibility *visibility, int64_t batch, int64_t hea
         }
         sight.keys = visibility->extents[row].keys;
         sight.hiding = visibility->extents[row].hiding;
+        sight.has_gaps = visibility->extents[row].has_gaps;
         sight.mask = (char *)args->mask->data + offset * visibility->mask_size;
     }
     if (args->causal) sight.keys.end = tw_min(sight.keys.end, token + 1);
     return sight;
-}
-
-uint64_t tw_seen_in_block(const tw_visibility *visibility, const tw_sight *sight,
-                          int64_t first_key) {
-    int64_t remaining = sight->keys.end - first_key;
-    if (remaining <= 0 || first_key + TW_KEY_BLOCK <= sight->keys.begin) return 0;
-    if (sight->mask)
-        return read_mask(visibility, sight->mask, sight->hiding, first_key, sight->keys.end);
-    return remaining >= TW_KEY_BLOCK ? UINT64_MAX : (UINT64_C(1) << remaining) - 1;
 }

@@ -2,15 +2,16 @@
  *
  * A cache is often much longer than what it holds, and one mask usually serves all heads. So each
  * distinct row of the mask is searched once for its first and last visible key, and nothing outside
- * those is looked at again. */
+ * those is looked at again. Most rows have no gaps, and nothing more needs to be known of them. */
 #ifndef TW_KERNELS_ATTENTION_VISIBILITY_H
 #define TW_KERNELS_ATTENTION_VISIBILITY_H
 
 #include "kernels/isa/set.h"
 
 typedef struct tw_mask_row {
-    tw_interval keys; /* from the start of a block; none outside them is visible */
+    tw_interval keys; /* none outside them is visible */
     float hiding;     /* the greatest bias that hides a key */
+    bool has_gaps;    /* whether any within them is hidden */
 } tw_mask_row;
 
 typedef struct tw_visibility {
@@ -27,6 +28,7 @@ typedef struct tw_sight {
     tw_interval keys;
     char *mask; /* its row, or NULL */
     float hiding;
+    bool has_gaps;
 } tw_sight;
 
 static inline int64_t tw_key_count(const tw_attention_args *args) {
@@ -40,8 +42,18 @@ tw_visibility tw_find_visibility(const tw_machine *machine, const tw_attention_a
 
 tw_sight tw_sight_of(const tw_visibility *visibility, int64_t batch, int64_t head, int64_t token);
 
+uint64_t tw_read_mask(const tw_visibility *visibility, const char *row, float hiding,
+                      int64_t first_key, int64_t end);
+
 /* The keys of the block that starts at `first_key` that a query sees. */
-uint64_t tw_seen_in_block(const tw_visibility *visibility, const tw_sight *sight,
-                          int64_t first_key);
+static inline uint64_t tw_seen_in_block(const tw_visibility *visibility, const tw_sight *sight,
+                                        int64_t first_key) {
+    const int64_t begin = tw_max(sight->keys.begin - first_key, 0);
+    const int64_t end = tw_min(sight->keys.end - first_key, TW_KEY_BLOCK);
+    if (begin >= end) return 0;
+    if (sight->has_gaps)
+        return tw_read_mask(visibility, sight->mask, sight->hiding, first_key, sight->keys.end);
+    return UINT64_MAX >> (TW_KEY_BLOCK - (end - begin)) << begin;
+}
 
 #endif

@@ -207,6 +207,10 @@ enum { TW_KEY_BLOCK = TW_SUMS_WIDTH, TW_TOTAL_LANES = 16, TW_CACHE_TILE_ROWS = 6
  * which are slow to multiply, out of the product with the values. */
 #define TW_NEGLIGIBLE_SCORE (-80.0F)
 
+/* A softmax's `max` may stay this far below its greatest score. It then seldom has to rise, which
+ * rescales all that it has gathered, and no weight is above 256. */
+#define TW_SCORE_SLACK 5.5F
+
 /* One more than the number of the last key in `seen`, which is not 0. */
 static inline int tw_seen_end(uint64_t seen) {
     return TW_KEY_BLOCK - __builtin_clzll(seen);
@@ -226,10 +230,25 @@ typedef struct tw_score_tile {
     float scale, softcap; /* see tw_attention_args */
     const uint64_t *seen;
     const tw_span *biases; /* optional */
+    /* Optional, of a quantised cache: each key's scale goes to its scores, and each value's to its
+     * weights, after they are counted. */
+    const float *key_scales, *value_scales;
+    /* Only for a set that has `pair_values`: the weights are cut to bf16 before they are counted,
+     * and each row's are left in pairs. */
+    bool cuts_weights;
     tw_running_softmax *softmaxes;
     float *outputs; /* [rows, width]: the values so far, weighed by exp(score - max) */
     int64_t width;  /* a multiple of TW_SUMS_WIDTH */
 } tw_score_tile;
+
+/* Coarse weights and their values make lines of bf16 panels. Each pairs a key with the one that is
+ * TW_PAIR_DISTANCE further on, which takes no shuffles. */
+enum { TW_PAIR_DISTANCE = 16, TW_PAIRED_PANEL_BYTES = TW_KEY_BLOCK / 2 * TW_CACHE_LINE };
+
+static inline int64_t tw_paired_lines(int64_t keys) {
+    return keys / (2L * TW_PAIR_DISTANCE) * TW_PAIR_DISTANCE +
+           tw_min(keys % (2L * TW_PAIR_DISTANCE), TW_PAIR_DISTANCE);
+}
 
 /* Of an element of a KV cache, which holds floats or i8. */
 static inline int64_t tw_cached_size(tw_dtype dtype) {
@@ -254,6 +273,9 @@ typedef struct tw_attention_kernels {
     /* Turns scores into weights, 0 for keys that are not seen whatever their score, and brings the
      * softmaxes and the outputs to the new maxima. */
     void (*weigh)(const tw_score_tile *tile);
+    /* Stores a query's outputs over its softmax's total, and returns that total. */
+    float (*normalise)(tw_span out, const float *outputs, const tw_running_softmax *softmax,
+                       int64_t width);
     /* Writes `keys` rows of `width` values as f32 panels of TW_KEY_BLOCK lines, with zeros for the
      * keys that are not seen. `stride` is in elements. */
     void (*pack_values)(float *panels, tw_span values, int64_t stride, uint64_t seen, int64_t keys,
@@ -262,8 +284,31 @@ typedef struct tw_attention_kernels {
     /* Optional, for so few queries that packing would take longer than multiplying: adds weights
      * times the seen values to the outputs, with the bits that the f32 micro-kernel gives. */
     void (*add_values)(const tw_cache_tile *tile);
+    /* Optional: as pack_values, from bf16 to panels of TW_KEY_BLOCK / 2 paired lines. Unless
+     * `ahead` is 0, it prefetches the first two panels' worth of bytes, of every four from there
+     * on. */
+    void (*pair_values)(void *panels, const uint16_t *values, int64_t stride, uint64_t seen,
+                        int64_t width, uintptr_t ahead);
     const tw_micro_kernel *byte_keys; /* for panels of i8; it may have `widen` alone */
 } tw_attention_kernels;
+
+/* Some queries, and one whole page of i8 keys. */
+typedef struct tw_key_tile {
+    int rows;            /* 1 to TW_CACHE_TILE_ROWS */
+    const char *queries; /* as they were staged */
+    int64_t query_stride;
+    const int8_t *keys;
+    int64_t count, stride, depth;
+    uintptr_t ahead; /* as in tw_cache_tile */
+    float *scores;   /* [rows, TW_KEY_BLOCK], for at least `count` keys */
+} tw_key_tile;
+
+/* Coarse attention on pages of i8, as exact products of integers. Rows are whole cache lines. */
+typedef struct tw_byte_attention {
+    void (*stage_query)(char *staged, tw_span query, int64_t depth); /* in the room of its f32 */
+    void (*score)(const tw_key_tile *tile);
+    void (*add_values)(const tw_cache_tile *tile);
+} tw_byte_attention;
 
 /* Recurrences. See recurrences.h. */
 
@@ -305,6 +350,7 @@ struct tw_kernel_set {
     const tw_gemm_kernels *gemm;
     const tw_micro_kernel *f16, *bf16, *f32;
     const tw_attention_kernels *attention;
+    const tw_byte_attention *byte_attention; /* optional */
     const tw_recurrence_kernels *recurrences;
     const struct tw_compaction_kernels *compaction; /* optional; see set_compact.h */
 

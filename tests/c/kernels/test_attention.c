@@ -18,7 +18,7 @@ typedef enum mask_kind {
 typedef struct problem {
     sizes size;
     tw_tensor q, k, v, mask, out;
-    bool causal, blind_is_nan;
+    bool causal, blind_is_nan, coarse;
     float softcap;
 } problem;
 
@@ -60,9 +60,16 @@ static float scale_of(const problem *p) {
 }
 
 static void attend(fixture *f, const problem *p) {
-    tw_attention_args args = {
-        &p->q,       &p->k,   &p->v,      p->mask.rank ? &p->mask : NULL, p->causal,
-        scale_of(p), &p->out, p->softcap, .blind_is_nan = p->blind_is_nan};
+    tw_attention_args args = {&p->q,
+                              &p->k,
+                              &p->v,
+                              p->mask.rank ? &p->mask : NULL,
+                              p->causal,
+                              scale_of(p),
+                              &p->out,
+                              p->softcap,
+                              .blind_is_nan = p->blind_is_nan,
+                              .may_be_coarse = p->coarse};
     for (trial t = TRIAL(f, &p->out); next_trial(&t);) {
         t.machine.scratch = allocate(f, tw_attention_scratch(&t.machine, &args), 64);
         assert_true(tw_attention(&t.machine, &args));
@@ -113,7 +120,14 @@ static void check(fixture *f, const problem *p) {
                 sum += term;
                 magnitude += fabs(term);
             }
-            assert_rounded(out[row * size.width + column], sum, 32 * FLT_EPSILON * magnitude,
+            /* A weight that is cut to bf16 is within 2^-8 of the middle of its range, and exp
+             * within 2^-13. As the total has the same errors, they scale the values' spread. */
+            double spread = 0;
+            for (int64_t key = 0; key < size.keys && p->coarse && p->v.dtype == TW_BF16; key++)
+                if (weights[key] != 0)
+                    spread += weights[key] * fabs(v[(first_key + key) * size.width + column] - sum);
+            assert_rounded(out[row * size.width + column], sum,
+                           32 * FLT_EPSILON * magnitude + (0x1p-8 + 0x1p-12) * spread,
                            p->out.dtype);
         }
     }
@@ -143,6 +157,8 @@ static void sizes_around_each_tile(void **state) {
                 p.softcap = random_below(f, 3) == 0 ? 1.5F : 0;
                 p.blind_is_nan = p.size.keys > 0 && random_below(f, 3) == 0;
                 check(f, &p);
+                p.coarse = true;
+                if (p.v.dtype == TW_BF16) check(f, &p);
                 release(f);
             }
         }
@@ -154,6 +170,7 @@ static void unseen_keys_have_no_effect(void **state) {
     for (size_t i = 0; i < 2 * COUNT(FLOATS); i++) {
         problem p = make_problem(f, FLOATS[i / 2], (sizes){2, 2, 1, i < 2 ? 24 : 1, 300, 9, 9});
         p.mask = make_mask(f, PADDING, i % 2 ? TW_BOOL : TW_F32, p.size);
+        p.coarse = i % 2;
         attend(f, &p);
         tw_tensor clean = cast(f, p.out, p.out.dtype);
 
@@ -182,9 +199,11 @@ static void a_longer_cache_changes_no_bit(void **state) {
 /* Alone, it reads the values in place, and threads share its keys. Among many, it does neither. */
 static void a_query_has_the_same_bits_alone(void **state) {
     fixture *f = *state;
-    for (size_t i = 0; i < 2 * COUNT(FLOATS); i++) {
-        problem all =
-            make_problem(f, FLOATS[i / 2], (sizes){2, 3, 1, 50, 900, 18, i % 2 ? 41 : 64});
+    for (size_t i = 0; i < 2 * COUNT(FLOATS) + 2; i++) {
+        const bool coarse = i >= 2 * COUNT(FLOATS);
+        problem all = make_problem(f, coarse ? TW_BF16 : FLOATS[i / 2],
+                                   (sizes){2, 3, 1, 50, 900, 18, i % 2 ? 41 : 64});
+        all.coarse = coarse;
         all.mask = make_mask(f, i % 2 ? SCATTERED : WINDOW, i % 3 ? TW_BOOL : TW_F32, all.size);
         attend(f, &all);
         for (int64_t token = 0; token < all.size.tokens; token += 7) {
@@ -203,54 +222,117 @@ static void a_query_has_the_same_bits_alone(void **state) {
     }
 }
 
-/* The batch's two entries become sequences, whose two pages each lie crosswise in one pool. */
+/* A problem whose batch's two entries become sequences, with two pages each that lie crosswise in
+ * one pool of bytes. */
+typedef struct paged_problem {
+    problem dense; /* of the same values, as floats */
+    tw_tensor q, mask, expected, out, pools[2], scales[2], ends, pages;
+    int64_t end_list[2], table[4];
+    tw_attention_args args;
+} paged_problem;
+
+static tw_tensor joined(fixture *f, tw_tensor batched) {
+    const tw_tensor by_head = swap_axes(batched, 0, 1);
+    const int64_t *size = by_head.shape;
+    tw_tensor all = blank_tensor(f, by_head.dtype, SHAPE(1, size[0], 2 * size[2], size[3]), DENSE);
+    for (int64_t e = 0; e < tw_tensor_elements(&by_head); e++)
+        tw_tensor_set(&all, e, tw_tensor_get(&by_head, e));
+    return all;
+}
+
+static void make_paged(fixture *f, paged_problem *p, sizes size, mask_kind kind) {
+    *p = (paged_problem){make_problem(f, TW_F32, size), .end_list = {size.tokens, 2 * size.tokens},
+                         .table = {3, 0, 1, 2}};
+    p->dense.mask = make_mask(f, kind, TW_BOOL, size);
+    const tw_tensor *dense[] = {&p->dense.k, &p->dense.v};
+    for (int i = 0; i < 2; i++) {
+        const int64_t width = dense[i]->shape[3];
+        p->pools[i] = random_tensor(f, TW_I8, SHAPE(1, 1, 256, width), DENSE);
+        p->scales[i] = blank_tensor(f, TW_F32, SHAPE(1, 1, 256, 1), DENSE);
+        for (int64_t e = 0; e < 256 * width; e++) {
+            const int64_t key = e / width, slot = p->table[key / 64] * 64 + key % 64;
+            tw_tensor_set(&p->scales[i], slot, ldexp(1, -6 - (int)(key % 3)));
+            tw_tensor_set(dense[i], e,
+                          tw_tensor_get(&p->pools[i], slot * width + e % width) *
+                              tw_tensor_get(&p->scales[i], slot));
+        }
+    }
+    check(f, &p->dense);
+    p->q = joined(f, p->dense.q);
+    p->mask = joined(f, p->dense.mask);
+    p->expected = joined(f, p->dense.out);
+    p->out = blank_tensor(f, TW_F32, shape_of(&p->expected), DENSE);
+    p->ends = tw_tensor_dense(p->end_list, TW_I64, 1, (int64_t[]){2});
+    p->pages = tw_tensor_dense(p->table, TW_I64, 2, (int64_t[]){2, 2});
+    p->args = (tw_attention_args){
+        &p->q,   &p->pools[0],     &p->pools[1], &p->mask,      .scale = scale_of(&p->dense),
+        &p->out, .ends = &p->ends, &p->pages,    &p->scales[0], &p->scales[1]};
+}
+
+static bool attend_paged(fixture *f, const paged_problem *p) {
+    tw_machine machine = f->machine;
+    machine.scratch = allocate(f, tw_attention_scratch(&machine, &p->args), 64);
+    return tw_attention(&machine, &p->args);
+}
+
 static void pages_of_bytes_match_their_floats(void **state) {
-    static const int64_t SLOTS[] = {3, 0, 1, 2};
     fixture *f = *state;
     for (int64_t tokens = 1; tokens < 40; tokens += 30) {
-        problem p = make_problem(f, TW_F32, (sizes){2, 2, 1, tokens, 128, 12, 41});
-        p.mask = make_mask(f, SCATTERED, TW_BOOL, p.size);
-        const tw_tensor *dense[] = {&p.k, &p.v};
-        tw_tensor pools[2], scales[2];
-        for (int i = 0; i < 2; i++) {
-            const int64_t width = dense[i]->shape[3];
-            pools[i] = random_tensor(f, TW_I8, SHAPE(1, 1, 256, width), DENSE);
-            scales[i] = blank_tensor(f, TW_F32, SHAPE(1, 1, 256, 1), DENSE);
-            for (int64_t e = 0; e < 256 * width; e++) {
-                const int64_t key = e / width, slot = SLOTS[key / 64] * 64 + key % 64;
-                tw_tensor_set(&scales[i], slot, ldexp(1, -6 - (int)(key % 3)));
-                tw_tensor_set(dense[i], e,
-                              tw_tensor_get(&pools[i], slot * width + e % width) *
-                                  tw_tensor_get(&scales[i], slot));
-            }
-        }
-        check(f, &p);
+        paged_problem p;
+        make_paged(f, &p, (sizes){2, 2, 1, tokens, 128, 12, 41}, SCATTERED);
+        assert_true(attend_paged(f, &p));
+        assert_same_bits(&p.out, &p.expected);
+        p.table[0] = 4;
+        assert_false(attend_paged(f, &p));
+        p.table[0] = 3;
+        p.end_list[1]--;
+        assert_false(attend_paged(f, &p));
+    }
+}
 
-        const tw_tensor *batched[] = {&p.q, &p.mask, &p.out};
-        tw_tensor joined[3];
-        for (int i = 0; i < 3; i++) {
-            const tw_tensor by_head = swap_axes(*batched[i], 0, 1);
-            joined[i] =
-                blank_tensor(f, by_head.dtype, SHAPE(1, 2, 2 * tokens, by_head.shape[3]), DENSE);
-            for (int64_t e = 0; e < tw_tensor_elements(&by_head); e++)
-                tw_tensor_set(&joined[i], e, tw_tensor_get(&by_head, e));
-        }
-        int64_t ends[] = {tokens, 2 * tokens}, table[] = {SLOTS[0], SLOTS[1], SLOTS[2], SLOTS[3]};
-        const tw_tensor out = blank_tensor(f, TW_F32, shape_of(&joined[2]), DENSE),
-                        end_list = tw_tensor_dense(ends, TW_I64, 1, (int64_t[]){2}),
-                        pages = tw_tensor_dense(table, TW_I64, 2, (int64_t[]){2, 2});
-        const tw_attention_args args = {
-            &joined[0], &pools[0],         &pools[1], &joined[1], .scale = scale_of(&p),
-            &out,       .ends = &end_list, &pages,    &scales[0], &scales[1]};
-        tw_machine machine = f->machine;
-        machine.scratch = allocate(f, tw_attention_scratch(&machine, &args), 64);
-        assert_true(tw_attention(&machine, &args));
-        assert_same_bits(&out, &joined[2]);
-        table[0] = 4;
-        assert_false(tw_attention(&machine, &args));
-        table[0] = 3;
-        ends[1]--;
-        assert_false(tw_attention(&machine, &args));
+/* The values reach 2. Rounding to 16 bits moves these results by up to 2^-12, and losing a low
+ * digit would move them by 2^-7. */
+static void coarse_pages_of_bytes_keep_sixteen_bits(void **state) {
+    fixture *f = *state;
+    for (int64_t heads = 1; heads <= 7; heads++) {
+        const sizes size = {
+            2, heads, 1, heads % 3 ? 1 : 9, 128, heads % 2 ? 64 : 128, heads < 5 ? 64 : 192};
+        paged_problem p;
+        make_paged(f, &p, size, heads % 2 ? WINDOW : SCATTERED);
+        p.args.may_be_coarse = true;
+        assert_true(attend_paged(f, &p));
+        for (int64_t e = 0; e < tw_tensor_elements(&p.out); e++)
+            assert_rounded(tw_tensor_get(&p.out, e), tw_tensor_get(&p.expected, e), 0x1p-12,
+                           TW_F32);
+
+        /* The last query alone, beside one that is NaN. */
+        const int64_t first = 2 * size.tokens - 2;
+        const tw_tensor among = slice(p.out, 2, first + 1, 1);
+        p.q = slice(p.q, 2, first, 2);
+        p.mask = slice(p.mask, 2, first, 2);
+        p.out = blank_tensor(f, TW_F32, SHAPE(1, heads, 2, size.width), DENSE);
+        p.end_list[0] = 1;
+        p.end_list[1] = 2;
+        tw_tensor_set(&p.q, 5, NAN);
+        assert_true(attend_paged(f, &p));
+        const tw_tensor alone = slice(p.out, 2, 1, 1);
+        assert_same_bits(&alone, &among);
+        assert_true(isnan(tw_tensor_get(&p.out, 0)));
+        release(f);
+    }
+}
+
+/* Scores that climb by less than the slack in each block, and by more. */
+static void the_maximum_follows_climbing_scores(void **state) {
+    fixture *f = *state;
+    for (int climb = 1; climb < 40; climb *= 2) {
+        problem p = make_problem(f, TW_BF16, (sizes){1, 1, 1, 2, 600, 4, 4});
+        p.mask = blank_tensor(f, TW_F32, SHAPE(1, 1, 2, 600), DENSE);
+        for (int64_t e = 0; e < 1200; e++)
+            tw_tensor_set(&p.mask, e, (double)((e % 600 - 599) * climb) / 64);
+        check(f, &p);
+        p.coarse = true;
+        check(f, &p);
     }
 }
 
@@ -293,6 +375,8 @@ int main(void) {
         cmocka_unit_test(a_longer_cache_changes_no_bit),
         cmocka_unit_test(a_query_has_the_same_bits_alone),
         cmocka_unit_test(pages_of_bytes_match_their_floats),
+        cmocka_unit_test(coarse_pages_of_bytes_keep_sixteen_bits),
+        cmocka_unit_test(the_maximum_follows_climbing_scores),
         cmocka_unit_test(extreme_scores),
         cmocka_unit_test(the_lowest_float_masks),
     };

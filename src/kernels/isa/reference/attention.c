@@ -27,7 +27,7 @@ static void weigh_row(const tw_score_tile *tile, int64_t row) {
     tw_running_softmax *softmax = &tile->softmaxes[row];
     float max = softmax->max;
     for (int64_t key = 0; key < tile->keys; key++) {
-        float score = scores[key] * tile->scale;
+        float score = scores[key] * (tile->key_scales ? tile->key_scales[key] : 1) * tile->scale;
         if (tile->softcap != 0) score = tile->softcap * tanhf(score / tile->softcap);
         if (tile->biases) score += load(tile->biases[row], key);
         scores[key] = has_key(tile->seen[row], key) ? score : -INFINITY;
@@ -39,6 +39,7 @@ static void weigh_row(const tw_score_tile *tile, int64_t row) {
     for (int64_t key = 0; key < tile->keys; key++) {
         scores[key] = weight_of(scores[key] - shift);
         total += scores[key];
+        if (tile->value_scales) scores[key] *= tile->value_scales[key];
     }
     softmax->max = max;
     softmax->totals[0] = softmax->totals[0] * correction + total;
@@ -49,6 +50,13 @@ static void weigh_row(const tw_score_tile *tile, int64_t row) {
 static void weigh(const tw_score_tile *tile) {
     for (int row = 0; row < tile->rows; row++)
         weigh_row(tile, row);
+}
+
+static float normalise(tw_span out, const float *outputs, const tw_running_softmax *softmax,
+                       int64_t width) {
+    tw_reference_rows.scale(out, (tw_span){(void *)outputs, TW_F32},
+                            &(tw_scaling){.factor = 1 / softmax->totals[0]}, width);
+    return softmax->totals[0];
 }
 
 static float load_cached(tw_span cache, int64_t index) {
@@ -83,6 +91,7 @@ static void pack_values(float *panels, tw_span values, int64_t stride, uint64_t 
 const tw_attention_kernels tw_reference_attention = {
     .seen_keys = seen_keys,
     .weigh = weigh,
+    .normalise = normalise,
     .pack_values = pack_values,
     .byte_keys = &BYTE_KEYS,
 };

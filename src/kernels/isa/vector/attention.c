@@ -27,10 +27,23 @@ static uint64_t seen_keys(const void *mask, tw_dtype dtype, float hiding, int64_
     return ~hidden;
 }
 
-TW_INLINE vec weight_of(vec relative_score) {
-    vec lowest = vec_splat(TW_NEGLIGIBLE_SCORE);
-    return vec_select(vec_less(relative_score, lowest), vec_zero(),
-                      vec_exp_bounded(vec_max(lowest, relative_score)));
+TW_INLINE vec weight_of(bool cuts_weights, vec relative_score) {
+    const vec lowest = vec_splat(TW_NEGLIGIBLE_SCORE), bounded = vec_max(lowest, relative_score);
+    const vec weight = cuts_weights ? (vec)((vec_words)vec_exp_roughly(bounded) & 0xffff0000)
+                                    : vec_exp_bounded(bounded);
+    return vec_select(vec_less(relative_score, lowest), vec_zero(), weight);
+}
+
+/* Of each row, by a number for each key. */
+TW_INLINE void scale_keys(const tw_score_tile *tile, const float *scales) {
+    UNROLLED
+    for (int64_t key = 0; key < TW_KEY_BLOCK; key += VEC_LANES) {
+        if (key >= tile->keys) break;
+        const vec factors = span_load((tw_span){(void *)scales, TW_F32}, key, tile->keys);
+        float *scores = tile->scores + key;
+        for (int row = 0; row < tile->rows; row++, scores += TW_KEY_BLOCK)
+            vec_store(scores, vec_load(scores) * factors);
+    }
 }
 
 /* scores = tanh(scores * scale / softcap), after which the cap is their scale. */
@@ -43,14 +56,12 @@ static void squeeze_scores(const tw_score_tile *tile) {
     }
 }
 
-/* Scales, biases and masks a row's scores, and returns the greatest. */
-TW_INLINE float prepare_scores(const tw_score_tile *tile, int64_t row) {
+/* Scales, biases and masks a row's scores. */
+TW_INLINE void prepare_scores(vec *scores, const tw_score_tile *tile, int64_t row) {
     const uint64_t seen = tile->seen[row];
-    float *own = tile->scores + row * TW_KEY_BLOCK;
-    vec scores[BLOCK_VECTORS];
     UNROLLED
     for (int64_t v = 0; v < BLOCK_VECTORS; v++)
-        scores[v] = vec_load(own + v * VEC_LANES) * tile->scale;
+        scores[v] = vec_load(tile->scores + row * TW_KEY_BLOCK + v * VEC_LANES) * tile->scale;
     if (tile->biases) {
         UNROLLED
         for (int64_t v = 0; v < BLOCK_VECTORS; v++) {
@@ -64,61 +75,85 @@ TW_INLINE float prepare_scores(const tw_score_tile *tile, int64_t row) {
             scores[v] = vec_select(vec_mask_from_bits(seen >> v * VEC_LANES), scores[v],
                                    vec_splat(-INFINITY));
     }
+}
+
+/* Before the first maximum, there is nothing to correct. */
+TW_INLINE void raise_max(const tw_score_tile *tile, int64_t row, vec max) {
+    tw_running_softmax *softmax = &tile->softmaxes[row];
+    if (softmax->max != -INFINITY) {
+        const vec correction = weight_of(false, softmax->max - max);
+        float *outputs = tile->outputs + row * tile->width;
+        for (int64_t column = 0; column < tile->width; column += VEC_LANES)
+            vec_store(outputs + column, vec_load(outputs + column) * correction);
+        vec_store(softmax->totals, vec_load(softmax->totals) * correction);
+    }
+    softmax->max = max[0];
+}
+
+/* A NaN score may or may not become the maximum. Either way, the total is NaN. */
+TW_INLINE void follow_scores(const tw_score_tile *tile, int64_t row) {
+    vec scores[BLOCK_VECTORS];
+    prepare_scores(scores, tile, row);
     vec greatest = scores[0];
     UNROLLED
     for (int64_t v = 0; v < BLOCK_VECTORS; v++) {
-        vec_store(own + v * VEC_LANES, scores[v]);
+        vec_store(tile->scores + row * TW_KEY_BLOCK + v * VEC_LANES, scores[v]);
         if (v > 0) greatest = vec_max(greatest, scores[v]);
     }
-    return vec_max(vec_spread_max(greatest), vec_splat(tile->softmaxes[row].max))[0];
+    if (vec_mask_bits(vec_less(vec_splat(tile->softmaxes[row].max + TW_SCORE_SLACK), greatest)))
+        raise_max(tile, row, vec_spread_max(greatest));
 }
 
-TW_INLINE vec shift_for(float max) {
-    return vec_max(vec_splat(max), vec_splat(-FLT_MAX)); /* -inf less -inf would be NaN */
-}
-
-TW_INLINE void raise_max(const tw_score_tile *tile, int64_t row, float max) {
-    tw_running_softmax *softmax = &tile->softmaxes[row];
-    const vec correction = weight_of(vec_splat(softmax->max) - shift_for(max));
-    float *outputs = tile->outputs + row * tile->width;
-    for (int64_t column = 0; column < tile->width; column += VEC_LANES)
-        vec_store(outputs + column, vec_load(outputs + column) * correction);
-    vec_store(softmax->totals, vec_load(softmax->totals) * correction);
-    softmax->max = max;
-}
-
-TW_INLINE void weigh_row(const tw_score_tile *tile, int64_t row) {
+/* What cutting takes from the weights on the whole, it takes from their total too. */
+TW_INLINE void weigh_row(bool cuts_weights, const tw_score_tile *tile, int64_t row) {
+    enum { APART = TW_PAIR_DISTANCE / VEC_LANES };
     tw_running_softmax *softmax = &tile->softmaxes[row];
     float *scores = tile->scores + row * TW_KEY_BLOCK;
-    const vec shift = shift_for(softmax->max);
-    vec total = vec_load(softmax->totals);
+    /* -inf less -inf would be NaN. */
+    const vec shift = vec_max(vec_splat(softmax->max), vec_splat(-FLT_MAX));
+    vec total = vec_load(softmax->totals), weights[BLOCK_VECTORS];
     UNROLLED
     for (int64_t v = 0; v < BLOCK_VECTORS; v++) {
-        const vec weights = weight_of(vec_load(scores + v * VEC_LANES) - shift);
-        vec_store(scores + v * VEC_LANES, weights);
-        total += weights;
+        weights[v] = weight_of(cuts_weights, vec_load(scores + v * VEC_LANES) - shift);
+        total += weights[v];
+        if (!cuts_weights)
+            vec_store(scores + v * VEC_LANES, weights[v]);
+        else if (v & APART)
+            vec_store(scores + (v / APART / 2 * APART + v % APART) * VEC_LANES,
+                      (vec)((vec_words)weights[v] | (vec_words)weights[v - APART] >> 16));
     }
     vec_store(softmax->totals, total);
 }
 
-/* Each step takes all rows, since a row's steps wait for each other, and no branch could foresee
- * whose maximum rises. A NaN score may or may not become that. Either way, the total is NaN. */
+/* Each step takes all rows, since a row's steps wait for each other. */
 static void weigh(const tw_score_tile *tile) {
     tw_score_tile copy = *tile; /* which no store can change */
+    if (copy.key_scales) scale_keys(&copy, copy.key_scales);
     if (copy.softcap != 0) {
         squeeze_scores(tile);
         copy.scale = copy.softcap;
     }
-    float maxima[TW_MAX_SCORE_ROWS];
-    uint64_t rising = 0;
-    for (int row = 0; row < copy.rows; row++) {
-        maxima[row] = prepare_scores(&copy, row);
-        rising |= (uint64_t)(maxima[row] != copy.softmaxes[row].max) << row;
-    }
-    for (; rising != 0; rising &= rising - 1)
-        raise_max(&copy, __builtin_ctzll(rising), maxima[__builtin_ctzll(rising)]);
     for (int row = 0; row < copy.rows; row++)
-        weigh_row(&copy, row);
+        follow_scores(&copy, row);
+    for (int row = 0; row < copy.rows && copy.cuts_weights; row++)
+        weigh_row(true, &copy, row);
+    for (int row = 0; row < copy.rows && !copy.cuts_weights; row++)
+        weigh_row(false, &copy, row);
+    if (copy.value_scales) scale_keys(&copy, copy.value_scales);
+}
+
+TW_INLINE void divide_as(tw_dtype dtype, void *out, const float *outputs, float total,
+                         int64_t width) {
+    const float factor = 1 / total;
+    for (int64_t column = 0; column < width; column += VEC_LANES)
+        span_store((tw_span){out, dtype}, column, width, vec_load(outputs + column) * factor);
+}
+
+static float normalise(tw_span out, const float *outputs, const tw_running_softmax *softmax,
+                       int64_t width) {
+    const float total = vec_fold_sum(vec_load(softmax->totals));
+    WITH_DTYPE(out.dtype, divide_as, out.data, outputs, total, width);
+    return total;
 }
 
 /* Keys of i8 */
@@ -173,6 +208,46 @@ TW_INLINE void pack_values_as(tw_dtype dtype, float *panels, void *values, int64
 static void pack_values(float *panels, tw_span values, int64_t stride, uint64_t seen, int64_t keys,
                         int64_t width) {
     WITH_CACHED_DTYPE(values.dtype, pack_values_as, panels, values.data, stride, seen, keys, width);
+}
+
+TW_INLINE vec_words load_unless_hidden(const uint16_t *value, bool is_seen, int64_t column,
+                                       int64_t width) {
+    const tw_span row = {(void *)value, TW_BF16};
+    return (vec_words)(is_seen && column < width ? span_load(row, column, width) : vec_zero());
+}
+
+TW_INLINE void pair_columns(char *panels, const uint16_t *values, int64_t stride, uint64_t seen,
+                            int64_t width, uintptr_t ahead) {
+    for (int64_t line = 0; line < tw_paired_lines(tw_seen_end(seen)); line++) {
+        const int64_t key = line + (line & -TW_PAIR_DISTANCE), other = key + TW_PAIR_DISTANCE;
+        UNROLLED
+        for (int64_t column = 0; column < TW_SUMS_WIDTH; column += VEC_LANES) {
+            const int64_t panel = column / TW_PANEL_COLUMNS, lane = column % TW_PANEL_COLUMNS;
+            if (column - lane >= width) break;
+            if (ahead && lane == 0 && panel % 2 == 0)
+                tw_prefetch(ahead +
+                            (uintptr_t)(line * TW_MAX_TILE_PANELS + panel) / 2 * TW_CACHE_LINE);
+            const vec_words first =
+                load_unless_hidden(values + key * stride, seen >> key & 1, column, width);
+            const vec_words second =
+                load_unless_hidden(values + other * stride, seen >> other & 1, column, width);
+            vec_store(panels + panel * TW_PAIRED_PANEL_BYTES + line * TW_CACHE_LINE + lane * 4,
+                      (vec)(second | first >> 16));
+        }
+    }
+}
+
+static void pair_values(void *panels, const uint16_t *values, int64_t stride, uint64_t seen,
+                        int64_t width, uintptr_t ahead) {
+    for (int64_t column = 0; column < width; column += TW_SUMS_WIDTH) {
+        const int64_t offset = column / TW_PANEL_COLUMNS * TW_PAIRED_PANEL_BYTES;
+        char *out = (char *)panels + offset;
+        const uintptr_t next = ahead ? ahead + (uintptr_t)offset : 0;
+        if (seen == UINT64_MAX && column + TW_SUMS_WIDTH <= width)
+            pair_columns(out, values + column, stride, UINT64_MAX, TW_SUMS_WIDTH, next);
+        else
+            pair_columns(out, values + column, stride, seen, width - column, next);
+    }
 }
 
 /* Products with the values as they lie: in pairs of vectors, and what is left of a row in single
@@ -273,7 +348,9 @@ static void add_values(const tw_cache_tile *tile) {
 const tw_attention_kernels VEC_EXPORT(attention) = {
     .seen_keys = seen_keys,
     .weigh = weigh,
+    .normalise = normalise,
     .pack_values = pack_values,
     .add_values = add_values,
+    .pair_values = pair_values,
     .byte_keys = &BYTE_KEYS,
 };

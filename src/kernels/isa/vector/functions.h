@@ -49,6 +49,15 @@ TW_INLINE vec vec_exp_bounded(vec x) {
     return parts.doubled * parts.power;
 }
 
+/* The same within 2^-13, for results that become bf16. */
+TW_INLINE vec vec_exp_roughly(vec x) {
+    static const float POWER_OF_TWO[] = {0.0551716685F, 0.242611125F, 0.693260968F, 0.999928057F};
+    const vec rounder = vec_splat(0x1.8p23F + 127), log2e = vec_splat((float)M_LOG2E);
+    const vec rounded = vec_fma(x, log2e, rounder);
+    return POLYNOMIAL(vec_fma(x, log2e, rounder - rounded), POWER_OF_TWO) *
+           (vec)((vec_words)rounded << 23);
+}
+
 /* At the bounds, the result has already become 0 or infinite. */
 TW_INLINE vec vec_exp(vec x) {
     const exp_parts parts = vec_split_exp(vec_min(vec_splat(89), vec_max(vec_splat(-105), x)));
