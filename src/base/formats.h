@@ -66,13 +66,20 @@ static inline int64_t tw_rotation_for(int64_t depth) {
     return tw_gcd(depth, TW_ROTATION);
 }
 
-/* Of both sides: whole blocks, and a divisor of the depth. Below 8 bits, longer groups leave more
- * of the budget for the codes, and are faster. */
-static inline int64_t tw_rotated_group(int bits, int64_t depth) {
-    int64_t group = bits < 8 ? 3 * TW_ROTATION : TW_ROTATION;
+/* The most whole blocks that divide the depth, within `most` elements. */
+static inline int64_t tw_group_within(int64_t most, int64_t depth) {
+    int64_t group = most;
     while (depth % group != 0)
         group -= tw_rotation_for(depth);
     return group < 16 ? depth : group; /* scaling so often would take longer than the products */
+}
+
+/* Of both sides. Scaling after each block takes a sixth of a product's time, so groups have up to
+ * three. Below 8 bits that also leaves more of the budget for the codes. Short rows of bytes gain
+ * too little by it, and ranks could not split them. */
+static inline int64_t tw_rotated_group(int bits, int64_t depth) {
+    return tw_group_within(bits < 8 || depth >= 8L * TW_ROTATION ? 3 * TW_ROTATION : TW_ROTATION,
+                           depth);
 }
 
 #endif

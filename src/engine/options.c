@@ -255,6 +255,11 @@ static bool set_headroom(const setting *s) {
            (read_flag(s, &s->engine->pipeline.leaves_headroom_always) && set_switch(s));
 }
 
+static bool set_coarse_attention(const setting *s) {
+    return !strcmp(s->value, "auto") ||
+           (read_flag(s, &s->engine->pipeline.coarsens_always) && set_switch(s));
+}
+
 static bool set_shared_memory(const setting *s) {
     return read_flag(s, &s->engine->shared_memory);
 }
@@ -312,6 +317,7 @@ static const known_option OPTIONS[] = {
     {"enable_rms_norm_quant", set_switch, .detail = "norm_quant"},
     {"absorb", set_absorb, .detail = "absorb"},
     {"headroom", set_headroom, .detail = "headroom"},
+    {"coarse_attention", set_coarse_attention, .detail = "coarse_attention"},
 
     {"quantize", .apply = set_scheme},
     {"quantize_head", set_head, .is_for_scheme = true},

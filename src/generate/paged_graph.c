@@ -223,10 +223,11 @@ static bool page_attention(paging *p, pools *known, tw_node *node) {
     tw_value *q = tw_operand(node, 0);
     if (p->int8_cache) q = tw_emit_cast(&builder, rotated(&builder, q), q->type.dtype);
     const struct crossing *own = &p->crossings.items[index];
-    tw_value *out = tw_emit(&builder, TW_OP_PAGED_ATTENTION, TW_TENSOR(q), k.elements, v.elements,
-                            TW_TENSOR(own->input), TW_TENSOR(p->ends), TW_TENSOR(own->pages),
-                            k.scales, v.scales, tw_node_arg(node, "scale"),
-                            tw_node_arg(node, "softcap"), tw_node_arg(node, "safe"), k_rope);
+    tw_value *out =
+        tw_emit(&builder, TW_OP_PAGED_ATTENTION, TW_TENSOR(q), k.elements, v.elements,
+                TW_TENSOR(own->input), TW_TENSOR(p->ends), TW_TENSOR(own->pages), k.scales,
+                v.scales, tw_node_arg(node, "scale"), tw_node_arg(node, "softcap"),
+                tw_node_arg(node, "safe"), k_rope, tw_node_arg(node, "coarse"));
     if (!tw_failed(p->error)) tw_value_replace(node->results, out);
     return !tw_failed(p->error);
 }

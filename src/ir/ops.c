@@ -42,6 +42,7 @@
 #define ROPE_KEYWORDS KEYWORD(interleaved, BOOL, FLAG(false))
 #define SCORING \
     KEYWORD(scale, FLOAT, NOTHING), KEYWORD(softcap, FLOAT, NOTHING), KEYWORD(safe, BOOL, FLAG(true))
+#define COARSE KEYWORD(coarse, BOOL, FLAG(false))
 #define CARRYING NEEDS(state, TENSOR), OPTIONAL(ends, TENSOR), OPTIONAL(slots, TENSOR)
 #define AFFINE NULLABLE(weight, TENSOR), NULLABLE(bias, TENSOR), NEEDS(eps, FLOAT)
 #define STATIC_PARAMS NEEDS(scale, TENSOR), NULLABLE(offset, TENSOR)

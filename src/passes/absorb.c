@@ -89,11 +89,12 @@ static tw_value *absorbed(tw_builder *builder, const tw_node *attention, const e
         TW_TENSOR(part_of(builder, q, -1, e->key_width, tw_dim(&e->k_rope->type, -1)))};
     tw_arg scale = tw_node_arg(attention, "scale");
     if (!tw_arg_is_given(scale)) scale = TW_FLOAT(1 / sqrt((double)q->type.dims[3].constant));
-    tw_value *out = tw_emit(builder, TW_OP_LATENT_ATTENTION,
-                            TW_TENSOR(tw_emit(builder, TW_OP_CAT, TW_LIST(pieces, 2), TW_INT(-1))),
-                            TW_TENSOR(e->latents), TW_TENSOR(e->latents), TW_TENSOR(e->k_rope),
-                            tw_node_arg(attention, "mask"), scale,
-                            tw_node_arg(attention, "softcap"), tw_node_arg(attention, "safe"));
+    tw_value *out =
+        tw_emit(builder, TW_OP_LATENT_ATTENTION,
+                TW_TENSOR(tw_emit(builder, TW_OP_CAT, TW_LIST(pieces, 2), TW_INT(-1))),
+                TW_TENSOR(e->latents), TW_TENSOR(e->latents), TW_TENSOR(e->k_rope),
+                tw_node_arg(attention, "mask"), scale, tw_node_arg(attention, "softcap"),
+                tw_node_arg(attention, "safe"), tw_node_arg(attention, "coarse"));
     return linear_by_heads(builder, out, part_of(builder, weights, -2, e->key_width, value_width));
 }
 

@@ -6,10 +6,10 @@
 
 enum { MOST_MOVES = 8 };
 
-static bool is_rotated(const tw_node *quantiser) {
-    const tw_value *x = tw_value_base(tw_operand(quantiser, 0));
-    return tw_node_is(x->node, TW_OP_HADAMARD) ||
-           tw_arg_is_given(tw_node_arg(quantiser, "rotation"));
+bool tw_quantises_rotated(const tw_node *node) {
+    if (node->op->quantiser != TW_QUANTISER_SYMMETRIC) return false;
+    const tw_value *x = tw_value_base(tw_operand(node, 0));
+    return tw_node_is(x->node, TW_OP_HADAMARD) || tw_arg_is_given(tw_node_arg(node, "rotation"));
 }
 
 /* Codes that anything else reads keep their bits. Experts gather theirs. */
@@ -24,18 +24,31 @@ static bool feeds_only_linears(const tw_value *codes, int moves_left) {
     return true;
 }
 
+/* For weights that were rounded on another processor. With headroom, a scale of x for each block
+ * costs little time, and wins back some accuracy. Only linears can take more scales. */
+static bool may_shorten_groups(const tw_node *quantiser) {
+    const tw_arg group_size = tw_node_arg(quantiser, "group_size");
+    if (!tw_arg_is_given(group_size) || group_size.size.constant % TW_ROTATION != 0) return false;
+    TW_FOR_USES (use, &quantiser->results[1]) {
+        if (use->user->op->format != &TW_WEIGHT_FORMATS[TW_WEIGHT_INT8]) return false;
+    }
+    return true;
+}
+
 bool tw_leave_headroom(tw_graph *graph) {
     const tw_node *head = tw_quantised_head(graph); /* its logits decide the token */
     const tw_value *spared = head ? tw_value_base(tw_operand(head, 0)) : NULL;
     bool changed = false;
     TW_FOR_NODES (node, graph) {
-        if (node->op->quantiser != TW_QUANTISER_SYMMETRIC || !is_rotated(node) ||
-            tw_value_is_weight(tw_operand(node, 0)) || tw_node_arg(node, "headroom").flag ||
-            node->results == spared || !feeds_only_linears(node->results, MOST_MOVES))
+        if (!tw_quantises_rotated(node) || tw_value_is_weight(tw_operand(node, 0)) ||
+            tw_node_arg(node, "headroom").flag || node->results == spared ||
+            !feeds_only_linears(node->results, MOST_MOVES))
             continue;
         tw_arg args[TW_MAX_PARAMS];
         memcpy(args, node->args, (size_t)node->arg_count * sizeof *args);
         args[tw_op_param(node->op, "headroom")] = TW_FLAG(true);
+        if (may_shorten_groups(node))
+            args[tw_op_param(node->op, "group_size")] = TW_INT(TW_ROTATION);
         tw_error refusal;
         tw_builder builder = tw_builder_at(graph, node, &refusal);
         tw_node *made = tw_build(&builder, node->op, args, node->arg_count);

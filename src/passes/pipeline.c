@@ -212,6 +212,7 @@ uint64_t tw_pipeline_fingerprint_at(const tw_pipeline *pipeline, int64_t tokens)
     hash = mix_threshold(hash, sp_threshold, tokens);
     if (pipeline->absorbs_always) hash = tw_hash_mix(hash, 2);
     if (pipeline->leaves_headroom_always) hash = tw_hash_mix(hash, 3);
+    if (pipeline->coarsens_always) hash = tw_hash_mix(hash, 4);
     if (pipeline->parallelism.scales_apart) hash = tw_hash_mix(hash, 1);
     if (tokens) hash = tw_hash_mix(hash, pipeline->parallelism.sp_threshold != 0); /* experts */
     for (int i = 0; i < TW_COUNT_OF(PASS_PARTS); i++)

@@ -40,6 +40,7 @@ typedef struct tw_pipeline {
     /* For a graph on one rank, and with the collectives' thresholds too, for one on several. */
     tw_token_ranges ranges, parallel_ranges;
     bool absorbs_always;         /* and not only under int8 and int4 */
+    bool coarsens_always;        /* and not only beside the schemes that rotate */
     bool leaves_headroom_always; /* and not only for kernels that gain by it */
     bool is_borrowed;
 } tw_pipeline;

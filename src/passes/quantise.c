@@ -50,7 +50,7 @@ typedef struct conversion {
     uint64_t stored; /* the key of the weight, if calibration has rounded it */
     const tw_node *weight_quantiser;
     named_call quantised;
-    bool runs_here;
+    bool runs_here, is_head;
 } conversion;
 
 /* Which linears */
@@ -232,6 +232,15 @@ static const tw_scheme *scheme_for(tw_graph *graph, const tw_quantisation *setti
     return is_named(&graph->arena, settings->skipped, name) ? NULL : scheme;
 }
 
+/* Long groups of bytes would cost accuracy for nothing in the head and in experts, which meet few
+ * rows, and under headroom, which sums in short runs. */
+static int64_t rotated_group(const conversion *c) {
+    const bool gains_nothing = c->is_head || c->linear->op->traits & TW_TRAIT_GROUPED ||
+                               (c->settings->expects_headroom && !c->settings->scheme->widest);
+    return gains_nothing && c->format->bits == 8 ? tw_group_within(TW_ROTATION, c->depth)
+                                                 : tw_rotated_group(c->format->bits, c->depth);
+}
+
 /* A weight that calibration did not reach, or that has changed since, gets the widest scheme. */
 static void choose_format(conversion *c, const tw_calibration *calibration) {
     if (c->scheme->widest && calibration->stored_format) {
@@ -243,8 +252,7 @@ static void choose_format(conversion *c, const tw_calibration *calibration) {
             c->scheme = c->scheme->widest;
     }
     if (!c->format) c->format = c->scheme->format;
-    c->group_size =
-        c->scheme->rotates ? tw_rotated_group(c->format->bits, c->depth) : c->format->group_size;
+    c->group_size = c->scheme->rotates ? rotated_group(c) : c->format->group_size;
     if (c->settings->group_size && c->scheme == c->settings->scheme)
         c->group_size = c->settings->group_size;
 }
@@ -294,9 +302,10 @@ bool tw_quantise_linears(tw_graph *graph, const tw_quantisation *settings,
                         scheme,
                         .linear = node,
                         .runs_here = runs_here,
+                        .is_head = node == head,
                         .depth = tw_dim(&tw_operand(node, 1)->type, -1).constant};
         choose_format(&c, calibration);
-        if (!convert(&c, largest) || (node == head && !round_embeddings(&c))) return false;
+        if (!convert(&c, largest) || (c.is_head && !round_embeddings(&c))) return false;
         changed = true;
     }
     return changed;

@@ -28,6 +28,7 @@ typedef struct tw_quantisation {
     int64_t activation_group_size;         /* 0 is one scale for each token, or for the tensor */
     double bits; /* the budget of a scheme that has a `widest`, for each weight */
     bool per_tensor, asymmetric;
+    bool expects_headroom;      /* no option, but what the pass `headroom` will do */
     char *skipped, *head_names; /* patterns of parameters' names, between commas; may be NULL */
 } tw_quantisation;
 

@@ -5,9 +5,15 @@
 
 /* The passes that have settings */
 
+static bool wants_headroom(const tw_pipeline_job *job) {
+    return (job->gains_by_headroom || job->pipeline->leaves_headroom_always) &&
+           tw_pipeline_is_enabled(job->pipeline, "headroom");
+}
+
 static bool quantise(const tw_pipeline_job *job) {
     tw_quantisation settings = job->pipeline->quantisation;
     if (job->of_encoder_decoder) settings.head = settings.encoder_decoder_head;
+    settings.expects_headroom = wants_headroom(job);
     return !job->builtin_only &&
            tw_quantise_linears(job->rewriter->graph, &settings, &job->calibration, job->runs_here,
                                job->rewriter->error);
@@ -21,9 +27,14 @@ static bool absorb(const tw_pipeline_job *job) {
     return (rotates || job->pipeline->absorbs_always) && tw_absorb_expansions(graph);
 }
 
+static bool coarsen_attention(const tw_pipeline_job *job) {
+    tw_graph *graph = job->rewriter->graph;
+    return (job->pipeline->coarsens_always || tw_has_rotated_scheme(graph)) &&
+           tw_coarsen_attention(graph, job->rewriter->error);
+}
+
 static bool leave_headroom(const tw_pipeline_job *job) {
-    return (job->gains_by_headroom || job->pipeline->leaves_headroom_always) &&
-           tw_leave_headroom(job->rewriter->graph);
+    return wants_headroom(job) && tw_leave_headroom(job->rewriter->graph);
 }
 
 static bool shard(const tw_pipeline_job *job) {
@@ -81,6 +92,8 @@ static const pass PASSES[] = {
     {.name = "activations"}, /* after the user's rules, which may want the same steps */
     /* Other kernels than ours may sum otherwise for fewer rows. */
     {.name = "hoist_slices", .function = tw_hoist_slices, .needs_own_kernels = true},
+    /* Last, so that no rule needs to know its keyword. */
+    {.name = "coarse_attention", .opening = coarsen_attention, .needs_own_kernels = true},
 };
 
 enum { PASS_COUNT = TW_COUNT_OF(PASSES), MAX_ROUNDS = 64, MOST_GROWTH = 16 };

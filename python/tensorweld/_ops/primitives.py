@@ -68,7 +68,7 @@ def _gather(
 
 def _attention(
     q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, causal: bool, scale: float | None,
-    softcap: float | None, safe: bool,
+    softcap: float | None, safe: bool, coarse: bool,
 ) -> Any:  # fmt: skip
     if softcap is not None or not safe:
         return NotImplemented

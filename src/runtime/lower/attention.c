@@ -18,6 +18,7 @@ static tw_attention_args attention_args(const tw_step *step) {
         .out = &t[OUT],
         .softcap = tw_arg_is_given(softcap) ? (float)softcap.number : 0,
         .blind_is_nan = !tw_node_arg(step->node, "safe").flag,
+        .may_be_coarse = tw_node_arg(step->node, "coarse").flag,
         .ends = tw_step_tensor(step, ENDS),
         .pages = tw_step_tensor(step, PAGES),
         .k_scale = tw_step_tensor(step, K_SCALE),
