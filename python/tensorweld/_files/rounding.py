@@ -19,11 +19,11 @@ from .. import _native
 from .._options import Options, option_pairs
 from .._storage import cache_folder, keep_newest, replacing
 
-_METHOD = 1  # changes when the same inputs would give another file
+_METHOD = 2  # changes when the same inputs would give another file
 _MOST_FILES = 16
 _SETTINGS = ("bits", "quantize_head", "quantize_skip", "head_name")
 
-_SEQUENCES, _SAMPLED_TOKENS = 32, 256
+_SEQUENCES, _SAMPLED_TOKENS = 96, 128
 _WINDOW, _MOST_TOKENS = 512, 1 << 16  # all windows are one batch, and so in memory at once
 _EXCERPT_TOKENS = 64
 _SAMPLING_SHARE = 0.3  # of the time
