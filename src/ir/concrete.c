@@ -124,12 +124,20 @@ bool tw_check_guards(const tw_graph *graph, const int64_t *symbols, tw_error *er
 
 bool tw_bind_symbols(const tw_graph *graph, const tw_tensor *inputs, int input_count,
                      int64_t *symbols, tw_error *error) {
+    enum { AHEAD = 8 };
     if (input_count != graph->inputs.count)
         return tw_fail(error, TW_ERROR_INPUT, "the graph takes %d inputs, not %d",
                        graph->inputs.count, input_count);
     for (int i = 0; i < graph->sizes.symbols.count; i++)
         symbols[i] = UNBOUND;
     for (int i = 0; i < input_count; i++) {
+        /* A model's weights have pushed its hundreds of inputs out of the caches. */
+        if (i + 2 * AHEAD < input_count) {
+            __builtin_prefetch(graph->inputs.items[i + 2 * AHEAD]);
+            __builtin_prefetch(graph->inputs.items[i + 2 * AHEAD]->type.dims);
+            __builtin_prefetch(graph->inputs.items[i + AHEAD]->node);
+            __builtin_prefetch(graph->inputs.items[i + AHEAD / 2]->node->args);
+        }
         if (!check_description(graph->inputs.items[i], &inputs[i], error)) return false;
         visit_sizes(graph->inputs.items[i], &inputs[i], bind_size, symbols);
     }

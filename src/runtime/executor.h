@@ -110,6 +110,7 @@ struct tw_step {
     int key_count;         /* of the last places, which only name the packed weight to use */
     const void *detail;    /* whatever else the action needs */
     tw_weight_use *weight; /* NULL without keys */
+    const struct tw_quantise_stage *quantiser; /* that it ends with, or NULL */
 };
 
 /* Zero-initialised, it is empty. */

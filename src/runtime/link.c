@@ -3,6 +3,7 @@
  * A decoder's step has thousands of tensors, of which a handful move between calls. So they are
  * listed apart from the steps, like a linker's relocations, and only those that moved are touched.
  */
+#include "kernels/quantisers.h"
 #include "kernels/support.h"
 #include "runtime/executor.h"
 
@@ -81,8 +82,11 @@ void tw_link_schedule(tw_schedule *schedule) {
         if (step->key_count) step->weight = TW_NEW(arena, tw_weight_use, 1);
         fetch_ahead(arena, latest, step, sizeof *step);
         fetch_ahead(arena, latest, node, TW_CACHE_LINE);
-        fetch_ahead(arena, latest, node->args, (size_t)node->arg_count * sizeof *node->args);
-        if (step->detail) fetch_ahead(arena, latest, step->detail, DETAIL_BYTES);
+        if (step->quantiser) fetch_ahead(arena, latest, step->quantiser, sizeof *step->quantiser);
+        if (step->detail)
+            fetch_ahead(arena, latest, step->detail, DETAIL_BYTES);
+        else if (!step->quantiser)
+            fetch_ahead(arena, latest, node->args, (size_t)node->arg_count * sizeof *node->args);
         for (int i = 0; i < step->count; i++)
             if (step->places[i].buffer) link_place(schedule, step, i, latest);
         if (!step->weight) continue;

@@ -28,9 +28,8 @@ static tw_attention_args attention_args(const tw_step *step) {
 }
 
 static bool run_attention(const tw_step *step, tw_execution *run) {
-    tw_attention_args args = attention_args(step);
     run->machine.scratch = step->tensors[SCRATCH].data;
-    return tw_attention(&run->machine, &args) ||
+    return tw_attention(&run->machine, step->detail) ||
            tw_fail(run->error, TW_ERROR_INDEX,
                    "the ends do not rise to the last query, or a key that is seen has no page");
 }
@@ -64,7 +63,9 @@ void tw_lower_attention(tw_lowering *l) {
     tw_place out = tw_temporary(l, &extent), scratch = tw_scratch(l, 0);
     tw_view_swapped(&out.tensor, 1, 2);
     tw_set_result(l, out);
-    tw_attention_args args = attention_args(TW_ADD_STEP(l, run_attention, out, q, k, v, mask, ends,
-                                                        pages, k_scale, v_scale, k_rope, scratch));
+    tw_step *step = TW_ADD_STEP(l, run_attention, out, q, k, v, mask, ends, pages, k_scale, v_scale,
+                                k_rope, scratch);
+    const tw_attention_args args = attention_args(step);
+    step->detail = TW_DETAIL(l, args);
     scratch.buffer->bytes = tw_attention_scratch(l->machine, &args);
 }

@@ -166,11 +166,16 @@ void tw_lower_gather(tw_lowering *l) {
     tw_add_step(l, run_gather, places, 2 + count)->detail = TW_NEW(&l->schedule->arena, int64_t, 1);
 }
 
+typedef struct scatter_detail {
+    int axis;
+    bool wraps;
+} scatter_detail;
+
 static bool run_scatter(const tw_step *step, tw_execution *run) {
+    const scatter_detail *how = step->detail;
     const tw_tensor *t = step->tensors;
     tw_bad_index bad;
-    return tw_scatter(&run->machine, &t[0], indexed_axis(step, &t[0]), &t[1], &t[2],
-                      tw_node_arg(step->node, "wrap").flag, &bad) ||
+    return tw_scatter(&run->machine, &t[0], how->axis, &t[1], &t[2], how->wraps, &bad) ||
            refuse_index(run, &bad);
 }
 
@@ -216,8 +221,11 @@ void tw_lower_scatter(tw_lowering *l) {
     }
     const tw_store_duty duty = tw_duty_for(l, target);
     if (duty.is_shared) tw_add_barrier(l);
+    const scatter_detail how = {tw_axis_argument(l, target.tensor.rank),
+                                tw_node_arg(l->node, "wrap").flag};
     if (!duty.is_left)
         TW_ADD_STEP(l, run_scatter, tw_own_part(duty, target), tw_argument(l, "index"),
-                    tw_own_part(duty, tw_argument(l, "source")));
+                    tw_own_part(duty, tw_argument(l, "source")))
+            ->detail = TW_DETAIL(l, how);
     if (duty.is_shared) tw_add_barrier(l);
 }

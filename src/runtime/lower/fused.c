@@ -22,14 +22,12 @@ tw_norm_stage tw_norm_stage_of(const tw_step *step, int weight) {
 enum { NORM_X, NORM_RESIDUAL, NORM_WEIGHT, NORM_BIAS, NORM_OUT, NORM_SUM, NORM_SCALE, NORM_PLACES };
 
 static bool run_norm(const tw_step *step, tw_execution *run) {
-    if (step->node->op->traits & TW_TRAIT_CENTRES) {
+    if (step->quantiser)
+        tw_norm_quantise(&run->machine, step->detail, tw_quantiser_stage(step, run));
+    else if (step->node->op->traits & TW_TRAIT_CENTRES)
         tw_layer_norm(&run->machine, step->detail);
-    } else if (step->count == NORM_PLACES) {
+    else
         tw_norm(&run->machine, step->detail);
-    } else {
-        tw_quantise_stage stage = tw_quantiser_stage(step, NORM_PLACES, run);
-        tw_norm_quantise(&run->machine, step->detail, &stage);
-    }
     return true;
 }
 
@@ -45,8 +43,7 @@ void tw_lower_norm(tw_lowering *l) {
     tw_place places[NORM_PLACES + TW_QUANTISER_PLACES];
     for (int i = 0; i < NORM_PLACES; i++)
         places[i] = i < NORM_OUT ? rows_of(l, NAMES[i]) : optional_result(l, NAMES[i]);
-    int more = tw_quantiser_places(l, &places[NORM_X].tensor, places + NORM_PLACES);
-    tw_step *step = tw_add_step(l, run_norm, places, NORM_PLACES + more);
+    tw_step *step = tw_add_quantising_step(l, run_norm, places, NORM_PLACES);
     tw_norm_args *args = TW_NEW(&l->schedule->arena, tw_norm_args, 1);
     *args = (tw_norm_args){
         .x = tw_step_tensor(step, NORM_X),
@@ -95,9 +92,14 @@ static tw_rope_stage rope_stage(const tw_step *step, int cos) {
 }
 
 static bool run_rope(const tw_step *step, tw_execution *run) {
-    tw_rope_stage rope = rope_stage(step, 2);
-    tw_rope(&run->machine, &step->tensors[0], &step->tensors[1], &rope);
+    tw_rope(&run->machine, &step->tensors[0], &step->tensors[1], step->detail);
     return true;
+}
+
+static void add_rope(tw_lowering *l, tw_place out, tw_place x, tw_place cos, tw_place sin) {
+    tw_step *step = TW_ADD_STEP(l, run_rope, out, x, cos, sin);
+    const tw_rope_stage rope = rope_stage(step, 2);
+    step->detail = TW_DETAIL(l, rope);
 }
 
 void tw_lower_rope(tw_lowering *l) {
@@ -107,8 +109,7 @@ void tw_lower_rope(tw_lowering *l) {
     const int heads = x.tensor.rank - 3, tokens = heads + 1;
     const bool is_placed = l->places[l->node->results->id].buffer;
     if (is_placed || heads < 0 || x.tensor.strides[heads] >= x.tensor.strides[tokens]) {
-        const tw_place out = tw_result(l, l->node->results);
-        TW_ADD_STEP(l, run_rope, out, x, cos, sin);
+        add_rope(l, tw_result(l, l->node->results), x, cos, sin);
         return;
     }
     /* Token by token, as x lies: each thread then turns the rows that it has just computed. */
@@ -116,7 +117,7 @@ void tw_lower_rope(tw_lowering *l) {
     tw_view_swapped(&cos.tensor, heads, tokens);
     tw_view_swapped(&sin.tensor, heads, tokens);
     tw_place out = tw_temporary(l, &x.tensor);
-    TW_ADD_STEP(l, run_rope, out, x, cos, sin);
+    add_rope(l, out, x, cos, sin);
     tw_view_swapped(&out.tensor, heads, tokens);
     tw_set_result(l, out);
 }
@@ -167,9 +168,8 @@ static bool run_swiglu(const tw_step *step, tw_execution *run) {
 
 static bool run_swiglu_quantise(const tw_step *step, tw_execution *run) {
     const tw_op *activation = step->detail;
-    tw_quantise_stage stage = tw_quantiser_stage(step, 2, run);
     tw_swiglu_quantise(&run->machine, (tw_scalar_op)activation->code, &step->tensors[0],
-                       &step->tensors[1], &stage);
+                       &step->tensors[1], tw_quantiser_stage(step, run));
     return true;
 }
 
@@ -181,8 +181,7 @@ void tw_lower_swiglu(tw_lowering *l) {
     }
     tw_place places[2 + TW_QUANTISER_PLACES] = {rows_of(l, "gate")};
     places[1] = rows_of(l, "up");
-    int more = tw_quantiser_places(l, &places[0].tensor, places + 2);
-    tw_add_step(l, run_swiglu_quantise, places, 2 + more)->detail = activation;
+    tw_add_quantising_step(l, run_swiglu_quantise, places, 2)->detail = activation;
 }
 
 static bool run_muls_add(const tw_step *step, tw_execution *run) {

@@ -36,13 +36,17 @@ void tw_lower_node(tw_lowering *l, const tw_node *node);
 void tw_find_chains(tw_lowering *l);
 bool tw_lower_in_chain(tw_lowering *l, const tw_node *node);
 
-/* Adds the quantiser that the node ends with, as further places of a step whose `x` it takes.
- * Returns how many that is: 0 without one, else TW_QUANTISER_PLACES. */
+/* As tw_add_step, for a step whose first place is the x of any quantiser that the node ends with.
+ * That quantiser's places are added, so `places` has room for TW_QUANTISER_PLACES more. */
 enum { TW_QUANTISER_PLACES = 4 };
-int tw_quantiser_places(tw_lowering *l, const tw_tensor *x, tw_place *places);
+tw_step *tw_add_quantising_step(tw_lowering *l, tw_action *action, tw_place *places, int count);
 
-/* For actions: the stage whose places start at `first`. It also lends the machine its scratch. */
-tw_quantise_stage tw_quantiser_stage(const tw_step *step, int first, tw_execution *run);
+/* For actions: the step's quantiser. It also lends the machine its scratch. */
+const tw_quantise_stage *tw_quantiser_stage(const tw_step *step, tw_execution *run);
+
+/* A copy that lasts as long as the schedule, for a step's `detail`. Looking up a node's arguments
+ * by name at each run would take a few per cent of a small model's decode step. */
+#define TW_DETAIL(l, value) tw_arena_copy(&(l)->schedule->arena, &(value), 1, sizeof(value))
 
 /* For actions: a norm whose weight and bias are the step's tensors from `weight` on. */
 tw_norm_stage tw_norm_stage_of(const tw_step *step, int weight);

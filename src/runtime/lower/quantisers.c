@@ -32,24 +32,29 @@ static tw_place by_column(tw_lowering *l, const char *name, int64_t width) {
     return tw_repeated(tw_rows(l, place), &row);
 }
 
-int tw_quantiser_places(tw_lowering *l, const tw_tensor *x, tw_place *places) {
+tw_step *tw_add_quantising_step(tw_lowering *l, tw_action *action, tw_place *places, int count) {
     static const char *const NAMES[] = {"q", "scale", "offset"};
-    if (!l->node->op->quantiser) return 0;
-    int64_t width = tw_evaluate(l, tw_dim(&tw_operand(l->node, 0)->type, -1));
+    if (!l->node->op->quantiser) return tw_add_step(l, action, places, count);
+    const int64_t width = tw_evaluate(l, tw_dim(&tw_operand(l->node, 0)->type, -1));
+    tw_place *own = places + count;
     for (int i = Q; i <= OFFSET; i++)
-        places[i] = l->node->op->quantiser == TW_QUANTISER_STATIC && i != Q
-                        ? by_column(l, NAMES[i], width)
-                        : tw_result(l, tw_node_result(l->node, NAMES[i]));
-    tw_quantise_stage stage = make_stage(l->node, &places[Q].tensor, &places[SCALE].tensor,
-                                         places[OFFSET].buffer ? &places[OFFSET].tensor : NULL);
-    places[SCRATCH] = tw_scratch(l, tw_quantise_scratch(l->machine, x, &stage));
-    return TW_QUANTISER_PLACES;
+        own[i] = l->node->op->quantiser == TW_QUANTISER_STATIC && i != Q
+                     ? by_column(l, NAMES[i], width)
+                     : tw_result(l, tw_node_result(l->node, NAMES[i]));
+    tw_quantise_stage stage = make_stage(l->node, &own[Q].tensor, &own[SCALE].tensor,
+                                         own[OFFSET].buffer ? &own[OFFSET].tensor : NULL);
+    own[SCRATCH] = tw_scratch(l, tw_quantise_scratch(l->machine, &places->tensor, &stage));
+    tw_step *step = tw_add_step(l, action, places, count + TW_QUANTISER_PLACES);
+    stage.q = &step->tensors[count + Q];
+    stage.scale = &step->tensors[count + SCALE];
+    stage.offset = tw_step_tensor(step, count + OFFSET);
+    step->quantiser = TW_DETAIL(l, stage);
+    return step;
 }
 
-tw_quantise_stage tw_quantiser_stage(const tw_step *step, int first, tw_execution *run) {
-    run->machine.scratch = step->tensors[first + SCRATCH].data;
-    return make_stage(step->node, &step->tensors[first + Q], &step->tensors[first + SCALE],
-                      tw_step_tensor(step, first + OFFSET));
+const tw_quantise_stage *tw_quantiser_stage(const tw_step *step, tw_execution *run) {
+    run->machine.scratch = step->tensors[step->count - TW_QUANTISER_PLACES + SCRATCH].data;
+    return step->quantiser;
 }
 
 static double largest_magnitude(const tw_tensor *tensor) {
@@ -81,8 +86,7 @@ static bool check_f16_scales(const tw_node *node, const tw_tensor *weight, const
 }
 
 static bool run_quantise(const tw_step *step, tw_execution *run) {
-    tw_quantise_stage stage = tw_quantiser_stage(step, 1, run);
-    tw_quantise(&run->machine, &step->tensors[0], &stage);
+    tw_quantise(&run->machine, &step->tensors[0], tw_quantiser_stage(step, run));
     return true;
 }
 
@@ -119,8 +123,8 @@ void tw_lower_quantise(tw_lowering *l) {
         return;
     }
     tw_place places[1 + TW_QUANTISER_PLACES] = {tw_rows(l, tw_argument(l, "x"))};
-    tw_add_step(l, gives_f16_scales_to_weight(l->node) ? run_quantise_weight : run_quantise, places,
-                1 + tw_quantiser_places(l, &places[0].tensor, places + 1));
+    tw_add_quantising_step(
+        l, gives_f16_scales_to_weight(l->node) ? run_quantise_weight : run_quantise, places, 1);
 }
 
 static bool run_hadamard(const tw_step *step, tw_execution *run) {
