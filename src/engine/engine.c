@@ -43,6 +43,10 @@ static uint64_t fingerprint_of(const tw_engine *engine) {
     const char *set = tw_engine_kernel_set(engine);
     uint64_t hash =
         tw_hash_mix(tw_pipeline_fingerprint(&engine->pipeline), tw_hash_bytes(set, strlen(set)));
+    /* Variants of one set may choose other groups, and so would split a layer otherwise. */
+    const tw_scheme *scheme = engine->pipeline.quantisation.scheme;
+    if (scheme && scheme->rotates)
+        hash = tw_hash_mix(hash, tw_gains_by_headroom(engine->kernel_set));
     for (int i = 0; i < TW_THRESHOLD_COUNT; i++)
         hash = tw_hash_mix(hash, engine->automatic[i] ? tw_device_fingerprint(&engine->device) : 0);
     return hash;
