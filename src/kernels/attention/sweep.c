@@ -6,7 +6,10 @@
  *
  * Scores, weights and outputs are fp32. A few queries read the values in place, and many widen the
  * keys once. Every sum has the same order either way, and a key that a query does not see adds a
- * zero to it, so a query's bits do not depend on the others in its block. */
+ * zero to it, so a query's bits do not depend on the others in its block.
+ *
+ * Coarse attention has one way for any number of queries: it packs bf16 values in pairs, and reads
+ * pages of bytes in place. */
 #include "kernels/attention/sweep.h"
 
 #include <math.h>
@@ -289,11 +292,12 @@ static void add_packed_values(const key_block *at, const query_tile *queries) {
         tile.panels = (int)tw_ceil_div(tw_min(TW_SUMS_WIDTH, width - column), TW_PANEL_COLUMNS);
         tile.right = values + column / TW_PANEL_COLUMNS * tile.panel_stride;
         tile.sums = (char *)(at->out.outputs + queries->first_row * job->width + column);
-        for (int64_t i = 0; i < 2 && at->streams && job->cuts_weights; i++) /* what pairing left */
-            tile.hints[i] =
-                (tw_hint){next_keys(at) + (uintptr_t)((column / TW_PANEL_COLUMNS + 2 + i) *
-                                                      TW_PAIRED_PANEL_BYTES),
-                          TW_CACHE_LINE};
+        if (at->streams && job->cuts_weights) { /* the next keys that pair_values has left out */
+            const uintptr_t rest =
+                next_keys(at) + (uintptr_t)(tile.right - values + 2 * tile.panel_stride);
+            tile.hints[0] = (tw_hint){rest, TW_CACHE_LINE};
+            tile.hints[1] = (tw_hint){rest + TW_PAIRED_PANEL_BYTES, TW_CACHE_LINE};
+        }
         tw_multiply_tiles(job->cuts_weights ? job->set->bf16 : job->set->f32, &tile);
     }
 }
