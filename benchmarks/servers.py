@@ -16,6 +16,8 @@ from llama_bench import HUGE_PAGES
 
 _numbers = random.Random(0)
 
+_PATIENCE = 120  # seconds; ik_llama.cpp's server can leave a request unanswered
+
 
 def fresh_prompt(length: int) -> list[int]:
     """No server has seen it."""
@@ -23,7 +25,7 @@ def fresh_prompt(length: int) -> list[int]:
 
 
 def _is_ready(port: int) -> bool:
-    connection = http.client.HTTPConnection("127.0.0.1", port)
+    connection = http.client.HTTPConnection("127.0.0.1", port, timeout=_PATIENCE)
     with contextlib.closing(connection), contextlib.suppress(OSError):
         connection.request("GET", "/health")
         return connection.getresponse().status == 200
@@ -57,7 +59,9 @@ def stream(port: int, prompt: Sequence[int], count: int) -> tuple[float, float]:
     )
     body["stream_options"] = {"include_usage": True}
     start, first = time.perf_counter(), 0.0
-    with contextlib.closing(http.client.HTTPConnection("127.0.0.1", port)) as connection:
+    with contextlib.closing(
+        http.client.HTTPConnection("127.0.0.1", port, timeout=_PATIENCE)
+    ) as connection:
         connection.request(
             "POST", "/v1/completions", json.dumps(body), {"Content-Type": "application/json"}
         )
