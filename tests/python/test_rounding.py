@@ -7,7 +7,7 @@ import pytest
 import tensorweld
 import torch
 from checks import F32, rand
-from exporting import exported, small
+from exporting import command, exported, small
 from models import rms_error, tokens
 from tensorweld._files import rounding
 from torch._dynamo.backends.common import aot_autograd
@@ -79,6 +79,14 @@ def test_the_option_headroom_decides_alike_on_every_set(kernel_set):
     )
     assert 1 < rms_error(on, model(x)) / rms_error(off, model(x)) < 1.3
     assert torch.equal(auto, off) or (torch.equal(auto, on) and kernel_set != "reference")
+
+
+@pytest.mark.parametrize("headroom, groups", [("true", 9), ("false", 3)])
+def test_export_stores_the_groups_for_headroom(tmp_path, headroom, groups):
+    model = small("llama", intermediate_size=576)
+    path = exported(model, tmp_path, "--quantize", "int8", "--headroom", headroom)
+    scales = f"down_proj.weight_scale: bf16[{model.config.hidden_size}, {groups}]"
+    assert scales in command("opt", path).stdout
 
 
 def test_the_head_is_spared_headroom():

@@ -51,7 +51,8 @@ def _parser() -> argparse.ArgumentParser:
 def _check_usage(
     parser: argparse.ArgumentParser, arguments: argparse.Namespace, options: dict[str, Any]
 ) -> None:
-    for key in sorted(options.keys() - _STORED_OPTIONS):
+    chooses_groups = {"headroom"} if options.get("quantize", [""])[-1] == "int8" else set()
+    for key in sorted(options.keys() - _STORED_OPTIONS - chooses_groups):
         parser.error(f"--{key.replace('_', '-')} is not stored: give it when the file is run")
     is_static = needs_calibration(options)
     if is_static and arguments.no_weights:
