@@ -3,10 +3,11 @@
  * Widening the cache to floats takes longer than reading it. So the other operand, a query or its
  * weights for one page, is rounded to 16 bits of its peak instead, and each of those two *digits*
  * is multiplied as bytes. The cache is read where it lies, and rearranged in registers. */
-#include "kernels/isa/vector/vector.h"
+#include "kernels/isa/vector/dot_sums.h"
 
 enum { HIGH, LOW, DIGITS };
-enum { LINE_WORDS = 4, PASS_ROWS = 3 }; /* vectors of words for a line of bytes */
+enum { LINE_WORDS = 4 }; /* vectors of words for a line of bytes */
+enum { PASS_ROWS = 3 };  /* whose sums for a line of values fit the registers */
 
 /* As bits, so that a NaN is the greatest. */
 TW_INLINE vec_ints raise_peak(vec_ints peak, vec values) {
@@ -16,10 +17,6 @@ TW_INLINE vec_ints raise_peak(vec_ints peak, vec values) {
 TW_INLINE float fold_peak(vec_ints peaks) {
     const float peak = tw_float_from_bits((uint32_t)vec_fold_max_ints(peaks));
     return peak == 0 ? 1 : peak;
-}
-
-TW_INLINE vec_words splat_word(const void *data) {
-    return (vec_words)_mm512_broadcastd_epi32(_mm_loadu_si32(data));
 }
 
 TW_INLINE vec join_digits(const vec_words high, const vec_words low) {
@@ -119,7 +116,7 @@ TW_INLINE void round_weights(rounded_weights *out, const float *weights) {
     UNROLLED
     for (int64_t key = 0; key < TW_KEY_BLOCK; key += VEC_LANES)
         peaks = raise_peak(peaks, vec_load(weights + key));
-    /* A peak so small that the factor would overflow leaves only zeros. */
+    /* With a smaller peak, the factor would overflow. */
     const float found = fold_peak(peaks), peak = found < 0x1p-110F ? 0x1p-110F : found;
     vec_ints digits[DIGITS][LINE_WORDS];
     UNROLLED
