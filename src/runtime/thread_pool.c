@@ -17,7 +17,7 @@
 enum { SPINS = 1024, YIELDS = 2048 };
 
 /* What a worker prefetches must stay in its second cache, and not keep it from the next job. */
-enum { MOST_PREFETCHED_BYTES = 256 << 10, PREFETCH_STEP = 8 * TW_CACHE_LINE };
+enum { MOST_PREFETCHED_BYTES = 256 << 10, PREFETCH_STEP = 16 * TW_CACHE_LINE };
 
 static const int64_t MOST_TASKS = UINT32_MAX / 2;
 
@@ -109,6 +109,7 @@ static bool prefetch_expected(const tw_thread_pool *pool, int thread, read_ahead
     if (ahead->next >= ahead->end) return false;
     for (int i = 0; i < PREFETCH_STEP; i += TW_CACHE_LINE, ahead->next += TW_CACHE_LINE)
         tw_prefetch(ahead->next);
+    tw_spin_once(); /* Zen 5 drops the prefetches that come faster than memory answers */
     return true;
 }
 
