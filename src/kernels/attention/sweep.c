@@ -146,7 +146,7 @@ static uintptr_t next_keys(const key_block *at) {
 static void prefetch_scales(const key_block *at, const tw_tensor *scales) {
     for (uintptr_t offset = 0; scales && offset < sizeof(float[TW_KEY_BLOCK]);
          offset += TW_CACHE_LINE)
-        tw_prefetch(next_of(at, scales) + offset);
+        tw_prefetch_nearest(next_of(at, scales) + offset);
 }
 
 /* Returns the keys that any query sees. */
@@ -222,6 +222,13 @@ typedef struct query_tile {
     float *scores;
 } query_tile;
 
+static uint64_t seen_by(const key_block *at, const query_tile *queries) {
+    uint64_t seen = 0;
+    for (int row = 0; row < queries->rows; row++)
+        seen |= at->seen[queries->first_row + row];
+    return seen;
+}
+
 static void score_keys(const key_block *at, const query_tile *queries) {
     tw_tile tile = at->keys;
     tile.rows = queries->rows;
@@ -243,6 +250,7 @@ static void score_keys_in_place(const key_block *at, const query_tile *queries) 
                        .stride = k->strides[2],
                        .depth = job->depth,
                        .ahead = next_of(at, k),
+                       .soon = (uintptr_t)cached(&at->sweep->block, job->args->v, at->slot),
                        .scores = queries->scores});
 }
 
@@ -311,6 +319,7 @@ static void add_values_in_place(const key_block *at, const query_tile *queries) 
                                 .stride = v->strides[2],
                                 .width = tw_row_width(v),
                                 .ahead = job->on_bytes ? next_of(at, v) : next_keys(at),
+                                .soon = next_keys(at),
                                 .weights = queries->scores,
                                 .outputs = at->out.outputs + queries->first_row * job->width,
                                 .outputs_stride = job->width};
@@ -350,16 +359,15 @@ static void attend_key_block(key_block *at) {
     for (int64_t first_row = 0; first_row < rows; first_row += tile_rows) {
         query_tile queries = {first_row, (int)tw_min(tile_rows, rows - first_row),
                               .scores = scores};
-        for (int row = 0; row < queries.rows; row++)
-            queries.seen |= at->seen[first_row + row];
+        queries.seen = queries.rows == rows ? any : seen_by(at, &queries);
         if (!queries.seen) continue;
         queries.keys = tw_seen_end(queries.seen);
         (job->on_bytes ? score_keys_in_place : score_keys)(at, &queries);
-        if (first_row == 0) {
+        weigh_scores(at, &queries);
+        if (first_row == 0) { /* the softmax has left room in the queue of misses */
             prefetch_scales(at, job->args->k_scale);
             prefetch_scales(at, job->args->v_scale);
         }
-        weigh_scores(at, &queries);
         if (!has_values) pack_values(at, any); /* so late, since they are being prefetched */
         has_values = true;
         (at->in_place ? add_values_in_place : add_packed_values)(at, &queries);

@@ -262,6 +262,7 @@ typedef struct tw_cache_tile {
     tw_span values; /* [TW_KEY_BLOCK, width], as far as the last key that is seen */
     int64_t stride, width;
     uintptr_t ahead;      /* as many bytes as it reads may be prefetched from here on */
+    uintptr_t soon;       /* the same, for what is read next and has been prefetched before */
     const float *weights; /* [rows, TW_KEY_BLOCK] */
     float *outputs;       /* [rows, width] */
     int64_t outputs_stride;
@@ -299,8 +300,8 @@ typedef struct tw_key_tile {
     int64_t query_stride;
     const int8_t *keys;
     int64_t count, stride, depth;
-    uintptr_t ahead; /* as in tw_cache_tile */
-    float *scores;   /* [rows, TW_KEY_BLOCK], for at least `count` keys */
+    uintptr_t ahead, soon; /* as in tw_cache_tile */
+    float *scores;         /* [rows, TW_KEY_BLOCK], for at least `count` keys */
 } tw_key_tile;
 
 /* Coarse attention on pages of i8, as exact products of integers. Rows are whole cache lines. */

@@ -23,6 +23,12 @@ TW_INLINE vec join_digits(const vec_words high, const vec_words low) {
     return vec_fma(vec_from_ints((vec_ints)high), vec_splat(256), vec_from_ints((vec_ints)low));
 }
 
+/* A processor may drop prefetches that come faster than memory answers, so each line gets two. */
+TW_INLINE void prefetch_line(uintptr_t soon, uintptr_t ahead, int64_t offset) {
+    tw_prefetch_nearest(soon + (uintptr_t)offset);
+    prefetch_stream(ahead + (uintptr_t)offset);
+}
+
 /* Keys. The instruction wants them unsigned, so each sum starts from what cancels their bias. */
 
 /* It follows a staged query's two rows of signed digits. */
@@ -55,42 +61,54 @@ static void stage_query(char *staged, tw_span query, int64_t depth) {
                       peak / greatest};
 }
 
+/* With the broadcast in the instruction, which compilers leave apart. */
+TW_INLINE vec_words add_word_products(vec_words sums, vec_words bytes, const char *word) {
+    __asm__("vpdpbusd %2%{1to16%}, %1, %0"
+            : "+v"(sums)
+            : "v"(bytes), "m"(*(const char (*)[4])word));
+    return sums;
+}
+
+/* Few rows keep two sums for each digit, since a product must wait for the last to its sum. */
 TW_INLINE void score_panel(int rows, const tw_key_tile *tile, int64_t first_key) {
-    const int64_t depth = tile->depth;
-    vec_words dots[TW_CACHE_TILE_ROWS][DIGITS];
+    const int64_t depth = tile->depth, ways = rows <= PASS_ROWS ? 2 : 1;
+    vec_words dots[TW_CACHE_TILE_ROWS][DIGITS][2] = {0};
     const query_terms *terms[TW_CACHE_TILE_ROWS];
     UNROLLED
     for (int64_t row = 0; row < rows; row++) {
         terms[row] =
             (const query_terms *)(tile->queries + row * tile->query_stride + DIGITS * depth);
-        dots[row][HIGH] = splat_word(&terms[row]->starts[HIGH]);
-        dots[row][LOW] = splat_word(&terms[row]->starts[LOW]);
+        dots[row][HIGH][0] = splat_word(&terms[row]->starts[HIGH]);
+        dots[row][LOW][0] = splat_word(&terms[row]->starts[LOW]);
     }
     for (int64_t k = 0; k < depth; k += VEC_BYTES) {
         vec square[VEC_LANES];
+        const int8_t *line = tile->keys + first_key * tile->stride + k;
         UNROLLED
-        for (int64_t key = 0; key < VEC_LANES; key++)
-            square[key] = (vec)(vec_load_words(tile->keys + (first_key + key) * tile->stride + k) ^
-                                0x80808080);
+        for (int64_t key = 0; key < VEC_LANES; key++, line += tile->stride) {
+            __asm__("" : "+r"(line)); /* or each key's address would be kept, and spilled */
+            square[key] = (vec)(vec_load_words(line) ^ 0x80808080);
+        }
         vec_transpose(square);
         UNROLLED
         for (int64_t word = 0; word < VEC_LANES; word++) {
-            tw_prefetch(tile->ahead +
-                        (uintptr_t)(first_key * depth + k * VEC_LANES + word * VEC_BYTES));
+            prefetch_line(tile->soon, tile->ahead,
+                          first_key * depth + k * VEC_LANES + word * VEC_BYTES);
             UNROLLED
             for (int64_t i = 0; i < (int64_t)rows * DIGITS; i++) {
                 const char *digits =
                     tile->queries + i / DIGITS * tile->query_stride + i % DIGITS * depth;
-                dots[i / DIGITS][i % DIGITS] =
-                    vec_dot_bytes_into(dots[i / DIGITS][i % DIGITS], (vec_words)square[word],
-                                       splat_word(digits + k + 4 * word));
+                vec_words *own = &dots[i / DIGITS][i % DIGITS][word % ways];
+                *own = add_word_products(*own, (vec_words)square[word], digits + k + 4 * word);
             }
         }
     }
     UNROLLED
-    for (int64_t row = 0; row < rows; row++)
-        vec_store(tile->scores + row * TW_KEY_BLOCK + first_key,
-                  join_digits(dots[row][HIGH], dots[row][LOW]) * terms[row]->step);
+    for (int64_t row = 0; row < rows; row++) {
+        const vec joined = join_digits(dots[row][HIGH][0] + dots[row][HIGH][1],
+                                       dots[row][LOW][0] + dots[row][LOW][1]);
+        vec_store(tile->scores + row * TW_KEY_BLOCK + first_key, joined * terms[row]->step);
+    }
 }
 
 TW_INLINE void score_rows(int rows, const tw_key_tile *tile) {
@@ -156,7 +174,7 @@ TW_INLINE void add_line(int rows, const tw_cache_tile *tile, const rounded_weigh
         interleave(words, values + key * tile->stride, tile->stride);
         UNROLLED
         for (int64_t i = 0; i < 4; i++)
-            tw_prefetch(tile->ahead + (uintptr_t)(column * TW_KEY_BLOCK + (key + i) * VEC_BYTES));
+            prefetch_line(tile->soon, tile->ahead, column * TW_KEY_BLOCK + (key + i) * VEC_BYTES);
         UNROLLED
         for (int i = 0; i < rows * DIGITS; i++) {
             const vec_words digits = splat_word(weights[i / DIGITS].digits[i % DIGITS] + key);
