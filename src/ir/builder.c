@@ -224,6 +224,21 @@ void tw_node_arguments(tw_graph *graph, const tw_node *node, tw_value *const *op
     substitute(&graph->arena, node->args, node->arg_count, operands, args);
 }
 
+bool tw_change_args(tw_graph *graph, tw_node *node, const tw_changed_arg *changes, int count,
+                    tw_error *error) {
+    tw_arg args[TW_MAX_PARAMS];
+    memcpy(args, node->args, (size_t)node->arg_count * sizeof *args);
+    for (int i = 0; i < count; i++)
+        args[tw_op_param(node->op, changes[i].name)] = changes[i].value;
+    tw_builder builder = tw_builder_at(graph, node, error);
+    tw_node *made = tw_build(&builder, node->op, args, node->arg_count);
+    if (!made) return false;
+    for (int i = 0; i < node->result_count; i++)
+        tw_value_replace(&node->results[i], &made->results[i]);
+    tw_graph_remove(graph, node);
+    return true;
+}
+
 tw_value *tw_builder_refuse(tw_builder *builder, const char *reason) {
     tw_error_set(builder->error, TW_ERROR_UNSUPPORTED, "%s", reason);
     return &builder->placeholder;

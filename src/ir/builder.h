@@ -49,6 +49,16 @@ tw_value *tw_emit_block(tw_builder *builder, tw_value *x, int axis, tw_block blo
 void tw_node_arguments(tw_graph *graph, const tw_node *node, tw_value *const *operands,
                        tw_arg *args);
 
+/* Puts in the node's place one of its operator whose `changes` have other values. False if the
+ * operator refuses them; the node then stays. */
+typedef struct tw_changed_arg {
+    const char *name;
+    tw_arg value;
+} tw_changed_arg;
+
+bool tw_change_args(tw_graph *graph, tw_node *node, const tw_changed_arg *changes, int count,
+                    tw_error *error);
+
 /* Fails the builder with that reason, and returns the placeholder. */
 tw_value *tw_builder_refuse(tw_builder *builder, const char *reason);
 

@@ -44,19 +44,10 @@ bool tw_leave_headroom(tw_graph *graph) {
             tw_node_arg(node, "headroom").flag || node->results == spared ||
             !feeds_only_linears(node->results, MOST_MOVES))
             continue;
-        tw_arg args[TW_MAX_PARAMS];
-        memcpy(args, node->args, (size_t)node->arg_count * sizeof *args);
-        args[tw_op_param(node->op, "headroom")] = TW_FLAG(true);
-        if (may_shorten_groups(node))
-            args[tw_op_param(node->op, "group_size")] = TW_INT(TW_ROTATION);
-        tw_error refusal;
-        tw_builder builder = tw_builder_at(graph, node, &refusal);
-        tw_node *made = tw_build(&builder, node->op, args, node->arg_count);
-        if (!made) continue; /* its groups are not whole spans */
-        for (int i = 0; i < node->result_count; i++)
-            tw_value_replace(&node->results[i], &made->results[i]);
-        tw_graph_remove(graph, node);
-        changed = true;
+        const tw_changed_arg changes[] = {{"headroom", TW_FLAG(true)},
+                                          {"group_size", TW_INT(TW_ROTATION)}};
+        tw_error refusal; /* of groups that are not whole spans */
+        changed |= tw_change_args(graph, node, changes, may_shorten_groups(node) ? 2 : 1, &refusal);
     }
     return changed;
 }
