@@ -127,6 +127,11 @@ def test_a_stop_string_is_left_out_even_across_tokens(server, stream):
     assert ("".join(c.text for c in choices), choices[-1].finish_reason) == (" 5, 6, ", "stop")
 
 
+def test_stop_strings_wait_for_min_tokens(server):
+    response = complete(server, "1, 2, 3,", stop=",", extra_body={"min_tokens": 4})
+    assert response.choices[0].text == " 4, 5"
+
+
 def test_seeds_hold_under_load(server):
     def texts(seed):
         response = ask(server, "Name a thing.", temperature=1.2, seed=seed, n=2, max_tokens=8)
@@ -156,6 +161,29 @@ def test_a_chats_logprobs(server):
     for entry in entries:
         top = [each.logprob for each in entry.top_logprobs]
         assert (len(top), top, top[0]) == (3, sorted(top, reverse=True), entry.logprob)
+
+
+def test_the_clients_stream_gathers_each_logprob_once(server):
+    fields = dict(model=NAME, n=2, logprobs=True, temperature=0, max_tokens=3)
+    messages = [{"role": "user", "content": "Say hello"}]
+    with server.client.chat.completions.stream(messages=messages, **fields) as stream:
+        *_, last = stream
+        choices = stream.current_completion_snapshot.choices
+    assert [len(choice.logprobs.content) for choice in choices] == [3, 3], last
+
+
+def test_offsets_count_the_special_tokens_that_a_prompt_spells(server):
+    choice = complete(server, "<|im_start|>user\nhi", echo=True, logprobs=0, max_tokens=1).choices[
+        0
+    ]
+    assert choice.logprobs.text_offset == [0, 12, 16, 17, 19]
+
+
+def test_a_schema_may_spell_a_special_token(server):
+    schema = {"properties": {"<filename>": {"const": "<|im_end|> é"}}, "required": ["<filename>"]}
+    form = schema_format(schema | {"type": "object", "additionalProperties": False})
+    content = ask(server, "Hello", max_tokens=60, **form).choices[0].message.content
+    assert json.loads(content) == {"<filename>": "<|im_end|> é"}
 
 
 def test_json_by_a_schema(server):
@@ -190,6 +218,25 @@ def test_tool_calls(server, choice):
     result = {"role": "tool", "tool_call_id": call.id, "content": "sunny"}
     later = ask(server, [*messages, answer.message, result], tools=TOOLS, max_tokens=1)
     assert later.usage.prompt_tokens_details.cached_tokens > 100
+
+
+def forced_call(parameters):
+    function = {"name": "f", "parameters": parameters}
+    choice = {"type": "function", "function": {"name": "f"}}
+    return {"tools": [{"type": "function", "function": function}], "tool_choice": choice}
+
+
+def test_arguments_are_an_object_whatever_the_schema_leaves_open(server):
+    answer = ask(server, "Hi", max_tokens=1, logit_bias={"18": 100}, **forced_call({})).choices[0]
+    assert answer.message.tool_calls[0].function.arguments.startswith("{")
+
+
+def test_content_and_reasoning_are_trimmed_as_transformers_does():
+    reader = TemplateReader(response_template(None, "qwen3", ""), "", TOOLS, 9)
+    text = "<think>\nhm\n</think>\n\nHello.\n\nBye. "
+    deltas = [delta for character in text for delta in reader.feed(character)] + reader.finish()
+    fields = ["".join(d.get(key, "") for d in deltas) for key in ("reasoning_content", "content")]
+    assert fields == ["hm", "Hello.\n\nBye."]
 
 
 def test_what_does_not_parse_as_a_call_is_content():
@@ -231,6 +278,13 @@ def schema_format(schema):
         ({"chat_template_kwargs": {"colour": 1}}, "chat_template_kwargs", "does not read colour"),
         (schema_format(nested(40)), "response_format", "nested more than 32"),
         (schema_format({"type": "colour"}), "response_format", "cannot be held"),
+        (schema_format({"$ref": "#"}), "response_format", "no answer can begin"),
+        (schema_format({"enum": [2**53 + 1]}), "response_format", "9007199254740993"),
+        (schema_format({}) | {"stop": "a"}, "stop", "with a schema"),
+        (schema_format({"type": "colour"}) | forced_call({}), "response_format", "cannot be held"),
+        (forced_call({"type": "string"}), "tools", "the type object"),
+        ({"stop": ["a"] * 17}, "stop", "at most 16 items"),
+        ({"tool_choice": {"type": "function"}}, "tool_choice.function", "required"),
     ],
 )
 def test_refusals_name_their_field(server, fields, param, cause):
@@ -314,6 +368,24 @@ def test_a_full_queue_refuses_and_sigterm_lets_answers_finish(decoder_file):
         toy.process.send_signal(signal.SIGTERM)
         reasons = [line for line in stream.response.iter_lines() if '"length"' in line]
         assert (len(reasons), toy.process.wait(60)) == (64, 0)
+
+
+def test_a_second_interrupt_ends_the_answers_with_an_error(decoder_file):
+    with serving(decoder_file, "--served-model-name", NAME, "--max-batch", 1) as toy:
+        fields = dict(n=128, max_tokens=400, extra_body={"ignore_eos": True})
+        stream = complete(toy, "w5", stream=True, **fields)
+        toy.process.send_signal(signal.SIGTERM)
+        port = int(toy.url.rpartition(":")[2])
+        wait_for(lambda: not is_listening(port))
+        toy.process.send_signal(signal.SIGINT)
+        with pytest.raises(openai.APIError, match="stop at once"):
+            list(stream)
+        assert toy.process.wait(60) == 0
+
+
+def is_listening(port):
+    with socket.socket() as probe:
+        return probe.connect_ex(("127.0.0.1", port)) == 0
 
 
 def test_ranks_under_torchrun_serve_together(decoder_file):

@@ -53,6 +53,16 @@ def test_a_stream_goes_on_after_a_broken_character(backend):
     assert "".join(pieces) == "a空\ufffdc\ufffd"
 
 
+@pytest.mark.parametrize("backend", [byte_level, byte_fallback])
+@pytest.mark.parametrize("prompt", ["a 🎉\n", "日本", "a 空é", "a" + "<end>" * 6, "a "])
+def test_an_answer_is_spelled_as_its_prompt_goes_on(backend, prompt):
+    ours, _ = both(backend())
+    for answer in (" a", "\n\n", "空 b"):
+        tokens = ours.encode("c" + answer)[len(ours.encode("c")) :]
+        stream = ours.text_stream(after=ours.encode(prompt))
+        assert "".join(map(stream.push, tokens)) + stream.finish() == answer
+
+
 @pytest.mark.parametrize("splits", [False, True])
 def test_special_tokens_may_be_plain_text(splits):
     ours, theirs = both(byte_level(), split_special_tokens=splits)

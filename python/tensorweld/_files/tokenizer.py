@@ -20,6 +20,7 @@ Messages = Sequence[Mapping[str, Any]]
 
 _PARTIAL = "\ufffd"  # stands for the bytes of a character that is not whole
 _LONGEST_CHARACTER = 4
+_LONGEST_CONTEXT = 64  # the tokens of a prompt that the spelling of its answer looks back at
 
 # What loses its spaces under `clean_up_tokenization_spaces`, in order. None spans a settled end.
 _SPACED = (" .", " ?", " !", " ,", " ' ", " n't", " 'm", " 's", " 've", " 're")
@@ -45,8 +46,17 @@ class TextStream:
         self._stream = self._new_stream()
         self._pending: list[int] = []
         self._held = ""
-        for token in after[-_LONGEST_CHARACTER:]:
+        for token in self._context_in(after):
             self._spell(token)
+
+    def _context_in(self, tokens: Sequence[int]) -> Sequence[int]:
+        """The shortest end that has some text, and does not start within a character. A decoder may
+        lose a whole run of bytes that it enters within one."""
+        for count in range(1, min(len(tokens), _LONGEST_CONTEXT) + 1):
+            text = self._backend.decode(tokens[-count:], skip_special_tokens=not self._special)
+            if text and not text.startswith(_PARTIAL):
+                return tokens[-count:]
+        return tokens[-_LONGEST_CHARACTER:]
 
     def _spell(self, token: int) -> str:
         self._pending.append(token)

@@ -30,6 +30,12 @@ class Piece:
     finish_reason: str | None = None
 
 
+@dataclass
+class Stops:
+    strings: Sequence[str]
+    min_tokens: int  # in whose text they do not count
+
+
 def _open_end(text: str, stops: Sequence[str]) -> int:
     """Where the longest end of the text starts that a stop string could go on from."""
     first = max(len(text) - max(map(len, stops), default=0), 0)
@@ -43,7 +49,7 @@ class Choice:
         index: int,
         work: Work,
         tokenizer: Tokenizer,
-        stops: Sequence[str],
+        stops: Stops,
         reader: Reader,
         *,
         continues: bool = False,
@@ -53,26 +59,32 @@ class Choice:
         self.index, self.work = index, work
         self.new_tokens = self.cached_tokens = 0
         self.is_finished = False
-        self._stops, self._reader, self._echo = stops, reader, echo
+        self._stops, self._reader = stops, reader
+        self._echo, self._owes_echo = echo or "", echo is not None
         self._text = tokenizer.text_stream(
             special=reader.sees_special_tokens, after=work.prompt if continues else ()
         )
-        self._prompt_text = tokenizer.text_stream()
+        self._tokenizer, self._prompt_text = tokenizer, tokenizer.text_stream()
         self._continues, self._prompt_offset = continues, 0
-        self._held, self._offset = "", len(echo or "")
+        self._held, self._offset = "", len(self._echo)
 
     def _score_prompt(self, piece: Piece, token: int, event: Event | None) -> None:
         scores = (event.logprob, event.top) if event else ()
         piece.scored.append(Scored(token, self._prompt_offset, *scores))
         self._prompt_offset += len(self._prompt_text.push(token))
+        if not self._tokenizer.decode([token]):  # a special token, which the prompt may spell out
+            name = self._tokenizer.spell_within(token)
+            if name.strip() and self._echo.startswith(name, self._prompt_offset):
+                self._prompt_offset += len(name)
 
     def _release(self, piece: Piece, text: str) -> None:
         """Hands on all that cannot be the start of a stop string."""
         self._offset += len(text)
         text = self._held + text
-        if places := [place for stop in self._stops if (place := text.find(stop)) >= 0]:
+        stops = self._stops.strings if self.new_tokens > self._stops.min_tokens else ()
+        if places := [place for stop in stops if (place := text.find(stop)) >= 0]:
             text, piece.finish_reason = text[: min(places)], "stop"
-        end = len(text) if piece.finish_reason else _open_end(text, self._stops)
+        end = len(text) if piece.finish_reason else _open_end(text, stops)
         self._held = text[end:]
         piece.deltas += self._reader.feed(text[:end])
 
@@ -87,8 +99,8 @@ class Choice:
             raise self._failure(event.error)
         piece = Piece(self.index, finish_reason=event.finish_reason)
         self.cached_tokens = event.cached_tokens
-        if self._echo is not None:
-            piece.deltas, self._echo = self._reader.feed(self._echo), None
+        if self._owes_echo:
+            piece.deltas, self._owes_echo = self._reader.feed(self._echo), False
             if self.work.scores_prompt:
                 self._score_prompt(piece, self.work.prompt[0], None)
         if event.is_of_prompt:

@@ -62,6 +62,7 @@ class Driver:
         self._choices = 0  # the loop's own
         self._thread = threading.Thread(target=self._run, name="tensorweld-steps")
         self._handed_over = 0.0
+        self._is_aborted = False
         self.stats = generator.stats()
         self.failure: Exception | None = None
 
@@ -73,6 +74,10 @@ class Driver:
         self._arrivals.put(None)
         if self._thread.is_alive():
             self._thread.join()
+
+    def abort(self) -> None:
+        """Has every job fail at the next step. A signal's handler may call it."""
+        self._is_aborted = True
 
     def check_room(self, choices: int) -> None:
         if self.failure:
@@ -126,7 +131,16 @@ class Driver:
             self._admit(job)
         return True
 
+    def _fail_all(self, message: str) -> None:
+        for job in self._jobs:
+            job.failure = ApiError(message, status=503)
+        self._wake(self._jobs)
+        self._jobs = []
+
     def _step(self) -> None:
+        if self._is_aborted:
+            self._fail_all("the server was told to stop at once")
+            return
         for job in self._jobs:
             for ticket in job.tickets if job.is_closed else ():
                 ticket.cancel()
@@ -157,8 +171,5 @@ class Driver:
                 return
             except Exception as error:  # a rank is lost
                 self.failure, self._heartbeat = error, lambda: None
-                for job in self._jobs:
-                    job.failure = ApiError(f"the model has failed: {error}", status=503)
-                self._wake(self._jobs)
-                self._jobs = []
+                self._fail_all(f"the model has failed: {error}")
                 self._on_failure()

@@ -3,7 +3,7 @@
 import functools
 import json
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from llguidance import LLMatcher, LLTokenizer
@@ -12,9 +12,12 @@ from .._files.generator import NO_TOKEN
 from .errors import ApiError
 
 DEEPEST_SCHEMA, LARGEST_SCHEMA = 32, 1 << 16
+LARGEST_INTEGER = 1 << 53  # llguidance holds a schema's constants as doubles
 
 # Given a choice of spaces, a small model may write nothing else.
 _LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+# Or it would tokenise the text that a schema forces, and might find a special token there.
+_OPTIONS = '%llguidance {"no_forcing": true}\n'
 
 
 def _depth(value: Any) -> int:
@@ -23,11 +26,22 @@ def _depth(value: Any) -> int:
     return 1 + max(map(_depth, value.values() if isinstance(value, dict) else value), default=0)
 
 
+def _constants(value: Any, is_constant: bool = False) -> Iterator[Any]:
+    if isinstance(value, dict | list):
+        for key, each in value.items() if isinstance(value, dict) else enumerate(value):
+            yield from _constants(each, is_constant or key in ("const", "enum"))
+    elif is_constant:
+        yield value
+
+
 def check_schema(schema: Mapping[str, Any], param: str) -> None:
     if _depth(schema) > DEEPEST_SCHEMA:
         raise ApiError(f"{param} is nested more than {DEEPEST_SCHEMA} deep", param)
     if len(json.dumps(schema)) > LARGEST_SCHEMA:
         raise ApiError(f"{param} has more than {LARGEST_SCHEMA} bytes", param)
+    for each in _constants(schema):
+        if isinstance(each, int) and abs(each) > LARGEST_INTEGER:
+            raise ApiError(f"{param} has the constant {each}, which is beyond 2^53", param)
 
 
 def _rule(schema: Mapping[str, Any]) -> str:
@@ -37,6 +51,13 @@ def _rule(schema: Mapping[str, Any]) -> str:
 
 def of_schema(schema: Mapping[str, Any]) -> str:
     return f"start: {_rule(schema)}"
+
+
+def of_arguments(parameters: Mapping[str, Any]) -> Mapping[str, Any]:
+    """The schema of a function's arguments, which are always an object."""
+    if parameters.get("type", "object") != "object":
+        raise ApiError("the parameters of a function must have the type object", "tools")
+    return {**parameters, "type": "object"}
 
 
 def of_calls(parameters: Mapping[str, Mapping[str, Any]]) -> str:
@@ -88,7 +109,12 @@ class Grammars:
                 tokenizer = self.tokenizer
         except ValueError as error:
             raise ApiError(f"{param} cannot be held with this tokenizer: {error}", param) from None
-        made = Constraint(LLMatcher(tokenizer, LLMatcher.grammar_from_lark(grammar), log_level=0))
+        grammar = LLMatcher.grammar_from_lark(_OPTIONS + grammar)
+        matcher = LLMatcher(tokenizer, grammar, log_level=0)
+        made = Constraint(matcher)
         if made.failure:
             raise ApiError(f"{param} has a schema that cannot be held: {made.failure}", param)
+        matcher.compute_bitmask()
+        if matcher.is_error():
+            raise ApiError(f"{param} has a schema that no answer can begin: {made.failure}", param)
         return made

@@ -12,7 +12,7 @@ from .._files.generator import Work, salt_of
 from .._files.hub import CONFIG
 from .._files.tokenizer import CHAT_KEYWORDS, TOKENIZER
 from . import grammar, replies
-from .choice import Choice
+from .choice import Choice, Stops
 from .errors import ApiError
 from .protocol import MOST_CHOICES, ChatRequest, Common, CompletionRequest, Message, NamedTool
 
@@ -125,13 +125,16 @@ class Intake:
         form, param = body.response_format, "response_format"
         if (form.type == "json_schema") != (form.json_schema is not None):
             raise ApiError("json_schema goes with the type json_schema", param)
-        if form.type != "text" and not plan.constraint:
+        if form.type != "text":
             schema = form.json_schema.definition if form.json_schema else {"type": "object"}
             grammar.check_schema(schema, param)
-            plan.constraint = self._grammars.constraint(grammar.of_schema(schema), param)
+            of_content = self._grammars.constraint(grammar.of_schema(schema), param)
+            plan.constraint = plan.constraint or of_content  # a forced call has no content
 
     def _force_call(self, body: ChatRequest, plan: Plan) -> None:
-        parameters = {tool.function.name: tool.function.parameters for tool in body.tools}
+        parameters = {
+            t.function.name: grammar.of_arguments(t.function.parameters) for t in body.tools
+        }
         wanted = body.tool_choice
         if not parameters:
             raise ApiError("tool_choice needs tools", "tool_choice")
@@ -195,11 +198,13 @@ class Intake:
     def _choices(self, body: Common, plan: Plan) -> list[Choice]:
         if body.stream_options and not body.stream:
             raise ApiError("stream_options goes with stream", "stream_options")
-        for key in ("ignore_eos", "min_tokens"):
+        for key in ("ignore_eos", "min_tokens", "stop"):
             if plan.constraint and getattr(body, key):
                 raise ApiError(f"{key} cannot be had with a schema, which ends the answer", key)
         salt = salt_of(body.cache_salt)
-        stops = [body.stop] if isinstance(body.stop, str) else body.stop
+        stops = Stops(
+            [body.stop] if isinstance(body.stop, str) else body.stop, body.min_tokens or 0
+        )
         choices: list[Choice] = []
         for number, prompt in enumerate(plan.prompts):
             new_tokens = self._new_tokens(plan, len(prompt))

@@ -176,11 +176,10 @@ def parse(kind: type[Parsed], body: bytes) -> Parsed:
         # Of a union's alternatives, the one that got furthest says most.
         problems = error.errors(include_url=False, include_input=False)
         own = [each for each in problems if each["loc"][:1] == problems[0]["loc"][:1]]
-        worst = max(own, key=lambda each: len(each["loc"]))
+        worst = max(own, key=lambda each: (len(each["loc"]), not each["type"].endswith("_type")))
     is_extra = worst["type"] == "extra_forbidden"
-    steps = [
-        s for s in map(str, worst["loc"]) if "[" not in s and s not in ("str", "constrained-str")
-    ]
+    alternatives = {"str", "constrained-str", NamedTool.__name__}
+    steps = [s for s in map(str, worst["loc"]) if "[" not in s and s not in alternatives]
     param = ".".join(steps) or None
     if is_extra:
         raise ApiError(f"{param} is not supported", param, code="unsupported_parameter")

@@ -97,14 +97,26 @@ class TemplateReader(Reader):
         self._parser: Any = ResponseParser(template, prefix=prompt, tools=given)
         self._most_calls = most_calls
         self._unread = ""  # since the last delta
+        self._spaces: dict[str, str] = {}  # of each field that has begun, those at its end so far
+
+    def _trimmed(self, field: str, text: str) -> str:
+        """As in Transformers' parse of a whole answer, a field has no white space at its ends."""
+        text = self._spaces[field] + text if field in self._spaces else text.lstrip()
+        if kept := text.rstrip():
+            self._spaces[field] = text[len(kept) :]
+        elif text:
+            self._spaces[field] = text
+        return kept
 
     def _deltas(self, events: list[dict[str, Any]]) -> list[Delta]:
         deltas = []
         for event in events:
             field, kind = event["field"], event["type"]
-            if kind == "region_chunk" and field != "tool_calls" and event["text"]:
+            if kind == "region_chunk" and field != "tool_calls":
                 # Templates have several names for the reasoning.
-                deltas.append({field if field == "content" else "reasoning_content": event["text"]})
+                field = field if field == "content" else "reasoning_content"
+                if text := self._trimmed(field, event["text"]):
+                    deltas.append({field: text})
             elif kind == "region_close" and field == "tool_calls":
                 value = event["value"]
                 for call in value if isinstance(value, list) else [value]:
@@ -127,7 +139,7 @@ class TemplateReader(Reader):
             except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
                 self._parser = None
             else:
-                self._unread = "" if deltas else self._unread
+                self._unread = self._spaces.get("content", "") if deltas else self._unread
                 return deltas
         unread, self._unread = self._unread, ""
         return super().feed(unread)

@@ -14,6 +14,7 @@ from .replies import Delta
 Json = dict[str, Any]
 
 _LOWEST_LOGPROB = -9999.0  # JSON has no infinity
+_UNFINISHED = {"logprobs": None, "finish_reason": None}
 
 
 def event_of(value: Json) -> str:
@@ -53,7 +54,7 @@ class Response(ABC):
     def _logprobs(self, scored: list[Scored]) -> Json: ...
 
     @abstractmethod
-    def _body(self, index: int, delta: Delta, *, is_whole: bool) -> Json: ...
+    def _body(self, delta: Delta, *, is_whole: bool) -> Json: ...
 
     def _text_of(self, token: int) -> str:
         data = self._token_bytes(token)
@@ -64,7 +65,7 @@ class Response(ABC):
 
     def _choice(self, piece: Piece, *, is_whole: bool) -> Json:
         has_logprobs = self._has_logprobs and (is_whole or piece.scored)
-        return self._body(piece.index, _merged(piece.deltas), is_whole=is_whole) | {
+        return self._body(_merged(piece.deltas), is_whole=is_whole) | {
             "index": piece.index,
             "logprobs": self._logprobs(piece.scored) if has_logprobs else None,
             "finish_reason": piece.finish_reason,
@@ -113,7 +114,7 @@ class Response(ABC):
 class Completion(Response):
     kinds = "cmpl", "text_completion", "text_completion"
 
-    def _body(self, index: int, delta: Delta, *, is_whole: bool) -> Json:
+    def _body(self, delta: Delta, *, is_whole: bool) -> Json:
         return {"text": delta.get("content", "")}
 
     def _top(self, each: Scored) -> Json | None:
@@ -141,11 +142,18 @@ class ChatCompletion(Response):
         super().__init__(*parts)
         self._begun: set[int] = set()
 
-    def _body(self, index: int, delta: Delta, *, is_whole: bool) -> Json:
+    def chunks(self, pieces: list[Piece]) -> str:
+        """A choice begins with its role alone, or OpenAI's client would count its first token's log
+        probability twice."""
+        new = sorted({each.index for each in pieces} - self._begun)
+        self._begun.update(new)
+        roles = [{"index": index, "delta": {"role": "assistant"}} | _UNFINISHED for index in new]
+        opening = "".join(self._chunk([each], has_usage=False) for each in roles)
+        return opening + super().chunks(pieces)
+
+    def _body(self, delta: Delta, *, is_whole: bool) -> Json:
         if not is_whole:
-            role = {} if index in self._begun else {"role": "assistant"}
-            self._begun.add(index)
-            return {"delta": role | delta}
+            return {"delta": delta}
         for call in delta.get("tool_calls", ()):
             del call["index"]
         content = None if "tool_calls" in delta else ""

@@ -4,6 +4,7 @@ import signal
 import socket
 import sys
 from collections.abc import Callable
+from types import FrameType
 
 import uvicorn
 
@@ -17,9 +18,30 @@ from .service import Service, Settings, make_app
 
 Stop = Callable[..., None]
 
+SENDING_SECONDS = 60
+
+
+class _Server(uvicorn.Server):
+    """A second Ctrl-C ends the answers with an error. Only a third cuts their connections."""
+
+    def __init__(self, config: uvicorn.Config, abort: Stop | None) -> None:
+        super().__init__(config)
+        self._abort = abort
+
+    def handle_exit(self, sig: int, frame: FrameType | None) -> None:
+        if self.should_exit and sig == signal.SIGINT and self._abort:
+            self._abort()
+            self._abort = None
+        else:
+            super().handle_exit(sig, frame)
+
 
 def _serve(
-    service: Service, name: str, bound: socket.socket, start: Callable[[Stop], None]
+    service: Service,
+    name: str,
+    bound: socket.socket,
+    start: Callable[[Stop], None],
+    abort: Stop | None = None,
 ) -> None:
     def stop(*_: object) -> None:
         server.should_exit = True
@@ -32,7 +54,9 @@ def _serve(
         print(f"serving {name} at {place}", file=sys.stderr, flush=True)
 
     config = uvicorn.Config(make_app(service, begin), log_level="warning", ws="none", lifespan="on")
-    server = uvicorn.Server(config)
+    server = _Server(config, abort)
+    # Connections inherit this. One whose client reads nothing would hold up a shutdown for ever.
+    bound.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, 1000 * SENDING_SECONDS)
     # Once the running answers have finished, uvicorn raises the signal again for this handler.
     signal.signal(signal.SIGTERM, stop)
     server.run([bound])
@@ -56,7 +80,7 @@ def run(
     driver = Driver(model._generator, max_queue, heartbeat)
     service = DecoderService(settings, Intake(model, settings.context, chat_template), driver)
     try:
-        _serve(service, settings.name, bound, lambda stop: driver.start(on_failure=stop))
+        _serve(service, settings.name, bound, driver.start, driver.abort)
     finally:
         driver.stop()
     if driver.failure:
