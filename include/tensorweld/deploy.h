@@ -64,6 +64,7 @@ typedef struct tw_serving {
     bool is_overloaded; /* requests arrive faster than they end, so the waits grow without end */
 
     const char *flags; /* that start the engine so */
+    const char *notes; /* sentences on what the flags or the times leave out; or NULL */
 } tw_serving;
 
 TW_API tw_serving *tw_estimator_serve(tw_estimator *estimator, const tw_deployment *deployment,

@@ -113,6 +113,10 @@ static void list_choices(tw_text *text, const tw_plan *plan) {
         tw_text_add(text, "</code></tr>\n");
     }
     tw_text_add(text, "</table>\n");
+    if (!plan->choices.items[0]->notes) return;
+    tw_text_add(text, "<p>");
+    tw_text_add_html(text, plan->choices.items[0]->notes, SIZE_MAX);
+    tw_text_add(text, "</p>\n");
 }
 
 char *tw_plan_html(const tw_plan *plan, tw_error *error) {

@@ -92,6 +92,28 @@ static bool check_split(tw_placement *p, tw_error *error) {
     return true;
 }
 
+static bool divides_heads(const tw_placement *p) {
+    const double tp = p->split.tp;
+    for (int i = 0; i < p->sketch->kernels.count; i++) {
+        const tw_sketched *k = &p->sketch->kernels.items[i];
+        if (k->kind != TW_SKETCHED_ATTENTION) continue;
+        if (fmod(k->heads, tp) != 0 || fmod(fmax(k->kv_heads, tp), fmin(k->kv_heads, tp)) > 0)
+            return false;
+    }
+    return true;
+}
+
+const char *tw_split_obstacle(const tw_placement *p) {
+    const tw_deployment *d = &p->split;
+    if (!p->engine->splits_heads_unevenly && !divides_heads(p))
+        return "tp must divide the heads, and divide the KV heads or be a multiple of them";
+    if (d->dp > 1 && d->tp > 1 && !p->engine->replicates_partly)
+        return "dp must be 1, or take all the ranks";
+    if (d->ep > 1 && d->ep < d->tp * d->dp && !p->engine->splits_experts_partly)
+        return "ep must be 1, or take all the ranks";
+    return NULL;
+}
+
 /* Of so many ranks, with that many devices from one to the next. */
 static bool spread_over(const tw_device *device, int count, int stride, tw_spread *spread,
                         tw_error *error) {
@@ -166,6 +188,7 @@ bool tw_place_sketch(const tw_sketch *sketch, const tw_deployment *deployment, t
         !spread_over(&p->device, d->tp * d->dp, 1, &p->all_ranks, error) ||
         !spread_over(&p->device, d->pp, d->tp * d->dp, &p->stages, error))
         return false;
+    if (p->engine->narrows_f32 || p->format->dtype == TW_BF16) p->sketch = sketch->in_16_bits;
     p->sharing = tw_ranks_sharing(&p->device, &p->all_ranks);
     adapt_device(p);
     weigh(p);

@@ -30,6 +30,14 @@ typedef struct tw_placement {
 bool tw_place_sketch(const tw_sketch *sketch, const tw_deployment *deployment,
                      tw_placement *placement, tw_error *error);
 
+/* Why the engine cannot be started with that split, though it can be priced; or NULL. */
+const char *tw_split_obstacle(const tw_placement *p);
+
+/* The most sequences that one replica of attention runs at once, in all stages. */
+static inline double tw_most_running(const tw_deployment *d) {
+    return d->engine->max_batch * (d->engine->batch_per_stage ? d->pp : 1);
+}
+
 /* The ranks that divide one matrix, or one row. */
 double tw_ways_of(const tw_placement *p, const tw_sketched *k);
 

@@ -55,7 +55,7 @@ static void try_split(void *context, int64_t number, int thread) {
     tw_serving *best = NULL, *each;
     int64_t too_many = 0;
     const double length = (double)(s->goal->prompt_tokens + s->goal->output_tokens);
-    const double most = fmin(MOST_CLIENTS, split->engine->max_batch * split->dp * split->pp);
+    const double most = fmin(MOST_CLIENTS, tw_most_running(split) * split->dp);
     for (int64_t clients = 1; (each = try_clients(s, t, clients)); clients *= 2) {
         if (!tw_meets_goal(plan, each))
             too_many = too_many ? too_many : clients;
@@ -95,9 +95,8 @@ static bool try_all(search *s) {
 }
 
 static bool is_allowed(const search *s, const tw_deployment *d) {
-    return (d->dp == 1 || d->tp == 1 || d->engine->replicates_partly) &&
-           (d->ep == 1 || d->ep == d->tp * d->dp || d->engine->splits_experts_partly) &&
-           tw_place_sketch(s->sketch, d, &(tw_placement){0}, &(tw_error){0});
+    tw_placement placed;
+    return tw_place_sketch(s->sketch, d, &placed, &(tw_error){0}) && !tw_split_obstacle(&placed);
 }
 
 /* Replicas of a dense model share nothing, so they are separate copies and no split. */
@@ -105,7 +104,7 @@ static void list_splits(search *s, tw_deployment d) {
     const bool has_experts = s->sketch->experts > 0;
     const int most = s->goal->most_devices;
     for (d.pp = 1; d.pp <= MOST_STAGES; d.pp *= 2)
-        for (d.tp = 1; d.tp * d.pp <= most && fmod(s->sketch->heads, d.tp) == 0; d.tp *= 2)
+        for (d.tp = 1; d.tp * d.pp <= most; d.tp *= 2)
             for (d.dp = 1; d.dp * d.tp * d.pp <= most && (d.dp == 1 || has_experts); d.dp *= 2)
                 for (d.ep = 1; d.ep <= d.tp * d.dp && (d.ep == 1 || has_experts); d.ep *= 2)
                     if (is_allowed(s, &d)) TW_PUSH(&s->plan->arena, s->trials, (trial){.split = d});

@@ -66,6 +66,7 @@ char *tw_serving_text(const tw_serving *s, tw_error *error) {
     if (s->preemptions) tw_text_printf(&text, ": %" PRId64 " preemptions", s->preemptions);
     tw_text_printf(&text, "\n%s%s%s", *s->flags ? "flags     " : "", s->flags,
                    *s->flags ? "\n" : "");
+    if (s->notes) tw_text_printf(&text, "notes     %s\n", s->notes);
     return tw_text_finish(&text, error);
 }
 
@@ -85,6 +86,8 @@ char *tw_plan_text(const tw_plan *plan, tw_error *error) {
         tw_write_split(&text, s);
         tw_text_printf(&text, "\n%50s%s\n", "", s->flags);
     }
+    if (plan->choices.count > 0 && plan->choices.items[0]->notes)
+        tw_text_printf(&text, "\n%s", plan->choices.items[0]->notes);
     tw_text_printf(&text, "\n%d cases were tried.\n", plan->tried.count);
     return tw_text_finish(&text, error);
 }
@@ -152,6 +155,7 @@ static void add_serving(tw_text *text, const tw_serving *s) {
     add_number(text, "", "requests_per_s", s->requests_per_s, DIGITS);
     add_string(text, "misfit", s->misfit);
     add_string(text, "flags", s->flags);
+    add_string(text, "notes", s->notes);
     tw_text_printf(text, "\"preemptions\": %" PRId64 ", \"overloaded\": %s, \"fits\": %s}",
                    s->preemptions, s->is_overloaded ? "true" : "false",
                    s->misfit ? "false" : "true");

@@ -5,7 +5,7 @@
 
 #include "deploy/simulation.h"
 
-enum { LONGEST_REQUEST = 1 << 22, MOST_CLIENTS = 16384 };
+enum { LONGEST_REQUEST = 1 << 22, MOST_CLIENTS = 16384, LONGEST_NOTES = 1024 };
 
 typedef struct owned_serving {
     tw_serving serving;
@@ -13,6 +13,8 @@ typedef struct owned_serving {
     tw_stem engine;
     tw_phrase misfit;
     char flags[TW_FLAG_COUNT * 2 * TW_LONGEST_FLAG];
+    char notes[LONGEST_NOTES];
+    tw_text noted; /* over those */
 } owned_serving;
 
 static bool check_load(const tw_load *load, tw_error *error) {
@@ -48,14 +50,16 @@ static bool check_load(const tw_load *load, tw_error *error) {
 /* Flags */
 
 /* A name in braces stands for its value. */
-static void add_flag(tw_text *text, const char *flag, const tw_serving *s, int64_t batch) {
+static void add_flag(tw_text *text, const char *flag, const tw_deployment *d, int64_t batch) {
+    const int64_t chunk = (int64_t)d->engine->chunk_tokens;
     const struct {
         const char *name, *word;
         int64_t number;
-    } values[] = {{"{tp}", NULL, s->tp},         {"{dp}", NULL, s->dp},
-                  {"{ep}", NULL, s->ep},         {"{pp}", NULL, s->pp},
-                  {"{batch}", NULL, batch},      {"{ranks}", NULL, (int64_t)s->tp * s->dp},
-                  {"{quantize}", s->quantize, 0}};
+    } values[] = {{"{tp}", NULL, d->tp},         {"{dp}", NULL, d->dp},
+                  {"{ep}", NULL, d->ep},         {"{pp}", NULL, d->pp},
+                  {"{batch}", NULL, batch},      {"{ranks}", NULL, (int64_t)d->tp * d->dp},
+                  {"{chunk}", NULL, chunk},      {"{all_chunks}", NULL, chunk * d->dp},
+                  {"{quantize}", d->quantize, 0}};
     if (*flag && text->length) tw_text_add(text, " ");
     while (*flag) {
         int i = 0;
@@ -76,8 +80,10 @@ static void add_flag(tw_text *text, const char *flag, const tw_serving *s, int64
 
 static void write_flags(owned_serving *owned, const tw_placement *p) {
     const tw_serving *s = &owned->serving;
-    const int64_t batch = tw_min(tw_ceil_div(s->load.concurrency, (int64_t)s->dp * s->pp),
-                                 (int64_t)p->engine->max_batch);
+    const int64_t batches = (int64_t)s->dp * (p->engine->batch_per_stage ? s->pp : 1);
+    const int64_t most = (int64_t)p->engine->max_batch;
+    const int64_t batch =
+        s->load.rate > 0 ? most : tw_min(tw_ceil_div(s->load.concurrency, batches), most);
     const bool is_needed[TW_FLAG_COUNT] = {s->tp * s->dp > 1,
                                            s->dp > 1,
                                            s->ep > 1,
@@ -88,20 +94,37 @@ static void write_flags(owned_serving *owned, const tw_placement *p) {
                                            batch > 0};
     tw_text text = tw_text_over(owned->flags, sizeof owned->flags);
     for (int i = 0; i < TW_FLAG_COUNT; i++)
-        if (is_needed[i]) add_flag(&text, p->engine->flags[i], s, batch);
+        if (is_needed[i]) add_flag(&text, p->engine->flags[i], &p->split, batch);
+}
+
+/* Notes */
+
+static void note(owned_serving *owned, const char *words, const char *cause) {
+    tw_text_printf(&owned->noted, "%s%s%s.", owned->noted.length ? " " : "", words, cause);
+    owned->serving.notes = owned->notes;
+}
+
+static void note_what_flags_lack(owned_serving *owned, const tw_placement *p) {
+    const char *obstacle = tw_split_obstacle(p);
+    owned->noted = tw_text_over(owned->notes, sizeof owned->notes);
+    if (obstacle) note(owned, "This engine will not start with this split, since ", obstacle);
+    if (p->split.draft_tokens) note(owned, "The flags leave out ", "the draft model");
+    if (p->split.prefill_tp) note(owned, "The flags leave out ", "the devices for prompts");
 }
 
 /* Estimating */
 
-static bool fits(owned_serving *owned, const tw_placement *p, double sequences, double length) {
+static bool fits(owned_serving *owned, const tw_placement *p, const char *role, double sequences,
+                 double length) {
     const double needed = sequences * tw_sequence_bytes(p, length);
     if (needed <= p->room_bytes) return true;
     tw_text text = tw_text_over(owned->misfit.text, sizeof owned->misfit.text);
-    tw_text_printf(&text,
-                   "each device is %.3g GB short, with %.3g GB of weights and %.3g GB of cache for "
-                   "%g x %g tokens",
-                   (needed - p->room_bytes) / 1e9, p->weight_bytes / 1e9, needed / 1e9, sequences,
-                   length);
+    tw_text_printf(
+        &text,
+        "each device%s is %.3g GB short, with %.3g GB of weights and %.3g GB of cache for "
+        "%g x %g tokens",
+        role, (needed - p->room_bytes) / 1e9, p->weight_bytes / 1e9, needed / 1e9, sequences,
+        length);
     owned->serving.misfit = owned->misfit.text;
     return false;
 }
@@ -112,7 +135,7 @@ static void estimate_step(owned_serving *owned, const tw_placement *p) {
     const double own = ceil((double)s->load.batch / s->dp), tokens = (double)s->load.tokens;
     const double context = (double)s->load.context;
     tw_step_shape shape = {.all_tokens = (double)s->load.batch * tokens};
-    if (!fits(owned, p, own, context + tokens)) return;
+    if (!fits(owned, p, "", own, context + tokens)) return;
     if (tokens <= 1 + p->split.draft_tokens)
         shape = (tw_step_shape){own, own * tokens, own * context, .all_tokens = shape.all_tokens};
     else
@@ -146,6 +169,7 @@ static void describe(owned_serving *owned, const tw_placement *p, const tw_load 
                                            length * d->dp),
                      .flags = owned->flags};
     write_flags(owned, p);
+    note_what_flags_lack(owned, p);
 }
 
 static bool place_prefill(const tw_placement *decode, const tw_load *load, tw_placement *prefill,
@@ -154,10 +178,24 @@ static bool place_prefill(const tw_placement *decode, const tw_load *load, tw_pl
     if (load->tokens > 0 || decode->device.link_count == 0)
         return tw_fail(error, TW_ERROR_OPTION,
                        "prefill_tp needs a load of requests, and devices with a link");
-    return tw_place_sketch(
-        decode->sketch,
-        &(tw_deployment){d->device, d->engine, d->quantize, d->kv_cache, .tp = d->prefill_tp},
-        prefill, error);
+    const tw_deployment own = {d->device, d->engine, d->quantize, d->kv_cache, .tp = d->prefill_tp};
+    if (tw_place_sketch(decode->sketch, &own, prefill, error)) return true;
+    tw_error_prefix(error, "for prefill_tp, ");
+    return false;
+}
+
+static bool estimate_load(owned_serving *owned, const tw_placement *p, const tw_placement *prefill,
+                          tw_error *error) {
+    const double longest = (double)tw_longest_request(&owned->serving.load, p->engine);
+    if (!fits(owned, p, "", 1, longest) ||
+        (prefill && !fits(owned, prefill, " for prompts", 1, longest)))
+        return true;
+    bool has_settled;
+    if (!tw_simulate(p, prefill, &owned->serving, &has_settled, error)) return false;
+    if (!has_settled)
+        note(owned, "The times may be too low, since ",
+             "the simulation ended before the load had settled");
+    return true;
 }
 
 tw_serving *tw_estimator_serve(tw_estimator *estimator, const tw_deployment *deployment,
@@ -180,12 +218,9 @@ tw_serving *tw_estimator_serve(tw_estimator *estimator, const tw_deployment *dep
     owned_serving *owned = calloc(1, sizeof *owned);
     if (!owned) return tw_no_memory(error);
     describe(owned, &placement, load);
-    const double longest = (double)tw_longest_request(load, placement.engine);
     if (load->tokens > 0)
         estimate_step(owned, &placement);
-    else if (fits(owned, &placement, 1, longest) &&
-             (!chosen.prefill_tp || fits(owned, &prefill, 1, longest)) &&
-             !tw_simulate(&placement, chosen.prefill_tp ? &prefill : NULL, &owned->serving, error))
+    else if (!estimate_load(owned, &placement, chosen.prefill_tp ? &prefill : NULL, error))
         return free(owned), NULL;
     return &owned->serving;
 }

@@ -9,10 +9,15 @@
 /* Clients start together, and each sends ROUNDS requests, as benchmarks have it. The first round
  * queues behind itself and the others are alike, so a few of those stand for all. The work grows
  * with the square of the clients, and for a crowd one is a large enough sample. */
-enum { ROUNDS = 10, SIMULATED_ROUNDS = 3, CROWD = 512, ARRIVALS = 512 };
+enum { ROUNDS = 10, SIMULATED_ROUNDS = 3, CROWD = 512 };
 
-/* A queue is taken to grow without end if its waits do so by this factor within a run. */
-static const double GROWTH = 2.5;
+/* Requests that arrive at a rate must outlast so many lifetimes of one, or the batch would still be
+ * filling at the end. The first quarter warms up. */
+enum { LIFETIMES = 8, FEWEST_ARRIVALS = 512, MOST_ARRIVALS = 1 << 15 };
+
+/* A queue is taken to grow without end if its waits do so by this factor from the second quarter of
+ * a run to the last. Waits that grow evenly from the start give 7/3. */
+static const double GROWTH = 2;
 
 typedef struct request {
     tw_scheduled scheduled;
@@ -46,9 +51,9 @@ typedef struct simulation {
     request *requests;
     int64_t most, sent, counted, ended; /* the last two are of those whose times are kept */
     sample *ttfts, *tpots;
-    double tokens, end;
-    double taken_in; /* when the host is done with the latest request */
-    double gain;     /* the tokens that a decoding sequence gets from a step */
+    double tokens, warm, end; /* the second is when a quarter of those have ended */
+    double taken_in;          /* when the host is done with the latest request */
+    double gain;              /* the tokens that a decoding sequence gets from a step */
     tw_error *error;
 } simulation;
 
@@ -125,7 +130,7 @@ static void finish(simulation *s, const request *r, double time) {
         s->ttfts[r->number] = (sample){r->first_token - r->sent, weight};
         s->tpots[r->number] = (sample){(time - r->first_token) / fmax(1, r->output - 1), weight};
         s->tokens += r->output;
-        s->ended++;
+        if (++s->ended == s->counted / 4) s->warm = time;
         s->end = time;
     }
     if (clients) send(s, time);
@@ -159,13 +164,15 @@ static tw_step_shape shape_of(const simulation *s, const instance *in, const tw_
     return shape;
 }
 
-/* The scheduler makes a chunk longer while no one decodes, by a factor of its own. */
+/* The scheduler makes a chunk longer while no one decodes, by a factor of its own. In a pipeline,
+ * it plans the microbatches of all stages at once. */
 static void plan(const instance *in, tw_scheduler *scheduler, tw_batch *batch) {
     const tw_serving_engine *engine = in->placement->engine;
     const bool is_idle = !scheduler->first || !tw_is_decoding(scheduler->first);
-    scheduler->chunk_tokens = in->only_decodes ? INT32_MAX
-                              : is_idle ? (int64_t)ceil(engine->idle_chunk_tokens / TW_IDLE_CHUNKS)
-                                        : (int64_t)engine->chunk_tokens;
+    const double chunk =
+        is_idle ? ceil(engine->idle_chunk_tokens / TW_IDLE_CHUNKS) : engine->chunk_tokens;
+    scheduler->chunk_tokens =
+        in->only_decodes ? INT32_MAX : (int64_t)chunk * in->placement->split.pp;
     scheduler->pool.move_count = 0;
     tw_scheduler_plan(scheduler, batch);
 }
@@ -276,7 +283,7 @@ static bool open_instance(simulation *s, instance *in) {
     const tw_placement *p = in->placement;
     const int64_t longest = tw_longest_request(s->load, p->engine), pages = tw_pages_for(longest);
     const double requests = p->room_bytes / tw_sequence_bytes(p, (double)longest);
-    const double batch = fmin(p->engine->max_batch * p->split.pp, (double)s->most);
+    const double batch = fmin(tw_most_running(&p->split), (double)s->most);
     tw_scheduler *schedulers = TW_NEW(&s->arena, tw_scheduler, p->split.dp);
     in->batches = TW_NEW(&s->arena, tw_batch, p->split.dp);
     in->schedulers = schedulers;
@@ -347,28 +354,31 @@ static tw_latency latency_of(sample *samples, int64_t count, double error) {
 static void summarise(simulation *s, tw_serving *serving) {
     const tw_serving_engine *engine = s->instances->placement->engine;
     const double output = s->tokens / (double)s->counted;
-    const int64_t quarter = s->counted / 4;
+    const int64_t quarter = s->counted / 4, first = s->load->rate > 0 ? quarter : 0;
     double weight;
     serving->is_overloaded =
         s->load->rate > 0 && mean_of(s->ttfts + 3 * quarter, quarter, &weight) >
-                                 GROWTH * mean_of(s->ttfts, quarter, &weight);
-    serving->ttft = latency_of(s->ttfts, s->counted, engine->ttft_error);
-    serving->tpot = latency_of(s->tpots, s->counted, engine->tpot_error);
+                                 GROWTH * mean_of(s->ttfts + quarter, quarter, &weight);
+    serving->ttft = latency_of(s->ttfts + first, s->counted - first, engine->ttft_error);
+    serving->tpot = latency_of(s->tpots + first, s->counted - first, engine->tpot_error);
     const double request_ms = serving->ttft.mean_ms + (output - 1) * serving->tpot.mean_ms;
-    serving->requests_per_s = s->load->concurrency ? 1e3 * (double)s->load->concurrency / request_ms
-                              : serving->is_overloaded ? (double)s->counted / s->end
-                                                       : s->load->rate;
+    serving->requests_per_s =
+        s->load->concurrency ? 1e3 * (double)s->load->concurrency / request_ms
+        : serving->is_overloaded
+            ? fmin(s->load->rate, (double)(s->counted - first) / (s->end - s->warm))
+            : s->load->rate;
     serving->tokens_per_s = serving->requests_per_s * output;
     serving->tokens_per_s_per_device = serving->tokens_per_s / serving->devices;
 }
 
-bool tw_simulate(const tw_placement *placement, const tw_placement *prefill, tw_serving *serving,
-                 tw_error *error) {
+/* Keeps the times of `counted` requests. More are sent, so that the last of those have company. */
+static bool simulate(const tw_placement *placement, const tw_placement *prefill, int64_t counted,
+                     tw_serving *serving, tw_error *error) {
     const tw_load *load = &serving->load;
-    simulation s = {load, .instance_count = prefill ? 2 : 1, .gain = 1, .error = error};
-    const int rounds = SIMULATED_ROUNDS - (load->concurrency > CROWD);
-    s.counted = load->concurrency ? rounds * load->concurrency : ARRIVALS;
-    s.most = s.counted + 2 * load->concurrency; /* so that the last ones have company */
+    simulation s = {load, .instance_count = prefill ? 2 : 1, .counted = counted, .gain = 1,
+                    .error = error};
+    s.most = counted + (load->concurrency ? 2 * load->concurrency : counted / 4);
+    serving->preemptions = 0;
     s.instances[0] = (instance){prefill, .only_prefills = true};
     s.instances[s.instance_count - 1] = (instance){placement, .only_decodes = prefill != NULL};
     for (int i = 0; i < placement->split.draft_tokens; i++)
@@ -387,4 +397,27 @@ bool tw_simulate(const tw_placement *placement, const tw_placement *prefill, tw_
     }
     tw_arena_free(&s.arena);
     return has_run;
+}
+
+/* Beyond a full batch, more requests in flight only wait. */
+static int64_t arrivals_to_settle(const tw_placement *p, const tw_serving *s) {
+    const double ms = s->ttft.mean_ms + (double)(s->load.output_tokens - 1) * s->tpot.mean_ms;
+    const double running = fmin(s->load.rate * ms / 1e3, tw_most_running(&p->split) * s->dp);
+    return LIFETIMES * (int64_t)ceil(running);
+}
+
+bool tw_simulate(const tw_placement *placement, const tw_placement *prefill, tw_serving *serving,
+                 bool *has_settled, tw_error *error) {
+    const int64_t clients = serving->load.concurrency;
+    *has_settled = true;
+    if (clients)
+        return simulate(placement, prefill, (SIMULATED_ROUNDS - (clients > CROWD)) * clients,
+                        serving, error);
+    for (int64_t arrivals = FEWEST_ARRIVALS;;) {
+        if (!simulate(placement, prefill, arrivals, serving, error)) return false;
+        const int64_t needed = arrivals_to_settle(placement, serving);
+        *has_settled = arrivals >= needed;
+        if (*has_settled || arrivals == MOST_ARRIVALS) return true;
+        arrivals = tw_min(tw_max(2 * arrivals, needed), MOST_ARRIVALS);
+    }
 }

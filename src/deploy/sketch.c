@@ -236,6 +236,16 @@ static double window_of(const sketcher *s, const tw_node *node) {
     return window;
 }
 
+/* How many times a value has each head, where a model repeats them before it caches them. */
+static double repeats_in(const sketcher *s, const tw_value *value) {
+    const tw_node *node = value->node;
+    if (!tw_is_view(node) && !tw_node_is(node, TW_OP_ROPE)) return 1;
+    const tw_value *from = tw_operand(node, 0);
+    const bool repeats = tw_node_is(node, TW_OP_EXPAND);
+    return repeats_in(s, from) *
+           (repeats ? elements_of(value, s->one) / elements_of(from, s->one) : 1);
+}
+
 /* All that spans the cache is one kernel, in however many nodes the model spells it. */
 static void sketch_over_cache(sketcher *s, const tw_node *node) {
     tw_sketched *attention = &s->attention;
@@ -243,8 +253,9 @@ static void sketch_over_cache(sketcher *s, const tw_node *node) {
     const bool attends = tw_node_is(node, TW_OP_ATTENTION) || tw_node_is(node, TW_OP_MATMUL);
     if (tw_node_is(node, TW_OP_SCATTER) && tw_operand(node, 0)->type.rank == 4) {
         const tw_value *source = tw_node_arg(node, "source").value;
-        attention->cached += elements_of(source, s->one);
-        attention->kv_heads = (double)source->type.dims[1].constant;
+        const double repeats = repeats_in(s, source);
+        attention->cached += elements_of(source, s->one) / repeats;
+        attention->kv_heads = (double)source->type.dims[1].constant / repeats;
         attention->dtype = source->type.dtype;
     } else if (attends) {
         const tw_type *queries = &tw_operand(node, 0)->type;
@@ -383,6 +394,28 @@ static void add_totals(tw_sketch *sketch) {
     sketch->other_weight_bytes = fmax(0, sketch->other_weight_bytes);
 }
 
+/* A recurrence's state stays as it is. */
+static const tw_sketch *in_16_bits(tw_arena *arena, const tw_sketch *wide) {
+    if (wide->dtype != TW_F32) return wide;
+    tw_sketch *sketch = tw_arena_copy(arena, wide, 1, sizeof *wide);
+    sketch->kernels.items =
+        tw_arena_copy(arena, wide->kernels.items, wide->kernels.count, sizeof(tw_sketched));
+    sketch->in_16_bits = sketch;
+    sketch->dtype = TW_BF16;
+    sketch->other_weight_bytes /= 2;
+    sketch->token_bytes /= 2;
+    for (int i = 0; i < sketch->kernels.count; i++) {
+        tw_sketched *k = &sketch->kernels.items[i];
+        if (k->kind != TW_SKETCHED_RECURRENCE) k->dtype = TW_BF16;
+        k->weight_bits = fmin(k->weight_bits, 16);
+        if (k->kind == TW_SKETCHED_PRODUCT) continue;
+        k->per_token /= 2;
+        k->per_sequence /= 2;
+        k->routed /= 2;
+    }
+    return sketch;
+}
+
 typedef struct job {
     tw_estimator *estimator;
     tw_prepared_case prepared;
@@ -422,6 +455,7 @@ static bool make_sketch(void *context) {
     if (sketch->heads == 0 || sketch->token_bytes == 0)
         return tw_fail(j->error, TW_ERROR_INPUT, "the graph has no attention over its cache");
     narrow_products(sketch);
+    sketch->in_16_bits = in_16_bits(&j->estimator->arena, sketch);
     j->estimator->sketch = sketch;
     return true;
 }

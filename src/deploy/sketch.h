@@ -55,6 +55,7 @@ typedef struct tw_sketch {
     double layers, experts, heads;
     double token_bytes, choices; /* of the residual stream; and the experts that a token goes to */
     tw_dtype dtype;
+    const struct tw_sketch *in_16_bits; /* the same model as bf16, if it is f32; or else itself */
 } tw_sketch;
 
 /* It is made at the first call, and lives as long as the estimator. NULL on failure. */

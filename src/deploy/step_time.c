@@ -7,6 +7,9 @@
  */
 enum { RECURRENCE_OPS = 6 };
 
+/* The fewest experts of any model that an engine's `routing_skew` was fitted to. */
+enum { MANY_EXPERTS = 128 };
+
 typedef struct stepping {
     const tw_placement *p;
     tw_step_shape shape;
@@ -29,9 +32,11 @@ static double amount_of(const stepping *s, const tw_sketched *k) {
 /* Experts */
 
 /* Some experts are chosen more than others: `skew` is the variance of their popularity, whose mean
- * is 1 and whose distribution is a gamma. The step waits for the busiest of the `ep` ranks. */
+ * is 1 and whose distribution is a gamma. Among few experts each stands for several of many, which
+ * evens them out. The step waits for the busiest of the `ep` ranks. */
 static void route(const stepping *s, const tw_sketched *k, double *rows, double *experts) {
-    const double ep = s->p->split.ep, skew = s->p->engine->routing_skew;
+    const double ep = s->p->split.ep;
+    const double skew = s->p->engine->routing_skew * fmin(k->experts / MANY_EXPERTS, 1);
     const double own = k->experts / ep, each = s->shape.all_tokens * k->per_token / k->experts;
     const double unused = skew > 0 ? pow(1 + skew * each, -1 / skew) : exp(-each);
     const double deviations = sqrt(2 * log(ep));
@@ -195,10 +200,17 @@ static pass_time time_pass(const tw_placement *p, const tw_step_shape *shape) {
     return time;
 }
 
-static tw_step_shape scaled(const tw_step_shape *s, double by) {
-    return (tw_step_shape){s->decoding * by,    s->decode_tokens * by, s->context * by,
-                           s->chunks * by,      s->chunk_tokens * by,  s->chunk_keys * by,
-                           s->chunk_pairs * by, s->all_tokens * by};
+/* The largest of a pipeline's microbatches. Sequences and prompts are each dealt out evenly. */
+static tw_step_shape microbatch_of(const tw_step_shape *s, double stages) {
+    const double decodes = fmax(1, fmin(stages, s->decoding));
+    const double prompts = fmax(1, fmin(stages, s->chunks));
+    tw_step_shape part = {s->decoding / decodes,     s->decode_tokens / decodes,
+                          s->context / decodes,      s->chunks / prompts,
+                          s->chunk_tokens / prompts, s->chunk_keys / prompts,
+                          s->chunk_pairs / prompts,  s->all_tokens};
+    part.all_tokens *=
+        (part.decode_tokens + part.chunk_tokens) / (s->decode_tokens + s->chunk_tokens);
+    return part;
 }
 
 /* A draft is taken to be one more of the model's layers, with its head. */
@@ -210,12 +222,12 @@ static double drafting_seconds(const tw_placement *p, const tw_step_shape *shape
     return p->split.draft_tokens * (time.layers / p->sketch->layers + time.head);
 }
 
-/* A pipeline keeps a part of the sequences in each stage, so each waits for its own part alone. A
+/* A pipeline keeps a microbatch in each stage, and none overtakes the slowest on its way. A
  * step with prompts is no captured graph, and the host may not issue its kernels fast enough. */
 double tw_step_seconds(const tw_placement *p, const tw_step_shape *shape) {
     const tw_serving_engine *engine = p->engine;
     const double sequences = shape->decoding + shape->chunks;
-    const tw_step_shape part = scaled(shape, 1 / fmin(p->split.pp, sequences));
+    const tw_step_shape part = microbatch_of(shape, p->split.pp);
     const pass_time time = time_pass(p, &part);
     const double handed = (part.decode_tokens + part.chunk_tokens) * p->sketch->token_bytes;
     const double hops = p->split.pp * gather_seconds(&p->device, &p->stages, handed);

@@ -5,6 +5,7 @@ import functools
 import json
 import shutil
 import subprocess
+import warnings
 from pathlib import Path
 
 import pytest
@@ -14,6 +15,7 @@ from exporting import command
 from models import TINY
 from tensorweld._cli.main import _run
 from tensorweld._estimate.graph_cache import graph_of_model
+from tensorweld._estimate.stored_scheme import scheme_of_checkpoint, stored_scheme
 from tensorweld._export import step
 from tensorweld._export.repeats import Repeats
 from tensorweld._files.hub import Checkpoint
@@ -39,6 +41,11 @@ def graph():
 
 def dense(device="h200", engine="vllm", **case):
     return published("llama3.1-8b").serve(device, engine, **case)
+
+
+def small(name, **settings):
+    config = transformers.AutoConfig.for_model(name, **TINY | {"num_hidden_layers": 1} | settings)
+    return tensorweld.Estimator(config)
 
 
 def engine_file(folder, text):
@@ -75,6 +82,38 @@ def test_a_block_with_a_shared_expert_has_one_sum(tmp_path):
         return published("qwen3.5-397b").serve("b200", engine, tp=8, tokens=1).step_ms
 
     assert step_ms(2000) - step_ms(1000) == pytest.approx(2 * 60)
+
+
+def test_heads_that_a_model_repeats_are_cached_once():
+    config = transformers.FalconConfig(
+        vocab_size=64, hidden_size=256, num_hidden_layers=1, num_attention_heads=8, num_kv_heads=2,
+        new_decoder_architecture=True,
+    )  # fmt: skip
+    found = tensorweld.Estimator(config).serve("h200", tokens=1)
+    assert bytes_for_each_token(found) == pytest.approx(2 * 2 * 32 * 2, rel=0.01)
+
+
+def test_engines_serve_a_model_of_f32_in_16_bits():
+    wide, narrow = (small("llama", dtype=each) for each in ("float32", "bfloat16"))
+    for engine, scheme in (("vllm", None), ("vllm", "w4a16"), ("tensorweld", "bf16")):
+        got, wanted = (
+            x.serve("h200", engine, quantize=scheme, tokens=4096) for x in (wide, narrow)
+        )
+        for key in ("step_ms", "weight_bytes", "cache_tokens"):
+            assert getattr(got, key) == pytest.approx(getattr(wanted, key), rel=0.02), key
+    kept, half = (x.serve("h200", "tensorweld", tokens=1).weight_bytes for x in (wide, narrow))
+    assert kept == pytest.approx(2 * half, rel=0.02)
+
+
+def test_few_experts_are_chosen_more_evenly(tmp_path):
+    sizes = dict(hidden_size=4096, intermediate_size=14336, num_attention_heads=8)
+    model = small("mixtral", num_local_experts=8, num_experts_per_tok=2, **sizes)
+    even, skewed = (
+        model.serve("h200", engine_file(tmp_path, f'like = "vllm"  routing_skew = {skew}'),
+                    tp=8, ep=8, tokens=8192).step_ms
+        for skew in (0, 2)
+    )  # fmt: skip
+    assert even < skewed < 1.75 * even
 
 
 def test_a_vision_tower_with_as_many_layers_is_not_taken_for_the_decoder():
@@ -131,6 +170,44 @@ def test_an_unknown_stored_scheme_is_estimated_in_floats_with_a_warning(tmp_path
     (tmp_path / "config.json").write_text(json.dumps(json.loads(config.to_json_string()) | stored))
     with pytest.warns(UserWarning, match="bitsandbytes"):
         assert tensorweld.estimate(tmp_path, "b200", fusions=False).quantize == "none"
+
+
+def group(kind, bits):
+    return {"weights": {"type": kind, "num_bits": bits}, "input_activations": {"num_bits": bits}}
+
+
+@pytest.mark.parametrize(
+    ("stored", "scheme", "warning"),
+    [
+        ({"config_groups": {"W4A16": ["Linear"]}}, "w4a16", None),
+        ({"bits": 4, "ignore": ["lm_head", "re:.*mlp.gate$", "visual.0.attn.qkv"]}, "w4a16", None),
+        ({"bits": 4, "ignore": ["re:.*self_attn.*"]}, "w4a16", "such as 're:.*self_attn.*'"),
+        ({"bits": 8, "modules_to_not_convert": ["mlp.gate_proj"]}, "w8a16", "in floats"),
+        ({"config_groups": {"a": group("float", 8), "b": group("float", 4)}}, "nvfp4", "and fp8"),
+        ({"bits": 8, "kv_cache_scheme": {"num_bits": 8}}, "w8a16", "the KV cache too"),
+        ("awq", None, "(awq) has no known scheme"),
+    ],
+)
+def test_what_an_estimate_leaves_out_of_a_stored_scheme_is_named(stored, scheme, warning):
+    with warnings.catch_warnings(record=True) as said:
+        warnings.simplefilter("always")
+        assert stored_scheme({"quantization_config": stored, "text_config": None}) == scheme
+    assert [warning in str(each.message) for each in said] == ([True] if warning else [])
+
+
+def test_modelopt_keeps_its_scheme_beside_the_config(tmp_path):
+    (tmp_path / "config.json").write_text("{}")
+    (tmp_path / "hf_quant_config.json").write_text('{"quantization": {"quant_algo": "NVFP4"}}')
+    assert scheme_of_checkpoint(Checkpoint(str(tmp_path))) == "nvfp4"
+
+
+def test_a_renamed_architecture_gets_advice(tmp_path):
+    fields = dict(
+        model_type="new", architectures=["LlamaForCausalLM"], auto_map={"AutoConfig": "a.B"}
+    )
+    (tmp_path / "config.json").write_text(json.dumps(fields))
+    with pytest.raises(ValueError, match="set model_type to 'llama'"):
+        tensorweld.Estimator(tmp_path)
 
 
 # The simulation
@@ -322,6 +399,54 @@ def test_a_rate_beyond_the_throughput_overloads():
     assert beyond.overloaded and beyond.requests_per_s == pytest.approx(most, rel=0.15)
 
 
+def test_a_rate_fills_a_large_batch_before_it_is_judged():
+    load = dict(prompt_tokens=16, output_tokens=512)
+    full = dense(concurrency=1024, **load)
+    near, beyond = (dense(rate=full.requests_per_s * share, **load) for share in (0.9, 1.3))
+    assert not near.overloaded and near.tpot_ms < full.tpot_ms and near.notes is None
+    assert beyond.overloaded and beyond.tokens_per_s == pytest.approx(full.tokens_per_s, rel=0.05)
+
+
+def test_a_pipeline_reads_a_prompt_in_each_stage():
+    load = dict(prompt_tokens=8192, output_tokens=1, concurrency=64)
+    one, four = (dense(pp=pp, **load).requests_per_s for pp in (1, 4))
+    assert four == pytest.approx(4 * one, rel=0.05)
+
+
+def test_a_prompt_passes_every_stage_though_others_decode():
+    load = dict(prompt_tokens=4096, output_tokens=4000, concurrency=8)
+    assert dense(pp=4, **load).ttft_p50_ms > dense(tokens=4096).step_ms
+
+
+@pytest.mark.parametrize(
+    ("engine", "split", "flag"),
+    [
+        ("vllm", dict(pp=4), "--max-num-seqs 64 "),  # of all stages
+        ("trtllm", dict(pp=4), "--max_batch_size 16 "),
+        ("sglang", dict(dp=2), "--chunked-prefill-size 16384 "),
+    ],
+)
+def test_flags_count_as_the_engine_does(engine, split, flag):
+    assert flag in dense(engine=engine, concurrency=64, **split, **LOAD).flags
+
+
+@pytest.mark.parametrize(
+    ("engine", "split", "words"),
+    [
+        ("vllm", dict(tp=8, ep=8), None),
+        ("vllm", dict(tp=3), "tp must divide the heads"),
+        ("tensorweld", dict(tp=3), None),
+        ("vllm", dict(tp=8, ep=2), "ep must be 1, or take all"),
+        ("trtllm", dict(tp=2, dp=2), "dp must be 1, or take all"),
+        ("vllm", dict(tp=2, draft_tokens=1, acceptance=0.5), "leave out the draft model"),
+        ("vllm", dict(tp=2, prefill_tp=2), "leave out the devices for prompts"),
+    ],
+)
+def test_what_the_flags_cannot_start_is_noted(engine, split, words):
+    found = published("gpt-oss-120b").serve("b200", engine, concurrency=2, **split, **LOAD)
+    assert words in found.notes and words in str(found) if words else found.notes is None
+
+
 def test_prompts_on_other_devices_do_not_stall_answers():
     load = dict(prompt_tokens=4096, output_tokens=64, concurrency=16)
     together, apart = dense(**load), dense(prefill_tp=1, **load)
@@ -385,6 +510,7 @@ def test_a_stored_step_on_32_atlas_dies_is_nearer_than_tensorcasts():
         (f"{FLAGS} --rate 1 --csv", "--csv does not apply"),
         (f"{FLAGS} --rate 1 --ep 2 --tp 2", "the model has 0 experts"),
         (f"{FLAGS} --rate 1 --tp 64", "only 32 heads"),
+        (f"{FLAGS} --rate 1 --prefill-tp 64", "for prefill_tp, tp is 64"),
         (f"{FLAGS} --rate 1 --engine tensorweld --pp 2", "the engine tensorweld has no pp"),
         (f"{FLAGS} --rate 1 --engine vlm", "choose one of sglang, tensorweld, trtllm, vllm"),
         (f"{FLAGS} --rate 1 --kv-cache int8", "the engine vllm has no int8 cache"),
@@ -438,6 +564,13 @@ def test_a_plan_does_not_depend_on_its_threads(graph):
         plan(graph, "--devices", 4, "--tpot-ms", 8, "--json", "--threads", n) for n in (1, 3)
     )
     assert one == three and one["tried"] > 50
+
+
+def test_a_plan_has_only_splits_that_divide_the_kv_heads(tmp_path):
+    sizes = TINY | dict(hidden_size=96, num_attention_heads=12, num_key_value_heads=6)
+    transformers.AutoConfig.for_model("llama", **sizes).save_pretrained(tmp_path)
+    with graph_of_model(Checkpoint(str(tmp_path))) as traced:
+        assert {each["tp"] for each in plan(traced, "--devices", 4, "--json")["choices"]} == {1, 2}
 
 
 def test_a_plan_keeps_its_limits(graph):

@@ -73,6 +73,20 @@ def blaming(checkpoint: Checkpoint, file: str = CONFIG) -> Iterator[dict[str, An
         raise ValueError(f"{path}: {_cause(error, fields)}") from error
 
 
+def _own_type_advice(fields: dict[str, Any]) -> str:
+    """Some checkpoints give a new model_type to an architecture that Transformers has."""
+    names = fields.get("architectures")
+    found = (
+        getattr(transformers, str(names[0]), None) if isinstance(names, list) and names else None
+    )
+    kind = getattr(getattr(found, "config_class", None), "model_type", None)
+    return (
+        f"; for Transformers' own {found.__name__}, set model_type to {kind!r}"
+        if found and kind
+        else ""
+    )
+
+
 def _check_model_type(checkpoint: Checkpoint, fields: dict[str, Any]) -> None:
     kind, known = fields.get("model_type"), transformers.CONFIG_MAPPING
     if not isinstance(kind, str | None):
@@ -81,7 +95,7 @@ def _check_model_type(checkpoint: Checkpoint, fields: dict[str, Any]) -> None:
         return
     if "AutoConfig" in fields.get("auto_map", {}):
         if not checkpoint.trust_remote_code:
-            raise ValueError(NEEDS_TRUST)
+            raise ValueError(NEEDS_TRUST + _own_type_advice(fields))
     elif kind is None:
         raise ValueError("it has no model_type")
     else:

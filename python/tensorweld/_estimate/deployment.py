@@ -45,6 +45,7 @@ class Serving:
     preemptions: int
     overloaded: bool
     flags: str
+    notes: str | None
     _text: str = field(repr=False, compare=False)
 
     def __str__(self) -> str:
