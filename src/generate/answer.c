@@ -20,10 +20,14 @@ static bool check_request(const tw_answering *shared, const tw_request *r, tw_er
         return tw_fail(error, TW_ERROR_INPUT, "%s",
                        r->source ? "the model has no encoder to take a source"
                                  : "the model is an encoder-decoder, and needs a source");
-    if (r->max_new_tokens < (r->scores_prompt ? 0 : 1) || r->stop_token_count < 0)
+    if (r->max_new_tokens < (r->scores_prompt ? 0 : 1))
         return tw_fail(error, TW_ERROR_INPUT,
-                       "a request cannot be for %" PRId64 " tokens, with %d to stop at",
-                       r->max_new_tokens, r->stop_token_count);
+                       "max_new_tokens must be above 0, or 0 with scores_prompt, and is %" PRId64,
+                       r->max_new_tokens);
+    if (r->stop_token_count < 0)
+        return tw_fail(error, TW_ERROR_INPUT, "stop_token_count is %d", r->stop_token_count);
+    if (r->top_logprobs > 0 && !r->wants_logprobs && !r->scores_prompt)
+        return tw_fail(error, TW_ERROR_INPUT, "top_logprobs needs wants_logprobs or scores_prompt");
     if (r->top_logprobs < 0 || r->top_logprobs > TW_MAX_TOP_LOGPROBS)
         return tw_fail(error, TW_ERROR_INPUT, "top_logprobs is from 0 to %d, not %d",
                        TW_MAX_TOP_LOGPROBS, r->top_logprobs);
@@ -62,8 +66,8 @@ static bool make_page_table(tw_answer *answer, const tw_answering *shared, tw_er
     tw_scheduled *own = &answer->scheduled;
     if (own->prompt_length > shared->capacity)
         return tw_fail(error, TW_ERROR_MEMORY,
-                       "the prompt has %" PRId64
-                       " tokens, and the KV cache's budget holds %" PRId64,
+                       "the prompt has %" PRId64 " tokens, and the KV cache's budget holds %" PRId64
+                       ": raise it or, if the model has a sliding window, lower chunk_tokens",
                        own->prompt_length, shared->capacity);
     own->longest = own->prompt_length + tw_min(tw_max(answer->request.max_new_tokens - 1, 0),
                                                shared->capacity - own->prompt_length);

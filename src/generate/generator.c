@@ -46,7 +46,8 @@ static bool check_settings(tw_generator_settings *s, tw_error *error) {
         return tw_fail(error, TW_ERROR_UNSUPPORTED, "the draft model cannot reuse its prefixes: %s",
                        s->draft->runner.unpaged.message);
     if (s->draft && tw_keeps_states(&s->draft->runner.layout))
-        return tw_fail(error, TW_ERROR_UNSUPPORTED, "the model cannot be a draft: %s", CANNOT_UNDO);
+        return tw_fail(error, TW_ERROR_UNSUPPORTED, "the draft model cannot guess: %s",
+                       CANNOT_UNDO);
     if (s->max_batch == 0) s->max_batch = DEFAULT_BATCH;
     if (s->chunk_tokens == 0) s->chunk_tokens = DEFAULT_CHUNK;
     if (s->cache_bytes == 0) s->cache_bytes = tw_default_cache_bytes();

@@ -6,7 +6,8 @@
  *
  * Scores, weights and outputs are fp32. A few queries read the values in place, and many widen the
  * keys once. Every sum has the same order either way, and a key that a query does not see adds a
- * zero to it, so a query's bits do not depend on the others in its block.
+ * zero to it, so a query's bits do not depend on the others in its block. A value that is not
+ * finite would add a NaN instead, so beside such a one each query is a tile by itself.
  *
  * Coarse attention has one way for any number of queries: it packs bf16 values in pairs, and reads
  * pages of bytes in place. */
@@ -94,7 +95,7 @@ typedef struct key_block {
     const tw_query_block *next_block;
     int64_t next_slot;
     bool streams, in_place; /* for few queries, which wait for memory */
-    uint64_t seen[TW_MAX_BLOCK_QUERIES];
+    uint64_t seen[TW_MAX_BLOCK_QUERIES], seen_by_all;
     tw_tile keys; /* the right-hand side of the scores' tiles */
     const tw_micro_kernel *key_kernel;
 } key_block;
@@ -151,7 +152,7 @@ static void prefetch_scales(const key_block *at, const tw_tensor *scales) {
 
 /* Returns the keys that any query sees. */
 static uint64_t find_seen(key_block *at) {
-    uint64_t any = 0, seen = 0;
+    uint64_t any = 0, all = UINT64_MAX, seen = 0;
     for (int64_t row = 0; row < at->sweep->block.rows; row++) {
         const tw_sight *sight = &at->sweep->sights[row];
         bool repeats =
@@ -159,8 +160,26 @@ static uint64_t find_seen(key_block *at) {
         if (!repeats) seen = tw_seen_in_block(&at->job->visibility, sight, at->first_key);
         at->seen[row] = seen;
         any |= seen;
+        all &= seen;
     }
+    at->seen_by_all = all;
     return any;
+}
+
+/* Of the values from the first of those keys to the last. A sum that overflows only costs time. */
+static bool are_finite(const key_block *at, uint64_t keys) {
+    const tw_attention_args *args = at->job->args;
+    const tw_tensor *cache = args->v_scale ? args->v_scale : args->v;
+    const int64_t first = __builtin_ctzll(keys), count = tw_seen_end(keys) - first;
+    const int64_t width = tw_row_width(cache), stride = cache->strides[2];
+    const int64_t runs = stride == width ? 1 : count, length = count * width / runs;
+    const tw_span values = {cached(&at->sweep->block, cache, at->slot + first), cache->dtype};
+    float sum = 0;
+    for (int64_t run = 0; run < runs; run++)
+        for (int64_t i = 0; i < length; i += TW_SUM_BLOCK)
+            sum += at->job->set->rows->sum(tw_span_at(values, run * stride + i),
+                                           tw_min(length - i, TW_SUM_BLOCK));
+    return isfinite(sum);
 }
 
 /* Packs what one cache has of a panel's keys, and returns the end of those lines. */
@@ -354,8 +373,10 @@ static void attend_key_block(key_block *at) {
 
     _Alignas(TW_CACHE_LINE) float scores[TW_MAX_SCORE_ROWS * TW_KEY_BLOCK];
     const int64_t rows = at->sweep->block.rows;
-    const int64_t tile_rows =
+    const int64_t most_rows =
         at->in_place ? TW_CACHE_TILE_ROWS : tw_min(job->key_kernel->shape.rows, TW_MAX_SCORE_ROWS);
+    const bool go_alone = any != at->seen_by_all && !are_finite(at, any & ~at->seen_by_all);
+    const int64_t tile_rows = go_alone ? 1 : most_rows;
     for (int64_t first_row = 0; first_row < rows; first_row += tile_rows) {
         query_tile queries = {first_row, (int)tw_min(tile_rows, rows - first_row),
                               .scores = scores};
@@ -368,8 +389,9 @@ static void attend_key_block(key_block *at) {
             prefetch_scales(at, job->args->k_scale);
             prefetch_scales(at, job->args->v_scale);
         }
-        if (!has_values) pack_values(at, any); /* so late, since they are being prefetched */
-        has_values = true;
+        /* So late, since they are being prefetched. */
+        if (!has_values) pack_values(at, go_alone ? queries.seen : any);
+        has_values = at->in_place || !go_alone;
         (at->in_place ? add_values_in_place : add_packed_values)(at, &queries);
     }
 }

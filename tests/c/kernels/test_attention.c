@@ -185,6 +185,25 @@ static void unseen_keys_have_no_effect(void **state) {
     }
 }
 
+static void a_later_token_that_overflows_harms_no_earlier_one(void **state) {
+    fixture *f = *state;
+    for (size_t i = 0; i < 2 * COUNT(FLOATS); i++) {
+        const int64_t bad = i % 2 ? 64 : 9, tokens = i % 2 ? 70 : 10, width = 24;
+        problem p = make_problem(f, FLOATS[i / 2], (sizes){1, 1, 1, tokens, tokens, 8, width});
+        if (i % 2) p.v = cast(f, p.v, p.v.dtype); /* without gaps between its rows */
+        p.causal = true;
+        p.coarse = i % 2;
+        attend(f, &p);
+        const tw_tensor clean = slice(cast(f, p.out, p.out.dtype), 2, 0, bad);
+
+        tw_tensor_set(&p.v, bad * width + width - 1, i % 3 ? INFINITY : NAN);
+        attend(f, &p);
+        const tw_tensor earlier = slice(p.out, 2, 0, bad);
+        assert_same_bits(&earlier, &clean);
+        assert_false(isfinite(tw_tensor_get(&p.out, bad * width + width - 1)));
+    }
+}
+
 static void a_longer_cache_changes_no_bit(void **state) {
     fixture *f = *state;
     problem p = make_problem(f, TW_F32, (sizes){1, 4, 1, 1, 1500, 8, 8});
@@ -322,6 +341,25 @@ static void coarse_pages_of_bytes_keep_sixteen_bits(void **state) {
     }
 }
 
+static void a_later_scale_that_overflows_harms_no_earlier_token(void **state) {
+    fixture *f = *state;
+    for (int coarse = 0; coarse < 2; coarse++) {
+        const sizes size = {2, 1, 1, 5, 128, 64, 64};
+        paged_problem p;
+        make_paged(f, &p, size, WINDOW);
+        p.args.may_be_coarse = coarse;
+        assert_true(attend_paged(f, &p));
+        const tw_tensor clean = slice(cast(f, p.out, TW_F32), 2, 0, size.tokens - 1);
+
+        const int64_t last = size.keys * 2 / 3 - 1; /* the key of the first sequence's last token */
+        tw_tensor_set(&p.scales[1], p.table[last / 64] * 64 + last % 64, INFINITY);
+        assert_true(attend_paged(f, &p));
+        const tw_tensor earlier = slice(p.out, 2, 0, size.tokens - 1);
+        assert_same_bits(&earlier, &clean);
+        assert_false(isfinite(tw_tensor_get(&p.out, (size.tokens - 1) * size.width)));
+    }
+}
+
 /* Scores that climb by less than the slack in each block, and by more. */
 static void the_maximum_follows_climbing_scores(void **state) {
     fixture *f = *state;
@@ -372,6 +410,8 @@ int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(sizes_around_each_tile),
         cmocka_unit_test(unseen_keys_have_no_effect),
+        cmocka_unit_test(a_later_token_that_overflows_harms_no_earlier_one),
+        cmocka_unit_test(a_later_scale_that_overflows_harms_no_earlier_token),
         cmocka_unit_test(a_longer_cache_changes_no_bit),
         cmocka_unit_test(a_query_has_the_same_bits_alone),
         cmocka_unit_test(pages_of_bytes_match_their_floats),
