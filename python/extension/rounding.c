@@ -47,13 +47,13 @@ static PyObject *weight_digest(PyObject *Py_UNUSED(module), PyObject *bytes) {
     return PyLong_FromUnsignedLongLong(digest);
 }
 
-static PyObject *matrix_digests(PyObject *Py_UNUSED(module), PyObject *capsule) {
+static PyObject *model_digests(PyObject *Py_UNUSED(module), PyObject *capsule) {
     tw_model *model;
     if (!to_model(capsule, &model)) return NULL;
     PyObject *list = PyList_New(0);
     for (int i = 0; list && tw_model_input_name(model, i); i++) {
         const tw_tensor *weight = tw_model_tensor(model, i);
-        if (!weight || !weight->data || weight->rank < 2) continue;
+        if (!weight || !weight->data) continue;
         uint64_t digest;
         WITHOUT_GIL(digest = tw_weight_digest(weight));
         list = appended(list, PyLong_FromUnsignedLongLong(digest));
@@ -68,6 +68,6 @@ PyMethodDef ROUNDING_METHODS[] = {
     {"save_rounding", save_rounding, METH_VARARGS, NULL},
     {"load_rounding", load_rounding, METH_VARARGS, NULL},
     {"weight_digest", weight_digest, METH_O, NULL},
-    {"matrix_digests", matrix_digests, METH_O, NULL},
+    {"model_digests", model_digests, METH_O, NULL},
     {0},
 };

@@ -20,6 +20,7 @@ from tensorweld._checkpoints.gguf.pre_tokenizers import PRE_TOKENIZERS
 from tensorweld._checkpoints.loading import load_model, weightless_model
 from tensorweld._checkpoints.narrow_layers import narrow_embedding
 from tensorweld._checkpoints.quant_linear import QuantLinear
+from tensorweld._cli.compare import compare
 from tensorweld._cli.generate import generate
 from tensorweld._export import mapped_graph
 from tensorweld._export.gguf_cache import cached_gguf
@@ -329,6 +330,21 @@ def test_the_cache_follows_the_file(tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", path)
     with pytest.raises(NeedsPyTorch, match="the cache cannot be written"):
         cached_gguf(Checkpoint(path), "auto", {})
+
+
+def test_int4_does_not_calibrate_what_is_quantised_already(tmp_path):
+    path = write(tmp_path / "model.gguf", *widened("llama", lambda _: "Q8_0"))
+    with pytest.warns(UserWarning, match="quantised already"):
+        tensorweld.from_pretrained(path, quantize="int4")
+
+
+def test_compare_takes_a_file_of_floats(tmp_path, capsys):
+    text = {key: x for key, x in contents("pairs")[0].items() if key.startswith("tokenizer")}
+    metadata, tensors = widened("llama", lambda _: "BF16", len(text["tokenizer.ggml.tokens"]))
+    path = write(tmp_path / "model.gguf", metadata | text, tensors)
+    flags = ["--quantize", "int8", "--windows", "1", "--runs", "0", "--json"]
+    assert compare([str(path), *flags]) == 0
+    assert 0 < json.loads(capsys.readouterr().out)["rows"][-1]["kl"] < 0.1
 
 
 def test_the_commands(tmp_path, monkeypatch, capsys):

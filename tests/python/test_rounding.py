@@ -6,6 +6,7 @@ import defined as plain
 import pytest
 import tensorweld
 import torch
+import transformers
 from checks import F32, rand
 from exporting import command, exported, small
 from models import rms_error, tokens
@@ -196,6 +197,45 @@ def test_every_way_in_finds_the_same_file_and_gives_the_same_bits(
     sharded = tensorweld.load(decoder_file, quantize="int4", tp=2)
     torch.testing.assert_close(torch.tensor(sharded.logits(ids[0])), want, rtol=1e-4, atol=1e-4)
     assert sharded.report().formed["all_reduce"] == 2
+
+
+def test_other_norms_are_calibrated_anew(files):
+    model = small("llama")
+    tensorweld.compile(model, quantize="int4")
+    model.model.layers[0].input_layernorm.weight[0] *= 3
+    tensorweld.compile(model, quantize="int4")
+    assert len(files()) == 2
+
+
+def test_tokens_calibrate_in_any_usual_form(small_decoder, files):
+    rows = [[5, 6, 7] * 9, [8, 9] * 7]
+    padded = dict(input_ids=[*rows[1], 0], attention_mask=[*[1] * 14, 0])
+    labelled = [dict(input_ids=x, labels=x) for x in map(torch.tensor, rows)]
+    for given in (rows, [dict(input_ids=rows[0]), padded], labelled):
+        tensorweld.compile(small_decoder, quantize="int4", calibration=given)
+    assert len(files()) == 1
+
+
+@pytest.mark.parametrize("name", ["bert", "t5"])
+def test_export_calibrates_other_models_on_text_of_any_length(name, files, tmp_path):
+    sizes = dict(vocab_size=510, hidden_size=64, num_hidden_layers=1, num_attention_heads=2)
+    if name == "bert":
+        model = transformers.BertModel(transformers.BertConfig(intermediate_size=64, **sizes))
+    else:
+        config = transformers.T5Config(
+            d_ff=64, d_kv=32, num_decoder_layers=1, decoder_start_token_id=0, **sizes
+        )
+        model = transformers.T5ForConditionalGeneration(config)
+    (text := tmp_path / "text").write_text(" ".join(f"w{i % 500}" for i in range(700)))
+    path = exported(model.eval(), tmp_path, "--quantize", "int4", "--calibration", str(text))
+    assert len(files()) == 1 and "normal4_linear" in command("opt", path).stdout
+
+
+def test_a_model_that_casts_to_its_weights_dtype_exports(tmp_path):
+    model, ids = small("mamba"), tokens(1, 9)
+    want = tensorweld.compile(model, quantize="int8")(ids).logits[0, -1]
+    got = tensorweld.load(exported(model, tmp_path, "--quantize", "int8")).logits(ids[0])
+    torch.testing.assert_close(torch.tensor(got), want, rtol=1e-3, atol=1e-3)
 
 
 def test_more_bits_are_larger_and_more_accurate(decoder_file, files):

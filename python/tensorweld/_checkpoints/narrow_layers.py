@@ -65,8 +65,9 @@ class _NarrowEmbedding(nn.Embedding):
 
     def forward(self, input: Tensor) -> Tensor:
         table, ids = self.table, input.reshape(-1)
-        rows = functional.embedding(ids, table.weight)
-        if isinstance(table, QuantLinear):
+        is_quantised = isinstance(table, QuantLinear)
+        rows = functional.embedding(ids, table.codes if is_quantised else table.weight)
+        if is_quantised:
             groups = self._levels_of(rows).unflatten(1, (table.weight_scale.shape[1], -1))
             if table.weight_offset is not None:
                 groups = groups - functional.embedding(ids, table.weight_offset).float()[..., None]

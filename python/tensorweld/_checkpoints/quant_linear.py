@@ -59,6 +59,9 @@ def _frozen(tensor: Tensor) -> torch.nn.Parameter:
     return torch.nn.Parameter(tensor, requires_grad=False)
 
 
+CASTS_INPUT = "the model casts a linear's input to its quantised weight's dtype"
+
+
 class QuantLinear(torch.nn.Module):
     """`encoding` names a weight format. `weight` is [N, K], or u8 [N, K * bits / 8] below 8 bits.
     Its scale and offset are [N, groups]. A stack of experts has another axis in front, and no
@@ -86,15 +89,16 @@ class QuantLinear(torch.nn.Module):
         self._operator, self._keywords = linear.name, tuple(linear.parameters)
         self._is_transposed = linear.parameters["w"].column_axis == -1
 
+    @property
+    def codes(self) -> Tensor:
+        return self.weight
+
     def forward(self, x: Tensor, ends: Tensor | None = None) -> Tensor:
         """`ends` are those of each expert's rows."""
         if x.element_size() == 1:
-            raise RuntimeError(
-                "the model casts a linear's input to its quantised weight's dtype, so that layer "
-                "must stay in floats; name it in --quantize-skip"
-            )
+            raise RuntimeError(CASTS_INPUT)
         q, x_scale, x_offset = self.quantiser.apply(x) if self.quantiser else (x, None, None)
-        known: dict[str, Any] = {"w": self.weight, "w_scale": self.weight_scale}
+        known: dict[str, Any] = {"w": self.codes, "w_scale": self.weight_scale}
         known["w_offset"] = self.weight_offset
         if self._is_transposed:
             known = {name: None if part is None else part.mT for name, part in known.items()}
@@ -108,3 +112,25 @@ class QuantLinear(torch.nn.Module):
         inputs = self.quantiser.encoding if self.quantiser else "float"
         sizes = f"in_features={self.in_features}, out_features={self.out_features}"
         return f"{sizes}, weight={self.encoding}, input={inputs}"
+
+
+class _Disguised(QuantLinear):
+    shown_dtype: torch.dtype
+
+    @property
+    def codes(self) -> Tensor:
+        return cast(Tensor, self._parameters["weight"])
+
+    def __getattr__(self, name: str) -> Any:
+        if name == "weight":
+            return torch.empty(0, dtype=self.shown_dtype, device="cpu")
+        return super().__getattr__(name)
+
+
+def hide_narrow_dtypes(model: torch.nn.Module, dtype: torch.dtype) -> None:
+    """For a model that asks its linears' weights for the dtype to compute in. Each then shows it an
+    empty tensor of `dtype`."""
+    for module in model.modules():
+        if type(module) is QuantLinear:
+            module.__class__ = _Disguised
+            vars(module)["shown_dtype"] = dtype

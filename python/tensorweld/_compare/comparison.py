@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from tqdm import tqdm
 
-from .._checkpoints.loading import load_config, load_decoder, require_tokenizer
+from .._checkpoints.loading import load_config, load_decoder, require_tokenizer, weightless_model
 from .._checkpoints.quant_experts import projections_of
 from .._checkpoints.quant_linear import QuantLinear
 from .._compile import api
@@ -79,7 +79,8 @@ def compare(
     rounds: int,
 ) -> dict[str, Any]:
     """As `--json` prints it, with a row for each of the `settings`."""
-    config, tokenizer = load_config(checkpoint).get_text_config(), require_tokenizer(checkpoint)
+    whole = weightless_model(checkpoint).config if checkpoint.gguf_file else load_config(checkpoint)
+    config, tokenizer = whole.get_text_config(), require_tokenizer(checkpoint)
     length = min(WINDOW, getattr(config, "max_position_embeddings", None) or WINDOW)
     windows = _windows(tokenizer, text, window_count, length)
     if len(windows) < window_count:

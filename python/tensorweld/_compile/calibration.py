@@ -11,6 +11,7 @@ from torch import Tensor
 from .. import _native
 from .._files import rounding
 from .._fx.distributed import is_sharded
+from .._fx.text import DTYPE_CODES
 from .._options import Options
 from .._runtime.engine import Engine
 from .._runtime.weights import describe
@@ -20,6 +21,7 @@ from .._transformers.fast_path import CACHE_KEYWORDS
 Call = tuple[tuple[Any, ...], dict[str, Any]]
 
 _EXCERPT_SHARE = 64
+_BESIDE_TOKENS = {"labels", "token_type_ids"}  # a dataset has them, and generating does without
 
 
 def _read_calls(given: Any) -> Iterable[Call]:
@@ -41,11 +43,14 @@ def _prompts(calls: Iterable[Call]) -> rounding.Rows | None:
     """The tokens without their padding. None if a call has more than tokens."""
     rows = []
     for args, kwargs in calls:
+        if args and not kwargs and all(isinstance(each, int) for each in args):
+            args = (args,)  # a list of ids
         given = dict(zip(("input_ids", "attention_mask"), args, strict=False)) | kwargs
         ids, mask = given.pop("input_ids", None), given.pop("attention_mask", None)
-        if ids is None or given or len(args) > 2:
+        if ids is None or given.keys() - _BESIDE_TOKENS or len(args) > 2:
             return None
-        rows.append((ids.flatten() if mask is None else ids[mask.bool()]).tolist())
+        ids = torch.as_tensor(ids)
+        rows.append((ids.flatten() if mask is None else ids[torch.as_tensor(mask).bool()]).tolist())
     return rows
 
 
@@ -102,6 +107,15 @@ def _round_on_calls(
     rounding.calibrate(engine.handle, options, digests, inputs, lambda _: runs)
 
 
+def _is_quantised_already(model: torch.nn.Module) -> bool:
+    """Whether it has narrow layers, and no matrix of floats but embeddings."""
+    narrow = {each for each in model.modules() if hasattr(each, "weight_scale")}
+    others = (
+        x for x in model.modules() if x not in narrow and not isinstance(x, torch.nn.Embedding)
+    )
+    return bool(narrow) and not any(p.dim() > 1 for x in others for p in x.parameters(False))
+
+
 def _round(engine: Engine, options: Options, target: Any, run: Callable[..., Any]) -> None:
     if is_sharded(target):
         raise ValueError("int4 cannot calibrate DTensors: give the whole model, and the option tp")
@@ -113,7 +127,11 @@ def _round(engine: Engine, options: Options, target: Any, run: Callable[..., Any
         reason = "without the option calibration" if is_module else "in a plain function"
         warnings.warn(f"{reason}, int4 rounds to nearest, which is far less accurate", stacklevel=4)
         return
-    digests = _digests(each for each in target.parameters() if each.dim() > 1)
+    if _is_quantised_already(target):
+        warnings.warn("the model is quantised already, so int4 leaves it as it is", stacklevel=4)
+        return
+    held = [*target.parameters(), *target.buffers()]
+    digests = _digests(each for each in held if each.dtype in DTYPE_CODES)
     if language and (calls is None or prompts is not None):
         language.calibrate(engine.handle, options, digests, prompts)
     else:

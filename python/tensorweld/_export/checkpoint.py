@@ -15,8 +15,10 @@ from .._checkpoints.loading import (
     require_generative,
     weightless_model,
 )
+from .._checkpoints.quant_linear import CASTS_INPUT, hide_narrow_dtypes
 from .._files.hub import Checkpoint
 from .._options import Options, option_pairs
+from .._transformers.fast_path import Untraceable
 from . import archive
 from .differences import differences, tokenizer_differences, try_fixed_cache
 from .embedding import Embedding, read_pooling
@@ -45,6 +47,16 @@ def _tried_step(model: Any, **settings: bool) -> Step:
     for line in try_fixed_cache(model, step):
         warnings.warn(line, stacklevel=1)
     return step
+
+
+def _quantised_step(model: Any, trace: Callable[..., Any], dtype: Any) -> Any:
+    try:
+        return trace(model)
+    except Untraceable as error:
+        if CASTS_INPUT not in str(error):
+            raise
+    hide_narrow_dtypes(model, dtype)
+    return trace(model)
 
 
 def export_checkpoint(
@@ -81,7 +93,9 @@ def export_checkpoint(
     if dict(option_pairs(options)).get(b"quantize", b"none") != b"none":
         _log.info("calibrating and quantising" if calibration else "quantising")
         prompts = _calibration_prompts(calibration, tokenizer, model) if calibration else []
+        quantised = functools.partial(_quantised_step, trace=trace, dtype=model.dtype)
         quantise_model(model, first_trace, options, prompts)
+        trace = quantised
     else:
         trace = first_trace
     _log.info("tracing")

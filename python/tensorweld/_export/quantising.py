@@ -89,6 +89,21 @@ def _is_calibrated(engine: Engine, weights: Sequence[Tensor]) -> bool:
     return _native.rounding_applies(engine.handle) and not any(each.is_meta for each in weights)
 
 
+def _calls_on(model: Any, prompts: Sequence[Tensor]) -> Sequence[Any]:
+    """A language model's prompts are joined again. Any other's must make one batch, so the last
+    overlaps the one before."""
+    if model.can_generate() and not model.config.is_encoder_decoder:
+        return prompts
+    if model.main_input_name != "input_ids":
+        raise ValueError(f"--calibration is text, and this model reads {model.main_input_name}")
+    *whole, _ = prompts
+    ids = torch.cat([*whole, torch.cat(list(prompts[-2:]), 1)[:, -prompts[0].shape[1] :]])
+    if not model.config.is_encoder_decoder:
+        return [ids]
+    start = torch.full((len(ids), 1), model.generation_config.decoder_start_token_id or 0)
+    return [dict(input_ids=ids, decoder_input_ids=torch.cat([start, ids[:, :-1]], 1))]
+
+
 def _round(model: Any, engine: Engine, options: Options) -> None:
     """Through the same calls as `compile`, so that both find the same file in the cache."""
     forward = Compiled(model, options, engine=engine)
@@ -179,7 +194,8 @@ def quantise_model(
     step = trace(model, with_sources=False)
     engine = Engine(engine_options(model, options))
     if _is_calibrated(engine, step.held):
-        _round(model, engine, {**options, "calibration": calibration or None})
+        given = _calls_on(model, calibration) if calibration else None
+        _round(model, engine, {**options, "calibration": given})
     calls = _decisions(step, engine, calibration)
     paths = {value_name(node): name for node, name in step.trace.weights.items()}
     del step  # so that each float weight is freed as it is replaced

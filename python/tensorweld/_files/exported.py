@@ -147,7 +147,7 @@ class ExportedModel:
             prompts = [row for prompt in each for row in self._rows(prompt, {})[0]]
         first_token = self.generation_config.get("bos_token_id")
         model = LanguageModel(step, self._vocabulary, self._positions, first_token)
-        model.calibrate(self._engine, options, _native.matrix_digests(self._model), prompts)
+        model.calibrate(self._engine, options, _native.model_digests(self._model), prompts)
 
     def _rows(self, prompt: Any, arguments: Mapping[str, Any]) -> tuple[list[list[int]], bool]:
         """The arguments are the chat template's, and so only those that it reads are taken."""

@@ -89,7 +89,7 @@ def calibrate(
     inputs: object,
     runs: Runs,
 ) -> None:
-    """`digests` are those of the model's matrices. `inputs` is JSON that tells inputs apart."""
+    """`digests` are those of the model's tensors. `inputs` is JSON that tells inputs apart."""
     settings = option_pairs({key: options.get(key) for key in _SETTINGS})
     kernels = _native.engine_facts(engine)[0]
     facts = _METHOD, sorted(set(digests)), repr(settings), kernels, inputs
