@@ -56,7 +56,8 @@ static PyObject *model_digests(PyObject *Py_UNUSED(module), PyObject *capsule) {
         if (!weight || !weight->data) continue;
         uint64_t digest;
         WITHOUT_GIL(digest = tw_weight_digest(weight));
-        list = appended(list, PyLong_FromUnsignedLongLong(digest));
+        list = appended(
+            list, Py_BuildValue("sK", tw_model_input_name(model, i), (unsigned long long)digest));
     }
     return list;
 }

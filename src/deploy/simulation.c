@@ -15,9 +15,12 @@ enum { ROUNDS = 10, SIMULATED_ROUNDS = 3, CROWD = 512 };
  * filling at the end. The first quarter warms up. */
 enum { LIFETIMES = 8, FEWEST_ARRIVALS = 512, MOST_ARRIVALS = 1 << 15 };
 
-/* A queue is taken to grow without end if its waits do so by this factor from the second quarter of
- * a run to the last. Waits that grow evenly from the start give 7/3. */
-static const double GROWTH = 2;
+/* Waits that grow by this share of the time that passes are an overload of that much. Between the
+ * other two, a short run may be chance. */
+static const double OVERLOAD = 0.02, SURELY_NONE = 0.005, SURE_OVERLOAD = 0.25;
+
+/* A batch is still filling if the time for a token grows by this factor. */
+static const double FILLING = 1.05;
 
 typedef struct request {
     tw_scheduled scheduled;
@@ -165,7 +168,7 @@ static tw_step_shape shape_of(const simulation *s, const instance *in, const tw_
 }
 
 /* The scheduler makes a chunk longer while no one decodes, by a factor of its own. In a pipeline,
- * it plans the microbatches of all stages at once. */
+ * it plans the microbatches of all stages at once, and a prompt is in only one. */
 static void plan(const instance *in, tw_scheduler *scheduler, tw_batch *batch) {
     const tw_serving_engine *engine = in->placement->engine;
     const bool is_idle = !scheduler->first || !tw_is_decoding(scheduler->first);
@@ -173,6 +176,8 @@ static void plan(const instance *in, tw_scheduler *scheduler, tw_batch *batch) {
         is_idle ? ceil(engine->idle_chunk_tokens / TW_IDLE_CHUNKS) : engine->chunk_tokens;
     scheduler->chunk_tokens =
         in->only_decodes ? INT32_MAX : (int64_t)chunk * in->placement->split.pp;
+    if (in->placement->split.pp > 1 && !in->only_decodes)
+        scheduler->prompt_share = (int64_t)chunk * (is_idle ? TW_IDLE_CHUNKS : 1);
     scheduler->pool.move_count = 0;
     tw_scheduler_plan(scheduler, batch);
 }
@@ -244,7 +249,14 @@ static bool admit_due(simulation *s, instance *in) {
     return true;
 }
 
-/* A stretch of like steps is timed once, at its middle. An engine that plans a step while the last
+/* Of each step in a stretch of like ones, which is timed once, at its middle. */
+static double stretch_seconds(const simulation *s, const instance *in, tw_step_shape first,
+                              double steps) {
+    first.context += first.decoding * s->gain * (steps - 1) / 2;
+    return tw_step_seconds(in->placement, &first);
+}
+
+/* An engine that plans a step while the last
  * one runs hides its own time, but a request then waits for one step more. */
 static bool step(simulation *s, instance *in) {
     const int replicas = in->placement->split.dp;
@@ -263,11 +275,12 @@ static bool step(simulation *s, instance *in) {
     busiest.all_tokens = replicas * (busiest.decode_tokens + busiest.chunk_tokens);
     double horizon = in->first_due ? in->first_due->due : INFINITY;
     if (in->only_decodes) horizon = fmin(horizon, next_time(s->instances));
-    if (steps > 1 && horizon < INFINITY)
-        steps = fmin(
-            steps, fmax(1, ceil((horizon - in->clock) / tw_step_seconds(in->placement, &busiest))));
-    busiest.context += busiest.decoding * s->gain * (steps - 1) / 2;
-    const double seconds = tw_step_seconds(in->placement, &busiest);
+    /* Shorter stretches have quicker steps, so this ends at the horizon or before it. */
+    double seconds = stretch_seconds(s, in, busiest, steps);
+    if (steps > 1 && in->clock + steps * seconds > horizon) {
+        steps = fmax(1, ceil((horizon - in->clock) / seconds));
+        seconds = stretch_seconds(s, in, busiest, steps);
+    }
     in->clock += steps * seconds;
     in->lead = in->placement->engine->steps_ahead * seconds;
     for (int i = 0; i < replicas; i++)
@@ -350,15 +363,27 @@ static tw_latency latency_of(sample *samples, int64_t count, double error) {
     return latency;
 }
 
+/* From the second quarter of the requests that came at a rate to the last. Returns whether the
+ * verdict is beyond chance. */
+static bool judge_rate(const simulation *s, tw_serving *serving) {
+    const int64_t quarter = s->counted / 4, early = quarter, late = 3 * quarter;
+    const double passed =
+        s->requests[late + quarter / 2].sent - s->requests[early + quarter / 2].sent;
+    double weight;
+    const double growth =
+        (mean_of(s->ttfts + late, quarter, &weight) - mean_of(s->ttfts + early, quarter, &weight)) /
+        passed;
+    const bool is_filling = mean_of(s->tpots + late, quarter, &weight) >
+                            FILLING * mean_of(s->tpots + early, quarter, &weight);
+    serving->is_overloaded = growth > OVERLOAD;
+    return growth > SURE_OVERLOAD || (growth < SURELY_NONE && !is_filling);
+}
+
 /* Clients that are always busy end requests at the rate that Little's law gives. */
 static void summarise(simulation *s, tw_serving *serving) {
     const tw_serving_engine *engine = s->instances->placement->engine;
     const double output = s->tokens / (double)s->counted;
-    const int64_t quarter = s->counted / 4, first = s->load->rate > 0 ? quarter : 0;
-    double weight;
-    serving->is_overloaded =
-        s->load->rate > 0 && mean_of(s->ttfts + 3 * quarter, quarter, &weight) >
-                                 GROWTH * mean_of(s->ttfts + quarter, quarter, &weight);
+    const int64_t first = s->load->rate > 0 ? s->counted / 4 : 0;
     serving->ttft = latency_of(s->ttfts + first, s->counted - first, engine->ttft_error);
     serving->tpot = latency_of(s->tpots + first, s->counted - first, engine->tpot_error);
     const double request_ms = serving->ttft.mean_ms + (output - 1) * serving->tpot.mean_ms;
@@ -373,7 +398,7 @@ static void summarise(simulation *s, tw_serving *serving) {
 
 /* Keeps the times of `counted` requests. More are sent, so that the last of those have company. */
 static bool simulate(const tw_placement *placement, const tw_placement *prefill, int64_t counted,
-                     tw_serving *serving, tw_error *error) {
+                     tw_serving *serving, bool *is_sure, tw_error *error) {
     const tw_load *load = &serving->load;
     simulation s = {load, .instance_count = prefill ? 2 : 1, .counted = counted, .gain = 1,
                     .error = error};
@@ -384,6 +409,7 @@ static bool simulate(const tw_placement *placement, const tw_placement *prefill,
     for (int i = 0; i < placement->split.draft_tokens; i++)
         s.gain = 1 + placement->split.acceptance * s.gain;
     const bool has_run = tw_arena_try(&s.arena, run, &s, error);
+    if (has_run && load->rate > 0) *is_sure = judge_rate(&s, serving);
     if (has_run) summarise(&s, serving);
     for (int64_t i = 0; s.requests && i < s.most; i++) {
         tw_sequence_free(s.requests[i].scheduled.tokens);
@@ -412,12 +438,13 @@ bool tw_simulate(const tw_placement *placement, const tw_placement *prefill, tw_
     *has_settled = true;
     if (clients)
         return simulate(placement, prefill, (SIMULATED_ROUNDS - (clients > CROWD)) * clients,
-                        serving, error);
+                        serving, NULL, error);
     for (int64_t arrivals = FEWEST_ARRIVALS;;) {
-        if (!simulate(placement, prefill, arrivals, serving, error)) return false;
+        bool is_sure = false;
+        if (!simulate(placement, prefill, arrivals, serving, &is_sure, error)) return false;
         const int64_t needed = arrivals_to_settle(placement, serving);
         *has_settled = arrivals >= needed;
-        if (*has_settled || arrivals == MOST_ARRIVALS) return true;
+        if ((*has_settled && is_sure) || arrivals == MOST_ARRIVALS) return true;
         arrivals = tw_min(tw_max(2 * arrivals, needed), MOST_ARRIVALS);
     }
 }

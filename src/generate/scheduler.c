@@ -103,7 +103,8 @@ static int64_t share_of(const tw_scheduler *scheduler, const tw_scheduled *reque
     const int64_t scored = scheduler->is_paged ? MOST_SCORED_TOKENS : 1;
     const int64_t end = tw_min(tw_min(length, request->first_wanted + scored), next_mark(request));
     const int64_t count = end - request->computed;
-    const int64_t taken = scheduler->is_paged ? tw_min(count, *room) : count;
+    const int64_t most = scheduler->prompt_share ? tw_min(scheduler->prompt_share, *room) : *room;
+    const int64_t taken = scheduler->is_paged ? tw_min(count, most) : count;
     *room -= taken;
     return taken;
 }

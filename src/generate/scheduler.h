@@ -29,6 +29,7 @@ typedef struct tw_scheduled {
 typedef struct tw_scheduler {
     tw_page_pool pool;
     int64_t max_batch, chunk_tokens;
+    int64_t prompt_share; /* the most tokens of one prompt in a step; 0 for the whole chunk */
     bool is_paged; /* if not, a request has all its pages from the start, and is never cut short */
     tw_scheduled *first, *last; /* those that run come before those that wait */
     int64_t running, waiting, preemptions;

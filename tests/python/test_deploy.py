@@ -183,7 +183,9 @@ def group(kind, bits):
         ({"bits": 4, "ignore": ["lm_head", "re:.*mlp.gate$", "visual.0.attn.qkv"]}, "w4a16", None),
         ({"bits": 4, "ignore": ["re:.*self_attn.*"]}, "w4a16", "such as 're:.*self_attn.*'"),
         ({"bits": 8, "modules_to_not_convert": ["mlp.gate_proj"]}, "w8a16", "in floats"),
-        ({"config_groups": {"a": group("float", 8), "b": group("float", 4)}}, "nvfp4", "and fp8"),
+        ({"config_groups": {"a": group("float", 8), "b": group("float", 4)}}, "nvfp4", "fp8 and"),
+        ({"config_groups": {"a": group("float", 8), "b": group("int", 3)}}, "fp8", "an unknown"),
+        ({"bits": 8, "ignore": ["0.linear_attn.A_log", "0.k_proj.bias", "mlp1.1"]}, "w8a16", None),
         ({"bits": 8, "kv_cache_scheme": {"num_bits": 8}}, "w8a16", "the KV cache too"),
         ("awq", None, "(awq) has no known scheme"),
     ],
@@ -407,8 +409,22 @@ def test_a_rate_fills_a_large_batch_before_it_is_judged():
     assert beyond.overloaded and beyond.tokens_per_s == pytest.approx(full.tokens_per_s, rel=0.05)
 
 
-def test_a_pipeline_reads_a_prompt_in_each_stage():
-    load = dict(prompt_tokens=8192, output_tokens=1, concurrency=64)
+@pytest.mark.parametrize(("prompt", "output"), [(16, 1), (4096, 8)])
+def test_a_rate_is_judged_within_a_twentieth_of_the_throughput(prompt, output):
+    load = dict(prompt_tokens=prompt, output_tokens=output)
+    most = dense(rate=1e6, **load).requests_per_s
+    verdicts = [dense(rate=most * share, **load).overloaded for share in (0.5, 0.95, 1.05, 1.6)]
+    assert verdicts == [False, False, True, True]
+
+
+def test_an_arrival_does_not_wait_for_a_long_answer():
+    load = dict(prompt_tokens=64, output_tokens=32000)
+    assert dense(rate=0.01, **load).ttft_p99_ms < 2 * dense(concurrency=1, **load).ttft_ms
+
+
+@pytest.mark.parametrize("prompt", [8192, 32768])
+def test_a_pipeline_reads_a_prompt_in_each_stage(prompt):
+    load = dict(prompt_tokens=prompt, output_tokens=1, concurrency=64)
     one, four = (dense(pp=pp, **load).requests_per_s for pp in (1, 4))
     assert four == pytest.approx(4 * one, rel=0.05)
 

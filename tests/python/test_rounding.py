@@ -202,9 +202,21 @@ def test_every_way_in_finds_the_same_file_and_gives_the_same_bits(
 def test_other_norms_are_calibrated_anew(files):
     model = small("llama")
     tensorweld.compile(model, quantize="int4")
-    model.model.layers[0].input_layernorm.weight[0] *= 3
+    layer = model.model.layers[0]
+    first, second = layer.input_layernorm, layer.post_attention_layernorm
+    first.weight[0] *= 3
     tensorweld.compile(model, quantize="int4")
-    assert len(files()) == 2
+    first.weight, second.weight = second.weight, first.weight
+    tensorweld.compile(model, quantize="int4")
+    assert len(files()) == 3
+
+
+def test_a_traces_own_constants_do_not_name_the_file(files, tmp_path):
+    config = transformers.GPTJConfig(vocab_size=510, n_embd=64, n_layer=1, n_head=2, rotary_dim=16)
+    model = transformers.GPTJForCausalLM(config).eval()
+    tensorweld.compile(model, quantize="int4")
+    tensorweld.load(exported(model, tmp_path), quantize="int4")
+    assert len(files()) == 1
 
 
 def test_tokens_calibrate_in_any_usual_form(small_decoder, files):

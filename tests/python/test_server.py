@@ -226,8 +226,13 @@ def forced_call(parameters):
     return {"tools": [{"type": "function", "function": function}], "tool_choice": choice}
 
 
-def test_arguments_are_an_object_whatever_the_schema_leaves_open(server):
-    answer = ask(server, "Hi", max_tokens=1, logit_bias={"18": 100}, **forced_call({})).choices[0]
+@pytest.mark.parametrize(
+    "schema", [{}, {"type": ["string", "object"]}, {"properties": {"enum": {"maximum": 2**63 - 1}}}]
+)
+def test_arguments_are_an_object_whatever_the_schema_leaves_open(server, schema):
+    answer = ask(server, "Hi", max_tokens=1, logit_bias={"18": 100}, **forced_call(schema)).choices[
+        0
+    ]
     assert answer.message.tool_calls[0].function.arguments.startswith("{")
 
 

@@ -54,7 +54,9 @@ def test_a_stream_goes_on_after_a_broken_character(backend):
 
 
 @pytest.mark.parametrize("backend", [byte_level, byte_fallback])
-@pytest.mark.parametrize("prompt", ["a 🎉\n", "日本", "a 空é", "a" + "<end>" * 6, "a "])
+@pytest.mark.parametrize(
+    "prompt", ["a 🎉\n", "日本", "a 空é", "a" + "<end>" * 6, "a ", "a\ufffd", "\ufffd" * 30]
+)
 def test_an_answer_is_spelled_as_its_prompt_goes_on(backend, prompt):
     ours, _ = both(backend())
     for answer in (" a", "\n\n", "空 b"):

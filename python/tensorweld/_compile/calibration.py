@@ -16,6 +16,7 @@ from .._options import Options
 from .._runtime.engine import Engine
 from .._runtime.weights import describe
 from .._torch import pytree
+from .._transformers.fakes import model_tensors
 from .._transformers.fast_path import CACHE_KEYWORDS
 
 Call = tuple[tuple[Any, ...], dict[str, Any]]
@@ -35,8 +36,8 @@ def _read_calls(given: Any) -> Iterable[Call]:
             yield tuple(call) if isinstance(call, tuple | list) else (call,), {}
 
 
-def _digests(tensors: Iterable[Tensor]) -> list[int]:
-    return [_native.weight_digest(describe(each)) for each in tensors]
+def _digest(tensor: Tensor) -> int:
+    return _native.weight_digest(describe(tensor))
 
 
 def _prompts(calls: Iterable[Call]) -> rounding.Rows | None:
@@ -94,7 +95,11 @@ def _as_one_batch(calls: list[Call]) -> Call:
 
 
 def _round_on_calls(
-    engine: Engine, options: Options, digests: list[int], calls: list[Call], run: Callable[..., Any]
+    engine: Engine,
+    options: Options,
+    digests: rounding.Digests,
+    calls: list[Call],
+    run: Callable[..., Any],
 ) -> None:
     whole = excerpt = _as_one_batch(calls)
     leaves = pytree.tree_leaves(whole)
@@ -102,16 +107,20 @@ def _round_on_calls(
     if len(sizes := {each.shape[:1] for each in tensors}) == 1 and (size := sizes.pop()):
         count = -(-size[0] // _EXCERPT_SHARE)
         excerpt = pytree.tree_map_only(Tensor, lambda each: each[:count], whole)
-    inputs = _digests(tensors), [repr(each) for each in leaves if not isinstance(each, Tensor)]
+    inputs = (
+        list(map(_digest, tensors)),
+        [repr(each) for each in leaves if not isinstance(each, Tensor)],
+    )
     runs = (lambda: run(*excerpt[0], **excerpt[1])), (lambda: run(*whole[0], **whole[1]))
     rounding.calibrate(engine.handle, options, digests, inputs, lambda _: runs)
 
 
 def _is_quantised_already(model: torch.nn.Module) -> bool:
-    """Whether it has narrow layers, and no matrix of floats but embeddings."""
+    """Whether it has narrow layers, and no matrix of floats but embeddings and the head."""
     narrow = {each for each in model.modules() if hasattr(each, "weight_scale")}
+    spared = {*narrow, getattr(model, "get_output_embeddings", lambda: None)()}
     others = (
-        x for x in model.modules() if x not in narrow and not isinstance(x, torch.nn.Embedding)
+        x for x in model.modules() if x not in spared and not isinstance(x, torch.nn.Embedding)
     )
     return bool(narrow) and not any(p.dim() > 1 for x in others for p in x.parameters(False))
 
@@ -128,10 +137,12 @@ def _round(engine: Engine, options: Options, target: Any, run: Callable[..., Any
         warnings.warn(f"{reason}, int4 rounds to nearest, which is far less accurate", stacklevel=4)
         return
     if _is_quantised_already(target):
-        warnings.warn("the model is quantised already, so int4 leaves it as it is", stacklevel=4)
+        warnings.warn(
+            "the model is quantised already, so int4 has nothing to calibrate", stacklevel=4
+        )
         return
-    held = [*target.parameters(), *target.buffers()]
-    digests = _digests(each for each in held if each.dtype in DTYPE_CODES)
+    held = model_tensors(target).items()
+    digests = {name: _digest(each) for name, each in held if each.dtype in DTYPE_CODES}
     if language and (calls is None or prompts is not None):
         language.calibrate(engine.handle, options, digests, prompts)
     else:

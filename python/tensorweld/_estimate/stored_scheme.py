@@ -29,7 +29,7 @@ _MODELOPT_CONFIG = "hf_quant_config.json"
 _EXCEPTIONS = ("ignore", "ignored_layers", "modules_to_not_convert", "exclude_modules")
 # The linears of attention and of MLPs. An estimate leaves a checkpoint's other layers as they are.
 _LARGE_LAYERS = re.compile(r"attn|attention|_proj|expert(?!_gate)|mlp(?!\W+\w*(gate\b|router))")
-_OUTSIDE_DECODER = re.compile(r"vis(ion|ual)|audio|projector|mtp|norm")
+_OTHER_LAYERS = re.compile(r"vis(ion|ual)|audio|projector|^mlp\d|mtp|norm|conv|bias|A_log")
 
 
 def _warn(message: str) -> None:
@@ -49,24 +49,27 @@ def _scheme_of_group(name: str, group: Any) -> str | None:
     return _BY_TYPES.get(types)
 
 
+def _of_groups(stored: Mapping[str, Any]) -> set[str | None]:
+    return {_scheme_of_group(*each) for each in _mapping(stored.get("config_groups")).items()}
+
+
 def _schemes_in(stored: Mapping[str, Any]) -> list[str]:
     """The narrowest first."""
-    groups = _mapping(stored.get("config_groups")).items()
-    of_groups = {_scheme_of_group(*each) for each in groups}
     named = _BY_METHOD.get(str(stored.get("quant_method")))
     named = named or _BY_NAME.get(str(stored.get("quant_algo")))
     types: Any = "int", stored.get("bits"), False
-    found = {named} if named else of_groups or {_BY_TYPES.get(types)}
+    found = {named} if named else _of_groups(stored) or {_BY_TYPES.get(types)}
     return sorted(filter(None, found), key=lambda name: ("4" not in name, name))
 
 
-def _warn_of_the_rest(stored: Mapping[str, Any], schemes: list[str], has_experts: bool) -> None:
-    scheme = schemes[0]
-    if len(schemes) > 1:
-        _warn(f"has layers in {' and '.join(schemes)}, but all count as {scheme}")
+def _warn_of_the_rest(stored: Mapping[str, Any], scheme: str, has_experts: bool) -> None:
+    of_groups = _of_groups(stored)
+    if len(of_groups) > 1:
+        names = sorted(name or "an unknown scheme" for name in of_groups)
+        _warn(f"has layers in {' and '.join(names)}, but all count as {scheme}")
     lists = (stored[key] for key in _EXCEPTIONS if isinstance(stored.get(key), list))
     kept = [str(name) for names in lists for name in names]
-    kept = [x for x in kept if _LARGE_LAYERS.search(x) and not _OUTSIDE_DECODER.search(x)]
+    kept = [x for x in kept if _LARGE_LAYERS.search(x) and not _OTHER_LAYERS.search(x)]
     if has_experts and "4" in scheme:  # a deployment then leaves attention too
         kept = [name for name in kept if not re.search("attn|attention", name)]
     if kept:
@@ -88,7 +91,7 @@ def stored_scheme(config: Mapping[str, Any], beside: Any = None) -> str | None:
         _warn(f"({method}) has no known scheme, so its weights count as floats: give quantize")
         return None
     has_experts = any("experts" in key and value for key, value in {**config, **text}.items())
-    _warn_of_the_rest(stored, schemes, has_experts)
+    _warn_of_the_rest(stored, schemes[0], has_experts)
     return schemes[0]
 
 

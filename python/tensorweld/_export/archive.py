@@ -21,6 +21,7 @@ from torch.export.graph_signature import (
 )
 from torch.fx import Node
 
+from .._files.rounding import LIFTED_CONSTANT
 from .._fx import nodes
 from .._storage import replacing
 from .._torch import FakeTensorMode, TrainingIRVerifier, ValueRanges, int_oo, pytree
@@ -42,7 +43,7 @@ def _lift_constants(step: Exported, before: Node) -> dict[str, tuple[Node, torch
         with graph.inserting_before(before):
             placeholder = graph.placeholder(f"c_constant_{number}")
         placeholder.meta["val"] = node.meta["val"]
-        lifted[f"constant_{number}"] = placeholder, getattr(step.trace.module, node.target)
+        lifted[f"{LIFTED_CONSTANT}{number}"] = placeholder, getattr(step.trace.module, node.target)
         node.replace_all_uses_with(placeholder)
         graph.erase_node(node)
     return lifted

@@ -34,7 +34,8 @@ _log = logging.getLogger(__name__)
 def _calibration_prompts(text: str, tokenizer: Any, model: Any) -> list[Any]:
     if tokenizer is None:
         raise ValueError("--calibration needs a tokenizer, and the model has none")
-    length = min(_CALIBRATION_LENGTH, getattr(model.config, "max_position_embeddings", 2**31))
+    positions = getattr(model.config, "max_position_embeddings", 2**31)
+    length = min(_CALIBRATION_LENGTH, positions, tokenizer.model_max_length)  # RoBERTa skips some
     ids = tokenizer(text, return_tensors="pt")["input_ids"]
     if not ids.numel():
         raise ValueError("the calibration text has no tokens")

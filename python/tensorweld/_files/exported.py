@@ -19,7 +19,7 @@ from .generation_config import GENERATION_CONFIG, KEYS, Generation
 from .generator import NO_TOKEN, OPTIONS, Generator, GeneratorStats, Source, Work, salt_of
 from .prompts import is_chat, is_text_prompt, like, masked, rows_of, texts_of
 from .request import Request, read_together
-from .rounding import LanguageModel
+from .rounding import LIFTED_CONSTANT, LanguageModel
 from .tokenizer import TOKENIZER, Tokenizer
 
 RANKS = "_ranks"  # the server's option, for `tp` across processes
@@ -147,7 +147,9 @@ class ExportedModel:
             prompts = [row for prompt in each for row in self._rows(prompt, {})[0]]
         first_token = self.generation_config.get("bos_token_id")
         model = LanguageModel(step, self._vocabulary, self._positions, first_token)
-        model.calibrate(self._engine, options, _native.model_digests(self._model), prompts)
+        held = _native.model_digests(self._model)
+        digests = {name: each for name, each in held if not name.startswith(LIFTED_CONSTANT)}
+        model.calibrate(self._engine, options, digests, prompts)
 
     def _rows(self, prompt: Any, arguments: Mapping[str, Any]) -> tuple[list[list[int]], bool]:
         """The arguments are the chat template's, and so only those that it reads are taken."""

@@ -10,7 +10,7 @@ import tempfile
 import threading
 import warnings
 from array import array
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -31,6 +31,8 @@ _SAMPLING_SHARE = 0.3  # of the time
 _NO_MORE, _EXCERPT = 0, 1  # tw_rounding_run
 
 Rows = list[list[int]]
+Digests = Mapping[str, int]  # of a model's parameters and buffers, by their paths
+LIFTED_CONSTANT = "constant_"  # starts the name of an exported tensor that only the trace had
 
 
 class Progress:
@@ -85,14 +87,14 @@ def _write(engine: "_native.EngineHandle", runs: Runs, path: Path) -> None:
 def calibrate(
     engine: "_native.EngineHandle",
     options: Options,
-    digests: Iterable[int],
+    digests: Digests,
     inputs: object,
     runs: Runs,
 ) -> None:
-    """`digests` are those of the model's tensors. `inputs` is JSON that tells inputs apart."""
+    """`inputs` is JSON that tells inputs apart."""
     settings = option_pairs({key: options.get(key) for key in _SETTINGS})
     kernels = _native.engine_facts(engine)[0]
-    facts = _METHOD, sorted(set(digests)), repr(settings), kernels, inputs
+    facts = _METHOD, sorted(digests.items()), repr(settings), kernels, inputs
     path = cache_folder("rounded") / hashlib.sha256(json.dumps(facts).encode()).hexdigest()[:32]
     if path.exists():
         try:
@@ -156,7 +158,7 @@ class LanguageModel:
         self,
         engine: "_native.EngineHandle",
         options: Options,
-        digests: Iterable[int],
+        digests: Digests,
         prompts: Rows | None,
     ) -> None:
         """Without `prompts`, on text that the model samples itself."""

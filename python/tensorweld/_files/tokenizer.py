@@ -50,13 +50,14 @@ class TextStream:
             self._spell(token)
 
     def _context_in(self, tokens: Sequence[int]) -> Sequence[int]:
-        """The shortest end that has some text, and does not start within a character. A decoder may
-        lose a whole run of bytes that it enters within one."""
+        """The shortest end that is whole characters. A decoder may lose a run of bytes that it
+        enters within one, and holds back what looks unfinished, so a letter stands in for such."""
+        text = ""
         for count in range(1, min(len(tokens), _LONGEST_CONTEXT) + 1):
             text = self._backend.decode(tokens[-count:], skip_special_tokens=not self._special)
-            if text and not text.startswith(_PARTIAL):
+            if text and not text.startswith(_PARTIAL) and not text.endswith(_PARTIAL):
                 return tokens[-count:]
-        return tokens[-_LONGEST_CHARACTER:]
+        return list(self._backend.encode("a", add_special_tokens=False).ids) if text else []
 
     def _spell(self, token: int) -> str:
         self._pending.append(token)

@@ -13,6 +13,7 @@ from .errors import ApiError
 
 DEEPEST_SCHEMA, LARGEST_SCHEMA = 32, 1 << 16
 LARGEST_INTEGER = 1 << 53  # llguidance holds a schema's constants as doubles
+_OF_CONSTANTS = ("const", "enum")
 
 # Given a choice of spaces, a small model may write nothing else.
 _LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
@@ -26,12 +27,14 @@ def _depth(value: Any) -> int:
     return 1 + max(map(_depth, value.values() if isinstance(value, dict) else value), default=0)
 
 
-def _constants(value: Any, is_constant: bool = False) -> Iterator[Any]:
-    if isinstance(value, dict | list):
-        for key, each in value.items() if isinstance(value, dict) else enumerate(value):
-            yield from _constants(each, is_constant or key in ("const", "enum"))
-    elif is_constant:
-        yield value
+def _constants(value: Any, within: str = "") -> Iterator[Any]:
+    """`within` is the keyword that holds the value. Under `properties`, a key is only a name."""
+    if not isinstance(value, dict | list):
+        yield from [value] * (within in _OF_CONSTANTS)
+        return
+    for key, each in value.items() if isinstance(value, dict) else enumerate(value):
+        inner = within if within in _OF_CONSTANTS else "" if within == "properties" else str(key)
+        yield from _constants(each, inner)
 
 
 def check_schema(schema: Mapping[str, Any], param: str) -> None:
@@ -53,11 +56,16 @@ def of_schema(schema: Mapping[str, Any]) -> str:
     return f"start: {_rule(schema)}"
 
 
-def of_arguments(parameters: Mapping[str, Any]) -> Mapping[str, Any]:
-    """The schema of a function's arguments, which are always an object."""
-    if parameters.get("type", "object") != "object":
+def _arguments(parameters: Mapping[str, Any]) -> str:
+    """They are always an object."""
+    kinds = parameters.get("type", "object")
+    if "object" not in (kinds if isinstance(kinds, list) else [kinds]):
         raise ApiError("the parameters of a function must have the type object", "tools")
-    return {**parameters, "type": "object"}
+    return _rule({**parameters, "type": "object"})
+
+
+def of_arguments(parameters: Mapping[str, Any]) -> str:
+    return f"start: {_arguments(parameters)}"
 
 
 def of_calls(parameters: Mapping[str, Mapping[str, Any]]) -> str:
@@ -66,7 +74,7 @@ def of_calls(parameters: Mapping[str, Mapping[str, Any]]) -> str:
     for number, (name, schema) in enumerate(parameters.items()):
         opening = f'{{"name": {json.dumps(name)}, "arguments": '
         choices.append(f'{json.dumps(opening)} arguments{number} "}}"')
-        rules.append(f"arguments{number}: {_rule(schema)}")
+        rules.append(f"arguments{number}: {_arguments(schema)}")
     return "\n".join([f"start: {' | '.join(choices)}", *rules])
 
 

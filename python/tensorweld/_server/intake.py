@@ -132,16 +132,14 @@ class Intake:
             plan.constraint = plan.constraint or of_content  # a forced call has no content
 
     def _force_call(self, body: ChatRequest, plan: Plan) -> None:
-        parameters = {
-            t.function.name: grammar.of_arguments(t.function.parameters) for t in body.tools
-        }
+        parameters = {tool.function.name: tool.function.parameters for tool in body.tools}
         wanted = body.tool_choice
         if not parameters:
             raise ApiError("tool_choice needs tools", "tool_choice")
         if not isinstance(wanted, NamedTool):
             text, plan.reader = grammar.of_calls(parameters), replies.CallReader
         elif (name := wanted.function.name) in parameters:
-            text = grammar.of_schema(parameters[name])
+            text = grammar.of_arguments(parameters[name])
             plan.reader = functools.partial(replies.ArgumentsReader, name)
         else:
             raise ApiError(f"tool_choice names {name}, which is not among the tools", "tool_choice")
