@@ -20,6 +20,7 @@ from compressed_tensors.quantization.utils import calculate_qparams, generate_gp
 from exporting import run
 from models import build, logits_by_step, rms_error
 from safetensors.torch import load_file, save_file
+from tensorweld._checkpoints.compressed import _is_plain_linear
 from tensorweld._cli.export import export
 from tensorweld._report import recording
 from test_checkpoints import (
@@ -40,6 +41,7 @@ from test_checkpoints import (
 from torchao.prototype.mx_formats.mx_tensor import to_mx
 from transformers import AutoModelForCausalLM, FineGrainedFP8Config, Mxfp4Config
 from transformers.integrations.finegrained_fp8 import Fp8Quantize
+from transformers.models.falcon.modeling_falcon import FalconLinear
 
 STORED = Path(__file__).parent / "checkpoints"
 DOWN = f"{LAYER}.mlp.down_proj"
@@ -182,6 +184,7 @@ def test_fp8_experts_that_are_saved_as_stacks(tmp_path):
         (group(fp8("block", block_structure=[48, 32]), fp8("group", group_size=32, **DYNAMIC)),
          dict(weight_block_size=[48, 32]), {"weight_scale": "weight_scale_inv"}),
         (group(fp8("tensor"), fp8("tensor")), dict(activation_scheme="static"), {}),
+        (group(fp8("channel"), fp8("token", **DYNAMIC)), {}, {}),
         (group(fp8("tensor"), fp8("tensor")), dict(activation_scheme="static"),
          {"weight_scale": "weight_scale_inv", "input_scale": "activation_scale"}),
     ],
@@ -282,6 +285,54 @@ def test_nvfp4(family, scheme, tmp_path):
     assert set(encodings(model)) == {"fp4"}
     assert all(layer.weight_scale.dtype == BF16 for layer in narrow_layers(model).values())
     assert_close(model(IDS).logits, theirs(IDS).logits)
+
+
+def test_nvfp4_does_not_overflow_f16_before_its_factor():
+    model = load_eager(STORED / "modelopt-nvfp4", torch.float16)
+    layer = model.get_submodule(DOWN)
+    x = torch.full((2, layer.in_features), 200.0)
+    want = load_eager(STORED / "modelopt-nvfp4", F32).get_submodule(DOWN)(x)
+    assert (want / layer.factor).abs().max() > torch.finfo(torch.float16).max
+    for each in (layer, tensorweld.compile(layer)):
+        torch.testing.assert_close(each(x.half()), want.half())
+
+
+def test_a_spare_tower_only_gets_a_warning(copy_of):
+    folder, spare = copy_of("awq"), {"vision_model.layers.0.fc.weight": torch.ones(2, 2)}
+    edit_tensors(folder, lambda tensors: tensors.update(spare))
+    ids, want = expected("awq")
+    with pytest.warns(match="does not use vision_model.layers.0.fc.weight"):
+        assert_close(load_eager(folder, F32)(ids).logits, want)
+
+
+def test_a_tied_head_stays_tied_though_ignore_misses_it(tmp_path):
+    model = build("llama", F32, num_hidden_layers=1, tie_word_embeddings=True)
+    want = load_eager(write(tmp_path, group(fp8("channel")), model=model), F32)(IDS).logits
+    edit_config(tmp_path, lambda config: config.update(ignore=["language_model.lm_head"]))
+    assert torch.equal(load_eager(tmp_path, F32)(IDS).logits, want)
+
+
+def test_a_subclass_of_linear_loads_if_it_only_multiplies():
+    class Scaled(torch.nn.Linear):
+        def forward(self, x):
+            return 2 * super().forward(x)
+
+    assert _is_plain_linear(FalconLinear(8, 8, device="meta"))
+    assert not _is_plain_linear(Scaled(8, 8, device="meta"))
+
+
+def test_quantised_tensors_without_a_method_are_named(copy_of):
+    config = (folder := copy_of("awq")) / "config.json"
+    config.write_text(json.dumps(json.loads(config.read_text()) | {"quantization_config": None}))
+    assert_refused(folder, "is stored quantised, but there is no quantization_config")
+
+
+def test_fp8_says_that_its_cache_stays_in_floats(tmp_path):
+    folder, scale = write_fp8(tmp_path), {f"{LAYER}.self_attn.kv_scale": torch.ones(())}
+    edit_config(folder, lambda config: config.update(kv_cache_scheme="static"))
+    edit_tensors(folder, lambda tensors: tensors.update(scale))
+    with pytest.warns(match="a quantised KV cache"):
+        load_eager(folder, F32)
 
 
 def test_modelopt_says_what_stays_in_floats(copy_of):

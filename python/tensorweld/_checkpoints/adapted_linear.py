@@ -40,7 +40,10 @@ class AdaptedLinear(QuantLinear):
         self, x: Tensor, ends: Tensor | None = None, chosen: Tensor | None = None
     ) -> Tensor:
         """`chosen` has each row's expert."""
-        y = super().forward(x if self.order is None else self.order(x, chosen), ends)
+        # Until it has met its factor, a product is hundreds of times too large, also for f16.
+        overflows = self.factor is not None and x.dtype == torch.float16
+        ordered = x if self.order is None else self.order(x, chosen)
+        y = self._product(ordered, ends, torch.float32 if overflows else x.dtype)
         if self.factor is None:
             return y
         y = y * (self.factor if chosen is None else self.factor[chosen])

@@ -4,15 +4,17 @@ The model is built without storage. Each of its tensors is then taken from the f
 tensor of the files must be taken, so that nothing is left random or silently dropped.
 """
 
+import copy
 import re
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from .adapted_linear import order_of, quant_linear, share_orders
+from .floats import warn_of_unused
 from .method import Method
 from .quant_experts import QuantExperts, parts_of, projections_of
 from .quant_linear import QuantLinear
@@ -108,12 +110,29 @@ def compute_buffers(model: Any) -> None:
     model.initialize_weights()
 
 
+def _is_plain_linear(module: torch.nn.Module) -> bool:
+    """A subclass may only spell the product otherwise, which small integers show exactly."""
+    if type(module).forward is torch.nn.Linear.forward:
+        return True
+    if not isinstance(module, torch.nn.Linear):
+        return False
+    probe, x = copy.deepcopy(module), torch.arange(-3.0, 3).view(1, 2, 3)
+    probe.weight = torch.nn.Parameter(torch.arange(-5.0, 7).view(4, 3))
+    probe.bias = None if module.bias is None else torch.nn.Parameter(torch.arange(4.0))  # type: ignore[assignment]
+    try:
+        return torch.equal(probe(x), torch.nn.Linear.forward(probe, x))
+    except Exception:  # it may expect anything of its input, and return anything
+        return False
+
+
 def _load_quantised_layers(model: Any, tensors: Tensors, method: Method) -> None:
     for name, module in list(model.named_modules()):
         if projections_of(module):
             model.set_submodule(name, _take_experts(tensors, name, module, method))
+        elif module is model.get_output_embeddings() and not tensors.has_layer(name):
+            continue  # it is tied, whatever the config's lists say of it
         elif method.quantises(tensors, name, module):
-            if type(module).forward is not torch.nn.Linear.forward:
+            if not _is_plain_linear(module):
                 raise ValueError(f"{name}: a quantised {type(module).__name__} is not supported")
             model.set_submodule(name, method.take_linear(tensors, name, module))
     share_orders(model)
@@ -136,12 +155,24 @@ def _load_float_tensors(model: Any, tensors: Tensors) -> None:
             assign(model, name, values[name] if differs else shared)
 
 
-def _refuse_leftovers(model: Any, tensors: Tensors) -> None:
+def _is_spare(name: str, modules: Mapping[str, torch.nn.Module]) -> bool:
+    """Whether it is of a whole tower, head or layer that the model lacks."""
+    path = owner = name.rpartition(".")[0]
+    while path not in modules:
+        path = path.rpartition(".")[0]
+    is_in_layer = any(step.isdigit() for step in path.split("."))
+    return path != owner and not is_in_layer and any(True for _ in modules[path].children())
+
+
+def _check_leftovers(model: Any, tensors: Tensors) -> None:
     harmless = [r"rotary_emb\.inv_freq$", r"\.position_ids$"]
     harmless += model._keys_to_ignore_on_load_unexpected or ()
-    for name in sorted(tensors.left):
-        if not any(re.search(pattern, name) for pattern in harmless):
+    left = [x for x in sorted(tensors.left) if not any(re.search(each, x) for each in harmless)]
+    modules = dict(model.named_modules(remove_duplicate=False))
+    for name in left:
+        if not _is_spare(name, modules):
             raise tensors.error(name, "is unexpected: neither the model nor its scheme has it")
+    warn_of_unused(tensors.checkpoint, list(map(tensors.saved_name, left)))
 
 
 def fill_quantised(model: Any, tensors: Tensors, method: Method) -> None:
@@ -151,4 +182,4 @@ def fill_quantised(model: Any, tensors: Tensors, method: Method) -> None:
     _load_quantised_layers(model, tensors, method)
     _load_float_tensors(model, tensors)
     method.finish(tensors)
-    _refuse_leftovers(model, tensors)
+    _check_leftovers(model, tensors)

@@ -33,8 +33,17 @@ def _is_narrow(tensors: Tensors, layer: str) -> bool:
     return tensors.is_quantised(layer) or (weight is not None and weight.element_size() == 1)
 
 
+def _leave_cache_in_floats(tensors: Tensors) -> None:
+    for name in [x for x in tensors.left if x.endswith((".k_scale", ".v_scale", ".kv_scale"))]:
+        del tensors.left[name]
+    warnings.warn(
+        "the checkpoint asks for a quantised KV cache, which tensorweld leaves in floats",
+        stacklevel=2,
+    )
+
+
 class Fp8(Method):
-    """A scale for each block of the weight, as DeepSeek has it, or one for all of it."""
+    """A scale for each block of the weight, as DeepSeek has it, for each row, or for all of it."""
 
     def __init__(self, section: str, config: Mapping[str, Any]) -> None:
         given = config.get("activation_scheme", "dynamic")
@@ -51,6 +60,7 @@ class Fp8(Method):
                     f"{section}.weight_block_size: {other!r} is not two positive sizes"
                 )
         self._weight, self._input = weight, inputs if dynamic else _FP8_TENSOR
+        self._quantises_cache = bool(config.get("kv_cache_scheme"))
 
     def quantises(self, tensors: Tensors, layer: str, module: torch.nn.Module) -> bool:
         return _is_narrow(tensors, layer)
@@ -62,7 +72,13 @@ class Fp8(Method):
         # Transformers' names, or vLLM's. In spite of its name, the first scale multiplies too.
         scale = spelling("weight_scale_inv", "weight_scale")
         names = Names(scale, spelling("activation_scale", "input_scale"))
-        scheme = Scheme(False, self._weight, self._input, names=names)
+        weight = self._weight
+        if weight is _FP8_TENSOR and tensors.shape_of(f"{layer}.{scale}") == (
+            linear.out_features,
+            1,
+        ):
+            weight = replace(weight, strategy="channel", block=(1, None))
+        scheme = Scheme(False, weight, self._input, names=names)
         return take_scheme_linear(tensors, layer, linear, scheme)
 
     def take_stack(
@@ -79,6 +95,10 @@ class Fp8(Method):
         scale = tensors.take_scales(f"{name}_scale_inv", blocks)
         scale = for_each_row(scale, self._weight, rows, columns)
         return QuantLinear("fp8", values, scale, None, None, input_quantiser(self._input, columns))
+
+    def finish(self, tensors: Tensors) -> None:
+        if self._quantises_cache:
+            _leave_cache_in_floats(tensors)
 
 
 class Mxfp4(Method):
@@ -129,9 +149,4 @@ class ModelOpt(Method):
         if self._is_w4a4:
             warn_of_float_activations()
         if self._quantises_cache:
-            for name in [each for each in tensors.left if each.endswith((".k_scale", ".v_scale"))]:
-                del tensors.left[name]
-            warnings.warn(
-                "the checkpoint asks for a quantised KV cache, which tensorweld leaves in floats",
-                stacklevel=2,
-            )
+            _leave_cache_in_floats(tensors)

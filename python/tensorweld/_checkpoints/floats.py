@@ -66,6 +66,14 @@ def _listed(names: list[str]) -> str:
     return ", ".join(names[:_MOST_NAMED]) + (f" and {more} more" if more > 0 else "")
 
 
+def warn_of_unused(checkpoint: Checkpoint, saved: list[str]) -> None:
+    if saved:
+        listed = _listed(sorted(saved))
+        warnings.warn(
+            f"{checkpoint}: the model, as configured, does not use {listed}", stacklevel=2
+        )
+
+
 def _report_unused(
     checkpoint: Checkpoint, unused: set[str], names: SavedNames, tensors: Tensors
 ) -> None:
@@ -75,11 +83,7 @@ def _report_unused(
         saved, weight = saved_names[name], name.rpartition(".")[0] + ".weight"
         if weight in names.placeholders and tensors.left[saved].float().any():
             raise tensors.error(saved, "is unexpected: its layer, as configured, would ignore it")
-    if unused:
-        listed = _listed(sorted(saved_names.get(name, name) for name in unused))
-        warnings.warn(
-            f"{checkpoint}: the model, as configured, does not use {listed}", stacklevel=2
-        )
+    warn_of_unused(checkpoint, [saved_names.get(name, name) for name in unused])
 
 
 def _drop_absent_poolers(model: Any, missing: set[str]) -> set[str]:
@@ -117,6 +121,8 @@ def load_floats(checkpoint: Checkpoint, skeleton: Any, tensors: Tensors, dtype: 
     missing = sorted(absent - _drop_absent_poolers(model, absent)) if absent else []
     if missing or found["mismatched_keys"]:
         _blame_a_part(names, tensors)
+    if missing and tensors.is_quantised(tensors.saved_name(missing[0]).rpartition(".")[0]):
+        raise tensors.error(missing[0], "is stored quantised, but there is no quantization_config")
     if missing:
         others = f", as are {_listed(missing[1:])}" if missing[1:] else ""
         raise tensors.error(missing[0], f"is missing{others}")

@@ -19,7 +19,7 @@ _METHODS: dict[str, Callable[[str, Mapping[str, Any]], Method]] = {
 
 
 def _method(section: str, config: Mapping[str, Any]) -> Method:
-    if (name := config.get("quant_method")) not in _METHODS:
+    if (name := config.get("quant_method", config.get("quant_library"))) not in _METHODS:
         raise ValueError(
             f"{section}: the quant_method {name!r} is not supported, only {', '.join(_METHODS)}"
         )

@@ -95,6 +95,9 @@ class QuantLinear(torch.nn.Module):
 
     def forward(self, x: Tensor, ends: Tensor | None = None) -> Tensor:
         """`ends` are those of each expert's rows."""
+        return self._product(x, ends, x.dtype)
+
+    def _product(self, x: Tensor, ends: Tensor | None, out_dtype: torch.dtype) -> Tensor:
         if x.element_size() == 1:
             raise RuntimeError(CASTS_INPUT)
         q, x_scale, x_offset = self.quantiser.apply(x) if self.quantiser else (x, None, None)
@@ -103,7 +106,7 @@ class QuantLinear(torch.nn.Module):
         if self._is_transposed:
             known = {name: None if part is None else part.mT for name, part in known.items()}
         known |= {"x": q, "x_scale": x_scale, "x_offset": x_offset}
-        known |= {"ends": ends, "bias": self.bias, "out_dtype": x.dtype}
+        known |= {"ends": ends, "bias": self.bias, "out_dtype": out_dtype}
         if "group_size" in self._keywords:
             known["group_size"] = self.in_features // self.weight_scale.shape[-1]
         return cast(Tensor, getattr(ops, self._operator)(**{k: known[k] for k in self._keywords}))

@@ -39,7 +39,7 @@ class Tensors:
     """The checkpoint's tensors that have not been taken yet. They are mapped, not read."""
 
     def __init__(self, checkpoint: Checkpoint, paths: Sequence[str]) -> None:
-        self._checkpoint = checkpoint
+        self.checkpoint = checkpoint
         self.left: dict[str, Tensor] = {}
         self.saved_as: dict[str, str] = {}  # of the layers and tensors that have been renamed
         self.rearranged: set[str] = set()  # those that no longer have their saved layout
@@ -55,7 +55,7 @@ class Tensors:
         return self.saved_as.get(name) or self.saved_as.get(layer, layer) + dot + part
 
     def error(self, name: str, complaint: str) -> ValueError:
-        return ValueError(f"{self._checkpoint}: the tensor {self.saved_name(name)} {complaint}")
+        return ValueError(f"{self.checkpoint}: the tensor {self.saved_name(name)} {complaint}")
 
     def shape_error(self, name: str, shape: Sequence[int], wanted: Sequence[int]) -> ValueError:
         return self.error(name, f"has the shape {list(shape)}, not {list(wanted)} as configured")
@@ -64,6 +64,9 @@ class Tensors:
         """That of the weights which are not quantised."""
         dtypes = (tensor.dtype for name, tensor in self.left.items() if name.endswith(".weight"))
         return next((dtype for dtype in dtypes if dtype in FLOATS), torch.float32)
+
+    def has_layer(self, layer: str) -> bool:
+        return any(name.startswith(f"{layer}.") for name in self.left)
 
     def is_quantised(self, layer: str) -> bool:
         return any(f"{layer}.{part}" in self.left for part in _QUANTISED_PARTS)

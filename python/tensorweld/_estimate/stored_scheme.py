@@ -21,9 +21,14 @@ _BY_TYPES = {
     ("int", 4, True): "w4a8",
     ("int", 4, False): "w4a16",
 }
-_BY_NAME = {"FP8": "fp8", "FP8_DYNAMIC": "fp8", "FP8_BLOCK": "fp8", "NVFP4": "nvfp4"} | {
-    name.upper(): name for name in ("w8a8", "w8a16", "w4a8", "w4a16")
-}
+_BY_NAME = {
+    "FP8": "fp8",
+    "FP8_DYNAMIC": "fp8",
+    "FP8_BLOCK": "fp8",
+    "NVFP4": "nvfp4",
+    "W4A16_NVFP4": "mxfp4a16",
+    "NVFP4A16": "mxfp4a16",
+} | {name.upper(): name for name in ("w8a8", "w8a16", "w4a8", "w4a16")}
 
 _MODELOPT_CONFIG = "hf_quant_config.json"
 _EXCEPTIONS = ("ignore", "ignored_layers", "modules_to_not_convert", "exclude_modules")
