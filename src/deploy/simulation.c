@@ -3,7 +3,7 @@
 #include <math.h>
 #include <stdlib.h>
 
-#include "base/clock.h"
+#include "deploy/latency.h"
 #include "generate/scheduler.h"
 
 /* Clients start together, and each sends ROUNDS requests, as benchmarks have it. The first round
@@ -42,10 +42,6 @@ typedef struct instance {
     bool only_prefills, only_decodes;
 } instance;
 
-typedef struct sample {
-    double seconds, weight;
-} sample;
-
 typedef struct simulation {
     const tw_load *load;
     instance instances[2]; /* the first reads the prompts, and the last writes the answers */
@@ -53,7 +49,7 @@ typedef struct simulation {
     tw_arena arena;
     request *requests;
     int64_t most, sent, counted, ended; /* the last two are of those whose times are kept */
-    sample *ttfts, *tpots;
+    tw_timed_request *ttfts, *tpots;
     double tokens, warm, end; /* the second is when a quarter of those have ended */
     double taken_in;          /* when the host is done with the latest request */
     double gain;              /* the tokens that a decoding sequence gets from a step */
@@ -130,8 +126,9 @@ static void finish(simulation *s, const request *r, double time) {
         const double weight = clients && r->number >= clients ? (ROUNDS - 1.0) * (double)clients /
                                                                     (double)(s->counted - clients)
                                                               : 1;
-        s->ttfts[r->number] = (sample){r->first_token - r->sent, weight};
-        s->tpots[r->number] = (sample){(time - r->first_token) / fmax(1, r->output - 1), weight};
+        s->ttfts[r->number] = (tw_timed_request){r->first_token - r->sent, weight};
+        s->tpots[r->number] =
+            (tw_timed_request){(time - r->first_token) / fmax(1, r->output - 1), weight};
         s->tokens += r->output;
         if (++s->ended == s->counted / 4) s->warm = time;
         s->end = time;
@@ -321,8 +318,8 @@ static bool run(void *context) {
         r->scheduled.tokens = tw_sequence_create(NULL, s->error);
         if (!r->scheduled.tokens) return false;
     }
-    s->ttfts = TW_NEW(&s->arena, sample, (int)s->counted);
-    s->tpots = TW_NEW(&s->arena, sample, (int)s->counted);
+    s->ttfts = TW_NEW(&s->arena, tw_timed_request, (int)s->counted);
+    s->tpots = TW_NEW(&s->arena, tw_timed_request, (int)s->counted);
     instance *first = s->instances, *last = first->only_prefills ? first + 1 : first;
     for (instance *in = first; in <= last; in++)
         if (!open_instance(s, in)) return false;
@@ -334,34 +331,7 @@ static bool run(void *context) {
     return true;
 }
 
-static int shortest_first(const void *a, const void *b) {
-    return tw_ascending(&((const sample *)a)->seconds, &((const sample *)b)->seconds);
-}
-
-static double mean_of(const sample *samples, int64_t count, double *weight) {
-    double sum = *weight = 0;
-    for (int64_t i = 0; i < count; i++) {
-        sum += samples[i].seconds * samples[i].weight;
-        *weight += samples[i].weight;
-    }
-    return sum / *weight;
-}
-
-static tw_latency latency_of(sample *samples, int64_t count, double error) {
-    double total, below = 0;
-    tw_latency latency = {.mean_ms = 1e3 * mean_of(samples, count, &total)};
-    qsort(samples, (size_t)count, sizeof *samples, shortest_first);
-    for (const sample *each = samples; each < samples + count; below += each++->weight) {
-        if (below < 0.5 * total) latency.p50_ms = 1e3 * each->seconds;
-        if (below < 0.9 * total) latency.p90_ms = 1e3 * each->seconds;
-        if (below < 0.99 * total) latency.p99_ms = 1e3 * each->seconds;
-    }
-    if (error > 0) {
-        latency.low_ms = latency.mean_ms / (1 + error);
-        latency.high_ms = latency.mean_ms * (1 + error);
-    }
-    return latency;
-}
+/* The results */
 
 /* From the second quarter of the requests that came at a rate to the last. Returns whether the
  * verdict is beyond chance. */
@@ -369,12 +339,11 @@ static bool judge_rate(const simulation *s, tw_serving *serving) {
     const int64_t quarter = s->counted / 4, early = quarter, late = 3 * quarter;
     const double passed =
         s->requests[late + quarter / 2].sent - s->requests[early + quarter / 2].sent;
-    double weight;
     const double growth =
-        (mean_of(s->ttfts + late, quarter, &weight) - mean_of(s->ttfts + early, quarter, &weight)) /
+        (tw_mean_seconds(s->ttfts + late, quarter) - tw_mean_seconds(s->ttfts + early, quarter)) /
         passed;
-    const bool is_filling = mean_of(s->tpots + late, quarter, &weight) >
-                            FILLING * mean_of(s->tpots + early, quarter, &weight);
+    const bool is_filling = tw_mean_seconds(s->tpots + late, quarter) >
+                            FILLING * tw_mean_seconds(s->tpots + early, quarter);
     serving->is_overloaded = growth > OVERLOAD;
     return growth > SURE_OVERLOAD || (growth < SURELY_NONE && !is_filling);
 }
@@ -384,8 +353,8 @@ static void summarise(simulation *s, tw_serving *serving) {
     const tw_serving_engine *engine = s->instances->placement->engine;
     const double output = s->tokens / (double)s->counted;
     const int64_t first = s->load->rate > 0 ? s->counted / 4 : 0;
-    serving->ttft = latency_of(s->ttfts + first, s->counted - first, engine->ttft_error);
-    serving->tpot = latency_of(s->tpots + first, s->counted - first, engine->tpot_error);
+    serving->ttft = tw_latency_of(s->ttfts + first, s->counted - first, engine->ttft_error);
+    serving->tpot = tw_latency_of(s->tpots + first, s->counted - first, engine->tpot_error);
     const double request_ms = serving->ttft.mean_ms + (output - 1) * serving->tpot.mean_ms;
     serving->requests_per_s =
         s->load->concurrency ? 1e3 * (double)s->load->concurrency / request_ms
@@ -435,12 +404,12 @@ static int64_t arrivals_to_settle(const tw_placement *p, const tw_serving *s) {
 bool tw_simulate(const tw_placement *placement, const tw_placement *prefill, tw_serving *serving,
                  bool *has_settled, tw_error *error) {
     const int64_t clients = serving->load.concurrency;
+    bool is_sure = false;
     *has_settled = true;
     if (clients)
         return simulate(placement, prefill, (SIMULATED_ROUNDS - (clients > CROWD)) * clients,
-                        serving, NULL, error);
+                        serving, &is_sure, error);
     for (int64_t arrivals = FEWEST_ARRIVALS;;) {
-        bool is_sure = false;
         if (!simulate(placement, prefill, arrivals, serving, &is_sure, error)) return false;
         const int64_t needed = arrivals_to_settle(placement, serving);
         *has_settled = arrivals >= needed;

@@ -118,7 +118,7 @@ def _is_plain_linear(module: torch.nn.Module) -> bool:
         return False
     probe, x = copy.deepcopy(module), torch.arange(-3.0, 3).view(1, 2, 3)
     probe.weight = torch.nn.Parameter(torch.arange(-5.0, 7).view(4, 3))
-    probe.bias = None if module.bias is None else torch.nn.Parameter(torch.arange(4.0))  # type: ignore[assignment]
+    probe.bias = None if module.bias is None else torch.nn.Parameter(torch.arange(4.0))
     try:
         return torch.equal(probe(x), torch.nn.Linear.forward(probe, x))
     except Exception:  # it may expect anything of its input, and return anything
