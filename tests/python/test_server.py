@@ -226,14 +226,13 @@ def forced_call(parameters):
     return {"tools": [{"type": "function", "function": function}], "tool_choice": choice}
 
 
-@pytest.mark.parametrize(
-    "schema", [{}, {"type": ["string", "object"]}, {"properties": {"enum": {"maximum": 2**63 - 1}}}]
-)
+NAMED_AS_A_KEYWORD = {"properties": {"enum": {"type": "integer", "maximum": 2**63 - 1}}}
+
+
+@pytest.mark.parametrize("schema", [{}, {"type": ["string", "object"]}, NAMED_AS_A_KEYWORD])
 def test_arguments_are_an_object_whatever_the_schema_leaves_open(server, schema):
-    answer = ask(server, "Hi", max_tokens=1, logit_bias={"18": 100}, **forced_call(schema)).choices[
-        0
-    ]
-    assert answer.message.tool_calls[0].function.arguments.startswith("{")
+    answer = ask(server, "Hi", max_tokens=1, logit_bias={"18": 100}, **forced_call(schema))
+    assert answer.choices[0].message.tool_calls[0].function.arguments.startswith("{")
 
 
 def test_content_and_reasoning_are_trimmed_as_transformers_does():
