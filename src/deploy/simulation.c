@@ -253,8 +253,8 @@ static double stretch_seconds(const simulation *s, const instance *in, tw_step_s
     return tw_step_seconds(in->placement, &first);
 }
 
-/* An engine that plans a step while the last
- * one runs hides its own time, but a request then waits for one step more. */
+/* An engine that plans a step while the last one runs hides its own time, but a request then waits
+ * for one step more. */
 static bool step(simulation *s, instance *in) {
     const int replicas = in->placement->split.dp;
     if (!admit_due(s, in)) return false;

@@ -72,11 +72,8 @@ class Fp8(Method):
         # Transformers' names, or vLLM's. In spite of its name, the first scale multiplies too.
         scale = spelling("weight_scale_inv", "weight_scale")
         names = Names(scale, spelling("activation_scale", "input_scale"))
-        weight = self._weight
-        if weight is _FP8_TENSOR and tensors.shape_of(f"{layer}.{scale}") == (
-            linear.out_features,
-            1,
-        ):
+        weight, by_row = self._weight, (linear.out_features, 1)
+        if weight is _FP8_TENSOR and tensors.shape_of(f"{layer}.{scale}") == by_row:
             weight = replace(weight, strategy="channel", block=(1, None))
         scheme = Scheme(False, weight, self._input, names=names)
         return take_scheme_linear(tensors, layer, linear, scheme)

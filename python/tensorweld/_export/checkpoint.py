@@ -94,9 +94,8 @@ def export_checkpoint(
     if dict(option_pairs(options)).get(b"quantize", b"none") != b"none":
         _log.info("calibrating and quantising" if calibration else "quantising")
         prompts = _calibration_prompts(calibration, tokenizer, model) if calibration else []
-        quantised = functools.partial(_quantised_step, trace=trace, dtype=model.dtype)
+        trace = functools.partial(_quantised_step, trace=trace, dtype=model.dtype)
         quantise_model(model, first_trace, options, prompts)
-        trace = quantised
     else:
         trace = first_trace
     _log.info("tracing")
