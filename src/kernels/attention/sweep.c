@@ -37,6 +37,11 @@ static bool has_lines_of_bytes(const tw_attention_args *args) {
            tw_row_width(args->k) % TW_CACHE_LINE == 0 && tw_row_width(args->v) % TW_CACHE_LINE == 0;
 }
 
+static bool only_scales_scores(const tw_attention_args *args) {
+    return args->k->dtype == TW_BF16 && tw_row_width(args->q) > 0 && args->softcap == 0 &&
+           (!args->mask || args->mask->dtype == TW_BOOL);
+}
+
 int64_t tw_plan_sweeps(tw_attention_job *job, int64_t block_rows) {
     const tw_attention_args *args = job->args;
     const tw_dtype dtype = args->k->dtype;
@@ -45,6 +50,7 @@ int64_t tw_plan_sweeps(tw_attention_job *job, int64_t block_rows) {
     job->cuts_weights = args->may_be_coarse && cuts_weights(job);
     job->on_bytes =
         args->may_be_coarse && has_lines_of_bytes(args) ? job->set->byte_attention : NULL;
+    job->fused = job->cuts_weights && only_scales_scores(args) ? job->set->coarse_attention : NULL;
     job->group = args->q->shape[1] / args->k->shape[1];
     job->depth = tw_row_width(args->q);
     job->key_lines = tw_panel_lines(dtype, job->depth);
@@ -358,6 +364,22 @@ static void pack_values(const key_block *at, uint64_t seen) {
                              tw_seen_end(seen), tw_row_width(v));
 }
 
+/* Returns how many of the queries it has taken. */
+static int64_t attend_fused(const key_block *at) {
+    const tw_attention_job *job = at->job;
+    return job->fused->attend(&(tw_coarse_block){.rows = at->sweep->block.rows,
+                                                 .queries = at->sweep->workspace,
+                                                 .query_stride = job->query_stride,
+                                                 .key_lines = job->key_lines,
+                                                 .keys = at->keys.right,
+                                                 .values = at->sweep->workspace + job->values_at,
+                                                 .scale = job->args->scale,
+                                                 .seen = at->seen,
+                                                 .softmaxes = at->out.softmaxes,
+                                                 .outputs = at->out.outputs,
+                                                 .width = job->width});
+}
+
 static void attend_key_block(key_block *at) {
     const tw_attention_job *job = at->job;
     const uint64_t any = find_seen(at);
@@ -377,7 +399,13 @@ static void attend_key_block(key_block *at) {
         at->in_place ? TW_CACHE_TILE_ROWS : tw_min(job->key_kernel->shape.rows, TW_MAX_SCORE_ROWS);
     const bool go_alone = any != at->seen_by_all && !are_finite(at, any & ~at->seen_by_all);
     const int64_t tile_rows = go_alone ? 1 : most_rows;
-    for (int64_t first_row = 0; first_row < rows; first_row += tile_rows) {
+    int64_t first_row = 0;
+    if (job->fused && !at->streams && !go_alone) {
+        pack_values(at, any);
+        has_values = true;
+        first_row = attend_fused(at);
+    }
+    for (; first_row < rows; first_row += tile_rows) {
         query_tile queries = {first_row, (int)tw_min(tile_rows, rows - first_row),
                               .scores = scores};
         queries.seen = queries.rows == rows ? any : seen_by(at, &queries);

@@ -25,7 +25,7 @@ typedef struct tw_float_plan {
 typedef struct tw_integer_plan {
     void (*multiply)(const tw_dot_tile *tile);
     tw_integer_levels levels;
-    bool in_runs, in_spans, wide_left, widens, shares_lines;
+    bool in_runs, in_spans, wide_left, widens, shares_lines, in_strips;
     int64_t segment_depth, segments;
     int64_t spare_at, segments_at, x_offsets_at, runs_at;   /* in a packed row */
     int64_t scales_at, offsets_at, dots_at, column_sums_at; /* in a workspace */
@@ -112,6 +112,8 @@ typedef struct tw_gemm_method {
     void (*begin_slice)(const tw_gemm_job *job, tw_macro_tile *at);
     /* Runs the micro-kernel on the current tile and slice. */
     void (*multiply)(const tw_gemm_job *job, tw_macro_tile *at);
+    /* Does that and the epilogue for all the tiles at once, or else returns false. */
+    bool (*multiply_strips)(const tw_gemm_job *job, tw_macro_tile *at, const tw_epilogue *to);
     /* The epilogue's first step: applies the scales and offsets that the micro-kernel has not. */
     void (*scale)(const tw_gemm_job *job, const tw_macro_tile *at);
     bool prefetches_out; /* whether a tile's results are worth fetching while it is multiplied */

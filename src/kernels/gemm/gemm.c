@@ -158,10 +158,21 @@ static void run_epilogue(const tw_gemm_job *job, const tw_macro_tile *at, const 
 
 /* The macro-kernel */
 
+static bool multiply_strips(const tw_gemm_job *job, tw_macro_tile *at) {
+    if (job->tiles <= FEW_TILES || !job->method->multiply_strips) return false;
+    const int64_t count = tw_length(job->block);
+    const tw_interval rows = {tw_share(count, job->tiles, at->tiles.begin).begin,
+                              tw_share(count, job->tiles, at->tiles.end - 1).end};
+    const tw_epilogue to = epilogue_for(job, rows);
+    at->left = tw_packed_row(job, at->slice, rows.begin);
+    return job->method->multiply_strips(job, at, &to);
+}
+
 static void multiply_slice(const tw_gemm_job *job, tw_macro_tile *at) {
     const tw_gemm_method *method = job->method;
     float *const sums = (float *)(at->workspace + job->sums_at);
     if (method->begin_slice) method->begin_slice(job, at);
+    if (multiply_strips(job, at)) return;
     for (int64_t tile = at->tiles.begin; tile < at->tiles.end; tile++) {
         const tw_interval rows = tw_share(tw_length(job->block), job->tiles, tile);
         at->tiles_to_come = (int)(at->tiles.end - 1 - tile);

@@ -67,6 +67,15 @@ static void choose_runs(tw_gemm_job *job, bool many_tiles) {
     if (own->in_spans && (own->widens || !nibbles)) own->multiply = kernels->spans->multiply;
 }
 
+static bool suits_strips(const tw_gemm_job *job) {
+    const tw_tensor *bias = job->args->bias;
+    const int64_t depth = segment_depth_of(job);
+    return job->machine->set->strips && !has_offsets(job) &&
+           (job->integers.widens || job->weight.shape.encoding == TW_ENCODING_BIASED_INT8) &&
+           scaling_order(job) != TW_CAPPED_PRODUCT && depth % TW_STRIP_DEPTH_UNIT == 0 &&
+           job->depth % depth == 0 && (!bias || bias->dtype == job->args->out->dtype);
+}
+
 static void choose_kernel(tw_gemm_job *job) {
     const tw_dot_kernels *kernels = job->machine->set->dots;
     const tw_matrix_unit *unit = job->machine->set->matrix_unit;
@@ -78,6 +87,7 @@ static void choose_kernel(tw_gemm_job *job) {
         choose_runs(job, many_tiles);
     else
         job->integers.widens = tw_is_nibble(job->weight.shape.encoding) && (many_tiles || on_unit);
+    job->integers.in_strips = !on_unit && suits_strips(job);
 }
 
 static void plan(tw_gemm_job *job) {
@@ -217,5 +227,6 @@ const tw_gemm_method tw_integer_method = {.plan = plan,
                                           .begin_task = begin_task,
                                           .begin_slice = begin_slice,
                                           .multiply = multiply,
+                                          .multiply_strips = tw_multiply_strips,
                                           .scale = apply_scales,
                                           .prefetches_out = true};

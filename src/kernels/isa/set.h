@@ -293,6 +293,25 @@ typedef struct tw_attention_kernels {
     const tw_micro_kernel *byte_keys; /* for panels of i8; it may have `widen` alone */
 } tw_attention_kernels;
 
+/* Many queries and one block of keys, all of bf16. The arrays are as in tw_score_tile. */
+typedef struct tw_coarse_block {
+    int64_t rows;
+    const char *queries; /* as a tile's left rows */
+    int64_t query_stride, key_lines;
+    const char *keys, *values; /* panels, of which the values' are paired */
+    float scale;
+    const uint64_t *seen;
+    tw_running_softmax *softmaxes;
+    float *outputs;
+    int64_t width;
+} tw_coarse_block;
+
+/* Stands in for both products and `weigh`, with the same bits, where weights are cut and scores are
+ * only scaled. It takes whole tiles of queries, and returns how many queries those had. */
+typedef struct tw_coarse_attention {
+    int64_t (*attend)(const tw_coarse_block *block);
+} tw_coarse_attention;
+
 /* Some queries, and one whole page of i8 keys. */
 typedef struct tw_key_tile {
     int rows;            /* 1 to TW_CACHE_TILE_ROWS */
@@ -351,7 +370,8 @@ struct tw_kernel_set {
     const tw_gemm_kernels *gemm;
     const tw_micro_kernel *f16, *bf16, *f32;
     const tw_attention_kernels *attention;
-    const tw_byte_attention *byte_attention; /* optional */
+    const tw_coarse_attention *coarse_attention; /* optional */
+    const tw_byte_attention *byte_attention;     /* optional */
     const tw_recurrence_kernels *recurrences;
     const struct tw_compaction_kernels *compaction; /* optional; see set_compact.h */
 
@@ -359,6 +379,7 @@ struct tw_kernel_set {
     const struct tw_quantiser_kernels *quantisers;
     const struct tw_dequant_kernels *dequant;
     const struct tw_dot_kernels *dots;
+    const struct tw_strip_kernel *strips;     /* optional */
     const struct tw_matrix_unit *matrix_unit; /* optional */
 };
 

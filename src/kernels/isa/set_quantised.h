@@ -213,6 +213,18 @@ typedef struct tw_dot_kernels {
     const tw_span_kernels *spans;
 } tw_dot_kernels;
 
+/* A strip is many rows by TW_STRIP_PANELS whole panels, which stay in the first cache. Its tiles
+ * have TW_STRIP_TILE_ROWS rows or one less. */
+enum { TW_STRIP_PANELS = 2, TW_STRIP_TILE_ROWS = 6, TW_STRIP_DEPTH_UNIT = 16 };
+
+/* Stands in for tw_dot_kernels.multiply and the epilogue, with the same bits. It takes biased int8
+ * without offsets or caps, where K is whole segments and those are multiples of the unit. `to` has
+ * the rows, and starts at the strip's first column. The hints go on from tile to tile, and the
+ * second may have twice the step of the first, which is at most a quarter of a line. */
+typedef struct tw_strip_kernel {
+    void (*multiply)(const tw_dot_tile *tile, const tw_epilogue *to);
+} tw_strip_kernel;
+
 /* Stands in for tw_dot_kernels.multiply, with the same bits, from `least_rows` on. It takes biased
  * int8 without offsets, where K and the segments are multiples of `depth_unit`. */
 typedef struct tw_matrix_unit {

@@ -218,10 +218,14 @@ static void a_longer_cache_changes_no_bit(void **state) {
 /* Alone, it reads the values in place, and threads share its keys. Among many, it does neither. */
 static void a_query_has_the_same_bits_alone(void **state) {
     fixture *f = *state;
-    for (size_t i = 0; i < 2 * COUNT(FLOATS) + 2; i++) {
+    for (size_t i = 0; i < 2 * COUNT(FLOATS) + 3; i++) {
         const bool coarse = i >= 2 * COUNT(FLOATS);
-        problem all = make_problem(f, coarse ? TW_BF16 : FLOATS[i / 2],
-                                   (sizes){2, 3, 1, 50, 900, 18, i % 2 ? 41 : 64});
+        const int64_t width = i % 2 ? 41 : coarse ? 80 : 64;
+        problem all =
+            make_problem(f, coarse ? TW_BF16 : FLOATS[i / 2], (sizes){2, 3, 1, 50, 900, 18, width});
+        /* Scores that grow along the keys keep raising the maximum. */
+        for (int64_t e = 0; coarse && e < tw_tensor_elements(&all.k); e++)
+            tw_tensor_set(&all.k, e, tw_tensor_get(&all.k, e) * (double)(e / 18 % 900) / 30);
         all.coarse = coarse;
         all.mask = make_mask(f, i % 2 ? SCATTERED : WINDOW, i % 3 ? TW_BOOL : TW_F32, all.size);
         attend(f, &all);

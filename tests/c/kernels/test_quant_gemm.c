@@ -249,12 +249,12 @@ static void linears_take_any_groups_and_offsets(void **state) {
     }
 }
 
-/* These have passes of their own: by single panels for few rows, and by pairs for several tiles. */
+/* These have passes of their own: by single panels for few rows, and by strips for many. */
 static void bytes_in_groups_take_any_number_of_panels(void **state) {
     static const pairing PAIRS[] = {{FORM(INT8, 64), FORM(INT8, 64)},
                                     {FORM(INT8, 32), FORM(INT8, 96)},
                                     {FORM(INT8, 96), FORM(INT8, 16)}};
-    static const int64_t ROWS[] = {1, 2, 9, 11};
+    static const int64_t ROWS[] = {1, 2, 11, 17};
     for (size_t i = 0; i < COUNT(PAIRS) * COUNT(ROWS); i++)
         for (int64_t columns = 5; columns < 150; columns += 48)
             check_linear(*state, PAIRS[i / COUNT(ROWS)], ROWS[i % COUNT(ROWS)], columns, 192,
@@ -276,6 +276,34 @@ static void bits_depend_on_no_other_row_or_column(void **state) {
             tw_tensor part = linear(f, &some_x, &some_weight);
             tw_tensor expected = slice(slice(whole, 0, 2, rows), 1, 3, 17);
             assert_same_bits(&part, &expected);
+        }
+        release(f);
+    }
+}
+
+/* Many rows may go as strips, which store their own results. Some numbers of rows cannot. */
+static void strips_give_the_bits_of_single_rows(void **state) {
+    static const pairing PAIRS[] = {{FORM(INT8, 0), FORM(INT8, 0)},
+                                    {FORM(INT8, 32), FORM(INT8, 0)},
+                                    {FORM(INT8, 16), FORM(INT8, 48)},
+                                    {FORM(INT8, 48), FORM(IQ4_NL, 48)}};
+    fixture *f = *state;
+    for (int64_t rows = 13; rows <= 48; rows++) {
+        const pairing pair = PAIRS[rows % COUNT(PAIRS)];
+        const tw_dtype dtype = FLOATS[rows % COUNT(FLOATS)];
+        const int64_t columns = 64 + 16 * random_below(f, 4) + (rows % 5 == 0);
+        const operand x = random_operand(f, pair.x, rows, GROUPED_DEPTH, DENSE);
+        const operand weight = random_operand(f, pair.weight, columns, GROUPED_DEPTH, DENSE);
+        const tw_tensor biases = random_tensor(f, dtype, SHAPE(columns), DENSE);
+        const tw_tensor *bias = rows / 12 % 2 ? &biases : NULL;
+        const tw_tensor all = blank_tensor(f, dtype, SHAPE(rows, columns), DENSE);
+        const tw_tensor alone = blank_tensor(f, dtype, SHAPE(1, columns), DENSE);
+        run_linear(f, f->machine, &x, &weight, bias, &all);
+        for (int64_t row = rows - 1; row >= 0; row -= 7) {
+            const operand one = rows_of(x, row, 1);
+            const tw_tensor among = slice(all, 0, row, 1);
+            run_linear(f, f->machine, &one, &weight, bias, &alone);
+            assert_same_bits(&alone, &among);
         }
         release(f);
     }
@@ -549,6 +577,7 @@ int main(void) {
         cmocka_unit_test(linears_take_any_groups_and_offsets),
         cmocka_unit_test(bytes_in_groups_take_any_number_of_panels),
         cmocka_unit_test(bits_depend_on_no_other_row_or_column),
+        cmocka_unit_test(strips_give_the_bits_of_single_rows),
         cmocka_unit_test(bits_depend_on_no_thread_count),
         cmocka_unit_test(integer_sums_are_exact),
         cmocka_unit_test(sums_are_exact_within_headroom_and_beyond),

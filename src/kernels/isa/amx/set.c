@@ -10,6 +10,7 @@ TW_DECLARE_KERNELS(avx512);
 extern const tw_micro_kernel tw_avx512_amx_bf16;
 extern const tw_matrix_unit tw_avx512_amx_bytes;
 extern const tw_dot_kernels tw_avx512_vnni_dots;
+extern const tw_strip_kernel tw_avx512_dot_strips;
 
 /* Linux lends a process the tile registers only when it asks. */
 static bool has_amx(void) {
@@ -28,4 +29,5 @@ const tw_kernel_set tw_amx_set = {.name = "amx",
                                   .bf16 = &tw_avx512_amx_bf16,
                                   .f32 = &tw_avx512_f32,
                                   .dots = &tw_avx512_vnni_dots,
+                                  .strips = &tw_avx512_dot_strips,
                                   .matrix_unit = &tw_avx512_amx_bytes};

@@ -1,11 +1,8 @@
 /* Attention's masks and running softmax, and its products with a cache, in vectors. */
-#include <float.h>
-
-#include "kernels/isa/vector/functions.h"
+#include "kernels/isa/vector/softmax.h"
 #include "kernels/isa/vector/tile.h"
 #include "kernels/isa/vector/vector_pair.h"
 
-enum { BLOCK_VECTORS = TW_KEY_BLOCK / VEC_LANES };
 _Static_assert((long)TW_CACHE_TILE_ROWS == TILE_ROWS, "WITH_ROWS covers the queries of a tile");
 
 static uint64_t seen_keys(const void *mask, tw_dtype dtype, float hiding, int64_t count) {
@@ -25,13 +22,6 @@ static uint64_t seen_keys(const void *mask, tw_dtype dtype, float hiding, int64_
         hidden |= vec_mask_bits(vec_less_equal(bias, vec_splat(hiding))) << key;
     }
     return ~hidden;
-}
-
-TW_INLINE vec weight_of(bool cuts_weights, vec relative_score) {
-    const vec lowest = vec_splat(TW_NEGLIGIBLE_SCORE), bounded = vec_max(lowest, relative_score);
-    const vec weight = cuts_weights ? (vec)((vec_words)vec_exp_roughly(bounded) & 0xffff0000)
-                                    : vec_exp_bounded(bounded);
-    return vec_select(vec_less(relative_score, lowest), vec_zero(), weight);
 }
 
 /* Of each row, by a number for each key. */
@@ -69,28 +59,9 @@ TW_INLINE void prepare_scores(vec *scores, const tw_score_tile *tile, int64_t ro
                 scores[v] += span_load(tile->biases[row], v * VEC_LANES, tile->keys);
         }
     }
-    if (seen != UINT64_MAX) {
-        UNROLLED
-        for (int64_t v = 0; v < BLOCK_VECTORS; v++)
-            scores[v] = vec_select(vec_mask_from_bits(seen >> v * VEC_LANES), scores[v],
-                                   vec_splat(-INFINITY));
-    }
+    if (seen != UINT64_MAX) hide_scores(scores, BLOCK_VECTORS, seen);
 }
 
-/* Before the first maximum, there is nothing to correct. */
-TW_INLINE void raise_max(const tw_score_tile *tile, int64_t row, vec max) {
-    tw_running_softmax *softmax = &tile->softmaxes[row];
-    if (softmax->max != -INFINITY) {
-        const vec correction = weight_of(false, softmax->max - max);
-        float *outputs = tile->outputs + row * tile->width;
-        for (int64_t column = 0; column < tile->width; column += VEC_LANES)
-            vec_store(outputs + column, vec_load(outputs + column) * correction);
-        vec_store(softmax->totals, vec_load(softmax->totals) * correction);
-    }
-    softmax->max = max[0];
-}
-
-/* A NaN score may or may not become the maximum. Either way, the total is NaN. */
 TW_INLINE void follow_scores(const tw_score_tile *tile, int64_t row) {
     vec scores[BLOCK_VECTORS];
     prepare_scores(scores, tile, row);
@@ -100,8 +71,7 @@ TW_INLINE void follow_scores(const tw_score_tile *tile, int64_t row) {
         vec_store(tile->scores + row * TW_KEY_BLOCK + v * VEC_LANES, scores[v]);
         if (v > 0) greatest = vec_max(greatest, scores[v]);
     }
-    if (vec_mask_bits(vec_less(vec_splat(tile->softmaxes[row].max + TW_SCORE_SLACK), greatest)))
-        raise_max(tile, row, vec_spread_max(greatest));
+    follow_max(&tile->softmaxes[row], greatest, tile->outputs + row * tile->width, tile->width);
 }
 
 /* What cutting takes from the weights on the whole, it takes from their total too. */
@@ -109,8 +79,7 @@ TW_INLINE void weigh_row(bool cuts_weights, const tw_score_tile *tile, int64_t r
     enum { APART = TW_PAIR_DISTANCE / VEC_LANES };
     tw_running_softmax *softmax = &tile->softmaxes[row];
     float *scores = tile->scores + row * TW_KEY_BLOCK;
-    /* -inf less -inf would be NaN. */
-    const vec shift = vec_max(vec_splat(softmax->max), vec_splat(-FLT_MAX));
+    const vec shift = shift_of(softmax);
     vec total = vec_load(softmax->totals), weights[BLOCK_VECTORS];
     UNROLLED
     for (int64_t v = 0; v < BLOCK_VECTORS; v++) {
@@ -120,7 +89,7 @@ TW_INLINE void weigh_row(bool cuts_weights, const tw_score_tile *tile, int64_t r
             vec_store(scores + v * VEC_LANES, weights[v]);
         else if (v & APART)
             vec_store(scores + (v / APART / 2 * APART + v % APART) * VEC_LANES,
-                      (vec)((vec_words)weights[v] | (vec_words)weights[v - APART] >> 16));
+                      pair_weights(weights[v - APART], weights[v]));
     }
     vec_store(softmax->totals, total);
 }

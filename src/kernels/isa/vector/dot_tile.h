@@ -305,9 +305,8 @@ static void apply_offsets(const tw_dot_tile *shared, const int32_t *column_sums)
 }
 
 /* The fields of a tw_dot_kernels. */
-#define DOT_KERNELS DOT_KERNELS_WITH(multiply)
-#define DOT_KERNELS_WITH(own_multiply)                                                             \
-    .shape = TILE_SHAPE, .pack_left = pack_left, .multiply = (own_multiply),                       \
+#define DOT_KERNELS                                                                                \
+    .shape = TILE_SHAPE, .pack_left = pack_left, .multiply = multiply,                             \
     .scale_columns = scale_columns, .apply_offsets = apply_offsets, .widen_table = widen_table,    \
     .widen = widen
 

@@ -93,10 +93,8 @@ static void store_whole_bf16(uint16_t *out, int64_t stride, int64_t rows, const 
     for (; rows > 0; rows--, out += stride, sums += TW_SUMS_WIDTH) {
         UNROLLED
         for (int64_t column = 0; column < TW_SUMS_WIDTH; column += 2L * VEC_LANES)
-            vec_store(
-                out + column,
-                vec_upper_halves(vec_round_to_bf16_words(vec_load(sums + column)),
-                                 vec_round_to_bf16_words(vec_load(sums + column + VEC_LANES))));
+            vec_store(out + column,
+                      vec_to_bf16(vec_load(sums + column), vec_load(sums + column + VEC_LANES)));
     }
 }
 

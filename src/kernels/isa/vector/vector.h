@@ -127,6 +127,11 @@ TW_INLINE vec_words vec_round_to_bf16_words(vec value) {
     return (vec_words)vec_select(vec_is_nan(value), vec_splat(tw_bf16_to_float(0x7fc0)), rounded);
 }
 
+/* Both vectors, as one of bf16. */
+TW_INLINE vec vec_to_bf16(vec first, vec second) {
+    return vec_upper_halves(vec_round_to_bf16_words(first), vec_round_to_bf16_words(second));
+}
+
 TW_INLINE vec vec_round_to(tw_dtype dtype, vec value) {
     if (dtype == TW_BF16) return (vec)(vec_round_to_bf16_words(value) & 0xffff0000);
     return dtype == TW_F16 ? vec_from_f16(vec_to_f16(value)) : value;
