@@ -59,7 +59,9 @@ typedef struct tw_row_kernels {
     void (*scale)(tw_span out, tw_span in, const tw_scaling *scaling, int64_t count);
     void (*standardise)(tw_span out, tw_span in, const tw_standardising *how, int64_t count);
     void (*rope)(tw_span out, tw_span x, tw_span cos, tw_span sin, bool interleaved, int64_t count);
-    void (*swiglu)(tw_scalar_op activation, tw_span out, tw_span gate, tw_span up, int64_t count);
+    /* It may prefetch what lies `ahead` bytes beyond each input. */
+    void (*swiglu)(tw_scalar_op activation, tw_span out, tw_span gate, tw_span up, int64_t count,
+                   int64_t ahead);
     void (*muls_add)(tw_span out, tw_span x, tw_span y, float scale, int64_t count);
 } tw_row_kernels;
 

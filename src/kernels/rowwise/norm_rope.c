@@ -147,7 +147,7 @@ static void visit_gated_norm(void *context, char *const *rows) {
         const int64_t count = tw_min(TW_SUM_BLOCK, row.width - done);
         job->set->rows->convert(gate, tw_span_at((tw_span){rows[1], dtype}, done), count);
         job->set->rows->convert(wide, tw_span_at(row.out, done), count);
-        job->set->rows->swiglu(TW_SCALAR_SILU, wide, gate, wide, count);
+        job->set->rows->swiglu(TW_SCALAR_SILU, wide, gate, wide, count, 0);
         job->set->rows->convert(tw_span_at(row.out, done), wide, count);
     }
 }

@@ -117,8 +117,9 @@ static tw_span produce_norm(const quantise_job *job, int64_t row, void *spare) {
 
 static tw_span produce_swiglu(const quantise_job *job, int64_t row, void *spare) {
     tw_span out = {spare, job->x->dtype};
-    job->machine->set->rows->swiglu(job->activation, out, row_of(job->x, row), row_of(job->up, row),
-                                    job->plan.width);
+    const tw_span gate = row_of(job->x, row), next = row_of(job->x, tw_min(row + 1, job->rows - 1));
+    job->machine->set->rows->swiglu(job->activation, out, gate, row_of(job->up, row),
+                                    job->plan.width, (char *)next.data - (char *)gate.data);
     return out;
 }
 

@@ -35,7 +35,8 @@ static void apply_comparison(const tw_mapping *job, tw_span out, const tw_span *
 
 static void apply_swiglu(const tw_mapping *job, tw_span out, const tw_span *operands,
                          int64_t count) {
-    job->set->rows->swiglu(job->op, out, operands[0], operands[1], count);
+    enum { BYTES_AHEAD = 2048 };
+    job->set->rows->swiglu(job->op, out, operands[0], operands[1], count, BYTES_AHEAD);
 }
 
 static void apply_muls_add(const tw_mapping *job, tw_span out, const tw_span *operands,

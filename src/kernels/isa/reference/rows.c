@@ -174,7 +174,9 @@ static float activate(tw_scalar_op activation, float x) {
     return activation == TW_SCALAR_GELU ? gelu(x) : gelu_tanh(x);
 }
 
-static void swiglu(tw_scalar_op activation, tw_span out, tw_span gate, tw_span up, int64_t count) {
+static void swiglu(tw_scalar_op activation, tw_span out, tw_span gate, tw_span up, int64_t count,
+                   int64_t ahead) {
+    (void)ahead;
     for (int64_t i = 0; i < count; i++)
         store(out, i, tw_round_to(out.dtype, activate(activation, load(gate, i))) * load(up, i));
 }

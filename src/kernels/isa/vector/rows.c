@@ -405,14 +405,39 @@ TW_INLINE vec activate(tw_scalar_op activation, vec x) {
     return activation == TW_SCALAR_GELU ? vec_gelu(x) : vec_gelu_tanh(x);
 }
 
-TW_INLINE void swiglu_as(tw_dtype dtype, tw_scalar_op activation, tw_span out, tw_span gate,
-                         tw_span up, int64_t count) {
-    int64_t i = 0;
-    for (; activation == TW_SCALAR_SILU && i + PAIR_LANES <= count; i += PAIR_LANES) {
+enum { SILU_PAIRS = VEC_REGISTERS / 8 };
+
+/* SiLU's chain is so long that few vectors would be under way at once. So each stage takes several.
+ */
+TW_INLINE void silu_pairs(tw_dtype dtype, int pairs, tw_span out, tw_span gate, tw_span up,
+                          int64_t first, int64_t ahead) {
+    vector_pair divisors[SILU_PAIRS];
+    UNROLLED
+    for (int64_t j = 0; j < pairs; j++) {
+        const vector_pair x = pair_load(dtype, gate.data, first + j * PAIR_LANES);
+        divisors[j] = (vector_pair){vec_one_plus_exp(-x.first), vec_one_plus_exp(-x.second)};
+    }
+    UNROLLED
+    for (int64_t j = 0, i = first; j < pairs; j++, i += PAIR_LANES) {
+        tw_prefetch_nearest((uintptr_t)tw_span_at(typed(dtype, gate), i).data + (uintptr_t)ahead);
+        tw_prefetch_nearest((uintptr_t)tw_span_at(typed(dtype, up), i).data + (uintptr_t)ahead);
         const vector_pair x = pair_load(dtype, gate.data, i);
-        const vector_pair active =
-            pair_round(dtype, (vector_pair){vec_silu(x.first), vec_silu(x.second)});
-        pair_store(dtype, out.data, i, pair_multiply(active, pair_load(dtype, up.data, i)));
+        divisors[j] = (vector_pair){x.first / divisors[j].first, x.second / divisors[j].second};
+    }
+    UNROLLED
+    for (int64_t j = 0, i = first; j < pairs; j++, i += PAIR_LANES)
+        pair_store(dtype, out.data, i,
+                   pair_multiply(pair_round(dtype, divisors[j]), pair_load(dtype, up.data, i)));
+}
+
+TW_INLINE void swiglu_as(tw_dtype dtype, tw_scalar_op activation, tw_span out, tw_span gate,
+                         tw_span up, int64_t count, int64_t ahead) {
+    int64_t i = 0;
+    if (activation == TW_SCALAR_SILU) {
+        for (const int64_t step = (int64_t)SILU_PAIRS * PAIR_LANES; i + step <= count; i += step)
+            silu_pairs(dtype, SILU_PAIRS, out, gate, up, i, ahead);
+        for (; i + PAIR_LANES <= count; i += PAIR_LANES)
+            silu_pairs(dtype, 1, out, gate, up, i, ahead);
     }
     for (; i < count; i += VEC_LANES) {
         vec active = activate(activation, span_load(typed(dtype, gate), i, count));
@@ -421,8 +446,9 @@ TW_INLINE void swiglu_as(tw_dtype dtype, tw_scalar_op activation, tw_span out, t
     }
 }
 
-static void swiglu(tw_scalar_op activation, tw_span out, tw_span gate, tw_span up, int64_t count) {
-    WITH_DTYPE(out.dtype, swiglu_as, activation, out, gate, up, count);
+static void swiglu(tw_scalar_op activation, tw_span out, tw_span gate, tw_span up, int64_t count,
+                   int64_t ahead) {
+    WITH_DTYPE(out.dtype, swiglu_as, activation, out, gate, up, count, ahead);
 }
 
 TW_INLINE void muls_add_as(tw_dtype dtype, tw_span out, tw_span x, tw_span y, float factor,
