@@ -17,7 +17,7 @@
 enum { SPINS = 1024, YIELDS = 2048 };
 
 /* What a worker prefetches must stay in its second cache, and not keep it from the next job. */
-enum { MOST_PREFETCHED_BYTES = 256 << 10, PREFETCH_STEP = 16 * TW_CACHE_LINE };
+enum { MOST_PREFETCHED_BYTES = 512 << 10, PREFETCH_STEP = 16 * TW_CACHE_LINE };
 
 static const int64_t MOST_TASKS = UINT32_MAX / 2;
 

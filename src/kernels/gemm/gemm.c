@@ -184,7 +184,8 @@ static void multiply_slice(const tw_gemm_job *job, tw_macro_tile *at) {
             continue;
         }
         const tw_epilogue to = epilogue_for(job, rows);
-        if (method->prefetches_out) job->machine->set->gemm->prefetch_out(&to, at->panels);
+        if (method->prefetches_out && job->tiles > 1)
+            job->machine->set->gemm->prefetch_out(&to, at->panels);
         method->multiply(job, at);
         run_epilogue(job, at, &to);
     }
