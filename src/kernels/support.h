@@ -34,6 +34,12 @@ TW_INLINE void tw_prefetch_nearest(uintptr_t address) {
     __builtin_prefetch((const void *)address, 0, 3);
 }
 
+/* For a line that is read once, and should then be the first to leave. */
+TW_INLINE void tw_prefetch_once(uintptr_t address) {
+    /* NOLINTNEXTLINE(performance-no-int-to-ptr): as above */
+    __builtin_prefetch((const void *)address, 0, 0);
+}
+
 /* One of `parts` consecutive intervals that cover `count` items and differ by at most one. */
 static inline tw_interval tw_share(int64_t count, int64_t parts, int64_t part) {
     return (tw_interval){count * part / parts, count * (part + 1) / parts};

@@ -78,8 +78,8 @@ TW_INLINE void multiply_compact_pass(tw_dtype dtype, int rows, int panels, const
         const int64_t ahead = stream_ahead(panels, offset);
         UNROLLED
         for (int64_t i = 0; i < panels * TW_PACKET_BYTES / TW_CACHE_LINE; i++)
-            prefetch_stream((uintptr_t)state.panels[i % panels] +
-                            (uintptr_t)(ahead + i / panels * TW_CACHE_LINE));
+            prefetch_weights(panels, (uintptr_t)state.panels[i % panels] +
+                                         (uintptr_t)(ahead + i / panels * TW_CACHE_LINE));
         multiply_packet(dtype, rows, panels, &state, number, offset, tile);
     }
     char *sums = tile->sums + (int64_t)first_panel * LINE_VECTORS * VEC_BYTES;

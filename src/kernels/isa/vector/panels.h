@@ -44,7 +44,7 @@ TW_INLINE void prefetch_codes(int panels, const pass_panels *located, int64_t of
     const int64_t target = stream_ahead(panels, offset);
     UNROLLED
     for (int panel = 0; panel < panels; panel++)
-        prefetch_stream((uintptr_t)located->codes[panel] + (uintptr_t)target);
+        prefetch_weights(panels, (uintptr_t)located->codes[panel] + (uintptr_t)target);
 }
 
 #endif

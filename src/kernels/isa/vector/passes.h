@@ -27,6 +27,15 @@ TW_INLINE void prefetch_stream(uintptr_t address) {
         tw_prefetch(address);
 }
 
+/* A single run of weights can pass without pushing the small operators' code and data out of the
+ * second cache. Several runs come more slowly that way. */
+TW_INLINE void prefetch_weights(int panels, uintptr_t address) {
+    if (panels == 1 && vec_favours_one_run())
+        tw_prefetch_once(address);
+    else
+        prefetch_stream(address);
+}
+
 /* Whether each pass of a tile that streams takes a single panel. */
 TW_INLINE bool takes_one_run(int64_t rows) {
     return rows <= 2 && vec_favours_one_run();

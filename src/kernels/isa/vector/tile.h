@@ -69,7 +69,7 @@ TW_INLINE void multiply_streaming(tw_dtype dtype, int rows, int panels, pass *st
         int64_t target = stream_ahead(panels, offset);
         UNROLLED
         for (int panel = 0; panel < panels; panel++)
-            prefetch_stream((uintptr_t)state->right[panel] + (uintptr_t)target);
+            prefetch_weights(panels, (uintptr_t)state->right[panel] + (uintptr_t)target);
         multiply_line(dtype, rows, panels, state, left, tile->left_stride, offset);
         left += (int64_t)tw_line_depth(dtype) * 4;
     }
