@@ -4,7 +4,7 @@
 
 enum {
     MIN_TASK_WORK = 1 << 14, /* a few microseconds, against one for waking the pool */
-    TASKS_PER_THREAD = 4,    /* so that a thread that is held up does not hold up the rest */
+    TASKS_PER_THREAD = 8,    /* so that a thread that is held up does not hold up the rest */
     MAX_ROUNDS = 7,          /* a taper then ends with tasks of 1/64 of a thread's share */
 };
 
