@@ -70,7 +70,7 @@ int64_t tw_plan_sweeps(tw_attention_job *job, int64_t block_rows) {
 void tw_begin_sweep(tw_sweep *sweep) {
     const tw_attention_job *job = sweep->job;
     const tw_query_block *block = &sweep->block;
-    tw_interval keys = {job->visibility.end, 0};
+    tw_interval keys = {job->visibility.end, 0}, common = {0, job->visibility.end};
     for (int64_t row = 0; row < block->rows; row++) {
         const tw_span q = tw_query_row(job, job->args->q, block, row);
         char *staged = sweep->workspace + row * job->query_stride;
@@ -84,11 +84,14 @@ void tw_begin_sweep(tw_sweep *sweep) {
         const tw_sight sight = sweep->sights[row] =
             tw_sight_of(&job->visibility, block->batch,
                         block->kv_head * job->group + number % job->group, number / job->group);
+        common = (tw_interval){tw_max(common.begin, sight.keys.begin),
+                               sight.has_gaps ? 0 : tw_min(common.end, sight.keys.end)};
         if (sight.keys.begin >= sight.keys.end) continue;
         keys =
             (tw_interval){tw_min(keys.begin, sight.keys.begin), tw_max(keys.end, sight.keys.end)};
     }
     sweep->keys = keys;
+    sweep->common = common;
 }
 
 /* One block of keys */
@@ -158,6 +161,11 @@ static void prefetch_scales(const key_block *at, const tw_tensor *scales) {
 
 /* Returns the keys that any query sees. */
 static uint64_t find_seen(key_block *at) {
+    const tw_interval common = at->sweep->common;
+    if (common.begin <= at->first_key && at->first_key + TW_KEY_BLOCK <= common.end) {
+        memset(at->seen, 0xff, (size_t)at->sweep->block.rows * sizeof *at->seen);
+        return at->seen_by_all = UINT64_MAX;
+    }
     uint64_t any = 0, all = UINT64_MAX, seen = 0;
     for (int64_t row = 0; row < at->sweep->block.rows; row++) {
         const tw_sight *sight = &at->sweep->sights[row];

@@ -42,7 +42,8 @@ typedef struct tw_sweep {
     tw_query_block block;
     const tw_query_block *next; /* that the thread is likely to take after it, or NULL */
     char *workspace;
-    tw_interval keys; /* outside which no query sees any */
+    tw_interval keys;   /* outside which no query sees any */
+    tw_interval common; /* that every query sees whole */
     tw_sight sights[TW_MAX_BLOCK_QUERIES];
 } tw_sweep;
 

@@ -88,22 +88,3 @@ tw_visibility tw_find_visibility(const tw_machine *machine, const tw_attention_a
     if (args->causal) visibility.end = tw_min(visibility.end, args->q->shape[2]);
     return visibility;
 }
-
-tw_sight tw_sight_of(const tw_visibility *visibility, int64_t batch, int64_t head, int64_t token) {
-    const tw_attention_args *args = visibility->args;
-    tw_sight sight = {.keys = {0, visibility->end}};
-    if (visibility->extents) {
-        int64_t position[3] = {batch, head, token}, row = 0, offset = 0;
-        for (int axis = 0; axis < 3; axis++) {
-            if (visibility->distinct[axis] == 1) continue;
-            row = row * visibility->distinct[axis] + position[axis];
-            offset += position[axis] * args->mask->strides[axis];
-        }
-        sight.keys = visibility->extents[row].keys;
-        sight.hiding = visibility->extents[row].hiding;
-        sight.has_gaps = visibility->extents[row].has_gaps;
-        sight.mask = (char *)args->mask->data + offset * visibility->mask_size;
-    }
-    if (args->causal) sight.keys.end = tw_min(sight.keys.end, token + 1);
-    return sight;
-}

@@ -40,7 +40,23 @@ int64_t tw_visibility_bytes(const tw_attention_args *args);
 tw_visibility tw_find_visibility(const tw_machine *machine, const tw_attention_args *args,
                                  void *scratch);
 
-tw_sight tw_sight_of(const tw_visibility *visibility, int64_t batch, int64_t head, int64_t token);
+static inline tw_sight tw_sight_of(const tw_visibility *visibility, int64_t batch, int64_t head,
+                                   int64_t token) {
+    const tw_attention_args *args = visibility->args;
+    const int64_t end = args->causal ? token + 1 : INT64_MAX;
+    if (!visibility->extents) return (tw_sight){.keys = {0, tw_min(visibility->end, end)}};
+    const int64_t *distinct = visibility->distinct, *strides = args->mask->strides;
+    if (distinct[0] == 1) batch = 0;
+    if (distinct[1] == 1) head = 0;
+    if (distinct[2] == 1) token = 0;
+    const tw_mask_row *row =
+        &visibility->extents[(batch * distinct[1] + head) * distinct[2] + token];
+    const int64_t offset = batch * strides[0] + head * strides[1] + token * strides[2];
+    return (tw_sight){{row->keys.begin, tw_min(row->keys.end, end)},
+                      (char *)args->mask->data + offset * visibility->mask_size,
+                      row->hiding,
+                      row->has_gaps};
+}
 
 uint64_t tw_read_mask(const tw_visibility *visibility, const char *row, float hiding,
                       int64_t first_key, int64_t end);

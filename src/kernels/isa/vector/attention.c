@@ -114,7 +114,12 @@ static void weigh(const tw_score_tile *tile) {
 TW_INLINE void divide_as(tw_dtype dtype, void *out, const float *outputs, float total,
                          int64_t width) {
     const float factor = 1 / total;
-    for (int64_t column = 0; column < width; column += VEC_LANES)
+    int64_t column = 0;
+    for (; dtype == TW_BF16 && column + PAIR_LANES <= width; column += PAIR_LANES)
+        vec_store((uint16_t *)out + column,
+                  vec_to_bf16(vec_load(outputs + column) * factor,
+                              vec_load(outputs + column + VEC_LANES) * factor));
+    for (; column < width; column += VEC_LANES)
         span_store((tw_span){out, dtype}, column, width, vec_load(outputs + column) * factor);
 }
 
