@@ -7,6 +7,7 @@ those of tensorweld after a change.
 
 import argparse
 import functools
+import itertools
 import json
 import statistics
 import sys
@@ -64,11 +65,14 @@ def measure_speeds(
 ) -> None:
     """An engine's figure for each work is that of its better variant."""
     rounds = [[each.speeds() for each in contenders] for _ in range(count)]
+    for row, work in itertools.product(rows.values(), WORKS):
+        row.pop(work, None)  # speeds compare only within a run
     for each, own in zip(contenders, zip(*rounds, strict=True), strict=True):
         for which, work in enumerate(WORKS):
             variants = ([pair[which] for pair in variant] for variant in zip(*own, strict=True))
             row = rows.setdefault(f"{each.engine} {each.setting}", {})
             row[work] = max(variants, key=statistics.median)
+            print(each.engine, each.setting, work, *map(figure, row[work]), file=sys.stderr)
 
 
 def _cells(row: dict[str, Any], peer: dict[str, Any] | None, match: Match | None) -> list[str]:
