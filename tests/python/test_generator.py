@@ -177,6 +177,13 @@ def test_mistaken_options(decoder_file, options, cause):
         tensorweld.load(decoder_file, **options)
 
 
+def test_compile_says_where_the_generators_options_belong(small_decoder):
+    with pytest.raises(tensorweld.OptionError, match=r"kv_cache is for load\(\)"):
+        tensorweld.compile(small_decoder, kv_cache="int8")
+    with pytest.raises(tensorweld.OptionError, match=r"max_batch is for load\(\)"):
+        tensorweld.from_pretrained("no such model", max_batch=4)
+
+
 def test_one_scale_for_a_step_rules_out_sharing_it(decoder_file, small_decoder):
     options = dict(quantize="w8a8", activation_scales="tensor", speculate="lookup")
     with pytest.warns(UserWarning, match="without speculation: .* one scale"):

@@ -13,7 +13,7 @@ from .._options import Options
 from .._report import Report, recording
 from .._runtime.engine import Engine
 from .._torch import OptimizedModule
-from .._transformers.model_options import NOT_THE_ENGINES
+from .._transformers.model_options import compiler_options
 from .._transformers.shallow_copy import ShallowCopy
 from .compiled import Compiled, Generate
 
@@ -69,9 +69,7 @@ def from_pretrained(
     from .._checkpoints.loading import load_model  # Transformers takes seconds to import
 
     hub = {key: options.pop(key) for key in HUB_KEYWORDS if key in options}
-    Engine(
-        {key: value for key, value in options.items() if key not in NOT_THE_ENGINES}
-    )  # fail early
+    Engine(compiler_options(options))  # fail early
     model = compile(load_model(Checkpoint(os.fspath(name_or_folder), **hub), dtype), **options)
     _require_compiled(model).releases_weights = not keep_weights
     return model

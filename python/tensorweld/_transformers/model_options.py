@@ -6,13 +6,24 @@ from typing import Any
 
 import torch
 
+from .._files.generator import OPTIONS as GENERATOR_OPTIONS
 from .._fx.distributed import is_sharded
 from .._native import OptionError
 from .._options import Options, is_rotated, option_pairs, skipped_names
 from .._runtime import ranks
 from .inner_models import both_stacks, inner_models, is_decoder, text_decoder
 
-NOT_THE_ENGINES = ("calibration", "speculate", "skip_padding")
+_NOT_THE_ENGINES = ("calibration", "speculate", "skip_padding")
+
+
+def compiler_options(options: Options) -> dict[str, Any]:
+    own = {key: value for key, value in options.items() if key not in _NOT_THE_ENGINES}
+    if misplaced := own.keys() & GENERATOR_OPTIONS:
+        raise OptionError(
+            f"{min(misplaced)} is for load() and the commands: a compiled model runs in "
+            "Transformers' own loop, on its cache"
+        )
+    return own
 
 
 def speculates(target: Any, options: Options) -> bool:
@@ -51,7 +62,7 @@ def skips_padding(options: Options) -> bool:
 def engine_options(target: Any, options: Options) -> Options:
     """A graph may know a tied weight by any of its names, and an inner model's graph by shorter
     ones, so the patterns are given them all."""
-    resolved = {key: value for key, value in options.items() if key not in NOT_THE_ENGINES}
+    resolved = compiler_options(options)
     if not isinstance(target, torch.nn.Module):
         return resolved
     if is_sharded(target):
