@@ -40,6 +40,14 @@ typedef struct tw_standardising {
     tw_next_rows next;
 } tw_standardising;
 
+/* Heads that turn by the same angles. All spans have one dtype, and strides are in elements. */
+typedef struct tw_rope_heads {
+    tw_span out, x, cos, sin;
+    int64_t width; /* of what turns */
+    int64_t count, out_stride, x_stride;
+    bool interleaved;
+} tw_rope_heads;
+
 typedef struct tw_row_kernels {
     void (*convert)(tw_span out, tw_span in, int64_t count);
     tw_map_kernel *map[TW_SCALAR_OP_COUNT]; /* NULL stands for the reference's */
@@ -58,7 +66,7 @@ typedef struct tw_row_kernels {
 
     void (*scale)(tw_span out, tw_span in, const tw_scaling *scaling, int64_t count);
     void (*standardise)(tw_span out, tw_span in, const tw_standardising *how, int64_t count);
-    void (*rope)(tw_span out, tw_span x, tw_span cos, tw_span sin, bool interleaved, int64_t count);
+    void (*rope)(const tw_rope_heads *heads);
     /* It may prefetch what lies `ahead` bytes beyond each input. */
     void (*swiglu)(tw_scalar_op activation, tw_span out, tw_span gate, tw_span up, int64_t count,
                    int64_t ahead);

@@ -163,31 +163,47 @@ void tw_gated_norm(const tw_machine *machine, const tw_tensor *out, const tw_ten
 
 typedef struct rope_job {
     const tw_row_kernels *kernels;
-    const tw_rope_stage *rope;
-    tw_dtype dtype;
+    tw_rope_heads heads; /* without addresses */
     int64_t width;
 } rope_job;
 
 static void visit_rope(void *context, char *const *rows) {
     enum { OUT, X, COS, SIN };
     const rope_job *job = context;
-    tw_dtype dtype = job->dtype;
-    int64_t rotated = tw_row_width(job->rope->cos), size = tw_float_size(dtype);
-    job->kernels->rope((tw_span){rows[OUT], dtype}, (tw_span){rows[X], dtype},
-                       (tw_span){rows[COS], dtype}, (tw_span){rows[SIN], dtype},
-                       job->rope->interleaved, rotated);
-    if (rotated < job->width)
-        memcpy(rows[OUT] + rotated * size, rows[X] + rotated * size,
-               (size_t)((job->width - rotated) * size));
+    tw_rope_heads heads = job->heads;
+    heads.out.data = rows[OUT];
+    heads.x.data = rows[X];
+    heads.cos.data = rows[COS];
+    heads.sin.data = rows[SIN];
+    job->kernels->rope(&heads);
+    const size_t kept = (size_t)((job->width - heads.width) * tw_float_size(heads.x.dtype));
+    for (int64_t head = 0; kept > 0 && head < heads.count; head++)
+        memcpy(tw_span_at(heads.out, head * heads.out_stride + heads.width).data,
+               tw_span_at(heads.x, head * heads.x_stride + heads.width).data, kept);
 }
 
+/* A head is short, so those of a token go to the kernel together. */
 void tw_rope(const tw_machine *machine, const tw_tensor *out, const tw_tensor *x,
              const tw_rope_stage *rope) {
-    rope_job job = {machine->set->rows, rope, x->dtype, tw_row_width(x)};
+    enum { MOST_HEADS = 256 }; /* more rows than that are worth sharing among threads */
+    const tw_span none = {NULL, x->dtype};
+    rope_job job = {
+        machine->set->rows,
+        {none, none, none, none, tw_row_width(rope->cos), 1, .interleaved = rope->interleaved},
+        tw_row_width(x)};
     if (job.width == 0) return;
-    tw_walk walk = {.tensors = {out, x, rope->cos, rope->sin},
+    tw_tensor first_heads = *out;
+    const int axis = x->rank - 2;
+    if (axis >= 0 && x->shape[axis] <= MOST_HEADS && rope->cos->strides[axis] == 0 &&
+        rope->sin->strides[axis] == 0) {
+        job.heads.count = x->shape[axis];
+        job.heads.out_stride = out->strides[axis];
+        job.heads.x_stride = x->strides[axis];
+        first_heads.shape[axis] = 1;
+    }
+    tw_walk walk = {.tensors = {&first_heads, x, rope->cos, rope->sin},
                     .count = 4,
-                    .work = 3 * job.width,
+                    .work = 3 * job.width * job.heads.count,
                     .context = &job};
     tw_walk_rows(machine, &walk, visit_rope);
 }
@@ -231,8 +247,9 @@ static tw_span norm_and_rotate(const qkv_job *job, char *const *rows, const tw_n
                      (uintptr_t)head.data + (uintptr_t)(head_count(heads) * width * size)}};
             kernels->scale(head, in, &scaling, width);
         }
-        for (int64_t i = 0; i < count; i++, out = tw_span_skip(out, width))
-            kernels->rope(out, out, cos, sin, rope->interleaved, tw_row_width(rope->cos));
+        kernels->rope(&(tw_rope_heads){out, out, cos, sin, tw_row_width(rope->cos), count, width,
+                                       width, rope->interleaved});
+        out = tw_span_skip(out, count * width);
     }
     return in;
 }

@@ -158,8 +158,8 @@ static void standardise(tw_span out, tw_span in, const tw_standardising *how, in
     }
 }
 
-static void rope(tw_span out, tw_span x, tw_span cos, tw_span sin, bool interleaved,
-                 int64_t count) {
+static void rope_head(tw_span out, tw_span x, tw_span cos, tw_span sin, bool interleaved,
+                      int64_t count) {
     tw_dtype dtype = out.dtype;
     for (int64_t pair = 0; pair < count / 2; pair++) {
         int64_t i = interleaved ? 2 * pair : pair, j = interleaved ? i + 1 : i + count / 2;
@@ -172,6 +172,13 @@ static void rope(tw_span out, tw_span x, tw_span cos, tw_span sin, bool interlea
 static float activate(tw_scalar_op activation, float x) {
     if (activation == TW_SCALAR_SILU) return silu(x);
     return activation == TW_SCALAR_GELU ? gelu(x) : gelu_tanh(x);
+}
+
+static void rope(const tw_rope_heads *heads) {
+    for (int64_t head = 0; head < heads->count; head++)
+        rope_head(tw_span_at(heads->out, head * heads->out_stride),
+                  tw_span_at(heads->x, head * heads->x_stride), heads->cos, heads->sin,
+                  heads->interleaved, heads->width);
 }
 
 static void swiglu(tw_scalar_op activation, tw_span out, tw_span gate, tw_span up, int64_t count,

@@ -391,13 +391,20 @@ TW_INLINE void rope_halves(tw_dtype dtype, rope_row row, tw_span x, int64_t half
     }
 }
 
-static void rope(tw_span out, tw_span x, tw_span cos, tw_span sin, bool interleaved,
-                 int64_t count) {
-    rope_row row = {out, cos, sin};
-    if (interleaved)
-        WITH_DTYPE(out.dtype, rope_neighbours, row, x, count);
-    else
-        WITH_DTYPE(out.dtype, rope_halves, row, x, count / 2);
+TW_INLINE void rope_as(tw_dtype dtype, tw_rope_heads heads) {
+    for (int64_t head = 0; head < heads.count; head++) {
+        const rope_row row = {tw_span_at(typed(dtype, heads.out), head * heads.out_stride),
+                              heads.cos, heads.sin};
+        const tw_span x = tw_span_at(typed(dtype, heads.x), head * heads.x_stride);
+        if (heads.interleaved)
+            rope_neighbours(dtype, row, x, heads.width);
+        else
+            rope_halves(dtype, row, x, heads.width / 2);
+    }
+}
+
+static void rope(const tw_rope_heads *heads) {
+    WITH_DTYPE(heads->out.dtype, rope_as, *heads);
 }
 
 TW_INLINE vec activate(tw_scalar_op activation, vec x) {
