@@ -187,10 +187,14 @@ static void rope_is_its_sequence(void **state) {
         tw_tensor cos = random_tensor(f, dtype, angles, REPEAT_FIRST);
         tw_tensor sin = random_tensor(f, dtype, angles, PADDED);
         tw_rope_stage rope = {&cos, &sin, i % 2};
-        tw_tensor out = blank_tensor(f, dtype, sizes, DENSE);
-        for (trial t = TRIAL(f, &out); next_trial(&t);)
-            tw_rope(&t.machine, &out, &x, &rope);
-        assert_same_bits(&out, kept(f, unfused_rope(f, x, &rope)));
+        /* Neighbouring rows that share both tables, as a token's heads do, go together. */
+        for (int shared = 0; shared <= 2; shared++) {
+            if (shared > 0) (shared == 1 ? &cos : &sin)->strides[1] = 0;
+            tw_tensor out = blank_tensor(f, dtype, sizes, DENSE);
+            for (trial t = TRIAL(f, &out); next_trial(&t);)
+                tw_rope(&t.machine, &out, &x, &rope);
+            assert_same_bits(&out, kept(f, unfused_rope(f, x, &rope)));
+        }
         release(f);
     }
 }
