@@ -254,7 +254,7 @@ static void bytes_in_groups_take_any_number_of_panels(void **state) {
     static const pairing PAIRS[] = {{FORM(INT8, 64), FORM(INT8, 64)},
                                     {FORM(INT8, 32), FORM(INT8, 96)},
                                     {FORM(INT8, 96), FORM(INT8, 16)}};
-    static const int64_t ROWS[] = {1, 2, 11, 17};
+    static const int64_t ROWS[] = {1, 2, 9, 11, 17};
     for (size_t i = 0; i < COUNT(PAIRS) * COUNT(ROWS); i++)
         for (int64_t columns = 5; columns < 150; columns += 48)
             check_linear(*state, PAIRS[i / COUNT(ROWS)], ROWS[i % COUNT(ROWS)], columns, 192,

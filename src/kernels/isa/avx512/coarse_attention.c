@@ -8,10 +8,10 @@ _Static_assert((long)VEC_LANES == TW_PAIR_DISTANCE, "neighbouring vectors of wei
 typedef vec tile_sums[TILE_ROWS][BLOCK_VECTORS];
 typedef vec tile_weights[TILE_ROWS][BLOCK_VECTORS / PAIR_VECTORS];
 
-TW_INLINE void multiply(int rows, int panels, tile_sums sums, const char *left, int64_t left_stride,
+TW_INLINE void multiply(int panels, tile_sums sums, const char *left, int64_t left_stride,
                         const char *right, int64_t panel_stride, int64_t lines) {
     UNROLLED
-    for (int i = 0; i < rows * panels; i++)
+    for (int i = 0; i < TILE_ROWS * panels; i++)
         sums[i / panels][i % panels] = vec_zero();
     const char *const end = left + lines * WORD;
     do {
@@ -20,7 +20,7 @@ TW_INLINE void multiply(int rows, int panels, tile_sums sums, const char *left, 
         for (int panel = 0; panel < panels; panel++)
             line[panel] = vec_load(right + panel * panel_stride);
         UNROLLED
-        for (int row = 0; row < rows; row++) {
+        for (int row = 0; row < TILE_ROWS; row++) {
             float word;
             memcpy(&word, left + row * left_stride, sizeof word);
             UNROLLED
@@ -36,8 +36,8 @@ TW_INLINE void multiply(int rows, int panels, tile_sums sums, const char *left, 
 TW_INLINE void weigh_keys(int panels, const tw_coarse_block *at, int64_t first,
                           tile_weights weights) {
     tile_sums scores;
-    multiply(TILE_ROWS, panels, scores, at->queries + first * at->query_stride, at->query_stride,
-             at->keys, at->key_lines * TW_CACHE_LINE, at->key_lines);
+    multiply(panels, scores, at->queries + first * at->query_stride, at->query_stride, at->keys,
+             at->key_lines * TW_CACHE_LINE, at->key_lines);
     UNROLLED
     for (int64_t row = 0; row < TILE_ROWS; row++) {
         UNROLLED
@@ -72,7 +72,7 @@ TW_INLINE void add_values(const tw_coarse_block *at, int64_t first, int64_t keys
                           tile_weights weights) {
     for (int64_t column = 0; column < at->width; column += TW_SUMS_WIDTH) {
         tile_sums sums;
-        multiply(TILE_ROWS, BLOCK_VECTORS, sums, (const char *)weights, sizeof *weights,
+        multiply(BLOCK_VECTORS, sums, (const char *)weights, sizeof *weights,
                  at->values + column / TW_PANEL_COLUMNS * TW_PAIRED_PANEL_BYTES,
                  TW_PAIRED_PANEL_BYTES, tw_paired_lines(keys));
         UNROLLED

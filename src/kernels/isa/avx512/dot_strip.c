@@ -109,6 +109,7 @@ TW_INLINE void multiply_tile(tw_scaling_order order, int rows, const tw_dot_tile
     at->left += rows * tile->left_stride;
 }
 
+/* Whole tiles, until fewer than TILE_ROWS short ones would take exactly the rest. */
 TW_INLINE void multiply_tiles(tw_scaling_order order, tw_dot_tile tile, tw_epilogue to) {
     cursor at = {tile.left, to.out, {tile.hints[0].address, tile.hints[1].address}};
     int64_t rows = to.rows;

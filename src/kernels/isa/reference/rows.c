@@ -169,16 +169,16 @@ static void rope_head(tw_span out, tw_span x, tw_span cos, tw_span sin, bool int
     }
 }
 
-static float activate(tw_scalar_op activation, float x) {
-    if (activation == TW_SCALAR_SILU) return silu(x);
-    return activation == TW_SCALAR_GELU ? gelu(x) : gelu_tanh(x);
-}
-
 static void rope(const tw_rope_heads *heads) {
     for (int64_t head = 0; head < heads->count; head++)
         rope_head(tw_span_at(heads->out, head * heads->out_stride),
                   tw_span_at(heads->x, head * heads->x_stride), heads->cos, heads->sin,
                   heads->interleaved, heads->width);
+}
+
+static float activate(tw_scalar_op activation, float x) {
+    if (activation == TW_SCALAR_SILU) return silu(x);
+    return activation == TW_SCALAR_GELU ? gelu(x) : gelu_tanh(x);
 }
 
 static void swiglu(tw_scalar_op activation, tw_span out, tw_span gate, tw_span up, int64_t count,

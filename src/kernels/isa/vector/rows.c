@@ -418,7 +418,7 @@ enum { SILU_PAIRS = VEC_REGISTERS / 8 };
  */
 TW_INLINE void silu_pairs(tw_dtype dtype, int pairs, tw_span out, tw_span gate, tw_span up,
                           int64_t first, int64_t ahead) {
-    vector_pair divisors[SILU_PAIRS];
+    vector_pair divisors[SILU_PAIRS], active[SILU_PAIRS];
     UNROLLED
     for (int64_t j = 0; j < pairs; j++) {
         const vector_pair x = pair_load(dtype, gate.data, first + j * PAIR_LANES);
@@ -429,12 +429,12 @@ TW_INLINE void silu_pairs(tw_dtype dtype, int pairs, tw_span out, tw_span gate, 
         tw_prefetch_nearest((uintptr_t)tw_span_at(typed(dtype, gate), i).data + (uintptr_t)ahead);
         tw_prefetch_nearest((uintptr_t)tw_span_at(typed(dtype, up), i).data + (uintptr_t)ahead);
         const vector_pair x = pair_load(dtype, gate.data, i);
-        divisors[j] = (vector_pair){x.first / divisors[j].first, x.second / divisors[j].second};
+        active[j] = (vector_pair){x.first / divisors[j].first, x.second / divisors[j].second};
     }
     UNROLLED
     for (int64_t j = 0, i = first; j < pairs; j++, i += PAIR_LANES)
         pair_store(dtype, out.data, i,
-                   pair_multiply(pair_round(dtype, divisors[j]), pair_load(dtype, up.data, i)));
+                   pair_multiply(pair_round(dtype, active[j]), pair_load(dtype, up.data, i)));
 }
 
 TW_INLINE void swiglu_as(tw_dtype dtype, tw_scalar_op activation, tw_span out, tw_span gate,
