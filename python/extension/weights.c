@@ -108,6 +108,36 @@ static PyObject *fingerprint(PyObject *Py_UNUSED(module), PyObject *args) {
     return PyLong_FromUnsignedLongLong(hash);
 }
 
+/* Takes over `result`. */
+static bool mix_result(uint64_t *hash, PyObject *result) {
+    if (!result) return false;
+    const Py_hash_t own = PyObject_Hash(result);
+    Py_DECREF(result);
+    *hash = mix(*hash, (uint64_t)own);
+    return own != -1;
+}
+
+/* Of the objects' addresses, and of what each function returns for each. No result is kept, so they
+ * all take the same few bytes, which stay in the processor's cache. */
+static PyObject *digest(PyObject *Py_UNUSED(module), PyObject *args) {
+    PyObject *sequence, *functions;
+    if (!PyArg_ParseTuple(args, "OO!", &sequence, &PyTuple_Type, &functions)) return NULL;
+    PyObject *objects = PySequence_Tuple(sequence);
+    if (!objects) return NULL;
+    const Py_ssize_t count = PyTuple_Size(objects), asked = PyTuple_Size(functions);
+    uint64_t hash = 0;
+    bool answered = true;
+    for (Py_ssize_t i = 0; answered && i < count; i++) {
+        PyObject *object = PyTuple_GetItem(objects, i);
+        hash = mix(hash, (uintptr_t)object);
+        for (Py_ssize_t j = 0; answered && j < asked; j++)
+            answered = mix_result(
+                &hash, PyObject_CallFunctionObjArgs(PyTuple_GetItem(functions, j), object, NULL));
+    }
+    Py_DECREF(objects);
+    return answered ? PyLong_FromUnsignedLongLong(hash) : NULL;
+}
+
 /* Pages */
 
 /* Bits of an entry of /proc/self/pagemap. A private mapping's page stops being the file's when it
@@ -176,9 +206,7 @@ static PyObject *move_weights(PyObject *Py_UNUSED(module), PyObject *args) {
 }
 
 PyMethodDef WEIGHT_METHODS[] = {
-    {"fingerprint", fingerprint, METH_VARARGS, NULL},
-    {"is_file_backed", is_file_backed, METH_O, NULL},
-    {"unload", unload, METH_O, NULL},
-    {"move_weights", move_weights, METH_VARARGS, NULL},
-    {0},
+    {"fingerprint", fingerprint, METH_VARARGS, NULL},   {"digest", digest, METH_VARARGS, NULL},
+    {"is_file_backed", is_file_backed, METH_O, NULL},   {"unload", unload, METH_O, NULL},
+    {"move_weights", move_weights, METH_VARARGS, NULL}, {0},
 };

@@ -6,7 +6,7 @@ import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
 import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook
@@ -14,7 +14,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 from .. import _native
 from .._fx.text import DTYPE_CODES, DTYPES
 from .._options import Options, option_pairs
-from .._report import parse_report, record
+from .._report import Report, parse_report, record
 from . import ranks
 from .weights import Descriptions, Weights, describe
 
@@ -119,6 +119,16 @@ def _drop_stepped(optimizer: Any, *_: object) -> None:
 register_optimizer_step_post_hook(_drop_stepped)
 
 
+class Binding(NamedTuple):
+    """A program's inputs as the C library takes them. It keeps only the weights alive."""
+
+    weights: Sequence[torch.Tensor]
+    described_weights: bytes
+    others: list[bytes]
+    outputs: list[tuple[list[int], list[int], torch.dtype]]  # shape, order of axes, and dtype
+    tokens: int
+
+
 class Program:
     """A compiled graph. Its first `weight_count` inputs are parameters, and are kept packed."""
 
@@ -157,26 +167,60 @@ class Program:
         types = _native.describe_outputs(self._handle, described, self._output_count)[0]
         return [torch.empty(shape, dtype=DTYPES[code], device="meta") for code, shape in types]
 
+    def bind(
+        self, inputs: Sequence[torch.Tensor], axis_orders: Sequence[list[int]] | None = None
+    ) -> Binding:
+        """`axis_orders` lays out each output in memory, outermost axis first."""
+        weights = inputs[: self._weight_count]
+        others = list(map(describe, inputs[self._weight_count :]))
+        described = self._weights.of(weights, thorough=False)
+        given = b"".join([described, *others])
+        types, tokens = _native.describe_outputs(self._handle, given, self._output_count)
+        orders = axis_orders or [list(range(len(shape))) for _, shape in types]
+        outputs = [(s, order, DTYPES[code]) for (code, s), order in zip(types, orders, strict=True)]
+        return Binding(weights, described, others, outputs, tokens)
+
     def run(
         self,
         inputs: Sequence[torch.Tensor],
         axis_orders: Sequence[list[int]] | None = None,
         callback: "ForeignCallback | None" = None,
     ) -> list[torch.Tensor]:
-        """`axis_orders` lays out each output in memory, outermost axis first."""
-        weights = inputs[: self._weight_count]
-        others = b"".join(map(describe, inputs[self._weight_count :]))
-        described = self._weights.of(weights, thorough=False) + others
-        types, tokens = _native.describe_outputs(self._handle, described, self._output_count)
-        if weights and not self._is_step(weights, tokens):
-            described = self._weights.of(weights, thorough=True) + others
-        orders = axis_orders or [list(range(len(shape))) for _, shape in types]
+        binding = self.bind(inputs, axis_orders)
+        weights = binding.described_weights
+        if weights and not self._is_step(binding.weights, binding.tokens):
+            weights = self._weights.of(binding.weights, thorough=True)
+        return self._execute(binding, weights, binding.others, callback)
+
+    def rerun(
+        self,
+        binding: Binding,
+        changed: Iterable[tuple[int, torch.Tensor]],
+        callback: "ForeignCallback | None" = None,
+    ) -> list[torch.Tensor]:
+        """As a decode step, with other tensors of the same types for some inputs, by index."""
+        others = binding.others.copy()
+        for index, tensor in changed:
+            others[index - self._weight_count] = describe(tensor)
+        weights = self._weights.of(binding.weights, thorough=False)
+        return self._execute(binding, weights, others, callback)
+
+    def _execute(
+        self,
+        binding: Binding,
+        weights: bytes,
+        others: list[bytes],
+        callback: "ForeignCallback | None",
+    ) -> list[torch.Tensor]:
         outputs = [
-            torch.empty_permuted(shape, order, dtype=DTYPES[code], device="cpu")
-            for (code, shape), order in zip(types, orders, strict=True)
+            torch.empty_permuted(shape, order, dtype=dtype, device="cpu")
+            for shape, order, dtype in binding.outputs
         ]
-        results = b"".join(map(describe, outputs))
+        described, results = b"".join([weights, *others]), b"".join(map(describe, outputs))
         _native.run(self._handle, described, results, callback, self._engine.openmp())
-        page = functools.partial(_native.page, self._handle, tokens)
-        record(self, lambda: parse_report(_native.report(self._handle, tokens), page))
+        record(self, functools.partial(self._report, binding.tokens))
         return outputs
+
+    def _report(self, tokens: int) -> Report:
+        page = functools.partial(_native.page, self._handle, tokens)
+        return parse_report(_native.report(self._handle, tokens), page)

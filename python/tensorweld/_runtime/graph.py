@@ -5,10 +5,11 @@ graph around the programs: arithmetic on sizes, outputs that are views of someth
 that depend on data for their shape, or lie on another device.
 """
 
+import functools
 import itertools
 import operator
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -27,6 +28,9 @@ from .foreign import run_foreign
 
 if TYPE_CHECKING:
     from .._native import LentTensor
+
+# Takes the inputs that have changed, each with its index.
+Rerun = Callable[[Iterable[tuple[int, torch.Tensor]]], list[torch.Tensor]]
 
 
 @dataclass(frozen=True)
@@ -67,6 +71,11 @@ class ProgramCall:
         for index in self._size_inputs:
             inputs[index] = torch.tensor(inputs[index], dtype=torch.int64, device="cpu")
         return self._program.run(inputs, self._axis_orders, self._call_back)
+
+    def bind(self, inputs: Sequence[torch.Tensor]) -> Rerun:
+        """The caller keeps those inputs alive that it will not change."""
+        binding = self._program.bind(inputs, self._axis_orders)
+        return functools.partial(self._program.rerun, binding, callback=self._call_back)
 
     def as_function(self) -> Callable[..., list[torch.Tensor]]:
         """FX calls only what has a name of its own."""

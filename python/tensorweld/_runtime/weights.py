@@ -14,7 +14,7 @@ import weakref
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
@@ -50,12 +50,13 @@ def _writes(tensor: Tensor) -> int:
     return own if whole is None else own + _writes(whole)
 
 
-def _all_writes(tensors: Sequence[Tensor]) -> list[int]:
-    """As _writes, but this runs for every weight at every step."""
+def _state_of(weights: Sequence[Tensor]) -> int:
+    """A digest of which they are, where they lie, and their counted writes. Each step asks this, so
+    no function of Python's runs for each weight unless one must."""
     if not _has_parts:
-        with contextlib.suppress(RuntimeError):  # an inference tensor has none
-            return list(map(version_counter, tensors))
-    return list(map(_writes, tensors))
+        with contextlib.suppress(RuntimeError):  # an inference tensor has no counter
+            return _native.digest(weights, (Tensor.data_ptr, Tensor.stride, version_counter))
+    return _native.digest(weights, (Tensor.data_ptr, Tensor.stride, _writes))
 
 
 def describe(tensor: Tensor, identity: int = 0, version: int = 0) -> bytes:
@@ -179,7 +180,9 @@ class Weights:
 
 @dataclass(frozen=True)
 class _Described:
-    state: tuple[Any, ...] = ([],)
+    ids: Sequence[int] = ()
+    state: int | None = None
+    epoch: int = 0
     whole: bytes = b""
     resident: bytes = b""
     released: bytes = b""
@@ -198,20 +201,15 @@ class Descriptions:
     @property
     def ids(self) -> list[int]:
         """Of the weights that were described last."""
-        return list(self._last.state[0])
+        return list(self._last.ids)
 
     def of(self, weights: Sequence[Tensor], thorough: bool) -> bytes:
         """Unless it is `thorough`, this reads only both ends of each weight."""
         last, thorough = self._last, thorough or self._doubts != self._owner.doubts
         self._doubts = self._owner.doubts
-        state = (
-            list(map(id, weights)),
-            list(map(Tensor.data_ptr, weights)),
-            list(map(Tensor.stride, weights)),
-            _all_writes(weights),
-            self._owner.epoch,
-        )
-        if state == last.state and _native.fingerprint(last.whole, False) == last.edges:
+        state = _state_of(weights)
+        is_same = (state, self._owner.epoch) == (last.state, last.epoch)
+        if is_same and _native.fingerprint(last.whole, False) == last.edges:
             if not thorough or (
                 _native.fingerprint(last.resident, True) == last.contents
                 and _native.is_file_backed(last.released)
@@ -222,7 +220,9 @@ class Descriptions:
         whole = b"".join(each for each, _ in described)
         resident = b"".join(each for each, is_released in described if not is_released)
         self._last = _Described(
-            (*state[:-1], self._owner.epoch),
+            list(map(id, weights)),
+            state,
+            self._owner.epoch,
             whole,
             resident,
             b"".join(each for each, is_released in described if is_released),

@@ -4,6 +4,7 @@ PyTorch owns the buffers, so they live as long as any view of them. The C librar
 they are, moves tokens into them, and fills the mask over them.
 """
 
+import itertools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -20,6 +21,7 @@ from .states import CONV, StateType
 
 # Later releases of Transformers index in another way, which leaves the fast path.
 _IndexedLayer = getattr(cache_utils, "DynamicIndexedLayer", type("Absent", (DynamicLayer,), {}))
+_serials = itertools.count(1)
 
 
 class TokenType(NamedTuple):
@@ -77,6 +79,7 @@ class PreallocatedLayer(DynamicLayer):
     token: tuple[TokenType, ...] = ()
     window: int | None = None
     oldest = 0  # the first token that the sliding layer still held
+    serial = 0  # of its buffers, which no others have had; 0 without any
 
     def __init__(self) -> None:
         self.buffers: list[torch.Tensor] = []  # while there are any, they hold the truth
@@ -88,6 +91,7 @@ class PreallocatedLayer(DynamicLayer):
         """Gives up the buffers, and returns what they held."""
         if self.buffers:
             self._views, self.buffers = [each[:, :, : self.length] for each in self.buffers], []
+            self.serial = 0
         return self._views
 
     def _set(self, which: int, tensor: Any) -> None:
@@ -208,6 +212,7 @@ def _preallocate(
     if isinstance(new, PreallocatedIndexedLayer):
         new.is_indexer_initialized = True
     new.buffers, new.length, new.token, new.window = buffers, length, token, window_of(layer)
+    new.serial = next(_serials)
     if type(layer) in _HYBRID_LAYERS:
         states = {key: vars(layer)[key] for key in vars(cache_utils.LinearAttentionLayer())}
         layer.__class__, layer.__dict__ = PreallocatedHybridLayer, states | vars(new)
@@ -255,7 +260,9 @@ class StepCache:
         # A window that only the cache knows hides the oldest tokens too.
         windows = list(map(window_of, cache.layers)) if windows is None else windows
         own = zip(map(window_of, self.layers), (windows[i] for i in self._tokens), strict=True)
-        hidden = {max(self.past - w + 1, 0) if w and w != applied else 0 for w, applied in own}
+        unapplied = {w if w != applied else None for w, applied in own}
+        self.applies_window = any(unapplied)
+        hidden = {max(self.past - w + 1, 0) if w else 0 for w in unapplied}
         if len(hidden) > 1:
             raise LeavesFastPath("its cache has other sliding windows than the model")
         self.first_visible: int = hidden.pop() if hidden else 0

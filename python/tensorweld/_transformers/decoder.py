@@ -19,7 +19,9 @@ from .fast_path import CannotBeTraced, PoolsLongPrompt, has_own_cache_class
 from .holder import HeldStates
 from .lookahead import stop_looking_ahead
 from .model_state import ModelState
+from .next_step import NextStep, is_repeatable
 from .step_call import CallReader, StepCall
+from .stored_step import StoredGraph
 from .studied import Studied
 from .traces import FormTraces
 
@@ -81,6 +83,7 @@ class Decoder(Studied):
     def __init__(self, model: Any, engine: Engine, with_sources: bool) -> None:
         super().__init__(model, engine, with_sources)
         self._last: object = None
+        self._next: NextStep | None = None
         self._reader = CallReader(model)
 
     def _cache_for(self, call: StepCall, traces: FormTraces) -> tuple[Any, StepCache | HeldStates]:
@@ -113,14 +116,15 @@ class Decoder(Studied):
             buffers = traces.layout.cut_to(length, buffers)
         with self._lock:
             graph = traces.graph_for(state, call.sizes(capacity=mask.shape[1]))
-        step = [call.source, mask, torch.tensor(past, device="cpu"), *call.further_inputs()]
-        step += call.masks.over(past, mask.shape[1]) if call.masks else []
+        step = call.inputs(mask, past)
         is_short = call.source.shape[1] <= _SAMPLE_TOKENS
         with continuing_cache((past > 0 and is_short) or call.continues_cache()):
             results = graph.run([*state.tensors, *step, *buffers])
         return dict(zip(traces.outputs.shapes, results, strict=True))
 
-    def _step(self, state: ModelState, call: StepCall, thorough: bool) -> Any:
+    def _step(
+        self, state: ModelState, call: StepCall, named: dict[str, Any], thorough: bool
+    ) -> Any:
         with self._lock:
             traces = self._traces_for(state, call.form, thorough)
             traces.require_harmless(state, call.others)
@@ -136,6 +140,11 @@ class Decoder(Studied):
         run = functools.partial(self._run, state, traces)
         fields = _run_in_chunks(run, traces, call, mask, written)
         written.advance(tokens)
+        if is_repeatable(call, traces, written):
+            with self._lock:
+                graph = traces.graph_for(state, call.sizes(capacity=mask.shape[1])).run
+            if isinstance(graph, StoredGraph):
+                self._next = NextStep(named, call, state, traces, call.inputs(mask, 0), graph)
         keep_fresh_pairs(fields, cache)
         if call.logits_to_keep > 1:
             fields["logits"] = fields["logits"][:, -call.logits_to_keep :]
@@ -145,7 +154,13 @@ class Decoder(Studied):
 
     def step(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         """The model's output. Raises LeavesFastPath before it has added a token to the cache."""
-        call = self._reader.read(args, kwargs)
+        named, following = self._reader.name(args, kwargs), self._next
+        if following and self._last == (following.form, self._engine.weights.doubts):
+            output = following.take(named)
+            if output is not None:
+                return output
+        self._next = None
+        call = self._reader.read(named)
         with self._lock:
             # A decode step that follows another of its form has no time for all the guards.
             step = call.form, self._engine.weights.doubts
@@ -154,11 +169,11 @@ class Decoder(Studied):
         inputs = [call.source, *call.features, *call.encoded]
         try:
             with self._attempt(state, call.form, inputs):
-                return self._step(state, call, thorough)
+                return self._step(state, call, named, thorough)
         except CannotBeTraced:
             if has_own_cache_class(self._model):  # it has no capacity
                 raise
         call = replace(call, form=replace(call.form, exact_capacity=True))
         stop_looking_ahead()  # a guess would change the length, and with it a token's bits
         with self._attempt(state, call.form, inputs):
-            return self._step(state, call, thorough)
+            return self._step(state, call, named, thorough)

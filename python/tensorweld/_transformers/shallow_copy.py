@@ -1,6 +1,7 @@
 """A compiled model is a shallow copy of the original: they share modules and weights."""
 
 import copy
+import operator
 from typing import Any
 
 from torch.nn import Module
@@ -24,7 +25,7 @@ class ShallowCopy:
 
     def follow(self) -> None:
         state, known = vars(self.original), self._known
-        if state.keys() == known.keys() and all(state[name] is known[name] for name in state):
+        if [*state] == [*known] and all(map(operator.is_, state.values(), known.values())):
             return
         for name in (state.keys() | known.keys()) - OWN_ATTRIBUTES - {"generation_config"}:
             if name not in state:

@@ -29,6 +29,14 @@ def _require(condition: object, reason: str) -> None:
         raise LeavesFastPath(reason)
 
 
+def token_mask(attention_mask: Tensor, shape: tuple[int, int]) -> Tensor:
+    """Contiguous, and false for padding."""
+    _require(attention_mask.shape == shape, "its attention_mask has another size")
+    visible = attention_mask.bool()
+    _require(torch.equal(visible, attention_mask), "its attention_mask is not all zeros and ones")
+    return visible.contiguous()
+
+
 @dataclass(frozen=True)
 class StepCall:
     form: StepForm
@@ -69,16 +77,15 @@ class StepCall:
             return None
         batch, tokens = self.source.shape[:2]
         mask = self.mask[:, -tokens:] if past is None else self.mask
-        _require(mask.shape == (batch, (past or 0) + tokens), "its attention_mask has another size")
-        visible = mask.bool()
-        _require(torch.equal(visible, mask), "its attention_mask is not all zeros and ones")
-        return visible.contiguous()
+        return token_mask(mask, (batch, (past or 0) + tokens))
 
-    def further_inputs(self) -> list[Tensor]:
-        if self.positions is None:
-            return self.features + self.encoded
-        shape = (*self.form.position_axes, *self.source.shape[:2])
-        return [self.positions.expand(shape), *self.features, *self.encoded]
+    def inputs(self, mask: Tensor, past: int) -> list[Tensor]:
+        """Those of the step's graph, less the cache's buffers. `mask` is over the capacity."""
+        inputs = [self.source, mask, torch.tensor(past, device="cpu")]
+        if self.positions is not None:
+            inputs.append(self.positions.expand(*self.form.position_axes, *self.source.shape[:2]))
+        given = self.masks.over(past, mask.shape[1]) if self.masks else []
+        return [*inputs, *self.features, *self.encoded, *given]
 
     def chunk(self, start: int, end: int) -> "StepCall":
         """The call for some of the tokens. The mask stays whole."""
@@ -130,9 +137,12 @@ class CallReader:
     def _take_setting(self, given: dict[str, Any], name: str) -> bool:
         return bool(given.pop(name) if name in given else getattr(self._model.config, name, True))
 
-    def read(self, args: Sequence[Any], kwargs: dict[str, Any]) -> StepCall:
+    def name(self, args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
         named = dict(zip(self._positional, args, strict=False)) | kwargs
         _require(len(named) == len(args) + len(kwargs), "its arguments do not fit its signature")
+        return named
+
+    def read(self, named: dict[str, Any]) -> StepCall:
         given = {name: value for name, value in named.items() if value is not None}
         names = list(given.keys() & _SOURCE_RANKS)
         _require(len(names) == 1, "it has both or neither of input_ids and inputs_embeds")

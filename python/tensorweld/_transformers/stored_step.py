@@ -9,7 +9,7 @@ import json
 import operator
 import warnings
 import zlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, cast
 
@@ -24,6 +24,8 @@ from .._storage import cache_folder, keep_newest, replacing
 
 _FORMAT = "tensorweld step 1"
 _MOST_FILES = 512
+
+Run = Callable[[Sequence[torch.Tensor]], Sequence[torch.Tensor]]
 
 
 def _path(key: str) -> Path:
@@ -95,13 +97,29 @@ class StoredStep:
 class StoredGraph:
     """Takes the graph's inputs and returns its outputs, as a CompiledGraph does."""
 
-    def __init__(self, step: StoredStep, engine: Engine) -> None:
-        self._call, self._outputs = ProgramCall(step.program, engine), step.outputs
+    def __init__(self, step: StoredStep, engine: Engine, calls: Sequence[Node] = ()) -> None:
+        self._call, self._outputs = ProgramCall(step.program, engine, calls), step.outputs
         self._literals = [_literal(*each) for each in step.inputs if isinstance(each, list)]
         places = iter(range(-len(self._literals), 0))
         self._inputs = [next(places) if isinstance(each, list) else each for each in step.inputs]
         self.needs_nodes = self._call.needs_nodes
 
+    def _program_inputs(self, inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+        return list(map([*inputs, *self._literals].__getitem__, self._inputs))
+
     def __call__(self, inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
-        results = self._call.run(*map([*inputs, *self._literals].__getitem__, self._inputs))
+        results = self._call.run(*self._program_inputs(inputs))
         return [results[index] for index in self._outputs]
+
+    def bind(self, inputs: Sequence[torch.Tensor], varying: range) -> Run:
+        """The graph as a function of some of its inputs. The caller keeps the others alive."""
+        rerun = self._call.bind(self._program_inputs(inputs))
+        places = [
+            (i, each - varying.start) for i, each in enumerate(self._inputs) if each in varying
+        ]
+
+        def run(given: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+            results = rerun([(index, given[place]) for index, place in places])
+            return [results[index] for index in self._outputs]
+
+        return run

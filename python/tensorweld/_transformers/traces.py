@@ -2,7 +2,7 @@
 
 import weakref
 from collections import deque
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -20,7 +20,7 @@ from .cache import window_of
 from .fast_path import LeavesFastPath, Untraceable
 from .model_state import ModelState
 from .probe import Probe
-from .stored_step import StoredGraph, StoredStep
+from .stored_step import Run, StoredGraph, StoredStep
 from .tracing import Form
 from .watch import SCALARS
 
@@ -39,7 +39,7 @@ def _any_failure_is_untraceable() -> Iterator[None]:
 @dataclass
 class StepGraph:
     guards: list[Guard]
-    run: Callable[[Sequence[Tensor]], Sequence[Tensor]]
+    run: Run
 
 
 class Tracer:
@@ -72,8 +72,11 @@ class Tracer:
             trace = form.trace(self.model, probe.layout, probe.sizes, self._with_sources)
             guards = trace.facts.size_guards + self._guards_against_one(state, form, probe)
         partition = Partition(trace.module.graph, Known(trace.weights))
-        graph = CompiledGraph(trace.module, partition, self._engine)
-        if not graph.needs_nodes and (stored := StoredStep.of(trace.module, partition, guards)):
+        stored = StoredStep.of(trace.module, partition, guards)
+        if stored is None:
+            return StepGraph(guards, CompiledGraph(trace.module, partition, self._engine))
+        graph = StoredGraph(stored, self._engine, list(partition.segments[0].statements))
+        if not graph.needs_nodes:
             stored.save(key)
         return StepGraph(guards, graph)
 
