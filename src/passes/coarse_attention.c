@@ -1,11 +1,17 @@
-/* The pass `coarse_attention`. Beside linears of 8 bits or fewer, what attention gains from
- * operands of more than 16 cannot be measured. */
+/* The pass `coarse_attention`. Among linears that round to bf16 or to less, what attention gains
+ * from operands of more than 16 bits cannot be measured. */
 #include "ir/builder.h"
 #include "passes/passes.h"
 
-bool tw_has_rotated_scheme(const tw_graph *graph) {
+static bool is_linear_to_bf16(const tw_node *node) {
+    const tw_family family = node->op->family;
+    return (family == TW_FAMILY_LINEAR || family == TW_FAMILY_QUANT_LINEAR) &&
+           node->results->type.dtype == TW_BF16;
+}
+
+bool tw_hides_coarseness(const tw_graph *graph) {
     TW_FOR_NODES (node, graph) {
-        if (tw_quantises_rotated(node)) return true;
+        if (tw_quantises_rotated(node) || is_linear_to_bf16(node)) return true;
     }
     return false;
 }

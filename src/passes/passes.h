@@ -22,11 +22,12 @@ bool tw_sink_views(tw_graph *graph);
 bool tw_absorb_expansions(tw_graph *graph);
 bool tw_is_linear_by_heads(const tw_node *node);
 
-/* Whether it is a quantiser as the schemes int8 and int4 have them, and whether a graph has one. */
+/* Whether it is a quantiser as the schemes int8 and int4 have them. */
 bool tw_quantises_rotated(const tw_node *node);
-bool tw_has_rotated_scheme(const tw_graph *graph);
 
-/* Lets the kernels narrow the operands of each attention. */
+/* Whether the graph's other roundings outweigh those of coarse attention; and the pass that lets
+ * the kernels narrow the operands of each attention. */
+bool tw_hides_coarseness(const tw_graph *graph);
 bool tw_coarsen_attention(tw_graph *graph, tw_error *error);
 
 /* Has each quantiser of rotated activations leave headroom, if its groups allow. */

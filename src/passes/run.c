@@ -29,7 +29,7 @@ static bool absorb(const tw_pipeline_job *job) {
 
 static bool coarsen_attention(const tw_pipeline_job *job) {
     tw_graph *graph = job->rewriter->graph;
-    return (job->pipeline->coarsens_always || tw_has_rotated_scheme(graph)) &&
+    return (job->pipeline->coarsens_always || tw_hides_coarseness(graph)) &&
            tw_coarsen_attention(graph, job->rewriter->error);
 }
 

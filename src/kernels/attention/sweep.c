@@ -32,9 +32,10 @@ static bool cuts_weights(const tw_attention_job *job) {
            !job->set->matrix_unit;
 }
 
-static bool has_lines_of_bytes(const tw_attention_args *args) {
-    return args->pages && args->k->dtype == TW_I8 && tw_row_width(args->k) > 0 &&
-           tw_row_width(args->k) % TW_CACHE_LINE == 0 && tw_row_width(args->v) % TW_CACHE_LINE == 0;
+static bool has_lines_of(const tw_attention_args *args, tw_dtype dtype) {
+    const int64_t line = TW_CACHE_LINE / tw_cached_size(dtype);
+    return args->k->dtype == dtype && !args->k_rope && tw_row_width(args->k) > 0 &&
+           tw_row_width(args->k) % line == 0 && tw_row_width(args->v) % line == 0;
 }
 
 static bool only_scales_scores(const tw_attention_args *args) {
@@ -48,8 +49,11 @@ int64_t tw_plan_sweeps(tw_attention_job *job, int64_t block_rows) {
     job->key_kernel =
         has_byte_keys(job) ? job->set->attention->byte_keys : tw_micro_kernel_for(job->set, dtype);
     job->cuts_weights = args->may_be_coarse && cuts_weights(job);
-    job->on_bytes =
-        args->may_be_coarse && has_lines_of_bytes(args) ? job->set->byte_attention : NULL;
+    job->on_bytes = args->may_be_coarse && args->pages && has_lines_of(args, TW_I8)
+                        ? job->set->byte_attention
+                        : NULL;
+    job->on_pairs =
+        job->cuts_weights && has_lines_of(args, TW_BF16) ? job->set->paired_attention : NULL;
     job->fused = job->cuts_weights && only_scales_scores(args) ? job->set->coarse_attention : NULL;
     job->group = args->q->shape[1] / args->k->shape[1];
     job->depth = tw_row_width(args->q);
@@ -103,7 +107,8 @@ typedef struct key_block {
     int64_t first_key, slot; /* in its sequence, and in the cache */
     const tw_query_block *next_block;
     int64_t next_slot;
-    bool streams, in_place; /* for few queries, which wait for memory */
+    bool streams, in_place;            /* for few queries, which wait for memory */
+    const tw_direct_attention *direct; /* optional */
     uint64_t seen[TW_MAX_BLOCK_QUERIES], seen_by_all;
     tw_tile keys; /* the right-hand side of the scores' tiles */
     const tw_micro_kernel *key_kernel;
@@ -274,11 +279,11 @@ static void score_keys(const key_block *at, const query_tile *queries) {
 static void score_keys_in_place(const key_block *at, const query_tile *queries) {
     const tw_attention_job *job = at->job;
     const tw_tensor *k = job->args->k;
-    job->on_bytes->score(
+    at->direct->score(
         &(tw_key_tile){.rows = queries->rows,
                        .queries = at->sweep->workspace + queries->first_row * job->query_stride,
                        .query_stride = job->query_stride,
-                       .keys = (const int8_t *)cached(&at->sweep->block, k, at->slot),
+                       .keys = cached(&at->sweep->block, k, at->slot),
                        .count = queries->keys,
                        .stride = k->strides[2],
                        .depth = job->depth,
@@ -351,12 +356,12 @@ static void add_values_in_place(const key_block *at, const query_tile *queries) 
                                 .values = {cached(&at->sweep->block, v, at->slot), v->dtype},
                                 .stride = v->strides[2],
                                 .width = tw_row_width(v),
-                                .ahead = job->on_bytes ? next_of(at, v) : next_keys(at),
+                                .ahead = at->direct ? next_of(at, v) : next_keys(at),
                                 .soon = next_keys(at),
                                 .weights = queries->scores,
                                 .outputs = at->out.outputs + queries->first_row * job->width,
                                 .outputs_stride = job->width};
-    (job->on_bytes ? job->on_bytes->add_values : job->set->attention->add_values)(&tile);
+    (at->direct ? at->direct->add_values : job->set->attention->add_values)(&tile);
 }
 
 static void pack_values(const key_block *at, uint64_t seen) {
@@ -398,7 +403,7 @@ static void attend_key_block(key_block *at) {
         return;
     }
     find_next(at);
-    if (!job->on_bytes) pack_keys(at, tw_seen_end(any));
+    if (!at->direct) pack_keys(at, tw_seen_end(any));
     bool has_values = at->in_place;
 
     _Alignas(TW_CACHE_LINE) float scores[TW_MAX_SCORE_ROWS * TW_KEY_BLOCK];
@@ -419,7 +424,7 @@ static void attend_key_block(key_block *at) {
         queries.seen = queries.rows == rows ? any : seen_by(at, &queries);
         if (!queries.seen) continue;
         queries.keys = tw_seen_end(queries.seen);
-        (job->on_bytes ? score_keys_in_place : score_keys)(at, &queries);
+        (at->direct ? score_keys_in_place : score_keys)(at, &queries);
         weigh_scores(at, &queries);
         if (first_row == 0) { /* the softmax has left room in the queue of misses */
             prefetch_scales(at, job->args->k_scale);
@@ -443,8 +448,9 @@ void tw_sweep_part(const tw_sweep *sweep, int64_t part, tw_gathered out) {
     at.job = job;
     at.out = out;
     at.streams = sweep->block.rows <= MAX_IN_PLACE_ROWS;
+    at.direct = at.streams && job->on_pairs ? job->on_pairs : job->on_bytes;
     at.in_place =
-        job->on_bytes || (at.streams && job->set->attention->add_values && !job->cuts_weights);
+        at.direct || (at.streams && job->set->attention->add_values && !job->cuts_weights);
     const int64_t end = tw_min(sweep->keys.end, (part + 1) * TW_PART_KEYS);
     at.first_key =
         tw_max(sweep->keys.begin - sweep->keys.begin % TW_KEY_BLOCK, part * TW_PART_KEYS);

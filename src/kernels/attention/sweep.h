@@ -26,9 +26,11 @@ typedef struct tw_attention_job {
     const tw_micro_kernel *key_kernel;
     /* The two ways to be coarse. */
     bool cuts_weights;
-    const tw_byte_attention *on_bytes;
-    const tw_coarse_attention *fused; /* for the first way, if the set has it and it applies */
-    int64_t group;                    /* query heads for each KV head */
+    const tw_direct_attention *on_bytes;
+    /* For the first way, where the set has them and they apply: for many queries, and for few. */
+    const tw_coarse_attention *fused;
+    const tw_direct_attention *on_pairs;
+    int64_t group; /* query heads for each KV head */
     int64_t depth, key_lines, query_stride;
     int64_t width;                          /* of the values, padded to whole tiles */
     int64_t keys_at, widened_at, values_at; /* in a thread's workspace, behind the queries */

@@ -322,23 +322,24 @@ typedef struct tw_coarse_attention {
     int64_t (*attend)(const tw_coarse_block *block);
 } tw_coarse_attention;
 
-/* Some queries, and one whole page of i8 keys. */
+/* Some queries, and one block of keys where the caller has it. One of i8 is a whole page. */
 typedef struct tw_key_tile {
     int rows;            /* 1 to TW_CACHE_TILE_ROWS */
     const char *queries; /* as they were staged */
     int64_t query_stride;
-    const int8_t *keys;
+    const void *keys;
     int64_t count, stride, depth;
     uintptr_t ahead, soon; /* as in tw_cache_tile */
     float *scores;         /* [rows, TW_KEY_BLOCK], for at least `count` keys */
 } tw_key_tile;
 
-/* Coarse attention on pages of i8, as exact products of integers. Rows are whole cache lines. */
-typedef struct tw_byte_attention {
-    void (*stage_query)(char *staged, tw_span query, int64_t depth); /* in the room of its f32 */
+/* Both products of coarse attention on the cache as it lies, whose rows are whole cache lines. */
+typedef struct tw_direct_attention {
+    /* In the room of its f32. Without it, a query is staged as a tile's left row. */
+    void (*stage_query)(char *staged, tw_span query, int64_t depth);
     void (*score)(const tw_key_tile *tile);
     void (*add_values)(const tw_cache_tile *tile);
-} tw_byte_attention;
+} tw_direct_attention;
 
 /* Recurrences. See recurrences.h. */
 
@@ -381,7 +382,8 @@ struct tw_kernel_set {
     const tw_micro_kernel *f16, *bf16, *f32;
     const tw_attention_kernels *attention;
     const tw_coarse_attention *coarse_attention; /* optional */
-    const tw_byte_attention *byte_attention;     /* optional */
+    const tw_direct_attention *byte_attention;   /* optional; on pages of i8, as integers */
+    const tw_direct_attention *paired_attention; /* optional; on bf16, with the bits of panels */
     const tw_recurrence_kernels *recurrences;
     const struct tw_compaction_kernels *compaction; /* optional; see set_compact.h */
 

@@ -168,7 +168,9 @@ static void sizes_around_each_tile(void **state) {
 static void unseen_keys_have_no_effect(void **state) {
     fixture *f = *state;
     for (size_t i = 0; i < 2 * COUNT(FLOATS); i++) {
-        problem p = make_problem(f, FLOATS[i / 2], (sizes){2, 2, 1, i < 2 ? 24 : 1, 300, 9, 9});
+        const int64_t width = i % 2 ? 32 : 9;
+        problem p =
+            make_problem(f, FLOATS[i / 2], (sizes){2, 2, 1, i < 2 ? 24 : 1, 300, width, width});
         p.mask = make_mask(f, PADDING, i % 2 ? TW_BOOL : TW_F32, p.size);
         p.coarse = i % 2;
         attend(f, &p);
@@ -216,6 +218,23 @@ static void a_longer_cache_changes_no_bit(void **state) {
 }
 
 /* Alone, it reads the values in place, and threads share its keys. Among many, it does neither. */
+static void assert_same_bits_alone(fixture *f, const problem *all) {
+    attend(f, all);
+    for (int64_t token = 0; token < all->size.tokens; token += 7) {
+        problem one = *all;
+        tw_tensor *tensors[] = {&one.q, &one.mask, &one.out, &one.k, &one.v};
+        for (size_t t = 0; t < COUNT(tensors); t++) {
+            *tensors[t] = slice(*tensors[t], 0, token % 2, 1);
+            if (t < 3) *tensors[t] = slice(*tensors[t], 2, token, 1);
+        }
+        const tw_tensor among = one.out;
+        one.out = blank_tensor(f, among.dtype, shape_of(&among), DENSE);
+        attend(f, &one);
+        assert_same_bits(&one.out, &among);
+    }
+    release(f);
+}
+
 static void a_query_has_the_same_bits_alone(void **state) {
     fixture *f = *state;
     for (size_t i = 0; i < 2 * COUNT(FLOATS) + 3; i++) {
@@ -228,20 +247,21 @@ static void a_query_has_the_same_bits_alone(void **state) {
             tw_tensor_set(&all.k, e, tw_tensor_get(&all.k, e) * (double)(e / 18 % 900) / 30);
         all.coarse = coarse;
         all.mask = make_mask(f, i % 2 ? SCATTERED : WINDOW, i % 3 ? TW_BOOL : TW_F32, all.size);
-        attend(f, &all);
-        for (int64_t token = 0; token < all.size.tokens; token += 7) {
-            problem one = all;
-            tw_tensor *tensors[] = {&one.q, &one.mask, &one.out, &one.k, &one.v};
-            for (size_t t = 0; t < COUNT(tensors); t++) {
-                *tensors[t] = slice(*tensors[t], 0, token % 2, 1);
-                if (t < 3) *tensors[t] = slice(*tensors[t], 2, token, 1);
-            }
-            const tw_tensor among = one.out;
-            one.out = blank_tensor(f, among.dtype, shape_of(&among), DENSE);
-            attend(f, &one);
-            assert_same_bits(&one.out, &among);
-        }
-        release(f);
+        assert_same_bits_alone(f, &all);
+    }
+}
+
+/* With heads of whole cache lines, a few coarse queries read the keys in place too. */
+static void a_coarse_query_has_the_same_bits_alone(void **state) {
+    fixture *f = *state;
+    for (int64_t heads = 1; heads <= 7; heads++) {
+        const sizes size = {
+            2, heads, 1, 22, 75 + 9 * heads, heads % 2 ? 32 : 64, 32 + heads % 3 * 32};
+        problem all = make_problem(f, TW_BF16, size);
+        const mask_kind kind = heads % 2 ? SCATTERED : WINDOW;
+        all.coarse = true;
+        all.mask = make_mask(f, kind, heads % 3 ? TW_BOOL : TW_F32, size);
+        assert_same_bits_alone(f, &all);
     }
 }
 
@@ -418,6 +438,7 @@ int main(void) {
         cmocka_unit_test(a_later_scale_that_overflows_harms_no_earlier_token),
         cmocka_unit_test(a_longer_cache_changes_no_bit),
         cmocka_unit_test(a_query_has_the_same_bits_alone),
+        cmocka_unit_test(a_coarse_query_has_the_same_bits_alone),
         cmocka_unit_test(pages_of_bytes_match_their_floats),
         cmocka_unit_test(coarse_pages_of_bytes_keep_sixteen_bits),
         cmocka_unit_test(the_maximum_follows_climbing_scores),

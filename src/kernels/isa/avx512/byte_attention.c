@@ -83,7 +83,7 @@ TW_INLINE void score_panel(int rows, const tw_key_tile *tile, int64_t first_key)
     }
     for (int64_t k = 0; k < depth; k += VEC_BYTES) {
         vec square[VEC_LANES];
-        const int8_t *line = tile->keys + first_key * tile->stride + k;
+        const int8_t *line = (const int8_t *)tile->keys + first_key * tile->stride + k;
         UNROLLED
         for (int64_t key = 0; key < VEC_LANES; key++, line += tile->stride) {
             __asm__("" : "+r"(line)); /* or each key's address would be kept, and spilled */
@@ -221,4 +221,4 @@ static void add_values(const tw_cache_tile *shared) {
     }
 }
 
-const tw_byte_attention tw_avx512_byte_attention = {stage_query, score, add_values};
+const tw_direct_attention tw_avx512_byte_attention = {stage_query, score, add_values};

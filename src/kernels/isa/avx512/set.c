@@ -5,7 +5,7 @@
 TW_DECLARE_KERNELS(avx512);
 extern const tw_micro_kernel tw_avx512_dot_bf16;
 extern const tw_dot_kernels tw_avx512_vnni_dots;
-extern const tw_byte_attention tw_avx512_byte_attention;
+extern const tw_direct_attention tw_avx512_byte_attention, tw_avx512_paired_attention;
 extern const tw_coarse_attention tw_avx512_coarse_attention;
 extern const tw_strip_kernel tw_avx512_dot_strips;
 
@@ -22,4 +22,5 @@ const tw_kernel_set tw_avx512_vnni_set = {VNNI_FIELDS, .is_supported = has_avx51
                                           .bf16 = &tw_avx512_bf16};
 const tw_kernel_set tw_avx512_bf16_set = {VNNI_FIELDS, .is_supported = has_avx512_bf16,
                                           .bf16 = &tw_avx512_dot_bf16,
-                                          .coarse_attention = &tw_avx512_coarse_attention};
+                                          .coarse_attention = &tw_avx512_coarse_attention,
+                                          .paired_attention = &tw_avx512_paired_attention};
