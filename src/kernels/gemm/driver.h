@@ -18,7 +18,8 @@ enum { TW_SUMS_ROW_BYTES = TW_SUMS_WIDTH * sizeof(float) };
 typedef struct tw_float_plan {
     const tw_micro_kernel *kernel; /* for the weight's dtype */
     tw_dtype dtype;
-    bool widens, streams_compact;
+    bool widens, streams_compact, in_strips;
+    int64_t x_stride;                 /* of rows that are read in place */
     int64_t header_bytes, line_bytes; /* of a packed panel */
 } tw_float_plan;
 
@@ -50,6 +51,7 @@ typedef struct tw_gemm_job {
     /* The plan. The shape is BLIS's MR by NR, `block_rows` its MC and `slice_depth` its KC. */
     tw_tile_shape shape;
     bool may_read_one_run; /* see tw_gemm_kernels */
+    bool reads_in_place;   /* so that there is no prologue */
     int64_t blocks, block_rows, slices, slice_depth, panel_bytes;
     int64_t left_stride, shared_bytes, workspace_bytes, sums_at, widened_at;
     union {
@@ -79,7 +81,7 @@ typedef struct tw_macro_tile {
     char *workspace;
 
     /* Where the loops are. */
-    int64_t slice;
+    int64_t slice, first_row; /* which is within the block */
     int tiles_to_come, rows;
     const char *left;
     float *sums;
@@ -112,7 +114,7 @@ typedef struct tw_gemm_method {
     void (*begin_slice)(const tw_gemm_job *job, tw_macro_tile *at);
     /* Runs the micro-kernel on the current tile and slice. */
     void (*multiply)(const tw_gemm_job *job, tw_macro_tile *at);
-    /* Does that and the epilogue for all the tiles at once, or else returns false. */
+    /* Does that and any epilogue for all the tiles at once, or else returns false. */
     bool (*multiply_strips)(const tw_gemm_job *job, tw_macro_tile *at, const tw_epilogue *to);
     /* The epilogue's first step: applies the scales and offsets that the micro-kernel has not. */
     void (*scale)(const tw_gemm_job *job, const tw_macro_tile *at);
@@ -161,6 +163,13 @@ static inline float tw_row_scale(const tw_gemm_row *x, int64_t group) {
 static inline float tw_row_offset(const tw_gemm_row *x, int64_t group) {
     if (!x->offsets) return 0;
     return (float)tw_load_double(x->offsets + group * x->offset_step, x->offset_dtype);
+}
+
+static inline tw_epilogue tw_epilogue_from(const tw_epilogue *to, int64_t column) {
+    tw_epilogue rest = *to;
+    rest.out = tw_span_at(to->out, column);
+    rest.bias = tw_span_skip((tw_span){(void *)to->bias, to->out.dtype}, column).data;
+    return rest;
 }
 
 /* Has a tile of so many `lines` bring in the packed rows of the next. */

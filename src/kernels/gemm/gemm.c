@@ -158,27 +158,32 @@ static void run_epilogue(const tw_gemm_job *job, const tw_macro_tile *at, const 
 
 /* The macro-kernel */
 
+static void go_to_row(const tw_gemm_job *job, tw_macro_tile *at, int64_t row) {
+    float *const sums = (float *)(at->workspace + job->sums_at);
+    at->first_row = row;
+    at->left = tw_packed_row(job, at->slice, row);
+    at->sums = job->slices > 1 ? sums + row * TW_SUMS_WIDTH : sums;
+}
+
 static bool multiply_strips(const tw_gemm_job *job, tw_macro_tile *at) {
     if (job->tiles <= FEW_TILES || !job->method->multiply_strips) return false;
     const int64_t count = tw_length(job->block);
     const tw_interval rows = {tw_share(count, job->tiles, at->tiles.begin).begin,
                               tw_share(count, job->tiles, at->tiles.end - 1).end};
     const tw_epilogue to = epilogue_for(job, rows);
-    at->left = tw_packed_row(job, at->slice, rows.begin);
+    go_to_row(job, at, rows.begin);
     return job->method->multiply_strips(job, at, &to);
 }
 
 static void multiply_slice(const tw_gemm_job *job, tw_macro_tile *at) {
     const tw_gemm_method *method = job->method;
-    float *const sums = (float *)(at->workspace + job->sums_at);
     if (method->begin_slice) method->begin_slice(job, at);
     if (multiply_strips(job, at)) return;
     for (int64_t tile = at->tiles.begin; tile < at->tiles.end; tile++) {
         const tw_interval rows = tw_share(tw_length(job->block), job->tiles, tile);
         at->tiles_to_come = (int)(at->tiles.end - 1 - tile);
         at->rows = (int)tw_length(rows);
-        at->left = tw_packed_row(job, at->slice, rows.begin);
-        at->sums = job->slices > 1 ? sums + rows.begin * TW_SUMS_WIDTH : sums;
+        go_to_row(job, at, rows.begin);
         if (at->slice < job->slices - 1) {
             method->multiply(job, at);
             continue;
@@ -293,7 +298,7 @@ static tw_interval run_job(tw_gemm_job job, tw_interval rows) {
     for (int64_t block = 0; block < job.blocks; block++) {
         const tw_interval share = tw_share(job.rows, job.blocks, block);
         job.block = (tw_interval){rows.begin + share.begin, rows.begin + share.end};
-        if (job.method->pack_row)
+        if (job.method->pack_row && !job.reads_in_place)
             tw_parallel_for(job.machine, tw_length(share), tw_length(share) * job.depth,
                             run_prologue, &job);
         if (lacks_headroom) return (tw_interval){job.block.begin, rows.end};

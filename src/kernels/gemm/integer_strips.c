@@ -29,7 +29,7 @@ static void set_hints(const tw_gemm_job *job, tw_dot_tile *tile, int64_t next_pa
 bool tw_multiply_strips(const tw_gemm_job *job, tw_macro_tile *at, const tw_epilogue *to) {
     const tw_tile_panels panels = at->panels;
     const int64_t tiles = tw_ceil_div(to->rows, TW_STRIP_TILE_ROWS);
-    if (!job->integers.in_strips || to->rows < tiles * (TW_STRIP_TILE_ROWS - 1) ||
+    if (!job->integers.in_strips || !tw_makes_strip(to->rows) ||
         panels.count % TW_STRIP_PANELS != 0 ||
         (panels.first + panels.count) * TW_PANEL_COLUMNS > to->columns)
         return false;
@@ -38,9 +38,7 @@ bool tw_multiply_strips(const tw_gemm_job *job, tw_macro_tile *at, const tw_epil
     for (int64_t panel = panels.first; panel < panels.first + panels.count;
          panel += TW_STRIP_PANELS) {
         const int64_t column = panel * TW_PANEL_COLUMNS;
-        tw_epilogue own = *to;
-        own.out = tw_span_at(to->out, column);
-        own.bias = tw_span_skip((tw_span){(void *)to->bias, to->out.dtype}, column).data;
+        const tw_epilogue own = tw_epilogue_from(to, column);
         set_hints(job, &tile, panel + panels.advance, tiles);
         job->machine->set->strips->multiply(&tile, &own);
         tile.right.codes += TW_STRIP_PANELS * tile.right.stride;

@@ -7,6 +7,7 @@
 enum {
     FEW_TILES_SLICE_BYTES = 32 << 10,   /* in the first cache, as their rows leave room there */
     MANY_TILES_SLICE_BYTES = 128 << 10, /* in the second */
+    STRIP_SLICE_BYTES = 256 << 10,      /* a set with strips has a larger one */
     SLICE_UNIT = 32, /* slices start at multiples of this k, which are whole cache lines */
     F32_SLICE_DEPTH = 128,
     MAX_PREFETCH_SHARES = 4, /* how many tiles share the prefetching of one panel */
@@ -15,6 +16,27 @@ enum {
 /* Whether slices are widened or expanded into the workspace. */
 static bool rewrites(const tw_gemm_job *job) {
     return !job->floats.streams_compact && (job->floats.widens || job->args->is_compact);
+}
+
+/* In elements, or 0 unless it is the same between all rows. */
+static int64_t row_stride(const tw_tensor *x) {
+    int64_t stride = 0, rows = 1;
+    for (int axis = x->rank - 2; axis >= 0; rows *= x->shape[axis--]) {
+        if (x->shape[axis] == 1) continue;
+        if (rows == 1) stride = x->strides[axis];
+        if (x->strides[axis] != rows * stride) return 0;
+    }
+    return stride;
+}
+
+/* A strip prefetches its rows wherever they lie, so they need no packing. */
+static void plan_strips(tw_gemm_job *job) {
+    tw_float_plan *own = &job->floats;
+    const tw_tensor *bias = job->args->bias;
+    own->in_strips =
+        job->depth % SLICE_UNIT == 0 && (!bias || bias->dtype == job->args->out->dtype);
+    own->x_stride = row_stride(job->args->x.values) * tw_float_size(own->dtype);
+    job->reads_in_place = own->in_strips && own->x_stride > 0;
 }
 
 static void plan(tw_gemm_job *job) {
@@ -34,10 +56,13 @@ static void plan(tw_gemm_job *job) {
     job->shape = own->widens ? job->machine->set->f32->shape : kernel->shape;
     if (own->streams_compact) job->shape = kernel->compact_shape;
     job->may_read_one_run = own->streams_compact;
+    if (many_tiles && kernel->multiply_strip) plan_strips(job);
 
     const int64_t bytes_per_k =
         tw_float_size(own->widens ? TW_F32 : dtype) * job->shape.panels * TW_PANEL_COLUMNS;
-    const int64_t slice_bytes = many_tiles ? MANY_TILES_SLICE_BYTES : FEW_TILES_SLICE_BYTES;
+    const int64_t slice_bytes = own->in_strips ? STRIP_SLICE_BYTES
+                                : many_tiles   ? MANY_TILES_SLICE_BYTES
+                                               : FEW_TILES_SLICE_BYTES;
     const bool is_one_slice = dtype == TW_F32 || job->block_rows <= job->shape.rows;
     const int64_t slices = is_one_slice ? 1 : tw_ceil_div(job->depth * bytes_per_k, slice_bytes);
     const int64_t depth = tw_round_up(tw_ceil_div(job->depth, slices), SLICE_UNIT);
@@ -100,16 +125,32 @@ static void rewrite_slice(const tw_gemm_job *job, tw_macro_tile *at) {
 static void begin_slice(const tw_gemm_job *job, tw_macro_tile *at) {
     const tw_dtype dtype = job->floats.dtype;
     const char *packed = job->args->packed;
-    at->tile = (tw_tile){.panels = at->panels.count,
-                         .lines = tw_panel_lines(dtype, tw_length(tw_slice_depths(job, at->slice))),
-                         .left_stride = job->left_stride,
-                         .right = packed + slice_offset(job, at->panels.first, at->slice),
-                         .panel_stride = at->panels.spacing * job->panel_bytes,
-                         .sums_stride = TW_SUMS_ROW_BYTES,
-                         .resume = at->slice > 0 && dtype != TW_F32,
-                         .adds = at->slice > 0 && dtype == TW_F32,
-                         .streams = job->tiles == 1};
+    at->tile =
+        (tw_tile){.panels = at->panels.count,
+                  .lines = tw_panel_lines(dtype, tw_length(tw_slice_depths(job, at->slice))),
+                  .left_stride = job->reads_in_place ? job->floats.x_stride : job->left_stride,
+                  .right = packed + slice_offset(job, at->panels.first, at->slice),
+                  .panel_stride = at->panels.spacing * job->panel_bytes,
+                  .sums_stride = TW_SUMS_ROW_BYTES,
+                  .resume = at->slice > 0 && dtype != TW_F32,
+                  .adds = at->slice > 0 && dtype == TW_F32,
+                  .streams = job->tiles == 1};
     if (rewrites(job)) rewrite_slice(job, at);
+}
+
+static const char *left_of(const tw_gemm_job *job, const tw_macro_tile *at) {
+    if (!job->reads_in_place) return at->left;
+    return (const char *)job->args->x.values->data +
+           (job->block.begin + at->first_row) * job->floats.x_stride +
+           at->slice * job->slice_depth * tw_float_size(job->floats.dtype);
+}
+
+/* In the packed weight, for the first of the panels. */
+static uintptr_t next_slice(const tw_gemm_job *job, const tw_macro_tile *at) {
+    const bool wraps = at->slice == job->slices - 1;
+    const int64_t panel = at->panels.first + (wraps ? at->panels.advance : 0);
+    return (uintptr_t)job->args->packed +
+           (uintptr_t)slice_offset(job, panel, wraps ? 0 : at->slice + 1);
 }
 
 /* Has a macro-tile's last tiles bring in the slice that comes next, each a share of one panel, and
@@ -117,10 +158,7 @@ static void begin_slice(const tw_gemm_job *job, tw_macro_tile *at) {
  * both hints go to panels. */
 static void set_hints(const tw_gemm_job *job, const tw_macro_tile *at, tw_tile *tile) {
     const tw_float_plan *own = &job->floats;
-    const bool wraps = at->slice == job->slices - 1;
-    const int64_t next_panel = at->panels.first + (wraps ? at->panels.advance : 0);
-    const uintptr_t next = (uintptr_t)job->args->packed +
-                           (uintptr_t)slice_offset(job, next_panel, wraps ? 0 : at->slice + 1);
+    const uintptr_t next = next_slice(job, at);
     const int64_t panel_stride = at->panels.spacing * job->panel_bytes;
     /* These are ints, which some processors divide in a third of the time. */
     const int step = (int)own->line_bytes / (own->widens ? tw_line_depth(own->dtype) : 1);
@@ -137,7 +175,7 @@ static void set_hints(const tw_gemm_job *job, const tw_macro_tile *at, tw_tile *
                                                             : 1;
     const int share = at->tiles_to_come / width, panel = at->tiles_to_come % width;
     const int64_t offset = panel * panel_stride + share * tile->lines * (step / shares);
-    tile->hints[0] = tw_next_rows_hint(job, at, tile->lines);
+    tile->hints[0] = job->reads_in_place ? (tw_hint){0} : tw_next_rows_hint(job, at, tile->lines);
     tile->hints[1] =
         share < shares ? (tw_hint){next + (uintptr_t)offset, step / shares} : (tw_hint){0};
 }
@@ -145,7 +183,7 @@ static void set_hints(const tw_gemm_job *job, const tw_macro_tile *at, tw_tile *
 static void multiply(const tw_gemm_job *job, tw_macro_tile *at) {
     tw_tile *tile = &at->tile;
     tile->rows = at->rows;
-    tile->left = at->left;
+    tile->left = left_of(job, at);
     tile->sums = (char *)at->sums;
     if (!tile->streams) set_hints(job, at, tile);
     if (job->floats.streams_compact)
@@ -154,8 +192,27 @@ static void multiply(const tw_gemm_job *job, tw_macro_tile *at) {
         (job->floats.widens ? job->machine->set->f32 : job->floats.kernel)->multiply(tile);
 }
 
+static bool multiply_strips(const tw_gemm_job *job, tw_macro_tile *at, const tw_epilogue *to) {
+    const tw_float_plan *own = &job->floats;
+    const int64_t column = at->panels.first * TW_PANEL_COLUMNS;
+    if (!own->in_strips || !tw_makes_strip(to->rows) || at->panels.count < TW_MAX_TILE_PANELS ||
+        column + TW_SUMS_WIDTH > to->columns)
+        return false;
+    const tw_epilogue own_columns = tw_epilogue_from(to, column);
+    tw_float_strip strip = {at->tile, at->slice == job->slices - 1 ? &own_columns : NULL,
+                            next_slice(job, at), job->panel_bytes,
+                            own->header_bytes +
+                                tw_panel_lines(own->dtype, job->slice_depth) * own->line_bytes};
+    strip.tile.rows = (int)to->rows;
+    strip.tile.left = left_of(job, at);
+    strip.tile.sums = (char *)at->sums;
+    own->kernel->multiply_strip(&strip);
+    return true;
+}
+
 const tw_gemm_method tw_float_method = {.plan = plan,
                                         .pack_row = pack_row,
                                         .begin_slice = begin_slice,
                                         .multiply = multiply,
+                                        .multiply_strips = multiply_strips,
                                         .prefetches_out = true};

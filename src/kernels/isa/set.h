@@ -150,6 +150,30 @@ typedef struct tw_tile {
     tw_hint hints[2];
 } tw_tile;
 
+/* What becomes of a tile's sums, in some whole rows of the result. */
+typedef struct tw_epilogue {
+    tw_span out;
+    int64_t rows, columns, stride; /* which is in elements */
+    const void *bias;              /* optional; of the output's dtype */
+} tw_epilogue;
+
+/* A strip is many rows by the same panels. Its tiles have TW_STRIP_TILE_ROWS rows or one less. */
+enum { TW_STRIP_TILE_ROWS = 6 };
+
+static inline bool tw_makes_strip(int64_t rows) {
+    return rows >= tw_ceil_div(rows, TW_STRIP_TILE_ROWS) * (TW_STRIP_TILE_ROWS - 1);
+}
+
+/* A strip of TW_MAX_TILE_PANELS whole panels of floats, and of whole cache lines of the left. */
+typedef struct tw_float_strip {
+    tw_tile tile; /* of all the rows, without hints */
+    /* Optional: it then stands in for the epilogue too. It starts at the strip's first column. */
+    const tw_epilogue *to;
+    /* As many panels, which may be prefetched. */
+    uintptr_t next;
+    int64_t next_stride, next_bytes;
+} tw_float_strip;
+
 /* Multiplies by panels of one dtype. */
 typedef struct tw_micro_kernel {
     tw_tile_shape shape;
@@ -161,6 +185,7 @@ typedef struct tw_micro_kernel {
     /* For bf16, in a set that compacts: streams whole compact panels of which none is spilled. */
     tw_tile_shape compact_shape;
     void (*multiply_compact)(const tw_tile *tile);
+    void (*multiply_strip)(const tw_float_strip *strip); /* optional */
 } tw_micro_kernel;
 
 /* Whether so many rows make enough tiles that widening the panels once costs less than doing so in
@@ -189,13 +214,6 @@ static inline void tw_multiply_tiles(const tw_micro_kernel *kernel, const tw_til
         }
     }
 }
-
-/* What becomes of a tile's sums, in some whole rows of the result. */
-typedef struct tw_epilogue {
-    tw_span out;
-    int64_t rows, columns, stride; /* which is in elements */
-    const void *bias;              /* optional; of the output's dtype */
-} tw_epilogue;
 
 typedef struct tw_gemm_kernels {
     /* Packs a panel from TW_PANEL_COLUMNS columns, each of `depth` adjacent elements. */

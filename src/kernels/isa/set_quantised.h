@@ -213,9 +213,8 @@ typedef struct tw_dot_kernels {
     const tw_span_kernels *spans;
 } tw_dot_kernels;
 
-/* A strip is many rows by TW_STRIP_PANELS whole panels, which stay in the first cache. Its tiles
- * have TW_STRIP_TILE_ROWS rows or one less. */
-enum { TW_STRIP_PANELS = 2, TW_STRIP_TILE_ROWS = 6, TW_STRIP_DEPTH_UNIT = 16 };
+/* A strip of integers has TW_STRIP_PANELS whole panels, which stay in the first cache. */
+enum { TW_STRIP_PANELS = 2, TW_STRIP_DEPTH_UNIT = 16 };
 
 /* Stands in for tw_dot_kernels.multiply and the epilogue, with the same bits. It takes biased int8
  * without offsets or caps, where K is whole segments and those are multiples of the unit. `to` has

@@ -103,6 +103,29 @@ static void linear_bits_depend_on_k_alone(void **state) {
 }
 
 /* One sum in order would round each of the small terms away. */
+/* Strips take rows that are evenly spaced where they lie, and packed copies of any others. */
+static void many_rows_have_the_bits_of_few(void **state) {
+    static const product_case CASES[] = {
+        {43, 64, 32}, {50, 200, 96}, {300, 130, 64}, {44, 70, 2112}};
+    fixture *f = *state;
+    for (size_t i = 0; i < 2 * COUNT(CASES); i++) {
+        const product_case c = CASES[i / 2];
+        const tw_tensor whole = random_tensor(f, TW_BF16, SHAPE(2, c.m + 1, c.k + 3), DENSE);
+        const tw_tensor x = slice(slice(slice(whole, 0, 0, 1 + i % 2), 1, 1, c.m), 2, 1, c.k);
+        const tw_tensor weight = random_tensor(f, TW_BF16, SHAPE(c.n, c.k), DENSE);
+        const tw_tensor values = random_tensor(f, TW_BF16, SHAPE(c.n), DENSE);
+        const tw_tensor *bias = i % 3 ? &values : NULL;
+        const tw_tensor many = linear(f, x, &weight, 1, bias);
+        for (int64_t row = 0; row < c.m; row += 20) {
+            const int64_t count = tw_min(20, c.m - row);
+            const tw_tensor few = linear(f, slice(x, 1, row, count), &weight, 1, bias);
+            const tw_tensor among = slice(many, 1, row, count);
+            assert_same_bits(&among, &few);
+        }
+        release(f);
+    }
+}
+
 static void f32_sums_keep_small_terms_after_a_large_one(void **state) {
     enum { DEPTH = 1024, SLICE = 128 };
     fixture *f = *state;
@@ -179,8 +202,9 @@ static void scatter_magnitudes(fixture *f, tw_tensor columns, int64_t rarity) {
 
 static void compact_weights_give_the_same_bits(void **state) {
     static const product_case CASES[] = {
-        {1, 150, 128}, {2, 70, 136},  {3, 65, 200}, {4, 49, 1024}, {5, 64, 328},   {6, 49, 128},
-        {7, 81, 144},  {8, 130, 192}, {9, 50, 128}, {41, 50, 264}, {44, 50, 1096}, {97, 66, 128},
+        {1, 150, 128},  {2, 70, 136},  {3, 65, 200},   {4, 49, 1024}, {5, 64, 328},
+        {6, 49, 128},   {7, 81, 144},  {8, 130, 192},  {9, 50, 128},  {41, 50, 264},
+        {44, 50, 1096}, {97, 66, 128}, {47, 64, 2080},
     };
     fixture *f = *state;
     for (size_t c = 0; c < COUNT(CASES) && tw_can_compact(&f->machine, TW_BF16, CASES[c].k); c++) {
@@ -289,6 +313,7 @@ int main(void) {
         cmocka_unit_test(linear_takes_sizes_around_each_tile),
         cmocka_unit_test(linear_blocks_large_sizes),
         cmocka_unit_test(linear_bits_depend_on_k_alone),
+        cmocka_unit_test(many_rows_have_the_bits_of_few),
         cmocka_unit_test(f32_sums_keep_small_terms_after_a_large_one),
         cmocka_unit_test(pieces_stand_for_their_concatenation),
         cmocka_unit_test(special_values_stay_in_their_row_and_column),

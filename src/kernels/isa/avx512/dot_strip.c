@@ -1,10 +1,10 @@
 /* Strips of bytes with AVX512-VNNI. A tile of two panels has room in the registers for its fp32
  * sums beside its dots, so they stay there from the first segment until they are stored as results.
  */
+#include "kernels/isa/avx512/strip.h"
 #include "kernels/isa/vector/dot_sums.h"
 
 enum { PANELS = TW_STRIP_PANELS, UNROLLED_LINES = TW_STRIP_DEPTH_UNIT / 4 };
-_Static_assert(LINE_VECTORS == 1 && (long)TILE_ROWS == TW_STRIP_TILE_ROWS, "the tile fits");
 
 /* Where a strip has got to. */
 typedef struct cursor {
@@ -65,29 +65,6 @@ TW_INLINE void add_segment(tw_scaling_order order, int rows, tile_sums sums,
     }
 }
 
-TW_INLINE void store_results(int rows, tile_sums sums, const tw_epilogue *to, cursor *at) {
-    const int64_t width = (int64_t)PANELS * VEC_LANES;
-    const tw_span bias = {(void *)to->bias, at->out.dtype};
-    UNROLLED
-    for (int64_t panel = 0; panel < PANELS; panel++) {
-        if (!bias.data) break;
-        const vec addend = span_load(bias, panel * VEC_LANES, width);
-        UNROLLED
-        for (int row = 0; row < rows; row++)
-            sums[row][panel] += addend;
-    }
-    UNROLLED
-    for (int row = 0; row < rows; row++) {
-        if (at->out.dtype == TW_BF16) {
-            vec_store(at->out.data, vec_to_bf16(sums[row][0], sums[row][1]));
-        } else {
-            span_store(at->out, 0, width, sums[row][0]);
-            span_store(at->out, VEC_LANES, width, sums[row][1]);
-        }
-        at->out = tw_span_at(at->out, to->stride);
-    }
-}
-
 TW_INLINE void multiply_tile(tw_scaling_order order, int rows, const tw_dot_tile *tile,
                              const tw_epilogue *to, cursor *at) {
     tile_sums sums = {0};
@@ -105,15 +82,16 @@ TW_INLINE void multiply_tile(tw_scaling_order order, int rows, const tw_dot_tile
     for (int64_t i = 0; i < (int64_t)rows * PANELS; i++)
         if (order == TW_COLUMNS_LAST)
             sums[i / PANELS][i % PANELS] *= vec_load(tile->scales + i % PANELS * VEC_LANES);
-    store_results(rows, sums, to, at);
+    UNROLLED
+    for (int row = 0; row < rows; row++, at->out = tw_span_at(at->out, to->stride))
+        store_two_panels(at->out, to->bias, sums[row][0], sums[row][1]);
     at->left += rows * tile->left_stride;
 }
 
-/* Whole tiles, until fewer than TILE_ROWS short ones would take exactly the rest. */
 TW_INLINE void multiply_tiles(tw_scaling_order order, tw_dot_tile tile, tw_epilogue to) {
     cursor at = {tile.left, to.out, {tile.hints[0].address, tile.hints[1].address}};
     int64_t rows = to.rows;
-    for (; rows % (TILE_ROWS - 1) != 0 || rows >= TILE_ROWS * (TILE_ROWS - 1L); rows -= TILE_ROWS)
+    for (; takes_whole_tile(rows); rows -= TILE_ROWS)
         multiply_tile(order, TILE_ROWS, &tile, &to, &at);
     for (; rows > 0; rows -= TILE_ROWS - 1)
         multiply_tile(order, TILE_ROWS - 1, &tile, &to, &at);

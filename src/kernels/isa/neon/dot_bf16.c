@@ -19,5 +19,5 @@ static void multiply_compact(const tw_tile *tile) {
     multiply_compact_tile(TW_F32, tile);
 }
 
-const tw_micro_kernel tw_neon_dot_bf16 = {TILE_SHAPE, multiply,      TW_BF16,
-                                          NULL,       COMPACT_SHAPE, multiply_compact};
+const tw_micro_kernel tw_neon_dot_bf16 = {
+    TILE_SHAPE, multiply, TW_BF16, NULL, COMPACT_SHAPE, .multiply_compact = multiply_compact};

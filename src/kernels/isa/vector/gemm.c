@@ -112,7 +112,8 @@ static bool reads_one_run(int64_t rows) {
 }
 
 const tw_micro_kernel VEC_EXPORT(f16) = {TILE_SHAPE, multiply_f16, TW_F32, .widen = widen_f16};
-const tw_micro_kernel VEC_EXPORT(bf16) = {TILE_SHAPE, multiply_bf16, TW_F32,
-                                          widen_bf16, COMPACT_SHAPE, multiply_compact};
+const tw_micro_kernel VEC_EXPORT(bf16) = {TILE_SHAPE,    multiply_bf16,
+                                          TW_F32,        widen_bf16,
+                                          COMPACT_SHAPE, .multiply_compact = multiply_compact};
 const tw_micro_kernel VEC_EXPORT(f32) = {TILE_SHAPE, multiply_f32, .left_dtype = TW_F32};
 const tw_gemm_kernels VEC_EXPORT(gemm) = {pack, prefetch_out, store, reads_one_run};

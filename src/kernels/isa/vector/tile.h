@@ -88,23 +88,28 @@ TW_INLINE void multiply_cached(tw_dtype dtype, int rows, int panels, pass *state
 }
 
 /* Where panels are missing, the last one is multiplied again: no edge needs code of its own. */
-TW_INLINE void multiply_pass(tw_dtype dtype, int rows, int panels, const tw_tile *tile,
-                             int first_panel) {
-    pass state;
+TW_INLINE void start_pass(int rows, int panels, pass *state, const tw_tile *tile, int first_panel,
+                          const char *sums) {
     UNROLLED
     for (int panel = 0; panel < panels; panel++)
-        state.right[panel] =
+        state->right[panel] =
             tile->right + tw_min(first_panel + panel, tile->panels - 1) * tile->panel_stride;
-
-    char *sums = tile->sums + (int64_t)first_panel * LINE_VECTORS * VEC_BYTES;
-    int64_t sums_stride = tile->sums_stride;
     UNROLLED
     for (int row = 0; row < rows; row++) {
         UNROLLED
         for (int64_t v = 0; v < (int64_t)panels * LINE_VECTORS; v++)
-            state.sums[row][v] =
-                tile->resume ? vec_load(sums + row * sums_stride + v * VEC_BYTES) : vec_zero();
+            state->sums[row][v] = tile->resume
+                                      ? vec_load(sums + row * tile->sums_stride + v * VEC_BYTES)
+                                      : vec_zero();
     }
+}
+
+TW_INLINE void multiply_pass(tw_dtype dtype, int rows, int panels, const tw_tile *tile,
+                             int first_panel) {
+    char *sums = tile->sums + (int64_t)first_panel * LINE_VECTORS * VEC_BYTES;
+    const int64_t sums_stride = tile->sums_stride;
+    pass state;
+    start_pass(rows, panels, &state, tile, first_panel, sums);
     if (tile->streams)
         multiply_streaming(dtype, rows, panels, &state, tile);
     else
