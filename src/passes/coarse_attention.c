@@ -3,17 +3,20 @@
 #include "ir/builder.h"
 #include "passes/passes.h"
 
-static bool is_linear_to_bf16(const tw_node *node) {
-    const tw_family family = node->op->family;
-    return (family == TW_FAMILY_LINEAR || family == TW_FAMILY_QUANT_LINEAR) &&
-           node->results->type.dtype == TW_BF16;
-}
-
+/* Activations that are quantised without a rotation have long steps, which would magnify the
+ * change.
+ */
 bool tw_hides_coarseness(const tw_graph *graph) {
+    bool has_bf16 = false, has_codes = false;
     TW_FOR_NODES (node, graph) {
-        if (tw_quantises_rotated(node) || is_linear_to_bf16(node)) return true;
+        if (tw_quantises_rotated(node)) return true;
+        const tw_family family = node->op->family;
+        if (family != TW_FAMILY_LINEAR && family != TW_FAMILY_QUANT_LINEAR) continue;
+        const tw_dtype dtype = tw_operand(node, 0)->type.dtype;
+        has_bf16 |= dtype == TW_BF16;
+        has_codes |= tw_dtype_size(dtype) == 1;
     }
-    return false;
+    return has_bf16 && !has_codes;
 }
 
 bool tw_coarsen_attention(tw_graph *graph, tw_error *error) {
