@@ -250,6 +250,13 @@ def test_a_model_that_casts_to_its_weights_dtype_exports(tmp_path):
     torch.testing.assert_close(torch.tensor(got), want, rtol=1e-3, atol=1e-3)
 
 
+def test_a_file_that_is_quantised_already_is_not_calibrated(small_decoder, files, tmp_path):
+    path, ids = exported(small_decoder, tmp_path, "--quantize", "int8"), [5, 6, 7]
+    with pytest.warns(UserWarning, match="quantised already"):
+        again = tensorweld.load(path, quantize="int4")
+    assert not files() and again.logits(ids) == tensorweld.load(path).logits(ids)
+
+
 def test_more_bits_are_larger_and_more_accurate(decoder_file, files):
     prompts = tokens(8, 20).tolist()
     exact = torch.tensor(tensorweld.load(decoder_file).logits(prompts))

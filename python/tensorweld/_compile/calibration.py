@@ -137,9 +137,7 @@ def _round(engine: Engine, options: Options, target: Any, run: Callable[..., Any
         warnings.warn(f"{reason}, int4 rounds to nearest, which is far less accurate", stacklevel=4)
         return
     if _is_quantised_already(target):
-        warnings.warn(
-            "the model is quantised already, so int4 has nothing to calibrate", stacklevel=4
-        )
+        warnings.warn(rounding.NOTHING_TO_CALIBRATE, stacklevel=4)
         return
     held = model_tensors(target).items()
     digests = {name: _digest(each) for name, each in held if each.dtype in DTYPE_CODES}

@@ -19,7 +19,7 @@ from .generation_config import GENERATION_CONFIG, KEYS, Generation
 from .generator import NO_TOKEN, OPTIONS, Generator, GeneratorStats, Source, Work, salt_of
 from .prompts import is_chat, is_text_prompt, like, masked, rows_of, texts_of
 from .request import Request, read_together
-from .rounding import LIFTED_CONSTANT, LanguageModel
+from .rounding import LIFTED_CONSTANT, NOTHING_TO_CALIBRATE, LanguageModel
 from .tokenizer import TOKENIZER, Tokenizer
 
 RANKS = "_ranks"  # the server's option, for `tp` across processes
@@ -27,6 +27,7 @@ SERVES = "_serves"  # and another, which also lets the model be an encoder
 
 CALL_KEYWORDS = KEYS | {"seed", "cache_salt", "generation_config", "tokenizer"}
 NOT_THE_COMPILERS = {"calibration", RANKS, SERVES, *OPTIONS}
+_NOT_QUANTISING = {"merged_linear", "grouped_linear"}  # other passes form these
 
 
 @dataclass
@@ -141,6 +142,10 @@ class ExportedModel:
                 self._start(rows)
             return [_native.decoder_logits(self._decoder, row) for row in range(len(rows))]
 
+        linears = {name for name in self.report().formed if name.endswith("_linear")}
+        if linears <= _NOT_QUANTISING:
+            warnings.warn(NOTHING_TO_CALIBRATE, stacklevel=4)
+            return
         prompts = options.get("calibration")
         if prompts is not None:
             each = [prompts] if is_text_prompt(prompts) else prompts

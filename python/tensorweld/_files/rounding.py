@@ -33,6 +33,7 @@ _NO_MORE, _EXCERPT = 0, 1  # tw_rounding_run
 Rows = list[list[int]]
 Digests = Mapping[str, int]  # of a model's parameters and buffers, by their paths
 LIFTED_CONSTANT = "constant_"  # starts the name of an exported tensor that only the trace had
+NOTHING_TO_CALIBRATE = "the model is quantised already, so int4 has nothing to calibrate"
 
 
 class Progress:
