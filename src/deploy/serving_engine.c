@@ -25,6 +25,7 @@ static const tw_figure FIGURES[] = {
     FIGURE("narrows_f32", narrows_f32, 1, SWITCH),
     FIGURE("splits_heads_unevenly", splits_heads_unevenly, 1, SWITCH),
     FIGURE("batch_per_stage", batch_per_stage, 1, SWITCH),
+    FIGURE("reserves_answers", reserves_answers, 1, SWITCH),
     FIGURE("kernel_us", kernel, 1e-6, POSITIVE),
     FIGURE("collective_us", collective, 1e-6, POSITIVE),
     FIGURE("matrix_speed", matrix_speed, 1, POSITIVE),

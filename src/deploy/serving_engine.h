@@ -24,8 +24,8 @@ struct tw_serving_engine {
     tw_stem name;
     double max_batch, chunk_tokens, idle_chunk_tokens, memory_fraction;
     double head_bits; /* of a quantised model's output head; 0 if that stays as it is */
-    double steps_ahead, fuses_quantisers, hides_small_ops, fp8_cache_needs_fp4; /* each 0 or 1 */
-    double narrows_f32, splits_heads_unevenly, batch_per_stage;                 /* and these */
+    double steps_ahead, fuses_quantisers, hides_small_ops, fp8_cache_needs_fp4;   /* each 0 or 1 */
+    double narrows_f32, splits_heads_unevenly, batch_per_stage, reserves_answers; /* and these */
     double kernel, collective, expert_efficiency, half_width; /* 0 for the device's own */
     double matrix_speed, memory_speed, link_speed;
     double expert_tile, routing_skew;

@@ -293,7 +293,8 @@ static bool open_instance(simulation *s, instance *in) {
     const tw_placement *p = in->placement;
     const int64_t longest = tw_longest_request(s->load, p->engine), pages = tw_pages_for(longest);
     const double requests = p->room_bytes / tw_sequence_bytes(p, (double)longest);
-    const double batch = fmin(tw_most_running(&p->split), (double)s->most);
+    double batch = fmin(tw_most_running(&p->split), (double)s->most);
+    if (p->engine->reserves_answers && !in->only_prefills) batch = fmin(batch, floor(requests));
     tw_scheduler *schedulers = TW_NEW(&s->arena, tw_scheduler, p->split.dp);
     in->batches = TW_NEW(&s->arena, tw_batch, p->split.dp);
     in->schedulers = schedulers;

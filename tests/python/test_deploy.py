@@ -394,6 +394,13 @@ def test_a_full_batch_or_a_full_cache_makes_clients_wait(tmp_path):
     assert small.preemptions > free.preemptions == 0 and small.tokens_per_s < free.tokens_per_s
 
 
+def test_an_engine_that_reserves_answers_makes_requests_wait_and_preempts_none(tmp_path):
+    load = dict(prompt_tokens=64, output_tokens=2048, concurrency=64)
+    text = 'like = "vllm"  memory_fraction = 0.14  reserves_answers = '
+    eager, careful = (dense(engine=engine_file(tmp_path, text + each), **load) for each in "01")
+    assert eager.preemptions > careful.preemptions == 0 and careful.tpot_ms < eager.tpot_ms
+
+
 def test_a_rate_beyond_the_throughput_overloads():
     most = dense(concurrency=512, **LOAD).requests_per_s
     calm, beyond = (dense(rate=most * share, **LOAD) for share in (0.3, 3))
