@@ -111,7 +111,7 @@ static void many_rows_have_the_bits_of_few(void **state) {
     for (size_t i = 0; i < 2 * COUNT(CASES); i++) {
         const product_case c = CASES[i / 2];
         const tw_tensor whole = random_tensor(f, TW_BF16, SHAPE(2, c.m + 1, c.k + 3), DENSE);
-        const tw_tensor x = slice(slice(slice(whole, 0, 0, 1 + i % 2), 1, 1, c.m), 2, 1, c.k);
+        const tw_tensor x = slice(slice(slice(whole, 0, 0, i % 2 ? 2 : 1), 1, 1, c.m), 2, 1, c.k);
         const tw_tensor weight = random_tensor(f, TW_BF16, SHAPE(c.n, c.k), DENSE);
         const tw_tensor values = random_tensor(f, TW_BF16, SHAPE(c.n), DENSE);
         const tw_tensor *bias = i % 3 ? &values : NULL;
