@@ -26,7 +26,7 @@ TW_INLINE vec join_digits(const vec_words high, const vec_words low) {
 /* A processor may drop prefetches that come faster than memory answers, so each line gets two. */
 TW_INLINE void prefetch_line(uintptr_t soon, uintptr_t ahead, int64_t offset) {
     tw_prefetch_nearest(soon + (uintptr_t)offset);
-    prefetch_stream(ahead + (uintptr_t)offset);
+    prefetch_weights(1, ahead + (uintptr_t)offset); /* a page is read once, as they are */
 }
 
 /* Keys. The instruction wants them unsigned, so each sum starts from what cancels their bias. */
