@@ -5,12 +5,12 @@
 #include "passes/passes.h"
 
 /* Activations that are quantised without a rotation have long steps, which would magnify the
- * change. And a calibration's result is kept, so it must not depend on this choice. */
+ * change. And int4's calibration is kept, so it must not depend on this choice. */
 bool tw_hides_coarseness(const tw_graph *graph) {
     bool has_bf16 = false, must_be_fine = false;
     TW_FOR_NODES (node, graph) {
         if (tw_quantises_rotated(node)) return true;
-        must_be_fine |= tw_is_observer(node);
+        must_be_fine |= node->foreign && !strcmp(node->foreign->name, TW_LINEAR_OBSERVER);
         const tw_family family = node->op->family;
         if (family != TW_FAMILY_LINEAR && family != TW_FAMILY_QUANT_LINEAR) continue;
         const tw_dtype dtype = tw_operand(node, 0)->type.dtype;
