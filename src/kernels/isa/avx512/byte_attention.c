@@ -3,6 +3,7 @@
  * Widening the cache to floats takes longer than reading it. So the other operand, a query or its
  * weights for one page, is rounded to 16 bits of its peak instead, and each of those two *digits*
  * is multiplied as bytes. The cache is read where it lies, and rearranged in registers. */
+#include "kernels/isa/avx512/key_tile.h"
 #include "kernels/isa/vector/dot_sums.h"
 
 enum { HIGH, LOW, DIGITS };
@@ -109,16 +110,6 @@ TW_INLINE void score_panel(int rows, const tw_key_tile *tile, int64_t first_key)
                                        dots[row][LOW][0] + dots[row][LOW][1]);
         vec_store(tile->scores + row * TW_KEY_BLOCK + first_key, joined * terms[row]->step);
     }
-}
-
-TW_INLINE void score_rows(int rows, const tw_key_tile *tile) {
-    for (int64_t key = 0; key < tile->count; key += VEC_LANES)
-        score_panel(rows, tile, key);
-}
-
-static void score(const tw_key_tile *shared) {
-    const tw_key_tile tile = *shared; /* which no store can change */
-    WITH_ROWS(tile.rows, score_rows, &tile)
 }
 
 /* Values. Here the weights are the unsigned side. */

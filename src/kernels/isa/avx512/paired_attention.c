@@ -1,6 +1,6 @@
 /* Coarse attention for few queries on a cache of bf16, with AVX512-BF16. The cache is read where it
  * lies, and rearranged in registers, with the bits that packed panels would give. */
-#include "kernels/isa/vector/vector.h"
+#include "kernels/isa/avx512/key_tile.h"
 
 enum { LINE_ELEMENTS = VEC_BYTES / sizeof(uint16_t), WORD = sizeof(float), PASS_LINES = 2 };
 
@@ -45,16 +45,6 @@ TW_INLINE void score_panel(int rows, const tw_key_tile *tile, int64_t first_key)
     UNROLLED
     for (int64_t row = 0; row < rows; row++)
         vec_store(tile->scores + row * TW_KEY_BLOCK + first_key, sums[row]);
-}
-
-TW_INLINE void score_rows(int rows, const tw_key_tile *tile) {
-    for (int64_t key = 0; key < tile->count; key += VEC_LANES)
-        score_panel(rows, tile, key);
-}
-
-static void score(const tw_key_tile *shared) {
-    const tw_key_tile tile = *shared; /* which no store can change */
-    WITH_ROWS(tile.rows, score_rows, &tile)
 }
 
 /* A value that is not seen counts as zeros, and is not read. */
