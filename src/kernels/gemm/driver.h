@@ -165,6 +165,11 @@ static inline float tw_row_offset(const tw_gemm_row *x, int64_t group) {
     return (float)tw_load_double(x->offsets + group * x->offset_step, x->offset_dtype);
 }
 
+/* Whether a set's own epilogues take the bias, as they do one of the output's dtype. */
+static inline bool tw_set_takes_bias(const tw_gemm_job *job) {
+    return !job->args->bias || job->args->bias->dtype == job->args->out->dtype;
+}
+
 static inline tw_epilogue tw_epilogue_from(const tw_epilogue *to, int64_t column) {
     tw_epilogue rest = *to;
     rest.out = tw_span_at(to->out, column);

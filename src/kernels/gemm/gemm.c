@@ -150,7 +150,7 @@ static void add_bias_by_rows(const tw_gemm_job *job, const tw_macro_tile *at,
 
 static void run_epilogue(const tw_gemm_job *job, const tw_macro_tile *at, const tw_epilogue *to) {
     if (job->method->scale) job->method->scale(job, at);
-    if (to->bias && job->args->bias->dtype != to->out.dtype)
+    if (to->bias && !tw_set_takes_bias(job))
         add_bias_by_rows(job, at, to);
     else
         job->machine->set->gemm->store(to, at->panels, at->sums);

@@ -32,9 +32,7 @@ static int64_t row_stride(const tw_tensor *x) {
 /* A strip prefetches its rows wherever they lie, so they need no packing. */
 static void plan_strips(tw_gemm_job *job) {
     tw_float_plan *own = &job->floats;
-    const tw_tensor *bias = job->args->bias;
-    own->in_strips =
-        job->depth % SLICE_UNIT == 0 && (!bias || bias->dtype == job->args->out->dtype);
+    own->in_strips = job->depth % SLICE_UNIT == 0 && tw_set_takes_bias(job);
     own->x_stride = row_stride(job->args->x.values) * tw_float_size(own->dtype);
     job->reads_in_place = own->in_strips && own->x_stride > 0;
 }

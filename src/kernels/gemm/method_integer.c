@@ -68,12 +68,11 @@ static void choose_runs(tw_gemm_job *job, bool many_tiles) {
 }
 
 static bool suits_strips(const tw_gemm_job *job) {
-    const tw_tensor *bias = job->args->bias;
     const int64_t depth = segment_depth_of(job);
     return job->machine->set->strips && !has_offsets(job) &&
            (job->integers.widens || job->weight.shape.encoding == TW_ENCODING_BIASED_INT8) &&
            scaling_order(job) != TW_CAPPED_PRODUCT && depth % TW_STRIP_DEPTH_UNIT == 0 &&
-           job->depth % depth == 0 && (!bias || bias->dtype == job->args->out->dtype);
+           job->depth % depth == 0 && tw_set_takes_bias(job);
 }
 
 static void choose_kernel(tw_gemm_job *job) {
