@@ -9,8 +9,8 @@
  * zero to it, so a query's bits do not depend on the others in its block. A value that is not
  * finite would add a NaN instead, so beside such a one each query is a tile by itself.
  *
- * Coarse attention has one way for any number of queries: it packs bf16 values in pairs, and reads
- * pages of bytes in place. */
+ * Coarse attention multiplies bf16 values in pairs, which it packs unless the set can pair them for
+ * a few queries in place. It reads pages of bytes in place for any number. */
 #include "kernels/attention/sweep.h"
 
 #include <math.h>
