@@ -5,6 +5,11 @@ import re
 import sys
 
 _LEAST = {"tokenizers": (0, 22), "torch": (2, 13), "transformers": (5, 17)}
+_NEWEST_TOKEN_LOOP = (5, 17)  # of Transformers, whose private methods ours calls
+
+
+def _release(version: str) -> tuple[int, ...]:
+    return tuple(map(int, re.findall(r"\d+", version)[:2]))
 
 
 def require(package: str, purpose: str) -> None:
@@ -16,7 +21,7 @@ def require(package: str, purpose: str) -> None:
         if error.name != package:
             raise
         found = "none"
-    if tuple(map(int, re.findall(r"\d+", found)[:2])) < _LEAST[package]:
+    if _release(found) < _LEAST[package]:
         wanted = ".".join(map(str, _LEAST[package]))
         raise ImportError(
             f"{purpose} needs {package} {wanted} or newer, and {found} is installed: "
@@ -28,6 +33,11 @@ def require(package: str, purpose: str) -> None:
 def require_for_models() -> None:
     for package in ("torch", "transformers"):
         require(package, "running a Transformers model")
+
+
+def has_known_token_loop() -> bool:
+    require_for_models()
+    return _release(sys.modules["transformers"].__version__) <= _NEWEST_TOKEN_LOOP
 
 
 def quieten_transformers() -> None:

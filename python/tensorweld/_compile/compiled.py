@@ -39,12 +39,13 @@ from .._transformers.model_options import engine_options, skips_padding, specula
 from .._transformers.shallow_copy import ShallowCopy
 from . import calibration
 from .dynamo_path import DynamoPath
-from .fast_paths import make_decoder, make_encoder
+from .fast_paths import make_decoder, make_encoder, with_token_loop
 from .towers import Towers
 
 if TYPE_CHECKING:
     from .._transformers.decoder import Decoder
     from .._transformers.encoder import Encoder
+    from .._transformers.token_loop import Step
 
 
 @dataclass
@@ -262,13 +263,15 @@ class Compiled(Forward):
             engine.weights.doubt()
         generate = self.target.generate
         is_method = getattr(generate, "__self__", None) is self.target
-        if is_method:
-            generate = MethodType(generate.__func__, self._model)
         if self.copy:
             self.copy.follow()
         is_plain = is_method and generate.__module__ == "transformers.generation.utils"
-        if is_plain and not self._has_both_stacks:
-            return generate(*args, **kwargs)  # it calls no other model than its own
+        if is_plain and not self._has_both_stacks:  # it calls no other model than its own
+            has_loop = self._is_decoder and not self._speculates and "custom_generate" not in kwargs
+            model = with_token_loop(self._model, self._steps_after) if has_loop else self._model
+            return generate.__func__(model, *args, **kwargs)
+        if is_method:
+            generate = MethodType(generate.__func__, self._model)
         calls = self.context.calls
         inner = self.context.forwards_of(generating_models(self.target) + both_stacks(self.target))
         with redirecting({self.target: self, **inner}):
@@ -278,6 +281,21 @@ class Compiled(Forward):
             self.context.departures.note(reason, f"runs {type(self.target).__name__} eagerly")
         self._keep_released()
         return output
+
+    def _steps_after(self, kwargs: dict[str, Any]) -> "Step | None":
+        decoder = vars(self).get("_decoder")
+        is_called = vars(self._model).get("forward") is self
+        steps = decoder.steps_after(kwargs) if decoder and is_called else None
+        if steps is None:
+            return None
+
+        def step(tokens: torch.Tensor) -> torch.Tensor | None:
+            if self.copy:
+                self.copy.follow()
+            is_same = vars(self).get("_decoder") is decoder and own_forward(self.target) is None
+            return steps(tokens) if is_same and not torch.is_autocast_enabled("cpu") else None
+
+        return step
 
     def __reduce__(self) -> tuple[Any, ...]:
         if self._is_module:

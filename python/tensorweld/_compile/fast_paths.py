@@ -8,6 +8,7 @@ from .._runtime.engine import Engine
 if TYPE_CHECKING:
     from .._transformers.decoder import Decoder
     from .._transformers.encoder import Encoder
+    from .._transformers.token_loop import StepsAfter
 
 
 def make_decoder(model: Any, engine: Engine, explaining: bool) -> "Decoder":
@@ -22,3 +23,11 @@ def make_encoder(model: Any, engine: Engine, explaining: bool, skips_padding: bo
     from .._transformers.encoder import Encoder
 
     return Encoder(model, engine, explaining, skips_padding)
+
+
+def with_token_loop(model: Any, steps_after: "StepsAfter") -> Any:
+    if not _versions.has_known_token_loop():
+        return model
+    from .._transformers import token_loop
+
+    return token_loop.with_token_loop(model, steps_after)

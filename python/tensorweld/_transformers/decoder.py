@@ -19,7 +19,7 @@ from .fast_path import CannotBeTraced, PoolsLongPrompt, has_own_cache_class
 from .holder import HeldStates
 from .lookahead import stop_looking_ahead
 from .model_state import ModelState
-from .next_step import NextStep, is_repeatable
+from .next_step import NextStep, Steps, is_repeatable
 from .step_call import CallReader, StepCall
 from .stored_step import StoredGraph
 from .studied import Studied
@@ -151,6 +151,10 @@ class Decoder(Studied):
         caches = dict.fromkeys(traces.outputs.cache_fields * call.returns_cache, cache)
         output = traces.outputs.type(**fields, **caches)
         return output if call.returns_dict else output.to_tuple()
+
+    def steps_after(self, named: dict[str, Any]) -> Steps | None:
+        """`named` are the arguments of the step that was just made."""
+        return self._next.steps_after(named) if self._next else None
 
     def step(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         """The model's output. Raises LeavesFastPath before it has added a token to the cache."""

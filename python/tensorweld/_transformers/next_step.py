@@ -68,13 +68,13 @@ class NextStep:
         layers = [call.cache.layers[index] for index in self._indices]
         self._serials = list(map(_serial_of, layers))
         self._batch, self._capacity = inputs[1].shape
-        self._position_shape = inputs[3].shape if call.form.positions else None
         buffers = [buffer for layer in layers for buffer in layer.buffers]
         varying = range(len(state.tensors), len(state.tensors) + len(inputs))
         self._run = graph.bind([*state.tensors, *inputs, *buffers], varying)
 
-    def _layers_of(self, cache: DynamicCache) -> list[Any]:
-        """Those that the step writes, if they have the same buffers and room in them."""
+    def writable_layers(self, cache: DynamicCache) -> list[Any]:
+        """Those that the step writes, if they have the same buffers and room in them, and if the
+        model is as it was."""
         try:
             layers = list(map(cache.layers.__getitem__, self._indices))
             if cache.offloading or list(map(_serial_of, layers)) != self._serials:
@@ -83,24 +83,61 @@ class NextStep:
             return []
         past, *others = set(map(_length_of, layers))
         has_room = _native.cache_capacity(past + 1, self._capacity) == self._capacity
-        return layers if has_room and not others else []
+        if others or not has_room or torch.is_grad_enabled():
+            return []
+        return layers if self._state.holds(False) and self._traces.holds(False) else []
+
+    def run(self, inputs: Sequence[Tensor], layers: list[Any]) -> dict[str, Tensor]:
+        fields = dict(zip(self._traces.outputs.shapes, self._run(inputs), strict=True))
+        length = layers[0].length + 1
+        for layer in layers:
+            layer.length = length
+        return fields
+
+    def _inputs(self, named: Mapping[str, Any], past: int) -> list[Tensor]:
+        given = named.get(_MASK)
+        is_token = None if given is None else token_mask(given, (self._batch, past + 1))
+        mask = step_mask(self._batch, self._capacity, range(past + 1), is_token)
+        return self.form.first_inputs(named[self.form.source], mask, past, named.get(_POSITIONS))
+
+    def _layers_for(self, named: Mapping[str, Any]) -> list[Any]:
+        is_alike = _kinds(named) == self._kinds
+        return self.writable_layers(named[self._cache_keyword]) if is_alike else []
 
     def take(self, named: Mapping[str, Any]) -> Any:
         """The model's output, or None if this is not such a step."""
-        if _kinds(named) != self._kinds or torch.is_grad_enabled():
+        layers = self._layers_for(named)
+        if not layers:
             return None
-        cache = named[self._cache_keyword]
-        layers = self._layers_of(cache)
-        if not (layers and self._state.holds(False) and self._traces.holds(False)):
-            return None
-        past, given = layers[0].length, named.get(_MASK)
-        is_token = None if given is None else token_mask(given, (self._batch, past + 1))
-        mask = step_mask(self._batch, self._capacity, range(past + 1), is_token)
-        inputs = [named[self.form.source], mask, torch.tensor(past, device="cpu")]
-        if self._position_shape:
-            inputs.append(named[_POSITIONS].expand(self._position_shape))
-        outputs = self._traces.outputs
-        fields = dict(zip(outputs.shapes, self._run(inputs), strict=True))
-        for layer in layers:
-            layer.length = past + 1
+        fields = self.run(self._inputs(named, layers[0].length), layers)
+        outputs, cache = self._traces.outputs, named[self._cache_keyword]
         return outputs.type(**fields, **dict.fromkeys(outputs.cache_fields, cache))
+
+    def steps_after(self, named: Mapping[str, Any]) -> "Steps | None":
+        """`named` are the arguments of the step that was just made."""
+        layers = self._layers_for(named)
+        if not layers or self.form.source != "input_ids":
+            return None
+        inputs = [each.clone() for each in self._inputs(named, layers[0].length - 1)]
+        return Steps(self, named[self._cache_keyword], inputs)
+
+
+class Steps:
+    """Decode steps in a row, each a position further. Their inputs change in place, through NumPy,
+    which costs a fraction of PyTorch's operators."""
+
+    def __init__(self, step: NextStep, cache: DynamicCache, inputs: list[Tensor]) -> None:
+        self._step, self._cache, self._inputs = step, cache, inputs
+        self._ids, self._mask, *self._counters = (each.numpy() for each in inputs)
+        self._past = int(self._counters[0]) + 1
+
+    def __call__(self, tokens: Tensor) -> Tensor | None:
+        """The logits, or None if anything else has changed."""
+        layers = self._step.writable_layers(self._cache)
+        if not layers or layers[0].length != self._past:
+            return None
+        self._ids[:, 0], self._mask[:, self._past] = tokens.numpy(), True
+        for counter in self._counters:
+            counter += 1
+        self._past += 1
+        return self._step.run(self._inputs, layers)["logits"]

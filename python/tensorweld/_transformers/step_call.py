@@ -81,9 +81,7 @@ class StepCall:
 
     def inputs(self, mask: Tensor, past: int) -> list[Tensor]:
         """Those of the step's graph, less the cache's buffers. `mask` is over the capacity."""
-        inputs = [self.source, mask, torch.tensor(past, device="cpu")]
-        if self.positions is not None:
-            inputs.append(self.positions.expand(*self.form.position_axes, *self.source.shape[:2]))
+        inputs = self.form.first_inputs(self.source, mask, past, self.positions)
         given = self.masks.over(past, mask.shape[1]) if self.masks else []
         return [*inputs, *self.features, *self.encoded, *given]
 

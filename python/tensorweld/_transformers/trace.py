@@ -74,6 +74,15 @@ class StepForm:
     ) -> Trace:
         return trace_step(model, self, layout, sizes, with_sources)
 
+    def first_inputs(
+        self, source: torch.Tensor, mask: torch.Tensor, past: int, positions: torch.Tensor | None
+    ) -> list[torch.Tensor]:
+        """The graph's, up to the positions."""
+        inputs = [source, mask, torch.tensor(past, device="cpu")]
+        if positions is not None:
+            inputs.append(positions.expand(*self.position_axes, *source.shape[:2]))
+        return inputs
+
     def further_types(self, batch: Any, tokens: Any, rows: Any) -> Types:
         """Of the inputs that only some forms have: the positions, and then features after their
         mask, or what comes from an encoder."""
