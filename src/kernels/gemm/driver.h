@@ -25,8 +25,9 @@ typedef struct tw_float_plan {
 
 typedef struct tw_integer_plan {
     void (*multiply)(const tw_dot_tile *tile);
+    const tw_strip_kernel *strips; /* or NULL */
     tw_integer_levels levels;
-    bool in_runs, in_spans, wide_left, widens, shares_lines, in_strips;
+    bool in_runs, in_spans, wide_left, widens, shares_lines;
     int64_t segment_depth, segments;
     int64_t spare_at, segments_at, x_offsets_at, runs_at;   /* in a packed row */
     int64_t scales_at, offsets_at, dots_at, column_sums_at; /* in a workspace */

@@ -18,6 +18,10 @@ void tw_pack_integer_row(const tw_gemm_job *job, int64_t index, const tw_gemm_ro
 /* The method's `multiply_strips`, in integer_strips.c. */
 bool tw_multiply_strips(const tw_gemm_job *job, tw_macro_tile *at, const tw_epilogue *to);
 
+static inline bool tw_has_offsets(const tw_gemm_job *job) {
+    return job->args->x.offset || job->weight.has_offsets;
+}
+
 /* The bytes of a left row that are summed together. */
 static inline int64_t tw_run_depth(const tw_integer_plan *own) {
     return own->in_runs ? 8L * own->levels.run_lines : TW_RUN_DEPTH;

@@ -61,6 +61,12 @@ static void start_spans(const tw_gemm_job *job, char *row, const int8_t *bytes) 
     const int bias = own->levels.bias;
     if (!job->machine->set->dots->spans->sum(runs, bytes, spans) && job->counts_on_headroom)
         *job->lacks_headroom = true;
+    if (per_run == 1 && !tw_has_offsets(job)) { /* only offsets need the segments' starts */
+        for (int64_t span = 0; span < spans; span++)
+            runs[span] =
+                run_start(bias, (lane_sums){(int16_t)sums[span], (int16_t)(sums[span] >> 16)});
+        return;
+    }
     for (int64_t span = 0; span < spans; segment++) {
         int32_t total = 0;
         for (const int64_t end = tw_min(span + per_segment, spans); span < end;) {

@@ -29,8 +29,7 @@ static void set_hints(const tw_gemm_job *job, tw_dot_tile *tile, int64_t next_pa
 bool tw_multiply_strips(const tw_gemm_job *job, tw_macro_tile *at, const tw_epilogue *to) {
     const tw_tile_panels panels = at->panels;
     const int64_t tiles = tw_ceil_div(to->rows, TW_STRIP_TILE_ROWS);
-    if (!job->integers.in_strips || !tw_makes_strip(to->rows) ||
-        panels.count % TW_STRIP_PANELS != 0 ||
+    if (!job->integers.strips || !tw_makes_strip(to->rows) || panels.count % TW_STRIP_PANELS != 0 ||
         (panels.first + panels.count) * TW_PANEL_COLUMNS > to->columns)
         return false;
     tw_dot_tile tile = at->dot_tile;
@@ -40,7 +39,7 @@ bool tw_multiply_strips(const tw_gemm_job *job, tw_macro_tile *at, const tw_epil
         const int64_t column = panel * TW_PANEL_COLUMNS;
         const tw_epilogue own = tw_epilogue_from(to, column);
         set_hints(job, &tile, panel + panels.advance, tiles);
-        job->machine->set->strips->multiply(&tile, &own);
+        job->integers.strips->multiply(&tile, &own);
         tile.right.codes += TW_STRIP_PANELS * tile.right.stride;
         tile.scales += STRIP_COLUMNS;
     }

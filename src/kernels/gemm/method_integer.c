@@ -17,15 +17,11 @@ static int64_t segment_depth_of(const tw_gemm_job *job) {
     return tw_max(left, right) >= job->depth ? tw_min(left, right) : tw_gcd(left, right);
 }
 
-static bool has_offsets(const tw_gemm_job *job) {
-    return job->args->x.offset || job->weight.has_offsets;
-}
-
 static tw_scaling_order scaling_order(const tw_gemm_job *job) {
     tw_encoding encoding = job->weight.shape.encoding;
     if (encoding == TW_ENCODING_E2M1) return TW_CAPPED_PRODUCT;
     bool by_columns = encoding == TW_ENCODING_BIASED_INT8 && job->weight.groups == 1;
-    return by_columns && !has_offsets(job) ? TW_COLUMNS_LAST : TW_PRODUCT;
+    return by_columns && !tw_has_offsets(job) ? TW_COLUMNS_LAST : TW_PRODUCT;
 }
 
 /* Whether runs of an even number of lines would be whole spans. */
@@ -42,7 +38,7 @@ bool tw_integer_method_applies(tw_gemm_job *job) {
 }
 
 static bool suits_matrix_unit(const tw_gemm_job *job, const tw_matrix_unit *unit) {
-    return unit && job->block_rows >= unit->least_rows && !has_offsets(job) &&
+    return unit && job->block_rows >= unit->least_rows && !tw_has_offsets(job) &&
            job->depth % unit->depth_unit == 0 && segment_depth_of(job) % unit->depth_unit == 0;
 }
 
@@ -67,9 +63,18 @@ static void choose_runs(tw_gemm_job *job, bool many_tiles) {
     if (own->in_spans && (own->widens || !nibbles)) own->multiply = kernels->spans->multiply;
 }
 
+static const tw_strip_kernel *strips_of(const tw_gemm_job *job) {
+    const tw_kernel_set *set = job->machine->set;
+    const tw_span_kernels *spans = set->dots->spans;
+    if (!spans || job->integers.multiply != spans->multiply) return set->strips;
+    return tw_spans_in_block_runs(&job->integers.levels, job->depth, segment_depth_of(job))
+               ? &spans->strips
+               : NULL;
+}
+
 static bool suits_strips(const tw_gemm_job *job) {
     const int64_t depth = segment_depth_of(job);
-    return job->machine->set->strips && !has_offsets(job) &&
+    return !tw_has_offsets(job) &&
            (job->integers.widens || job->weight.shape.encoding == TW_ENCODING_BIASED_INT8) &&
            scaling_order(job) != TW_CAPPED_PRODUCT && depth % TW_STRIP_DEPTH_UNIT == 0 &&
            job->depth % depth == 0 && tw_set_takes_bias(job);
@@ -86,7 +91,7 @@ static void choose_kernel(tw_gemm_job *job) {
         choose_runs(job, many_tiles);
     else
         job->integers.widens = tw_is_nibble(job->weight.shape.encoding) && (many_tiles || on_unit);
-    job->integers.in_strips = !on_unit && suits_strips(job);
+    job->integers.strips = !on_unit && suits_strips(job) ? strips_of(job) : NULL;
 }
 
 static void plan(tw_gemm_job *job) {
@@ -119,7 +124,7 @@ static void plan(tw_gemm_job *job) {
     own->offsets_at = tw_reserve(thread, job->weight.has_offsets ? table_bytes : 0);
     job->widened_at =
         tw_reserve(thread, own->widens ? 2 * job->panel_bytes * job->shape.panels : 0);
-    own->dots_at = tw_reserve(thread, has_offsets(job) ? tile_rows * dots_row_bytes : 0);
+    own->dots_at = tw_reserve(thread, tw_has_offsets(job) ? tile_rows * dots_row_bytes : 0);
     own->column_sums_at = tw_reserve(thread, x_has_offsets ? dots_row_bytes : 0);
 }
 
@@ -188,7 +193,7 @@ static void begin_task(const tw_gemm_job *job, tw_macro_tile *at) {
                       .segments_per_group = tw_ceil_div(shape->group_size, own->segment_depth),
                       .order = scaling_order(job),
                       .sums = (float *)(workspace + job->sums_at),
-                      .dots = has_offsets(job) ? (int32_t *)(workspace + own->dots_at) : NULL,
+                      .dots = tw_has_offsets(job) ? (int32_t *)(workspace + own->dots_at) : NULL,
                       .streams = job->tiles == 1};
 }
 

@@ -185,9 +185,31 @@ typedef struct tw_dot_tile {
     tw_hint hints[2];
 } tw_dot_tile;
 
+/* A strip of integers has TW_STRIP_PANELS whole panels, which stay in the first cache. */
+enum { TW_STRIP_PANELS = 2, TW_STRIP_DEPTH_UNIT = 16 };
+
+/* Stands in for tw_dot_kernels.multiply and the epilogue, with the same bits. It takes biased int8
+ * without offsets or caps, where K is whole segments and those are multiples of the unit. `to` has
+ * the rows, and starts at the strip's first column. The hints go on from tile to tile, and the
+ * second may have twice the step of the first, which is at most a quarter of a line. */
+typedef struct tw_strip_kernel {
+    void (*multiply)(const tw_dot_tile *tile, const tw_epilogue *to);
+} tw_strip_kernel;
+
+/* The spans in a run, if segments are whole blocks of a rotation, or else 0. Such blocks have
+ * unrolled code. Where each span is a run, that is only for segments of one block. */
+static inline int tw_spans_in_block_runs(const tw_integer_levels *levels, int64_t depth,
+                                         int64_t segment_depth) {
+    const int spans = 8 * levels->run_lines / TW_SPAN;
+    const int64_t blocks = spans == 1 ? 1 : segment_depth / TW_ROTATION;
+    const bool has_blocks = segment_depth == blocks * TW_ROTATION && depth % TW_ROTATION == 0;
+    return has_blocks && TW_ROTATION % (spans * TW_SPAN) == 0 ? spans : 0;
+}
+
 /* For biased int8 whose runs are whole spans. See headroom.h. */
 typedef struct tw_span_kernels {
     void (*multiply)(const tw_dot_tile *tile); /* in the order TW_PRODUCT */
+    tw_strip_kernel strips;                    /* only for runs in blocks */
     /* Sums each span's two lanes into a word. Returns whether all have the headroom of x. */
     bool (*sum)(uint32_t *sums, const int8_t *bytes, int64_t spans);
 } tw_span_kernels;
@@ -212,17 +234,6 @@ typedef struct tw_dot_kernels {
      * int8 a left of int16_t, with each four k in the order 0 2 1 3. */
     const tw_span_kernels *spans;
 } tw_dot_kernels;
-
-/* A strip of integers has TW_STRIP_PANELS whole panels, which stay in the first cache. */
-enum { TW_STRIP_PANELS = 2, TW_STRIP_DEPTH_UNIT = 16 };
-
-/* Stands in for tw_dot_kernels.multiply and the epilogue, with the same bits. It takes biased int8
- * without offsets or caps, where K is whole segments and those are multiples of the unit. `to` has
- * the rows, and starts at the strip's first column. The hints go on from tile to tile, and the
- * second may have twice the step of the first, which is at most a quarter of a line. */
-typedef struct tw_strip_kernel {
-    void (*multiply)(const tw_dot_tile *tile, const tw_epilogue *to);
-} tw_strip_kernel;
 
 /* Stands in for tw_dot_kernels.multiply, with the same bits, from `least_rows` on. It takes biased
  * int8 without offsets, where K and the segments are multiples of `depth_unit`. */

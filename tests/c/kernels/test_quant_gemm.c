@@ -281,6 +281,22 @@ static void bits_depend_on_no_other_row_or_column(void **state) {
     }
 }
 
+static void check_against_single_rows(fixture *f, const operand *x, const operand *weight,
+                                      tw_dtype dtype, bool has_bias) {
+    const tw_tensor biases = random_tensor(f, dtype, SHAPE(weight->rows), DENSE);
+    const tw_tensor *bias = has_bias ? &biases : NULL;
+    const tw_tensor all = blank_tensor(f, dtype, SHAPE(x->rows, weight->rows), DENSE);
+    const tw_tensor alone = blank_tensor(f, dtype, SHAPE(1, weight->rows), DENSE);
+    run_linear(f, f->machine, x, weight, bias, &all);
+    for (int64_t row = x->rows - 1; row >= 0; row -= 7) {
+        const operand one = rows_of(*x, row, 1);
+        const tw_tensor among = slice(all, 0, row, 1);
+        run_linear(f, f->machine, &one, weight, bias, &alone);
+        assert_same_bits(&alone, &among);
+    }
+    release(f);
+}
+
 /* Many rows may go as strips, which store their own results. Some numbers of rows cannot. */
 static void strips_give_the_bits_of_single_rows(void **state) {
     static const pairing PAIRS[] = {{FORM(INT8, 0), FORM(INT8, 0)},
@@ -294,18 +310,32 @@ static void strips_give_the_bits_of_single_rows(void **state) {
         const int64_t columns = 64 + 16 * random_below(f, 4) + (rows % 5 == 0);
         const operand x = random_operand(f, pair.x, rows, GROUPED_DEPTH, DENSE);
         const operand weight = random_operand(f, pair.weight, columns, GROUPED_DEPTH, DENSE);
-        const tw_tensor biases = random_tensor(f, dtype, SHAPE(columns), DENSE);
-        const tw_tensor *bias = rows / 12 % 2 ? &biases : NULL;
-        const tw_tensor all = blank_tensor(f, dtype, SHAPE(rows, columns), DENSE);
-        const tw_tensor alone = blank_tensor(f, dtype, SHAPE(1, columns), DENSE);
-        run_linear(f, f->machine, &x, &weight, bias, &all);
-        for (int64_t row = rows - 1; row >= 0; row -= 7) {
-            const operand one = rows_of(x, row, 1);
-            const tw_tensor among = slice(all, 0, row, 1);
-            run_linear(f, f->machine, &one, &weight, bias, &alone);
-            assert_same_bits(&alone, &among);
-        }
-        release(f);
+        check_against_single_rows(f, &x, &weight, dtype, rows / 12 % 2);
+    }
+}
+
+static void shrink_codes(operand *o, int divisor) {
+    for (int64_t i = 0; i < tw_tensor_elements(&o->values); i++)
+        tw_tensor_set(&o->values, i, trunc(tw_tensor_get(&o->values, i) / divisor));
+}
+
+/* Small codes have headroom. The pairs have runs of one, two and four spans, in segments of one
+ * block or several. */
+static void strips_in_spans_give_the_bits_of_single_rows(void **state) {
+    static const pairing PAIRS[] = {{FORM(INT8, 64), FORM(INT8, 64)},
+                                    {FORM(INT8, 64), FORM(INT8, 192)},
+                                    {FORM(INT8, 128), FORM(INT6, 128)},
+                                    {FORM(INT8, 192), FORM(NORMAL4, 192)},
+                                    {FORM(INT8, 64), FORM(INT5, 128)}};
+    enum { DEPTH = 384 };
+    fixture *f = *state;
+    for (int64_t rows = 13; rows <= 48; rows++) {
+        const pairing pair = PAIRS[rows % COUNT(PAIRS)];
+        operand x = random_operand(f, pair.x, rows, DEPTH, DENSE);
+        operand weight = random_operand(f, pair.weight, 64 + 16 * random_below(f, 3), DEPTH, DENSE);
+        shrink_codes(&x, 3);
+        if (pair.weight.kind == INT8) shrink_codes(&weight, 2);
+        check_against_single_rows(f, &x, &weight, FLOATS[rows % COUNT(FLOATS)], rows / 3 % 2);
     }
 }
 
@@ -444,7 +474,7 @@ static bool count_and_sum(uint32_t *sums, const int8_t *bytes, int64_t spans) {
 static int prologues_for(fixture *f, pairing pair) {
     enum { DEPTH = 192, COLUMNS = 16 };
     own_spans = f->set->dots->spans;
-    const tw_span_kernels spans = {own_spans->multiply, count_and_sum};
+    const tw_span_kernels spans = {own_spans->multiply, own_spans->strips, count_and_sum};
     tw_dot_kernels dots = *f->set->dots;
     tw_kernel_set set = *f->set;
     tw_machine machine = f->machine;
@@ -578,6 +608,7 @@ int main(void) {
         cmocka_unit_test(bytes_in_groups_take_any_number_of_panels),
         cmocka_unit_test(bits_depend_on_no_other_row_or_column),
         cmocka_unit_test(strips_give_the_bits_of_single_rows),
+        cmocka_unit_test(strips_in_spans_give_the_bits_of_single_rows),
         cmocka_unit_test(bits_depend_on_no_thread_count),
         cmocka_unit_test(integer_sums_are_exact),
         cmocka_unit_test(sums_are_exact_within_headroom_and_beyond),

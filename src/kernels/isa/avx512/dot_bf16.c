@@ -58,8 +58,8 @@ TW_INLINE void finish_tile(int rows, const tw_float_strip *strip, const pass *st
         const tw_span bias = {(void *)to->bias, at->out.dtype};
         UNROLLED
         for (int64_t v = 0; v < TILE_VECTORS; v += 2)
-            store_two_panels(tw_span_at(at->out, v * VEC_LANES),
-                             tw_span_skip(bias, v * VEC_LANES).data, sums[v], sums[v + 1]);
+            store_two_vectors(tw_span_at(at->out, v * VEC_LANES),
+                              tw_span_skip(bias, v * VEC_LANES).data, sums[v], sums[v + 1]);
         at->out = tw_span_at(at->out, to->stride);
     }
 }

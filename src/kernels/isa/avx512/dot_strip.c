@@ -84,7 +84,7 @@ TW_INLINE void multiply_tile(tw_scaling_order order, int rows, const tw_dot_tile
             sums[i / PANELS][i % PANELS] *= vec_load(tile->scales + i % PANELS * VEC_LANES);
     UNROLLED
     for (int row = 0; row < rows; row++, at->out = tw_span_at(at->out, to->stride))
-        store_two_panels(at->out, to->bias, sums[row][0], sums[row][1]);
+        store_two_vectors(at->out, to->bias, sums[row][0], sums[row][1]);
     at->left += rows * tile->left_stride;
 }
 

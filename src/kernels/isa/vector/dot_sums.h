@@ -18,11 +18,11 @@ TW_INLINE vec_words splat_word(const void *data) {
     return (vec_words)vec_splat(load_word(data));
 }
 
-TW_INLINE void clear_sums(int rows, float *sums) {
+TW_INLINE void clear_sums(int rows, int panels, float *sums) {
     UNROLLED
     for (int64_t row = 0; row < rows; row++) {
         UNROLLED
-        for (int64_t v = 0; v < TILE_VECTORS; v++)
+        for (int64_t v = 0; v < (int64_t)panels * LINE_VECTORS; v++)
             vec_store(sums + row * TW_SUMS_WIDTH + v * VEC_LANES, vec_zero());
     }
 }

@@ -141,7 +141,7 @@ TW_INLINE void multiply_pass(tw_encoding encoding, tw_scaling_order order, bool 
 
 TW_INLINE void multiply_rows(int rows, tw_encoding encoding, tw_scaling_order order,
                              const tw_dot_tile *tile) {
-    clear_sums(rows, tile->sums);
+    clear_sums(rows, TILE_PANELS, tile->sums);
     if (takes_one_run(rows) && least_pass_width() == 1) {
         for (int panel = 0; panel < tile->right.count; panel++)
             multiply_pass(encoding, order, true, rows, 1, tile, panel);

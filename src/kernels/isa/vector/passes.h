@@ -71,4 +71,20 @@ TW_INLINE void follow_hints(pass_hints *hints, int panels, int64_t offset) {
     }
 }
 
+/* A strip's epilogue, for a part of one row. `out` and the optional `bias` start at their columns.
+ */
+TW_INLINE void store_two_vectors(tw_span out, const void *bias, vec first, vec second) {
+    const int64_t width = 2L * VEC_LANES;
+    if (bias) {
+        first += span_load((tw_span){(void *)bias, out.dtype}, 0, width);
+        second += span_load((tw_span){(void *)bias, out.dtype}, VEC_LANES, width);
+    }
+    if (out.dtype == TW_BF16) {
+        vec_store(out.data, vec_to_bf16(first, second));
+    } else {
+        span_store(out, 0, width, first);
+        span_store(out, VEC_LANES, width, second);
+    }
+}
+
 #endif

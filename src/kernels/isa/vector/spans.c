@@ -1,158 +1,33 @@
-/* Products of bytes that are summed in 16 bits, a span at a time. See headroom.h.
- *
- * A run is so short that whatever stands between two of them counts. So a pass takes half of a
- * tile's rows, and keeps the totals of a segment's runs in registers too. */
-#include "kernels/isa/vector/dot_sums.h"
+/* The kernels of a set without a dot-product instruction, for bytes in whole spans. */
+#include "kernels/isa/vector/span_pass.h"
 
-enum {
-    PASS_ROWS = TILE_ROWS / 2,
-    SPAN_LINES = TW_SPAN / 4,
-    SPAN_BYTES = SPAN_LINES * TW_CACHE_LINE
-};
+/* Tiles */
 
-/* Only a tile's first rows wait for memory. */
-typedef enum prefetching { IN_CACHE, HINTED, STREAMING } prefetching;
-
-typedef struct pass {
-    pass_panels right;
-    pass_hints hints;
-    int64_t offset; /* of the next span, in the panels */
-    const char *left, *start;
-    int64_t left_stride, run_bytes;
-    tile_dots dots, totals; /* of a run, and of a segment */
-} pass;
-
-TW_INLINE vec_words left_word(const pass *state, const char *first_row, int64_t row) {
-    return splat_word(first_row + row * state->left_stride);
-}
-
-TW_INLINE vec_words load_codes(const pass *state, int64_t line, int64_t vector) {
-    return vec_load_words(state->right.codes[vector / LINE_VECTORS] + state->offset +
-                          line * TW_CACHE_LINE + vector % LINE_VECTORS * VEC_BYTES);
-}
-
-TW_INLINE void multiply_line(int rows, int panels, pass *state, int64_t line) {
-    UNROLLED
-    for (int64_t v = 0; v < (int64_t)panels * LINE_VECTORS; v += 2) {
-        const vec_words right[] = {load_codes(state, line, v), load_codes(state, line, v + 1)};
-        UNROLLED
-        for (int row = 0; row < rows; row++)
-            vec_subtract_byte_pairs(&state->dots[row][v], right,
-                                    left_word(state, state->left + line * 4, row));
-    }
-}
-
-TW_INLINE void multiply_span(prefetching ahead, int rows, int panels, pass *state) {
-    /* With so few instructions for a line, the loads themselves run ahead, and memory is faster
-     * with fewer prefetches in flight. */
-    const int64_t nearer = stream_ahead(panels, 0) * 3 / 8;
-    UNROLLED
-    for (int64_t line = 0; line < SPAN_LINES; line++) {
-        if (ahead == STREAMING)
-            prefetch_codes(panels, &state->right, state->offset + line * TW_CACHE_LINE - nearer);
-        else if (ahead == HINTED)
-            follow_hints(&state->hints, panels, line * TW_CACHE_LINE);
-        multiply_line(rows, panels, state, line);
-    }
-    state->left += TW_SPAN;
-    state->offset += SPAN_BYTES;
-}
-
-/* The sums count down from the run's start, and are negated as they are widened. */
-TW_INLINE void add_run(bool is_first, bool is_usual, prefetching ahead, int rows, int panels,
-                       pass *state, int64_t segment_end) {
-    const int vectors = panels * LINE_VECTORS;
-    const int64_t end = tw_min(state->offset + state->run_bytes, segment_end);
-    UNROLLED
-    for (int i = 0; i < rows * vectors; i++)
-        state->dots[i / vectors][i % vectors] = left_word(state, state->start, i / vectors);
-    state->start += sizeof(uint32_t);
-    do
-        multiply_span(ahead, rows, panels, state);
-    while (!is_usual && state->offset != end);
-    UNROLLED
-    for (int i = 0; i < rows * vectors; i++) {
-        vec_words *total = &state->totals[i / vectors][i % vectors];
-        const vec_words sum =
-            vec_dot_shorts(state->dots[i / vectors][i % vectors], ~(vec_words){0});
-        *total = is_first ? sum : vec_add_words_into(*total, sum);
-    }
-}
-
-/* The usual segment is a group of the scheme int8, where each span is a run. */
-TW_INLINE void multiply_segment(bool is_usual, prefetching ahead, int rows, int panels, pass *state,
-                                int64_t end) {
-    add_run(true, is_usual, ahead, rows, panels, state, end);
-    if (is_usual) {
-        UNROLLED
-        for (int run = 1; run < TW_ROTATION / TW_SPAN; run++)
-            add_run(false, is_usual, ahead, rows, panels, state, end);
-        return;
-    }
-    while (state->offset != end)
-        add_run(false, is_usual, ahead, rows, panels, state, end);
-}
-
-/* A power of two. One row waits for memory, which four streams read faster than two. */
-TW_INLINE int pass_width(int rows) {
-    return rows == 1 ? TILE_PANELS : fitting_panels(2 * rows + 1, 2);
-}
-
-TW_INLINE void multiply_pass(int rows, bool is_usual, prefetching ahead, const tw_dot_tile *tile,
-                             int64_t first_row, int first_panel) {
+TW_INLINE void multiply_tile_pass(int rows, int run_spans, const tw_dot_tile *tile,
+                                  int64_t first_row, int first_panel) {
     const int panels = pass_width(rows);
-    const int64_t column = (int64_t)first_panel * TW_PANEL_COLUMNS,
-                  corner = first_row * TW_SUMS_WIDTH + column;
-    const int64_t bytes = tile->depth * TW_PANEL_COLUMNS;
-    const int64_t segment_bytes = tile->segment_depth * TW_PANEL_COLUMNS;
-    pass state;
-    state.right = locate_panels(panels, &tile->right, first_panel);
-    state.hints = share_hints(tile->hints, tile->right.lines, first_panel);
-    state.offset = 0;
-    state.run_bytes = 2L * tile->levels.run_lines * TW_CACHE_LINE;
-    state.left_stride = tile->left_stride;
-    state.left = tile->left + first_row * tile->left_stride;
-    state.start = state.left + tile->runs_at;
-    const char *segment = state.left + tile->segments_at;
-    const float *scales = tile->scales + column;
-    float *sums = tile->sums + corner;
-    int32_t *dots = tile->dots ? tile->dots + corner : NULL;
-    for (int64_t group_left = tile->segments_per_group; state.offset != bytes;
-         segment += sizeof(tw_segment)) {
-        multiply_segment(is_usual, ahead, rows, panels, &state,
-                         tw_min(state.offset + segment_bytes, bytes));
-        if (dots) {
-            store_dots(rows, panels, state.totals, dots);
-            dots += (int64_t)tile->rows * TW_SUMS_WIDTH;
-        } else {
-            add_scaled(TW_PRODUCT, rows, panels, state.totals, scales, segment, state.left_stride,
-                       sums);
-        }
-        if (--group_left == 0) {
-            group_left = tile->segments_per_group;
-            scales += TW_SUMS_WIDTH;
-        }
-    }
+    const pass_hints hints = share_hints(tile->hints, tile->right.lines, first_panel);
+    if (first_row > 0)
+        multiply_pass(rows, panels, run_spans, IN_CACHE, hints, tile, first_row, first_panel);
+    else if (tile->streams)
+        multiply_pass(rows, panels, run_spans, STREAMING, hints, tile, 0, first_panel);
+    else
+        multiply_pass(rows, panels, run_spans, HINTED, hints, tile, 0, first_panel);
 }
 
 typedef void pass_kernel(const tw_dot_tile *tile, int64_t first_row, int first_panel);
 
-#define DEFINE_PASS(name, rows, is_usual)                                                          \
+#define DEFINE_PASS(name, rows, run_spans)                                                         \
     static void name(const tw_dot_tile *tile, int64_t first_row, int first_panel) {                \
-        if (first_row > 0)                                                                         \
-            multiply_pass(rows, is_usual, IN_CACHE, tile, first_row, first_panel);                 \
-        else if (tile->streams)                                                                    \
-            multiply_pass(rows, is_usual, STREAMING, tile, 0, first_panel);                        \
-        else                                                                                       \
-            multiply_pass(rows, is_usual, HINTED, tile, 0, first_panel);                           \
+        multiply_tile_pass(rows, run_spans, tile, first_row, first_panel);                         \
     }
 
-DEFINE_PASS(any_runs_1, 1, false)
-DEFINE_PASS(any_runs_2, 2, false)
-DEFINE_PASS(any_runs_3, 3, false)
-DEFINE_PASS(usual_runs_1, 1, true)
-DEFINE_PASS(usual_runs_2, 2, true)
-DEFINE_PASS(usual_runs_3, 3, true)
+DEFINE_PASS(any_runs_1, 1, ANY_RUNS)
+DEFINE_PASS(any_runs_2, 2, ANY_RUNS)
+DEFINE_PASS(any_runs_3, 3, ANY_RUNS)
+DEFINE_PASS(usual_runs_1, 1, 1)
+DEFINE_PASS(usual_runs_2, 2, 1)
+DEFINE_PASS(usual_runs_3, 3, 1)
 
 static pass_kernel *pass_for(int rows, bool is_usual) {
     _Static_assert(PASS_ROWS == 3, "each number of rows has its pass");
@@ -162,17 +37,69 @@ static pass_kernel *pass_for(int rows, bool is_usual) {
 }
 
 static void multiply(const tw_dot_tile *tile) {
-    const bool is_usual = 8 * tile->levels.run_lines == TW_SPAN &&
-                          tile->segment_depth == TW_ROTATION && tile->depth % TW_ROTATION == 0;
+    const bool is_usual =
+        tw_spans_in_block_runs(&tile->levels, tile->depth, tile->segment_depth) == 1;
     const int lower = tile->rows > PASS_ROWS ? tile->rows / 2 : 0, upper = tile->rows - lower;
     pass_kernel *const first = pass_for(upper, is_usual), *const second = pass_for(lower, is_usual);
     for (int64_t row = 0; row < tile->rows; row++)
-        clear_sums(1, tile->sums + row * TW_SUMS_WIDTH);
+        clear_sums(1, TILE_PANELS, tile->sums + row * TW_SUMS_WIDTH);
     for (int panel = 0; panel < tile->right.count; panel++) {
         if ((panel & (pass_width(upper) - 1)) == 0) first(tile, 0, panel);
         if (lower > 0 && (panel & (pass_width(lower) - 1)) == 0) second(tile, upper, panel);
     }
 }
+
+/* Strips */
+
+enum { STRIP_COLUMNS = TW_STRIP_PANELS * TW_PANEL_COLUMNS };
+
+/* Takes the next rows of the strip, and moves `tile` and `to` past them. */
+TW_INLINE void multiply_strip_rows(int rows, int run_spans, tw_dot_tile *tile, tw_epilogue *to,
+                                   pass_hints *hints) {
+    const int panels = (int)tw_min(pass_width(PASS_ROWS), TW_STRIP_PANELS);
+    UNROLLED
+    for (int64_t row = 0; row < rows; row++)
+        __builtin_prefetch(tw_span_at(to->out, row * to->stride).data, 1);
+    clear_sums(rows, TW_STRIP_PANELS, tile->sums);
+    for (int panel = 0; panel < TW_STRIP_PANELS; panel += panels)
+        *hints = multiply_pass(rows, panels, run_spans, IN_STRIP, *hints, tile, 0, panel);
+    for (int64_t row = 0; row < rows; row++, to->out = tw_span_at(to->out, to->stride)) {
+        const float *sums = tile->sums + row * TW_SUMS_WIDTH;
+        const tw_span bias = {(void *)to->bias, to->out.dtype};
+        UNROLLED
+        for (int64_t column = 0; column < STRIP_COLUMNS; column += 2L * VEC_LANES)
+            store_two_vectors(tw_span_at(to->out, column), tw_span_skip(bias, column).data,
+                              vec_load(sums + column), vec_load(sums + column + VEC_LANES));
+    }
+    tile->left += rows * tile->left_stride;
+    to->rows -= rows;
+}
+
+TW_INLINE void multiply_strip_as(int run_spans, tw_dot_tile tile, tw_epilogue to) {
+    tile.dots = NULL;
+    tile.right.count = TW_STRIP_PANELS;
+    /* The hints' steps are for a line of a whole tile, which takes this many passes. */
+    const int64_t passes = 2 * tw_ceil_div(TW_STRIP_PANELS, pass_width(PASS_ROWS));
+    pass_hints hints;
+    for (int i = 0; i < 2; i++) {
+        hints.addresses[i] = tile.hints[i].address;
+        hints.steps[i] = (uintptr_t)(tile.hints[i].step * (TW_ROTATION / 4) / passes);
+    }
+    while (to.rows == PASS_ROWS || to.rows > PASS_ROWS + 1)
+        multiply_strip_rows(PASS_ROWS, run_spans, &tile, &to, &hints);
+    while (to.rows > 0)
+        multiply_strip_rows(PASS_ROWS - 1, run_spans, &tile, &to, &hints);
+}
+
+static void multiply_strip(const tw_dot_tile *tile, const tw_epilogue *to) {
+    switch (tw_spans_in_block_runs(&tile->levels, tile->depth, tile->segment_depth)) {
+    case 1: multiply_strip_as(1, *tile, *to); break;
+    case 2: multiply_strip_as(2, *tile, *to); break;
+    default: multiply_strip_as(BLOCK_SPANS, *tile, *to); break;
+    }
+}
+
+/* The prologue */
 
 /* Sets the top bit of each lane that is over `bound`, if none is over twice that. */
 TW_INLINE vec_byte_pairs mark_excess(vec_byte_pairs lanes, uint16_t bound) {
@@ -210,4 +137,4 @@ static bool sum_spans(uint32_t *sums, const int8_t *bytes, int64_t spans) {
     return vec_nonzero_bytes((vec)(excess & 0x8000)) == 0;
 }
 
-const tw_span_kernels VEC_EXPORT(spans) = {multiply, sum_spans};
+const tw_span_kernels VEC_EXPORT(spans) = {multiply, {multiply_strip}, sum_spans};
