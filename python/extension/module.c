@@ -307,6 +307,7 @@ PyMODINIT_FUNC PyInit__native(void) {
         PyModule_AddFunctions(module, ROUNDING_METHODS) < 0 ||
         PyModule_AddFunctions(module, GENERATE_METHODS) < 0 ||
         PyModule_AddFunctions(module, GENERATOR_METHODS) < 0 ||
+        PyModule_AddFunctions(module, ARGMAX_METHODS) < 0 ||
         PyModule_AddFunctions(module, ENCODER_METHODS) < 0 ||
         PyModule_AddFunctions(module, ESTIMATE_METHODS) < 0 ||
         PyModule_AddFunctions(module, TOOLKIT_METHODS) < 0 ||

@@ -91,7 +91,8 @@ PyObject *lend_tensors(const tw_tensor *tensors, const int *inputs, int count);
 /* `object` has the methods of _runtime.ranks.Transport, and must outlive the engine. */
 tw_transport python_transport(PyObject *object, int rank, int size);
 
-extern PyMethodDef ENCODER_METHODS[], ESTIMATE_METHODS[], GENERATE_METHODS[], GENERATOR_METHODS[],
-    MODEL_METHODS[], ROUNDING_METHODS[], TOOLKIT_METHODS[], WATCH_METHODS[], WEIGHT_METHODS[];
+extern PyMethodDef ARGMAX_METHODS[], ENCODER_METHODS[], ESTIMATE_METHODS[], GENERATE_METHODS[],
+    GENERATOR_METHODS[], MODEL_METHODS[], ROUNDING_METHODS[], TOOLKIT_METHODS[], WATCH_METHODS[],
+    WEIGHT_METHODS[];
 
 #endif

@@ -8,6 +8,8 @@ import tensorweld
 import torch
 from checks import F32
 from models import build, tokens
+from tensorweld import _native
+from tensorweld._runtime.weights import describe
 from tensorweld._transformers.next_step import Steps
 from transformers import DynamicCache, LogitsProcessorList, StoppingCriteriaList
 
@@ -85,6 +87,27 @@ def test_the_answer_and_the_stream_are_those_of_transformers(model, name):
     torch.testing.assert_close(answer, expected)
     torch.testing.assert_close(streams[1].seen, streams[0].seen)
     assert taken.call_count >= len(streams[0].seen) - 7 > 0
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_the_greedy_choice_is_pytorchs(dtype):
+    torch.manual_seed(0)
+    nans = torch.tensor([0x7FC1, 0x7FFF, -1], dtype=torch.int16).view(dtype)
+    special = torch.cat([torch.tensor([-torch.inf, -1, -0.0, 0, torch.inf], dtype=dtype), nans])
+    for width in (1, 255, 256, 700):
+        drawn = torch.randn(50, 2, width).to(dtype)
+        cases = [drawn, -drawn.abs(), drawn.round(), drawn[::2, :, : width // 2 + 1]]
+        cases += [special[torch.randint(end, (50, 1, width))] for end in range(1, len(special) + 1)]
+        for logits in cases:
+            assert _native.last_argmax(describe(logits)) == logits[:, -1].argmax(-1).tolist()
+    assert _native.last_argmax(describe(drawn.float())) is None
+    assert _native.last_argmax(describe(drawn[..., ::2])) is None
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_narrow_logits_give_the_tokens_of_transformers_loop(dtype):
+    fast = tensorweld.compile(build("llama", dtype, num_hidden_layers=2, initializer_range=0.1))
+    assert torch.equal(generate(fast), generate(fast, return_dict_in_generate=True).sequences)
 
 
 def test_a_given_cache_goes_on(model):

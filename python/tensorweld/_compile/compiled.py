@@ -289,7 +289,7 @@ class Compiled(Forward):
         if steps is None:
             return None
 
-        def step(tokens: torch.Tensor) -> torch.Tensor | None:
+        def step(tokens: list[int]) -> torch.Tensor | None:
             if self.copy:
                 self.copy.follow()
             is_same = vars(self).get("_decoder") is decoder and own_forward(self.target) is None

@@ -131,12 +131,12 @@ class Steps:
         self._ids, self._mask, *self._counters = (each.numpy() for each in inputs)
         self._past = int(self._counters[0]) + 1
 
-    def __call__(self, tokens: Tensor) -> Tensor | None:
+    def __call__(self, tokens: list[int]) -> Tensor | None:
         """The logits, or None if anything else has changed."""
         layers = self._step.writable_layers(self._cache)
         if not layers or layers[0].length != self._past:
             return None
-        self._ids[:, 0], self._mask[:, self._past] = tokens.numpy(), True
+        self._ids[:, 0], self._mask[:, self._past] = tokens, True
         for counter in self._counters:
             counter += 1
         self._past += 1

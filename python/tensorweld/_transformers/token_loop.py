@@ -10,14 +10,18 @@ import math
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from transformers.cache_utils import DynamicCache
 from transformers.generation import utils
 from transformers.generation.stopping_criteria import EosTokenCriteria, MaxLengthCriteria
 
+from .. import _native
+from .._runtime.weights import describe
+
 # Takes a token for each sequence. Returns the logits, or None if it can no longer make the step.
-Step = Callable[[Tensor], Tensor | None]
+Step = Callable[[list[int]], Tensor | None]
 # Takes the arguments of the step that was just made.
 StepsAfter = Callable[[dict[str, Any]], Step | None]
 
@@ -27,6 +31,10 @@ _SKIPPED_METHODS = (
     "_update_model_kwargs_for_generation",
     "_has_unfinished_sequences",
 )
+
+
+def _tensor(tokens: list[Any]) -> Tensor:
+    return torch.from_numpy(np.array(tokens, np.int64))  # sooner than torch.tensor
 
 
 def _is_plain(model: Any) -> bool:
@@ -39,12 +47,31 @@ def _is_plain(model: Any) -> bool:
     )
 
 
+class _Sequences:
+    """The prompts and their answers so far. They are joined only for whoever reads them."""
+
+    def __init__(self, prompts: Tensor) -> None:
+        self._joined, self.length = prompts, prompts.shape[1]
+        self._later: list[list[int]] = []
+
+    def append(self, tokens: list[int]) -> None:
+        self._later.append(tokens)
+        self.length += 1
+
+    def joined(self) -> Tensor:
+        if self._later:
+            self._joined = torch.cat([self._joined, _tensor(self._later).T], 1)
+            self._later.clear()
+        return self._joined
+
+
 class _Ends:
     """Which sequences have ended. The usual criteria are asked only when one might say so."""
 
     def __init__(self, criteria: Any, batch: int, pad: Tensor | None) -> None:
         self._criteria, self.ended = criteria, [False] * batch
-        self._pad = pad if any(hasattr(each, "eos_token_id") for each in criteria) else None
+        has_eos = any(hasattr(each, "eos_token_id") for each in criteria)
+        self._pad = int(pad) if has_eos and pad is not None else None
         self._eos: set[int] = set()
         self._least_length = math.inf
         for each in criteria:
@@ -56,23 +83,26 @@ class _Ends:
             else:
                 self._least_length = 0
 
-    def padded(self, tokens: Tensor) -> Tensor:
-        if self._pad is None or not any(self.ended):
+    def padded(self, tokens: list[int]) -> list[int]:
+        if self._pad is None:
             return tokens
-        return torch.where(torch.tensor(self.ended, device="cpu"), self._pad, tokens)
+        return [self._pad if end else own for own, end in zip(tokens, self.ended, strict=True)]
 
-    def note(self, sequences: Tensor, tokens: Tensor) -> None:
-        if sequences.shape[1] >= self._least_length or not self._eos.isdisjoint(tokens.tolist()):
-            stops = self._criteria(sequences, None).tolist()
+    def note(self, sequences: _Sequences, tokens: list[int]) -> None:
+        if sequences.length >= self._least_length or not self._eos.isdisjoint(tokens):
+            stops = self._criteria(sequences.joined(), None).tolist()
             self.ended = [bool(old or new) for old, new in zip(self.ended, stops, strict=True)]
 
 
-def _choose(scores: Tensor, draws: bool) -> Tensor:
+def _choose(logits: Tensor, sequences: _Sequences, processors: Any, draws: bool) -> list[int]:
+    is_bare = not (draws or processors) and type(logits) is Tensor and logits.is_cpu
+    if is_bare and logits.itemsize == 2 and (tokens := _native.last_argmax(describe(logits))):
+        return tokens
+    scores = processors(sequences.joined(), logits[:, -1].to("cpu", torch.float32, copy=True))
     if draws:
-        return torch.multinomial(scores.softmax(-1), 1)[:, 0]
-    if scores.dtype is torch.float32:  # NumPy's search is vectorised, and breaks ties alike
-        return torch.from_numpy(scores.numpy().argmax(-1))
-    return scores.argmax(-1)
+        return torch.multinomial(scores.softmax(-1), 1)[:, 0].tolist()
+    # NumPy's search is vectorised, and breaks ties alike.
+    return list((scores.numpy() if scores.dtype is torch.float32 else scores).argmax(-1).tolist())
 
 
 class _Steps:
@@ -88,7 +118,7 @@ class _Steps:
         self._output = self._model._prefill(prompts, config, self._kwargs)
         return self._output.logits
 
-    def next(self, sequences: Tensor, tokens: Tensor) -> Any:
+    def next(self, sequences: _Sequences, tokens: list[int]) -> Any:
         self._behind += 1
         logits = self._short_cut(tokens) if self._short_cut else None
         if logits is not None:
@@ -99,7 +129,7 @@ class _Steps:
         )
         self._behind = 0
         inputs = model.prepare_inputs_for_generation(
-            sequences, next_sequence_length=1, **self._kwargs
+            sequences.joined(), next_sequence_length=1, **self._kwargs
         ) | {"return_dict": True}
         self._output = model(**inputs)
         self._short_cut = self._steps_after(inputs) if _is_plain(model) else None
@@ -125,20 +155,19 @@ def _sample(
 
     steps = _Steps(model, steps_after, kwargs)
     ends = _Ends(stopping_criteria, len(prompts), config._pad_token_tensor)
-    sequences, logits = prompts, steps.first(prompts, config)
+    sequences, logits = _Sequences(prompts), steps.first(prompts, config)
     while True:
-        scores = logits_processor(sequences, logits[:, -1].to(torch.float32, copy=True))
-        tokens = ends.padded(_choose(scores, config.do_sample))
-        sequences = torch.cat([sequences, tokens.unsqueeze(1)], 1)
+        tokens = ends.padded(_choose(logits, sequences, logits_processor, config.do_sample))
+        sequences.append(tokens)
         ends.note(sequences, tokens)
         if streamer is not None:
-            streamer.put(tokens.clone())
+            streamer.put(_tensor(tokens))
         if all(ends.ended):
             break
         logits = steps.next(sequences, tokens)
     if streamer is not None:
         streamer.end()
-    return sequences
+    return sequences.joined()
 
 
 @functools.lru_cache(maxsize=256)
