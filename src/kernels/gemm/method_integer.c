@@ -67,7 +67,7 @@ static const tw_strip_kernel *strips_of(const tw_gemm_job *job) {
     const tw_kernel_set *set = job->machine->set;
     const tw_span_kernels *spans = set->dots->spans;
     if (!spans || job->integers.multiply != spans->multiply) return set->strips;
-    return tw_spans_in_block_runs(&job->integers.levels, job->depth, segment_depth_of(job))
+    return tw_has_usual_runs(&job->integers.levels, job->depth, segment_depth_of(job))
                ? &spans->strips
                : NULL;
 }

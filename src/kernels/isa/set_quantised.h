@@ -196,20 +196,17 @@ typedef struct tw_strip_kernel {
     void (*multiply)(const tw_dot_tile *tile, const tw_epilogue *to);
 } tw_strip_kernel;
 
-/* The spans in a run, if segments are whole blocks of a rotation, or else 0. Such blocks have
- * unrolled code. Where each span is a run, that is only for segments of one block. */
-static inline int tw_spans_in_block_runs(const tw_integer_levels *levels, int64_t depth,
-                                         int64_t segment_depth) {
-    const int spans = 8 * levels->run_lines / TW_SPAN;
-    const int64_t blocks = spans == 1 ? 1 : segment_depth / TW_ROTATION;
-    const bool has_blocks = segment_depth == blocks * TW_ROTATION && depth % TW_ROTATION == 0;
-    return has_blocks && TW_ROTATION % (spans * TW_SPAN) == 0 ? spans : 0;
+/* The usual segment is a group of the scheme int8, where each span is a run. */
+static inline bool tw_has_usual_runs(const tw_integer_levels *levels, int64_t depth,
+                                     int64_t segment_depth) {
+    return 8 * levels->run_lines == TW_SPAN && segment_depth == TW_ROTATION &&
+           depth % TW_ROTATION == 0;
 }
 
 /* For biased int8 whose runs are whole spans. See headroom.h. */
 typedef struct tw_span_kernels {
     void (*multiply)(const tw_dot_tile *tile); /* in the order TW_PRODUCT */
-    tw_strip_kernel strips;                    /* only for runs in blocks */
+    tw_strip_kernel strips; /* only for the usual runs: longer ones gain nothing */
     /* Sums each span's two lanes into a word. Returns whether all have the headroom of x. */
     bool (*sum)(uint32_t *sums, const int8_t *bytes, int64_t spans);
 } tw_span_kernels;

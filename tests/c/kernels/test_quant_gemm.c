@@ -319,14 +319,10 @@ static void shrink_codes(operand *o, int divisor) {
         tw_tensor_set(&o->values, i, trunc(tw_tensor_get(&o->values, i) / divisor));
 }
 
-/* Small codes have headroom. The pairs have runs of one, two and four spans, in segments of one
- * block or several. */
+/* Small codes have headroom. */
 static void strips_in_spans_give_the_bits_of_single_rows(void **state) {
     static const pairing PAIRS[] = {{FORM(INT8, 64), FORM(INT8, 64)},
-                                    {FORM(INT8, 64), FORM(INT8, 192)},
-                                    {FORM(INT8, 128), FORM(INT6, 128)},
-                                    {FORM(INT8, 192), FORM(NORMAL4, 192)},
-                                    {FORM(INT8, 64), FORM(INT5, 128)}};
+                                    {FORM(INT8, 64), FORM(INT8, 192)}};
     enum { DEPTH = 384 };
     fixture *f = *state;
     for (int64_t rows = 13; rows <= 48; rows++) {
@@ -334,7 +330,7 @@ static void strips_in_spans_give_the_bits_of_single_rows(void **state) {
         operand x = random_operand(f, pair.x, rows, DEPTH, DENSE);
         operand weight = random_operand(f, pair.weight, 64 + 16 * random_below(f, 3), DEPTH, DENSE);
         shrink_codes(&x, 3);
-        if (pair.weight.kind == INT8) shrink_codes(&weight, 2);
+        shrink_codes(&weight, 2);
         check_against_single_rows(f, &x, &weight, FLOATS[rows % COUNT(FLOATS)], rows / 3 % 2);
     }
 }

@@ -13,9 +13,6 @@ enum {
     SPAN_BYTES = SPAN_LINES * TW_CACHE_LINE,
 };
 
-/* `run_spans` is that of tw_spans_in_block_runs, as a constant. */
-enum { ANY_RUNS = 0, BLOCK_SPANS = TW_ROTATION / TW_SPAN };
-
 /* Only a tile's first rows wait for memory. */
 typedef enum prefetching { IN_CACHE, HINTED, STREAMING, IN_STRIP } prefetching;
 
@@ -65,7 +62,7 @@ TW_INLINE void multiply_span(prefetching ahead, int rows, int panels, pass *stat
 }
 
 /* The sums count down from the run's start, and are negated as they are widened. */
-TW_INLINE void add_run(bool is_first, int run_spans, prefetching ahead, int rows, int panels,
+TW_INLINE void add_run(bool is_first, bool is_usual, prefetching ahead, int rows, int panels,
                        pass *state, int64_t segment_end) {
     const int vectors = panels * LINE_VECTORS;
     const int64_t end = tw_min(state->offset + state->run_bytes, segment_end);
@@ -73,12 +70,9 @@ TW_INLINE void add_run(bool is_first, int run_spans, prefetching ahead, int rows
     for (int i = 0; i < rows * vectors; i++)
         state->dots[i / vectors][i % vectors] = left_word(state, state->start, i / vectors);
     state->start += sizeof(uint32_t);
-    UNROLLED
-    for (int span = 1; span < run_spans; span++)
-        multiply_span(ahead, rows, panels, state);
     do
         multiply_span(ahead, rows, panels, state);
-    while (run_spans == ANY_RUNS && state->offset != end);
+    while (!is_usual && state->offset != end);
     UNROLLED
     for (int i = 0; i < rows * vectors; i++) {
         vec_words *total = &state->totals[i / vectors][i % vectors];
@@ -88,7 +82,7 @@ TW_INLINE void add_run(bool is_first, int run_spans, prefetching ahead, int rows
     }
 }
 
-/* Often enough for a block. */
+/* Often enough for a usual segment. */
 TW_INLINE void follow_strip_hints(pass_hints *hints) {
     tw_prefetch(hints->addresses[0]);
     tw_prefetch_nearest(hints->addresses[1]);
@@ -97,22 +91,18 @@ TW_INLINE void follow_strip_hints(pass_hints *hints) {
     hints->addresses[1] += hints->steps[1];
 }
 
-/* With ANY_RUNS, a block is one run. */
-TW_INLINE void add_block(bool is_first, int run_spans, prefetching ahead, int rows, int panels,
-                         pass *state, int64_t segment_end) {
-    if (ahead == IN_STRIP) follow_strip_hints(&state->hints);
-    add_run(is_first, run_spans, ahead, rows, panels, state, segment_end);
-    if (run_spans == ANY_RUNS) return;
-    UNROLLED
-    for (int span = run_spans; span < BLOCK_SPANS; span += run_spans)
-        add_run(false, run_spans, ahead, rows, panels, state, segment_end);
-}
-
-TW_INLINE void multiply_segment(int run_spans, prefetching ahead, int rows, int panels, pass *state,
+TW_INLINE void multiply_segment(bool is_usual, prefetching ahead, int rows, int panels, pass *state,
                                 int64_t end) {
-    add_block(true, run_spans, ahead, rows, panels, state, end);
-    while (run_spans != 1 && state->offset != end)
-        add_block(false, run_spans, ahead, rows, panels, state, end);
+    if (ahead == IN_STRIP) follow_strip_hints(&state->hints);
+    add_run(true, is_usual, ahead, rows, panels, state, end);
+    if (is_usual) {
+        UNROLLED
+        for (int run = 1; run < TW_ROTATION / TW_SPAN; run++)
+            add_run(false, is_usual, ahead, rows, panels, state, end);
+        return;
+    }
+    while (state->offset != end)
+        add_run(false, is_usual, ahead, rows, panels, state, end);
 }
 
 /* A power of two. One row waits for memory, which four streams read faster than two. */
@@ -121,7 +111,7 @@ TW_INLINE int pass_width(int rows) {
 }
 
 /* Returns the hints as it leaves them. */
-TW_INLINE pass_hints multiply_pass(int rows, int panels, int run_spans, prefetching ahead,
+TW_INLINE pass_hints multiply_pass(int rows, int panels, bool is_usual, prefetching ahead,
                                    pass_hints hints, const tw_dot_tile *tile, int64_t first_row,
                                    int first_panel) {
     const int64_t column = (int64_t)first_panel * TW_PANEL_COLUMNS,
@@ -142,7 +132,7 @@ TW_INLINE pass_hints multiply_pass(int rows, int panels, int run_spans, prefetch
     int32_t *dots = tile->dots ? tile->dots + corner : NULL;
     for (int64_t group_left = tile->segments_per_group; state.offset != bytes;
          segment += sizeof(tw_segment)) {
-        multiply_segment(run_spans, ahead, rows, panels, &state,
+        multiply_segment(is_usual, ahead, rows, panels, &state,
                          tw_min(state.offset + segment_bytes, bytes));
         if (dots) {
             store_dots(rows, panels, state.totals, dots);

@@ -3,31 +3,31 @@
 
 /* Tiles */
 
-TW_INLINE void multiply_tile_pass(int rows, int run_spans, const tw_dot_tile *tile,
+TW_INLINE void multiply_tile_pass(int rows, bool is_usual, const tw_dot_tile *tile,
                                   int64_t first_row, int first_panel) {
     const int panels = pass_width(rows);
     const pass_hints hints = share_hints(tile->hints, tile->right.lines, first_panel);
     if (first_row > 0)
-        multiply_pass(rows, panels, run_spans, IN_CACHE, hints, tile, first_row, first_panel);
+        multiply_pass(rows, panels, is_usual, IN_CACHE, hints, tile, first_row, first_panel);
     else if (tile->streams)
-        multiply_pass(rows, panels, run_spans, STREAMING, hints, tile, 0, first_panel);
+        multiply_pass(rows, panels, is_usual, STREAMING, hints, tile, 0, first_panel);
     else
-        multiply_pass(rows, panels, run_spans, HINTED, hints, tile, 0, first_panel);
+        multiply_pass(rows, panels, is_usual, HINTED, hints, tile, 0, first_panel);
 }
 
 typedef void pass_kernel(const tw_dot_tile *tile, int64_t first_row, int first_panel);
 
-#define DEFINE_PASS(name, rows, run_spans)                                                         \
+#define DEFINE_PASS(name, rows, is_usual)                                                          \
     static void name(const tw_dot_tile *tile, int64_t first_row, int first_panel) {                \
-        multiply_tile_pass(rows, run_spans, tile, first_row, first_panel);                         \
+        multiply_tile_pass(rows, is_usual, tile, first_row, first_panel);                          \
     }
 
-DEFINE_PASS(any_runs_1, 1, ANY_RUNS)
-DEFINE_PASS(any_runs_2, 2, ANY_RUNS)
-DEFINE_PASS(any_runs_3, 3, ANY_RUNS)
-DEFINE_PASS(usual_runs_1, 1, 1)
-DEFINE_PASS(usual_runs_2, 2, 1)
-DEFINE_PASS(usual_runs_3, 3, 1)
+DEFINE_PASS(any_runs_1, 1, false)
+DEFINE_PASS(any_runs_2, 2, false)
+DEFINE_PASS(any_runs_3, 3, false)
+DEFINE_PASS(usual_runs_1, 1, true)
+DEFINE_PASS(usual_runs_2, 2, true)
+DEFINE_PASS(usual_runs_3, 3, true)
 
 static pass_kernel *pass_for(int rows, bool is_usual) {
     _Static_assert(PASS_ROWS == 3, "each number of rows has its pass");
@@ -37,8 +37,7 @@ static pass_kernel *pass_for(int rows, bool is_usual) {
 }
 
 static void multiply(const tw_dot_tile *tile) {
-    const bool is_usual =
-        tw_spans_in_block_runs(&tile->levels, tile->depth, tile->segment_depth) == 1;
+    const bool is_usual = tw_has_usual_runs(&tile->levels, tile->depth, tile->segment_depth);
     const int lower = tile->rows > PASS_ROWS ? tile->rows / 2 : 0, upper = tile->rows - lower;
     pass_kernel *const first = pass_for(upper, is_usual), *const second = pass_for(lower, is_usual);
     for (int64_t row = 0; row < tile->rows; row++)
@@ -54,7 +53,7 @@ static void multiply(const tw_dot_tile *tile) {
 enum { STRIP_COLUMNS = TW_STRIP_PANELS * TW_PANEL_COLUMNS };
 
 /* Takes the next rows of the strip, and moves `tile` and `to` past them. */
-TW_INLINE void multiply_strip_rows(int rows, int run_spans, tw_dot_tile *tile, tw_epilogue *to,
+TW_INLINE void multiply_strip_rows(int rows, tw_dot_tile *tile, tw_epilogue *to,
                                    pass_hints *hints) {
     const int panels = (int)tw_min(pass_width(PASS_ROWS), TW_STRIP_PANELS);
     UNROLLED
@@ -62,7 +61,7 @@ TW_INLINE void multiply_strip_rows(int rows, int run_spans, tw_dot_tile *tile, t
         __builtin_prefetch(tw_span_at(to->out, row * to->stride).data, 1);
     clear_sums(rows, TW_STRIP_PANELS, tile->sums);
     for (int panel = 0; panel < TW_STRIP_PANELS; panel += panels)
-        *hints = multiply_pass(rows, panels, run_spans, IN_STRIP, *hints, tile, 0, panel);
+        *hints = multiply_pass(rows, panels, true, IN_STRIP, *hints, tile, 0, panel);
     for (int64_t row = 0; row < rows; row++, to->out = tw_span_at(to->out, to->stride)) {
         const float *sums = tile->sums + row * TW_SUMS_WIDTH;
         const tw_span bias = {(void *)to->bias, to->out.dtype};
@@ -75,7 +74,9 @@ TW_INLINE void multiply_strip_rows(int rows, int run_spans, tw_dot_tile *tile, t
     to->rows -= rows;
 }
 
-TW_INLINE void multiply_strip_as(int run_spans, tw_dot_tile tile, tw_epilogue to) {
+static void multiply_strip(const tw_dot_tile *shared, const tw_epilogue *whole) {
+    tw_dot_tile tile = *shared;
+    tw_epilogue to = *whole;
     tile.dots = NULL;
     tile.right.count = TW_STRIP_PANELS;
     /* The hints' steps are for a line of a whole tile, which takes this many passes. */
@@ -86,17 +87,9 @@ TW_INLINE void multiply_strip_as(int run_spans, tw_dot_tile tile, tw_epilogue to
         hints.steps[i] = (uintptr_t)(tile.hints[i].step * (TW_ROTATION / 4) / passes);
     }
     while (to.rows == PASS_ROWS || to.rows > PASS_ROWS + 1)
-        multiply_strip_rows(PASS_ROWS, run_spans, &tile, &to, &hints);
+        multiply_strip_rows(PASS_ROWS, &tile, &to, &hints);
     while (to.rows > 0)
-        multiply_strip_rows(PASS_ROWS - 1, run_spans, &tile, &to, &hints);
-}
-
-static void multiply_strip(const tw_dot_tile *tile, const tw_epilogue *to) {
-    switch (tw_spans_in_block_runs(&tile->levels, tile->depth, tile->segment_depth)) {
-    case 1: multiply_strip_as(1, *tile, *to); break;
-    case 2: multiply_strip_as(2, *tile, *to); break;
-    default: multiply_strip_as(BLOCK_SPANS, *tile, *to); break;
-    }
+        multiply_strip_rows(PASS_ROWS - 1, &tile, &to, &hints);
 }
 
 /* The prologue */
