@@ -77,6 +77,7 @@ TW_INLINE void multiply_strip_rows(int rows, tw_dot_tile *tile, tw_epilogue *to,
 static void multiply_strip(const tw_dot_tile *shared, const tw_epilogue *whole) {
     tw_dot_tile tile = *shared;
     tw_epilogue to = *whole;
+    /* Strips have these anyway. As constants, they spare each pass its tests. */
     tile.dots = NULL;
     tile.right.count = TW_STRIP_PANELS;
     /* The hints' steps are for a line of a whole tile, which takes this many passes. */
