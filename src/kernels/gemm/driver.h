@@ -33,6 +33,8 @@ typedef struct tw_integer_plan {
     int64_t scales_at, offsets_at, dots_at, column_sums_at; /* in a workspace */
 } tw_integer_plan;
 
+struct tw_macro_tile;
+
 /* The scratch holds the packed rows [slices, block_rows, left_stride], then what the threads share,
  * and then each one's workspace. */
 typedef struct tw_gemm_job {
@@ -51,8 +53,11 @@ typedef struct tw_gemm_job {
 
     /* The plan. The shape is BLIS's MR by NR, `block_rows` its MC and `slice_depth` its KC. */
     tw_tile_shape shape;
-    bool may_read_one_run; /* see tw_gemm_kernels */
-    bool reads_in_place;   /* so that there is no prologue */
+    bool reads_one_run;  /* see tw_gemm_kernels */
+    bool reads_in_place; /* so that there is no prologue */
+    /* Optional: multiplies all rows by any number of adjacent panels, and runs the epilogue. */
+    void (*multiply_gemv)(const struct tw_gemm_job *job, struct tw_macro_tile *at,
+                          const tw_epilogue *to);
     int64_t blocks, block_rows, slices, slice_depth, panel_bytes;
     int64_t left_stride, shared_bytes, workspace_bytes, sums_at, widened_at;
     union {
@@ -144,6 +149,11 @@ static inline void tw_plan_slices(tw_gemm_job *job, int64_t slice_depth, int64_t
     job->left_stride = slice_depth * left_size + TW_CACHE_LINE;
 }
 
+static inline bool tw_favours_one_run(const tw_gemm_job *job, int64_t rows) {
+    const tw_gemm_kernels *kernels = job->machine->set->gemm;
+    return kernels->reads_one_run && kernels->reads_one_run(rows);
+}
+
 static inline tw_interval tw_slice_depths(const tw_gemm_job *job, int64_t slice) {
     const int64_t first = slice * job->slice_depth;
     return (tw_interval){first, tw_min(first + job->slice_depth, job->depth)};
@@ -174,6 +184,7 @@ static inline bool tw_set_takes_bias(const tw_gemm_job *job) {
 static inline tw_epilogue tw_epilogue_from(const tw_epilogue *to, int64_t column) {
     tw_epilogue rest = *to;
     rest.out = tw_span_at(to->out, column);
+    rest.columns -= column;
     rest.bias = tw_span_skip((tw_span){(void *)to->bias, to->out.dtype}, column).data;
     return rest;
 }

@@ -214,10 +214,11 @@ static tw_tile_panels adjacent_panels(const tw_gemm_job *job, int64_t first, int
     return (tw_tile_panels){first, 1, (int)tw_min(width, end - first), width};
 }
 
-static bool reads_one_run(const tw_gemm_job *job) {
-    const tw_gemm_kernels *kernels = job->machine->set->gemm;
-    return job->may_read_one_run && kernels->reads_one_run &&
-           kernels->reads_one_run(tw_length(job->block));
+static void multiply_gemv(const tw_gemm_job *job, tw_macro_tile *at, tw_interval panels) {
+    const tw_epilogue to = epilogue_for(job, (tw_interval){0, tw_length(job->block)});
+    at->panels = (tw_tile_panels){panels.begin, 1, (int)tw_length(panels), 0};
+    at->left = tw_packed_row(job, 0, 0);
+    job->multiply_gemv(job, at, &to);
 }
 
 /* For few tiles of rows, where reading the weight takes the time: threads share out the panels.
@@ -230,9 +231,16 @@ static void panels_task(void *argument, int64_t task, int thread) {
     const int64_t count = tw_length(share), spacing = tw_ceil_div(count, job->shape.panels);
     const int64_t first = job->panels.begin + share.begin;
     const tw_interval own = tw_taper_part(&job->taper, task, spacing);
-    const bool are_adjacent = spacing == 1 || reads_one_run(job);
+    const bool are_adjacent = spacing == 1 || job->reads_one_run;
     tw_macro_tile at;
     begin_task(job, &at, thread);
+    if (are_adjacent && job->multiply_gemv) {
+        const int width = job->shape.panels;
+        multiply_gemv(job, &at,
+                      (tw_interval){first + tw_min(own.begin * width, count),
+                                    first + tw_min(own.end * width, count)});
+        return;
+    }
     at.tiles = (tw_interval){0, job->tiles};
     for (int64_t i = own.begin; i < own.end; i++) {
         at.panels =

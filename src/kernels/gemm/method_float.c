@@ -53,7 +53,7 @@ static void plan(tw_gemm_job *job) {
     own->widens = many_tiles && kernel->widen;
     job->shape = own->widens ? job->machine->set->f32->shape : kernel->shape;
     if (own->streams_compact) job->shape = kernel->compact_shape;
-    job->may_read_one_run = own->streams_compact;
+    job->reads_one_run = own->streams_compact && tw_favours_one_run(job, job->block_rows);
     if (many_tiles && kernel->multiply_strip) plan_strips(job);
 
     const int64_t bytes_per_k =

@@ -80,6 +80,21 @@ static bool suits_strips(const tw_gemm_job *job) {
            job->depth % depth == 0 && tw_set_takes_bias(job);
 }
 
+static bool suits_gemv(const tw_gemm_job *job) {
+    const int64_t depth = segment_depth_of(job);
+    return job->machine->set->gemv && job->block_rows <= TW_GEMV_ROWS && !tw_has_offsets(job) &&
+           scaling_order(job) != TW_CAPPED_PRODUCT &&
+           depth % (TW_GEMV_STEP_LINES * tw_quant_line_depth(job->weight.shape.encoding)) == 0 &&
+           job->depth % depth == 0 && tw_set_takes_bias(job);
+}
+
+static void multiply_gemv(const tw_gemm_job *job, tw_macro_tile *at, const tw_epilogue *to) {
+    const tw_epilogue own = tw_epilogue_from(to, at->panels.first * TW_PANEL_COLUMNS);
+    at->dot_tile.left = at->left;
+    tw_place_quant_panels(&at->dot_tile.right, &job->weight, job->args->packed, &at->panels);
+    job->machine->set->gemv->multiply(&at->dot_tile, &own);
+}
+
 static void choose_kernel(tw_gemm_job *job) {
     const tw_dot_kernels *kernels = job->machine->set->dots;
     const tw_matrix_unit *unit = job->machine->set->matrix_unit;
@@ -92,6 +107,9 @@ static void choose_kernel(tw_gemm_job *job) {
     else
         job->integers.widens = tw_is_nibble(job->weight.shape.encoding) && (many_tiles || on_unit);
     job->integers.strips = !on_unit && suits_strips(job) ? strips_of(job) : NULL;
+    job->multiply_gemv = !on_unit && suits_gemv(job) ? multiply_gemv : NULL;
+    /* That kernel is as quick with one run for all its rows as a tile is for one. */
+    job->reads_one_run = tw_favours_one_run(job, job->multiply_gemv ? 1 : job->block_rows);
 }
 
 static void plan(tw_gemm_job *job) {
@@ -99,7 +117,6 @@ static void plan(tw_gemm_job *job) {
     const bool x_has_offsets = job->args->x.offset;
     tw_plan_blocks(job, sizeof(int8_t));
     choose_kernel(job);
-    job->may_read_one_run = true;
     own->segment_depth = segment_depth_of(job);
     own->segments = tw_ceil_div(job->depth, own->segment_depth);
     own->shares_lines = own->segments > 1 && own->segment_depth % tw_integer_line_depth(job) != 0;

@@ -410,6 +410,7 @@ struct tw_kernel_set {
     const struct tw_dequant_kernels *dequant;
     const struct tw_dot_kernels *dots;
     const struct tw_strip_kernel *strips;     /* optional */
+    const struct tw_gemv_kernel *gemv;        /* optional */
     const struct tw_matrix_unit *matrix_unit; /* optional */
 };
 

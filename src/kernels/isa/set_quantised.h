@@ -196,6 +196,15 @@ typedef struct tw_strip_kernel {
     void (*multiply)(const tw_dot_tile *tile, const tw_epilogue *to);
 } tw_strip_kernel;
 
+enum { TW_GEMV_ROWS = 12, TW_GEMV_STEP_LINES = 4 };
+
+/* The same for up to TW_GEMV_ROWS rows and any number of adjacent panels, with their scales as they
+ * are packed. It takes any codes but MXFP4's, without offsets, where K is whole segments and those
+ * are whole steps. `to` starts at the first panel's column. */
+typedef struct tw_gemv_kernel {
+    void (*multiply)(const tw_dot_tile *tile, const tw_epilogue *to);
+} tw_gemv_kernel;
+
 /* The usual segment is a group of the scheme int8, where each span is a run. */
 static inline bool tw_has_usual_runs(const tw_integer_levels *levels, int64_t depth,
                                      int64_t segment_depth) {

@@ -314,6 +314,35 @@ static void strips_give_the_bits_of_single_rows(void **state) {
     }
 }
 
+/* Few rows may go through a GEMV, which has a loop for each packing and each number of rows. */
+static void few_rows_give_the_bits_of_many(void **state) {
+    static const pairing PAIRS[] = {
+        {FORM(INT8, 0), FORM(INT8, 0)},     {FORM(INT8, 32), FORM(INT8, 0)},
+        {FORM(INT8, 16), FORM(INT8, 80)},   {FORM(INT8, 64), FORM(INT4, 32)},
+        {FORM(INT8, 96), FORM(IQ4_NL, 96)}, {FORM(INT8, 32), FORM(INT5, 64)},
+        {FORM(INT8, 64), FORM(INT6, 64)}};
+    enum { MANY = 18, DEPTH = 192 };
+    fixture *f = *state;
+    for (size_t i = 0; i < 2 * COUNT(PAIRS); i++) {
+        const tw_dtype dtype = FLOATS[i % COUNT(FLOATS)];
+        const int64_t columns = 33 + random_below(f, 100);
+        const operand x = random_operand(f, PAIRS[i / 2].x, MANY, DEPTH, DENSE);
+        const operand weight = random_operand(f, PAIRS[i / 2].weight, columns, DEPTH, DENSE);
+        const tw_tensor biases = random_tensor(f, dtype, SHAPE(columns), DENSE);
+        const tw_tensor *bias = i % 2 ? &biases : NULL;
+        const tw_tensor all = blank_tensor(f, dtype, SHAPE(MANY, columns), DENSE);
+        run_linear(f, f->machine, &x, &weight, bias, &all);
+        for (int64_t rows = 1; rows <= TW_GEMV_ROWS; rows++) {
+            const operand few = rows_of(x, 1, rows);
+            const tw_tensor out = blank_tensor(f, dtype, SHAPE(rows, columns), DENSE);
+            const tw_tensor expected = slice(all, 0, 1, rows);
+            run_linear(f, f->machine, &few, &weight, bias, &out);
+            assert_same_bits(&out, &expected);
+        }
+        release(f);
+    }
+}
+
 static void shrink_codes(operand *o, int divisor) {
     for (int64_t i = 0; i < tw_tensor_elements(&o->values); i++)
         tw_tensor_set(&o->values, i, trunc(tw_tensor_get(&o->values, i) / divisor));
@@ -604,6 +633,7 @@ int main(void) {
         cmocka_unit_test(bytes_in_groups_take_any_number_of_panels),
         cmocka_unit_test(bits_depend_on_no_other_row_or_column),
         cmocka_unit_test(strips_give_the_bits_of_single_rows),
+        cmocka_unit_test(few_rows_give_the_bits_of_many),
         cmocka_unit_test(strips_in_spans_give_the_bits_of_single_rows),
         cmocka_unit_test(bits_depend_on_no_thread_count),
         cmocka_unit_test(integer_sums_are_exact),

@@ -40,16 +40,11 @@ TW_INLINE vec_words load_codes(const pass *state, int64_t vector) {
 /* The low or the high nibbles of a vector of the line, as unsigned codes. */
 TW_INLINE vec_words load_nibbles(tw_encoding encoding, const pass *state, int64_t vector,
                                  int half) {
-    static const uint8_t BIASED_E2M1[16] = {12, 13, 14, 15, 16, 18, 20, 24,
-                                            12, 11, 10, 9,  8,  6,  4,  0};
     if (encoding == TW_ENCODING_SPLIT)
         return load_split_codes(state->right.codes[vector / LINE_VECTORS] +
                                     vector % LINE_VECTORS * VEC_BYTES,
                                 state->line, state->high_bits, half);
-    const vec_words nibbles = load_codes(state, vector) >> 4 * half & 0x0f0f0f0f;
-    if (encoding == TW_ENCODING_INT4) return nibbles;
-    return vec_look_up_bytes(encoding == TW_ENCODING_E2M1 ? BIASED_E2M1 : state->levels->table,
-                             nibbles);
+    return codes_of_nibbles(encoding, load_codes(state, vector), state->levels->table, half);
 }
 
 /* Sets each row's dots to the word that it has at `start`. */

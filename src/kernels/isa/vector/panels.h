@@ -14,6 +14,16 @@ TW_INLINE vec load_table_vector(tw_dtype dtype, const char *entry, int64_t vecto
     return vec_select(vec_equal(scale, vec_splat(INFINITY)), vec_splat(NAN), scale);
 }
 
+/* The low or the high nibbles of a vector, as unsigned codes. `table` is for TW_ENCODING_LEVELS. */
+TW_INLINE vec_words codes_of_nibbles(tw_encoding encoding, vec_words bytes, const uint8_t *table,
+                                     int half) {
+    static const uint8_t BIASED_E2M1[16] = {12, 13, 14, 15, 16, 18, 20, 24,
+                                            12, 11, 10, 9,  8,  6,  4,  0};
+    const vec_words nibbles = bytes >> 4 * half & 0x0f0f0f0f;
+    if (encoding == TW_ENCODING_INT4) return nibbles;
+    return vec_look_up_bytes(encoding == TW_ENCODING_E2M1 ? BIASED_E2M1 : table, nibbles);
+}
+
 /* The codes of 5 or 6 bits that have the low nibbles of a vector of a line, or the high ones.
  * `panel` is where that vector lies in the panel's first line. */
 TW_INLINE vec_words load_split_codes(const char *panel, tw_split_line line, int high_bits,

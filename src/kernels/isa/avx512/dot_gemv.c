@@ -1,0 +1,150 @@
+/* A few rows by many panels, with AVX512-VNNI. A core's reading stops whenever its instructions do,
+ * so this is one loop over one run of memory, which takes the scales as they are packed and stores
+ * each panel's results itself. */
+#include "kernels/isa/vector/dot_sums.h"
+
+_Static_assert(LINE_VECTORS == 1 && TW_GEMV_ROWS == 2 * TILE_ROWS,
+               "each number of rows has a case");
+
+enum {
+    SUMS = 4, /* in all rows together, since each product waits four cycles for the last */
+    CODES_AHEAD = 96 * TW_CACHE_LINE,
+    SCALES_AHEAD = 8 * TW_CACHE_LINE,
+    WORD = sizeof(uint32_t),
+};
+
+/* How a kernel's weights are packed. */
+typedef struct packing {
+    tw_encoding encoding;
+    int high_bits;
+} packing;
+
+typedef vec_words partial_dots[TW_GEMV_ROWS][SUMS];
+
+TW_INLINE vec_words accumulate(vec_words sums, vec_words codes, const char *left) {
+    __asm__("vpdpbusd %2%{1to16%}, %1, %0"
+            : "+v"(sums)
+            : "v"(codes), "m"(*(const char (*)[4])left));
+    return sums;
+}
+
+TW_INLINE vec_words load_step_codes(packing form, const char *step, const uint8_t *table,
+                                    int64_t word) {
+    if (!tw_is_nibble(form.encoding)) return vec_load_words(step + word * TW_CACHE_LINE);
+    if (form.high_bits)
+        return load_split_codes(step, tw_locate_split_line(form.high_bits, word / 2),
+                                form.high_bits, (int)word % 2);
+    return codes_of_nibbles(form.encoding, vec_load_words(step + word / 2 * TW_CACHE_LINE), table,
+                            (int)word % 2);
+}
+
+/* Takes TW_GEMV_STEP_LINES lines with their high bits, and returns what follows them. */
+TW_INLINE const char *multiply_step(packing form, int rows, partial_dots dots,
+                                    const tw_dot_tile *tile, const char *left, const char *step) {
+    const int64_t lines = TW_GEMV_STEP_LINES + form.high_bits;
+    const int64_t words = TW_GEMV_STEP_LINES * tw_quant_line_depth(form.encoding) / WORD;
+    UNROLLED
+    for (int64_t word = 0; word < words; word++) {
+        if (word < lines)
+            tw_prefetch_once((uintptr_t)step + (uintptr_t)(word * TW_CACHE_LINE + CODES_AHEAD));
+        const vec_words codes = load_step_codes(form, step, tile->levels.table, word);
+        UNROLLED
+        for (int row = 0; row < rows; row++) {
+            vec_words *sums = &dots[row][word % tw_ceil_div(SUMS, rows)];
+            *sums = accumulate(*sums, codes, left + row * tile->left_stride + word * WORD);
+        }
+    }
+    return step + lines * TW_CACHE_LINE;
+}
+
+/* Where the panels have been read to. */
+typedef struct cursor {
+    const char *codes;
+    tw_span scales;
+} cursor;
+
+TW_INLINE void multiply_panel(packing form, int rows, vec *results, const tw_dot_tile *tile,
+                              cursor *at) {
+    const int64_t step_depth = TW_GEMV_STEP_LINES * tw_quant_line_depth(form.encoding);
+    const bool by_columns = tile->order == TW_COLUMNS_LAST;
+    const char *left = tile->left, *segment = left + tile->segments_at;
+    vec scales = vec_zero(), sums[TW_GEMV_ROWS] = {0};
+    for (int64_t group_left = 0; left != tile->left + tile->depth;
+         group_left--, segment += sizeof(tw_segment)) {
+        if (group_left == 0) {
+            tw_prefetch_nearest((uintptr_t)at->scales.data + SCALES_AHEAD);
+            scales = span_load(at->scales, 0, VEC_LANES);
+            at->scales = tw_span_at(at->scales, VEC_LANES);
+            group_left = tile->segments_per_group;
+        }
+        partial_dots dots = {0};
+        UNROLLED
+        for (int row = 0; row < rows; row++)
+            dots[row][0] =
+                splat_word(segment + row * tile->left_stride + offsetof(tw_segment, start));
+        const char *const end = left + tile->segment_depth;
+        do {
+            at->codes = multiply_step(form, rows, dots, tile, left, at->codes);
+            left += step_depth;
+        } while (left != end);
+        UNROLLED
+        for (int row = 0; row < rows; row++) {
+            const vec_words total = (dots[row][0] + dots[row][1]) + (dots[row][2] + dots[row][3]);
+            const vec scale =
+                vec_splat(((const tw_segment *)(segment + row * tile->left_stride))->scale);
+            sums[row] = with_scaled_dots(TW_PRODUCT, sums[row], total, scale,
+                                         by_columns ? vec_splat(1) : scales);
+        }
+    }
+    UNROLLED
+    for (int row = 0; row < rows; row++)
+        results[row] = sums[row] * (by_columns ? scales : vec_splat(1));
+}
+
+static __attribute__((noinline)) void store_panel(const tw_epilogue *to, int64_t column,
+                                                  const vec *sums) {
+    const tw_span bias = {(void *)to->bias, to->out.dtype};
+    /* Adding -0 changes no value. */
+    const vec addend = bias.data ? span_load(bias, column, to->columns) : vec_splat(-0.0F);
+    for (int64_t row = 0; row < to->rows; row++)
+        span_store(tw_span_at(to->out, row * to->stride), column, to->columns, sums[row] + addend);
+}
+
+/* The tile is a copy, which no store can change. */
+TW_INLINE void multiply_rows(int rows, packing form, tw_dot_tile tile, const tw_epilogue *to) {
+    cursor at = {tile.right.codes, {(void *)tile.right.scales.data, tile.right.scales.dtype}};
+    for (int64_t column = 0; column < (int64_t)tile.right.count * VEC_LANES; column += VEC_LANES) {
+        vec sums[TW_GEMV_ROWS];
+        multiply_panel(form, rows, sums, &tile, &at);
+        store_panel(to, column, sums);
+    }
+}
+
+TW_INLINE void multiply_more_rows(int beyond_six, packing form, const tw_dot_tile *tile,
+                                  const tw_epilogue *to) {
+    multiply_rows(TILE_ROWS + beyond_six, form, *tile, to);
+}
+
+TW_INLINE void multiply_as(packing form, const tw_dot_tile *tile, const tw_epilogue *to) {
+    if (to->rows <= TILE_ROWS) {
+        WITH_ROWS(to->rows, multiply_rows, form, *tile, to)
+    } else {
+        WITH_ROWS(to->rows - TILE_ROWS, multiply_more_rows, form, tile, to)
+    }
+}
+
+static void multiply(const tw_dot_tile *tile, const tw_epilogue *to) {
+    const tw_encoding encoding = tile->right.encoding;
+    if (encoding == TW_ENCODING_BIASED_INT8)
+        multiply_as((packing){TW_ENCODING_BIASED_INT8, 0}, tile, to);
+    else if (encoding == TW_ENCODING_INT4)
+        multiply_as((packing){TW_ENCODING_INT4, 0}, tile, to);
+    else if (encoding == TW_ENCODING_LEVELS)
+        multiply_as((packing){TW_ENCODING_LEVELS, 0}, tile, to);
+    else if (tile->right.high_bits == 1)
+        multiply_as((packing){TW_ENCODING_SPLIT, 1}, tile, to);
+    else
+        multiply_as((packing){TW_ENCODING_SPLIT, 2}, tile, to);
+}
+
+const tw_gemv_kernel tw_avx512_dot_gemv = {multiply};
