@@ -153,6 +153,9 @@ typedef struct tw_segment {
  * and bytes have them too. */
 enum { TW_RUN_LINES = 8 };
 
+/* With offsets, fp32 holds a segment's terms exactly up to this depth. */
+enum { TW_MAX_FP32_SEGMENT = (1 << 24) / (128 * (128 + 256)) };
+
 /* How a segment's dot product meets its two scales. */
 typedef enum tw_scaling_order {
     /* It is multiplied by their product. */
@@ -198,9 +201,14 @@ typedef struct tw_strip_kernel {
 
 enum { TW_GEMV_ROWS = 12, TW_GEMV_STEP_LINES = 4 };
 
-/* The same for up to TW_GEMV_ROWS rows and any number of adjacent panels, with their scales as they
- * are packed. It takes any codes but MXFP4's, without offsets, where K is whole segments and those
- * are whole steps. `to` starts at the first panel's column. */
+static inline int64_t tw_gemv_step_depth(tw_encoding encoding) {
+    return (int64_t)TW_GEMV_STEP_LINES * tw_quant_line_depth(encoding);
+}
+
+/* The same for up to TW_GEMV_ROWS rows and any number of adjacent panels, with their tables as they
+ * are packed. It takes any codes but MXFP4's, where K is whole segments and those are whole steps.
+ * Only the weight may have offsets, in segments of up to TW_MAX_FP32_SEGMENT.
+ * `to` starts at the first panel's column. */
 typedef struct tw_gemv_kernel {
     void (*multiply)(const tw_dot_tile *tile, const tw_epilogue *to);
 } tw_gemv_kernel;

@@ -9,7 +9,7 @@ _Static_assert(LINE_VECTORS == 1 && TW_GEMV_ROWS == 2 * TILE_ROWS,
 enum {
     SUMS = 4, /* in all rows together, since each product waits four cycles for the last */
     CODES_AHEAD = 96 * TW_CACHE_LINE,
-    SCALES_AHEAD = 8 * TW_CACHE_LINE,
+    TABLE_AHEAD = 8 * TW_CACHE_LINE,
     WORD = sizeof(uint32_t),
 };
 
@@ -42,7 +42,7 @@ TW_INLINE vec_words load_step_codes(packing form, const char *step, const uint8_
 TW_INLINE const char *multiply_step(packing form, int rows, partial_dots dots,
                                     const tw_dot_tile *tile, const char *left, const char *step) {
     const int64_t lines = TW_GEMV_STEP_LINES + form.high_bits;
-    const int64_t words = TW_GEMV_STEP_LINES * tw_quant_line_depth(form.encoding) / WORD;
+    const int64_t words = tw_gemv_step_depth(form.encoding) / WORD;
     UNROLLED
     for (int64_t word = 0; word < words; word++) {
         if (word < lines)
@@ -60,41 +60,74 @@ TW_INLINE const char *multiply_step(packing form, int rows, partial_dots dots,
 /* Where the panels have been read to. */
 typedef struct cursor {
     const char *codes;
-    tw_span scales;
+    tw_span scales, offsets; /* the latter may be absent */
 } cursor;
 
+TW_INLINE tw_span start_of(const tw_group_table *table) {
+    return (tw_span){(void *)table->data, table->dtype};
+}
+
+TW_INLINE vec take_entry(tw_span *table) {
+    const vec entry = span_load(*table, 0, VEC_LANES);
+    tw_prefetch_nearest((uintptr_t)table->data + TABLE_AHEAD);
+    *table = tw_span_at(*table, VEC_LANES);
+    return entry;
+}
+
+TW_INLINE const tw_segment *in_row(const tw_dot_tile *tile, const tw_segment *first, int row) {
+    return (const tw_segment *)((const char *)first + row * tile->left_stride);
+}
+
+/* Sets each row's `totals` to its dot products with a segment, whose left bytes start at `k`. */
+TW_INLINE void multiply_segment(packing form, int rows, vec *totals, const tw_dot_tile *tile,
+                                cursor *at, int64_t k, const tw_segment *segment) {
+    partial_dots dots = {0};
+    UNROLLED
+    for (int row = 0; row < rows; row++)
+        dots[row][0] = splat_word(&in_row(tile, segment, row)->start);
+    const char *left = tile->left + k, *const end = left + tile->segment_depth;
+    do {
+        at->codes = multiply_step(form, rows, dots, tile, left, at->codes);
+        left += tw_gemv_step_depth(form.encoding);
+    } while (left != end);
+    UNROLLED
+    for (int row = 0; row < rows; row++)
+        totals[row] = vec_from_ints(
+            (vec_ints)((dots[row][0] + dots[row][1]) + (dots[row][2] + dots[row][3])));
+}
+
+/* A segment's start is the bias times the sum of its bytes, negated. */
+TW_INLINE void subtract_offsets(int rows, vec *totals, const tw_dot_tile *tile,
+                                const tw_segment *segment, vec offsets) {
+    const float reciprocal = 1 / (float)tile->levels.bias;
+    UNROLLED
+    for (int row = 0; row < rows; row++) {
+        const vec start = vec_from_ints((vec_ints)splat_word(&in_row(tile, segment, row)->start));
+        totals[row] = vec_fma(offsets, vec_round(start * reciprocal), totals[row]);
+    }
+}
+
+/* It rounds as with_scaled_dots and apply_offsets do. */
 TW_INLINE void multiply_panel(packing form, int rows, vec *results, const tw_dot_tile *tile,
                               cursor *at) {
-    const int64_t step_depth = TW_GEMV_STEP_LINES * tw_quant_line_depth(form.encoding);
     const bool by_columns = tile->order == TW_COLUMNS_LAST;
-    const char *left = tile->left, *segment = left + tile->segments_at;
-    vec scales = vec_zero(), sums[TW_GEMV_ROWS] = {0};
-    for (int64_t group_left = 0; left != tile->left + tile->depth;
-         group_left--, segment += sizeof(tw_segment)) {
+    const tw_segment *segment = (const tw_segment *)(tile->left + tile->segments_at);
+    vec scales = vec_zero(), offsets = vec_zero(), sums[TW_GEMV_ROWS] = {0};
+    for (int64_t k = 0, group_left = 0; k != tile->depth;
+         k += tile->segment_depth, group_left--, segment++) {
         if (group_left == 0) {
-            tw_prefetch_nearest((uintptr_t)at->scales.data + SCALES_AHEAD);
-            scales = span_load(at->scales, 0, VEC_LANES);
-            at->scales = tw_span_at(at->scales, VEC_LANES);
+            scales = take_entry(&at->scales);
+            if (at->offsets.data) offsets = take_entry(&at->offsets);
             group_left = tile->segments_per_group;
         }
-        partial_dots dots = {0};
+        vec totals[TW_GEMV_ROWS];
+        multiply_segment(form, rows, totals, tile, at, k, segment);
+        if (at->offsets.data) subtract_offsets(rows, totals, tile, segment, offsets);
+        const vec factors = by_columns ? vec_splat(1) : scales;
         UNROLLED
         for (int row = 0; row < rows; row++)
-            dots[row][0] =
-                splat_word(segment + row * tile->left_stride + offsetof(tw_segment, start));
-        const char *const end = left + tile->segment_depth;
-        do {
-            at->codes = multiply_step(form, rows, dots, tile, left, at->codes);
-            left += step_depth;
-        } while (left != end);
-        UNROLLED
-        for (int row = 0; row < rows; row++) {
-            const vec_words total = (dots[row][0] + dots[row][1]) + (dots[row][2] + dots[row][3]);
-            const vec scale =
-                vec_splat(((const tw_segment *)(segment + row * tile->left_stride))->scale);
-            sums[row] = with_scaled_dots(TW_PRODUCT, sums[row], total, scale,
-                                         by_columns ? vec_splat(1) : scales);
-        }
+            sums[row] =
+                vec_fma(totals[row], in_row(tile, segment, row)->scale * factors, sums[row]);
     }
     UNROLLED
     for (int row = 0; row < rows; row++)
@@ -112,7 +145,7 @@ static __attribute__((noinline)) void store_panel(const tw_epilogue *to, int64_t
 
 /* The tile is a copy, which no store can change. */
 TW_INLINE void multiply_rows(int rows, packing form, tw_dot_tile tile, const tw_epilogue *to) {
-    cursor at = {tile.right.codes, {(void *)tile.right.scales.data, tile.right.scales.dtype}};
+    cursor at = {tile.right.codes, start_of(&tile.right.scales), start_of(&tile.right.offsets)};
     for (int64_t column = 0; column < (int64_t)tile.right.count * VEC_LANES; column += VEC_LANES) {
         vec sums[TW_GEMV_ROWS];
         multiply_panel(form, rows, sums, &tile, &at);

@@ -240,8 +240,7 @@ static void widen_table(float *out, const tw_group_table *table, int panels) {
  *
  *   sum (x - a)(w - b) = sum xw - a sum w - b sum (x - a)
  *
- * Up to this depth fp32 holds all but the last difference exactly. Longer segments take f64. */
-enum { MAX_FP32_SEGMENT = (1 << 24) / (128 * (128 + 256)) };
+ * Up to TW_MAX_FP32_SEGMENT, fp32 holds all but the last difference. Longer segments take f64. */
 
 typedef double vec_doubles __attribute__((vector_size(2 * VEC_BYTES)));
 
@@ -291,7 +290,7 @@ static void apply_offsets(const tw_dot_tile *shared, const int32_t *column_sums)
     int64_t segments = tw_ceil_div(tile.depth, tile.segment_depth);
     for (int64_t segment = 0, group = 0; segment < segments; group++) {
         for (int64_t i = 0; i < tile.segments_per_group; i++, segment++) {
-            if (tile.segment_depth > MAX_FP32_SEGMENT)
+            if (tile.segment_depth > TW_MAX_FP32_SEGMENT)
                 add_with_offsets(true, &tile, column_sums, segment, group);
             else
                 add_with_offsets(false, &tile, column_sums, segment, group);
