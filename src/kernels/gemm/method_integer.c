@@ -82,11 +82,12 @@ static bool suits_strips(const tw_gemm_job *job) {
 
 static bool suits_gemv(const tw_gemm_job *job) {
     const int64_t depth = segment_depth_of(job);
+    const tw_quant_panels *shape = &job->weight.shape;
     const bool takes_offsets = !job->args->x.offset && depth <= TW_MAX_FP32_SEGMENT;
     return job->machine->set->gemv && job->block_rows <= TW_GEMV_ROWS &&
            (!tw_has_offsets(job) || takes_offsets) && scaling_order(job) != TW_CAPPED_PRODUCT &&
-           depth % tw_gemv_step_depth(job->weight.shape.encoding) == 0 && job->depth % depth == 0 &&
-           tw_set_takes_bias(job);
+           depth % tw_gemv_step_depth(shape->encoding, shape->high_bits) == 0 &&
+           job->depth % depth == 0 && tw_set_takes_bias(job);
 }
 
 static void multiply_gemv(const tw_gemm_job *job, tw_macro_tile *at, const tw_epilogue *to) {

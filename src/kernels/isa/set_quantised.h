@@ -199,10 +199,11 @@ typedef struct tw_strip_kernel {
     void (*multiply)(const tw_dot_tile *tile, const tw_epilogue *to);
 } tw_strip_kernel;
 
-enum { TW_GEMV_ROWS = 12, TW_GEMV_STEP_LINES = 4 };
+enum { TW_GEMV_ROWS = 12 };
 
-static inline int64_t tw_gemv_step_depth(tw_encoding encoding) {
-    return (int64_t)TW_GEMV_STEP_LINES * tw_quant_line_depth(encoding);
+/* A step is four lines, or the two that share a line of high bits. */
+static inline int64_t tw_gemv_step_depth(tw_encoding encoding, int high_bits) {
+    return (high_bits == 2 ? 2L : 4L) * tw_quant_line_depth(encoding);
 }
 
 /* The same for up to TW_GEMV_ROWS rows and any number of adjacent panels, with their tables as they

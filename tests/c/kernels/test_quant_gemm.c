@@ -317,12 +317,12 @@ static void strips_give_the_bits_of_single_rows(void **state) {
 /* Few rows may go through a GEMV, which has a loop for each packing and each number of rows. */
 static void few_rows_give_the_bits_of_many(void **state) {
     static const pairing PAIRS[] = {
-        {FORM(INT8, 0), FORM(INT8, 0)},        {FORM(INT8, 32), FORM(INT8, 0)},
-        {FORM(INT8, 16), FORM(INT8, 80)},      {FORM(INT8, 64), FORM(INT4, 32)},
-        {FORM(INT8, 96), FORM(IQ4_NL, 96)},    {FORM(INT8, 32), FORM(INT5, 64)},
-        {FORM(INT8, 64), FORM(INT6, 64)},      {FORM(INT8, 64), {INT4, 32, FRACTIONAL}},
-        {FORM(INT8, 32), {INT5, 96, WHOLE}},   {FORM(INT8, 0), {INT8, 0, FRACTIONAL}},
-        {FORM(INT8, 32), {NORMAL4, 32, WHOLE}}};
+        {FORM(INT8, 0), FORM(INT8, 0)},           {FORM(INT8, 32), FORM(INT8, 0)},
+        {FORM(INT8, 16), FORM(INT8, 80)},         {FORM(INT8, 64), FORM(INT4, 32)},
+        {FORM(INT8, 96), FORM(IQ4_NL, 96)},       {FORM(INT8, 32), FORM(INT5, 64)},
+        {FORM(INT8, 64), FORM(INT6, 64)},         {FORM(INT8, 32), FORM(INT6, 16)},
+        {FORM(INT8, 64), {INT4, 32, FRACTIONAL}}, {FORM(INT8, 32), {INT5, 96, WHOLE}},
+        {FORM(INT8, 0), {INT8, 0, FRACTIONAL}},   {FORM(INT8, 32), {NORMAL4, 32, WHOLE}}};
     enum { MANY = 18, DEPTH = 192 };
     fixture *f = *state;
     for (size_t i = 0; i < 2 * COUNT(PAIRS); i++) {

@@ -38,11 +38,11 @@ TW_INLINE vec_words load_step_codes(packing form, const char *step, const uint8_
                             (int)word % 2);
 }
 
-/* Takes TW_GEMV_STEP_LINES lines with their high bits, and returns what follows them. */
+/* Returns the next step. */
 TW_INLINE const char *multiply_step(packing form, int rows, partial_dots dots,
                                     const tw_dot_tile *tile, const char *left, const char *step) {
-    const int64_t lines = TW_GEMV_STEP_LINES + form.high_bits;
-    const int64_t words = tw_gemv_step_depth(form.encoding) / WORD;
+    const int64_t depth = tw_gemv_step_depth(form.encoding, form.high_bits), words = depth / WORD;
+    const int64_t lines = depth / tw_quant_line_depth(form.encoding) + (form.high_bits > 0);
     UNROLLED
     for (int64_t word = 0; word < words; word++) {
         if (word < lines)
@@ -88,7 +88,7 @@ TW_INLINE void multiply_segment(packing form, int rows, vec *totals, const tw_do
     const char *left = tile->left + k, *const end = left + tile->segment_depth;
     do {
         at->codes = multiply_step(form, rows, dots, tile, left, at->codes);
-        left += tw_gemv_step_depth(form.encoding);
+        left += tw_gemv_step_depth(form.encoding, form.high_bits);
     } while (left != end);
     UNROLLED
     for (int row = 0; row < rows; row++)
