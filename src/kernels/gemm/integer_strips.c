@@ -1,10 +1,7 @@
 /* The integer method's macro-tiles as strips, for a set that has a kernel for those. */
 #include "kernels/gemm/integer.h"
 
-enum {
-    STRIP_COLUMNS = TW_STRIP_PANELS * TW_PANEL_COLUMNS,
-    LONGEST_STEP = TW_CACHE_LINE / 4, /* of the first hint */
-};
+enum { LONGEST_STEP = TW_CACHE_LINE / 4 }; /* of the first hint */
 
 /* A strip brings in its panels' successors, and each tile the rows of the next. One of few tiles
  * has its rows at hand, and little time, so there both hints go to panels. */
@@ -41,7 +38,7 @@ bool tw_multiply_strips(const tw_gemm_job *job, tw_macro_tile *at, const tw_epil
         set_hints(job, &tile, panel + panels.advance, tiles);
         job->integers.strips->multiply(&tile, &own);
         tile.right.codes += TW_STRIP_PANELS * tile.right.stride;
-        tile.scales += STRIP_COLUMNS;
+        tile.scales += TW_STRIP_WIDTH;
     }
     return true;
 }

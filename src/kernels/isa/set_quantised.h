@@ -189,7 +189,11 @@ typedef struct tw_dot_tile {
 } tw_dot_tile;
 
 /* A strip of integers has TW_STRIP_PANELS whole panels, which stay in the first cache. */
-enum { TW_STRIP_PANELS = 2, TW_STRIP_DEPTH_UNIT = 16 };
+enum {
+    TW_STRIP_PANELS = 2,
+    TW_STRIP_WIDTH = TW_STRIP_PANELS * TW_PANEL_COLUMNS,
+    TW_STRIP_DEPTH_UNIT = 16
+};
 
 /* Stands in for tw_dot_kernels.multiply and the epilogue, with the same bits. It takes biased int8
  * without offsets or caps, where K is whole segments and those are multiples of the unit. `to` has

@@ -50,8 +50,6 @@ static void multiply(const tw_dot_tile *tile) {
 
 /* Strips */
 
-enum { STRIP_COLUMNS = TW_STRIP_PANELS * TW_PANEL_COLUMNS };
-
 /* Takes the next rows of the strip, and moves `tile` and `to` past them. */
 TW_INLINE void multiply_strip_rows(int rows, tw_dot_tile *tile, tw_epilogue *to,
                                    pass_hints *hints) {
@@ -66,7 +64,7 @@ TW_INLINE void multiply_strip_rows(int rows, tw_dot_tile *tile, tw_epilogue *to,
         const float *sums = tile->sums + row * TW_SUMS_WIDTH;
         const tw_span bias = {(void *)to->bias, to->out.dtype};
         UNROLLED
-        for (int64_t column = 0; column < STRIP_COLUMNS; column += 2L * VEC_LANES)
+        for (int64_t column = 0; column < TW_STRIP_WIDTH; column += 2L * VEC_LANES)
             store_two_vectors(tw_span_at(to->out, column), tw_span_skip(bias, column).data,
                               vec_load(sums + column), vec_load(sums + column + VEC_LANES));
     }
