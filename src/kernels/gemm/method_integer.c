@@ -80,11 +80,20 @@ static bool suits_strips(const tw_gemm_job *job) {
            job->depth % depth == 0 && tw_set_takes_bias(job);
 }
 
+/* The GEMV loads a word for each product. With several tiles of plain nibbles, that takes longer
+ * than memory does. */
+static int64_t most_gemv_rows(const tw_gemm_job *job) {
+    const tw_quant_panels *shape = &job->weight.shape;
+    const bool are_plain =
+        tw_is_nibble(shape->encoding) && !shape->high_bits && !tw_has_offsets(job);
+    return are_plain ? job->shape.rows : TW_GEMV_ROWS;
+}
+
 static bool suits_gemv(const tw_gemm_job *job) {
     const int64_t depth = segment_depth_of(job);
     const tw_quant_panels *shape = &job->weight.shape;
     const bool takes_offsets = !job->args->x.offset && depth <= TW_MAX_FP32_SEGMENT;
-    return job->machine->set->gemv && job->block_rows <= TW_GEMV_ROWS &&
+    return job->machine->set->gemv && job->block_rows <= most_gemv_rows(job) &&
            (!tw_has_offsets(job) || takes_offsets) && scaling_order(job) != TW_CAPPED_PRODUCT &&
            depth % tw_gemv_step_depth(shape->encoding, shape->high_bits) == 0 &&
            job->depth % depth == 0 && tw_set_takes_bias(job);

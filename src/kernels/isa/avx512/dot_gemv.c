@@ -7,7 +7,8 @@ _Static_assert(LINE_VECTORS == 1 && TW_GEMV_ROWS == 2 * TILE_ROWS,
                "each number of rows has a case");
 
 enum {
-    SUMS = 4, /* in all rows together, since each product waits four cycles for the last */
+    SUMS = 4,      /* in all rows together, since each product waits four cycles for the last */
+    BASE_ROWS = 4, /* that are addressed from one register */
     CODES_AHEAD = 96 * TW_CACHE_LINE,
     TABLE_AHEAD = 8 * TW_CACHE_LINE,
     WORD = sizeof(uint32_t),
@@ -48,10 +49,14 @@ TW_INLINE const char *multiply_step(packing form, int rows, partial_dots dots,
         if (word < lines)
             tw_prefetch_once((uintptr_t)step + (uintptr_t)(word * TW_CACHE_LINE + CODES_AHEAD));
         const vec_words codes = load_step_codes(form, step, tile->levels.table, word);
+        const char *base = left + word * WORD;
         UNROLLED
         for (int row = 0; row < rows; row++) {
+            if (row > 0 && row % BASE_ROWS == 0) base += BASE_ROWS * tile->left_stride;
+            /* Or the place of each row's every word would be kept, and spilled. */
+            if (rows > 1 && row % BASE_ROWS == 0) __asm__("" : "+r"(base));
             vec_words *sums = &dots[row][word % tw_ceil_div(SUMS, rows)];
-            *sums = accumulate(*sums, codes, left + row * tile->left_stride + word * WORD);
+            *sums = accumulate(*sums, codes, base + row % BASE_ROWS * tile->left_stride);
         }
     }
     return step + lines * TW_CACHE_LINE;
