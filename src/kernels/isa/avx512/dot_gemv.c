@@ -43,7 +43,7 @@ TW_INLINE vec_words load_step_codes(packing form, const char *step, const uint8_
 TW_INLINE const char *multiply_step(packing form, int rows, partial_dots dots,
                                     const tw_dot_tile *tile, const char *left, const char *step) {
     const int64_t depth = tw_gemv_step_depth(form.encoding, form.high_bits), words = depth / WORD;
-    const int64_t lines = depth / tw_quant_line_depth(form.encoding) + (form.high_bits > 0);
+    const int64_t lines = depth / tw_quant_line_depth(form.encoding) + (form.high_bits != 0);
     UNROLLED
     for (int64_t word = 0; word < words; word++) {
         if (word < lines)
