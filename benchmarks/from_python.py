@@ -39,20 +39,35 @@ class Clock:
         pass
 
 
-def generate_speed(model: Any) -> float:
+def generate_seconds(model: Any, tokens: int, streamer: Clock | None = None) -> float:
+    settings = dict(do_sample=False, eos_token_id=None, pad_token_id=0, streamer=streamer)
+    start = time.perf_counter()
+    model.generate(torch.tensor([[1]]), max_new_tokens=tokens, **settings)
+    return time.perf_counter() - start
+
+
+def plain_speed(model: Any) -> float:
+    """From the first token on, as for the C decoder."""
+    return DECODE_TOKENS / (generate_seconds(model, 1 + DECODE_TOKENS) - generate_seconds(model, 1))
+
+
+def streamed_speed(model: Any) -> float:
     clock = Clock()
-    settings = dict(do_sample=False, eos_token_id=None, pad_token_id=0, streamer=clock)
-    model.generate(torch.tensor([[1]]), max_new_tokens=1 + DECODE_TOKENS, **settings)
-    return (len(clock.times) - 2) / (clock.times[-1] - clock.times[1])
+    generate_seconds(model, 1 + DECODE_TOKENS, clock)
+    return DECODE_TOKENS / (clock.times[-1] - clock.times[1])
 
 
 def against_c(shape: str, rounds: int, table: Table) -> None:
     model, path = build(shape), file_for(f"{shape}.pt2")
     decoder = tensorweld.load(path if path.exists() else export(model, path))
     compiled = tensorweld.compile(model)
-    pairs = [(generate_speed(compiled), speeds(decoder, 1)[1]) for _ in range(1 + rounds)][1:]
-    ours, theirs = map(list, zip(*pairs, strict=True))
-    table.add(Result("bf16 `generate()`", shape, "our C", ours, theirs, GENERATE_TARGETS[shape]))
+    turns = [
+        (plain_speed(compiled), speeds(decoder, 1)[1], streamed_speed(compiled))
+        for _ in range(1 + rounds)
+    ]
+    plain, in_c, streamed = map(list, zip(*turns[1:], strict=True))
+    for work, ours in (("bf16 `generate()`", plain), ("With a streamer of the caller's", streamed)):
+        table.add(Result(work, shape, "our C", ours, in_c, GENERATE_TARGETS[shape]))
 
 
 def against_eager(shape: str, rounds: int, table: Table) -> None:

@@ -1,5 +1,6 @@
 """generate() runs a loop of ours, which must give what Transformers' own does."""
 
+import itertools
 import sys
 from unittest import mock
 
@@ -143,16 +144,78 @@ CHANGES = {
 }
 
 
-@pytest.mark.parametrize("name", CHANGES)
-def test_a_change_between_two_tokens_is_followed(name):
+def as_a_constraint(at_token):
+    def allowed(row, ids):
+        if row == 0:
+            at_token(len(ids) - 5)
+        return list(range(64))
+
+    return dict(prefix_allowed_tokens_fn=allowed)
+
+
+def as_a_processor(at_token):
+    def process(ids, scores):
+        at_token(ids.shape[1] - 5)
+        return scores
+
+    return dict(logits_processor=LogitsProcessorList([process]))
+
+
+def as_a_criterion(at_token):
+    def stops(ids, scores, **_):
+        at_token(ids.shape[1] - 5)
+        return torch.zeros(len(ids), dtype=torch.bool)
+
+    return dict(stopping_criteria=StoppingCriteriaList([stops]))
+
+
+CALLERS = {
+    "a streamer": lambda at_token: dict(streamer=Streamer(at_token)),
+    "a constraint": as_a_constraint,
+    "a processor": as_a_processor,
+    "a criterion": as_a_criterion,
+}
+
+
+@pytest.mark.parametrize(
+    ("name", "caller"),
+    [*((name, "a streamer") for name in CHANGES), *(("a weight", c) for c in [*CALLERS][1:])],
+)
+def test_a_change_between_two_tokens_is_followed(name, caller):
     answers = []
     for wrap in (lambda each: each, tensorweld.compile):
         model = wrap(build("llama", F32, num_hidden_layers=2, initializer_range=0.1))
-        plain = generate(model)
-        change = Streamer(lambda count, model=model: count == 6 and CHANGES[name](model))
-        answers.append(generate(model, streamer=change))
+        plain = generate(model, **CALLERS[caller](lambda count: None))
+        change = CALLERS[caller](lambda count, model=model: count == 6 and CHANGES[name](model))
+        answers.append(generate(model, **change))
         assert not torch.equal(answers[-1], plain)
     assert torch.equal(*answers)
+
+
+def free_a_weight(model):
+    model.lm_head.weight.data = -model.lm_head.weight.data
+
+
+@pytest.mark.parametrize(
+    ("change", "steps"),
+    [(CHANGES["a weight"], 16), (CHANGES["an attribute"], 16), (free_a_weight, 4)],
+)
+def test_a_change_from_outside_the_loop_is_followed_in_time(model, change, steps):
+    """It comes as another thread's would, before the fourth short cut."""
+    fast = tensorweld.compile(build("llama", F32, num_hidden_layers=2, initializer_range=0.1))
+    step, calls = Steps.__call__, itertools.count(1)
+
+    def disturbed(*arguments):
+        if next(calls) == 4:
+            change(fast)
+        return step(*arguments)
+
+    plain = generate(model, max_new_tokens=24)
+    with mock.patch.object(Steps, "__call__", disturbed):
+        answer = generate(fast, max_new_tokens=24)
+    in_time = Streamer(lambda count: count == 1 + steps and change(model))
+    assert torch.equal(answer, generate(model, max_new_tokens=24, streamer=in_time))
+    assert not torch.equal(answer, plain)
 
 
 def shift_positions(model):

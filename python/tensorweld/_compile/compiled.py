@@ -289,11 +289,12 @@ class Compiled(Forward):
         if steps is None:
             return None
 
-        def step(tokens: list[int]) -> torch.Tensor | None:
-            if self.copy:
+        def step(tokens: list[int], guarded: bool) -> torch.Tensor | None:
+            if self.copy and guarded:
                 self.copy.follow()
             is_same = vars(self).get("_decoder") is decoder and own_forward(self.target) is None
-            return steps(tokens) if is_same and not torch.is_autocast_enabled("cpu") else None
+            is_plain = is_same and not torch.is_autocast_enabled("cpu")
+            return steps(tokens, guarded) if is_plain else None
 
         return step
 

@@ -196,13 +196,15 @@ class Program:
         self,
         binding: Binding,
         changed: Iterable[tuple[int, torch.Tensor]],
+        guarded: bool,
         callback: "ForeignCallback | None" = None,
     ) -> list[torch.Tensor]:
         """As a decode step, with other tensors of the same types for some inputs, by index."""
         others = binding.others.copy()
         for index, tensor in changed:
             others[index - self._weight_count] = describe(tensor)
-        weights = self._weights.of(binding.weights, thorough=False)
+        trusted = None if guarded else self._weights.trusted(binding.described_weights)
+        weights = trusted or self._weights.of(binding.weights, thorough=False)
         return self._execute(binding, weights, others, callback)
 
     def _execute(

@@ -29,8 +29,8 @@ from .foreign import run_foreign
 if TYPE_CHECKING:
     from .._native import LentTensor
 
-# Takes the inputs that have changed, each with its index.
-Rerun = Callable[[Iterable[tuple[int, torch.Tensor]]], list[torch.Tensor]]
+# Takes the inputs that have changed, each with its index, and whether to check the weights.
+Rerun = Callable[[Iterable[tuple[int, torch.Tensor]], bool], list[torch.Tensor]]
 
 
 @dataclass(frozen=True)

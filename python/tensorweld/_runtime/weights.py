@@ -203,6 +203,13 @@ class Descriptions:
         """Of the weights that were described last."""
         return list(self._last.ids)
 
+    def trusted(self, described: bytes) -> bytes | None:
+        """Earlier descriptions, without a look at the weights. It is None if others were made since,
+        or if the engine has heard of a change, as it does when a weight's memory is freed."""
+        last, owner = self._last, self._owner
+        is_current = (last.epoch, self._doubts) == (owner.epoch, owner.doubts)
+        return described if is_current and described is last.whole else None
+
     def of(self, weights: Sequence[Tensor], thorough: bool) -> bytes:
         """Unless it is `thorough`, this reads only both ends of each weight."""
         last, thorough = self._last, thorough or self._doubts != self._owner.doubts

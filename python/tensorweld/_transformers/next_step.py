@@ -72,9 +72,9 @@ class NextStep:
         varying = range(len(state.tensors), len(state.tensors) + len(inputs))
         self._run = graph.bind([*state.tensors, *inputs, *buffers], varying)
 
-    def writable_layers(self, cache: DynamicCache) -> list[Any]:
-        """Those that the step writes, if they have the same buffers and room in them, and if the
-        model is as it was."""
+    def writable_layers(self, cache: DynamicCache, guarded: bool = True) -> list[Any]:
+        """Those that the step writes, if they have the same buffers and room in them. If it is
+        `guarded`, the model must also be as it was."""
         try:
             layers = list(map(cache.layers.__getitem__, self._indices))
             if cache.offloading or list(map(_serial_of, layers)) != self._serials:
@@ -85,10 +85,13 @@ class NextStep:
         has_room = _native.cache_capacity(past + 1, self._capacity) == self._capacity
         if others or not has_room or torch.is_grad_enabled():
             return []
-        return layers if self._state.holds(False) and self._traces.holds(False) else []
+        is_same = not guarded or (self._state.holds(False) and self._traces.holds(False))
+        return layers if is_same else []
 
-    def run(self, inputs: Sequence[Tensor], layers: list[Any]) -> dict[str, Tensor]:
-        fields = dict(zip(self._traces.outputs.shapes, self._run(inputs), strict=True))
+    def run(
+        self, inputs: Sequence[Tensor], layers: list[Any], guarded: bool = True
+    ) -> dict[str, Tensor]:
+        fields = dict(zip(self._traces.outputs.shapes, self._run(inputs, guarded), strict=True))
         length = layers[0].length + 1
         for layer in layers:
             layer.length = length
@@ -131,13 +134,13 @@ class Steps:
         self._ids, self._mask, *self._counters = (each.numpy() for each in inputs)
         self._past = int(self._counters[0]) + 1
 
-    def __call__(self, tokens: list[int]) -> Tensor | None:
+    def __call__(self, tokens: list[int], guarded: bool) -> Tensor | None:
         """The logits, or None if anything else has changed."""
-        layers = self._step.writable_layers(self._cache)
+        layers = self._step.writable_layers(self._cache, guarded)
         if not layers or layers[0].length != self._past:
             return None
         self._ids[:, 0], self._mask[:, self._past] = tokens, True
         for counter in self._counters:
             counter += 1
         self._past += 1
-        return self._step.run(self._inputs, layers)["logits"]
+        return self._step.run(self._inputs, layers, guarded)["logits"]

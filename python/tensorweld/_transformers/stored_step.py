@@ -26,6 +26,7 @@ _FORMAT = "tensorweld step 1"
 _MOST_FILES = 512
 
 Run = Callable[[Sequence[torch.Tensor]], Sequence[torch.Tensor]]
+BoundRun = Callable[[Sequence[torch.Tensor], bool], Sequence[torch.Tensor]]
 
 
 def _path(key: str) -> Path:
@@ -111,15 +112,16 @@ class StoredGraph:
         results = self._call.run(*self._program_inputs(inputs))
         return [results[index] for index in self._outputs]
 
-    def bind(self, inputs: Sequence[torch.Tensor], varying: range) -> Run:
-        """The graph as a function of some of its inputs. The caller keeps the others alive."""
+    def bind(self, inputs: Sequence[torch.Tensor], varying: range) -> BoundRun:
+        """The graph as a function of some of its inputs, and of whether to check the weights. The
+        caller keeps the other inputs alive."""
         rerun = self._call.bind(self._program_inputs(inputs))
         places = [
             (i, each - varying.start) for i, each in enumerate(self._inputs) if each in varying
         ]
 
-        def run(given: Sequence[torch.Tensor]) -> list[torch.Tensor]:
-            results = rerun([(index, given[place]) for index, place in places])
+        def run(given: Sequence[torch.Tensor], guarded: bool) -> list[torch.Tensor]:
+            results = rerun([(index, given[place]) for index, place in places], guarded)
             return [results[index] for index in self._outputs]
 
         return run

@@ -20,10 +20,15 @@ from transformers.generation.stopping_criteria import EosTokenCriteria, MaxLengt
 from .. import _native
 from .._runtime.weights import describe
 
-# Takes a token for each sequence. Returns the logits, or None if it can no longer make the step.
-Step = Callable[[list[int]], Tensor | None]
+# Takes a token for each sequence, and whether to check the guards. Returns the logits, or None if
+# it can no longer make the step.
+Step = Callable[[list[int], bool], Tensor | None]
 # Takes the arguments of the step that was just made.
 StepsAfter = Callable[[dict[str, Any]], Step | None]
+
+# The guards take a tenth of a small model's step. Where the loop runs none of the caller's code,
+# only another thread can change the model, and that has no claim to a particular token.
+_UNGUARDED_STEPS = 15
 
 _SKIPPED_METHODS = (
     "_sample",
@@ -45,6 +50,13 @@ def _is_plain(model: Any) -> bool:
         and type(model).__module__.startswith("transformers.")
         and not (model._forward_hooks or model._forward_pre_hooks)
     )
+
+
+def _may_run_callers_code(helper: object) -> bool:
+    """Of a logits processor, a criterion or a streamer. Some of Transformers' hold a callback."""
+    if not type(helper).__module__.startswith("transformers.generation."):
+        return True
+    return any(callable(held) for name, held in vars(helper).items() if name != "tokenizer")
 
 
 class _Sequences:
@@ -108,8 +120,11 @@ def _choose(logits: Tensor, sequences: _Sequences, processors: Any, draws: bool)
 class _Steps:
     """The model's steps, by the short cut where there is one."""
 
-    def __init__(self, model: Any, steps_after: StepsAfter, kwargs: dict[str, Any]) -> None:
+    def __init__(
+        self, model: Any, steps_after: StepsAfter, kwargs: dict[str, Any], helpers: list[object]
+    ) -> None:
         self._model, self._steps_after, self._kwargs = model, steps_after, kwargs
+        self._guard_period = 1 if any(map(_may_run_callers_code, helpers)) else 1 + _UNGUARDED_STEPS
         self._short_cut: Step | None = None
         self._output: Any = None
         self._behind = 0  # the tokens that `kwargs` do not yet count
@@ -120,7 +135,8 @@ class _Steps:
 
     def next(self, sequences: _Sequences, tokens: list[int]) -> Any:
         self._behind += 1
-        logits = self._short_cut(tokens) if self._short_cut else None
+        guarded = self._behind % self._guard_period == 0
+        logits = self._short_cut(tokens, guarded) if self._short_cut else None
         if logits is not None:
             return logits
         model = self._model
@@ -153,7 +169,8 @@ def _sample(
         settings = logits_processor, stopping_criteria, config, synced_gpus, streamer
         return model._sample(prompts, *settings, **kwargs)
 
-    steps = _Steps(model, steps_after, kwargs)
+    helpers = [logits_processor, stopping_criteria, *logits_processor, *stopping_criteria]
+    steps = _Steps(model, steps_after, kwargs, helpers + [streamer] * (streamer is not None))
     ends = _Ends(stopping_criteria, len(prompts), config._pad_token_tensor)
     sequences, logits = _Sequences(prompts), steps.first(prompts, config)
     while True:
