@@ -36,10 +36,10 @@ static double peak_of(const tw_limits *limits, tw_dtype dtype) {
 static double spared_bytes(const tw_engine *engine, const tw_work *work) {
     if (!work->has_bf16_weight || !engine->switches.compacts_weights) return 0;
     const int64_t columns = (int64_t)work->columns, depth = (int64_t)work->depth;
-    if (columns == 0 || !tw_can_compact(&(tw_machine){.set = engine->kernel_set}, TW_BF16, depth))
-        return 0;
+    const tw_machine machine = {.set = engine->kernel_set};
+    if (columns == 0 || !tw_can_compact(&machine, TW_BF16, depth)) return 0;
     const double share =
-        (double)tw_compact_size(columns, depth) / (2 * work->columns * work->depth);
+        (double)tw_compact_size(&machine, columns, depth) / (2 * work->columns * work->depth);
     return work->right_bytes * (1 - share);
 }
 

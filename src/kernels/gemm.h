@@ -37,7 +37,7 @@ void tw_pack_weight(const tw_machine *machine, void *packed, const tw_tensor *pi
  * takes longer, and so is for weights that are kept. Parts that do not shrink put their other
  * 4 bits at `spill`, in the same allocation; the packer returns how many bytes they took. */
 bool tw_can_compact(const tw_machine *machine, tw_dtype dtype, int64_t k);
-size_t tw_compact_size(int64_t n, int64_t k);
+size_t tw_compact_size(const tw_machine *machine, int64_t n, int64_t k);
 size_t tw_largest_spill(int64_t n, int64_t k);
 size_t tw_pack_compact(const tw_machine *machine, void *packed, void *spill,
                        const tw_tensor *pieces, int count);

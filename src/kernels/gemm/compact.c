@@ -9,7 +9,7 @@ void tw_read_compact(const tw_kernel_set *set, char *lines, tw_compact_cursor *f
     }
     const char *fourth_lines = (const char *)from->header + from->header->spill_at;
     for (const int64_t end = from->done + count; from->done < end; from->done++) {
-        memcpy(lines, from->packets + from->done * TW_PACKET_BYTES, TW_PACKET_BYTES);
+        memcpy(lines, tw_next_packet(from), TW_PACKET_BYTES);
         memcpy(lines + TW_PACKET_BYTES, fourth_lines + from->done * TW_CACHE_LINE, TW_CACHE_LINE);
         lines += TW_PLAIN_PACKET_BYTES;
     }
@@ -21,8 +21,7 @@ static void multiply_in_chunks(const tw_kernel_set *set, const tw_tile *whole) {
         TW_CACHE_LINE) char chunk[TW_MAX_TILE_PANELS][TW_CHUNK_PACKETS * TW_PLAIN_PACKET_BYTES];
     tw_compact_cursor cursors[TW_MAX_TILE_PANELS];
     for (int panel = 0; panel < whole->panels; panel++)
-        cursors[panel] =
-            tw_open_compact(whole->right + panel * whole->panel_stride, 2 * whole->lines);
+        cursors[panel] = tw_open_in_tile(whole, panel, 2 * whole->lines);
     tw_tile tile = *whole;
     tile.right = chunk[0];
     tile.panel_stride = sizeof chunk[0];
@@ -39,7 +38,7 @@ static void multiply_in_chunks(const tw_kernel_set *set, const tw_tile *whole) {
 
 void tw_stream_compact(const tw_kernel_set *set, const tw_tile *tile) {
     for (int panel = 0; panel < tile->panels; panel++) {
-        if (((const tw_compact_header *)(tile->right + panel * tile->panel_stride))->spill_at) {
+        if (tw_open_in_tile(tile, panel, 2 * tile->lines).header->spill_at) {
             multiply_in_chunks(set, tile);
             return;
         }

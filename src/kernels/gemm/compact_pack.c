@@ -19,8 +19,11 @@ bool tw_can_compact(const tw_machine *machine, tw_dtype dtype, int64_t k) {
            k >= LEAST_DEPTH && k <= MOST_DEPTH;
 }
 
-size_t tw_compact_size(int64_t n, int64_t k) {
-    return (size_t)(tw_ceil_div(n, TW_PANEL_COLUMNS) * tw_compact_panel_bytes(k));
+/* An odd last panel leaves room for a twin, which is never read. */
+size_t tw_compact_size(const tw_machine *machine, int64_t n, int64_t k) {
+    const int64_t ways = tw_interleaved(machine->set->compaction->has_twins());
+    return (size_t)(tw_round_up(tw_ceil_div(n, TW_PANEL_COLUMNS), ways) *
+                    tw_compact_panel_bytes(k));
 }
 
 size_t tw_largest_spill(int64_t n, int64_t k) {
@@ -81,34 +84,32 @@ static void choose_table(uint8_t *high_bytes, const tw_panel_source *source, int
 /* Packing a panel */
 
 /* With the table of every `step`th k. Returns false if that needs too many patches. */
-static bool try_compacting(const pack_job *job, tw_compact_header *header,
+static bool try_compacting(const pack_job *job, tw_compact_cursor cursor,
                            const tw_panel_source *source, int64_t step) {
     _Alignas(TW_CACHE_LINE) char lines[CHUNK_DEPTH / 2 * TW_CACHE_LINE];
     const int64_t depth = job->weight.depth;
-    tw_compact_cursor cursor = tw_open_compact((char *)header, depth);
-    choose_table(header->high_bytes, source, depth, step);
+    choose_table(cursor.header->high_bytes, source, depth, step);
     for (int64_t k = 0; k < depth; k += CHUNK_DEPTH) {
         const tw_interval depths = {k, tw_min(k + CHUNK_DEPTH, depth)};
         tw_pack_lines(job->set, lines, TW_BF16, source, depths);
         if (!job->set->compaction->compact(&cursor, lines, tw_length(depths) / TW_PACKET_DEPTH))
             return false;
     }
-    header->spill_at = 0;
+    cursor.header->spill_at = 0;
     *cursor.patch = (tw_patch){.pair = TW_NO_PAIR};
     return true;
 }
 
-static void spill_panel(pack_job *job, tw_compact_header *header, const tw_panel_source *source) {
-    const int64_t depth = job->weight.depth, count = depth / TW_PACKET_DEPTH;
-    char *packets = (char *)header + tw_compact_header_bytes(depth);
+static void spill_panel(pack_job *job, tw_compact_cursor to, const tw_panel_source *source) {
+    const int64_t count = job->weight.depth / TW_PACKET_DEPTH;
     char *fourth_lines = job->spill + atomic_fetch_add(&job->spilled_bytes, count * TW_CACHE_LINE);
-    header->spill_at = fourth_lines - (char *)header;
-    for (int64_t packet = 0; packet < count; packet++) {
+    to.header->spill_at = fourth_lines - (char *)to.header;
+    for (; to.done < count; to.done++) {
         char plain[TW_PLAIN_PACKET_BYTES];
         tw_pack_lines(job->set, plain, TW_BF16, source,
-                      (tw_interval){packet * TW_PACKET_DEPTH, (packet + 1) * TW_PACKET_DEPTH});
-        memcpy(packets + packet * TW_PACKET_BYTES, plain, TW_PACKET_BYTES);
-        memcpy(fourth_lines + packet * TW_CACHE_LINE, plain + TW_PACKET_BYTES, TW_CACHE_LINE);
+                      (tw_interval){to.done * TW_PACKET_DEPTH, (to.done + 1) * TW_PACKET_DEPTH});
+        memcpy(tw_next_packet(&to), plain, TW_PACKET_BYTES);
+        memcpy(fourth_lines + to.done * TW_CACHE_LINE, plain + TW_PACKET_BYTES, TW_CACHE_LINE);
     }
 }
 
@@ -116,13 +117,14 @@ static void pack_task(void *argument, tw_interval panels) {
     pack_job *job = argument;
     const int64_t depth = job->weight.depth;
     for (int64_t panel = panels.begin; panel < panels.end; panel++) {
-        tw_compact_header *header =
-            (tw_compact_header *)(job->packed + panel * tw_compact_panel_bytes(depth));
+        const tw_compact_cursor start =
+            tw_open_compact(job->packed, tw_compact_panel_bytes(depth), panel, depth,
+                            job->set->compaction->has_twins());
         tw_panel_source source;
         tw_locate_panel(&job->weight, panel, &source);
-        if (!try_compacting(job, header, &source, depth / SAMPLED_DEPTHS) &&
-            !try_compacting(job, header, &source, 1))
-            spill_panel(job, header, &source);
+        if (!try_compacting(job, start, &source, depth / SAMPLED_DEPTHS) &&
+            !try_compacting(job, start, &source, 1))
+            spill_panel(job, start, &source);
     }
 }
 

@@ -54,6 +54,7 @@ typedef struct tw_gemm_job {
     /* The plan. The shape is BLIS's MR by NR, `block_rows` its MC and `slice_depth` its KC. */
     tw_tile_shape shape;
     bool reads_one_run;  /* see tw_gemm_kernels */
+    bool has_twins;      /* see set_compact.h; a macro-tile's panels then start with an even one */
     bool reads_in_place; /* so that there is no prologue */
     /* Optional: multiplies all rows by any number of adjacent panels, and runs the epilogue. */
     void (*multiply_gemv)(const struct tw_gemm_job *job, struct tw_macro_tile *at,

@@ -224,10 +224,13 @@ static void multiply_gemv(const tw_gemm_job *job, tw_macro_tile *at, tw_interval
 /* For few tiles of rows, where reading the weight takes the time: threads share out the panels.
  * A macro-tile takes its panels evenly spaced over the share, so that together they read a few long
  * runs of memory. Those come faster than a short one for each panel. Where a single run comes
- * faster still, its panels are adjacent, and the micro-kernel reads them one by one. */
+ * faster still, its panels are adjacent, and the micro-kernel reads them in order. */
 static void panels_task(void *argument, int64_t task, int thread) {
     const tw_gemm_job *job = argument;
-    const tw_interval share = tw_taper_block(&job->taper, task);
+    const tw_interval items = tw_taper_block(&job->taper, task);
+    const int64_t unit = tw_interleaved(job->has_twins);
+    const tw_interval share = {items.begin * unit,
+                               tw_min(items.end * unit, tw_length(job->panels))};
     const int64_t count = tw_length(share), spacing = tw_ceil_div(count, job->shape.panels);
     const int64_t first = job->panels.begin + share.begin;
     const tw_interval own = tw_taper_part(&job->taper, task, spacing);
@@ -284,7 +287,9 @@ static void multiply_block(tw_gemm_job *job) {
     job->tiles = tw_ceil_div(rows, job->shape.rows);
     if (job->tiles <= FEW_TILES) {
         const int64_t least = tw_ceil_div(MIN_TASK_BYTES, tw_max(job->panel_bytes, 1));
-        job->taper = tw_make_taper(machine, work, panels, tw_max(least, job->shape.panels));
+        const int64_t unit = tw_interleaved(job->has_twins);
+        job->taper = tw_make_taper(machine, work, tw_ceil_div(panels, unit),
+                                   tw_max(least, job->shape.panels) / unit);
         tw_run_tasks(machine, job->taper.tasks, panels_task, job);
     } else {
         const int64_t across = tw_ceil_div(panels, job->shape.panels);

@@ -53,7 +53,7 @@ static void plan(tw_gemm_job *job) {
     own->widens = many_tiles && kernel->widen;
     job->shape = own->widens ? job->machine->set->f32->shape : kernel->shape;
     if (own->streams_compact) job->shape = kernel->compact_shape;
-    job->reads_one_run = own->streams_compact && tw_favours_one_run(job, job->block_rows);
+    job->reads_one_run = job->has_twins = is_compact && job->machine->set->compaction->has_twins();
     if (many_tiles && kernel->multiply_strip) plan_strips(job);
 
     const int64_t bytes_per_k =
@@ -78,11 +78,20 @@ static void pack_row(const tw_gemm_job *job, int64_t row, const tw_gemm_row *x) 
     }
 }
 
-/* Where a slice starts in the packed weight, in bytes. */
-static int64_t slice_offset(const tw_gemm_job *job, int64_t panel, int64_t slice) {
+/* Of one panel, with its header. */
+static int64_t bytes_before(const tw_gemm_job *job, int64_t slice) {
     const tw_float_plan *own = &job->floats;
-    const int64_t line = tw_panel_lines(own->dtype, slice * job->slice_depth);
-    return panel * job->panel_bytes + (slice > 0 ? own->header_bytes + line * own->line_bytes : 0);
+    const int64_t line = tw_panel_lines(own->dtype, tw_min(slice * job->slice_depth, job->depth));
+    return slice > 0 ? own->header_bytes + line * own->line_bytes : 0;
+}
+
+/* Where a slice starts in the packed weight, in bytes. Twins each stand for half of their common
+ * one. */
+static int64_t slice_offset(const tw_gemm_job *job, int64_t panel, int64_t slice) {
+    if (!job->has_twins) return panel * job->panel_bytes + bytes_before(job, slice);
+    const int64_t way = panel % TW_TWINS;
+    return (panel - way) * job->panel_bytes + bytes_before(job, slice) +
+           bytes_before(job, slice + way);
 }
 
 /* Through a buffer that stays in the first cache. */
@@ -103,13 +112,12 @@ static void rewrite_slice(const tw_gemm_job *job, tw_macro_tile *at) {
     const int64_t lines = tile->lines * (own->widens ? tw_line_depth(own->dtype) : 1);
     const int64_t packets = tile->lines / TW_PACKET_LINES;
     for (int64_t panel = 0; panel < tile->panels; panel++) {
-        const char *in = tile->right + panel * tile->panel_stride;
         char *out = at->workspace + job->widened_at + panel * lines * TW_CACHE_LINE;
         if (!job->args->is_compact) {
-            own->kernel->widen((float *)out, in, tile->lines);
+            own->kernel->widen((float *)out, tile->right + panel * tile->panel_stride, tile->lines);
             continue;
         }
-        if (at->slice == 0) at->cursors[panel] = tw_open_compact(in, job->depth);
+        if (at->slice == 0) at->cursors[panel] = tw_open_in_tile(tile, panel, job->depth);
         if (own->widens)
             widen_compact(job, (float *)out, &at->cursors[panel], packets);
         else
@@ -131,6 +139,7 @@ static void begin_slice(const tw_gemm_job *job, tw_macro_tile *at) {
                   .panel_stride = at->panels.spacing * job->panel_bytes,
                   .sums_stride = TW_SUMS_ROW_BYTES,
                   .resume = at->slice > 0 && dtype != TW_F32,
+                  .has_twins = job->has_twins,
                   .adds = at->slice > 0 && dtype == TW_F32,
                   .streams = job->tiles == 1};
     if (rewrites(job)) rewrite_slice(job, at);
@@ -143,10 +152,10 @@ static const char *left_of(const tw_gemm_job *job, const tw_macro_tile *at) {
            at->slice * job->slice_depth * tw_float_size(job->floats.dtype);
 }
 
-/* In the packed weight, for the first of the panels. */
-static uintptr_t next_slice(const tw_gemm_job *job, const tw_macro_tile *at) {
+/* In the packed weight, for one of the macro-tile's panels. */
+static uintptr_t next_slice(const tw_gemm_job *job, const tw_macro_tile *at, int64_t index) {
     const bool wraps = at->slice == job->slices - 1;
-    const int64_t panel = at->panels.first + (wraps ? at->panels.advance : 0);
+    const int64_t panel = tw_panel_at(at->panels, index) + (wraps ? at->panels.advance : 0);
     return (uintptr_t)job->args->packed +
            (uintptr_t)slice_offset(job, panel, wraps ? 0 : at->slice + 1);
 }
@@ -156,15 +165,13 @@ static uintptr_t next_slice(const tw_gemm_job *job, const tw_macro_tile *at) {
  * both hints go to panels. */
 static void set_hints(const tw_gemm_job *job, const tw_macro_tile *at, tw_tile *tile) {
     const tw_float_plan *own = &job->floats;
-    const uintptr_t next = next_slice(job, at);
-    const int64_t panel_stride = at->panels.spacing * job->panel_bytes;
     /* These are ints, which some processors divide in a third of the time. */
     const int step = (int)own->line_bytes / (own->widens ? tw_line_depth(own->dtype) : 1);
     const int width = job->shape.panels, tiles = (int)tw_length(at->tiles);
     if (tiles < width) {
         for (int i = 0; i < 2; i++) {
             const int panel = (2 * at->tiles_to_come + i) % width;
-            tile->hints[i] = (tw_hint){next + (uintptr_t)(panel * panel_stride), step};
+            tile->hints[i] = (tw_hint){next_slice(job, at, panel), step};
         }
         return;
     }
@@ -172,10 +179,11 @@ static void set_hints(const tw_gemm_job *job, const tw_macro_tile *at, tw_tile *
                        : tiles >= 2 * width                 ? 2
                                                             : 1;
     const int share = at->tiles_to_come / width, panel = at->tiles_to_come % width;
-    const int64_t offset = panel * panel_stride + share * tile->lines * (step / shares);
+    const int64_t offset = share * tile->lines * (step / shares);
     tile->hints[0] = job->reads_in_place ? (tw_hint){0} : tw_next_rows_hint(job, at, tile->lines);
-    tile->hints[1] =
-        share < shares ? (tw_hint){next + (uintptr_t)offset, step / shares} : (tw_hint){0};
+    tile->hints[1] = share < shares
+                         ? (tw_hint){next_slice(job, at, panel) + (uintptr_t)offset, step / shares}
+                         : (tw_hint){0};
 }
 
 static void multiply(const tw_gemm_job *job, tw_macro_tile *at) {
@@ -198,9 +206,9 @@ static bool multiply_strips(const tw_gemm_job *job, tw_macro_tile *at, const tw_
         return false;
     const tw_epilogue own_columns = tw_epilogue_from(to, column);
     tw_float_strip strip = {at->tile, at->slice == job->slices - 1 ? &own_columns : NULL,
-                            next_slice(job, at), job->panel_bytes,
-                            own->header_bytes +
-                                tw_panel_lines(own->dtype, job->slice_depth) * own->line_bytes};
+                            .next_bytes = bytes_before(job, 1)};
+    for (int i = 0; i < TW_MAX_TILE_PANELS; i++)
+        strip.next[i] = next_slice(job, at, i);
     strip.tile.rows = (int)to->rows;
     strip.tile.left = left_of(job, at);
     strip.tile.sums = (char *)at->sums;

@@ -141,8 +141,9 @@ typedef struct tw_tile {
     int64_t panel_stride;
     char *sums; /* f32 */
     int64_t sums_stride;
-    bool resume; /* whether to start from `sums`, and not from zero */
-    bool adds;   /* for f32: whether to add the result to `sums`, and not replace them */
+    bool resume;    /* whether to start from `sums`, and not from zero */
+    bool has_twins; /* for compact panels; see set_compact.h */
+    bool adds;      /* for f32: whether to add the result to `sums`, and not replace them */
 
     /* Whether these are whole panels that no cache holds, and the one behind each is read next.
      * The tile then prefetches along the panels, and ignores the hints. */
@@ -169,9 +170,9 @@ typedef struct tw_float_strip {
     tw_tile tile; /* of all the rows, without hints */
     /* Optional: it then stands in for the epilogue too. It starts at the strip's first column. */
     const tw_epilogue *to;
-    /* As many panels, which may be prefetched. */
-    uintptr_t next;
-    int64_t next_stride, next_bytes;
+    /* Runs of memory that a later strip needs, and that may be prefetched. */
+    uintptr_t next[TW_MAX_TILE_PANELS];
+    int64_t next_bytes;
 } tw_float_strip;
 
 /* Multiplies by panels of one dtype. */
@@ -222,7 +223,7 @@ typedef struct tw_gemm_kernels {
     void (*prefetch_out)(const tw_epilogue *to, tw_tile_panels panels);
     /* Stores r(sums + bias), from rows of TW_SUMS_WIDTH sums, in those panels' columns. */
     void (*store)(const tw_epilogue *to, tw_tile_panels panels, const float *sums);
-    /* Optional: whether a tile of so many rows reads compact or integer panels one by one. */
+    /* Optional: whether a tile of so many rows reads integer panels one by one. */
     bool (*reads_one_run)(int64_t rows);
 } tw_gemm_kernels;
 

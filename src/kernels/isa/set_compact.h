@@ -9,7 +9,10 @@
  * are in the low nibbles. The order of the weights within a pair is the set's own.
  *
  * A panel that would need too many patches is spilled: its packets hold three plain lines each, and
- * the fourth lines lie elsewhere. */
+ * the fourth lines lie elsewhere.
+ *
+ * A set may interleave each even panel with the next, as *twins*: both headers, and then a packet
+ * of each in turn. One run of memory then feeds two chains of sums. */
 #ifndef TW_KERNELS_ISA_SET_COMPACT_H
 #define TW_KERNELS_ISA_SET_COMPACT_H
 
@@ -22,6 +25,7 @@ enum {
     TW_PLAIN_PACKET_BYTES = TW_PACKET_LINES * TW_CACHE_LINE,
     TW_PACKET_BYTES = TW_PLAIN_PACKET_BYTES * 3 / 4,
     TW_HIGH_BYTES = 16,
+    TW_TWINS = 2,
     TW_WEIGHTS_PER_PATCH = 512, /* a header has room for at least one patch in so many */
 };
 
@@ -49,25 +53,48 @@ static inline int64_t tw_compact_panel_bytes(int64_t depth) {
     return tw_compact_header_bytes(depth) + depth / TW_PACKET_DEPTH * TW_PACKET_BYTES;
 }
 
+/* How many panels share a run of memory. */
+static inline int64_t tw_interleaved(bool has_twins) {
+    return has_twins ? TW_TWINS : 1;
+}
+
 /* A place in a panel, which is written or read from its start to its end. */
 typedef struct tw_compact_cursor {
     tw_compact_header *header;
+    const char *header_end;
     char *packets;
+    int64_t packet_stride;
     tw_patch *patch; /* the next one */
     int64_t done;    /* packets */
 } tw_compact_cursor;
 
-static inline tw_compact_cursor tw_open_compact(const char *panel, int64_t depth) {
-    tw_compact_header *header = (tw_compact_header *)panel;
-    return (tw_compact_cursor){header, (char *)panel + tw_compact_header_bytes(depth),
-                               header->patches, 0};
+/* For one of the panels that start at `first`, `stride` apart. With twins, they must be adjacent.
+ */
+static inline tw_compact_cursor tw_open_compact(const char *first, int64_t stride, int64_t panel,
+                                                int64_t depth, bool has_twins) {
+    const int64_t ways = tw_interleaved(has_twins), way = has_twins ? panel % TW_TWINS : 0;
+    const int64_t header_bytes = tw_compact_header_bytes(depth);
+    char *const start = (char *)first + (panel - way) * stride;
+    tw_compact_header *header = (tw_compact_header *)(start + way * header_bytes);
+    return (tw_compact_cursor){header, (char *)header + header_bytes,
+                               start + ways * header_bytes + way * TW_PACKET_BYTES,
+                               ways * TW_PACKET_BYTES, .patch = header->patches};
 }
 
-/* Both move the cursor past `count` packets of a panel that is not spilled. */
+static inline tw_compact_cursor tw_open_in_tile(const tw_tile *tile, int64_t panel, int64_t depth) {
+    return tw_open_compact(tile->right, tile->panel_stride, panel, depth, tile->has_twins);
+}
+
+static inline char *tw_next_packet(const tw_compact_cursor *at) {
+    return at->packets + at->done * at->packet_stride;
+}
+
+/* The first two move the cursor past `count` packets of a panel that is not spilled. */
 typedef struct tw_compaction_kernels {
     /* Returns false if the patches would leave the header no room for the mark of their end. */
     bool (*compact)(tw_compact_cursor *to, const char *lines, int64_t count);
     void (*expand)(char *lines, tw_compact_cursor *from, int64_t count);
+    bool (*has_twins)(void);
 } tw_compaction_kernels;
 
 #endif

@@ -44,8 +44,8 @@ static void choose_packing(const tw_lowering *l, tw_gemm_step *gemm, const tw_te
     const bool is_compact = kept && l->operands->switches.compacts_weights &&
                             tw_can_compact(l->machine, weight->dtype, k);
     gemm->args.is_compact = is_compact;
-    gemm->matrix_bytes =
-        is_compact ? tw_compact_size(n, k) : tw_packed_size(l->machine, weight->dtype, n, k);
+    gemm->matrix_bytes = is_compact ? tw_compact_size(l->machine, n, k)
+                                    : tw_packed_size(l->machine, weight->dtype, n, k);
     gemm->key.bytes =
         tw_stack_bytes(l, weight, gemm->matrix_bytes + (is_compact ? tw_largest_spill(n, k) : 0));
     gemm->pack = pack_to_keep;

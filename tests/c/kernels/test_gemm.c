@@ -180,11 +180,11 @@ static size_t check_compact(fixture *f, const tw_tensor *pieces, int count, int6
     const tw_tensor out = blank_tensor(f, TW_BF16, SHAPE(rows, n), DENSE);
     size_t spilled = 0;
     for (trial t = TRIAL(f, &out); next_trial(&t);) {
-        char *packed = allocate(f, tw_compact_size(n, k) + tw_largest_spill(n, k), 64);
-        spilled =
-            tw_pack_compact(&t.machine, packed, packed + tw_compact_size(n, k), pieces, count);
-        char *trimmed = allocate(f, tw_compact_size(n, k) + spilled, 64);
-        memcpy(trimmed, packed, tw_compact_size(n, k) + spilled);
+        char *packed = allocate(f, tw_compact_size(&f->machine, n, k) + tw_largest_spill(n, k), 64);
+        spilled = tw_pack_compact(&t.machine, packed, packed + tw_compact_size(&f->machine, n, k),
+                                  pieces, count);
+        char *trimmed = allocate(f, tw_compact_size(&f->machine, n, k) + spilled, 64);
+        memcpy(trimmed, packed, tw_compact_size(&f->machine, n, k) + spilled);
         tw_gemm_args args = {.x.values = &x, .packed = trimmed, .out = &out, .is_compact = true};
         t.machine.scratch = allocate(f, tw_gemm_scratch(&t.machine, &args), 64);
         tw_gemm(&t.machine, &args);
@@ -202,9 +202,9 @@ static void scatter_magnitudes(fixture *f, tw_tensor columns, int64_t rarity) {
 
 static void compact_weights_give_the_same_bits(void **state) {
     static const product_case CASES[] = {
-        {1, 150, 128},  {2, 70, 136},  {3, 65, 200},   {4, 49, 1024}, {5, 64, 328},
-        {6, 49, 128},   {7, 81, 144},  {8, 130, 192},  {9, 50, 128},  {41, 50, 264},
-        {44, 50, 1096}, {97, 66, 128}, {47, 64, 2080},
+        {1, 150, 128},  {2, 70, 136},  {3, 65, 200},   {4, 49, 1024},  {5, 64, 328},
+        {6, 49, 128},   {7, 81, 144},  {8, 130, 192},  {9, 50, 128},   {41, 50, 264},
+        {44, 50, 1096}, {97, 66, 128}, {47, 64, 2080}, {1, 1450, 256}, {11, 1130, 256},
     };
     fixture *f = *state;
     for (size_t c = 0; c < COUNT(CASES) && tw_can_compact(&f->machine, TW_BF16, CASES[c].k); c++) {
@@ -234,18 +234,44 @@ static void compact_panels_expand_to_the_plain_ones(void **state) {
     for (int64_t i = 0; i < PANEL_WEIGHTS; i++)
         last[i] = (uint16_t)random_below(f, 1 << 16);
 
-    const size_t size = tw_compact_size(COLUMNS, DEPTH), spill = tw_largest_spill(16, DEPTH);
+    const size_t size = tw_compact_size(&f->machine, COLUMNS, DEPTH),
+                 spill = tw_largest_spill(16, DEPTH);
     char *packed = allocate(f, size + spill, 64);
     uint16_t *plain = allocate(f, sizeof *plain * COLUMNS * DEPTH, 64);
     char *lines = allocate(f, sizeof *plain * PANEL_WEIGHTS, 64);
     assert_int_equal(tw_pack_compact(&f->machine, packed, packed + size, &weight, 1), spill);
     tw_pack_weight(&f->machine, plain, &weight, 1);
     for (size_t panel = 0; panel < PANELS; panel++) {
-        tw_compact_cursor cursor = tw_open_compact(packed + panel * size / PANELS, DEPTH);
+        tw_compact_cursor cursor =
+            tw_open_compact(packed, tw_compact_panel_bytes(DEPTH), (int64_t)panel, DEPTH,
+                            f->set->compaction->has_twins());
         tw_read_compact(f->set, lines, &cursor, HALF);
         tw_read_compact(f->set, lines + PANEL_WEIGHTS, &cursor, HALF);
         assert_memory_equal(lines, plain + panel * PANEL_WEIGHTS, sizeof *plain * PANEL_WEIGHTS);
     }
+}
+
+static bool always(void) {
+    return true;
+}
+
+static bool never(void) {
+    return false;
+}
+
+/* The processor decides whether panels are twins, and the tests above have only its choice. */
+static void compact_panels_work_in_the_other_layout(void **state) {
+    fixture *f = *state;
+    const tw_kernel_set *own = f->set;
+    if (!own->compaction) return;
+    tw_compaction_kernels compaction = *own->compaction;
+    compaction.has_twins = compaction.has_twins() ? never : always;
+    tw_kernel_set other = *own;
+    other.compaction = &compaction;
+    f->set = f->machine.set = &other;
+    compact_weights_give_the_same_bits(state);
+    compact_panels_expand_to_the_plain_ones(state);
+    f->set = f->machine.set = own;
 }
 
 static void zeros_and_outliers_do_not_spill(void **state) {
@@ -260,7 +286,8 @@ static void zeros_and_outliers_do_not_spill(void **state) {
 static void memory_stays_small(void **state) {
     fixture *f = *state;
     assert_int_equal(tw_packed_size(&f->machine, TW_BF16, 151936, 1024), 151936 * 1024 * 2);
-    assert_in_range(tw_compact_size(151936, 1024), 1, 151936L * 1024 * 122 / 80);
+    if (f->set->compaction)
+        assert_in_range(tw_compact_size(&f->machine, 151936, 1024), 1, 151936L * 1024 * 122 / 80);
     for (int64_t depth = 64; depth <= 16384; depth *= 4) {
         tw_tensor x = tw_tensor_dense(NULL, TW_BF16, 2, (int64_t[]){1 << 20, depth});
         tw_tensor out = tw_tensor_dense(NULL, TW_BF16, 2, (int64_t[]){1 << 20, 4096});
@@ -319,6 +346,7 @@ int main(void) {
         cmocka_unit_test(special_values_stay_in_their_row_and_column),
         cmocka_unit_test(compact_weights_give_the_same_bits),
         cmocka_unit_test(compact_panels_expand_to_the_plain_ones),
+        cmocka_unit_test(compact_panels_work_in_the_other_layout),
         cmocka_unit_test(zeros_and_outliers_do_not_spill),
         cmocka_unit_test(memory_stays_small),
         cmocka_unit_test(matmul_takes_batches_and_strides),

@@ -26,8 +26,7 @@ typedef struct cursor {
     const char *left;
     char *sums;
     tw_span out;
-    uintptr_t next;
-    int64_t step; /* of `next`, for each run */
+    int64_t fetched, step; /* of the strip's `next`: so far, and for each run */
 } cursor;
 
 /* The rows of the next tile, and the panels of the next strip. */
@@ -39,9 +38,9 @@ TW_INLINE void prefetch_for_run(int rows, const tw_float_strip *strip, cursor *a
     for (int64_t offset = 0; offset < at->step; offset += TW_CACHE_LINE) {
         UNROLLED
         for (int64_t panel = 0; panel < TILE_PANELS; panel++)
-            tw_prefetch(at->next + (uintptr_t)(panel * strip->next_stride + offset));
+            tw_prefetch(strip->next[panel] + (uintptr_t)(at->fetched + offset));
     }
-    at->next += (uintptr_t)at->step;
+    at->fetched += at->step;
 }
 
 TW_INLINE void finish_tile(int rows, const tw_float_strip *strip, const pass *state, cursor *at) {
@@ -85,7 +84,7 @@ static void multiply_strip(const tw_float_strip *shared) {
     int64_t rows = strip.tile.rows;
     const int64_t runs = tw_ceil_div(rows, TILE_ROWS) * strip.tile.lines / RUN_LINES;
     cursor at = {strip.tile.left, strip.tile.sums, strip.to ? strip.to->out : (tw_span){0},
-                 strip.next, tw_ceil_div(strip.next_bytes, runs)};
+                 .step = tw_ceil_div(strip.next_bytes, runs)};
     for (; takes_whole_tile(rows); rows -= TILE_ROWS)
         multiply_strip_tile(TILE_ROWS, &strip, &at);
     for (; rows > 0; rows -= TILE_ROWS - 1)

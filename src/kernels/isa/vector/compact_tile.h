@@ -9,11 +9,13 @@ enum {
     COMPACT_ROWS =
         8, /* up to so many, restoring a weight in registers costs less than storing it */
     PASS_ROWS = REGISTER_LINES < 32 ? COMPACT_ROWS / 2 : COMPACT_ROWS,
+    TWINS_LINES_AHEAD = 128,
 };
 #define COMPACT_SHAPE {COMPACT_ROWS, TILE_PANELS}
 
 typedef struct compact_pass {
-    const char *panels[TILE_PANELS];
+    const uint8_t *tables[TILE_PANELS];
+    const char *packets[TILE_PANELS];
     tw_patch *patches[TILE_PANELS];
     vec sums[PASS_ROWS][TILE_VECTORS];
 } compact_pass;
@@ -34,7 +36,7 @@ TW_INLINE void multiply_words(tw_dtype dtype, int rows, int panels, compact_pass
     }
 }
 
-/* The packet `number`, which lies at `offset` in each panel. */
+/* The packet `number`, which lies at `offset` from each panel's first. */
 TW_INLINE void multiply_packet(tw_dtype dtype, int rows, int panels, compact_pass *state,
                                int64_t number, int64_t offset, const tw_tile *tile) {
     const int64_t line_bytes = (int64_t)tw_line_depth(dtype) * 4; /* of the left */
@@ -46,12 +48,12 @@ TW_INLINE void multiply_packet(tw_dtype dtype, int rows, int panels, compact_pas
         UNROLLED
         for (int64_t panel = 0; panel < panels; panel++)
             if (line % 2 == 0)
-                load_high_bytes(high + panel * LINE_VECTORS, (const uint8_t *)state->panels[panel],
-                                state->panels[panel] + offset, line / 2, 2 * number + line / 2,
+                load_high_bytes(high + panel * LINE_VECTORS, state->tables[panel],
+                                state->packets[panel] + offset, line / 2, 2 * number + line / 2,
                                 &state->patches[panel]);
         UNROLLED
         for (int v = 0; v < panels * LINE_VECTORS; v++)
-            words[v] = restore_words(state->panels[v / LINE_VECTORS] + offset, line,
+            words[v] = restore_words(state->packets[v / LINE_VECTORS] + offset, line,
                                      v % LINE_VECTORS, high[v]);
         multiply_words(dtype, rows, panels, state, words,
                        tile->left + (number * TW_PACKET_LINES + line) * line_bytes,
@@ -59,27 +61,47 @@ TW_INLINE void multiply_packet(tw_dtype dtype, int rows, int panels, compact_pas
     }
 }
 
-TW_INLINE void multiply_compact_pass(tw_dtype dtype, int rows, int panels, const tw_tile *tile,
-                                     int first_panel) {
+/* Twins are a single run, so each of its lines asks for a later one. */
+TW_INLINE void prefetch_twins(const void *line) {
+    prefetch_weights(1, (uintptr_t)line + (uintptr_t)TWINS_LINES_AHEAD * TW_CACHE_LINE);
+}
+
+TW_INLINE void prefetch_packets(int panels, bool has_twins, const compact_pass *state,
+                                int64_t offset) {
+    const int64_t ahead = stream_ahead(panels, offset);
+    UNROLLED
+    for (int64_t i = 0; i < panels * TW_PACKET_BYTES / TW_CACHE_LINE; i++) {
+        if (has_twins)
+            prefetch_twins(state->packets[0] + offset + i * TW_CACHE_LINE);
+        else
+            prefetch_weights(panels, (uintptr_t)state->packets[i % panels] +
+                                         (uintptr_t)(ahead + i / panels * TW_CACHE_LINE));
+    }
+}
+
+TW_INLINE void multiply_compact_pass(tw_dtype dtype, int rows, int panels, bool has_twins,
+                                     const tw_tile *tile, int first_panel) {
     compact_pass state;
     UNROLLED
     for (int panel = 0; panel < panels; panel++) {
-        state.panels[panel] =
-            tile->right + tw_min(first_panel + panel, tile->panels - 1) * tile->panel_stride;
-        state.patches[panel] = ((tw_compact_header *)state.panels[panel])->patches;
+        const tw_compact_cursor start = tw_open_compact(
+            tile->right, tile->panel_stride, tw_min(first_panel + panel, tile->panels - 1),
+            2 * tile->lines, has_twins);
+        state.tables[panel] = start.header->high_bytes;
+        state.packets[panel] = start.packets;
+        state.patches[panel] = start.patch;
     }
+    for (const char *line = (const char *)state.tables[0]; has_twins && line < state.packets[0];
+         line += TW_CACHE_LINE)
+        prefetch_twins(line);
     UNROLLED
     for (int i = 0; i < rows * panels * LINE_VECTORS; i++)
         state.sums[i % rows][i / rows] = vec_zero();
 
-    int64_t offset = tw_compact_header_bytes(2 * tile->lines);
     const int64_t packets = tile->lines / TW_PACKET_LINES;
-    for (int64_t number = 0; number < packets; number++, offset += TW_PACKET_BYTES) {
-        const int64_t ahead = stream_ahead(panels, offset);
-        UNROLLED
-        for (int64_t i = 0; i < panels * TW_PACKET_BYTES / TW_CACHE_LINE; i++)
-            prefetch_weights(panels, (uintptr_t)state.panels[i % panels] +
-                                         (uintptr_t)(ahead + i / panels * TW_CACHE_LINE));
+    const int64_t stride = tw_interleaved(has_twins) * TW_PACKET_BYTES;
+    for (int64_t number = 0, offset = 0; number < packets; number++, offset += stride) {
+        prefetch_packets(panels, has_twins, &state, offset);
         multiply_packet(dtype, rows, panels, &state, number, offset, tile);
     }
     char *sums = tile->sums + (int64_t)first_panel * LINE_VECTORS * VEC_BYTES;
@@ -90,15 +112,15 @@ TW_INLINE void multiply_compact_pass(tw_dtype dtype, int rows, int panels, const
 }
 
 TW_INLINE void multiply_compact_rows(int rows, tw_dtype dtype, const tw_tile *tile) {
-    if (takes_one_run(rows)) {
-        for (int panel = 0; panel < tile->panels; panel++)
-            multiply_compact_pass(dtype, rows, 1, tile, panel);
+    if (tile->has_twins) {
+        for (int first = 0; first < tile->panels; first += TW_TWINS)
+            multiply_compact_pass(dtype, rows, TW_TWINS, true, tile, first);
         return;
     }
     /* A panel takes registers for its sums, its high bytes and its line. */
     const int panels = fitting_panels(rows + 2, 4);
     for (int first = 0; first < tile->panels; first += panels)
-        multiply_compact_pass(dtype, rows, panels, tile, first);
+        multiply_compact_pass(dtype, rows, panels, false, tile, first);
 }
 
 TW_INLINE void multiply_more_rows(int beyond_four, tw_dtype dtype, const tw_tile *tile) {

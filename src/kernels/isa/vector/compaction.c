@@ -16,7 +16,7 @@ TW_INLINE vec_words indices_of(vec_words high, const uint8_t *table) {
 /* Patches the bytes of `high` that `missed` has a bit for. The vector starts at `first`. */
 TW_INLINE bool add_patches(tw_compact_cursor *to, tw_patch first, vec_words high, uint64_t missed) {
     for (; missed != 0; missed &= missed - 1) {
-        if ((char *)(to->patch + 1) == to->packets) return false;
+        if ((char *)(to->patch + 1) == to->header_end) return false;
         const int byte = __builtin_ctzll(missed);
         *to->patch++ =
             (tw_patch){first.pair, (uint8_t)(first.place + byte), ((vec_bytes)high)[byte]};
@@ -25,7 +25,7 @@ TW_INLINE bool add_patches(tw_compact_cursor *to, tw_patch first, vec_words high
 }
 
 TW_INLINE bool compact_packet(tw_compact_cursor *to, const uint8_t *table, const char *lines) {
-    char *packet = to->packets + to->done * TW_PACKET_BYTES;
+    char *packet = tw_next_packet(to);
     vec_words indices[LINE_VECTORS] = {0};
     UNROLLED
     for (int64_t half = 0; half < 2; half++) {
@@ -68,7 +68,7 @@ static void expand(char *lines, tw_compact_cursor *from, int64_t count) {
     uint8_t table[TW_HIGH_BYTES];
     memcpy(table, at.header->high_bytes, sizeof table);
     for (const int64_t end = at.done + count; at.done < end; at.done++) {
-        const char *packet = at.packets + at.done * TW_PACKET_BYTES;
+        const char *packet = tw_next_packet(&at);
         vec_words high[LINE_VECTORS];
         UNROLLED
         for (int line = 0; line < TW_PACKET_LINES; line++, lines += TW_CACHE_LINE) {
@@ -82,4 +82,10 @@ static void expand(char *lines, tw_compact_cursor *from, int64_t count) {
     *from = at;
 }
 
-const tw_compaction_kernels VEC_EXPORT(compaction) = {compact, expand};
+/* One panel at a time would leave a single chain of sums, whose latency holds a core below the
+ * speed of its memory. */
+static bool has_twins(void) {
+    return vec_favours_one_run();
+}
+
+const tw_compaction_kernels VEC_EXPORT(compaction) = {compact, expand, has_twins};
