@@ -128,6 +128,11 @@ class Model:
         return self.file(f"{file_type}.gguf", write)
 
 
+def model_of_shape(shape: str, llama_bin: Path) -> Model:
+    """The smallest has its real weights."""
+    return Model(REAL if shape == "smollm2-135m" else shape_folder(shape), llama_bin, 1)
+
+
 class Contender(ABC):
     engine: str
 

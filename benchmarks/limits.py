@@ -10,8 +10,9 @@ from pathlib import Path
 from typing import NamedTuple
 
 import tensorweld
-from contenders import REAL, Llama, Model, OpenVino, Ours, shape_folder
+from contenders import Llama, OpenVino, Ours, model_of_shape
 from exported import limits, short_speeds, speeds
+from memory_share import Memory, result_of
 from results import Result, Table
 from shapes import ALL_SHAPES, SHAPES
 from timing import processor
@@ -35,6 +36,7 @@ WIDTHS = {
     )
 }
 DECODE_TARGET, FUSIONS_TARGET, RANKS_TARGET = 1.5, 1.2, 0.95
+MEMORY_ROUNDS = 5  # in each of ours
 
 
 def prefill_operations(shape: str) -> float:
@@ -45,8 +47,7 @@ def prefill_operations(shape: str) -> float:
 
 
 def measure(shape: str, width: Width, arguments: argparse.Namespace, table: Table) -> None:
-    name = REAL if shape == "smollm2-135m" else shape_folder(shape)
-    model = Model(name, arguments.llama_bin, 1)
+    model = model_of_shape(shape, arguments.llama_bin)
     own = Ours(model, width.ours)
     peers = [Llama(model, width.llama), OpenVino(model, width.openvino, arguments.openvino)]
     for each in (own, *peers):
@@ -58,10 +59,12 @@ def measure(shape: str, width: Width, arguments: argparse.Namespace, table: Tabl
         settings |= {"unfused": own.load(fuse=False), "tp": own.load(tp=2)}
     for loaded in settings.values():
         speeds(loaded, 2, 1)  # packs the weights
-    ours, theirs, machine = defaultdict(list), defaultdict(list), []
+    ours, theirs, machine, reading = defaultdict(list), defaultdict(list), [], []
+    memory = Memory()
     for _ in range(arguments.rounds):
         for setting, loaded in settings.items():
             ours[setting].append(short_speeds(loaded))
+        reading += memory.rounds(settings["plain"], MEMORY_ROUNDS)
         machine.append(limits())
         for peer in peers:
             for variant, found in enumerate(peer.speeds()):
@@ -84,9 +87,7 @@ def measure(shape: str, width: Width, arguments: argparse.Namespace, table: Tabl
     operations = [each * prefill_operations(shape) for each in prefill]
     peaks = [each[width.peak] for each in machine]
     add("prefill, 10⁹ operations a second", "the peak", operations, peaks, width.peak_target)
-    read = [each * settings["plain"].packed_bytes / 1e9 for each in decode]
-    memory_target = 0.85 if shape == "smollm2-135m" else 0.92
-    add("decode, GB/s", "memory", read, [each["read_gb_s"] for each in machine], memory_target)
+    table.add(result_of(f"`{width.ours}` decode, GB/s", shape, "memory", reading))
 
 
 def main() -> None:

@@ -204,7 +204,7 @@ class Descriptions:
         return list(self._last.ids)
 
     def trusted(self, described: bytes) -> bytes | None:
-        """Earlier descriptions, without a look at the weights. It is None if others were made since,
+        """Earlier descriptions, without a look at the weights. None if others were made since,
         or if the engine has heard of a change, as it does when a weight's memory is freed."""
         last, owner = self._last, self._owner
         is_current = (last.epoch, self._doubts) == (owner.epoch, owner.doubts)
