@@ -25,7 +25,7 @@ const void *tw_step_weight(const tw_step *step, const tw_execution *run, const t
         const uintptr_t start = (uintptr_t)use->ahead.items[i].data;
         for (uintptr_t line = start - start % TW_CACHE_LINE;
              line < start + use->ahead.items[i].bytes; line += TW_CACHE_LINE)
-            tw_prefetch(line);
+            tw_prefetch_nearest(line); /* Zen 5 would drop many of the other kind */
     }
     tw_pool_prefetch(run->machine.pool, use->next ? use->next->packed : (tw_pages){0});
     return tw_weights_find(run->weights, &use->handle, key, pack, context, run->error);
