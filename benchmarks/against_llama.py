@@ -13,9 +13,10 @@ from typing import Any
 
 import tensorweld
 import torch
-from exported import batch_speed, export, file_for, memory_speed, short_speeds, speeds
+from exported import batch_speed, export, file_for, short_speeds, speeds
 from gguf_files import write_gguf
 from llama_bench import LlamaBench
+from reading import SHORT_ROUNDS, Memory
 from results import Result, Table
 from shapes import ALL_SHAPES, SHAPES, build
 from timing import PREFILL_TOKENS, processor, title
@@ -113,16 +114,16 @@ class Contest:
             self._add(f"{self._name} {work} {LONG_TOKENS}", (s[which] for s in ours), best, 1)
 
     def alone(self) -> None:
-        together, single, memory = [], [], []
+        together, single = [], []
         for _ in range(self._rounds):
             together.append(batch_speed(self._model, BATCH))
             single.append(batch_speed(self._model, 1))
-            memory.append(memory_speed())
         work = f"{self._name} decode"
         self._table.add(
             Result(f"{work} of {BATCH}", self._shape, "of one", together, single, BATCH_TARGET)
         )
-        read = [each * self._model.packed_bytes / 1e9 for each in single]
+        rounds = Memory().rounds(self._model, SHORT_ROUNDS * self._rounds)
+        read, memory = map(list, zip(*rounds, strict=True))
         target = MEMORY_TARGET if self._match.file_type == "Q8_0" else None
         self._table.add(Result(f"{work}, GB/s", self._shape, "memory", read, memory, target))
 

@@ -12,7 +12,7 @@ from typing import NamedTuple
 import tensorweld
 from contenders import Llama, OpenVino, Ours, model_of_shape
 from exported import limits, short_speeds, speeds
-from memory_share import Memory, result_of
+from reading import SHORT_ROUNDS, Memory, result_of
 from results import Result, Table
 from shapes import ALL_SHAPES, SHAPES
 from timing import processor
@@ -36,7 +36,6 @@ WIDTHS = {
     )
 }
 DECODE_TARGET, FUSIONS_TARGET, RANKS_TARGET = 1.5, 1.2, 0.95
-MEMORY_ROUNDS = 5  # in each of ours
 
 
 def prefill_operations(shape: str) -> float:
@@ -64,7 +63,7 @@ def measure(shape: str, width: Width, arguments: argparse.Namespace, table: Tabl
     for _ in range(arguments.rounds):
         for setting, loaded in settings.items():
             ours[setting].append(short_speeds(loaded))
-        reading += memory.rounds(settings["plain"], MEMORY_ROUNDS)
+        reading += memory.rounds(settings["plain"], SHORT_ROUNDS)
         machine.append(limits())
         for peer in peers:
             for variant, found in enumerate(peer.speeds()):
