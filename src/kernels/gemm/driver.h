@@ -198,7 +198,8 @@ static inline tw_hint tw_next_rows_hint(const tw_gemm_job *job, const tw_macro_t
 }
 
 /* For the grouped GEMM and matmul: some rows by some panels of tw_gemm, into rows that are
- * `out_stride` elements apart, and the scratch for a part of that many rows. */
+ * `out_stride` elements apart, and the scratch for a part of that many rows. Compact panels must
+ * start with an even one. */
 void tw_gemm_part(const tw_machine *machine, const tw_gemm_args *args, tw_interval rows,
                   tw_interval panels, int64_t out_stride);
 int64_t tw_gemm_part_scratch(const tw_machine *machine, const tw_gemm_args *args, int64_t rows);

@@ -10,6 +10,8 @@
  *
  * Between slices the sums rest in fp32, so no blocking changes their bits. When one tile holds all
  * rows, as in decoding, the weight is read just once and the only concern is to keep it coming. */
+#include <assert.h>
+
 #include "kernels/gemm/driver.h"
 
 enum {
@@ -322,6 +324,7 @@ static tw_interval run_job(tw_gemm_job job, tw_interval rows) {
 
 void tw_gemm_part(const tw_machine *machine, const tw_gemm_args *args, tw_interval rows,
                   tw_interval panels, int64_t out_stride) {
+    assert(!args->is_compact || panels.begin % TW_TWINS == 0);
     tw_gemm_job job = {.machine = machine,
                        .args = args,
                        .out_stride = out_stride,

@@ -85,8 +85,8 @@ static int64_t bytes_before(const tw_gemm_job *job, int64_t slice) {
     return slice > 0 ? own->header_bytes + line * own->line_bytes : 0;
 }
 
-/* Where a slice starts in the packed weight, in bytes. Twins each stand for half of their common
- * one. */
+/* Where a slice starts in the packed weight, in bytes. The second of twins gets the middle of their
+ * common slice, so that prefetching for each panel covers it all. */
 static int64_t slice_offset(const tw_gemm_job *job, int64_t panel, int64_t slice) {
     if (!job->has_twins) return panel * job->panel_bytes + bytes_before(job, slice);
     const int64_t way = panel % TW_TWINS;

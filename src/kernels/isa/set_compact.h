@@ -68,8 +68,7 @@ typedef struct tw_compact_cursor {
     int64_t done;    /* packets */
 } tw_compact_cursor;
 
-/* For one of the panels that start at `first`, `stride` apart. With twins, they must be adjacent.
- */
+/* For one of the panels that start at `first`, `stride` apart. Twins must be adjacent. */
 static inline tw_compact_cursor tw_open_compact(const char *first, int64_t stride, int64_t panel,
                                                 int64_t depth, bool has_twins) {
     const int64_t ways = tw_interleaved(has_twins), way = has_twins ? panel % TW_TWINS : 0;
