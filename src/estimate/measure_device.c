@@ -3,13 +3,16 @@
  * until the model gives each probe the time that it took. */
 #include <math.h>
 #include <stdlib.h>
+#include <time.h>
 #include <unistd.h>
 
 #include "base/clock.h"
 #include "cost/step.h"
 #include "engine/program.h"
+#include "runtime/thread_pool.h"
 
 enum { LEAST_ROUNDS = 5, MOST_ROUNDS = 99, TIME_BUDGET_MS = 5000 };
+enum { SETTLING_US = 2000, WAKING_US = 300 };
 enum { DECODING_ROWS = 4, SWEEPS = 12, HALVINGS = 24, NOISE_BYTES = 32 << 20 };
 
 /* Each is one layer on `h`, of R rows and the width W in the dtype D. The norms keep it in range.
@@ -69,7 +72,7 @@ typedef struct bench {
     const tw_graph *rewritten;
     int input_count;
     tw_tensor *inputs, output;
-    double ms[MOST_ROUNDS], median_ms;
+    double ms[MOST_ROUNDS], usual_ms;
 } bench;
 
 /* Running */
@@ -159,10 +162,35 @@ static uint16_t *make_noise(tw_error *error) {
     return noise;
 }
 
-/* A prefill keeps its threads awake and its activations at hand, so those probes run twice and are
- * timed the second time. A decode step finds nothing in the caches. */
+static void keep_busy(void *argument, int64_t task, int thread) {
+    (void)argument, (void)task, (void)thread;
+    for (const double end = tw_now_ms() + 1e-3 * WAKING_US; tw_now_ms() < end;)
+        tw_spin_once();
+}
+
+/* A model's step has the cores to itself, and finds its threads awake. The last probe's threads are
+ * still spinning, and one of this probe's might be woken on the caller's core. */
+static void take_over_cores(const bench *b) {
+    nanosleep(&(struct timespec){.tv_nsec = 1000L * SETTLING_US}, NULL);
+    tw_pool_run_together(b->engine->local->ranks[0].pool, keep_busy, NULL);
+}
+
+/* A prefill keeps its activations at hand, so those probes run twice and are timed the second time.
+ * A decode step finds nothing in the caches. */
 static bool time_once(bench *b, double *ms, tw_error *error) {
+    take_over_cores(b);
     return (b->probe->rows <= DECODING_ROWS || run(b, ms, error)) && run(b, ms, error);
+}
+
+/* The figures come from differences between probes. On a machine that has two speeds, medians would
+ * give one probe the first and the next the second. */
+static double interquartile_mean(double *values, size_t count) {
+    qsort(values, count, sizeof *values, tw_ascending);
+    const size_t first = count / 4, end = count - first;
+    double sum = 0;
+    for (size_t i = first; i < end; i++)
+        sum += values[i];
+    return sum / (double)(end - first);
 }
 
 static bool time_in_turns(bench *benches, tw_error *error) {
@@ -172,7 +200,7 @@ static bool time_in_turns(bench *benches, tw_error *error) {
         for (int i = 0; i < PROBE_COUNT; i++)
             if (!time_once(&benches[i], &benches[i].ms[rounds], error)) return false;
     for (bench *b = benches; b < benches + PROBE_COUNT; b++)
-        b->median_ms = tw_median(b->ms, rounds);
+        b->usual_ms = interquartile_mean(b->ms, rounds);
     return true;
 }
 
@@ -191,7 +219,7 @@ static bool adjust(tw_device *device, const bench *b, tw_error *error) {
         *figure = sqrt(slow * fast);
         if (!tw_add_step_cost(&cost, b->rewritten, &(tw_scenario){device, .context = -1}, 1, error))
             return false;
-        *(1e3 * cost.seconds > b->median_ms ? &slow : &fast) = *figure;
+        *(1e3 * cost.seconds > b->usual_ms ? &slow : &fast) = *figure;
     }
     return true;
 }
