@@ -16,7 +16,7 @@ import torch
 from exported import batch_speed, export, file_for, short_speeds, speeds
 from gguf_files import write_gguf
 from llama_bench import LlamaBench
-from reading import SHORT_ROUNDS, Memory
+from reading import SHORT_ROUNDS, paired_rounds
 from results import Result, Table
 from shapes import ALL_SHAPES, SHAPES, build
 from timing import PREFILL_TOKENS, processor, title
@@ -122,7 +122,7 @@ class Contest:
         self._table.add(
             Result(f"{work} of {BATCH}", self._shape, "of one", together, single, BATCH_TARGET)
         )
-        rounds = Memory().rounds(self._model, SHORT_ROUNDS * self._rounds)
+        rounds = paired_rounds(self._model, SHORT_ROUNDS * self._rounds)
         read, memory = map(list, zip(*rounds, strict=True))
         target = MEMORY_TARGET if self._match.file_type == "Q8_0" else None
         self._table.add(Result(f"{work}, GB/s", self._shape, "memory", read, memory, target))

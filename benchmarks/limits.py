@@ -12,7 +12,7 @@ from typing import NamedTuple
 import tensorweld
 from contenders import Llama, OpenVino, Ours, model_of_shape
 from exported import limits, short_speeds, speeds
-from reading import SHORT_ROUNDS, Memory, result_of
+from reading import SHORT_ROUNDS, paired_rounds, result_of
 from results import Result, Table
 from shapes import ALL_SHAPES, SHAPES
 from timing import processor
@@ -59,11 +59,10 @@ def measure(shape: str, width: Width, arguments: argparse.Namespace, table: Tabl
     for loaded in settings.values():
         speeds(loaded, 2, 1)  # packs the weights
     ours, theirs, machine, reading = defaultdict(list), defaultdict(list), [], []
-    memory = Memory()
     for _ in range(arguments.rounds):
         for setting, loaded in settings.items():
             ours[setting].append(short_speeds(loaded))
-        reading += memory.rounds(settings["plain"], SHORT_ROUNDS)
+        reading += paired_rounds(settings["plain"], SHORT_ROUNDS)
         machine.append(limits())
         for peer in peers:
             for variant, found in enumerate(peer.speeds()):

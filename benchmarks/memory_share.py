@@ -9,7 +9,7 @@ import statistics
 from pathlib import Path
 
 from contenders import Ours, model_of_shape
-from reading import Memory, result_of
+from reading import paired_rounds, result_of
 from results import Table
 from shapes import SHAPES
 
@@ -19,11 +19,11 @@ def main() -> None:
     parser.add_argument("llama_bin", type=Path, help="the folder of llama.cpp's programs")
     parser.add_argument("--rounds", type=int, default=100)
     arguments = parser.parse_args()
-    memory, found = Memory(), {}
+    found = {}
     for shape in SHAPES:
         model = model_of_shape(shape, arguments.llama_bin)
         for width in ("bf16", "int8", "int4"):
-            found[width, shape] = memory.rounds(Ours(model, width).load(), arguments.rounds)
+            found[width, shape] = paired_rounds(Ours(model, width).load(), arguments.rounds)
     readings = [each.memory for rounds in found.values() for each in rounds]
     slowest, *_, fastest = statistics.quantiles(readings, n=20)
     table = Table()

@@ -5,6 +5,7 @@ that only reads runs just before and just after each short decode.
 """
 
 import ctypes
+import functools
 import mmap
 import os
 import statistics
@@ -35,7 +36,7 @@ class Round(NamedTuple):
     memory: float
 
 
-class Memory:
+class _Memory:
     """Reads as `bench --profile` does, but once at a time, and in this process."""
 
     def __init__(self) -> None:
@@ -82,6 +83,13 @@ class Memory:
             if len(found) == count:
                 return found
         raise RuntimeError("the memory's speed is too unsteady to hold anything against it")
+
+
+_memory = functools.cache(_Memory)  # making one compiles the loop, and fills its pages
+
+
+def paired_rounds(model: ExportedModel, count: int) -> list[Round]:
+    return _memory().rounds(model, count)
 
 
 def result_of(work: str, shape: str, against: str, rounds: list[Round]) -> Result:

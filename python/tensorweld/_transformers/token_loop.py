@@ -28,7 +28,7 @@ StepsAfter = Callable[[dict[str, Any]], Step | None]
 
 # The guards take a tenth of a small model's step. Where the loop runs none of the caller's code,
 # only another thread can change the model, and that has no claim to a particular token.
-_UNGUARDED_STEPS = 15
+_GUARD_PERIOD = 16
 
 _SKIPPED_METHODS = (
     "_sample",
@@ -124,7 +124,7 @@ class _Steps:
         self, model: Any, steps_after: StepsAfter, kwargs: dict[str, Any], helpers: list[object]
     ) -> None:
         self._model, self._steps_after, self._kwargs = model, steps_after, kwargs
-        self._guard_period = 1 if any(map(_may_run_callers_code, helpers)) else 1 + _UNGUARDED_STEPS
+        self._guard_period = 1 if any(map(_may_run_callers_code, helpers)) else _GUARD_PERIOD
         self._short_cut: Step | None = None
         self._output: Any = None
         self._behind = 0  # the tokens that `kwargs` do not yet count
