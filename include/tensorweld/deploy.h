@@ -54,7 +54,7 @@ typedef struct tw_serving {
     tw_load load;
 
     const char *misfit; /* why it does not fit in memory, in which case it has no times; or NULL */
-    double weight_bytes, capacity_bytes; /* on one device */
+    double weight_bytes, capacity_bytes; /* on the device with room for the fewest tokens */
     double cache_tokens;                 /* that all devices have room for */
 
     double step_ms; /* of a load that is one step, which has none of those below */

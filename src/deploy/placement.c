@@ -139,6 +139,13 @@ static void adapt_device(tw_placement *p) {
         if (device->links[i].devices > 0) p->summing.links[i].startup = engine->collective;
 }
 
+double tw_layer_share(const tw_placement *p, int stage) {
+    const int layers = (int)p->sketch->layers, stages = p->split.pp;
+    const int after = stages - 1 - stage;
+    const int own = layers / stages + (after > 0 && after <= layers % stages);
+    return (double)own / layers;
+}
+
 double tw_ways_of(const tw_placement *p, const tw_sketched *k) {
     const tw_deployment *d = &p->split;
     if (k->division == TW_UNDIVIDED) return 1;
@@ -164,18 +171,32 @@ double tw_cached_bytes(const tw_placement *p, const tw_sketched *k) {
            ceil(k->kv_heads / p->split.tp) / k->kv_heads;
 }
 
-static void weigh(tw_placement *p) {
+/* One rank's. A head that is tied to the embedding needs its own copy in another stage. */
+static double stage_weight_bytes(const tw_placement *p, int stage) {
     const tw_sketch *sketch = p->sketch;
-    double bytes = sketch->other_weight_bytes / p->split.tp;
+    const bool is_last = stage == p->split.pp - 1;
+    const double others = sketch->other_weight_bytes + (is_last ? 0 : sketch->tied_bytes);
+    double bytes = stage == 0 ? others / p->split.tp : 0;
     for (const tw_sketched *k = sketch->kernels.items;
          k < sketch->kernels.items + sketch->kernels.count; k++) {
         const double experts = k->experts > 0 ? ceil(k->experts / p->split.ep) : 1;
-        bytes += k->count * experts * k->columns * k->depth / tw_ways_of(p, k) *
+        const double share = k->block == TW_HEAD_BLOCK ? is_last : tw_layer_share(p, stage);
+        bytes += share * k->count * experts * k->columns * k->depth / tw_ways_of(p, k) *
                  tw_weight_bits(p, k) / 8;
     }
-    p->weight_bytes = bytes / p->split.pp;
-    p->room_bytes = p->device.memory / p->sharing * p->engine->memory_fraction - p->weight_bytes -
-                    WORKING_ROWS * p->engine->idle_chunk_tokens * sketch->token_bytes;
+    return bytes;
+}
+
+static void weigh(tw_placement *p) {
+    const double usable = p->device.memory / p->sharing * p->engine->memory_fraction -
+                          WORKING_ROWS * p->engine->idle_chunk_tokens * p->sketch->token_bytes;
+    for (int stage = 0; stage < p->split.pp; stage++) {
+        const double share = tw_layer_share(p, stage), bytes = stage_weight_bytes(p, stage);
+        if (stage > 0 && (usable - bytes) / share >= p->room_bytes / p->layer_share) continue;
+        p->layer_share = share;
+        p->weight_bytes = bytes;
+        p->room_bytes = usable - bytes;
+    }
 }
 
 bool tw_place_sketch(const tw_sketch *sketch, const tw_deployment *deployment, tw_placement *p,
@@ -204,5 +225,5 @@ double tw_sequence_bytes(const tw_placement *p, double length) {
                                                                 : length;
         if (k->cached > 0) bytes += k->count * tokens * tw_cached_bytes(p, k);
     }
-    return bytes / p->split.pp;
+    return bytes * p->layer_share;
 }

@@ -23,6 +23,8 @@ typedef struct tw_placement {
     int sharing;
     bool rotates; /* the format is one of the compiler's schemes that do */
 
+    /* Of the pipeline's stage that has room for the fewest tokens. */
+    double layer_share;
     double weight_bytes, room_bytes; /* the second is left for the cache, and may be negative */
 } tw_placement;
 
@@ -37,6 +39,10 @@ const char *tw_split_obstacle(const tw_placement *p);
 static inline double tw_most_running(const tw_deployment *d) {
     return d->engine->max_batch * (d->engine->batch_per_stage ? d->pp : 1);
 }
+
+/* Of the model's layers. A stage has whole ones, and those that are left over go to the stages just
+ * before the last, since the first has the embedding and the last the head. */
+double tw_layer_share(const tw_placement *p, int stage);
 
 /* The ranks that divide one matrix, or one row. */
 double tw_ways_of(const tw_placement *p, const tw_sketched *k);

@@ -182,6 +182,13 @@ static void add_product(sketcher *s, const tw_sketched *kernel, const tw_value *
     s->readers[division] = s->block.count - 1;
 }
 
+static bool is_embedding(const tw_value *weight) {
+    TW_FOR_USES (use, tw_value_base(weight)) {
+        if (tw_node_is(use->user, TW_OP_GATHER)) return true;
+    }
+    return false;
+}
+
 static void sketch_product(sketcher *s, const tw_node *node) {
     const bool expands_cache = spans_cache(s, node->results);
     if (!expands_cache) end_attention(s);
@@ -194,6 +201,7 @@ static void sketch_product(sketcher *s, const tw_node *node) {
     if (node->op->traits & TW_TRAIT_GROUPED)
         kernel.experts = (double)tw_dim(&weight->type, -3).constant;
     kernel.weight_bits = 8 * tw_bytes_read(weight, s->one) / (size * fmax(1, kernel.experts));
+    if (is_embedding(weight)) s->sketch->tied_bytes = tw_bytes_read(weight, s->one);
     if (expands_cache) {
         kernel.per_token = 1;
         s->latent = work.depth;
@@ -403,6 +411,7 @@ static const tw_sketch *in_16_bits(tw_arena *arena, const tw_sketch *wide) {
     sketch->in_16_bits = sketch;
     sketch->dtype = TW_BF16;
     sketch->other_weight_bytes /= 2;
+    sketch->tied_bytes /= 2;
     sketch->token_bytes /= 2;
     for (int i = 0; i < sketch->kernels.count; i++) {
         tw_sketched *k = &sketch->kernels.items[i];

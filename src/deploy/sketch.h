@@ -51,7 +51,8 @@ typedef struct tw_sketched {
 
 typedef struct tw_sketch {
     TW_VECTOR(tw_sketched) kernels;
-    double other_weight_bytes; /* the embedding's, mostly */
+    double other_weight_bytes; /* the embedding's, mostly, unless it is tied */
+    double tied_bytes;         /* of an embedding that is also the head's weight */
     double layers, experts, heads;
     double token_bytes, choices; /* of the residual stream; and the experts that a token goes to */
     tw_dtype dtype;

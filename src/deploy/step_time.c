@@ -200,10 +200,15 @@ static pass_time time_pass(const tw_placement *p, const tw_step_shape *shape) {
     return time;
 }
 
-/* The largest of a pipeline's microbatches. Sequences and prompts are each dealt out evenly. */
+/* Sequences and prompts are each dealt out evenly, into so many of a pipeline's microbatches. */
+static double microbatches_for(double sequences, double stages) {
+    return fmax(1, fmin(stages, sequences));
+}
+
+/* The largest. */
 static tw_step_shape microbatch_of(const tw_step_shape *s, double stages) {
-    const double decodes = fmax(1, fmin(stages, s->decoding));
-    const double prompts = fmax(1, fmin(stages, s->chunks));
+    const double decodes = microbatches_for(s->decoding, stages);
+    const double prompts = microbatches_for(s->chunks, stages);
     tw_step_shape part = {s->decoding / decodes,     s->decode_tokens / decodes,
                           s->context / decodes,      s->chunks / prompts,
                           s->chunk_tokens / prompts, s->chunk_keys / prompts,
@@ -211,6 +216,17 @@ static tw_step_shape microbatch_of(const tw_step_shape *s, double stages) {
     part.all_tokens *=
         (part.decode_tokens + part.chunk_tokens) / (s->decode_tokens + s->chunk_tokens);
     return part;
+}
+
+/* A microbatch passes all stages, and each stage takes all microbatches in turn. The slowest stage
+ * is the last, or the one before it. */
+static double pipeline_seconds(const tw_placement *p, const tw_step_shape *shape, pass_time time) {
+    const int stages = p->split.pp;
+    const double largest =
+        microbatches_for(shape->chunks > 0 ? shape->chunks : shape->decoding, stages);
+    const double last = time.layers * tw_layer_share(p, stages - 1) + time.head;
+    const double other = stages > 1 ? time.layers * tw_layer_share(p, stages - 2) : 0;
+    return fmax(time.layers + time.head, largest * fmax(last, other));
 }
 
 /* A draft is taken to be one more of the model's layers, with its head. */
@@ -232,6 +248,6 @@ double tw_step_seconds(const tw_placement *p, const tw_step_shape *shape) {
     const double handed = (part.decode_tokens + part.chunk_tokens) * p->sketch->token_bytes;
     const double hops = p->split.pp * gather_seconds(&p->device, &p->stages, handed);
     const double issuing = shape->chunks > 0 ? time.kernels * engine->eager_kernel : 0;
-    return fmax(time.layers + time.head + hops, issuing) + drafting_seconds(p, &part) +
+    return fmax(pipeline_seconds(p, shape, time) + hops, issuing) + drafting_seconds(p, &part) +
            engine->step + sequences * engine->sequence;
 }

@@ -72,8 +72,33 @@ def bytes_for_each_token(serving):
 )
 def test_a_ranks_weights_and_cache(model, weights, cached):
     found = published(model).serve("b200", tp=8, pp=2, tokens=1, context=4095)
-    assert 1 <= found.weight_bytes * 16 / (2 * weights) < 1.03  # some are on every rank
-    assert bytes_for_each_token(found) == pytest.approx(cached / 2, rel=0.03)
+    share = 31 / 61 if model == "deepseek-v3" else 1 / 2  # of the layers, in the fuller stage
+    assert 1 <= found.weight_bytes * 8 / (2 * weights * share) < 1.03  # some are on every rank
+    assert bytes_for_each_token(found) == pytest.approx(cached * share, rel=0.03)
+
+
+WIDE_VOCABULARY = dict(vocab_size=1 << 16, hidden_size=256, intermediate_size=1024)
+
+
+@pytest.mark.parametrize("tied", [False, True])
+def test_a_tied_embedding_is_held_once_but_by_each_end_of_a_pipeline(tied):
+    config = transformers.LlamaConfig(
+        **TINY | WIDE_VOCABULARY | dict(num_hidden_layers=4, tie_word_embeddings=tied)
+    )
+    model = transformers.LlamaForCausalLM(config)
+    whole, layer = (2 * each.num_parameters() for each in (model, model.model))
+    table = 2 * model.lm_head.weight.numel()
+    layer = (layer - table) / 4
+    estimator = tensorweld.Estimator(config, dtype="bfloat16")
+    assert estimator.estimate("h200").weight_bytes == pytest.approx(whole, rel=1e-3)
+    assert estimator.serve("h200", tokens=1).weight_bytes == pytest.approx(whole, rel=1e-3)
+    staged = estimator.serve("h200", pp=4, tokens=1)
+    assert staged.weight_bytes == pytest.approx(layer + table, rel=1e-3)
+
+
+def test_a_pipeline_has_room_for_as_many_tokens_as_its_fullest_stage():
+    # Of 32 layers, five stages get 6, 6, 7, 7 and 6.
+    assert bytes_for_each_token(dense(pp=5, tokens=1)) == pytest.approx(7 * 4096, rel=0.02)
 
 
 def test_a_block_with_a_shared_expert_has_one_sum(tmp_path):
@@ -434,6 +459,18 @@ def test_a_pipeline_reads_a_prompt_in_each_stage(prompt):
     load = dict(prompt_tokens=prompt, output_tokens=1, concurrency=64)
     one, four = (dense(pp=pp, **load).requests_per_s for pp in (1, 4))
     assert four == pytest.approx(4 * one, rel=0.05)
+
+
+@pytest.mark.parametrize(("pp", "most_layers"), [(4, 8), (5, 7), (31, 2)])
+def test_the_stage_with_most_layers_sets_a_pipelines_pace(pp, most_layers):
+    alone, full = (dense(pp=pp, batch=batch, tokens=8192).step_ms for batch in (1, pp))
+    hops = alone - dense(tokens=8192).step_ms
+    assert (full - hops) / (alone - hops) == pytest.approx(pp * most_layers / 32, rel=0.01)
+
+
+def test_the_head_makes_the_last_stage_the_slowest_in_decode():
+    alone, full = (dense(pp=8, batch=batch, tokens=1).step_ms for batch in (1, 8))
+    assert 1.2 < full / alone < 1.5  # by their weights, the head is like 2.4 layers more than 4
 
 
 def test_a_prompt_passes_every_stage_though_others_decode():

@@ -217,12 +217,21 @@ class Step(Exported):
         return inputs + [torch.zeros(shape, dtype=dtype) for dtype, shape in types]
 
 
+def _merge_tied_weights(step: Step) -> None:
+    """A trace takes a tied weight at each of its paths, and an estimate would count each."""
+    first: dict[int, Node] = {}
+    for node, tensor in zip(step.placeholders, step.held, strict=False):
+        if first.setdefault(id(tensor), node) is not node:
+            node.replace_all_uses_with(first[id(tensor)])
+
+
 def _weightless_step(checkpoint: Checkpoint, dtype: str, copies_layers: bool) -> Step:
     model = weightless_model(checkpoint, getattr(torch, dtype, dtype))
     repeats = Repeats(model) if copies_layers else None
     step = Step(model)
     if repeats:
         repeats.expand(step.trace.module.graph)
+    _merge_tied_weights(step)
     return step
 
 
