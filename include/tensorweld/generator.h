@@ -116,6 +116,11 @@ TW_API bool tw_generator_step(tw_generator *generator, const tw_host *host, tw_e
 /* Those of the latest step, in order. They last until the next. */
 TW_API const tw_event *tw_generator_events(const tw_generator *generator, int64_t *count);
 
+/* Work for an idle server: takes the memory of one more page of the cache, so that no prompt has to
+ * wait for the system to supply it. False if the next 4,096 tokens have theirs, or if this cache
+ * takes none ahead: see docs/generator.md. */
+TW_API bool tw_generator_take_memory(tw_generator *generator);
+
 /* Takes this rank's part in a step. Its cache must have the first rank's budget and dtype. */
 TW_API bool tw_generator_follow(tw_generator *generator, const int64_t *message, int64_t count,
                                 const tw_host *host, tw_error *error);

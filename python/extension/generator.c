@@ -162,6 +162,14 @@ static PyObject *follow_generator(PyObject *Py_UNUSED(module), PyObject *args) {
     return none_or_error(ran, &error);
 }
 
+static PyObject *take_cache_memory(PyObject *Py_UNUSED(module), PyObject *capsule) {
+    tw_generator *generator;
+    if (!to_generator(capsule, &generator)) return NULL;
+    bool took;
+    WITHOUT_GIL(took = tw_generator_take_memory(generator));
+    return PyBool_FromLong(took);
+}
+
 static PyObject *generator_facts(PyObject *Py_UNUSED(module), PyObject *capsule) {
     tw_generator *generator;
     if (!to_generator(capsule, &generator)) return NULL;
@@ -222,6 +230,7 @@ PyMethodDef GENERATOR_METHODS[] = {
     {"cancel_request", cancel_request, METH_VARARGS, NULL},
     {"step_generator", step_generator, METH_VARARGS, NULL},
     {"follow_generator", follow_generator, METH_VARARGS, NULL},
+    {"take_cache_memory", take_cache_memory, METH_O, NULL},
     {"generator_facts", generator_facts, METH_O, NULL},
     {"default_cache_bytes", default_cache_bytes, METH_NOARGS, NULL},
     {"create_lookup", create_lookup, METH_NOARGS, NULL},

@@ -333,6 +333,14 @@ bool tw_generator_step(tw_generator *generator, const tw_host *host, tw_error *e
     return stepped;
 }
 
+bool tw_generator_take_memory(tw_generator *generator) {
+    enum { PAGES_AHEAD = 4096 / TW_PAGE_TOKENS };
+    const int64_t first = generator->scheduler.pool.stores[0].touched;
+    return generator->runner.paged &&
+           tw_paged_runner_take_memory(generator->runner.paged,
+                                       (tw_interval){first, first + PAGES_AHEAD});
+}
+
 const tw_event *tw_generator_events(const tw_generator *generator, int64_t *count) {
     *count = generator->event_count;
     return generator->events;

@@ -2,6 +2,7 @@
 
 #include <stdlib.h>
 
+#include "engine/engine.h"
 #include "generate/placing.h"
 #include "runtime/system.h"
 
@@ -17,6 +18,7 @@ struct tw_paged_runner {
     int64_t *symbols;
     tw_tensor *inputs; /* the weights and the pools, and whatever else the latest step was given */
     tw_pages *memory;  /* by input, of the pools */
+    int64_t ready_pages, most_ready_pages; /* the first have their memory, used or not */
 };
 
 static tw_binding binding_of(const tw_paged_runner *r, int input) {
@@ -64,7 +66,7 @@ static bool find_groups(tw_paged_runner *r, tw_error *error) {
 /* Each pool has addresses for the whole budget, and gets memory as its pages are first used. Huge
  * pages make long contexts faster, but each head takes one at once. So they are for a cache that
  * is to be filled anyway, and never gives memory back. */
-static bool bind_for_good(tw_paged_runner *r, const tw_generator_settings *settings,
+static bool bind_for_good(tw_paged_runner *r, const tw_generator_settings *settings, int ranks,
                           tw_error *error) {
     const size_t budget = settings->cache_bytes;
     const bool fills = settings->prefix_bytes >= budget && r->layout.group_count == 1 &&
@@ -74,6 +76,8 @@ static bool bind_for_good(tw_paged_runner *r, const tw_generator_settings *setti
     r->inputs = calloc((size_t)body->inputs.count, sizeof *r->inputs);
     r->memory = calloc((size_t)body->inputs.count, sizeof *r->memory);
     if (!r->symbols || !r->inputs || !r->memory) return tw_fail_memory(error);
+    /* A rank must be the first to touch its own heads, so that they lie on its NUMA node. */
+    if (fills && ranks == 1) r->most_ready_pages = tw_group_capacity(r->layout.groups, budget);
     r->symbols[r->dense->symbols[TW_STEP_BATCH]] = 1;
     r->symbols[TW_BODY_STATES] = tw_group_capacity(&r->layout.groups[TW_STATE_GROUP], budget);
     for (int i = 0; i < r->placer.output_count; i++)
@@ -105,7 +109,7 @@ tw_paged_runner *tw_paged_runner_create(tw_engine *engine, const tw_runner *dens
     r->placer = (tw_placer){.runner = dense, .graphs = &r->graphs};
     if (tw_page_graph(dense, settings->int8_cache, &r->graphs, error) &&
         tw_placer_open(&r->placer, error) && tw_placer_check(&r->placer, error) &&
-        find_groups(r, error) && bind_for_good(r, settings, error))
+        find_groups(r, error) && bind_for_good(r, settings, engine->pipeline.parallelism.tp, error))
         r->program = tw_compile(engine, r->graphs.body, error);
     *layout = r->layout;
     if (r->program) return r;
@@ -163,6 +167,14 @@ void tw_paged_runner_move(tw_paged_runner *runner, const tw_batch *batch) {
     for (int64_t i = 0; i < batch->entry_count; i++)
         if (batch->entries[i].past == 0)
             move_page(runner, (tw_page_move){TW_STATE_GROUP, TW_NO_PAGE, batch->entries[i].state});
+}
+
+bool tw_paged_runner_take_memory(tw_paged_runner *runner, tw_interval unused) {
+    const int64_t page = tw_max(runner->ready_pages, unused.begin);
+    if (page >= tw_min(runner->most_ready_pages, unused.end)) return false;
+    move_page(runner, (tw_page_move){0, TW_NO_PAGE, page});
+    runner->ready_pages = page + 1;
+    return true;
 }
 
 /* Writes one entry's part of an input of integers, and returns where the next one's goes. */

@@ -2,6 +2,7 @@
 #ifndef TW_GENERATE_PAGED_RUNNER_H
 #define TW_GENERATE_PAGED_RUNNER_H
 
+#include "base/interval.h"
 #include "generate/batch.h"
 #include "tensorweld/generate.h"
 
@@ -15,6 +16,10 @@ void tw_paged_runner_free(tw_paged_runner *runner);
 tw_program *tw_paged_runner_program(const tw_paged_runner *runner);
 
 void tw_paged_runner_move(tw_paged_runner *runner, const tw_batch *batch);
+
+/* Gives its memory to the first of these pages that lacks it, and returns whether there was one.
+ * None of them may ever have been used. Only a cache that is to be filled anyway does so. */
+bool tw_paged_runner_take_memory(tw_paged_runner *runner, tw_interval unused);
 
 /* Runs the batch, whose moves have been made. `logits` has a row for each wanted token.
  * If one entry is to blame for a failure, `culprit` is set to its place. */

@@ -190,3 +190,26 @@ def test_one_scale_for_a_step_rules_out_sharing_it(decoder_file, small_decoder):
         tensorweld.load(decoder_file, **options)
     with pytest.raises(tensorweld.OptionError, match="share one scale"):
         tensorweld.compile(small_decoder, **options)
+
+
+def pages_taken(model):
+    return sum(iter(model._generator.take_memory, False))
+
+
+def test_an_idle_cache_takes_memory_ahead_and_keeps_its_prefixes(decoder_file):
+    prompt, more = (tokens(1, 130, seed)[0].tolist() for seed in (1, 2))
+    quiet = tensorweld.load(decoder_file, prefix_cache_bytes=0)
+    model = tensorweld.load(decoder_file, kv_cache_bytes="64MB", prefix_cache_bytes="64MB")
+    scores(model._generator.submit(work(prompt)))
+    assert [pages_taken(model), pages_taken(model)] == [4096 // 64, 0]
+    got, wanted = (scores(each._generator.submit(work(prompt + more))) for each in (model, quiet))
+    assert got == wanted and model.stats().cached_tokens == len(prompt)
+    assert pages_taken(model) == 3  # a copy of the prompt's last page, and two more
+
+
+def test_memory_is_taken_ahead_only_within_a_budget_that_is_to_be_filled(decoder_file):
+    budget = dict(kv_cache_bytes="1MB", prefix_cache_bytes="1MB")
+    model = tensorweld.load(decoder_file, **budget)
+    assert pages_taken(model) == model.stats().capacity // 64 < 64
+    assert pages_taken(tensorweld.load(decoder_file)) == 0
+    assert pages_taken(tensorweld.load(decoder_file, tp=2, **budget)) == 0

@@ -224,6 +224,10 @@ class Generator:
                 for number in _native.step_generator(self._handle, self._arrived):
                     self._forget(number)
 
+    def take_memory(self) -> bool:
+        with self._turn():
+            return _native.take_cache_memory(self._handle)
+
     def follow(self, message: bytes) -> None:
         _native.follow_generator(self._handle, message)
 

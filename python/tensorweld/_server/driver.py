@@ -121,6 +121,8 @@ class Driver:
     def _take_arrivals(self) -> bool:
         """Waits while there is nothing to do. False once the server stops."""
         while not self._jobs or not self._arrivals.empty():
+            if self._arrivals.empty() and self._generator.take_memory():
+                continue
             try:
                 job = self._arrivals.get(timeout=_HEARTBEAT_SECONDS)
             except queue.Empty:
