@@ -11,7 +11,7 @@
  * as one layer's 4 bits do. So the noise is this many times as strong. */
 static const double AMPLIFICATION = 8;
 
-static const double ROUNDING_SHARE = 0.6; /* of the time; the trials take the rest */
+static const double ROUNDING_SHARE = 0.85; /* of the time; the trials take the rest */
 
 typedef enum phase { WAITING, SURVEYING, ROUNDING, TRYING, ENDED } phase;
 

@@ -26,7 +26,7 @@ _SETTINGS = ("bits", "quantize_head", "quantize_skip", "head_name")
 _SEQUENCES, _SAMPLED_TOKENS = 96, 128
 _WINDOW, _MOST_TOKENS = 512, 1 << 16  # all windows are one batch, and so in memory at once
 _EXCERPT_TOKENS = 64
-_SAMPLING_SHARE = 0.3  # of the time
+_SAMPLING_SHARE = 0.2  # of the time, for a model that is large enough to wait for
 
 _NO_MORE, _EXCERPT = 0, 1  # tw_rounding_run
 
