@@ -3,6 +3,7 @@
 
 #include <math.h>
 
+#include "base/interval.h"
 #include "tensorweld/engine.h"
 
 enum { MOST_DRAFT_TOKENS = 16 };
@@ -140,10 +141,9 @@ static void adapt_device(tw_placement *p) {
 }
 
 double tw_layer_share(const tw_placement *p, int stage) {
-    const int layers = (int)p->sketch->layers, stages = p->split.pp;
-    const int after = stages - 1 - stage;
-    const int own = layers / stages + (after > 0 && after <= layers % stages);
-    return (double)own / layers;
+    const int last = p->split.pp - 1, turn = stage == last ? last : last - 1 - stage;
+    const tw_interval own = tw_block_of((int64_t)p->sketch->layers, p->split.pp, turn);
+    return (double)tw_length(own) / p->sketch->layers;
 }
 
 double tw_ways_of(const tw_placement *p, const tw_sketched *k) {

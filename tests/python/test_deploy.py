@@ -86,9 +86,8 @@ def test_a_tied_embedding_is_held_once_but_by_each_end_of_a_pipeline(tied):
         **TINY | WIDE_VOCABULARY | dict(num_hidden_layers=4, tie_word_embeddings=tied)
     )
     model = transformers.LlamaForCausalLM(config)
-    whole, layer = (2 * each.num_parameters() for each in (model, model.model))
-    table = 2 * model.lm_head.weight.numel()
-    layer = (layer - table) / 4
+    whole, table = 2 * model.num_parameters(), 2 * model.lm_head.weight.numel()
+    layer = (2 * model.model.num_parameters() - table) / 4
     estimator = tensorweld.Estimator(config, dtype="bfloat16")
     assert estimator.estimate("h200").weight_bytes == pytest.approx(whole, rel=1e-3)
     assert estimator.serve("h200", tokens=1).weight_bytes == pytest.approx(whole, rel=1e-3)
@@ -470,7 +469,7 @@ def test_the_stage_with_most_layers_sets_a_pipelines_pace(pp, most_layers):
 
 def test_the_head_makes_the_last_stage_the_slowest_in_decode():
     alone, full = (dense(pp=8, batch=batch, tokens=1).step_ms for batch in (1, 8))
-    assert 1.2 < full / alone < 1.5  # by their weights, the head is like 2.4 layers more than 4
+    assert 1.2 < full / alone < 1.5  # a stage has 4 layers, and the head weighs as much as 2.4
 
 
 def test_a_prompt_passes_every_stage_though_others_decode():
